@@ -1,0 +1,2 @@
+_target_: trainer.tasks.autoencoder.Autoencoder
+kl_weight: 1e-6

@@ -1,0 +1,5 @@
+_target_: trainer.tasks.diffusion.Diffusion
+min_snr_gamma: null
+noise_offset: 0.0
+caption_dropout: 0.0
+reconstruction_weight: 1.0

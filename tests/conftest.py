@@ -1,0 +1,61 @@
+import functools
+import os
+
+import pytest
+
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import reference, tiny  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    tiny.tiny_pipeline().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    """Thirteen, so that an epoch ends with a short batch and ten steps cross several epochs."""
+    return tiny.write_pictures(tmp_path_factory.mktemp("pictures"), 13)
+
+
+@pytest.fixture(scope="session")
+def shared_settings(base, pictures):
+    """The run that `reference.train` repeats."""
+    return [
+        "+experiment=sd_unet_te",
+        "pipeline=sd15",
+        "backend=cpu",
+        f"pipeline.path={base}",
+        f"data.path={pictures}",
+        f"data.resolution={tiny.SIDE}",
+        "data.workers=0",
+        "train.steps=10",
+        "train.batch_size=6",
+        f"train.max_grad_norm={reference.MAX_NORM}",
+        f"optimizer.eps={reference.EPS}",
+        "schedule=cosine",
+        "schedule.warmup_steps=3",
+        "sample.every=0",
+        *(f"models.{name}.lr={rate}" for name, rate in reference.RATES.items()),
+    ]
+
+
+@pytest.fixture
+def settings(shared_settings, tmp_path):
+    return [*shared_settings, f"output_dir={tmp_path / 'run'}"]
+
+
+@pytest.fixture
+def quick(settings):
+    """For tests that are not about sharding: one unit a model is the fastest on gloo."""
+    return [*settings, *(f"models.{name}.wrap.policy=whole" for name in reference.RATES)]
+
+
+@pytest.fixture(scope="session")
+def expected(base, pictures):
+    return functools.cache(functools.partial(reference.train, base, pictures))

@@ -1,0 +1,99 @@
+"""Real gloo ranks for tests, forked from a process that has imported the libraries once."""
+
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from trainer.backends.launcher import local_meeting
+from trainer.config.compose import compose
+from trainer.config.overrides import parse
+from trainer.rank import Job, run_rank
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+
+
+@dataclass
+class Run:
+    status: int
+    output: str
+    folder: Path
+
+    @property
+    def metrics(self):
+        return read_metrics(self.folder)
+
+    @property
+    def losses(self):
+        return [row["loss"] for row in self.metrics]
+
+    @property
+    def weights(self):
+        return exported_weights(self.folder / "export")
+
+
+def read_metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def exported_weights(folder):
+    files = sorted(folder.glob("*/*.safetensors"))
+    assert files
+    return {f"{file.parent.name}.{key}": value for file in files for key, value in load_file(file).items()}
+
+
+def config_of(*settings):
+    return compose([parse(str(setting)) for setting in settings])
+
+
+def _rank(job, environment, log, prepare):
+    os.environ.clear()
+    os.environ.update(environment)
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    torch.set_num_threads(1)
+    if prepare:
+        prepare(int(environment["RANK"]))
+    sys.exit(run_rank(job))
+
+
+def run_job(job, ranks, *, prepare=None, status=0, seconds=240, environment=None):
+    """`prepare(rank)` runs first in each rank: it is where a test plants a fault or a probe."""
+    with local_meeting(ranks) as environments, tempfile.NamedTemporaryFile("r") as log:
+        inherited = os.environ | (environment or {})
+        processes = [
+            _CONTEXT.Process(target=_rank, args=(job, inherited | environments[rank], log.name, prepare))
+            for rank in range(ranks)
+        ]
+        for process in processes:
+            process.start()
+        deadline = time.monotonic() + seconds
+        try:
+            while True:
+                codes = [process.exitcode for process in processes]
+                failed = [code for code in codes if code not in (None, 0, 75)]
+                if failed or None not in codes:
+                    break
+                assert time.monotonic() < deadline, f"The ranks hung.\n{log.read()}"
+                time.sleep(0.02)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+        assert failed or len(set(codes)) == 1
+        run = Run((failed or codes)[0], log.read(), Path(job.config.output_dir))
+    assert run.status == status, run.output
+    return run
+
+
+def train(*settings, ranks=2, **options):
+    return run_job(Job(config_of(*settings)), ranks, **options)

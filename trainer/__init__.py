@@ -1,0 +1,3 @@
+"""Train several models at once under FSDP."""
+
+__version__ = "0.1.0"

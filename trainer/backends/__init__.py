@@ -1,0 +1,1 @@
+"""Devices and ranks: starting them, joining them, and ending them together."""

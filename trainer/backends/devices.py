@@ -1,0 +1,57 @@
+"""Which kind of device a run uses, how many, and how each is set up."""
+
+import os
+import resource
+import sys
+
+import torch
+
+from trainer.config.schema import BackendConfig, Config
+from trainer.errors import InputError
+
+_DEFAULT_CPU_RANKS = 2  # so that a run on a laptop really shards
+
+
+def resolve_backend(config: BackendConfig) -> str:
+    if config.name == "auto":
+        return "cuda" if torch.cuda.device_count() else "cpu"
+    if config.name == "cuda" and not torch.cuda.device_count():
+        raise InputError(f"backend=cuda, but torch {torch.__version__} sees no GPU. Use backend=cpu.")
+    return config.name
+
+
+def local_ranks(config: Config) -> int:
+    """How many processes this node runs."""
+    if resolve_backend(config.backend) == "cpu":
+        return config.devices or _DEFAULT_CPU_RANKS
+    if (config.devices or 0) > torch.cuda.device_count():
+        raise InputError(f"devices={config.devices}, but this machine has {torch.cuda.device_count()} GPU(s).")
+    return config.devices or torch.cuda.device_count()
+
+
+def claim_device(backend: str, config: BackendConfig, local_rank: int) -> torch.device:
+    """Must precede the process group, or every rank also opens a context on GPU 0."""
+    if backend != "cuda":
+        return torch.device(backend)
+    if local_rank >= torch.cuda.device_count():
+        raise InputError(f"Local rank {local_rank} has no GPU: this machine has {torch.cuda.device_count()}.")
+    torch.cuda.set_device(local_rank)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
+    return torch.device("cuda", local_rank)
+
+
+def default_precision(device: torch.device) -> str:
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    # Most CPUs emulate half precision, which is slower than fp32.
+    return "fp32"
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,100 @@
+"""Ends the job when a rank stops making progress, and says which rank it was."""
+
+import json
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from trainer.backends.rendezvous import Meeting
+from trainer.errors import RunError, some_of
+
+_BEATS_TO_DIAGNOSE = 4
+
+
+class Watchdog:
+    """A thread on each rank posts a heartbeat and how far the rank has got.
+
+    Time is counted in heartbeats, so a job that is suspended as a whole and continued later has not stalled.
+    """
+
+    def __init__(self, meeting: Meeting, stall_seconds: float, fail: Callable[[BaseException], NoReturn]) -> None:
+        self._rank, self._size, self._store = meeting.rank, meeting.size, meeting.side_channel()
+        self._stall_seconds, self._fail = stall_seconds, fail
+        self._period = min(stall_seconds / 10, 1.0)
+        self._groups: list[Any] = []
+        self._beats = self._ticks = self._patient_depth = 0
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        self._thread.start()
+
+    def follow(self, *groups: Any) -> None:
+        self._groups += [group for group in groups if group not in self._groups]
+
+    def tick(self) -> None:
+        self._ticks += 1
+
+    @contextmanager
+    def patient(self) -> Iterator[None]:
+        """For work of unknown length, such as downloads. Only a rank that stops answering ends the job."""
+        self._patient_depth += 1
+        try:
+            yield
+        finally:
+            self.tick()
+            self._patient_depth -= 1
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def _collectives(self) -> int:
+        """The rank that has entered the fewest collectives is the one that the others wait for."""
+        return sum(group._get_sequence_number_for_group() for group in self._groups)
+
+    def _beat(self) -> tuple[int, int]:
+        self._beats += 1
+        collectives = self._collectives()
+        self._store.set(f"beat/{self._rank}", json.dumps([self._beats, collectives, bool(self._patient_depth)]))
+        return self._ticks, collectives
+
+    def _read(self, rank: int) -> list[int]:
+        key = f"beat/{rank}"
+        return json.loads(self._store.get(key)) if self._store.check([key]) else [0, 0, False]
+
+    def _watch(self) -> None:
+        neighbour = (self._rank + 1) % self._size
+        progress, neighbour_beats, idle, silent = (0, 0), 0, 0, 0
+        try:
+            while not self._stopped.wait(self._period):
+                latest, heard = self._beat(), self._read(neighbour)[0]
+                idle = idle + 1 if latest == progress and not self._patient_depth else 0
+                silent = silent + 1 if heard == neighbour_beats else 0
+                progress, neighbour_beats = latest, heard
+                if max(idle, silent) * self._period >= self._stall_seconds:
+                    stall = self._diagnose()
+                    if stall and not self._stopped.is_set():
+                        self._fail(RunError(f"{stall} If the wait is normal, raise backend.stall_seconds."))
+                    idle = silent = 0
+        except dist.DistError:
+            if not self._stopped.wait(2):  # at the end of a job, the store's host may leave a moment before us
+                self._fail(RunError(f"Rank {self._rank} lost the launcher or the node of rank 0."))
+
+    def _diagnose(self) -> str | None:
+        ranks = range(self._size)
+        before = [self._read(rank) for rank in ranks]
+        for _ in range(_BEATS_TO_DIAGNOSE):
+            self._stopped.wait(self._period)
+            self._beat()
+        beats, collectives, patient = zip(*(self._read(rank) for rank in ranks), strict=True)
+        waited = f"for {self._stall_seconds:g} s"
+        if silent := [rank for rank in ranks if beats[rank] == before[rank][0]]:
+            return f"Rank {some_of(silent)} has not answered {waited}."
+        behind = [rank for rank in ranks if collectives[rank] == min(collectives)]
+        if any(patient[rank] for rank in behind):
+            return None
+        if len(behind) == self._size:
+            return f"No rank has made progress {waited}."
+        return f"Rank {some_of(behind)} has stalled {waited}, and the other ranks are waiting for it."

@@ -1,0 +1,90 @@
+"""This rank's place among the ranks, and the small messages that keep them in step."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from trainer.backends import devices
+from trainer.backends.rendezvous import Meeting
+from trainer.backends.watchdog import Watchdog
+from trainer.config.schema import Config
+from trainer.errors import InputError
+
+T = TypeVar("T")
+# The watchdog ends a stalled job and can name the rank; a collective's own time-out cannot.
+PATIENCE = timedelta(hours=24)
+
+
+class World:
+    def __init__(self, config: Config, meeting: Meeting, watchdog: Watchdog) -> None:
+        self.rank, self.size, self.watchdog = meeting.rank, meeting.size, watchdog
+        self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
+        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
+        self.backend = devices.resolve_backend(config.backend)
+        self.devices_per_rank = 1
+        if config.devices not in (None, self.local_size):
+            raise InputError(f"devices={config.devices}, but torchrun started {self.local_size} rank(s) on this node.")
+        self.device = devices.claim_device(self.backend, config.backend, self.local_rank)
+        on_gpu = self.backend == "cuda"
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+            store=meeting.store,
+            rank=self.rank,
+            world_size=self.size,
+            timeout=PATIENCE,
+            device_id=self.device if on_gpu else None,
+        )
+        # Host messages never wait for the device, and a background save must not share a group with the main thread.
+        self._control = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self.save_group: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
+        watchdog.follow(dist.group.WORLD, self._control)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def device_count(self) -> int:
+        return self.size * self.devices_per_rank
+
+    def barrier(self) -> None:
+        self.largest([0.0])
+
+    def largest(self, values: Sequence[float]) -> list[float]:
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._control)
+        return tensor.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self._control)
+        return values
+
+    def from_main(self, compute: Callable[[], T]) -> T:
+        """Runs on rank 0 alone, for as long as it takes, and shares the result."""
+        with self.watchdog.patient():
+            result: list[Any] = [compute() if self.is_main else None]
+            dist.broadcast_object_list(result, src=0, group=self._control)
+        return result[0]
+
+    @contextmanager
+    def first_on_node(self) -> Iterator[None]:
+        """One rank a node goes first, so that it downloads and the others find the files."""
+        with self.watchdog.patient():
+            if self.local_rank:
+                self.barrier()
+            yield
+            if not self.local_rank:
+                self.barrier()
+            self.barrier()
+
+    def close(self) -> None:
+        self.barrier()
+        self.watchdog.stop()
+        dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""Sharded checkpoints: saving, choosing one to resume, and exporting from one."""

@@ -1,0 +1,110 @@
+"""Decides where a run starts, and whether it still means what its checkpoint meant."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainer.backends.world import World
+from trainer.checkpoint.state import BaseWeights, Identity, RunState, read_state
+from trainer.checkpoint.store import CheckpointStore, find_damage, locate
+from trainer.config.schema import Config, flatten
+from trainer.errors import InputError
+from trainer.run_folder import RunFolder
+
+# These data keys say how the data is read, not what it is; its content has a fingerprint.
+_LAYOUT_OF_DATA = ("path", "workers")
+
+
+@dataclass
+class Start:
+    checkpoint: Path | None = None
+    state: RunState | None = None
+    resumes: bool = False
+    """False when only weights are taken."""
+    damaged: dict[Path, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def saved_models(self) -> list[str]:
+        return self.state.identity.saved_models if self.state else []
+
+
+def find_start(config: Config, folder: RunFolder, world: World) -> Start:
+    def verify(checkpoint: Path) -> list[str]:
+        with world.watchdog.patient():
+            return [
+                fault for faults in world.gather(find_damage(checkpoint, world.rank, world.size)) for fault in faults
+            ]
+
+    store = CheckpointStore(folder.checkpoints)
+    newest, damaged = store.newest_whole(world.from_main(store.committed), verify)
+    if newest:
+        return Start(newest, read_state(newest), resumes=True, damaged=damaged)
+    if folder.export.exists():
+        raise InputError(
+            f"{folder.path} has an export but no checkpoint, so it cannot be resumed. Set another output_dir; "
+            f"to train on from that export, add pipeline.path={folder.export}"
+        )
+    restarted = [f"{folder.path} has no checkpoint, so its run starts again."] if folder.metrics.exists() else []
+    if not config.checkpoint.init_from:
+        return Start(warnings=restarted)
+    source, warnings = locate(Path(config.checkpoint.init_from).expanduser(), verify=verify)
+    state = read_state(source)
+    if unknown := [name for name in state.identity.saved_models if name not in config.models]:
+        raise InputError(f"checkpoint.init_from: {source} holds {', '.join(unknown)}, which this run does not have.")
+    return Start(source, state, warnings=restarted + warnings)
+
+
+def check_bases(saved: Identity, bases: dict[str, BaseWeights]) -> None:
+    """No flag overrides this: the checkpoint does not hold these weights, and the rest was trained against them."""
+    for name, before in saved.bases.items():
+        if name in bases and name not in saved.saved_models and bases[name].fingerprint != before.fingerprint:
+            raise InputError(
+                f"The frozen {name} at {bases[name].source} is not the one that this run was trained with, "
+                f"which came from {before.source}. Point pipeline.path or models.{name}.path at those weights, or "
+                "start a new run from this one's weights with checkpoint.init_from."
+            )
+
+
+def meaning(identity: Identity) -> dict[str, Any]:
+    """The settings that decide a run's result. All others are layout, length or output, and may change freely."""
+    config = identity.config
+    models: dict[str, Any] = {}
+    for name, model in config.models.items():
+        models[name] = {"mode": model.mode, "base weights": identity.bases[name].fingerprint[:12]}
+        if model.trained:
+            optimizer, schedule = config.optimizer_for(name), config.schedule_for(name)
+            models[name] |= {"lr": model.lr, "optimizer": asdict(optimizer), "schedule": asdict(schedule)}
+    data = {key: value for key, value in asdict(config.data).items() if key not in _LAYOUT_OF_DATA}
+    train = {"batch_size": config.train.batch_size, "max_grad_norm": config.train.max_grad_norm}
+    return flatten(
+        {"seed": config.seed, "task": config.task, "models": models, "data": data | identity.data, "train": train}
+    )
+
+
+def changed_meaning(saved: Identity, current: Identity) -> list[str]:
+    before, now = meaning(saved), meaning(current)
+    # A key that only one side has belongs to a model whose mode is listed, or to a newer version's task.
+    keys = [key for key in before | now if (key in before and key in now) or ".args." in key or key.endswith(".mode")]
+    return [f"{key}: {before.get(key)} -> {now.get(key)}" for key in keys if before.get(key) != now.get(key)]
+
+
+def check_meaning(saved: Identity, current: Identity) -> list[str]:
+    """Returns the changes that the user has allowed."""
+    check_bases(saved, current.bases)
+    changes = changed_meaning(saved, current)
+    if changes and not current.config.checkpoint.allow_changes:
+        listing = "".join(f"\n  {change}" for change in changes)
+        raise InputError(
+            f"{current.config.output_dir} holds a run with other settings:{listing}\n"
+            "To continue it with these changes, add checkpoint.allow_changes=true. For a new run, set another output_dir."
+        )
+    return changes
+
+
+def keeps_optimizer_state(saved: Identity, config: Config, model: str) -> bool:
+    """One optimizer cannot read another's state."""
+    if model not in saved.config.trained_models:
+        return False
+    before, now = saved.config.optimizer_for(model), config.optimizer_for(model)
+    return (before._target_ or before.name, before.args) == (now._target_ or now.name, now.args)

@@ -1,0 +1,100 @@
+"""Writes checkpoints, by default in the background, one at a time."""
+
+import logging
+import shutil
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+from trainer.checkpoint.state import STATE_FILE, Identity, Progress, RunState, library_versions
+from trainer.checkpoint.store import CheckpointStore, describe_files
+from trainer.checkpoint.tensors import Optimizers, collect, reported
+from trainer.errors import RunError
+from trainer.files import sync, write_atomically
+from trainer.sharding.engine import Engine
+
+log = logging.getLogger(__name__)
+
+
+class _Writer(dcp.FileSystemWriter):
+    """Turns a failed write into a plain OSError, whose cause survives the trip to the other ranks."""
+
+    def write_data(self, *arguments: Any) -> Any:
+        try:
+            return super().write_data(*arguments)
+        except RuntimeError as error:
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
+class Saver:
+    def __init__(self, store: CheckpointStore, engine: Engine, optimizers: Optimizers, identity: Identity) -> None:
+        self._store, self._engine, self._optimizers, self._identity = store, engine, optimizers, identity
+        self._world, self._options = engine.world, identity.config.checkpoint
+        self._versions = library_versions()
+        self._background = ThreadPoolExecutor(max_workers=1, thread_name_prefix="checkpoint")
+        self._in_flight: Future[None] | None = None
+        self._last_save = time.monotonic()
+
+    def interval_has_passed(self) -> bool:
+        minutes = self._options.every_minutes
+        return minutes is not None and time.monotonic() - self._last_save >= 60 * minutes
+
+    def save(self, progress: Progress, before_commit: Callable[[], None], *, background: bool) -> None:
+        """In the background, training waits only for the copy to host memory."""
+        started = time.monotonic()
+        self.wait()
+        with self._world.watchdog.patient():
+            tensors, values = collect(self._engine, self._identity.saved_models, self._optimizers)
+            state = RunState(progress, self._identity, values, self._versions).to_json()
+            if background and self._options.asynchronous:
+                copies = self._engine.snapshot(tensors)
+                self._in_flight = self._background.submit(self._write, progress.step, copies, state, before_commit)
+            else:
+                self._write(progress.step, tensors, state, before_commit)
+        self._last_save = time.monotonic()
+        log.info("Checkpoint %d held training for %.3f s", progress.step, self._last_save - started)
+
+    def raise_if_failed(self) -> None:
+        if self._in_flight and self._in_flight.done():
+            self.wait()
+
+    def wait(self) -> None:
+        if self._in_flight:
+            with self._world.watchdog.patient():
+                self._in_flight.result()
+            self._in_flight = None
+
+    def _write(self, step: int, tensors: dict[str, Any], state: str, before_commit: Callable[[], None]) -> None:
+        partial, world = self._store.partial_path(step), self._world
+        try:
+            with reported(
+                f"Cannot save the checkpoint of step {step} in {self._store.folder}", " Earlier ones are whole."
+            ):
+                writer = _Writer(partial, sync_files=True)
+                dcp.save(
+                    tensors, storage_writer=writer, planner=self._engine.save_planner(), process_group=world.save_group
+                )
+                tensors.clear()
+                own = sorted(partial.glob(f"__{world.rank}_*"))
+                if world.is_main:
+                    write_atomically(partial / STATE_FILE, state)
+                    sync(partial / ".metadata")
+                    own += [partial / STATE_FILE, partial / ".metadata"]
+                parts: list[Any] = [None] * world.size
+                dist.all_gather_object(parts, describe_files(own), group=world.save_group)
+                if world.is_main:
+                    before_commit()
+                    self._store.commit(step, {name: entry for part in parts for name, entry in part.items()})
+                    log.info("Checkpoint %d is committed", step)
+                    self._store.prune(self._options.keep)
+                # No rank may finish, and end the job, before the commit.
+                dist.all_gather_object(parts, None, group=world.save_group)
+        except RunError:
+            shutil.rmtree(partial, ignore_errors=True)  # gives a full disk its room back
+            raise

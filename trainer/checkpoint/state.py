@@ -1,0 +1,74 @@
+"""Everything in a checkpoint that is not a tensor: `state.json`."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from trainer import __version__
+from trainer.config.schema import Config, from_plain
+from trainer.errors import InputError
+
+FORMAT = 1
+STATE_FILE = "state.json"
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    position: int = 0
+    """Samples taken from the stream."""
+    updates: dict[str, int] = field(default_factory=dict)
+    """Where each model is in its schedule. A step that overflowed fp16 is no update."""
+    loss_scale: float | None = None
+    clean_steps: int = 0
+
+
+@dataclass
+class BaseWeights:
+    source: str
+    fingerprint: str
+
+
+@dataclass
+class Identity:
+    """What a run was trained from and on."""
+
+    config: Config
+    bases: dict[str, BaseWeights]
+    data: dict[str, Any]
+    saved_models: list[str]
+    """The models whose weights are in the checkpoint. The others are their base weights."""
+    working_directory: str = ""
+    """What the config's relative paths are relative to."""
+
+
+@dataclass
+class RunState:
+    progress: Progress
+    identity: Identity
+    optimizer_values: dict[str, Any] = field(default_factory=dict)
+    """Optimizer state that is a plain number, under the key that it would have as a tensor."""
+    versions: dict[str, str] = field(default_factory=dict)
+    format: int = FORMAT
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=1)
+
+
+def read_state(checkpoint: Path) -> RunState:
+    plain = json.loads((checkpoint / STATE_FILE).read_text(encoding="utf-8"))
+    if plain["format"] > FORMAT:
+        raise InputError(f"{checkpoint} has format {plain['format']}; this version reads up to {FORMAT}. Upgrade it.")
+    return from_plain(RunState, plain)
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"fsdp-trainer": __version__}
+    for library in ("torch", "torch-xla", "diffusers", "transformers", "peft"):
+        try:
+            versions[library] = metadata.version(library)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions

@@ -1,0 +1,37 @@
+"""Opens a run folder for the commands that come after training."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer.checkpoint.state import RunState, read_state
+from trainer.checkpoint.store import locate
+from trainer.config.compose import override_saved
+from trainer.config.overrides import Override
+from trainer.config.schema import BackendConfig, Config
+from trainer.reporting.console import Console
+
+
+@dataclass
+class SavedRun:
+    checkpoint: Path
+    state: RunState
+    config: Config
+
+    @property
+    def folder(self) -> Path:
+        return self.checkpoint.parent.parent if self.checkpoint.parent.name == "checkpoints" else self.checkpoint
+
+
+def open_saved_run(path: Path, step: int | None, overrides: Sequence[Override], allowed: Sequence[str]) -> SavedRun:
+    checkpoint, warnings = locate(path.expanduser(), step)
+    for warning in warnings:
+        Console().warn(warning)
+    state = read_state(checkpoint)
+    config = read_state(checkpoint).identity.config
+    # The machine that trained may not be this one, and the command may be run from another folder.
+    config.backend, config.devices = BackendConfig(), 1
+    for holder in (config.pipeline, *config.models.values()):
+        if holder.path and (before := Path(state.identity.working_directory, holder.path)).exists():
+            holder.path = str(before)
+    return SavedRun(checkpoint, state, override_saved(config, overrides, ["pipeline.path", "models.*.path", *allowed]))

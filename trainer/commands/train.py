@@ -1,0 +1,164 @@
+"""The `train` command, as each rank runs it. Every input is checked before the run folder is changed."""
+
+import math
+import os
+import shlex
+
+from trainer.assembly import draft, fingerprint_bases, micro_batch_rows, open_task
+from trainer.backends.signals import StopRequest
+from trainer.backends.world import World
+from trainer.checkpoint import export, resume, tensors
+from trainer.checkpoint.saver import Saver
+from trainer.checkpoint.state import Identity, Progress, read_state
+from trainer.checkpoint.store import CheckpointStore
+from trainer.config.schema import Config
+from trainer.data.dataset import Dataset
+from trainer.data.loader import Batch, load_batches
+from trainer.data.order import Order, Slot
+from trainer.errors import EXIT_UNFINISHED
+from trainer.loop import Loop
+from trainer.optim.optimizers import optimizer_factory
+from trainer.reporting import logs
+from trainer.reporting.console import Console
+from trainer.reporting.grids import make_grid
+from trainer.reporting.reporter import Reporter, RunReporter, show_plan
+from trainer.run_folder import RunFolder
+from trainer.sampling import make_samples
+from trainer.seeding import Draws
+from trainer.sharding.engine import Engine
+from trainer.step import Stepper
+
+
+def train(config: Config, world: World, stop: StopRequest) -> int:
+    run = _Run(config, world)
+    if run.progress.step < run.last_step:
+        run.train(stop)
+    elif run.progress.step >= run.total_steps:
+        run.console.say(f"This run is already finished, at step {run.progress.step}. Raise train.steps to extend it.")
+    return run.conclude()
+
+
+class _Run:
+    def __init__(self, config: Config, world: World) -> None:
+        self.config, self.world = config, world
+        self.console = Console(enabled=world.is_main)
+        self.folder = RunFolder(config.output_dir)
+        self.store = CheckpointStore(self.folder.checkpoints)
+        world.from_main(lambda: self.folder.claim() if self.folder.path.exists() else None)
+
+        self.task, self.pipeline = open_task(config, world)
+        logs.capture_library_logs()
+        self.dataset = world.from_main(lambda: Dataset(config.data, needs_captions=self.task.needs_captions))
+        self.order = Order(len(self.dataset), config.train.batch_size, config.seed)
+        epochs = config.train.epochs
+        self.total_steps = epochs * self.order.steps_per_epoch if epochs else config.train.steps or 0
+        self.last_step = min(self.total_steps, config.train.stop_at or self.total_steps)
+
+        self.start = start = resume.find_start(config, self.folder, world)
+        saved = [name for name, model in config.models.items() if model.trained or name in start.saved_models]
+        data = {"samples": len(self.dataset), "fingerprint": self.dataset.fingerprint}
+        self.identity = Identity(config, fingerprint_bases(self.pipeline, world), data, saved, os.getcwd())
+        self.progress = Progress()
+        if start.state and start.resumes:
+            self.progress = start.state.progress
+            changes = resume.check_meaning(start.state.identity, self.identity)
+            start.warnings += [f"Continuing with a change to {change}" for change in changes]
+        for warning in start.warnings:
+            self.console.warn(warning)
+        for checkpoint, fault in start.damaged.items():
+            self.console.warn(f"{checkpoint} is damaged: {fault}.")
+
+    def train(self, stop: StopRequest) -> None:
+        config, world = self.config, self.world
+        blueprint = draft(config, self.task, self.pipeline, world, self.start.saved_models)
+        factories = {
+            name: optimizer_factory(name, config.optimizer_for(name), config.models[name].lr or 0.0, blueprint.engine)
+            for name in config.trained_models
+        }
+        requests = self.task.sample_requests(self.dataset) if config.sample.every else []
+        rows = micro_batch_rows(config, world)
+        self._open_folder()
+        self._introduce(rows)
+        show_plan(self.console, blueprint.plans.values())
+
+        engine = blueprint.shard()
+        optimizers = {
+            name: build(p for p in engine.parameters(name).values() if p.requires_grad)
+            for name, build in factories.items()
+        }
+        self._restore(engine, optimizers)
+        reporter = RunReporter(self.folder, self.console, self.progress.step) if world.is_main else Reporter()
+
+        def prepare(slot: Slot) -> Batch:
+            return self.task.prepare(self.dataset.example(slot.index), Draws(config.seed, slot.position))
+
+        def write_samples(step: int) -> None:
+            if requests:
+                pictures = make_samples(self.task, engine, requests, rows)
+                reporter.samples(step, make_grid([request.label for request in requests], pictures))
+
+        stepper = Stepper(config, self.task, engine, optimizers, self.progress, self.total_steps)
+        saver = Saver(self.store, engine, optimizers, self.identity)
+        batches = load_batches(self.order.batches(self.progress.position), prepare, rows, config.data.workers, world)
+        Loop(config, world, stepper, saver, reporter, stop, write_samples).run(batches, self.last_step)
+        reporter.close()
+        optimizers.clear()  # the export needs the memory
+
+    def _open_folder(self) -> None:
+        def prepare_folder() -> None:
+            self.folder.claim()
+            self.folder.write_config(self.config)
+            self.store.remove_leftovers()
+            for checkpoint in self.start.damaged:
+                self.console.say(f"The damaged checkpoint is set aside as {self.store.set_aside(checkpoint)}")
+
+        self.world.from_main(prepare_folder)
+        logs.log_to(self.folder.log, self.world.rank)
+
+    def _introduce(self, rows: int) -> None:
+        world, batch_size = self.world, self.config.train.batch_size
+        if notice := self.pipeline.notice():
+            self.console.say(notice, "bold")
+        self.console.say(
+            f"{len(self.dataset)} samples, {self.total_steps} steps of {batch_size}: "
+            f"{world.device_count} {world.backend} device(s) x {rows // world.devices_per_rank} at once "
+            f"x {math.ceil(batch_size / (rows * world.size))} accumulation step(s), into {self.folder.path}"
+        )
+
+    def _restore(self, engine: Engine, optimizers: tensors.Optimizers) -> None:
+        start = self.start
+        if not (start.checkpoint and start.state):
+            return
+        kept = {
+            name: optimizer
+            for name, optimizer in optimizers.items()
+            if start.resumes and resume.keeps_optimizer_state(start.state.identity, self.config, name)
+        }
+        with self.world.watchdog.patient():
+            tensors.restore(engine, start.checkpoint, start.saved_models, kept, start.state.optimizer_values)
+            self.world.barrier()
+        self.console.say(f"{'Resuming' if start.resumes else 'Starting with the weights'} from {start.checkpoint}")
+
+    def conclude(self) -> int:
+        step, folder = self.progress.step, self.folder
+        if step < self.total_steps:
+            asked = step >= self.last_step
+            self.console.say(
+                f"Stopped at step {step} of {self.total_steps}; the checkpoint is {self.store.path(step)}\n"
+                f"To continue, run the same command with output_dir={shlex.quote(str(folder.path))}"
+                + (" and a later train.stop_at, or none." if asked else "")
+            )
+            return 0 if asked else EXIT_UNFINISHED
+        self.world.from_main(self._export)
+        places = {"metrics": folder.metrics, "samples": folder.samples, "checkpoint": self.store.path(step)}
+        listing = [f"  {name:<11}{path}" for name, path in (places | {"model": folder.export}).items() if path.exists()]
+        loading = [f"  {line}" for line in self.pipeline.how_to_load(folder.export).splitlines()]
+        self.console.say("\n".join([f"Finished {step} steps.", *listing, "Load the model with:", *loading]))
+        return 0
+
+    def _export(self) -> None:
+        checkpoint = self.store.path(self.progress.step)
+        state = read_state(checkpoint)
+        just_trained = checkpoint != self.start.checkpoint
+        if just_trained or not export.is_current(self.folder.export, state, self.config.export):
+            export.export(checkpoint, state, self.pipeline, self.config.export, self.folder.export)

@@ -1,0 +1,106 @@
+"""Checks of values, alone and across keys, that need neither torch nor a model."""
+
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from trainer.config.schema import Config, OptimizerConfig
+from trainer.errors import InputError, suggest
+
+_LIMITS = {"least": (operator.ge, "at least"), "above": (operator.gt, "above"), "most": (operator.le, "at most")}
+_PRESET_OPTIONS = {
+    "adamw": {"betas", "eps", "weight_decay"},
+    "adam": {"betas", "eps", "weight_decay"},
+    "sgd": {"momentum", "weight_decay"},
+}
+_TRAINING_KEYS = ("lr", "optimizer", "schedule")
+
+
+def check_fields(section: Any, prefix: str = "") -> None:
+    """Holds each field of a dataclass to the choices or limits in its metadata."""
+    for field in fields(section):
+        key, value = prefix + field.name, getattr(section, field.name)
+        if is_dataclass(value):
+            check_fields(value, f"{key}.")
+        elif isinstance(value, dict):
+            for name, item in value.items():
+                if is_dataclass(item):
+                    check_fields(item, f"{key}.{name}.")
+        elif value is not None:
+            if "choices" in field.metadata and value not in field.metadata["choices"]:
+                raise InputError(f"{key}={value} is not valid. {suggest(value, field.metadata['choices'])}")
+            for limit, (holds, words) in _LIMITS.items():
+                if limit in field.metadata and not (math.isfinite(value) and holds(value, field.metadata[limit])):
+                    raise InputError(f"{key}={value} is not valid: it must be {words} {field.metadata[limit]}.")
+
+
+def check_config(config: Config) -> None:
+    check_fields(config)
+    if not config.output_dir:
+        raise InputError("output_dir is empty.")
+    if config.train.steps is None and config.train.epochs is None:
+        raise InputError("Set train.steps or train.epochs.")
+    if not config.data.path:
+        raise InputError("data.path is not set. Give it a folder of images with captions.")
+    if not config.trained_models:
+        raise InputError(f"Every model is frozen. Set models.<name>.mode=train for one of: {', '.join(config.models)}.")
+    if config.sample.prompts == []:
+        raise InputError(
+            "sample.prompts is empty. Set sample.every=0 for no samples, or null for captions of the data."
+        )
+    for name, model in config.models.items():
+        if model.wrap.classes == []:
+            raise InputError(f"models.{name}.wrap.classes is empty. Use models.{name}.wrap.policy=whole for one unit.")
+    for name in config.trained_models:
+        if config.models[name].lr is None:
+            raise InputError(f"models.{name}.lr is not set.")
+        _check_optimizer(name, config.optimizer_for(name))
+
+
+def _check_optimizer(model: str, optimizer: OptimizerConfig) -> None:
+    betas = optimizer.betas
+    if optimizer._target_:
+        return
+    if betas is not None and not (len(betas) == 2 and all(0 <= beta < 1 for beta in betas)):
+        raise InputError(f"optimizer.betas={betas} (for {model}) must be two numbers from 0 to below 1.")
+    takes = _PRESET_OPTIONS[str(optimizer.name)]
+    for option in ("betas", "eps", "momentum"):
+        if getattr(optimizer, option) is not None and option not in takes:
+            raise InputError(
+                f"optimizer.{option} does not apply to {optimizer.name}, the optimizer of {model}. "
+                f"It takes: {', '.join(sorted(takes))}."
+            )
+
+
+def settings_without_effect(config: Config, given_keys: Iterable[str]) -> list[str]:
+    """Notes on typed keys that other keys switch off. They are no errors, so that a sweep may vary those others."""
+    notes = []
+    for key in given_keys:
+        if reason := _why_unused(config, key):
+            notes.append(f"{key} has no effect: {reason}.")
+    return notes
+
+
+def _why_unused(config: Config, key: str) -> str | None:
+    section, _, rest = key.partition(".")
+    if section == "sample" and rest != "every" and not config.sample.every:
+        return "sample.every is 0"
+    if key == "schedule.final_ratio" and {config.schedule_for(n).name for n in config.trained_models} == {"constant"}:
+        return "the schedule is constant"
+    if key in ("precision.initial_scale", "precision.growth_interval"):
+        dtypes = {model.dtype or config.precision.compute for model in config.models.values()}
+        return None if dtypes & {"fp16", "auto"} else "nothing computes in fp16"
+    name, _, option = rest.partition(".")
+    if section != "models" or name not in config.models:
+        return None
+    model = config.models[name]
+    if option.startswith(_TRAINING_KEYS) and not model.trained:
+        return f"{name} is frozen"
+    if option == "schedule.final_ratio" and config.schedule_for(name).name == "constant":
+        return "the schedule is constant"
+    uses_classes = model.wrap.policy == "layer" or model.activation_checkpointing
+    if (option == "wrap.classes" and not uses_classes) or (option == "wrap.min_params" and model.wrap.policy != "size"):
+        return f"the wrap policy of {name} is {model.wrap.policy}"
+    return None

@@ -1,0 +1,148 @@
+"""Composes the config with Hydra, and rewords Hydra's errors so that they name the key and the fix."""
+
+import difflib
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from trainer.config.checks import check_config
+from trainer.config.overrides import Override
+from trainer.config.schema import Config, flatten, from_plain, type_at
+from trainer.errors import InputError, nearest, suggest
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel carries conf/ inside the package; a checkout has it beside the package.
+CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+ConfigStore.instance().store(name="schema", node=Config)
+
+
+def choices(group: str, config_dirs: Sequence[Path] = ()) -> list[str]:
+    return sorted({f.stem for root in (CONF_DIR, *config_dirs) for f in (root / group).glob("[!_]*.yaml")})
+
+
+def compose(overrides: Sequence[Override], config_dirs: Sequence[Path] = ()) -> Config:
+    return to_config(_compose(hydra_arguments(overrides, config_dirs)))
+
+
+def hydra_arguments(overrides: Sequence[Override], config_dirs: Sequence[Path] = ()) -> list[str]:
+    """Checks every key against the composed config, and returns what to hand to Hydra."""
+    groups = [_as_group_choice(o, config_dirs) for o in overrides if _is_group(o.key, config_dirs)]
+    values = [o for o in overrides if not _is_group(o.key, config_dirs)]
+    if not any(o.key == "experiment" for o in groups):
+        near = [f"'{o.key}' is not a key. " for o in values if difflib.get_close_matches(o.key, ["experiment"])]
+        experiments = ", ".join(choices("experiment", config_dirs))
+        raise InputError(f"{''.join(near)}Choose an experiment with +experiment=NAME: {experiments}. See --help.")
+    search = [f"hydra.searchpath={[f'file://{d.resolve()}' for d in config_dirs]}"] if config_dirs else []
+    # A sweep over a group is checked against its first choice; each job is composed again on its own.
+    first_choices = [str(o).split(",")[0] for o in groups if "(" not in str(o)]
+    known = cast(dict[str, Any], OmegaConf.to_container(_compose([*search, *first_choices])))
+    group_names = [group.name for group in CONF_DIR.iterdir() if choices(group.name)]
+    values = [_as_setting(o, [*flatten(known), *group_names], list(known["models"])) for o in values]
+    return [*search, *map(str, groups), *_length_defaults(values), *map(str, values)]
+
+
+def to_config(composed: DictConfig) -> Config:
+    with _reworded_errors():
+        plain = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    config: Config = from_plain(Config, plain)
+    check_config(config)
+    return config
+
+
+def override_saved(config: Config, overrides: Sequence[Override], allowed: Sequence[str]) -> Config:
+    """Changes the config of a saved run. Only keys that match a pattern in `allowed` can have any effect."""
+    plain = asdict(config)
+    valid = [key for key in flatten(plain) if any(fnmatch(key, pattern) for pattern in allowed)]
+    for override in overrides:
+        key = {"backend": "backend.name", "precision": "precision.compute"}.get(override.key, override.key)
+        if key not in valid:
+            raise InputError(f"This command does not take '{override.key}'. {suggest(key, valid)}")
+        with _reworded_errors():
+            typed = OmegaConf.structured(Config)
+            OmegaConf.update(typed, key, OverridesParser.create().parse_override(f"key={override.value}").value())
+            value = OmegaConf.select(typed, key)
+        *parents, leaf = key.split(".")
+        section = functools.reduce(dict.__getitem__, parents, plain)
+        section[leaf] = OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
+    changed: Config = from_plain(Config, plain)
+    check_config(changed)
+    return changed
+
+
+def _compose(arguments: list[str]) -> DictConfig:
+    with _reworded_errors(), hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+        return hydra.compose("config", arguments)
+
+
+def _is_group(key: str, config_dirs: Sequence[Path]) -> bool:
+    return "/" in key or bool(choices(key, config_dirs))
+
+
+def _as_group_choice(override: Override, config_dirs: Sequence[Path]) -> Override:
+    valid = choices(override.key, config_dirs)
+    if "/" in override.key or override.value is None:
+        return override
+    for choice in [] if "(" in override.value else override.value.split(","):
+        if choice not in valid:
+            raise InputError(f"{override.key}={choice} does not exist. {suggest(choice, valid)}")
+    if override.key in ("backend", "precision", "pipeline"):
+        return replace(override, prefix="")
+    return replace(override, prefix="+") if override.key == "experiment" else override
+
+
+def _as_setting(override: Override, known_keys: list[str], models: list[str]) -> Override:
+    key = override.key
+    if key.startswith("hydra.") or override.prefix == "~":
+        return override
+    parts = key.split(".")
+    if parts[0] == "models" and len(parts) > 1 and parts[1] not in models:
+        raise InputError(f"{key}: there is no model '{parts[1]}'. {suggest(parts[1], models)}")
+    # The task checks its own options, so `+` may add one that its YAML file leaves out.
+    is_free_form = type_at(key) is Any and (bool(override.prefix) or "args" in parts)
+    if not is_free_form and not any(known == key or known.startswith(f"{key}.") for known in known_keys):
+        same_leaf = [known for known in known_keys if known.endswith(f".{parts[-1]}")]
+        match = nearest(key, same_leaf) or nearest(key, known_keys) or next(iter(same_leaf), None)
+        raise InputError(f"Unknown key '{key}'. " + (f"Did you mean '{match}'?" if match else "See --help."))
+    return replace(override, prefix="++" if is_free_form else "")
+
+
+def _length_defaults(values: Sequence[Override]) -> list[str]:
+    """Whichever of steps and epochs the command line sets replaces the other."""
+    lengths = {"train.steps", "train.epochs"}
+    given = {o.key for o in values if o.value != "null"} & lengths
+    if given == lengths:
+        raise InputError("Set train.steps or train.epochs, not both.")
+    return [f"{key}=null" for key in lengths - given] if given else []
+
+
+@contextmanager
+def _reworded_errors() -> Iterator[None]:
+    try:
+        yield
+    except MissingConfigException as error:
+        raise InputError(str(error).split("Config search path")[0].strip()) from None
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        cause = error.__cause__ or error.__context__ or error
+        if isinstance(error, OmegaConfBaseException):
+            cause = error
+        if not isinstance(cause, OmegaConfBaseException):
+            raise InputError(str(error)) from None
+        reason = str(cause).splitlines()[0]
+        key = cause.full_key or re.sub(r"Error merging override \+*|=.*", "", str(error).splitlines()[0])
+        fields = getattr(cause.object_type, "__dataclass_fields__", {})
+        hint = f". {suggest(str(cause.key), fields)}" if fields and cause.key not in fields else ""
+        raise InputError(f"{key}: {reason}{hint}") from None

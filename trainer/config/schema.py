@@ -1,0 +1,215 @@
+"""Every config key, with its type, default and allowed values."""
+
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+DTYPES = ("bf16", "fp16", "fp32")
+T = TypeVar("T")
+
+
+def one_of(default: str | None, *choices: str) -> Any:
+    return field(default=default, metadata={"choices": choices})
+
+
+def bounded(default: float | None, **limits: float) -> Any:
+    """A number with any of the limits `least`, `above` and `most`."""
+    return field(default=default, metadata=limits)
+
+
+@dataclass
+class OptimizerConfig:
+    """Options left at null take the optimizer's own default."""
+
+    name: str | None = one_of(None, "adamw", "adam", "sgd")
+    _target_: str | None = None
+    betas: list[float] | None = None
+    eps: float | None = bounded(None, above=0)
+    weight_decay: float | None = bounded(None, least=0)
+    momentum: float | None = bounded(None, least=0, most=1)
+    args: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class ScheduleConfig:
+    name: str | None = one_of(None, "constant", "linear", "cosine")
+    warmup_steps: int | None = bounded(None, least=0)
+    final_ratio: float | None = bounded(None, least=0, most=1)
+
+
+@dataclass
+class WrapConfig:
+    policy: str = one_of("layer", "layer", "size", "whole")
+    classes: list[str] | None = None
+    min_params: int = bounded(10_000_000, least=1)
+
+
+@dataclass
+class ModelConfig:
+    mode: str = one_of("frozen", "train", "frozen")
+    path: str | None = None
+    lr: float | None = bounded(None, above=0)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    wrap: WrapConfig = field(default_factory=WrapConfig)
+    strategy: str = one_of("full", "full", "grad_op", "replicate")
+    dtype: str | None = one_of(None, *DTYPES)
+    activation_checkpointing: bool = False
+
+    @property
+    def trained(self) -> bool:
+        return self.mode != "frozen"
+
+
+@dataclass
+class RolesConfig:
+    """How an experiment names models without knowing the family, which maps each role to its own models."""
+
+    denoiser: str = one_of("frozen", "train", "frozen")
+    text_encoders: str = one_of("frozen", "train", "frozen")
+    autoencoder: str = one_of("frozen", "train", "frozen")
+
+
+@dataclass
+class PipelineConfig:
+    _target_: str = ""
+    path: str | None = None
+    revision: str | None = None
+    variant: str | None = None
+
+
+@dataclass
+class PrecisionConfig:
+    compute: str = one_of("auto", "auto", *DTYPES)
+    master: str = one_of("fp32", "fp32", "bf16")
+    reduce: str = one_of("fp32", "fp32", "bf16")
+    initial_scale: float = bounded(65536.0, least=1)
+    growth_interval: int = bounded(2000, least=1)
+
+
+@dataclass
+class BackendConfig:
+    name: str = one_of("auto", "auto", "cpu", "cuda")
+    stall_seconds: float = bounded(600.0, least=1)
+    tf32: bool = True
+
+
+@dataclass
+class FsdpConfig:
+    engine: str = one_of("fsdp2", "fsdp2")
+
+
+@dataclass
+class DataConfig:
+    path: str | None = None
+    resolution: int = bounded(512, least=1)
+    default_caption: str | None = None
+    workers: int = bounded(2, least=0)
+
+
+@dataclass
+class TrainConfig:
+    steps: int | None = bounded(1000, least=1)
+    epochs: int | None = bounded(None, least=1)
+    batch_size: int = bounded(8, least=1)
+    micro_batch_size: int | None = bounded(None, least=1)
+    max_grad_norm: float | None = bounded(1.0, above=0)
+    stop_at: int | None = bounded(None, least=1)
+
+
+@dataclass
+class CheckpointConfig:
+    every: int = bounded(500, least=0)
+    every_minutes: float | None = bounded(None, above=0)
+    keep: int | None = bounded(3, least=1)
+    asynchronous: bool = True
+    allow_changes: bool = False
+    init_from: str | None = None
+
+
+@dataclass
+class SampleConfig:
+    every: int = bounded(250, least=0)
+    prompts: list[str] | None = None
+    per_prompt: int = bounded(2, least=1)
+    steps: int = bounded(25, least=1)
+    guidance: float = bounded(7.5, least=1)
+
+
+@dataclass
+class ExportConfig:
+    dtype: str | None = one_of(None, *DTYPES)
+    shard_megabytes: float = bounded(5000.0, above=0)
+
+
+@dataclass
+class Config:
+    output_dir: str = ""
+    seed: int = bounded(0, least=0, most=2**31)
+    devices: int | None = bounded(None, least=1)
+    task: dict[str, Any] = field(default_factory=dict)
+    pipeline: PipelineConfig = field(default_factory=PipelineConfig)
+    roles: RolesConfig = field(default_factory=RolesConfig)
+    models: dict[str, ModelConfig] = field(default_factory=dict)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    precision: PrecisionConfig = field(default_factory=PrecisionConfig)
+    backend: BackendConfig = field(default_factory=BackendConfig)
+    fsdp: FsdpConfig = field(default_factory=FsdpConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    sample: SampleConfig = field(default_factory=SampleConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)
+
+    @property
+    def trained_models(self) -> list[str]:
+        return [name for name, model in self.models.items() if model.trained]
+
+    def optimizer_for(self, model: str) -> OptimizerConfig:
+        own, shared = self.models[model].optimizer, self.optimizer
+        chosen = own._target_ or own.name
+        # One optimizer's options mean something else, or nothing, to another.
+        if chosen and chosen != (shared._target_ or shared.name):
+            return own
+        return _overlay(own, shared)
+
+    def schedule_for(self, model: str) -> ScheduleConfig:
+        return _overlay(self.models[model].schedule, self.schedule)
+
+
+def _overlay(own: T, shared: T) -> T:
+    merged = dict(vars(shared))
+    for key, value in vars(own).items():
+        if value is not None:
+            merged[key] = merged[key] | value if isinstance(value, dict) else value
+    return type(own)(**merged)
+
+
+def from_plain(kind: Any, value: Any) -> Any:
+    """The inverse of `dataclasses.asdict`. Keys that an older version did not write take their defaults."""
+    if isinstance(kind, type) and is_dataclass(kind):
+        hints = get_type_hints(kind)
+        return kind(**{f.name: from_plain(hints[f.name], value[f.name]) for f in fields(kind) if f.name in value})
+    if get_origin(kind) is dict:
+        return {key: from_plain(get_args(kind)[1], item) for key, item in value.items()}
+    return value
+
+
+def type_at(key: str) -> Any:
+    """The declared type of a dotted key: `Any` inside a free-form section, None if there is no such key."""
+    kind: Any = Config
+    for part in key.split("."):
+        if get_origin(kind) is dict:
+            kind = get_args(kind)[1]
+        elif is_dataclass(kind):
+            kind = get_type_hints(kind).get(part)
+        elif kind is not Any:
+            return None
+    return kind
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat

@@ -1,0 +1,38 @@
+"""Finds the classes that `_target_` keys name."""
+
+import pkgutil
+from dataclasses import fields
+from typing import Any, TypeVar
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from trainer.config.checks import check_fields
+from trainer.errors import InputError, suggest
+
+T = TypeVar("T")
+
+
+def find_class(key: str, target: str, base: type[T]) -> type[T]:
+    try:
+        found = pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"{key}={target} cannot be imported: {error}") from None
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise InputError(f"{key}={target} is not a subclass of {base.__name__}.")
+    return found
+
+
+def instantiate(key: str, section: dict[str, Any], base: type[T]) -> T:
+    """Builds the dataclass that a section names, holding the section to the class's fields, types and limits."""
+    kind: Any = find_class(f"{key}._target_", section.get("_target_", ""), base)
+    options = {name: value for name, value in section.items() if name != "_target_"}
+    valid = [field.name for field in fields(kind)]
+    for name in options.keys() - valid:
+        raise InputError(f"Unknown key '{key}.{name}'. {suggest(name, valid)}")
+    try:
+        built: Any = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(kind), options))
+    except OmegaConfBaseException as error:
+        raise InputError(f"{key}.{error.full_key}: {str(error).splitlines()[0]}") from None
+    check_fields(built, f"{key}.")
+    return built

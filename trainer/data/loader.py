@@ -1,0 +1,77 @@
+"""Prepares this rank's share of each global batch, in worker processes that run ahead of the step."""
+
+import os
+import signal
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from trainer.backends.signals import STOP_SIGNALS, exit_with_parent
+from trainer.backends.world import World
+from trainer.data.order import Slot, rank_share
+from trainer.errors import InputError
+
+Batch = dict[str, torch.Tensor]
+WEIGHT = "sample_weight"
+"""The batch entry that is 1 for a real sample and 0 for padding."""
+
+
+@dataclass
+class GlobalBatch:
+    slots: list[Slot]
+    micro_batches: list[Batch]
+    """This rank's share."""
+
+    def pin_memory(self) -> "GlobalBatch":
+        return GlobalBatch(self.slots, [{k: v.pin_memory() for k, v in batch.items()} for batch in self.micro_batches])
+
+
+class _Shares(Dataset):
+    def __init__(self, prepare: Callable[[Slot], Batch], rows: int, world: World) -> None:
+        self._prepare, self._rows, self._rank, self._ranks = prepare, rows, world.rank, world.size
+
+    def __getitem__(self, slots: list[Slot]) -> GlobalBatch | InputError:
+        try:
+            return GlobalBatch(
+                slots, [self._stack(rows) for rows in rank_share(slots, self._rows, self._rank, self._ranks)]
+            )
+        except InputError as error:
+            return error  # raised in a worker, it would come back wrapped in a traceback
+
+    def _stack(self, rows: list[tuple[Slot, bool]]) -> Batch:
+        samples = [self._prepare(slot) | {WEIGHT: torch.tensor(float(is_real))} for slot, is_real in rows]
+        return {key: torch.stack([sample[key] for sample in samples]) for key in samples[0]}
+
+
+def _start_worker(index: int) -> None:
+    # Schedulers signal every process of a job, and the rank needs its workers until it has saved.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    exit_with_parent(os.getppid())
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def load_batches(
+    batches: Iterable[list[Slot]], prepare: Callable[[Slot], Batch], rows: int, workers: int, world: World
+) -> Iterator[GlobalBatch]:
+    loader = DataLoader(
+        _Shares(prepare, rows, world),
+        sampler=batches,
+        batch_size=None,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        worker_init_fn=_start_worker,
+        multiprocessing_context="fork" if workers else None,
+        pin_memory=world.device.type == "cuda",
+        generator=torch.Generator(),  # or the loader would draw from the generator that dropout uses
+    )
+    for batch in loader:
+        if isinstance(batch, InputError):
+            raise batch
+        yield batch

@@ -1,0 +1,98 @@
+"""Generated, captioned pictures of shapes: what the bundled miniature is trained on."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from PIL import Image, ImageDraw
+
+COLOURS = {
+    "red": (220, 45, 45),
+    "green": (40, 170, 70),
+    "blue": (45, 90, 225),
+    "yellow": (240, 200, 30),
+    "purple": (150, 60, 200),
+    "black": (30, 30, 30),
+}
+BACKGROUND = (245, 245, 245)
+# The miniature is pretrained on `basic`, so the demo's rings are new to it.
+_KINDS = {"basic": ("circle", "square", "triangle", "cross"), "rings": ("ring",)}
+COLLECTIONS = {"basic": 19200, "rings": 480, "clutter": 24000}
+_SUPERSAMPLING = 4
+Ink = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One picture. Positions and the radius are fractions of its side."""
+
+    kind: str
+    colour: str
+    x: float
+    y: float
+    radius: float
+
+    @property
+    def caption(self) -> str:
+        return f"a {self.colour} {self.kind}"
+
+    def draw(self, side: int) -> Image.Image:
+        return _draw([(self, COLOURS[self.colour])], side)
+
+    def paint(self, pen: ImageDraw.ImageDraw, ink: Ink, canvas: int) -> None:
+        x, y, r = self.x * canvas, self.y * canvas, self.radius * canvas
+
+        def box(half_width: float, half_height: float) -> tuple[float, float, float, float]:
+            return x - half_width, y - half_height, x + half_width, y + half_height
+
+        if self.kind == "square":
+            pen.rectangle(box(0.85 * r, 0.85 * r), fill=ink)
+        elif self.kind == "triangle":
+            half_height = r * math.sqrt(3) / 2
+            pen.polygon([(x, y - half_height), (x + r, y + half_height), (x - r, y + half_height)], fill=ink)
+        elif self.kind == "cross":
+            pen.rectangle(box(r, 0.35 * r), fill=ink)
+            pen.rectangle(box(0.35 * r, r), fill=ink)
+        else:
+            pen.ellipse(box(r, r), fill=ink)
+            if self.kind == "ring":
+                pen.ellipse(box(0.52 * r, 0.52 * r), fill=BACKGROUND)
+
+
+@dataclass(frozen=True)
+class Clutter:
+    """Overlapping basic shapes of any size and colour, so that an autoencoder learns to draw more than they show."""
+
+    seed: int
+    caption = "clutter"
+
+    def draw(self, side: int) -> Image.Image:
+        rng, layers = random.Random(self.seed), []
+        for _ in range(rng.randint(1, 7)):
+            any_colour = (rng.randrange(256), rng.randrange(256), rng.randrange(256))
+            ink = rng.choice([any_colour, any_colour, BACKGROUND, BACKGROUND, *COLOURS.values()])
+            x, y, radius = rng.uniform(0.15, 0.85), rng.uniform(0.15, 0.85), rng.uniform(0.1, 0.42)
+            layers.append((Shape(rng.choice(_KINDS["basic"]), "", x, y, radius), ink))
+        return _draw(layers, side)
+
+
+def _draw(layers: list[tuple[Shape, Ink]], side: int) -> Image.Image:
+    image = Image.new("RGB", (side * _SUPERSAMPLING,) * 2, BACKGROUND)
+    for shape, ink in layers:
+        shape.paint(ImageDraw.Draw(image), ink, image.width)
+    return image.reduce(_SUPERSAMPLING)
+
+
+def collection(name: str) -> Sequence[Shape | Clutter]:
+    """The same shapes on every machine, with each kind and colour equally often."""
+    if name == "clutter":
+        return [Clutter(seed) for seed in range(COLLECTIONS[name])]
+    rng = random.Random(name)
+    pairs = [(kind, colour) for kind in _KINDS[name] for colour in COLOURS]
+    shapes = []
+    for index in range(COLLECTIONS[name]):
+        radius = rng.uniform(0.30, 0.42)
+        x, y = (rng.uniform(radius + 0.03, 0.97 - radius) for _ in range(2))
+        shapes.append(Shape(*pairs[index % len(pairs)], x, y, radius))
+    return shapes

@@ -1,0 +1,35 @@
+"""Reads a model's base weights by the model's own names."""
+
+import torch
+from torch import nn
+
+from trainer.errors import InputError, some_of
+from trainer.models.spec import ModelSpec, canonical_names, persistent_buffers
+
+
+class WeightReader:
+    """Checks on creation that the files fit the model, so that a wrong file is refused before anything loads."""
+
+    def __init__(self, spec: ModelSpec, model: nn.Module) -> None:
+        self._files = spec.weights
+        canonical = canonical_names(model)
+        self.own_name = {stored: canonical[own] for own, stored in spec.stored_names(model).items()}
+        self.stored_name = {own: stored for stored, own in self.own_name.items()}
+        missing = [name for name, _ in model.named_parameters() if name not in self.stored_name]
+        if missing:
+            raise InputError(f"{spec.origin} does not fit {type(model).__name__}: it lacks {some_of(missing)}.")
+        for name, parameter in model.named_parameters():
+            stored_shape = self._files.tensors[self.stored_name[name]].shape
+            if stored_shape != tuple(parameter.shape):
+                raise InputError(
+                    f"{spec.origin} does not fit its config: {name} has shape {list(stored_shape)}, "
+                    f"not {list(parameter.shape)}."
+                )
+
+    def read(self, name: str, rows: slice | None = None) -> torch.Tensor:
+        return self._files.read(self.stored_name[name], rows)
+
+    def load_buffers(self, model: nn.Module) -> None:
+        for name, buffer in persistent_buffers(model).items():
+            if name in self.stored_name:
+                buffer.copy_(self.read(name))

@@ -1,0 +1,77 @@
+"""What the core needs to know about a model, whichever library it comes from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from trainer.models.weights import WeightFiles
+
+
+@dataclass(frozen=True)
+class Traits:
+    """How a model may be cut into units and called."""
+
+    block_classes: tuple[str, ...] = ()
+    """The default for `wrap.classes`, and the blocks that activation checkpointing recomputes."""
+    methods: tuple[str, ...] = ()
+    """Entry points other than `forward`."""
+    exact_inputs: tuple[str, ...] = ()
+    """Keyword inputs that must not be rounded to the compute dtype."""
+    overflows_in_fp16: bool = False
+
+
+class ModelSpec(ABC):
+    """A model's architecture and the files that hold its base weights."""
+
+    origin: str
+    weights: WeightFiles
+    traits: Traits
+
+    @abstractmethod
+    def construct(self) -> nn.Module: ...
+
+    @abstractmethod
+    def stored_names(self, model: nn.Module) -> dict[str, str]:
+        """Maps the model's own names to the names in its files."""
+
+    @abstractmethod
+    def export_config(self, folder: Path, dtype: torch.dtype) -> None:
+        """Writes whatever the stock loader needs beside the weights."""
+
+    def build_empty(self) -> nn.Module:
+        with parameters_on_meta():
+            return self.construct()
+
+
+@contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """Unlike `torch.device("meta")`, keeps buffers real: position ids and rotary tables are in no weight file."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+        # A parameter that is on meta already is being tied, and must keep its identity.
+        if parameter is None or parameter.is_meta:
+            return None
+        return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+
+    handle = register_module_parameter_registration_hook(to_meta)
+    try:
+        yield
+    finally:
+        handle.remove()
+
+
+def persistent_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    saved = model.state_dict(keep_vars=True).keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in saved}
+
+
+def canonical_names(model: nn.Module) -> dict[str, str]:
+    """Maps every state-dict name to the first name of its tensor; the two differ only for tied weights."""
+    first: dict[int, str] = {}
+    return {name: first.setdefault(id(tensor), name) for name, tensor in model.state_dict(keep_vars=True).items()}

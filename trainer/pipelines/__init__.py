@@ -1,0 +1,1 @@
+"""Model families: their components, prompt encoding and noise schedule."""

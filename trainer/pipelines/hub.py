@@ -1,0 +1,57 @@
+"""Finds a model's folder: on disk, or in the cache of the Hugging Face Hub, fetching only the files asked for."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from huggingface_hub import errors, snapshot_download
+
+from trainer.errors import InputError
+from trainer.models.weights import file_patterns, find_files, variants_to_try
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+class Location:
+    """What the config key `key` points at."""
+
+    def __init__(self, key: str, path: str, revision: str | None = None) -> None:
+        self.key, self.path, self._revision = key, path, revision
+        self.root = Path(path).expanduser()
+        self.on_hub = not self.root.exists()
+        if self.on_hub and not _HUB_ID.fullmatch(path):
+            raise InputError(f"{key}: {path} does not exist, and is not a hub id such as owner/name.")
+        if self.root.is_file():
+            raise InputError(f"{key}: {path} is a file. Give a folder that save_pretrained wrote, or a hub id.")
+        if revision and not self.on_hub:
+            raise InputError(f"pipeline.revision applies to a hub id, but {path} is a folder.")
+        self.fetch(["*.json", "*.txt", "*.model"])
+
+    def fetch(self, patterns: Sequence[str]) -> None:
+        if not self.on_hub:
+            return
+        try:
+            self.root = Path(snapshot_download(self.path, revision=self._revision, allow_patterns=list(patterns)))
+        except Exception as error:  # the HTTP client's own errors come through as they are
+            raise InputError(
+                f"{self.key}: cannot get {self.path} from the Hugging Face Hub. {self._why(error)}"
+            ) from None
+
+    def fetch_weights(self, subfolder: str, stem: str, variant: str | None) -> Path:
+        """A repository may hold several variants of each model. Stops at the first that it has."""
+        for candidate in variants_to_try(variant):
+            self.fetch([str(Path(subfolder, pattern)) for pattern in file_patterns(stem, candidate)])
+            files = find_files(self.root / subfolder, stem, variant)
+            if files and all(file.is_file() for file in files):
+                break
+        return self.root / subfolder
+
+    def _why(self, error: Exception) -> str:
+        if isinstance(error, errors.GatedRepoError):
+            return f"It is gated: accept its terms at https://huggingface.co/{self.path}, then run `hf auth login`."
+        if isinstance(error, errors.RevisionNotFoundError):
+            return f"It has no revision '{self._revision}'."
+        if isinstance(error, errors.RepositoryNotFoundError):
+            return "There is no such folder here and no such public model. If it is private, run `hf auth login`."
+        reason = str(error.__cause__ or error).strip().split("\n")[0]
+        return f"The hub is unreachable or refused, and the model is not cached ({reason}). A local folder works too."

@@ -1,0 +1,56 @@
+"""Stable Diffusion 1 and 2: a UNet, one CLIP text encoder and a VAE."""
+
+import math
+from typing import ClassVar
+
+import torch
+from diffusers import DDPMScheduler
+
+from trainer.composite import Composite
+from trainer.config.schema import Config
+from trainer.data.loader import Batch
+from trainer.errors import InputError
+from trainer.models.spec import Traits
+from trainer.pipelines.latent_diffusion import CLIP_TRAITS, VAE_TRAITS, LatentDiffusion
+from trainer.seeding import Draws
+
+UNET_TRAITS = Traits(block_classes=("ResnetBlock2D", "Transformer2DModel"))
+
+
+class StableDiffusion(LatentDiffusion):
+    stock_class = "StableDiffusionPipeline"
+    denoiser = "unet"
+    text_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
+    traits: ClassVar = {"unet": UNET_TRAITS, "text_encoder": CLIP_TRAITS, "vae": VAE_TRAITS}
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        # A pipeline names the sampler that it prefers; training needs only the noise levels that they all share.
+        noising = DDPMScheduler.from_config(self.scheduler.config)
+        self._signal_powers: list[float] = noising.alphas_cumprod.tolist()
+        self._prediction = noising.config.prediction_type
+        if self._prediction not in ("epsilon", "v_prediction"):
+            raise InputError(f"The scheduler's prediction_type is '{self._prediction}', not epsilon or v_prediction.")
+        if config.sample.steps > len(self._signal_powers):
+            raise InputError(f"sample.steps={config.sample.steps} must be at most {len(self._signal_powers)}.")
+
+    def encode_prompts(self, models: Composite, batch: Batch) -> Batch:
+        return {"encoder_hidden_states": models["text_encoder"](batch["text_encoder_ids"])[0]}
+
+    def draw_noise_level(self, draws: Draws, min_snr_gamma: float | None) -> Batch:
+        timestep = int(draws.random("timestep").random() * len(self._signal_powers))
+        power = self._signal_powers[timestep]
+        signal, noise, snr = math.sqrt(power), math.sqrt(1 - power), power / (1 - power)
+        predicts_noise = self._prediction == "epsilon"
+        weight = 1.0
+        if min_snr_gamma and snr:  # Hang et al. 2023, "Efficient Diffusion Training via Min-SNR Weighting Strategy"
+            weight = min(snr, min_snr_gamma) / (snr if predicts_noise else snr + 1)
+        return {
+            "timestep": torch.tensor(timestep),
+            "input_mix": torch.tensor([signal, noise]),
+            "target_mix": torch.tensor([0.0, 1.0] if predicts_noise else [-noise, signal]),
+            "loss_weight": torch.tensor(weight),
+        }
+
+    def denoise(self, models: Composite, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch) -> torch.Tensor:
+        return models["unet"](noisy, timesteps, **prompts).sample.float()

@@ -1,0 +1,40 @@
+"""Keeps libraries off the console. What they say goes to `train.log`."""
+
+import logging
+import logging.handlers
+import os
+from pathlib import Path
+
+_LIBRARIES = ("torch", "diffusers", "transformers", "huggingface_hub", "peft", "datasets")
+
+
+def quieten_before_imports() -> None:
+    """These are read once, when a library loads."""
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads do not survive the fork of a loader worker
+    logging.captureWarnings(True)
+    logging.getLogger("trainer").setLevel(logging.INFO)
+    # Held back until there is a run folder to write them to.
+    logging.getLogger().handlers = [logging.handlers.MemoryHandler(capacity=10_000, flushLevel=logging.CRITICAL + 1)]
+
+
+def capture_library_logs() -> None:
+    """Each library gives its logger a console handler on import."""
+    for name, logger in list(logging.root.manager.loggerDict.items()):
+        if isinstance(logger, logging.Logger) and name.split(".")[0] in _LIBRARIES and name != "torch.__trace":
+            logger.handlers, logger.propagate = [], True
+
+
+def log_to(file: Path, rank: int) -> None:
+    """The other ranks would repeat rank 0, so they add only their errors."""
+    handler = logging.FileHandler(file, encoding="utf-8", errors="backslashreplace", delay=True)
+    handler.setFormatter(logging.Formatter(f"%(asctime)s rank {rank} %(levelname)s %(name)s: %(message)s"))
+    handler.addFilter(lambda record: rank == 0 or record.levelno >= logging.ERROR)
+    logging.raiseExceptions = False  # a full disk is reported once, by the write that matters
+    root = logging.getLogger()
+    for held in root.handlers:
+        if isinstance(held, logging.handlers.MemoryHandler):
+            held.setTarget(handler)
+            held.flush()
+    root.handlers = [handler]

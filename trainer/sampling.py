@@ -1,0 +1,33 @@
+"""Samples made by the sharded models, with the requests shared among the ranks."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from PIL import Image
+
+from trainer.data.order import rank_share
+from trainer.sharding.engine import Engine
+from trainer.tasks.base import SampleRequest, Task
+
+
+@contextmanager
+def evaluating(engine: Engine) -> Iterator[None]:
+    engine.root.eval()
+    with torch.no_grad():
+        yield
+    engine.end_inference()
+    engine.root.train()
+
+
+def make_samples(task: Task, engine: Engine, requests: Sequence[SampleRequest], rows: int) -> list[Image.Image]:
+    """One picture for each request, on every rank. `rows` is the most that a rank computes at once."""
+    world, made = engine.world, {}
+    rows = min(rows, -(-len(requests) // world.device_count) * world.devices_per_rank)
+    with evaluating(engine):
+        for share in rank_share(range(len(requests)), rows, world.rank, world.size):
+            pictures = engine.run(task.sample, [requests[index] for index, _ in share])
+            made |= {index: picture for (index, is_real), picture in zip(share, pictures, strict=True) if is_real}
+            world.watchdog.tick()
+    everyone = {index: picture for part in world.gather(made) for index, picture in part.items()}
+    return [everyone[index] for index in range(len(requests))]

@@ -1,0 +1,26 @@
+"""Random numbers that depend on what they are for, never on which rank or process asks."""
+
+import hashlib
+import random
+from collections.abc import Sequence
+
+import torch
+
+
+def derive_seed(*parts: int | str) -> int:
+    digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+class Draws:
+    """The random numbers of one sample. Each name is its own stream, so a new draw never shifts another."""
+
+    def __init__(self, *identity: int | str) -> None:
+        self._identity = identity
+
+    def random(self, name: str) -> random.Random:
+        return random.Random(derive_seed(*self._identity, name))
+
+    def normal(self, name: str, shape: Sequence[int]) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(derive_seed(*self._identity, name))
+        return torch.randn(tuple(shape), generator=generator)

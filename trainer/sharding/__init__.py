@@ -1,0 +1,1 @@
+"""Wrap policies give a plan of units; an engine applies the plan."""

@@ -1,0 +1,157 @@
+"""The seam between the training loop and a way of sharding."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.checkpoint import LoadPlanner, SavePlanner
+
+from trainer.backends.world import World
+from trainer.composite import Composite
+from trainer.config.schema import FsdpConfig
+from trainer.models.reader import WeightReader
+from trainer.models.spec import persistent_buffers
+from trainer.sharding.plan import ModelPlan
+
+OptimizerState = dict[str, dict[str, Any]]
+"""An optimizer's state by parameter name, then by entry (`exp_avg`, `step`, ...)."""
+
+
+class Engine(ABC):
+    """Applies the plans to the root, and is the only part that knows what a shard looks like.
+
+    The defaults suit an engine with one device a rank whose parameters keep their global shapes.
+    """
+
+    root: Composite
+    plans: Mapping[str, ModelPlan]
+
+    def __init__(self, world: World, config: FsdpConfig) -> None:
+        self.world, self.config = world, config
+        self._buffer_names: dict[str, list[str]] = {}
+
+    def shard(self, root: Composite, plans: Mapping[str, ModelPlan], readers: Mapping[str, WeightReader]) -> None:
+        """Shards a root whose parameters are on the meta device, and fills the models that have a reader."""
+        self.root, self.plans = root, plans
+        for name in plans:
+            self._buffer_names[name] = list(persistent_buffers(root[name]))
+            if name in readers:
+                readers[name].load_buffers(root[name])
+        self._shard(readers)
+
+    @abstractmethod
+    def _shard(self, readers: Mapping[str, WeightReader]) -> None: ...
+
+    # Computing
+
+    def run(self, *arguments: Any) -> Any:
+        return self.root(*arguments)
+
+    def to_device(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.to(self.world.device, non_blocking=True)
+
+    def to_host(self, batch: torch.Tensor) -> torch.Tensor:
+        return batch.cpu()
+
+    @abstractmethod
+    def begin_micro_step(self, *, last: bool) -> None: ...
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """`loss` is this rank's share of the global loss. FSDP averages gradients over ranks, where we want the sum."""
+        (loss * self.world.size).backward()
+
+    @abstractmethod
+    def end_inference(self) -> None:
+        """Frees what passes without a backward left gathered."""
+
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        """Sums what each rank computed over its own rows or shards."""
+        dist.all_reduce(values)
+        return values
+
+    def read(self, scalars: Sequence[torch.Tensor]) -> list[float]:
+        """The step's one wait for the device."""
+        return torch.stack(list(scalars)).tolist()
+
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    def flush(self) -> None:  # noqa: B027 (only lazy devices have anything to do)
+        """Starts the work that has been queued."""
+
+    def metrics(self) -> dict[str, float]:
+        return {}
+
+    # Updating
+
+    def parameters(self, model: str) -> dict[str, nn.Parameter]:
+        return dict(self.root[model].named_parameters())
+
+    @abstractmethod
+    def local_gradients(self, model: str) -> list[torch.Tensor]: ...
+
+    @abstractmethod
+    def copies(self, model: str) -> int:
+        """How many ranks hold each shard of the model."""
+
+    def has_gradients(self, model: str) -> bool:
+        return any(parameter.grad is not None for parameter in self.root[model].parameters())
+
+    def squared_gradient_norm(self, model: str) -> torch.Tensor:
+        """This rank's part: `total` of it is the model's squared norm, however the model is sharded."""
+        norm = torch.nn.utils.get_total_norm(self.local_gradients(model))
+        return norm.to(self.world.device, torch.float32) ** 2 / self.copies(model)
+
+    def scale_gradients(self, model: str, factor: torch.Tensor) -> None:
+        if gradients := self.local_gradients(model):
+            torch._foreach_mul_(gradients, factor.to(gradients[0].device))
+
+    def zero_gradients(self) -> None:
+        """Of all models: a phase also leaves gradients in those that it uses but does not update."""
+        self.root.zero_grad()
+
+    def preset_options(self, preset: str) -> dict[str, Any]:
+        """The fastest implementation of a preset optimizer on this device."""
+        return {"fused": True}
+
+    def step(self, optimizer: torch.optim.Optimizer, lr: float) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        optimizer.step()
+
+    # Checkpoints. These tensors have their global shapes and the model's own names, whatever the engine holds.
+
+    def weights(self, model: str) -> dict[str, torch.Tensor]:
+        return {name: parameter.detach() for name, parameter in self.parameters(model).items()}
+
+    def set_weights(self, model: str, weights: dict[str, torch.Tensor]) -> None:  # noqa: B027
+        """Takes back the result of `weights` after a checkpoint was read into it. Views need nothing more."""
+
+    def buffers(self, model: str) -> dict[str, torch.Tensor]:
+        return {name: self.root[model].get_buffer(name) for name in self._buffer_names[model]}
+
+    def optimizer_state(self, model: str, optimizer: torch.optim.Optimizer) -> OptimizerState:
+        return {name: dict(optimizer.state[p]) for name, p in self.parameters(model).items() if optimizer.state.get(p)}
+
+    def empty_like(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Room for optimizer state that is sharded like one of `weights`."""
+        return torch.zeros_like(weight, dtype=dtype)
+
+    def set_optimizer_state(self, model: str, optimizer: torch.optim.Optimizer, state: OptimizerState) -> None:
+        order = {p: index for index, p in enumerate(optimizer.param_groups[0]["params"])}
+        by_index = {order[p]: state[name] for name, p in self.parameters(model).items() if name in state}
+        # The optimizer knows which device each kind of entry belongs on.
+        optimizer.load_state_dict({"state": by_index, "param_groups": optimizer.state_dict()["param_groups"]})
+
+    def snapshot(self, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+        """Copies this rank's shards to host memory, where training cannot change them."""
+        return {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}
+
+    def save_planner(self) -> SavePlanner | None:
+        return None
+
+    def load_planner(self) -> LoadPlanner | None:
+        return None

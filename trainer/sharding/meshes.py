@@ -1,0 +1,35 @@
+"""The device mesh of each sharding strategy, and which rows of a tensor a rank holds on it."""
+
+import math
+
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from trainer.backends.world import World
+from trainer.sharding.plan import ModelPlan
+
+
+def shard_count(plan: ModelPlan, devices: int) -> int:
+    return 1 if plan.strategy == "replicate" else devices
+
+
+class Meshes:
+    """Makes each mesh once: every one costs process groups, which all ranks must create in the same order."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._made: dict[int, DeviceMesh] = {}
+
+    def with_shards(self, shards: int) -> DeviceMesh:
+        if shards not in self._made:
+            copies = self._world.size // shards
+            shape, names = ((shards,), ("shard",)) if copies == 1 else ((copies, shards), ("replicate", "shard"))
+            self._made[shards] = init_device_mesh(self._world.device.type, shape, mesh_dim_names=names)
+            self._world.watchdog.follow(*self._made[shards].get_all_groups())
+        return self._made[shards]
+
+
+def own_rows(rows: int, mesh: DeviceMesh) -> slice:
+    """Follows `torch.chunk`, as DTensor does: the last ranks may hold fewer rows, or none."""
+    size = math.ceil(rows / mesh.size(mesh.ndim - 1))
+    start = min(mesh.get_local_rank("shard") * size, rows)
+    return slice(start, min(start + size, rows))

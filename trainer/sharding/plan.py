@@ -1,0 +1,121 @@
+"""Wrap policies. They turn a model into a plan of units, which is plain data that any engine can apply."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from torch import nn
+
+from trainer.config.schema import ModelConfig
+from trainer.errors import InputError, suggest
+from trainer.models.spec import Traits
+from trainer.sharding.precision import Dtypes
+
+# These read their children's weights without calling the children, so a child's unit would never be gathered.
+_READ_THEIR_CHILDREN = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A module whose parameters, less those of units inside it, are gathered and reduced together."""
+
+    path: str
+    parameters: int
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    name: str
+    mode: str
+    policy: str
+    strategy: str
+    dtypes: Dtypes
+    units: tuple[Unit, ...]
+    """Inner units before outer ones. The last, with an empty path, is the rest of the model."""
+    recomputed: tuple[str, ...]
+    """Paths of the blocks under activation checkpointing."""
+    traits: Traits
+
+    @property
+    def trained(self) -> bool:
+        return self.mode != "frozen"
+
+    @property
+    def reshards_after_forward(self) -> bool:
+        return self.strategy == "full"
+
+    @property
+    def parameters(self) -> int:
+        return sum(unit.parameters for unit in self.units)
+
+
+def plan_model(name: str, model: nn.Module, config: ModelConfig, traits: Traits, dtypes: Dtypes) -> ModelPlan:
+    policy = config.wrap.policy
+    needs_blocks = policy == "layer" or config.activation_checkpointing
+    blocks = _block_paths(name, model, config.wrap.classes, traits) if needs_blocks else []
+    rules: dict[str, Callable[[str, int], bool]] = {
+        "layer": lambda path, size: path in blocks,
+        "size": lambda path, size: size >= config.wrap.min_params,
+        "whole": lambda path, size: False,
+    }
+    outermost = tuple(path for path in blocks if not any(_is_inside(path, other) for other in blocks))
+    recomputed = outermost if config.activation_checkpointing else ()
+    return ModelPlan(name, config.mode, policy, config.strategy, dtypes, _cut(model, rules[policy]), recomputed, traits)
+
+
+def _is_inside(path: str, outer: str) -> bool:
+    return path.startswith(f"{outer}.")
+
+
+def _can_be_called(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _cut(model: nn.Module, is_unit: Callable[[str, int], bool]) -> tuple[Unit, ...]:
+    names: dict[nn.Parameter, list[str]] = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[parameter].append(name)
+    units: list[Unit] = []
+    taken: set[nn.Parameter] = set()
+
+    def visit(path: str, module: nn.Module) -> None:
+        if not isinstance(module, _READ_THEIR_CHILDREN):
+            for child_name, child in module.named_children():
+                visit(f"{path}.{child_name}" if path else child_name, child)
+        own = [parameter for parameter in module.parameters() if parameter not in taken]
+        size = sum(parameter.numel() for parameter in own)
+        # Tied weights rise to the innermost unit that holds all their uses.
+        self_contained = all(_is_inside(name, path) for parameter in own for name in names[parameter])
+        if not path or (size and self_contained and _can_be_called(module) and is_unit(path, size)):
+            units.append(Unit(path, size))
+            taken.update(own)
+
+    visit("", model)
+    return tuple(units)
+
+
+def _block_paths(name: str, model: nn.Module, asked: Collection[str] | None, traits: Traits) -> list[str]:
+    modules = {path: module for path, module in model.named_modules() if path and _can_be_called(module)}
+    with_parameters = {type(m).__name__: m for m in modules.values() if next(m.parameters(), None) is not None}
+    for wanted in asked or ():
+        if wanted not in with_parameters:
+            blocks = [kind for kind, module in with_parameters.items() if list(module.children())]
+            raise InputError(
+                f"models.{name}.wrap.classes: {name} has no block of class '{wanted}'. "
+                f"{suggest(wanted, blocks or with_parameters)}"
+            )
+    classes = asked or with_parameters.keys() & traits.block_classes or _repeated_classes(model)
+    paths = [path for path, module in modules.items() if type(module).__name__ in classes]
+    if not paths:
+        raise InputError(
+            f"{name} has no repeated blocks to wrap or recompute. Name some in models.{name}.wrap.classes, or set "
+            f"models.{name}.wrap.policy=whole without activation checkpointing."
+        )
+    return paths
+
+
+def _repeated_classes(module: nn.Module) -> set[str]:
+    """The classes in the outermost module lists: the layers of most architectures."""
+    if isinstance(module, nn.ModuleList | nn.Sequential):
+        return {type(child).__name__ for child in module if next(child.parameters(), None) is not None}
+    return {kind for child in module.children() for kind in _repeated_classes(child)}

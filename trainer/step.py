@@ -1,0 +1,139 @@
+"""One training step: for each phase, accumulate, clip once, and update."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+
+from trainer.checkpoint.state import Progress
+from trainer.composite import Composite
+from trainer.config.schema import Config
+from trainer.data.loader import WEIGHT, Batch, GlobalBatch
+from trainer.errors import RunError
+from trainer.optim.loss_scale import next_loss_scale
+from trainer.optim.schedules import lr_factor
+from trainer.seeding import derive_seed
+from trainer.sharding.engine import Engine
+from trainer.tasks.base import Phase, Task
+
+Metrics = dict[str, float]
+
+
+def loss_shares(models: Composite, task: Task, batch: Batch, phase: str, count: int) -> Batch:
+    """This micro-batch's part of each term's mean over `count` samples."""
+    result = task.loss(models, batch, phase)
+    terms = result if isinstance(result, dict) else {phase: result}
+    for name, term in terms.items():
+        if term.shape != batch[WEIGHT].shape:
+            raise RunError(f"The loss '{name}' must have one value for each sample, not shape {list(term.shape)}.")
+    return {name: (term.float() * batch[WEIGHT]).sum() / count for name, term in terms.items()}
+
+
+class Stepper:
+    def __init__(
+        self,
+        config: Config,
+        task: Task,
+        engine: Engine,
+        optimizers: Mapping[str, torch.optim.Optimizer],
+        progress: Progress,
+        total_steps: int,
+    ) -> None:
+        self._config, self._task, self._engine, self._optimizers = config, task, engine, optimizers
+        self.progress, self.total_steps = progress, total_steps
+        if any(plan.dtypes.compute == "fp16" for plan in engine.plans.values()):
+            progress.loss_scale = progress.loss_scale or config.precision.initial_scale
+        else:
+            progress.loss_scale = None
+
+    def step(self, batch: GlobalBatch) -> Metrics:
+        progress, engine = self.progress, self._engine
+        # Dropout inside models: seeded by the step, it resumes exactly with no generator state to save.
+        engine.seed(derive_seed(self._config.seed, "dropout", progress.step, engine.world.rank))
+        rates = {name: self._lr(name) for name in self._optimizers}
+        micro_batches = [{k: engine.to_device(v) for k, v in micro.items()} for micro in batch.micro_batches]
+        pending: dict[str, torch.Tensor] = {}
+        overflowed = False
+        for phase in self._task.phases():
+            measured = self._measure(phase, self._accumulate(phase, micro_batches, len(batch.slots)))
+            norm = torch.stack([measured[f"grad_norm/{name}"] for name in phase.updates]).norm()
+            # Only loss scaling needs the host to look at the norm before the update.
+            if progress.loss_scale and not norm.isfinite():
+                overflowed = True
+            else:
+                self._update(phase, norm, rates)
+            engine.zero_gradients()
+            pending |= measured
+        engine.flush()
+        return self._conclude(
+            batch, dict(zip(pending, engine.read(list(pending.values())), strict=True)), rates, overflowed
+        )
+
+    def _lr(self, model: str) -> float:
+        factor = lr_factor(self._config.schedule_for(model), self.progress.updates.get(model, 0), self.total_steps)
+        return (self._config.models[model].lr or 0.0) * factor
+
+    def _accumulate(self, phase: Phase, micro_batches: list[Batch], count: int) -> Batch:
+        totals: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros((), device=self._engine.world.device))
+        for number, batch in enumerate(micro_batches, 1):
+            self._engine.begin_micro_step(last=number == len(micro_batches))
+            terms = self._engine.run(loss_shares, self._task, batch, phase.name, count)
+            loss = torch.stack(list(terms.values())).sum()
+            if not loss.requires_grad:
+                raise _no_gradient(", ".join(phase.updates))
+            self._engine.backward(loss * (self.progress.loss_scale or 1.0))
+            for name, term in terms.items():
+                totals[f"loss/{name}"] = totals[f"loss/{name}"] + term.detach()
+            self._engine.flush()
+            self._engine.world.watchdog.tick()
+        return dict(totals)
+
+    def _measure(self, phase: Phase, losses: Batch) -> Batch:
+        """The global losses and each model's unscaled gradient norm, in one collective."""
+        squares = []
+        for name in phase.updates:
+            if not self._engine.has_gradients(name):
+                raise _no_gradient(name)
+            squares.append(self._engine.squared_gradient_norm(name))
+        totals = self._engine.total(torch.stack([*losses.values(), *squares]))
+        norms = totals[len(losses) :].sqrt() / (self.progress.loss_scale or 1.0)
+        keys = [*losses, *(f"grad_norm/{name}" for name in phase.updates)]
+        return dict(zip(keys, [*totals[: len(losses)], *norms], strict=True))
+
+    def _update(self, phase: Phase, norm: torch.Tensor, rates: Metrics) -> None:
+        limit = self._config.train.max_grad_norm
+        factor = (limit / (norm + 1e-6)).clamp(max=1.0) if limit else torch.ones_like(norm)
+        for name in phase.updates:
+            self._engine.scale_gradients(name, factor / (self.progress.loss_scale or 1.0))
+            self._engine.step(self._optimizers[name], rates[name])
+            self.progress.updates[name] = self.progress.updates.get(name, 0) + 1
+
+    def _conclude(self, batch: GlobalBatch, measured: Metrics, rates: Metrics, overflowed: bool) -> Metrics:
+        progress = self.progress
+        progress.step, progress.position = progress.step + 1, batch.slots[-1].position + 1
+        terms = {key: value for key, value in measured.items() if key.startswith("loss/")}
+        norms = {key: value for key, value in measured.items() if key not in terms}
+        metrics = {"loss": sum(terms.values()), "grad_norm": math.hypot(*norms.values()), **norms}
+        metrics |= (terms if len(terms) > 1 else {}) | {f"lr/{name}": rate for name, rate in rates.items()}
+        if progress.loss_scale:
+            metrics |= {"loss_scale": progress.loss_scale, "skipped": overflowed}
+            progress.loss_scale, progress.clean_steps = next_loss_scale(
+                progress.loss_scale,
+                progress.clean_steps,
+                overflowed=overflowed,
+                growth_interval=self._config.precision.growth_interval,
+            )
+        elif bad := [key for key, value in metrics.items() if not math.isfinite(value)]:
+            # Nothing is saved, sampled or exported after this, so the update that just ran is never seen.
+            raise RunError(
+                f"At step {progress.step}, {', '.join(bad)} is not finite. Nothing from this step was saved. "
+                "Try lower learning rates or precision=fp32."
+            )
+        return metrics
+
+
+def _no_gradient(models: str) -> RunError:
+    return RunError(
+        f"{models} is marked as trained, but the loss gives it no gradient. Freeze it, or use it in the loss."
+    )

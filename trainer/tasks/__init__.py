@@ -1,0 +1,1 @@
+"""What to compute: losses, update phases and samples."""

@@ -1,0 +1,55 @@
+"""Trains a family's VAE alone to reconstruct pictures."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+
+from trainer.composite import Composite
+from trainer.config.schema import Config, bounded
+from trainer.data.dataset import Dataset, Example
+from trainer.data.images import to_images
+from trainer.data.loader import Batch
+from trainer.errors import InputError
+from trainer.seeding import Draws
+from trainer.tasks.base import SampleRequest, Task, mean_per_sample, spread
+
+_SAMPLED_IMAGES = 8
+
+
+@dataclass
+class Autoencoder(Task):
+    needs_captions = False
+
+    kl_weight: float = bounded(1e-6, least=0)
+
+    def setup(self, config: Config, pipeline: Any) -> None:
+        super().setup(config, pipeline)
+        if config.sample.prompts:
+            raise InputError("sample.prompts does not apply: this task's samples are reconstructions of the data.")
+
+    def models(self) -> list[str]:
+        return ["vae"]
+
+    def prepare(self, example: Example, draws: Draws) -> Batch:
+        shape = self.pipeline.latent_shape(*example.pixels.shape[1:])
+        return {"pixels": example.pixels, "latent_noise": draws.normal("latent", shape)}
+
+    def loss(self, models: Composite, batch: Batch, phase: str) -> Batch:
+        mean, deviation = self.pipeline.encode_images(models, batch["pixels"])
+        error = self.pipeline.decode_latents(models, mean + deviation * batch["latent_noise"]) - batch["pixels"]
+        kl = 0.5 * (mean**2 + deviation**2 - 1 - 2 * deviation.log()).flatten(1).sum(1)
+        return {"reconstruction": mean_per_sample(error.abs() + error**2), "kl": self.kl_weight * kl}
+
+    def sample_requests(self, dataset: Dataset | None) -> list[SampleRequest]:
+        if dataset is None:
+            return []
+        label = "data above, reconstruction below"
+        return [SampleRequest(label, 0, dataset.example(at).pixels) for at in spread(len(dataset), _SAMPLED_IMAGES)]
+
+    def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> list[Image.Image]:
+        pixels = torch.stack([request.input for request in requests])
+        mean, _ = self.pipeline.encode_images(models, models.to_device(pixels))
+        return to_images(torch.cat([pixels, models.to_host(self.pipeline.decode_latents(models, mean))], dim=2))

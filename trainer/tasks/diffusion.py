@@ -1,0 +1,64 @@
+"""Text-to-image training of any latent diffusion family, with any subset of its models trained."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from PIL import Image
+
+from trainer.composite import Composite
+from trainer.config.schema import bounded
+from trainer.data.dataset import Dataset, Example
+from trainer.data.images import to_images
+from trainer.data.loader import Batch
+from trainer.seeding import Draws
+from trainer.tasks.base import SampleRequest, Task, mean_per_sample, spread
+
+_DEFAULT_PROMPTS = 6
+
+
+@dataclass
+class Diffusion(Task):
+    min_snr_gamma: float | None = bounded(None, above=0)
+    noise_offset: float = bounded(0.0, least=0)
+    caption_dropout: float = bounded(0.0, least=0, most=1)
+    reconstruction_weight: float = bounded(1.0, least=0)
+    """Used when the VAE is trained: the denoising loss alone is lowest when all latents are equal."""
+
+    def prepare(self, example: Example, draws: Draws) -> Batch:
+        shape = self.pipeline.latent_shape(*example.pixels.shape[1:])
+        dropped = draws.random("caption_dropout").random() < self.caption_dropout
+        return {
+            "pixels": example.pixels,
+            "latent_noise": draws.normal("latent", shape),
+            "noise": draws.normal("noise", shape) + self.noise_offset * draws.normal("offset", (shape[0], 1, 1)),
+            **self.pipeline.tokenize("" if dropped else example.caption),
+            **self.pipeline.draw_noise_level(draws, self.min_snr_gamma),
+        }
+
+    def loss(self, models: Composite, batch: Batch, phase: str) -> Batch:
+        mean, deviation = self.pipeline.encode_images(models, batch["pixels"])
+        unscaled = mean + deviation * batch["latent_noise"]
+        latents = self.pipeline.scale_latents(unscaled)
+
+        def mix(factors: torch.Tensor) -> torch.Tensor:
+            return factors[:, 0, None, None, None] * latents + factors[:, 1, None, None, None] * batch["noise"]
+
+        prompts = self.pipeline.encode_prompts(models, batch)
+        prediction = self.pipeline.denoise(models, mix(batch["input_mix"]), batch["timestep"], prompts)
+        terms = {"denoising": batch["loss_weight"] * mean_per_sample((prediction - mix(batch["target_mix"])) ** 2)}
+        if "vae" in models.trained and self.reconstruction_weight:
+            error = self.pipeline.decode_latents(models, unscaled) - batch["pixels"]
+            terms["reconstruction"] = self.reconstruction_weight * mean_per_sample(error**2)
+        return terms
+
+    def sample_requests(self, dataset: Dataset | None) -> list[SampleRequest]:
+        prompts = self.config.sample.prompts or []
+        if not prompts and dataset:
+            captions = list(dict.fromkeys(dataset.caption(index) for index in range(len(dataset))))
+            prompts = [captions[index] for index in spread(len(captions), _DEFAULT_PROMPTS)]
+        cells = [prompt for prompt in prompts for _ in range(self.config.sample.per_prompt)]
+        return [SampleRequest(prompt, self.config.seed + index) for index, prompt in enumerate(cells)]
+
+    def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> list[Image.Image]:
+        return to_images(self.pipeline.generate(models, [r.label for r in requests], [r.seed for r in requests]))
