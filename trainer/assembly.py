@@ -1,7 +1,7 @@
 """From a config to sharded models: meta device, root, plan, engine, weights."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from trainer.backends.devices import default_precision
@@ -10,13 +10,14 @@ from trainer.checkpoint.state import BaseWeights
 from trainer.composite import Composite
 from trainer.config.schema import Config
 from trainer.config.targets import instantiate
+from trainer.data.cache import Encoding
 from trainer.errors import InputError
 from trainer.models.reader import WeightReader
 from trainer.pipelines.base import Pipeline, open_pipeline
 from trainer.sharding.engine import Engine
 from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.plan import ModelPlan, plan_model
-from trainer.sharding.precision import resolve_dtypes
+from trainer.sharding.precision import Dtypes, resolve_dtypes
 from trainer.tasks.base import Task
 
 
@@ -61,22 +62,37 @@ class Blueprint:
         return self.engine
 
 
-def draft(config: Config, task: Task, pipeline: Pipeline, world: World, from_checkpoint: Collection[str]) -> Blueprint:
-    """Models in `from_checkpoint` are left empty for it, and stay in the run even if the task does not call them."""
-    names = [name for name in config.models if name in task.models() or name in from_checkpoint]
+def model_dtypes(config: Config, pipeline: Pipeline, name: str, world: World, *, checkpointed: bool) -> Dtypes:
+    return resolve_dtypes(
+        config.precision,
+        config.models[name],
+        device_default=default_precision(world.device),
+        overflows_in_fp16=pipeline.specs[name].traits.overflows_in_fp16,
+        checkpointed=checkpointed or config.models[name].trained,
+    )
+
+
+def draft(
+    config: Config,
+    pipeline: Pipeline,
+    world: World,
+    called: Collection[str],
+    from_checkpoint: Collection[str] = (),
+    cached: Sequence[Encoding] = (),
+) -> Blueprint:
+    """Models in `from_checkpoint` are left empty for it, and stay in the run even if they are not `called`."""
+    idle = {encoding.model: encoding.parts for encoding in cached}
+    names = [
+        name for name in config.models if (name in called and idle.get(name, ()) is not None) or name in from_checkpoint
+    ]
     with world.watchdog.patient():
         models = {name: pipeline.specs[name].build_empty() for name in names}
     engine = Fsdp2Engine(world, config.fsdp)
     plans = {}
     for name, model in models.items():
-        options, traits = config.models[name], pipeline.specs[name].traits
-        dtypes = resolve_dtypes(
-            config.precision,
-            options,
-            device_default=default_precision(world.device),
-            overflows_in_fp16=traits.overflows_in_fp16,
-            checkpointed=options.trained or name in from_checkpoint,
-        )
-        plans[name] = plan_model(name, model, options, traits, dtypes)
+        for part in idle.get(name) or ():
+            setattr(model, part, None)
+        dtypes = model_dtypes(config, pipeline, name, world, checkpointed=name in from_checkpoint)
+        plans[name] = plan_model(name, model, config.models[name], pipeline.specs[name].traits, dtypes)
     readers = {name: WeightReader(pipeline.specs[name], models[name]) for name in names if name not in from_checkpoint}
     return Blueprint(Composite(models, config.trained_models, engine), plans, engine, readers)

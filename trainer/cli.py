@@ -20,7 +20,15 @@ from trainer.errors import EXIT_ABORTED, InputError, RunError
 from trainer.rank import Job, start, under_torchrun
 from trainer.reporting.logs import quieten_before_imports
 
-_SAMPLE_KEYS = ("seed", "devices", "backend.name", "precision.compute", "data.resolution", "train.micro_batch_size")
+_SAMPLE_KEYS = (
+    "seed",
+    "devices",
+    "backend.name",
+    "precision.compute",
+    "data.path",
+    "data.resolution",
+    "train.micro_batch_size",
+)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -23,6 +23,7 @@ class Loop:
     reporter: Reporter
     stop: StopRequest
     write_samples: Callable[[int], None]
+    validate: Callable[[], float] | None
 
     def run(self, batches: Iterator[GlobalBatch], last_step: int) -> None:
         """Trains to `last_step` or a stop signal. Either way, the step that it ends on is checkpointed."""
@@ -49,6 +50,8 @@ class Loop:
                 }
 
                 step, finished = progress.step, progress.step == self.stepper.total_steps
+                if self.validate and (finished or _is_due(step, config.validation.every)):
+                    metrics["validation_loss"] = self.validate()
                 self.reporter.step(step, metrics)
                 # Samples come before the checkpoint, so that a resumed run has missed none.
                 if config.sample.every and (finished or (_is_due(step, config.sample.every) and not stopping)):

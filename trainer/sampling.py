@@ -22,7 +22,8 @@ def evaluating(engine: Engine) -> Iterator[None]:
 
 def make_samples(task: Task, engine: Engine, requests: Sequence[SampleRequest], rows: int) -> list[Image.Image]:
     """One picture for each request, on every rank. `rows` is the most that a rank computes at once."""
-    world, made = engine.world, {}
+    world = engine.world
+    made: dict[int, Image.Image] = {}
     rows = min(rows, -(-len(requests) // world.device_count) * world.devices_per_rank)
     with evaluating(engine):
         for share in rank_share(range(len(requests)), rows, world.rank, world.size):

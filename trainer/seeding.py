@@ -21,6 +21,9 @@ class Draws:
     def random(self, name: str) -> random.Random:
         return random.Random(derive_seed(*self._identity, name))
 
+    def below(self, name: str, limit: int) -> int:
+        return int(self.random(name).random() * limit)
+
     def normal(self, name: str, shape: Sequence[int]) -> torch.Tensor:
         generator = torch.Generator().manual_seed(derive_seed(*self._identity, name))
         return torch.randn(tuple(shape), generator=generator)

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 
 import torch
 
+from trainer.backends.world import World
 from trainer.checkpoint.state import Progress
 from trainer.composite import Composite
 from trainer.config.schema import Config
-from trainer.data.loader import WEIGHT, Batch, GlobalBatch
+from trainer.data.loader import COUNT, WEIGHT, Batch, GlobalBatch
 from trainer.errors import RunError
 from trainer.optim.loss_scale import next_loss_scale
 from trainer.optim.schedules import lr_factor
@@ -20,8 +21,17 @@ from trainer.tasks.base import Phase, Task
 Metrics = dict[str, float]
 
 
-def loss_shares(models: Composite, task: Task, batch: Batch, phase: str, count: int) -> Batch:
-    """This micro-batch's part of each term's mean over `count` samples."""
+def loss_count(batch: GlobalBatch, world: World) -> float:
+    """What the summed loss of a global batch is divided by."""
+    if COUNT not in batch.micro_batches[0]:
+        return len(batch.slots)
+    return max(
+        1.0, sum(world.gather(sum(float(micro[COUNT].float() @ micro[WEIGHT]) for micro in batch.micro_batches)))
+    )
+
+
+def loss_shares(models: Composite, task: Task, batch: Batch, phase: str, count: float) -> Batch:
+    """This micro-batch's part of each term's mean over `count` samples or tokens."""
     result = task.loss(models, batch, phase)
     terms = result if isinstance(result, dict) else {phase: result}
     for name, term in terms.items():
@@ -54,9 +64,9 @@ class Stepper:
         rates = {name: self._lr(name) for name in self._optimizers}
         micro_batches = [{k: engine.to_device(v) for k, v in micro.items()} for micro in batch.micro_batches]
         pending: dict[str, torch.Tensor] = {}
-        overflowed = False
+        overflowed, count = False, loss_count(batch, engine.world)
         for phase in self._task.phases():
-            measured = self._measure(phase, self._accumulate(phase, micro_batches, len(batch.slots)))
+            measured = self._measure(phase, self._accumulate(phase, micro_batches, count))
             norm = torch.stack([measured[f"grad_norm/{name}"] for name in phase.updates]).norm()
             # Only loss scaling needs the host to look at the norm before the update.
             if progress.loss_scale and not norm.isfinite():
@@ -74,7 +84,7 @@ class Stepper:
         factor = lr_factor(self._config.schedule_for(model), self.progress.updates.get(model, 0), self.total_steps)
         return (self._config.models[model].lr or 0.0) * factor
 
-    def _accumulate(self, phase: Phase, micro_batches: list[Batch], count: int) -> Batch:
+    def _accumulate(self, phase: Phase, micro_batches: list[Batch], count: float) -> Batch:
         totals: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros((), device=self._engine.world.device))
         for number, batch in enumerate(micro_batches, 1):
             self._engine.begin_micro_step(last=number == len(micro_batches))

@@ -1,9 +1,13 @@
 """This rank's place among the ranks, and the small messages that keep them in step."""
 
 import os
+import socket
+import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -13,11 +17,12 @@ from trainer.backends import devices
 from trainer.backends.rendezvous import Meeting
 from trainer.backends.watchdog import Watchdog
 from trainer.config.schema import Config
-from trainer.errors import InputError
+from trainer.errors import InputError, some_of
 
 T = TypeVar("T")
 # The watchdog ends a stalled job and can name the rank; a collective's own time-out cannot.
 PATIENCE = timedelta(hours=24)
+_NETWORK_DISK_SECONDS = 10.0
 
 
 class World:
@@ -43,6 +48,11 @@ class World:
         self._control = dist.new_group(backend="gloo", timeout=PATIENCE)
         self.save_group: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
         watchdog.follow(dist.group.WORLD, self._control)
+        nodes = sorted(set(self.gather((self.rank - self.local_rank, self.local_size))))
+        self._node: Any = self._control
+        if len(nodes) > 1:
+            members = [list(range(first, first + size)) for first, size in nodes]
+            self._node, _ = dist.new_subgroups_by_enumeration(members, backend="gloo", timeout=PATIENCE)
 
     @property
     def is_main(self) -> bool:
@@ -72,6 +82,37 @@ class World:
             result: list[Any] = [compute() if self.is_main else None]
             dist.broadcast_object_list(result, src=0, group=self._control)
         return result[0]
+
+    def from_node_main(self, compute: Callable[[], T]) -> T:
+        """Runs on the first rank of each node, for as long as it takes, and shares the result within the node."""
+        with self.watchdog.patient():
+            result: list[Any] = [None if self.local_rank else compute()]
+            dist.broadcast_object_list(result, src=self.rank - self.local_rank, group=self._node)
+            self.barrier()
+        return result[0]
+
+    def check_shared(self, folder: Path, key: str) -> None:
+        """Makes the folder, and refuses it unless every rank sees there what rank 0 has written."""
+
+        def leave_mark() -> str:
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / (name := f".seen-{uuid.uuid4().hex}")).touch()
+            except OSError as error:
+                raise InputError(f"{key}: cannot write to {folder}: {error.strerror}.") from None
+            return name
+
+        mark = folder / self.from_main(leave_mark)
+        deadline = time.monotonic() + _NETWORK_DISK_SECONDS
+        with self.watchdog.patient():
+            while not mark.exists() and time.monotonic() < deadline:
+                time.sleep(0.2)
+            blind = sorted(
+                set(self.gather("" if mark.exists() else f"{socket.gethostname()} (rank {self.rank})")) - {""}
+            )
+        self.from_main(mark.unlink)
+        if blind:
+            raise InputError(f"{key}: {folder} is another folder on {some_of(blind)}. Use a disk that all nodes share.")
 
     @contextmanager
     def first_on_node(self) -> Iterator[None]:

@@ -106,7 +106,7 @@ def _write_model(spec: ModelSpec, entries: list[_Entry], checkpoint: Path, optio
     folder.mkdir()
     spec.export_config(folder, max(entries, key=lambda entry: entry.size).dtype)
     shards, stem = list(_shards(entries, options.shard_megabytes * 1e6)), spec.weights.stem
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else f"{stem}.safetensors"
         _write_shard(shard, spec.weights.read, checkpoint, folder / file)

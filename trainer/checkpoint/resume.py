@@ -11,8 +11,11 @@ from trainer.config.schema import Config, flatten
 from trainer.errors import InputError
 from trainer.run_folder import RunFolder
 
-# These data keys say how the data is read, not what it is; its content has a fingerprint.
-_LAYOUT_OF_DATA = ("path", "workers")
+# The other data keys say where the data is and how to read it. What they give has a fingerprint.
+_MEANING_OF_DATA = (
+    *("resolution", "buckets", "bucket_step", "max_aspect_ratio", "crop", "flip"),
+    *("shuffle_tags", "keep_tags", "caption_chunks"),
+)
 
 
 @dataclass
@@ -75,7 +78,7 @@ def meaning(identity: Identity) -> dict[str, Any]:
         if model.trained:
             optimizer, schedule = config.optimizer_for(name), config.schedule_for(name)
             models[name] |= {"lr": model.lr, "optimizer": asdict(optimizer), "schedule": asdict(schedule)}
-    data = {key: value for key, value in asdict(config.data).items() if key not in _LAYOUT_OF_DATA}
+    data = {key: getattr(config.data, key) for key in _MEANING_OF_DATA}
     train = {"batch_size": config.train.batch_size, "max_grad_norm": config.train.max_grad_norm}
     return flatten(
         {"seed": config.seed, "task": config.task, "models": models, "data": data | identity.data, "train": train}
@@ -97,7 +100,8 @@ def check_meaning(saved: Identity, current: Identity) -> list[str]:
         listing = "".join(f"\n  {change}" for change in changes)
         raise InputError(
             f"{current.config.output_dir} holds a run with other settings:{listing}\n"
-            "To continue it with these changes, add checkpoint.allow_changes=true. For a new run, set another output_dir."
+            "To continue it with these changes, add checkpoint.allow_changes=true. "
+            "For a new run, set another output_dir."
         )
     return changes
 

@@ -88,6 +88,6 @@ def _root_cause(error: BaseException) -> str:
     cause: BaseException | None = error
     while cause and not isinstance(cause, OSError):
         cause = cause.__cause__ or cause.__context__
-    if cause and cause.strerror:
+    if isinstance(cause, OSError) and cause.strerror:
         return cause.strerror + (f" ({cause.filename})" if cause.filename else "")
     return f"{type(error).__name__}: {error}"

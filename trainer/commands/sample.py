@@ -9,11 +9,11 @@ from trainer.checkpoint import tensors
 from trainer.checkpoint.resume import check_bases
 from trainer.checkpoint.state import read_state
 from trainer.config.schema import Config
-from trainer.data.dataset import Dataset
 from trainer.errors import InputError
 from trainer.reporting.console import Console
 from trainer.reporting.grids import make_grid
 from trainer.reporting.logs import capture_library_logs
+from trainer.run_data import open_data
 from trainer.sampling import make_samples
 
 
@@ -24,11 +24,11 @@ def sample(config: Config, world: World, checkpoint: Path, output: Path) -> int:
     capture_library_logs()
     check_bases(state.identity, fingerprint_bases(pipeline, world))
     requests = task.sample_requests(None) or task.sample_requests(
-        world.from_main(lambda: Dataset(config.data, needs_captions=task.needs_captions))
+        open_data(task, world, Console(enabled=False)).training
     )
     if not requests:
         raise InputError("The task of this run makes no samples.")
-    engine = draft(config, task, pipeline, world, saved_models).shard()
+    engine = draft(config, pipeline, world, task.models(), saved_models).shard()
     with world.watchdog.patient():
         tensors.restore(engine, checkpoint, saved_models, {}, {})
     pictures = make_samples(task, engine, requests, micro_batch_rows(config, world))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from trainer.checkpoint.state import RunState, read_state
 from trainer.checkpoint.store import locate
@@ -31,7 +32,8 @@ def open_saved_run(path: Path, step: int | None, overrides: Sequence[Override], 
     config = read_state(checkpoint).identity.config
     # The machine that trained may not be this one, and the command may be run from another folder.
     config.backend, config.devices = BackendConfig(), 1
-    for holder in (config.pipeline, *config.models.values()):
+    holders: list[Any] = [config.pipeline, config.data, config.validation]
+    for holder in (*holders, *config.models.values(), *config.data.sources.values()):
         if holder.path and (before := Path(state.identity.working_directory, holder.path)).exists():
             holder.path = str(before)
     return SavedRun(checkpoint, state, override_saved(config, overrides, ["pipeline.path", "models.*.path", *allowed]))

@@ -1,18 +1,19 @@
 """The `train` command, as each rank runs it. Every input is checked before the run folder is changed."""
 
+import functools
 import math
-import os
 import shlex
+from pathlib import Path
 
 from trainer.assembly import draft, fingerprint_bases, micro_batch_rows, open_task
 from trainer.backends.signals import StopRequest
 from trainer.backends.world import World
+from trainer.caching import cacheable, fill_cache
 from trainer.checkpoint import export, resume, tensors
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.state import Identity, Progress, read_state
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.schema import Config
-from trainer.data.dataset import Dataset
 from trainer.data.loader import Batch, load_batches
 from trainer.data.order import Order, Slot
 from trainer.errors import EXIT_UNFINISHED
@@ -22,11 +23,13 @@ from trainer.reporting import logs
 from trainer.reporting.console import Console
 from trainer.reporting.grids import make_grid
 from trainer.reporting.reporter import Reporter, RunReporter, show_plan
+from trainer.run_data import open_data
 from trainer.run_folder import RunFolder
 from trainer.sampling import make_samples
 from trainer.seeding import Draws
 from trainer.sharding.engine import Engine
 from trainer.step import Stepper
+from trainer.validation import validation_loss
 
 
 def train(config: Config, world: World, stop: StopRequest) -> int:
@@ -48,16 +51,17 @@ class _Run:
 
         self.task, self.pipeline = open_task(config, world)
         logs.capture_library_logs()
-        self.dataset = world.from_main(lambda: Dataset(config.data, needs_captions=self.task.needs_captions))
-        self.order = Order(len(self.dataset), config.train.batch_size, config.seed)
+        self.data = open_data(self.task, world, self.console)
+        self.dataset = self.data.training
+        self.order = Order(self.dataset.groups(), config.train.batch_size, config.seed)
         epochs = config.train.epochs
         self.total_steps = epochs * self.order.steps_per_epoch if epochs else config.train.steps or 0
         self.last_step = min(self.total_steps, config.train.stop_at or self.total_steps)
 
         self.start = start = resume.find_start(config, self.folder, world)
         saved = [name for name, model in config.models.items() if model.trained or name in start.saved_models]
-        data = {"samples": len(self.dataset), "fingerprint": self.dataset.fingerprint}
-        self.identity = Identity(config, fingerprint_bases(self.pipeline, world), data, saved, os.getcwd())
+        data = {"samples": len(self.dataset), "fingerprint": self.data.fingerprint}
+        self.identity = Identity(config, fingerprint_bases(self.pipeline, world), data, saved, str(Path.cwd()))
         self.progress = Progress()
         if start.state and start.resumes:
             self.progress = start.state.progress
@@ -70,17 +74,23 @@ class _Run:
 
     def train(self, stop: StopRequest) -> None:
         config, world = self.config, self.world
-        blueprint = draft(config, self.task, self.pipeline, world, self.start.saved_models)
+        requests = self.task.sample_requests(self.dataset) if config.sample.every else []
+        encodings = self.task.encodings(self.data.parts, requests) if config.data.cache else []
+        cached = cacheable(encodings, self.identity.saved_models, self.console) if config.data.cache else []
+        blueprint = draft(config, self.pipeline, world, self.task.models(), self.start.saved_models, cached)
         factories = {
             name: optimizer_factory(name, config.optimizer_for(name), config.models[name].lr or 0.0, blueprint.engine)
             for name in config.trained_models
         }
-        requests = self.task.sample_requests(self.dataset) if config.sample.every else []
         rows = micro_batch_rows(config, world)
         self._open_folder()
         self._introduce(rows)
         show_plan(self.console, blueprint.plans.values())
 
+        for encoding in cached:
+            self.pipeline.caches[encoding.model] = fill_cache(
+                encoding, self.identity, self.pipeline, world, self.console
+            )
         engine = blueprint.shard()
         optimizers = {
             name: build(p for p in engine.parameters(name).values() if p.requires_grad)
@@ -90,7 +100,8 @@ class _Run:
         reporter = RunReporter(self.folder, self.console, self.progress.step) if world.is_main else Reporter()
 
         def prepare(slot: Slot) -> Batch:
-            return self.task.prepare(self.dataset.example(slot.index), Draws(config.seed, slot.position))
+            draws = Draws(config.seed, slot.position)
+            return self.task.prepare(self.dataset.example(slot.index, draws), draws)
 
         def write_samples(step: int) -> None:
             if requests:
@@ -100,7 +111,9 @@ class _Run:
         stepper = Stepper(config, self.task, engine, optimizers, self.progress, self.total_steps)
         saver = Saver(self.store, engine, optimizers, self.identity)
         batches = load_batches(self.order.batches(self.progress.position), prepare, rows, config.data.workers, world)
-        Loop(config, world, stepper, saver, reporter, stop, write_samples).run(batches, self.last_step)
+        held_out = self.data.validation
+        validate = functools.partial(validation_loss, self.task, engine, held_out, rows) if held_out else None
+        Loop(config, world, stepper, saver, reporter, stop, write_samples, validate).run(batches, self.last_step)
         reporter.close()
         optimizers.clear()  # the export needs the memory
 
@@ -113,6 +126,7 @@ class _Run:
                 self.console.say(f"The damaged checkpoint is set aside as {self.store.set_aside(checkpoint)}")
 
         self.world.from_main(prepare_folder)
+        self.world.check_shared(self.folder.path, "output_dir")
         logs.log_to(self.folder.log, self.world.rank)
 
     def _introduce(self, rows: int) -> None:
@@ -124,6 +138,10 @@ class _Run:
             f"{world.device_count} {world.backend} device(s) x {rows // world.devices_per_rank} at once "
             f"x {math.ceil(batch_size / (rows * world.size))} accumulation step(s), into {self.folder.path}"
         )
+        if self.order.samples_per_epoch < batch_size:
+            self.console.warn(
+                f"A step never spans two epochs, so each has only {self.order.samples_per_epoch} sample(s)."
+            )
 
     def _restore(self, engine: Engine, optimizers: tensors.Optimizers) -> None:
         start = self.start

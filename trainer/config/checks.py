@@ -15,6 +15,12 @@ _PRESET_OPTIONS = {
     "adam": {"betas", "eps", "weight_decay"},
     "sgd": {"momentum", "weight_decay"},
 }
+_SWITCHES = {
+    "data.bucket_step": "data.buckets",
+    "data.max_aspect_ratio": "data.buckets",
+    "data.keep_tags": "data.shuffle_tags",
+    "data.weight": "data.sources",
+}
 _TRAINING_KEYS = ("lr", "optimizer", "schedule")
 
 
@@ -42,8 +48,7 @@ def check_config(config: Config) -> None:
         raise InputError("output_dir is empty.")
     if config.train.steps is None and config.train.epochs is None:
         raise InputError("Set train.steps or train.epochs.")
-    if not config.data.path:
-        raise InputError("data.path is not set. Give it a folder of images with captions.")
+    _check_data(config)
     if not config.trained_models:
         raise InputError(f"Every model is frozen. Set models.<name>.mode=train for one of: {', '.join(config.models)}.")
     if config.sample.prompts == []:
@@ -57,6 +62,20 @@ def check_config(config: Config) -> None:
         if config.models[name].lr is None:
             raise InputError(f"models.{name}.lr is not set.")
         _check_optimizer(name, config.optimizer_for(name))
+
+
+def _check_data(config: Config) -> None:
+    data, validation = config.data, config.validation
+    for name in (name for name, source in data.sources.items() if not source.path):
+        raise InputError(f"data.sources.{name}.path is not set.")
+    try:
+        b"a".decode(data.encoding or "utf-8", "replace")
+    except LookupError:
+        raise InputError(f"data.encoding={data.encoding} is not an encoding. Western Windows uses cp1252.") from None
+    if validation.path and validation.fraction:
+        raise InputError("Set validation.path or validation.fraction, not both.")
+    if validation.every and not (validation.path or validation.fraction):
+        raise InputError("validation.every needs data to validate on. Set validation.path or validation.fraction.")
 
 
 def _check_optimizer(model: str, optimizer: OptimizerConfig) -> None:
@@ -87,6 +106,10 @@ def _why_unused(config: Config, key: str) -> str | None:
     section, _, rest = key.partition(".")
     if section == "sample" and rest != "every" and not config.sample.every:
         return "sample.every is 0"
+    if (switch := _SWITCHES.get(key)) and not operator.attrgetter(switch)(config):
+        return f"{switch} is not set"
+    if key == "validation.max_samples" and not (config.validation.path or config.validation.fraction):
+        return "nothing is held out"
     if key == "schedule.final_ratio" and {config.schedule_for(n).name for n in config.trained_models} == {"constant"}:
         return "the schedule is constant"
     if key in ("precision.initial_scale", "precision.growth_interval"):

@@ -52,7 +52,7 @@ def hydra_arguments(overrides: Sequence[Override], config_dirs: Sequence[Path] =
     known = cast(dict[str, Any], OmegaConf.to_container(_compose([*search, *first_choices])))
     group_names = [group.name for group in CONF_DIR.iterdir() if choices(group.name)]
     values = [_as_setting(o, [*flatten(known), *group_names], list(known["models"])) for o in values]
-    return [*search, *map(str, groups), *_length_defaults(values), *map(str, values)]
+    return [*search, *map(str, groups), *_length_defaults(values), *_data_defaults(values, known), *map(str, values)]
 
 
 def to_config(composed: DictConfig) -> Config:
@@ -113,6 +113,7 @@ def _as_setting(override: Override, known_keys: list[str], models: list[str]) ->
         raise InputError(f"{key}: there is no model '{parts[1]}'. {suggest(parts[1], models)}")
     # The task checks its own options, so `+` may add one that its YAML file leaves out.
     is_free_form = type_at(key) is Any and (bool(override.prefix) or "args" in parts)
+    is_free_form |= key.startswith("data.sources") and type_at(key) is not None
     if not is_free_form and not any(known == key or known.startswith(f"{key}.") for known in known_keys):
         same_leaf = [known for known in known_keys if known.endswith(f".{parts[-1]}")]
         match = nearest(key, same_leaf) or nearest(key, known_keys) or next(iter(same_leaf), None)
@@ -127,6 +128,12 @@ def _length_defaults(values: Sequence[Override]) -> list[str]:
     if given == lengths:
         raise InputError("Set train.steps or train.epochs, not both.")
     return [f"{key}=null" for key in lengths - given] if given else []
+
+
+def _data_defaults(values: Sequence[Override], known: dict[str, Any]) -> list[str]:
+    """The user's own sources replace the demo's data."""
+    has_sources = any(o.key.startswith("data.sources") for o in values)
+    return ["data.path=null"] if has_sources and str(known["data"]["path"]).startswith("shapes:") else []
 
 
 @contextmanager

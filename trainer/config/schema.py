@@ -99,11 +99,50 @@ class FsdpConfig:
 
 
 @dataclass
-class DataConfig:
+class SourceConfig:
     path: str | None = None
-    resolution: int = bounded(512, least=1)
+    weight: float | None = bounded(None, above=0)
+
+
+@dataclass
+class DataConfig(SourceConfig):
+    sources: dict[str, SourceConfig] = field(default_factory=dict)
+    conditioning_path: str | None = None
+    split: str = "train"
+    subset: str | None = None
+    image_column: str | None = None
+    caption_column: str | None = None
+    conditioning_column: str | None = None
+    encoding: str | None = None
+    caption_per_line: bool = False
     default_caption: str | None = None
+    folder_repeats: bool | None = None
+    follow_links: bool = False
+    skip_unreadable: bool = False
+    max_megapixels: float = bounded(256.0, above=0)
+    max_caption_length: int = bounded(100_000, least=1)
+
+    resolution: int = bounded(512, least=1)
+    buckets: bool = False
+    bucket_step: int | None = bounded(None, least=1)
+    max_aspect_ratio: float = bounded(2.0, least=1)
+    crop: str = one_of("center", "center", "random")
+    flip: bool = False
+    shuffle_tags: bool = False
+    keep_tags: int = bounded(0, least=0)
+    caption_chunks: int = bounded(1, least=1, most=16)
+
     workers: int = bounded(2, least=0)
+    cache: bool = False
+    cache_dir: str | None = None
+
+
+@dataclass
+class ValidationConfig:
+    path: str | None = None
+    fraction: float = bounded(0.0, least=0, most=1)
+    max_samples: int = bounded(256, least=1)
+    every: int = bounded(0, least=0)
 
 
 @dataclass
@@ -157,6 +196,7 @@ class Config:
     fsdp: FsdpConfig = field(default_factory=FsdpConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    validation: ValidationConfig = field(default_factory=ValidationConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     sample: SampleConfig = field(default_factory=SampleConfig)
     export: ExportConfig = field(default_factory=ExportConfig)

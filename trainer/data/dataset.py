@@ -1,82 +1,98 @@
-"""The captioned pictures of a run."""
+"""What the core needs from a data set, and the data set that wraps any sequence."""
 
-import json
-from dataclasses import dataclass
-from pathlib import Path
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Any, Self
 
-import torch
-import xxhash
+import numpy as np
 
-from trainer.config.schema import DataConfig
-from trainer.data import images, shapes
-from trainer.errors import InputError, some_of, suggest
+from trainer.data.memo import digest
+from trainer.data.order import Group
+from trainer.errors import InputError
+from trainer.seeding import Draws, derive_seed
 
-_SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
-
-
-@dataclass(frozen=True)
-class Record:
-    name: str
-    image: Path | shapes.Shape | shapes.Clutter
-    caption: str | None
+_FINGERPRINTED_ITEMS = 64
 
 
-@dataclass(frozen=True)
-class Example:
-    """What a task is given for one sample."""
+class Dataset(ABC):
+    def __init__(self) -> None:
+        self.summary: list[str] = []
+        self.warnings: list[str] = []
 
-    pixels: torch.Tensor
-    caption: str
+    @abstractmethod
+    def __len__(self) -> int: ...
 
+    @abstractmethod
+    def example(self, index: int, draws: Draws | None = None) -> Any:
+        """Without `draws`, nothing about it is random."""
 
-class Dataset:
-    def __init__(self, config: DataConfig, *, needs_captions: bool) -> None:
-        self._config = config
-        self.records = _scan(str(config.path))
-        if not self.records:
-            raise InputError(f"data.path: there are no images in {config.path}.")
-        uncaptioned = [record.name for record in self.records if record.caption is None]
-        if uncaptioned and needs_captions and config.default_caption is None:
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Tells a resumed run whether this is the data that it was trained on."""
+
+    @abstractmethod
+    def subset(self, indices: Sequence[int]) -> Self: ...
+
+    def shape_of(self, index: int) -> Hashable:
+        """Only samples of one shape share a batch."""
+        return None
+
+    def groups(self) -> list[Group]:
+        """What an epoch holds."""
+        return [Group(np.arange(len(self)), len(self))]
+
+    def held_out_order(self) -> list[int]:
+        """The samples that may be held out, the first choice first. The seed plays no part, so all runs compare."""
+        return sorted(range(len(self)), key=lambda index: derive_seed("validation", index))
+
+    def split(self, fraction: float, most: int) -> tuple[Self, Self]:
+        """The part to train on, and the part to validate on."""
+        candidates = self.held_out_order()
+        count = min(most, max(1, round(fraction * len(candidates))))
+        if count >= len(candidates):
             raise InputError(
-                f"{len(uncaptioned)} of {len(self)} images have no caption: {some_of(uncaptioned)}. "
-                "Add a .txt file beside each, or set data.default_caption."
+                f"validation.fraction={fraction} leaves nothing of {len(candidates)} sample(s) to train on. "
+                "Set validation.path, or validation.fraction=0."
             )
-        self.fingerprint = xxhash.xxh3_128_hexdigest(repr([(r.name, r.caption) for r in self.records]).encode())
+        held = set(candidates[:count])
+        return self.subset([index for index in range(len(self)) if index not in held]), self.subset(sorted(held))
+
+
+class Items(Dataset):
+    """Anything with `len` and indexing: a list, a torch data set, a `datasets` table."""
+
+    def __init__(self, items: Any) -> None:
+        super().__init__()
+        self._items = items
+        self._indices: Sequence[int] = range(len(items))
+        if not self._indices:
+            raise InputError("The task's data set is empty.")
 
     def __len__(self) -> int:
-        return len(self.records)
+        return len(self._indices)
 
-    def caption(self, index: int) -> str:
-        return self.records[index].caption or self._config.default_caption or ""
+    def example(self, index: int, draws: Draws | None = None) -> Any:
+        return self._items[self._indices[index]]
 
-    def example(self, index: int) -> Example:
-        source, side = self.records[index].image, self._config.resolution
-        image = images.decode(source) if isinstance(source, Path) else source.draw(side)
-        return Example(images.to_tensor(images.fit(image, (side, side))), self.caption(index))
+    def fingerprint(self) -> str:
+        """Of a spread of the items, if they are plain values; other objects have no stable text."""
+        items = map(self.example, range(0, len(self), max(1, len(self) // _FINGERPRINTED_ITEMS)))
+        return digest(repr([item for item in items if _is_plain(item)]))
+
+    def subset(self, indices: Sequence[int]) -> Self:
+        part = copy.copy(self)
+        part._indices = [self._indices[index] for index in indices]
+        return part
 
 
-def check_path(path: str) -> None:
-    if not path.startswith("shapes:") and not Path(path).expanduser().is_dir():
-        raise InputError(f"data.path: {path} is not a folder.")
+def spread(count: int, wanted: int) -> list[int]:
+    """Up to `wanted` indices, evenly spaced over `count`."""
+    wanted = min(count, wanted)
+    return [at * count // wanted for at in range(wanted)]
 
 
-def _scan(path: str) -> list[Record]:
-    check_path(path)
-    if path.startswith("shapes:"):
-        name = path.removeprefix("shapes:")
-        if name not in shapes.COLLECTIONS:
-            raise InputError(f"data.path={path} does not exist. {suggest(name, shapes.COLLECTIONS)}")
-        return [Record(f"{name}/{index}", shape, shape.caption) for index, shape in enumerate(shapes.collection(name))]
-    root = Path(path).expanduser()
-    if (root / "metadata.jsonl").is_file():
-        rows = [json.loads(line) for line in (root / "metadata.jsonl").read_text("utf-8-sig").splitlines() if line]
-        return sorted(
-            (Record(r["file_name"], root / r["file_name"], r.get("text")) for r in rows), key=lambda r: r.name
-        )
-    records = []
-    for file in sorted(root.rglob("[!.]*")):
-        if file.suffix.lower() in _SUFFIXES:
-            sidecar = file.with_suffix(".txt")
-            caption = sidecar.read_text("utf-8-sig").strip() if sidecar.is_file() else None
-            records.append(Record(file.relative_to(root).as_posix(), file, caption))
-    return records
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str | bytes | int | float | None)

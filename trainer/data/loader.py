@@ -17,6 +17,8 @@ from trainer.errors import InputError
 Batch = dict[str, torch.Tensor]
 WEIGHT = "sample_weight"
 """The batch entry that is 1 for a real sample and 0 for padding."""
+COUNT = "loss_count"
+"""An optional batch entry: how many things, such as tokens, the loss of a sample is a sum over."""
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Which samples make up each global batch. A function of the seed and the data alone, never of the layout."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -20,24 +21,53 @@ class Slot:
     index: int
 
 
-class Order:
-    """Each epoch is a new shuffle of every sample. Its last batch may be short."""
+@dataclass(frozen=True)
+class Group:
+    """Samples of one shape that together appear `count` times an epoch, each at least once."""
 
-    def __init__(self, count: int, batch_size: int, seed: int) -> None:
-        self.samples_per_epoch, self._batch_size, self._seed = count, batch_size, seed
-        self.steps_per_epoch = math.ceil(count / batch_size)
+    indices: np.ndarray
+    count: int
+    bucket: int = 0
+
+
+class Order:
+    """Each epoch is a new shuffle. A batch holds one bucket, and the last batch of a bucket may be short."""
+
+    def __init__(self, groups: Sequence[Group], batch_size: int, seed: int) -> None:
+        self._groups, self._batch_size, self._seed = groups, batch_size, seed
+        self._bucket_counts: Counter[int] = Counter()
+        for group in groups:
+            self._bucket_counts[group.bucket] += group.count
+        self.samples_per_epoch = self._bucket_counts.total()
+        self.steps_per_epoch = sum(math.ceil(count / batch_size) for count in self._bucket_counts.values())
 
     def batches(self, position: int = 0) -> Iterator[list[Slot]]:
         """Endless global batches, from any position, without going through the earlier ones."""
-        count = self.samples_per_epoch
         while True:
-            epoch, offset = divmod(position, count)
-            # RandomState, unlike Generator, promises the same stream in every NumPy version.
-            shuffled = np.random.RandomState(derive_seed(self._seed, "epoch", epoch) % 2**32).permutation(count)
-            for start in range(offset, count, self._batch_size):
-                offsets = range(start, min(start + self._batch_size, count))
-                yield [Slot(epoch * count + at, int(shuffled[at])) for at in offsets]
-            position = (epoch + 1) * count
+            epoch, offset = divmod(position, self.samples_per_epoch)
+            for run in self._runs(epoch):
+                for start in range(offset, len(run), self._batch_size):
+                    indices = run[start : start + self._batch_size].tolist()
+                    yield [Slot(position + at, index) for at, index in enumerate(indices)]
+                    position += len(indices)
+                offset = max(0, offset - len(run))
+
+    def _runs(self, epoch: int) -> list[np.ndarray]:
+        """The epoch's samples, in stretches that no batch may cross."""
+        # RandomState, unlike Generator, promises the same stream in every NumPy version.
+        random = np.random.RandomState(derive_seed(self._seed, "epoch", epoch) % 2**32)
+        buckets: dict[int, list[np.ndarray]] = defaultdict(list)
+        for group in self._groups:
+            # Shuffled before it is repeated, so that each epoch gives the odd appearances to other samples.
+            stretched = group.count > len(group.indices)
+            indices = random.permutation(group.indices) if stretched else group.indices
+            buckets[group.bucket].append(np.resize(indices, group.count))
+        shuffled = [random.permutation(np.concatenate(parts)) for parts in buckets.values()]
+        if len(shuffled) == 1:
+            return shuffled
+        size = self._batch_size
+        batches = [bucket[start : start + size] for bucket in shuffled for start in range(0, len(bucket), size)]
+        return [batches[at] for at in random.permutation(len(batches))]
 
 
 def rank_share(items: Sequence[T], rows: int, rank: int, ranks: int) -> list[list[tuple[T, bool]]]:

@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from PIL import Image, ImageDraw
+from PIL import Image, ImageChops, ImageDraw, ImageFilter
 
 COLOURS = {
     "red": (220, 45, 45),
@@ -20,6 +20,7 @@ BACKGROUND = (245, 245, 245)
 _KINDS = {"basic": ("circle", "square", "triangle", "cross"), "rings": ("ring",)}
 COLLECTIONS = {"basic": 19200, "rings": 480, "clutter": 24000}
 _SUPERSAMPLING = 4
+_INK_LEVEL = 90
 Ink = tuple[int, int, int]
 
 
@@ -82,6 +83,18 @@ def _draw(layers: list[tuple[Shape, Ink]], side: int) -> Image.Image:
     for shape, ink in layers:
         shape.paint(ImageDraw.Draw(image), ink, image.width)
     return image.reduce(_SUPERSAMPLING)
+
+
+def silhouette(picture: Image.Image) -> Image.Image:
+    """White where the picture is not background."""
+    red, green, blue = ImageChops.difference(picture, Image.new("RGB", picture.size, BACKGROUND)).split()
+    return ImageChops.lighter(ImageChops.lighter(red, green), blue).point(lambda level: 255 * (level > _INK_LEVEL))
+
+
+def outline(picture: Image.Image) -> Image.Image:
+    """The edge of the shape, white on black: a conditioning image."""
+    filled = silhouette(picture)
+    return ImageChops.subtract(filled, filled.filter(ImageFilter.MinFilter(3))).convert("RGB")
 
 
 def collection(name: str) -> Sequence[Shape | Clutter]:

@@ -6,6 +6,7 @@ Run again with the same work folder, it resumes.
 """
 
 import argparse
+import itertools
 import json
 import shutil
 import subprocess
@@ -37,7 +38,7 @@ def make_tokenizer(words: list[str], length: int) -> CLIPTokenizer:
         pieces = [*word[:-1], f"{word[-1]}</w>"]
         while len(pieces) > 1:
             # An earlier word's merge that fits will win when tokenizing, so it has to here too.
-            pairs = list(zip(pieces, pieces[1:], strict=False))
+            pairs = list(itertools.pairwise(pieces))
             pair = next((merge for merge in merges if merge in pairs), pairs[-1])
             merges += [] if pair in merges else [pair]
             pieces[pairs.index(pair) : pairs.index(pair) + 2] = ["".join(pair)]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from trainer.config.schema import Config
 from trainer.config.targets import find_class
+from trainer.data.cache import Cache
 from trainer.models.spec import ModelSpec
 
 
@@ -16,6 +17,13 @@ class Pipeline(ABC):
 
     def __init__(self, config: Config) -> None:
         self.config = config
+        self.caches: dict[str, Cache] = {}
+        """By model: the outputs to read instead of calling it."""
+
+    @property
+    def size_multiple(self) -> int:
+        """What each side of a picture must be a multiple of."""
+        return 1
 
     def notice(self) -> str | None:
         """Shown when a run starts."""

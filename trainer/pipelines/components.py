@@ -51,10 +51,11 @@ class DiffusersSpec(PretrainedSpec):
         return library_class(self.library, self.class_name).from_config(self.config)
 
     def stored_names(self, model: nn.Module) -> dict[str, str]:
-        names = {}
+        names: dict[str, str] = {}
         for own in model.state_dict():
             spellings = [own, *(own.replace(f".{new}.", f".{old}.") for old, new in self._OLD_ATTENTION)]
-            names |= {own: stored for stored in spellings if stored in self.weights.tensors}
+            if stored := next((name for name in spellings if name in self.weights.tensors), None):
+                names[own] = stored
         return names
 
     def _exported_config(self, dtype: torch.dtype) -> dict[str, Any]:

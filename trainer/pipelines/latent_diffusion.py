@@ -1,122 +1,63 @@
-"""What all latent diffusion families share: a diffusers folder, an autoencoder, tokenizers and a sampler."""
+"""What all latent diffusion families share: an autoencoder, text encoders, a denoiser and a sampler."""
 
+import dataclasses
+import functools
 import inspect
-import shutil
+import json
 from abc import abstractmethod
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
 
 from trainer.composite import Composite
 from trainer.config.schema import Config
+from trainer.data.cache import CacheInput, Encoding
+from trainer.data.example import Example
+from trainer.data.image_dataset import ImageDataset
 from trainer.data.loader import Batch
 from trainer.errors import InputError
 from trainer.models.spec import Traits
-from trainer.models.weights import file_patterns, read_json
-from trainer.pipelines.base import Pipeline
-from trainer.pipelines.components import SPECS, PretrainedSpec, library_class
-from trainer.pipelines.hub import Location
+from trainer.pipelines.diffusers_folder import DiffusersFolder
+from trainer.pipelines.prompts import PromptTokenizer
 from trainer.seeding import Draws
 
 VAE_TRAITS = Traits(block_classes=("ResnetBlock2D",), methods=("encode", "decode"), overflows_in_fp16=True)
 CLIP_TRAITS = Traits(block_classes=("CLIPEncoderLayer",))
+_SHOWN_CHARACTERS = 60
 
 
-class LatentDiffusion(Pipeline):
-    stock_class: ClassVar[str]
+class LatentDiffusion(DiffusersFolder):
     denoiser: ClassVar[str]
     text_encoders: ClassVar[tuple[str, ...]]
-    traits: ClassVar[dict[str, Traits]]
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self._location = Location("pipeline.path", self.path(), config.pipeline.revision)
-        index_file = self._location.root / "model_index.json"
-        if not index_file.is_file():
-            raise InputError(f"pipeline.path: {self.path()} is not a diffusers pipeline: it has no model_index.json.")
-        index = read_json(index_file)
-        if index.get("_class_name") != self.stock_class:
-            raise InputError(f"pipeline.path: {self.path()} is a {index.get('_class_name')}, not a {self.stock_class}.")
-        self._components = {name: entry for name, entry in index.items() if isinstance(entry, list) and entry[0]}
-        specs = {name: self._spec(name) for name in config.models}
-        self.specs = dict(specs)
-        self.model_configs = {name: spec.config for name, spec in specs.items()}
-        self.tokenizers = {name: self.load(name.replace("text_encoder", "tokenizer")) for name in self.text_encoders}
+        self.tokenizers = {name: self.prompt_tokenizer(name) for name in self.text_encoders}
         self.scheduler = self.load("scheduler")
-        # Fetched now, so that an export at the end of a long run needs no network.
-        for name in self._other_components():
-            if (self._location.root / name / "config.json").is_file():
-                self._location.fetch_weights(name, "model", None)
         self._vae = self.model_configs["vae"]
         self.downscale = 2 ** (len(self._vae["block_out_channels"]) - 1)
         if config.data.resolution % self.size_multiple:
             raise InputError(f"data.resolution={config.data.resolution} must be a multiple of {self.size_multiple}.")
 
-    def path(self) -> str:
-        if not self.config.pipeline.path:
-            raise InputError("pipeline.path is not set.")
-        return self.config.pipeline.path
-
     @property
     def size_multiple(self) -> int:
         return self.downscale
 
-    def load(self, component: str) -> Any:
-        kind = library_class(*self._entry(component))
-        try:
-            return kind.from_pretrained(self._location.root / component)
-        except (OSError, ValueError) as error:
-            raise InputError(f"pipeline.path: cannot load the {component} of {self.path()}: {error}") from None
-
-    def _entry(self, component: str) -> list[str]:
-        if component not in self._components:
-            raise InputError(f"pipeline.path: {self.path()} has no {component}.")
-        return self._components[component]
-
-    def _spec(self, name: str) -> PretrainedSpec:
-        library, class_name = self._entry(name)
-        library_class(library, class_name)
-        replacement = self.config.models[name].path
-        if not replacement:
-            return SPECS[library](class_name, self._location, name, self.config.pipeline.variant, self.traits[name])
-        # The model's own folder, or a pipeline to take it from.
-        location = Location(f"models.{name}.path", replacement)
-        subfolder = name if (location.root / name / "config.json").is_file() else ""
-        spec = SPECS[library](class_name, location, subfolder, None, self.traits[name])
-        held = spec.config.get("_class_name") or (spec.config.get("architectures") or [class_name])[0]
-        if held != class_name:
-            raise InputError(f"models.{name}.path: {replacement} holds a {held}, not a {class_name}.")
-        return spec
-
-    def _other_components(self) -> list[str]:
-        return [name for name in self._components if name not in self.specs]
-
-    def export_shared_files(self, folder: Path) -> None:
-        root = self._location.root
-        shutil.copyfile(root / "model_index.json", folder / "model_index.json")
-        for name in self._other_components():
-            (folder / name).mkdir()
-            for file in (root / name).glob("*.*"):
-                shutil.copyfile(file, folder / name / file.name)
-            # The export loads without `variant=`, so a component that has only a variant takes the plain name.
-            plain = folder / name / file_patterns("model", None)[0]
-            for variant in (folder / name).glob(file_patterns("model", "*")[0]):
-                variant.unlink() if plain.exists() else variant.rename(plain)
-
-    def how_to_load(self, folder: Path) -> str:
-        return f"from diffusers import {self.stock_class}\npipe = {self.stock_class}.from_pretrained({str(folder)!r})"
-
     # The autoencoder
 
-    def latent_shape(self, height: int, width: int) -> tuple[int, int, int]:
+    def latent_shape(self, width: int, height: int) -> tuple[int, int, int]:
         return self._vae.get("latent_channels", 4), height // self.downscale, width // self.downscale
 
-    def encode_images(self, models: Composite, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The mean and standard deviation of the latents, unscaled."""
-        distribution = models["vae"].encode(pixels).latent_dist
-        return distribution.mean.float(), (0.5 * distribution.logvar.float()).exp()
+    def image_inputs(self, example: Example) -> Batch:
+        return self.caches["vae"].read(example.key) if "vae" in self.caches else {"pixels": example.pixels}
+
+    def encode_images(self, models: Composite, batch: Batch) -> Batch:
+        """The `latent_mean` and `latent_deviation` of `image_inputs`, unscaled."""
+        if "latent_mean" in batch:
+            return batch
+        distribution = models["vae"].encode(batch["pixels"]).latent_dist
+        return {"latent_mean": distribution.mean.float(), "latent_deviation": (0.5 * distribution.logvar.float()).exp()}
 
     def decode_latents(self, models: Composite, unscaled: torch.Tensor) -> torch.Tensor:
         return models["vae"].decode(unscaled).sample.float()
@@ -129,19 +70,87 @@ class LatentDiffusion(Pipeline):
 
     # Prompts
 
-    def token_limit(self, encoder: str) -> int:
-        return min(self.tokenizers[encoder].model_max_length, self.model_configs[encoder]["max_position_embeddings"])
+    def prompt_tokenizer(self, encoder: str) -> PromptTokenizer:
+        tokenizer = self.load(encoder.replace("text_encoder", "tokenizer"))
+        length = min(tokenizer.model_max_length, self.model_configs[encoder]["max_position_embeddings"])
+        return PromptTokenizer(tokenizer, length, self.config.data.caption_chunks)
 
-    def tokenize(self, caption: str) -> Batch:
-        tokens = {}
+    def cut_captions(self, captions: Sequence[str]) -> list[str]:
+        """A warning for each text encoder that cannot take all of some caption."""
+        return [
+            f"{len(cut)} of {len(captions)} caption(s) are cut to the {tokenizer.limit} tokens that {encoder} takes, "
+            f"such as '{cut[0][:_SHOWN_CHARACTERS]}...'."
+            for encoder, tokenizer in self.tokenizers.items()
+            if (cut := tokenizer.too_long(captions))
+        ]
+
+    def prompt_inputs(self, caption: str) -> Batch:
+        """For each text encoder its ids or, if they are cached, its outputs."""
+        inputs: Batch = {}
         for encoder, tokenizer in self.tokenizers.items():
-            ids = tokenizer(caption, padding="max_length", truncation=True, max_length=self.token_limit(encoder))
-            tokens[f"{encoder}_ids"] = torch.tensor(ids.input_ids)
-        return tokens
+            ids = tokenizer(caption)
+            own = self.caches[encoder].read(str(ids.tolist())) if encoder in self.caches else {"ids": ids}
+            inputs |= {f"{encoder}/{key}": value for key, value in own.items()}
+        return inputs
+
+    def encode_prompts(self, models: Composite, batch: Batch) -> Batch:
+        """The keyword arguments of the denoiser."""
+        encoded = {}
+        for encoder in self.text_encoders:
+            own = {key.partition("/")[2]: value for key, value in batch.items() if key.startswith(f"{encoder}/")}
+            encoded[encoder] = self._encode_chunks(encoder, models, own) if "ids" in own else own
+        return self.join_prompts(encoded, batch)
+
+    def _encode_chunks(self, encoder: str, models: Composite, batch: Batch) -> Batch:
+        ids, chunks = batch["ids"], self.tokenizers[encoder].chunks
+        outputs = self.encode_text(models[encoder], encoder, ids.reshape(len(ids) * chunks, -1))
+        by_chunk = {key: value.unflatten(0, (len(ids), chunks)) for key, value in outputs.items()}
+        return {key: value[:, 0] if key == "pooled" else value.flatten(1, 2) for key, value in by_chunk.items()}
 
     @abstractmethod
-    def encode_prompts(self, models: Composite, batch: Batch) -> Batch:
-        """What the denoiser is conditioned on."""
+    def encode_text(self, model: Any, encoder: str, ids: torch.Tensor) -> Batch:
+        """What the family reads of one text encoder: `hidden`, a row for each token, or `pooled`, or both."""
+
+    @abstractmethod
+    def join_prompts(self, encoded: dict[str, Batch], batch: Batch) -> Batch: ...
+
+    def size_inputs(self, original: tuple[int, int], crop: tuple[int, int], size: tuple[int, int]) -> Batch:
+        """For a denoiser that is told how its picture was cropped. Each pair is horizontal, then vertical."""
+        return {}
+
+    # Caches
+
+    def encodings(self, datasets: Sequence[ImageDataset], prompts: Sequence[str]) -> list[Encoding]:
+        """`prompts` are encoded with the captions, so that sampling needs no text encoder either."""
+        data = self.config.data
+
+        def pictures() -> Iterator[CacheInput]:
+            for view in (view for dataset in datasets for view in dataset.views()):
+                yield CacheInput(view.key, view.record.name, functools.partial(_pixels, view), view.size)
+
+        def texts(encoder: str) -> Iterator[CacheInput]:
+            for text in dict.fromkeys(["", *prompts, *(text for dataset in datasets for text in dataset.captions())]):
+                ids = self.tokenizers[encoder](text)
+                yield CacheInput(str(ids.tolist()), f"'{text}'", {"ids": ids}.copy)
+
+        def settings(model: str) -> str:
+            config = {key: value for key, value in self.model_configs[model].items() if not key.startswith("_")}
+            chunks = self.tokenizers[model].chunks if model in self.tokenizers else None
+            return f"{self.stock_class} {chunks} {json.dumps(config, sort_keys=True)}"
+
+        cropped = "data.crop=random gives it new pixels at every step" if data.crop == "random" else None
+        shuffled = "data.shuffle_tags gives it new captions at every step" if data.shuffle_tags else None
+        idle = ("encoder", "quant_conv") if prompts else None  # sampling still decodes
+        return [Encoding("vae", settings("vae"), pictures, self.encode_images, cropped, idle)] + [
+            Encoding(
+                name,
+                settings(name),
+                functools.partial(texts, name),
+                functools.partial(self._encode_chunks, name),
+                shuffled,
+            )
+            for name in self.text_encoders
+        ]
 
     # Noise
 
@@ -163,7 +172,7 @@ class LatentDiffusion(Pipeline):
         options, side = self.config.sample, self.config.data.resolution
 
         def conditioning(texts: Sequence[str]) -> Batch:
-            rows = [self.tokenize(text) for text in texts]
+            rows = [self.prompt_inputs(text) | self.size_inputs((side, side), (0, 0), (side, side)) for text in texts]
             return self.encode_prompts(
                 models, {k: models.to_device(torch.stack([r[k] for r in rows])) for k in rows[0]}
             )
@@ -185,3 +194,7 @@ class LatentDiffusion(Pipeline):
                 prediction = plain + options.guidance * (prompted - plain)
             latents = scheduler.step(prediction, timestep, latents, **step_options).prev_sample
         return models.to_host(self.decode_latents(models, models.to_device(self.unscale_latents(latents))))
+
+
+def _pixels(example: Example) -> Batch:
+    return {"pixels": dataclasses.replace(example).pixels}  # a copy, or the example would keep them

@@ -1,7 +1,7 @@
 """Stable Diffusion 1 and 2: a UNet, one CLIP text encoder and a VAE."""
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from diffusers import DDPMScheduler
@@ -34,11 +34,14 @@ class StableDiffusion(LatentDiffusion):
         if config.sample.steps > len(self._signal_powers):
             raise InputError(f"sample.steps={config.sample.steps} must be at most {len(self._signal_powers)}.")
 
-    def encode_prompts(self, models: Composite, batch: Batch) -> Batch:
-        return {"encoder_hidden_states": models["text_encoder"](batch["text_encoder_ids"])[0]}
+    def encode_text(self, model: Any, encoder: str, ids: torch.Tensor) -> Batch:
+        return {"hidden": model(ids)[0]}
+
+    def join_prompts(self, encoded: dict[str, Batch], batch: Batch) -> Batch:
+        return {"encoder_hidden_states": encoded["text_encoder"]["hidden"]}
 
     def draw_noise_level(self, draws: Draws, min_snr_gamma: float | None) -> Batch:
-        timestep = int(draws.random("timestep").random() * len(self._signal_powers))
+        timestep = draws.below("timestep", len(self._signal_powers))
         power = self._signal_powers[timestep]
         signal, noise, snr = math.sqrt(power), math.sqrt(1 - power), power / (1 - power)
         predicts_noise = self._prediction == "epsilon"

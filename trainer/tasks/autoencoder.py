@@ -1,5 +1,6 @@
 """Trains a family's VAE alone to reconstruct pictures."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +10,13 @@ from PIL import Image
 
 from trainer.composite import Composite
 from trainer.config.schema import Config, bounded
-from trainer.data.dataset import Dataset, Example
+from trainer.data.example import Example
+from trainer.data.image_dataset import ImageDataset
 from trainer.data.images import to_images
 from trainer.data.loader import Batch
 from trainer.errors import InputError
 from trainer.seeding import Draws
-from trainer.tasks.base import SampleRequest, Task, mean_per_sample, spread
+from trainer.tasks.base import SampleRequest, Task, mean_per_sample
 
 _SAMPLED_IMAGES = 8
 
@@ -33,23 +35,28 @@ class Autoencoder(Task):
     def models(self) -> list[str]:
         return ["vae"]
 
+    def for_validation(self) -> Task:
+        plain = copy.copy(self)
+        plain.kl_weight = 0.0
+        return plain
+
     def prepare(self, example: Example, draws: Draws) -> Batch:
-        shape = self.pipeline.latent_shape(*example.pixels.shape[1:])
+        shape = self.pipeline.latent_shape(*example.size)
         return {"pixels": example.pixels, "latent_noise": draws.normal("latent", shape)}
 
     def loss(self, models: Composite, batch: Batch, phase: str) -> Batch:
-        mean, deviation = self.pipeline.encode_images(models, batch["pixels"])
+        mean, deviation = self.pipeline.encode_images(models, batch).values()
         error = self.pipeline.decode_latents(models, mean + deviation * batch["latent_noise"]) - batch["pixels"]
         kl = 0.5 * (mean**2 + deviation**2 - 1 - 2 * deviation.log()).flatten(1).sum(1)
         return {"reconstruction": mean_per_sample(error.abs() + error**2), "kl": self.kl_weight * kl}
 
-    def sample_requests(self, dataset: Dataset | None) -> list[SampleRequest]:
+    def sample_requests(self, dataset: ImageDataset | None) -> list[SampleRequest]:
         if dataset is None:
             return []
         label = "data above, reconstruction below"
-        return [SampleRequest(label, 0, dataset.example(at).pixels) for at in spread(len(dataset), _SAMPLED_IMAGES)]
+        return [SampleRequest(label, 0, example.pixels) for example in dataset.showcase(_SAMPLED_IMAGES)]
 
     def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> list[Image.Image]:
         pixels = torch.stack([request.input for request in requests])
-        mean, _ = self.pipeline.encode_images(models, models.to_device(pixels))
+        mean, _ = self.pipeline.encode_images(models, {"pixels": models.to_device(pixels)}).values()
         return to_images(torch.cat([pixels, models.to_host(self.pipeline.decode_latents(models, mean))], dim=2))

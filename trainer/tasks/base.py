@@ -10,8 +10,11 @@ from PIL import Image
 
 from trainer.composite import Composite
 from trainer.config.schema import Config
-from trainer.data.dataset import Dataset, Example
+from trainer.data.cache import Encoding
+from trainer.data.image_dataset import ImageDataset, Needs, Source, configured_sources
+from trainer.data.inspection import ProgressBar, no_progress_bar
 from trainer.data.loader import Batch
+from trainer.errors import InputError
 from trainer.seeding import Draws
 
 
@@ -36,9 +39,11 @@ class Task(ABC):
     """Subclasses are dataclasses, whose fields are the `task.*` keys."""
 
     needs_captions: ClassVar[bool] = True
+    needs_conditioning: ClassVar[bool] = False
 
     def setup(self, config: Config, pipeline: Any) -> None:
         self.config, self.pipeline = config, pipeline
+        self.progress_bar: ProgressBar = no_progress_bar
 
     def models(self) -> list[str]:
         """The models that the task calls. The others are not loaded."""
@@ -47,8 +52,41 @@ class Task(ABC):
     def phases(self) -> list[Phase]:
         return [Phase("train", tuple(self.config.trained_models))]
 
+    @property
+    def reads_pictures(self) -> bool:
+        return type(self).dataset is Task.dataset
+
+    def dataset(self) -> Any:
+        """Anything with `len` and indexing that can be pickled. By default, the pictures of `sources`."""
+        return self.read_pictures(self.sources())
+
+    def sources(self) -> list[Source]:
+        return configured_sources(self.config.data)
+
+    def validation_dataset(self, path: str) -> Any:
+        """The data at `validation.path`."""
+        if not self.reads_pictures:
+            raise InputError(f"{type(self).__name__} cannot read validation.path. Use validation.fraction.")
+        return self.read_pictures([Source("validation.path", path)])
+
+    def read_pictures(self, sources: Sequence[Source]) -> ImageDataset:
+        needs = Needs(self.needs_captions, self.needs_conditioning, self.pipeline.size_multiple)
+        return ImageDataset(sources, self.config.data, needs, self.progress_bar)
+
+    def check_data(self, dataset: Any) -> list[str]:
+        """Warnings to show before training."""
+        return []
+
+    def encodings(self, datasets: Sequence[Any], requests: Sequence[SampleRequest]) -> list[Encoding]:
+        """What `data.cache` may keep."""
+        return []
+
+    def for_validation(self) -> "Task":
+        """The task whose first phase gives the validation loss, which should not depend on the options swept."""
+        return self
+
     @abstractmethod
-    def prepare(self, example: Example, draws: Draws) -> Batch:
+    def prepare(self, example: Any, draws: Draws) -> Batch:
         """The tensors of one sample, made on the host. All randomness must come from `draws`."""
 
     @abstractmethod
@@ -58,7 +96,8 @@ class Task(ABC):
         Every rank must call the same models in the same order, whatever its batch holds.
         """
 
-    def sample_requests(self, dataset: Dataset | None) -> list[SampleRequest]:
+    def sample_requests(self, dataset: Any) -> list[SampleRequest]:
+        """The `sample` command first asks with no data set, and reads the data only if that gives nothing."""
         return []
 
     def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> list[Image.Image]:
@@ -67,9 +106,3 @@ class Task(ABC):
 
 def mean_per_sample(values: torch.Tensor) -> torch.Tensor:
     return values.flatten(1).mean(1)
-
-
-def spread(count: int, wanted: int) -> list[int]:
-    """Up to `wanted` indices, evenly spaced over `count`."""
-    wanted = min(count, wanted)
-    return [at * count // wanted for at in range(wanted)]

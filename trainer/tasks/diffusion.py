@@ -1,5 +1,6 @@
 """Text-to-image training of any latent diffusion family, with any subset of its models trained."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,11 +9,14 @@ from PIL import Image
 
 from trainer.composite import Composite
 from trainer.config.schema import bounded
-from trainer.data.dataset import Dataset, Example
+from trainer.data.cache import Encoding
+from trainer.data.dataset import spread
+from trainer.data.example import Example
+from trainer.data.image_dataset import ImageDataset
 from trainer.data.images import to_images
 from trainer.data.loader import Batch
 from trainer.seeding import Draws
-from trainer.tasks.base import SampleRequest, Task, mean_per_sample, spread
+from trainer.tasks.base import SampleRequest, Task, mean_per_sample
 
 _DEFAULT_PROMPTS = 6
 
@@ -25,20 +29,32 @@ class Diffusion(Task):
     reconstruction_weight: float = bounded(1.0, least=0)
     """Used when the VAE is trained: the denoising loss alone is lowest when all latents are equal."""
 
+    def check_data(self, dataset: ImageDataset) -> list[str]:
+        return self.pipeline.cut_captions(dataset.captions())
+
+    def encodings(self, datasets: Sequence[ImageDataset], requests: Sequence[SampleRequest]) -> list[Encoding]:
+        return self.pipeline.encodings(datasets, [request.label for request in requests])
+
+    def for_validation(self) -> Task:
+        plain = copy.copy(self)
+        plain.min_snr_gamma, plain.noise_offset, plain.caption_dropout, plain.reconstruction_weight = None, 0, 0, 1
+        return plain
+
     def prepare(self, example: Example, draws: Draws) -> Batch:
-        shape = self.pipeline.latent_shape(*example.pixels.shape[1:])
+        shape = self.pipeline.latent_shape(*example.size)
         dropped = draws.random("caption_dropout").random() < self.caption_dropout
         return {
-            "pixels": example.pixels,
             "latent_noise": draws.normal("latent", shape),
             "noise": draws.normal("noise", shape) + self.noise_offset * draws.normal("offset", (shape[0], 1, 1)),
-            **self.pipeline.tokenize("" if dropped else example.caption),
+            **self.pipeline.image_inputs(example),
+            **self.pipeline.size_inputs(example.original_size, example.crop, example.size),
+            **self.pipeline.prompt_inputs("" if dropped else example.caption),
             **self.pipeline.draw_noise_level(draws, self.min_snr_gamma),
         }
 
     def loss(self, models: Composite, batch: Batch, phase: str) -> Batch:
-        mean, deviation = self.pipeline.encode_images(models, batch["pixels"])
-        unscaled = mean + deviation * batch["latent_noise"]
+        encoded = self.pipeline.encode_images(models, batch)
+        unscaled = encoded["latent_mean"] + encoded["latent_deviation"] * batch["latent_noise"]
         latents = self.pipeline.scale_latents(unscaled)
 
         def mix(factors: torch.Tensor) -> torch.Tensor:
@@ -52,10 +68,10 @@ class Diffusion(Task):
             terms["reconstruction"] = self.reconstruction_weight * mean_per_sample(error**2)
         return terms
 
-    def sample_requests(self, dataset: Dataset | None) -> list[SampleRequest]:
+    def sample_requests(self, dataset: ImageDataset | None) -> list[SampleRequest]:
         prompts = self.config.sample.prompts or []
         if not prompts and dataset:
-            captions = list(dict.fromkeys(dataset.caption(index) for index in range(len(dataset))))
+            captions = dataset.captions()
             prompts = [captions[index] for index in spread(len(captions), _DEFAULT_PROMPTS)]
         cells = [prompt for prompt in prompts for _ in range(self.config.sample.per_prompt)]
         return [SampleRequest(prompt, self.config.seed + index) for index, prompt in enumerate(cells)]

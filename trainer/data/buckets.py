@@ -1,0 +1,34 @@
+"""Aspect-ratio buckets: a fixed set of sizes with about the same area."""
+
+import functools
+import math
+
+from trainer.config.schema import DataConfig
+from trainer.errors import InputError
+
+Size = tuple[int, int]
+"""Width, height."""
+_LARGEST_DEFAULT_STEP = 64
+
+
+def bucket_sizes(config: DataConfig, multiple: int) -> tuple[Size, ...]:
+    """Depends on the config alone. `multiple` is what the models need each side to be a multiple of."""
+    side = config.resolution
+    if not config.buckets:
+        return ((side, side),)
+    step = config.bucket_step or max(1, min(side // 8, _LARGEST_DEFAULT_STEP) // multiple) * multiple
+    if step % multiple:
+        raise InputError(f"data.bucket_step={step} must be a multiple of {multiple}.")
+    sizes = {(side, side)}
+    for short in range(step, side + 1, step):
+        long = side * side // short // step * step
+        if long <= short * config.max_aspect_ratio:
+            sizes |= {(short, long), (long, short)}
+    # Of two sizes with one shape, the larger comes first, and so is the one that is chosen.
+    return tuple(sorted(sizes, key=lambda size: (-size[0] * size[1], size)))
+
+
+@functools.lru_cache(maxsize=4096)
+def nearest_bucket(width: int, height: int, sizes: tuple[Size, ...]) -> Size:
+    """The one that crops least."""
+    return min(sizes, key=lambda size: abs(math.log(size[0] * height / (size[1] * width))))

@@ -1,0 +1,78 @@
+"""Outputs of a frozen encoder, one file for each input. Any number of runs may fill and read a folder at once."""
+
+import uuid
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+
+from trainer.data.loader import Batch
+from trainer.data.memo import digest
+from trainer.errors import InputError, RunError
+
+_DIGEST_LENGTH = 32
+
+
+@dataclass(frozen=True)
+class CacheInput:
+    key: str
+    """Equal for two inputs only if the encoder sees the same."""
+    name: str
+    """How messages name it."""
+    load: Callable[[], Batch]
+    shape: Any = None
+    """Only inputs of one shape share a batch."""
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """What a task computes with one model, and could read from a cache instead."""
+
+    model: str
+    settings: str
+    """Whatever decides the output, besides the input, the weights and the dtype."""
+    inputs: Callable[[], Iterable[CacheInput]]
+    encode: Callable[[Any, Batch], Batch]
+    obstacle: str | None = None
+    """Why a cache would change the result."""
+    parts: tuple[str, ...] | None = None
+    """The children of the model that a cache makes idle; None for the whole model."""
+
+
+class Cache:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def _file(self, key: str) -> Path:
+        name = digest(key)
+        return self.folder / name[:2] / name
+
+    def __contains__(self, key: str) -> bool:
+        try:
+            return self._file(key).stat().st_size > _DIGEST_LENGTH
+        except FileNotFoundError:
+            return False
+
+    def write(self, key: str, tensors: Batch) -> None:
+        file, data = self._file(key), safetensors.torch.save(tensors)
+        temporary = file.with_name(f".{uuid.uuid4().hex}")
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            temporary.write_bytes(digest(data).encode() + data)
+            temporary.replace(file)
+        except OSError as error:
+            temporary.unlink(missing_ok=True)
+            raise RunError(f"Cannot write to the cache {self.folder}: {error.strerror}. Set data.cache_dir.") from None
+
+    def read(self, key: str) -> Batch:
+        file = self._file(key)
+        try:
+            content = file.read_bytes()
+        except FileNotFoundError:
+            raise InputError(f"The cache entry {file} has been removed. Run again to rebuild it.") from None
+        if digest(data := content[_DIGEST_LENGTH:]).encode() != content[:_DIGEST_LENGTH]:
+            file.unlink(missing_ok=True)
+            raise InputError(f"The cache entry {file} was damaged, and is now removed. Run again to rebuild it.")
+        return safetensors.torch.load(data)

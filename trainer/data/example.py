@@ -1,0 +1,66 @@
+"""One captioned picture, as a task is given it: cropped, flipped, and not decoded until it is used."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from PIL import Image
+
+from trainer.data import images
+from trainer.data.buckets import Size
+from trainer.data.inspection import reason
+from trainer.data.memo import digest
+from trainer.data.records import Record
+from trainer.errors import InputError
+
+
+def covering_size(width: int, height: int, size: Size) -> Size:
+    """The smallest size of that shape that covers `size`."""
+    scale = max(size[0] / width, size[1] / height)
+    return max(size[0], round(width * scale)), max(size[1], round(height * scale))
+
+
+@dataclass(frozen=True)
+class Example:
+    record: Record
+    caption: str
+    size: Size
+    crop: tuple[int, int]
+    """Left and top, in the picture once it is scaled and flipped."""
+    flipped: bool = False
+
+    @property
+    def original_size(self) -> Size:
+        return self.record.facts[0].width, self.record.facts[0].height
+
+    @property
+    def key(self) -> str:
+        """Equal for two examples only if their pixels are."""
+        return f"{self.record.facts[0].digest} {self.size} {self.crop} {self.flipped}"
+
+    @cached_property
+    def pixels(self) -> torch.Tensor:
+        """Channels first, from -1 to 1."""
+        return self._view(0)
+
+    @cached_property
+    def conditioning(self) -> torch.Tensor:
+        """The conditioning image, under the same crop and flip."""
+        return self._view(1)
+
+    def _view(self, which: int) -> torch.Tensor:
+        picture = self.record.pictures[which]
+        try:
+            data = picture.read()
+            if digest(data) != self.record.facts[which].digest:
+                raise ValueError("it has changed since the run started")
+            image = picture.decode(data)
+        except images.ERRORS as error:
+            raise InputError(f"Cannot read the image {self.record.name}: {reason(error)}.") from None
+        if self.flipped:
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        scaled, (left, top) = covering_size(*self.original_size, self.size), self.crop
+        # Only the crop is scaled: the whole of a long thin picture could fill the memory.
+        x, y = image.width / scaled[0], image.height / scaled[1]
+        right, bottom = min((left + self.size[0]) * x, image.width), min((top + self.size[1]) * y, image.height)
+        return images.to_tensor(image.resize(self.size, Image.Resampling.LANCZOS, (left * x, top * y, right, bottom)))

@@ -1,0 +1,188 @@
+"""The captioned pictures of a run, from one source or a weighted mix."""
+
+import copy
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from trainer.config.schema import DataConfig, SourceConfig
+from trainer.data.buckets import Size, bucket_sizes, nearest_bucket
+from trainer.data.dataset import Dataset, spread
+from trainer.data.example import Example, covering_size
+from trainer.data.inspection import ProgressBar, inspect, no_progress_bar
+from trainer.data.memo import Memo, digest
+from trainer.data.order import Group
+from trainer.data.records import Record
+from trainer.data.sources.detect import list_source
+from trainer.errors import InputError, some_of
+from trainer.seeding import Draws, derive_seed
+
+
+@dataclass(frozen=True)
+class Source:
+    key: str
+    """The config key that holds its path."""
+    path: str
+    weight: float | None = None
+    """Its share of the samples, against the other weights. With no weights, each picture counts once."""
+    caption: str | None = None
+    """For its pictures that have none."""
+    limit: int | None = None
+    validates: bool = True
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a task needs of its pictures."""
+
+    captions: bool = True
+    conditioning: bool = False
+    size_multiple: int = 1
+
+
+def configured_sources(config: DataConfig) -> list[Source]:
+    named: dict[str, SourceConfig] = {"data": config}
+    named |= {f"data.sources.{name}": config.sources[name] for name in sorted(config.sources)}
+    sources = [Source(f"{key}.path", part.path, part.weight) for key, part in named.items() if part.path]
+    if not sources:
+        raise InputError("data.path is not set. Give it a folder of images with captions.")
+    return sources
+
+
+class ImageDataset(Dataset):
+    def __init__(
+        self, sources: Sequence[Source], config: DataConfig, needs: Needs, progress_bar: ProgressBar = no_progress_bar
+    ) -> None:
+        super().__init__()
+        if not needs.conditioning and (config.conditioning_path or config.conditioning_column):
+            raise InputError("data.conditioning_path and data.conditioning_column do not apply to this experiment.")
+        self._config, self._sources = config, list(sources)
+        self._sizes = bucket_sizes(config, needs.size_multiple)
+        self.records: list[Record] = []
+        for number, source in enumerate(sources):
+            for record in self._read(source, needs, progress_bar):
+                record.source = number
+                self.records.append(record)
+        if config.buckets:
+            counts = Counter(map(self.shape_of, range(len(self))))
+            listing = [f"{width}x{height} ({count})" for (width, height), count in counts.most_common()]
+            self.summary.append(f"{len(counts)} bucket(s): {some_of(listing, 8)}")
+
+    def _read(self, source: Source, needs: Needs, progress_bar: ProgressBar) -> list[Record]:
+        config = self._config
+        memo = Memo(source.path, config)
+        listing = list_source(source.key, source.path, config, memo)
+        listing.records, wanted = listing.records[: source.limit], 2 if needs.conditioning else 1
+        for record in listing.records:
+            record.pictures, record.facts = record.pictures[:wanted], record.facts[:wanted]
+        if lacking := [record.name for record in listing.records if len(record.pictures) < wanted]:
+            raise InputError(
+                f"{len(lacking)} image(s) have no conditioning image: {some_of(lacking)}. Add a conditioning_image "
+                "column to the metadata, or set data.conditioning_path to a folder of images with the same names."
+            )
+        if needs.captions:
+            self._fill_captions(source, listing.records, listing.warnings)
+        inspect(listing, config, memo, progress_bar)
+        if not listing.records:
+            raise InputError(f"{source.key}: there are no readable images in {source.path}.")
+        self.summary.append(f"{len(listing.records)} image(s) in {source.path} ({listing.kind})")
+        self.warnings += [f"{warning}." for warning in listing.warnings]
+        return listing.records
+
+    def _fill_captions(self, source: Source, records: list[Record], warnings: list[str]) -> None:
+        default = self._config.default_caption if source.caption is None else source.caption
+        uncaptioned = [record for record in records if not record.captions]
+        found = f"{len(uncaptioned)} of {len(records)} image(s) have no caption"
+        names = some_of([record.name for record in uncaptioned])
+        if uncaptioned and default is None:
+            advice = "".join(f"\n{warning}." for warning in warnings)
+            raise InputError(f"{found}: {names}. Give each one, or set data.default_caption.{advice}")
+        if uncaptioned and source.caption is None:
+            warnings.append(f"{found}, and take data.default_caption: {names}")
+        for record in uncaptioned:
+            record.captions = (default or "",)
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def fingerprint(self) -> str:
+        """Of the content alone, so the files may move or change their format."""
+        rows = (f"{[f.digest for f in r.facts]} {r.captions!a} {r.repeats} {r.source}" for r in self.records)
+        return digest("\n".join([*rows, str([source.weight for source in self._sources])]))
+
+    def subset(self, indices: Sequence[int]) -> Self:
+        part = copy.copy(self)
+        part.records = [self.records[index] for index in indices]
+        return part
+
+    def held_out_order(self) -> list[int]:
+        """A picture that the data holds twice would still be trained on, so it comes last."""
+        copies = Counter(record.facts[0].digest for record in self.records)
+
+        def rank(index: int) -> tuple[bool, int]:
+            content = self.records[index].facts[0].digest
+            return copies[content] > 1, derive_seed("validation", content)
+
+        return sorted((i for i, record in enumerate(self.records) if self._sources[record.source].validates), key=rank)
+
+    def shape_of(self, index: int) -> Size:
+        facts = self.records[index].facts[0]
+        return nearest_bucket(facts.width, facts.height, self._sizes)
+
+    def groups(self) -> list[Group]:
+        members: dict[tuple[int, Size], list[int]] = defaultdict(list)
+        counts: Counter[int] = Counter()
+        for index, record in enumerate(self.records):
+            members[record.source, self.shape_of(index)] += [index] * record.repeats
+            counts[record.source] += record.repeats
+        stretch = dict.fromkeys(counts, 1.0)
+        if any(source.weight for source in self._sources):
+            # The epoch is just long enough to show every picture; the other sources repeat to keep their share.
+            per_picture = {number: (self._sources[number].weight or 1.0) / count for number, count in counts.items()}
+            stretch = {number: weight / min(per_picture.values()) for number, weight in per_picture.items()}
+        return [
+            Group(np.array(indices), math.floor(len(indices) * stretch[source] + 0.5), self._sizes.index(size))
+            for (source, size), indices in sorted(members.items())
+        ]
+
+    def example(self, index: int, draws: Draws | None = None) -> Example:
+        record, size, config = self.records[index], self.shape_of(index), self._config
+        scaled = covering_size(record.facts[0].width, record.facts[0].height, size)
+        spare = scaled[0] - size[0], scaled[1] - size[1]
+        captions, crop = record.captions or ("",), (spare[0] // 2, spare[1] // 2)
+        if draws is None:
+            return Example(record, captions[0], size, crop)
+        caption = captions[draws.below("caption", len(captions))]
+        if config.shuffle_tags:
+            caption = shuffle_tags(caption, config.keep_tags, draws)
+        if config.crop == "random":
+            crop = draws.below("crop_left", spare[0] + 1), draws.below("crop_top", spare[1] + 1)
+        return Example(record, caption, size, crop, flipped=config.flip and bool(draws.below("flip", 2)))
+
+    def views(self) -> Iterator[Example]:
+        """Every way in which a picture can appear, unless crops are random."""
+        for index in range(len(self)):
+            plain = self.example(index)
+            yield plain
+            if self._config.flip:
+                yield Example(plain.record, plain.caption, plain.size, plain.crop, flipped=True)
+
+    def showcase(self, count: int) -> list[Example]:
+        """An even spread of the pictures that share the first one's shape, so that they fit in one batch."""
+        alike = [index for index in range(len(self)) if self.shape_of(index) == self.shape_of(0)]
+        return [self.example(alike[at]) for at in spread(len(alike), count)]
+
+    def captions(self) -> list[str]:
+        """Each one once, before any shuffling."""
+        return list(dict.fromkeys(caption for record in self.records for caption in record.captions))
+
+
+def shuffle_tags(caption: str, keep: int, draws: Draws) -> str:
+    tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
+    generator = draws.random("tags")
+    # Sorted by `random`, the one method whose stream Python keeps the same between versions.
+    return ", ".join([*tags[:keep], *sorted(tags[keep:], key=lambda _: generator.random())])

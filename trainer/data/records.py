@@ -1,0 +1,82 @@
+"""What a source lists: pictures that are not read yet, with their captions."""
+
+import os
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from PIL import Image
+
+from trainer.data import images
+from trainer.data.memo import digest
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """Of a picture that has been decoded once. The size is the upright one."""
+
+    digest: str
+    width: int
+    height: int
+
+    @classmethod
+    def of(cls, data: bytes, size: tuple[int, int]) -> "Facts":
+        return cls(digest(data), *size)
+
+
+class Picture(ABC):
+    __slots__ = ()
+
+    @abstractmethod
+    def read(self) -> bytes:
+        """The encoded image."""
+
+    @abstractmethod
+    def stamp(self) -> str:
+        """Changes whenever the bytes may have, and costs no read."""
+
+    def decode(self, data: bytes) -> Image.Image:
+        return images.decode(data)
+
+
+def file_stamp(file: str | Path) -> str:
+    # The change time also moves when a copy keeps the modification time.
+    status = os.stat(file)  # noqa: PTH116 (a Path for each of a million files is slow)
+    return f"{file} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+@dataclass(frozen=True, slots=True)
+class PictureFile(Picture):
+    file: str
+
+    def read(self) -> bytes:
+        return Path(self.file).read_bytes()
+
+    def stamp(self) -> str:
+        return file_stamp(self.file)
+
+
+@dataclass(slots=True)
+class Record:
+    name: str
+    """How messages name it."""
+    pictures: tuple[Picture, ...]
+    """The image, then its conditioning image if it has one."""
+    captions: tuple[str, ...]
+    repeats: int = 1
+    facts: tuple[Facts, ...] = ()
+    source: int = 0
+
+
+@dataclass
+class Listing:
+    kind: str
+    records: list[Record] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    """Rows whose image is not there."""
+    warnings: list[str] = field(default_factory=list)
+
+
+def by_file_name(name: str) -> tuple[str, str]:
+    """One order for every format. Some keep only the last part of a path, so that part decides first."""
+    return PurePosixPath(name).name, name

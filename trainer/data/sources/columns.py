@@ -1,0 +1,68 @@
+"""Tells which columns of a table hold the image, the caption and the conditioning image."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.config.schema import DataConfig
+from trainer.data.text import clean_captions
+from trainer.errors import InputError, suggest
+
+# In each role, a name in an earlier group wins over a later one. Two names of one group are ambiguous.
+_USUAL = {
+    "image": (("filename", "image", "imagepath", "imagefile", "imagefilename", "filepath"), ("file", "path", "img")),
+    "caption": (("text", "caption", "captions", "prompt"), ("txt", "description", "tags")),
+    "conditioning": (("conditioningimage", "conditioningimagefilename", "conditioningfilename", "conditioning"),),
+}
+_IMAGE_SUFFIX_COLUMNS = ("jpg", "jpeg", "png", "webp")  # tar shards that the hub has converted
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name).casefold()
+
+
+def _candidates(role: str, names: Iterable[str], config: DataConfig) -> list[str]:
+    names, asked = list(names), getattr(config, f"{role}_column")
+    if asked in names:
+        return [name for name in names if name == asked]
+    groups = [(_plain(asked),)] if asked else [*_USUAL[role], _IMAGE_SUFFIX_COLUMNS if role == "image" else ()]
+    return next((found for group in groups if (found := [name for name in names if _plain(name) in group])), [])
+
+
+def is_header(names: Iterable[str], config: DataConfig) -> bool:
+    return bool(_candidates("image", names, config))
+
+
+@dataclass(frozen=True)
+class Columns:
+    image: str = ""
+    caption: str | None = None
+    conditioning: str | None = None
+
+    @property
+    def pictures(self) -> list[str]:
+        return [self.image, *filter(None, [self.conditioning])]
+
+    def captions(self, row: Mapping[str, Any], where: str, config: DataConfig) -> tuple[str, ...]:
+        value = row.get(self.caption) if self.caption else None
+        texts = [text for text in (value if isinstance(value, list) else [value]) if text is not None]
+        for text in texts:
+            if not isinstance(text, str):
+                raise InputError(f"{where}: the caption must be text or a list of texts, not {type(text).__name__}.")
+        return clean_captions(texts, where, config)
+
+
+def choose_columns(names: Iterable[str], where: object, config: DataConfig, roles: Iterable[str] = _USUAL) -> Columns:
+    names = list(names)
+    chosen: dict[str, str] = {}
+    for role in roles:
+        found, asked = _candidates(role, names, config), getattr(config, f"{role}_column")
+        if len(found) > 1:
+            raise InputError(f"{where}: {' and '.join(found)} could each be the {role}. Set data.{role}_column.")
+        if not found and asked:
+            raise InputError(f"{where} has no column '{asked}' (data.{role}_column). {suggest(asked, names)}")
+        if not found and role == "image":
+            raise InputError(f"{where} has no image column. Set data.image_column to one of: {', '.join(names)}.")
+        chosen |= {role: found[0]} if found else {}
+    return Columns(**chosen)

@@ -1,0 +1,44 @@
+"""`shapes:<collection>`: pictures that are drawn when they are needed."""
+
+from dataclasses import dataclass
+
+from PIL import Image
+
+from trainer.data import shapes
+from trainer.data.records import Facts, Listing, Picture, Record
+from trainer.errors import InputError, suggest
+
+PREFIX = "shapes:"
+
+
+@dataclass(frozen=True, slots=True)
+class Drawing(Picture):
+    shape: shapes.Shape | shapes.Clutter
+    side: int
+    outline: bool = False
+
+    def read(self) -> bytes:
+        return self.stamp().encode()
+
+    def stamp(self) -> str:
+        return repr(self)
+
+    def decode(self, data: bytes) -> Image.Image:
+        picture = self.shape.draw(self.side)
+        return shapes.outline(picture) if self.outline else picture
+
+
+def check_collection(path: str) -> str:
+    name = path.removeprefix(PREFIX)
+    if name not in shapes.COLLECTIONS:
+        raise InputError(f"{path} does not exist. {suggest(name, shapes.COLLECTIONS)}")
+    return name
+
+
+def list_generated(path: str, side: int) -> Listing:
+    records = []
+    for index, shape in enumerate(shapes.collection(check_collection(path))):
+        drawings = Drawing(shape, side), Drawing(shape, side, outline=True)
+        facts = tuple(Facts.of(drawing.read(), (side, side)) for drawing in drawings)
+        records.append(Record(f"{path}/{index}", drawings, (shape.caption,), facts=facts))
+    return Listing("generated", records)

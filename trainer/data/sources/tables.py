@@ -1,0 +1,117 @@
+"""Reads metadata files as rows: JSON Lines, JSON and CSV."""
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from trainer.config.schema import DataConfig
+from trainer.data.sources.columns import Columns, choose_columns, is_header
+from trainer.data.text import decode_text, read_bytes
+from trainer.errors import InputError
+
+SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")
+Rows = list[tuple[str, dict[str, Any]]]
+"""Each row, after the words that locate it in a message."""
+_SEPARATORS = ",;\t|"
+_MOST_TITLE_ROWS = 20
+
+
+def read_table(file: Path, config: DataConfig) -> tuple[Columns, Rows]:
+    text = decode_text(read_bytes(file), file, config.encoding)
+    if file.suffix.lower() in (".csv", ".tsv"):
+        return _read_csv(text, file, config)
+    rows = _json_lines(text, file) if file.suffix.lower() == ".jsonl" else _json(text, file, config)
+    for where, row in rows:
+        if not isinstance(row, dict):
+            raise InputError(f'{where}: a row must be an object such as {{"file_name": "a.png", "text": "a cat"}}.')
+    if not rows:
+        raise InputError(f"{file} has no rows.")
+    return choose_columns(dict.fromkeys(name for _, row in rows for name in row), file, config), rows
+
+
+def _parse(text: str, file: Path, first_line: int = 1) -> Any:
+    try:
+        # Numbers stay as they were written: 1984 is a caption, and 1.50 is not 1.5.
+        return json.loads(text, parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{file}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}).") from None
+    except RecursionError:
+        raise InputError(f"{file}, line {first_line}: the JSON is nested too deeply.") from None
+
+
+def _json_lines(text: str, file: Path) -> Rows:
+    # Not `splitlines`, which also splits at characters that a JSON string may hold.
+    lines = enumerate((line.lstrip("\ufeff") for line in re.split(r"\r\n|\r|\n", text)), 1)
+    return [(f"{file}, line {number}", _parse(line, file, number)) for number, line in lines if line.strip()]
+
+
+def _json(text: str, file: Path, config: DataConfig) -> Rows:
+    if re.match(r"\s*\{.*\}\s*[\r\n]\s*\{", text):  # JSON Lines under the other name
+        return _json_lines(text, file)
+    content = _parse(text, file)
+    if isinstance(content, dict) and is_header(content, config):
+        content = [content]
+    if not isinstance(content, dict):
+        rows = content if isinstance(content, list) else [content]
+        return [(f"{file}, row {number}", row) for number, row in enumerate(rows, 1)]
+    # kohya's layout: keyed by image, with a caption or with `caption` and `tags`.
+    keyed: Rows = []
+    for name, value in content.items():
+        row = dict(value) if isinstance(value, dict) else {config.caption_column or "caption": value}
+        if not config.caption_column and all(isinstance(row.get(key, ""), str) for key in ("caption", "tags")):
+            joined = ", ".join(filter(None, (row.pop("caption", ""), row.pop("tags", ""))))
+            row |= {"caption": joined} if joined else {}
+        keyed.append((f"{file}, entry '{name}'", row if is_header(row, config) else {"file_name": name} | row))
+    return keyed
+
+
+def _cells(text: str, separator: str, file: Path, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict)
+    line = 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{file}, line {line}: {error}. Look for a quote that is not closed or doubled.") from None
+
+
+def _find_header(text: str, file: Path, config: DataConfig) -> tuple[str, int, list[str]]:
+    """The separator, and the header's line and names. Titles and Excel's `sep=` line may come before it."""
+    headers = [
+        (separator, line, [cell.strip() for cell in cells])
+        for separator in _SEPARATORS
+        for line, cells in itertools.islice(_cells(text, separator, file, strict=False), _MOST_TITLE_ROWS)
+        if is_header(cells, config)
+    ]
+    if not headers:
+        first = text.strip().split("\n")[0].strip()[:200]
+        raise InputError(
+            f"{file} has no header with an image column such as file_name; it starts with '{first}'. "
+            "Add a header, or set data.image_column."
+        )
+    # A title may be a single word such as "Image".
+    return min(headers, key=lambda header: (sum(map(bool, header[2])) < 2, header[1], -len(header[2])))
+
+
+def _read_csv(text: str, file: Path, config: DataConfig) -> tuple[Columns, Rows]:
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    separator, header_line, names = _find_header(text, file, config)
+    columns = choose_columns(filter(None, names), file, config)
+    rows: Rows = []
+    for line, cells in _cells(text, separator, file):
+        if line <= header_line or [cell.strip() for cell in cells] == names:  # joined files repeat their header
+            continue
+        last_named = max(index for index, name in enumerate(names) if name)
+        if any(cell.strip() for cell in cells[last_named + 1 :]):
+            raise InputError(
+                f"{file}, line {line}: more cells than the header has. Put captions with {separator!r} in quotes."
+            )
+        rows.append((f"{file}, line {line}", dict(zip(names, cells, strict=False))))
+    return columns, rows

@@ -1,0 +1,126 @@
+"""WebDataset shards. Each is indexed once, then read by offset; nothing is ever extracted."""
+
+import functools
+import json
+import posixpath
+import tarfile
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer.config.schema import DataConfig
+from trainer.data import images
+from trainer.data.memo import Memo
+from trainer.data.records import Listing, Picture, Record, by_file_name, file_stamp
+from trainer.data.sources.columns import choose_columns
+from trainer.data.sources.folder import CAPTION_SUFFIXES
+from trainer.data.sources.tree import is_litter, suffix
+from trainer.data.text import captions_of_file, check_caption_size, decode_text
+from trainer.errors import InputError, some_of
+
+COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+NEEDS_OFFSETS = "Each rank reads its own samples by offset, so that the order is the same on any layout and on resume"
+_COMPRESSION_MARKS = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
+_LARGEST_JSON = 16 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Member(Picture):
+    shard: str
+    shard_stamp: str
+    offset: int
+    size: int
+
+    def read(self) -> bytes:
+        with Path(self.shard).open("rb") as opened:
+            opened.seek(self.offset)
+            return opened.read(self.size)
+
+    def stamp(self) -> str:
+        return f"{self.shard_stamp} {self.offset}"
+
+
+def refuse_compressed(shard: object) -> InputError:
+    return InputError(f"{shard} is compressed. {NEEDS_OFFSETS}. Decompress it to a plain .tar.")
+
+
+def list_shards(shards: Sequence[Path], config: DataConfig, memo: Memo) -> Listing:
+    listing, named = Listing(f"{len(shards)} tar shard(s)"), []
+    # What the index holds depends on these too.
+    options = (config.encoding, config.caption_column, config.caption_per_line, config.max_caption_length)
+    for shard in shards:
+        stamp, file = file_stamp(shard), str(shard)
+        for name, places, captions in memo.get(f"{stamp} {options}", functools.partial(_index, shard, config)):
+            if places:
+                members = tuple(Member(file, stamp, offset, size) for offset, size in places)
+                named.append((name, Record(f"{shard}/{name}", members, tuple(captions))))
+            else:
+                listing.missing.append(f"{shard}/{name} (no image)")
+    listing.records = [record for _, record in sorted(named, key=lambda pair: by_file_name(pair[0]))]
+    return listing
+
+
+def _index(shard: Path, config: DataConfig) -> list[tuple[str, list[tuple[int, int]], tuple[str, ...]]]:
+    try:
+        with shard.open("rb") as file:
+            if file.read(6).startswith(_COMPRESSION_MARKS):
+                raise refuse_compressed(shard)
+        with tarfile.open(shard, "r:") as archive:
+            return [_sample(archive, shard, parts, config) for parts in _group(archive, shard).values()]
+    except (OSError, tarfile.TarError) as error:
+        raise InputError(f"{shard} is not a whole tar file: {error}.") from None
+
+
+def _group(archive: tarfile.TarFile, shard: Path) -> dict[str, list[tarfile.TarInfo]]:
+    """WebDataset's rule: the files of a sample share their path up to the first dot of the name."""
+    samples = defaultdict(list)
+    for member in archive:
+        member.name = posixpath.normpath(member.name.replace("\\", "/"))
+        parts = member.name.split("/")
+        if member.isdir() or (parts[0] != ".." and any(map(is_litter, parts))):
+            continue
+        if parts[0] in ("", "..") or not member.isreg() or member.issparse():
+            raise InputError(f"{shard}: {member.name} is a link or a special file, or its path leaves the shard.")
+        samples[posixpath.join(*parts[:-1], parts[-1].split(".")[0])].append(member)
+    # tarfile takes a cut or garbled header for the end of the archive.
+    with shard.open("rb") as file:
+        file.seek(archive.offset)
+        if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise tarfile.ReadError(f"it is cut or damaged at byte {archive.offset}")
+    return samples
+
+
+def _sample(
+    archive: tarfile.TarFile, shard: Path, parts: list[tarfile.TarInfo], config: DataConfig
+) -> tuple[str, list[tuple[int, int]], tuple[str, ...]]:
+    pictures = [part for part in parts if suffix(part.name) in images.SUFFIXES]
+    conditioning = [part for part in pictures if ".conditioning" in part.name.lower()]
+    targets = [part for part in pictures if part not in conditioning]
+    if len(targets) > 1:
+        raise InputError(f"{shard}: {some_of([part.name for part in targets])} are one sample, which takes one image.")
+    places = [(part.offset_data, part.size) for part in targets + conditioning[:1]] if targets else []
+    return (targets or parts)[0].name, places, _captions(archive, shard, parts, config)
+
+
+def _captions(
+    archive: tarfile.TarFile, shard: Path, parts: list[tarfile.TarInfo], config: DataConfig
+) -> tuple[str, ...]:
+    def read(part: tarfile.TarInfo) -> bytes:
+        return opened.read() if (opened := archive.extractfile(part)) else b""
+
+    for part in parts:
+        if suffix(part.name) in CAPTION_SUFFIXES and not config.caption_column:
+            check_caption_size(part.size, f"{shard}/{part.name}", config)
+            return captions_of_file(read(part), f"{shard}/{part.name}", config)
+    for part in parts:
+        if suffix(part.name) == ".json":
+            where = f"{shard}/{part.name}"
+            if part.size > _LARGEST_JSON:
+                raise InputError(f"{where} has {part.size} bytes, too many for the metadata of one image.")
+            try:
+                row = dict(json.loads(decode_text(read(part), where, config.encoding), parse_int=str, parse_float=str))
+            except (ValueError, TypeError, RecursionError):
+                raise InputError(f"{where} is not a JSON object.") from None
+            return choose_columns(row, where, config, roles=["caption"]).captions(row, where, config)
+    return ()

@@ -1,0 +1,40 @@
+"""Turns captions into the token ids of one text encoder, always of the same length."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+_COUNTED_AT_ONCE = 2048
+
+
+class PromptTokenizer:
+    """With several chunks, each is a prompt of its own, between the start and end tokens that CLIP expects."""
+
+    def __init__(self, tokenizer: Any, length: int, chunks: int = 1) -> None:
+        self._tokenizer, self.length, self.chunks = tokenizer, length, chunks
+        self.limit = chunks * (length - tokenizer.num_special_tokens_to_add())
+        """The most tokens of a caption that are kept."""
+
+    def __call__(self, caption: str) -> torch.Tensor:
+        tokenizer = self._tokenizer
+        if self.chunks == 1:
+            return torch.tensor(
+                tokenizer(caption, padding="max_length", truncation=True, max_length=self.length).input_ids
+            )
+        tokens, room, ids = self._plain([caption])[0], self.limit // self.chunks, []
+        for start in range(0, self.limit, room):
+            chunk = [tokenizer.bos_token_id, *tokens[start : start + room], tokenizer.eos_token_id]
+            ids += chunk + [tokenizer.pad_token_id] * (self.length - len(chunk))
+        return torch.tensor(ids)
+
+    def too_long(self, captions: Sequence[str]) -> list[str]:
+        # A token is at least a byte, so most captions need no tokenizing.
+        long = [caption for caption in captions if len(caption.encode()) >= self.limit]
+        groups = (long[start : start + _COUNTED_AT_ONCE] for start in range(0, len(long), _COUNTED_AT_ONCE))
+        return [
+            c for group in groups for c, ids in zip(group, self._plain(group), strict=True) if len(ids) > self.limit
+        ]
+
+    def _plain(self, captions: Sequence[str]) -> list[list[int]]:
+        return self._tokenizer(list(captions), add_special_tokens=False, verbose=False).input_ids
