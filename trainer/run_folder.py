@@ -54,7 +54,7 @@ class RunFolder:
         if any(self.checkpoints.glob("step-*/manifest.json")):
             return
         for ours in (self.config, self.metrics, self.checkpoints, self.export):
-            if ours.exists():
+            if ours.is_file() or any(ours.glob("[!.]*")):
                 raise InputError(f"output_dir: {self.path} is not a run folder, and a run would overwrite {ours}.")
 
     def write_config(self, config: Config) -> None:

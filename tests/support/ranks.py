@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from trainer import cli
 from trainer.backends.launcher import local_meeting
 from trainer.config.compose import compose
 from trainer.config.overrides import parse
@@ -93,6 +94,11 @@ def run_job(job, ranks, *, prepare=None, status=0, seconds=240, environment=None
         run = Run((failed or codes)[0], log.read(), Path(job.config.output_dir))
     assert run.status == status, run.output
     return run
+
+
+def command(*arguments, status=0):
+    """The command line, in this process. Any ranks that it starts are real ones."""
+    assert cli.main([str(argument) for argument in arguments]) == status
 
 
 def train(*settings, ranks=2, **options):

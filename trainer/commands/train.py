@@ -118,15 +118,17 @@ class _Run:
         optimizers.clear()  # the export needs the memory
 
     def _open_folder(self) -> None:
+        self.world.from_main(self.folder.claim)
+        for folder in (self.folder.path, self.folder.checkpoints):
+            self.world.check_shared(folder, "output_dir")
+
         def prepare_folder() -> None:
-            self.folder.claim()
             self.folder.write_config(self.config)
             self.store.remove_leftovers()
             for checkpoint in self.start.damaged:
                 self.console.say(f"The damaged checkpoint is set aside as {self.store.set_aside(checkpoint)}")
 
         self.world.from_main(prepare_folder)
-        self.world.check_shared(self.folder.path, "output_dir")
         logs.log_to(self.folder.log, self.world.rank)
 
     def _introduce(self, rows: int) -> None:

@@ -18,6 +18,7 @@ COLOURS = {
 BACKGROUND = (245, 245, 245)
 # The miniature is pretrained on `basic`, so the demo's rings are new to it.
 _KINDS = {"basic": ("circle", "square", "triangle", "cross"), "rings": ("ring",)}
+KINDS = (*_KINDS["basic"], "ring")
 COLLECTIONS = {"basic": 19200, "rings": 480, "clutter": 24000}
 _SUPERSAMPLING = 4
 _INK_LEVEL = 90

@@ -1,0 +1,112 @@
+"""The command line: what a shell user types is what the run gets, and a mistake is named."""
+
+import random
+import subprocess
+import sys
+from dataclasses import asdict
+
+import pytest
+import yaml
+
+from tests.support.ranks import command, config_of
+from trainer.config.compose import choices
+from trainer.config.schema import Config, flatten, from_plain
+
+DEMO = "+experiment=sd_unet_te"
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("train.stpes=3", ["train.stpes", "train.steps"]),
+        ("batch_size=3", ["train.batch_size"]),
+        ("+train.learning=3", ["train.learning"]),
+        ("models.unte.lr=1e-4", ["unte", "'unet'"]),
+        ("models.unet.strategy=ful", ["models.unet.strategy", "'full'"]),
+        ("models.unet.wrap.policy=layers", ["'layer'"]),
+        ("precision=bf61", ["precision=bf61", "'bf16'"]),
+        ("+experiment=sd_unet", ["'sd_unet_te'"]),
+        ("train.batch_size=0", ["train.batch_size", "at least 1"]),
+        ("train.steps=many", ["train.steps", "many"]),
+        ("models.unet.lr=nan", ["models.unet.lr"]),
+        ("models.unet.lr=1e-5,3e-5", ["models.unet.lr"]),
+        ("optimizer.momentum=0.9", ["optimizer.momentum", "adamw"]),
+        ("task.noise_ofset=0.1", ["task.noise_offset"]),
+        ("task.caption_dropout=2", ["task.caption_dropout", "at most 1"]),
+        ("data.path=no/such/folder", ["data.path", "does not exist"]),
+        ("data.encoding=klingon", ["data.encoding"]),
+        ("validation.every=5", ["validation.fraction"]),
+        ("pipeline=sd15", ["data.path is not set"]),
+        ("photos", ["'photos' is not a key=value"]),
+        ("--frobnicate", ["--frobnicate"]),
+    ],
+)
+def test_mistake_is_named(setting, words, capsys, tmp_path):
+    command(DEMO, setting, f"output_dir={tmp_path / 'run'}", status=2)
+    message = capsys.readouterr().err
+    assert all(word in message for word in words), message
+    assert len(message.splitlines()) <= 2
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_typo_is_refused_without_loading_torch():
+    program = f"import sys, trainer.cli as c; print(c.main(['{DEMO}', 'sead=1']), 'torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "2 False\n"
+
+
+def test_any_text_arrives_as_typed():
+    rng = random.Random(0)
+    pieces = [*"ab é,()[]{}=:#'\"\\/~*?!&|;<>%@+-.$", "猫", "007", "true", "1e3", "${x}", "???"]
+    texts = ["/a/café photos (1)", "a cat, sitting", "[draft] a cat [v2]", "C:\\data\\", "it's 5 o'clock", "1984"]
+    texts += ["a" + "".join(rng.choices(pieces, k=8)).replace("${", "$ {") for _ in range(40)]
+    for text in texts:
+        config = config_of(DEMO, f"data.path={text}", f"sample.prompts={text}")
+        assert (config.data.path, config.sample.prompts) == (text, [text])
+
+
+def test_lists_of_prompts():
+    config = config_of(DEMO, """sample.prompts=[a dog's (big) ball, "a cat, sitting", 1984]""")
+    assert config.sample.prompts == ["a dog's (big) ball", "a cat, sitting", "1984"]
+
+
+def test_command_line_beats_family_and_a_real_model_inherits_nothing_from_the_demo():
+    demo, real = config_of(DEMO), config_of(DEMO, "pipeline=sd15", "data.path=photos", "models.unet.lr=2e-6")
+    assert demo.trained_models == real.trained_models == ["unet", "text_encoder"]
+    assert (real.models["unet"].lr, real.models["text_encoder"].lr, real.data.resolution) == (2e-6, 3e-6, 512)
+    assert real.train == Config().train != demo.train
+    assert real.pipeline.path == "stable-diffusion-v1-5/stable-diffusion-v1-5"
+
+
+def test_epochs_replace_steps():
+    assert asdict(config_of(DEMO, "train.epochs=2").train).items() >= {"epochs": 2, "steps": None}.items()
+
+
+def test_a_model_can_have_its_own_optimizer_and_schedule():
+    config = config_of(DEMO, "optimizer.betas=[0.5,0.9]", "models.unet.optimizer=sgd", "models.unet.schedule=linear")
+    assert (config.optimizer_for("unet").name, config.optimizer_for("unet").betas) == ("sgd", None)
+    assert config.optimizer_for("text_encoder").betas == [0.5, 0.9]
+    assert [config.schedule_for(name).name for name in config.trained_models] == ["linear", "cosine"]
+
+
+@pytest.mark.parametrize("experiment", choices("experiment"))
+def test_every_experiment_prints_a_config_that_reads_back(experiment, capsys):
+    command(f"+experiment={experiment}", "output_dir=x", "--cfg", "job")
+    printed = from_plain(Config, yaml.safe_load(capsys.readouterr().out))
+    assert printed == config_of(f"+experiment={experiment}", "output_dir=x")
+
+
+def test_every_key_can_be_set_without_a_plus():
+    config = config_of(DEMO)
+    values = {key: value for key, value in flatten(asdict(config)).items() if key != "train.epochs"}
+    assert config_of(DEMO, *(f"{key}={'null' if value is None else value}" for key, value in values.items())) == config
+
+
+def test_a_setting_that_is_switched_off_is_reported(capsys):
+    command(DEMO, "models.vae.lr=1e-4", "data.keep_tags=1", "data.path=no/such/folder", status=2)
+    assert capsys.readouterr().err.count("has no effect") == 2
+
+
+def test_help_lists_every_choice(capsys):
+    command("--help")
+    page = capsys.readouterr().out
+    assert all(choice in page for group in ("experiment", "pipeline", "backend") for choice in choices(group))

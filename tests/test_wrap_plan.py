@@ -1,0 +1,60 @@
+"""Wrap policies, on seeded random module trees and on real models."""
+
+import random
+
+import pytest
+from torch import nn
+
+from tests.support import tiny
+from trainer.config.schema import ModelConfig, WrapConfig
+from trainer.errors import InputError
+from trainer.models.spec import Traits
+from trainer.pipelines.stable_diffusion import UNET_TRAITS
+from trainer.sharding.plan import plan_model
+from trainer.sharding.precision import Dtypes
+
+
+def plan(model, traits=None, **wrap):
+    return plan_model("m", model, ModelConfig(wrap=WrapConfig(**wrap)), traits or Traits(), Dtypes(*["fp32"] * 3))
+
+
+def random_tree(rng, depth=3):
+    if not depth or rng.random() < 0.2:
+        return rng.choice([nn.Linear(4, 4), nn.Linear(4, 4), nn.MultiheadAttention(4, 2), nn.ReLU()])
+    children = [random_tree(rng, depth - 1) for _ in range(rng.randint(1, 3))]
+    return rng.choice([nn.Sequential(*children), nn.ModuleList(children)])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_each_parameter_is_in_one_unit_that_holds_all_its_uses(seed):
+    rng = random.Random(seed)
+    model = nn.Sequential(random_tree(rng), nn.Linear(4, 4), random_tree(rng), nn.Linear(4, 4))
+    first, second = rng.sample([module for module in model.modules() if type(module) is nn.Linear], 2)
+    second.weight = first.weight
+    least = rng.choice([1, 16, 30, 90])
+    for made in (
+        plan(model, policy="size", min_params=least),
+        plan(model, classes=["Linear"]),
+        plan(model, policy="whole"),
+    ):
+        paths = [unit.path for unit in made.units]
+        owners = {}
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            owner = next(path for path in paths if not path or name.startswith(f"{path}."))
+            assert owners.setdefault(parameter, owner) == owner
+        for unit in made.units:
+            assert unit.parameters == sum(p.numel() for p, owner in owners.items() if owner == unit.path)
+            assert not isinstance(model.get_submodule(unit.path), nn.ModuleList)
+            assert not unit.path.endswith("out_proj")
+            assert made.policy != "size" or not unit.path or unit.parameters >= least
+
+
+def test_layer_policy_takes_the_models_own_blocks():
+    unet = tiny.tiny_unet()
+    wanted = {path for path, module in unet.named_modules() if type(module).__name__ in UNET_TRAITS.block_classes}
+    assert {unit.path for unit in plan(unet, UNET_TRAITS).units} == wanted | {""}
+
+
+def test_unknown_class_lists_the_real_ones():
+    with pytest.raises(InputError, match=r"ResnetBlock2d.*Did you mean 'ResnetBlock2D'.*Transformer2DModel"):
+        plan(tiny.tiny_unet(), classes=["ResnetBlock2d"])

@@ -1,0 +1,82 @@
+"""Scores a miniature by a pixel rule, with stock diffusers: does it draw the shape and colour that it is asked for?
+
+python -m trainer.mini.score [PIPELINE_FOLDER ...] [--kind ring] [--grid FILE]
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import torch
+from diffusers import StableDiffusionPipeline
+from PIL import Image
+
+from trainer.data import shapes
+from trainer.pipelines.miniature import BUNDLED
+from trainer.reporting.grids import make_grid
+
+SAMPLES_A_COLOUR = 10
+_LEAST_OVERLAP = 0.7
+_LEAST_INK = 0.05
+_FURTHEST_COLOUR = 70
+_TEMPLATE_SIDE = 128
+
+
+def _cropped_ink(picture: Image.Image, size: tuple[int, int] | None = None) -> np.ndarray:
+    ink = shapes.silhouette(picture)
+    ink = ink.crop(ink.getbbox())
+    return np.asarray(ink.resize(size or ink.size, Image.Resampling.BOX)) > 127
+
+
+def recognise(picture: Image.Image) -> tuple[str, str] | None:
+    """The colour nearest to the ink's median, and the shape that overlaps the ink most when drawn in its box."""
+    inked = np.asarray(shapes.silhouette(picture)) > 0
+    if inked.mean() < _LEAST_INK:
+        return None
+    median = np.median(np.asarray(picture)[inked], axis=0)
+    distances = {name: np.linalg.norm(median - ink) for name, ink in shapes.COLOURS.items()}
+    found, overlaps = _cropped_ink(picture), {}
+    for kind in shapes.KINDS:
+        ideal = shapes.Shape(kind, "black", 0.5, 0.5, 0.45).draw(_TEMPLATE_SIDE)
+        template = _cropped_ink(ideal, (found.shape[1], found.shape[0]))
+        overlaps[kind] = (found & template).sum() / (found | template).sum()
+    colour, kind = min(distances, key=distances.__getitem__), max(overlaps, key=overlaps.__getitem__)
+    return (colour, kind) if distances[colour] <= _FURTHEST_COLOUR and overlaps[kind] >= _LEAST_OVERLAP else None
+
+
+def draw(folder: Path, prompt: str) -> list[tuple[str, Image.Image]]:
+    """`prompt` has a place for the colour. Returns each picture with the colour that was asked for."""
+    pipe = StableDiffusionPipeline.from_pretrained(folder)
+    pipe.set_progress_bar_config(disable=True)
+    colours = list(shapes.COLOURS) * SAMPLES_A_COLOUR
+    generators = [torch.Generator().manual_seed(1000 + index) for index in range(len(colours))]
+    prompts = [prompt.format(colour=colour) for colour in colours]
+    pictures = pipe(prompts, num_inference_steps=20, guidance_scale=2.0, generator=generators).images
+    return list(zip(colours, pictures, strict=True))
+
+
+def share_right(drawn: list[tuple[str, Image.Image]], kind: str) -> float:
+    return sum(recognise(picture) == (colour, kind) for colour, picture in drawn) / len(drawn)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Score the bundled miniature, then each export that is given.")
+    parser.add_argument("exports", nargs="*", type=Path)
+    parser.add_argument("--kind", choices=shapes.KINDS, default="ring", help="the shape that counts as right")
+    parser.add_argument("--prompt", help="default: 'a {colour} KIND'")
+    parser.add_argument("--grid", type=Path, help="write the first sample of each colour to this PNG")
+    options = parser.parse_args()
+    prompt = options.prompt or f"a {{colour}} {options.kind}"
+    labels, cells = [], []
+    for folder in [BUNDLED, *options.exports]:
+        drawn = draw(folder, prompt)
+        result = f"'{prompt}': {share_right(drawn, options.kind):.0%} of {len(drawn)} right"
+        print(f"{folder}: {result}")
+        labels += [f"{'before' if folder == BUNDLED else 'after'} training, {result}"] * len(shapes.COLOURS)
+        cells += [picture for _, picture in drawn[: len(shapes.COLOURS)]]
+    if options.grid:
+        make_grid(labels, cells).save(options.grid)
+
+
+if __name__ == "__main__":
+    main()
