@@ -1,10 +1,12 @@
-# Every key, with its default, is in trainer/config/schema.py. `experiment` is left out so that +experiment= works.
+# Every key, with its default, is in trainer/config/schema.py.
 defaults:
   - schema
   - _self_
   - backend: auto
   - precision: auto
   - pipeline: mini
+  - experiment: null
+  - optional demo: ${pipeline}_${experiment}
 
 output_dir: runs/${now:%Y-%m-%d_%H-%M-%S}
 

@@ -4,6 +4,8 @@ import os
 import pytest
 
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ |= {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
 os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
 pytest.register_assert_rewrite("tests.support")
 
@@ -59,6 +61,11 @@ def settings(shared_settings, tmp_path):
 def quick(settings):
     """For tests that are not about sharding: one unit a model is the fastest on gloo."""
     return [*settings, *(f"models.{name}.wrap.policy=whole" for name in reference.RATES)]
+
+
+@pytest.fixture
+def toy(tmp_path):
+    return ["+experiment=toy", f"output_dir={tmp_path / 'run'}"]
 
 
 @pytest.fixture(scope="session")

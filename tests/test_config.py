@@ -3,7 +3,7 @@
 import random
 import subprocess
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 import yaml
@@ -92,12 +92,14 @@ def test_a_model_can_have_its_own_optimizer_and_schedule():
 def test_every_experiment_prints_a_config_that_reads_back(experiment, capsys):
     command(f"+experiment={experiment}", "output_dir=x", "--cfg", "job")
     printed = from_plain(Config, yaml.safe_load(capsys.readouterr().out))
-    assert printed == config_of(f"+experiment={experiment}", "output_dir=x")
+    assert replace(config_of(f"+experiment={experiment}", "output_dir=x"), import_paths=[]) == printed
 
 
 def test_every_key_can_be_set_without_a_plus():
     config = config_of(DEMO)
-    values = {key: value for key, value in flatten(asdict(config)).items() if key != "train.epochs"}
+    values = {
+        key: value for key, value in flatten(asdict(config)).items() if key not in ("train.epochs", "import_paths")
+    }
     assert config_of(DEMO, *(f"{key}={'null' if value is None else value}" for key, value in values.items())) == config
 
 

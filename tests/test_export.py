@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 import torch
 from diffusers import StableDiffusionPipeline
@@ -12,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support import reference, tiny
-from tests.support.compare import assert_follows, assert_identical
+from tests.support.compare import assert_follows, assert_identical, difference
 from tests.support.ranks import command, exported_weights, train
 
 PROMPTS = ["red cat", "big, [odd] owl"]
@@ -28,10 +27,6 @@ def finished(shared_settings, tmp_path_factory):
 def stock_picture(folder, prompt, seed):
     pipe = StableDiffusionPipeline.from_pretrained(folder)
     return pipe(prompt, num_inference_steps=3, generator=torch.Generator().manual_seed(seed)).images[0]
-
-
-def difference(first, second):
-    return np.abs(np.asarray(first, dtype=int) - np.asarray(second, dtype=int)).max()
 
 
 def test_stock_pipeline_draws_what_the_sharded_models_draw(finished, base, tmp_path):

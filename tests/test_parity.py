@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 import torch
-from torch.nn.functional import l1_loss, mse_loss
 
 from tests.support import reference, tiny
 from tests.support.compare import assert_follows, assert_identical
@@ -37,6 +36,24 @@ LAYOUTS = {
     "whole, grad_op, 3 ranks": (3, 6, [*WHOLE, *every_model("strategy=grad_op")]),
     "whole, replicate": (2, 6, [*WHOLE, *every_model("strategy=replicate")]),
     "mixed, 3 ranks, accumulation, batch 5": (3, 5, [*MIXED, *ACCUMULATE]),
+    "hybrid, 2x2 ranks, accumulation": (
+        4,
+        6,
+        [*MIXED, "models.unet.strategy=hybrid", "fsdp.group_size=2", *ACCUMULATE],
+    ),
+    "offload, accumulation": (2, 6, [*MIXED, "fsdp.offload=true", "train.micro_batch_size=2"]),
+    "fsdp1, sampling": (
+        2,
+        6,
+        ["fsdp.engine=fsdp1", "fsdp.activation_checkpointing=true", "sample.every=4", "sample.steps=2"],
+    ),
+    "fsdp1, mixed, 3 ranks, batch 5": (
+        3,
+        5,
+        ["fsdp.engine=fsdp1", *MIXED, *ACCUMULATE, "sample.every=4", "sample.steps=2"],
+    ),
+    "fsdp1, flat parameters": (2, 5, ["fsdp.engine=fsdp1", "fsdp.use_orig_params=false", *MIXED, *ACCUMULATE]),
+    "fsdp1, hybrid, 2x2 ranks": (4, 6, ["fsdp.engine=fsdp1", *WHOLE, "fsdp.strategy=hybrid", "fsdp.group_size=2"]),
     "activation checkpointing": (2, 6, [*MIXED, *every_model("activation_checkpointing=true")]),
     "sampling and loader workers": (2, 6, [*MIXED, "sample.every=4", "sample.steps=2", "data.workers=2"]),
 }
@@ -83,15 +100,3 @@ def test_loss_options(prediction, quick, pictures, tmp_path):
     options = ["task.min_snr_gamma=0.5", "task.noise_offset=0.2", "task.caption_dropout=0.6"]
     run = train(*quick, *options, f"pipeline.path={tmp_path / 'model'}")
     assert_follows(run, reference.train(tmp_path / "model", pictures, gamma=0.5, offset=0.2, dropout=0.6))
-
-
-def vae_loss(pipe, pixels, captions, positions):
-    posterior = pipe.vae.encode(pixels).latent_dist
-    noise = reference.normal(positions, "latent", posterior.mean.shape[1:])
-    decoded = pipe.vae.decode(posterior.mean + posterior.std * noise).sample
-    return l1_loss(decoded, pixels) + mse_loss(decoded, pixels) + 1e-3 * posterior.kl().mean()
-
-
-def test_vae_experiment(settings, expected):
-    run = train("+experiment=vae", *settings[1:], "task.kl_weight=1e-3", "train.micro_batch_size=2", "sample.every=10")
-    assert_follows(run, expected(trained=("vae",), loss=vae_loss))

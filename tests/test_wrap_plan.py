@@ -15,7 +15,14 @@ from trainer.sharding.precision import Dtypes
 
 
 def plan(model, traits=None, **wrap):
-    return plan_model("m", model, ModelConfig(wrap=WrapConfig(**wrap)), traits or Traits(), Dtypes(*["fp32"] * 3))
+    return plan_model(
+        "m",
+        model,
+        ModelConfig(wrap=WrapConfig(**{"policy": "layer"} | wrap), activation_checkpointing=False),
+        traits or Traits(),
+        Dtypes(*["fp32"] * 3),
+        2,
+    )
 
 
 def random_tree(rng, depth=3):

@@ -11,12 +11,13 @@ from trainer.composite import Composite
 from trainer.config.schema import Config
 from trainer.config.targets import instantiate
 from trainer.data.cache import Encoding
-from trainer.errors import InputError
+from trainer.errors import InputError, suggest
 from trainer.models.reader import WeightReader
 from trainer.pipelines.base import Pipeline, open_pipeline
 from trainer.sharding.engine import Engine
+from trainer.sharding.fsdp1 import Fsdp1Engine
 from trainer.sharding.fsdp2 import Fsdp2Engine
-from trainer.sharding.plan import ModelPlan, plan_model
+from trainer.sharding.plan import ModelPlan, plan_model, shard_count
 from trainer.sharding.precision import Dtypes, resolve_dtypes
 from trainer.tasks.base import Task
 
@@ -27,6 +28,10 @@ def open_task(config: Config, world: World) -> tuple[Task, Pipeline]:
         pipeline = open_pipeline(config)
     task.setup(config, pipeline)
     updated = {name for phase in task.phases() for name in phase.updates if name in task.models()}
+    for name in {*task.models(), *(name for phase in task.phases() for name in phase.updates)} - config.models.keys():
+        raise InputError(
+            f"The task uses a model '{name}', which the config does not list. {suggest(name, config.models)}"
+        )
     for name in set(config.trained_models) - updated:
         raise InputError(f"models.{name}.mode={config.models[name].mode}, but this task does not train {name}.")
     return task, pipeline
@@ -62,6 +67,14 @@ class Blueprint:
         return self.engine
 
 
+def make_engine(config: Config, world: World) -> Engine:
+    if world.backend == "xla":
+        from trainer.sharding.xla import XlaEngine
+
+        return XlaEngine(world, config.fsdp)
+    return {"fsdp2": Fsdp2Engine, "fsdp1": Fsdp1Engine}[config.fsdp.engine](world, config.fsdp)
+
+
 def model_dtypes(config: Config, pipeline: Pipeline, name: str, world: World, *, checkpointed: bool) -> Dtypes:
     return resolve_dtypes(
         config.precision,
@@ -87,12 +100,21 @@ def draft(
     ]
     with world.watchdog.patient():
         models = {name: pipeline.specs[name].build_empty() for name in names}
-    engine = Fsdp2Engine(world, config.fsdp)
+    engine = make_engine(config, world)
     plans = {}
     for name, model in models.items():
         for part in idle.get(name) or ():
             setattr(model, part, None)
         dtypes = model_dtypes(config, pipeline, name, world, checkpointed=name in from_checkpoint)
-        plans[name] = plan_model(name, model, config.models[name], pipeline.specs[name].traits, dtypes)
-    readers = {name: WeightReader(pipeline.specs[name], models[name]) for name in names if name not in from_checkpoint}
-    return Blueprint(Composite(models, config.trained_models, engine), plans, engine, readers)
+        options, group_size = config.models[name], config.fsdp.group_size or world.local_size * world.devices_per_rank
+        shards = shard_count(options.strategy, world.device_count, group_size)
+        plans[name] = plan_model(name, model, options, pipeline.specs[name].traits, dtypes, shards)
+    with world.watchdog.patient():
+        readers = {
+            name: WeightReader(pipeline.specs[name], models[name])
+            for name in names
+            if name not in from_checkpoint or config.models[name].mode == "lora"
+        }
+    root = Composite(models, config.trained_models, engine)
+    engine.check(root, plans)
+    return Blueprint(root, plans, engine, readers)

@@ -12,7 +12,7 @@ from trainer.checkpoint.state import Identity
 from trainer.config.schema import Config
 from trainer.data.cache import Cache, CacheInput, Encoding
 from trainer.data.loader import WEIGHT, load_batches
-from trainer.data.memo import cache_root, digest
+from trainer.data.memo import digest
 from trainer.data.order import Slot, rank_share
 from trainer.errors import InputError
 from trainer.pipelines.base import Pipeline
@@ -38,7 +38,7 @@ def fill_cache(encoding: Encoding, identity: Identity, pipeline: Pipeline, world
     config, model = identity.config, encoding.model
     dtype = model_dtypes(config, pipeline, model, world, checkpointed=False).compute
     made_by = digest(f"{_FORMAT} {identity.bases[model].fingerprint} {dtype} {encoding.settings}")
-    cache = Cache(cache_root(config.data) / "encoded" / f"{model}-{made_by}")
+    cache = Cache(config.data.cache_root / "encoded" / f"{model}-{made_by}")
     world.check_shared(cache.folder, "data.cache_dir")
     with world.watchdog.patient():
         inputs = list({entry.key: entry for entry in encoding.inputs()}.values())

@@ -23,6 +23,7 @@ from trainer.reporting.logs import quieten_before_imports
 _SAMPLE_KEYS = (
     "seed",
     "devices",
+    "export.ema",
     "backend.name",
     "precision.compute",
     "data.path",

@@ -26,6 +26,12 @@ class Composite(nn.Module):
     def __init__(self, models: dict[str, nn.Module], trained: Collection[str], transfers: Transfers) -> None:
         super().__init__()
         self.trained = tuple(trained)
+        self.compute_dtypes: dict[str, torch.dtype] = {}
+        """Tensors that a model is given inside a list or a dict are not cast for it."""
+        self.updating: Collection[str] = ()
+        """The models that the current phase updates."""
+        self.stopped: Collection[str] = ()
+        """Trained models that are past their `stop_at`."""
         self.to_device, self.to_host = transfers.to_device, transfers.to_host
         for name, model in models.items():
             if not name.isidentifier() or name in _RESERVED_NAMES or hasattr(self, name):
@@ -37,11 +43,15 @@ class Composite(nn.Module):
     def __getitem__(self, name: str) -> Any:
         return self.get_submodule(name)
 
+    def within(self, name: str, compute: Callable[..., Any], *arguments: Any) -> Any:
+        """`compute(model, *arguments)`, with the weights of the model that are in none of its blocks gathered."""
+        return self[name](*arguments, _method=compute)[0].value
+
     def train(self, mode: bool = True) -> "Composite":
-        """Frozen models always stay in evaluation mode."""
+        """Frozen and stopped models always stay in evaluation mode."""
         self.training = mode
         for name, model in self.named_children():
-            model.train(mode and name in self.trained)
+            model.train(mode and name in self.trained and name not in self.stopped)
         return self
 
     def forward(self, compute: Callable[..., Any], *arguments: Any) -> Any:

@@ -6,10 +6,13 @@ import os
 import sys
 import tempfile
 from dataclasses import asdict, dataclass, field
+from multiprocessing import spawn
 from pathlib import Path
 
 from trainer.backends.signals import StopRequest, exit_with_parent
-from trainer.config.schema import Config, from_plain
+from trainer.config.schema import Config, flatten, from_plain
+from trainer.config.targets import allow_imports
+from trainer.errors import InputError
 from trainer.reporting.logs import capture_library_logs, quieten_before_imports
 
 
@@ -35,15 +38,26 @@ def start(job: Job) -> int:
     from trainer.backends.launcher import launch
     from trainer.checks import check_before_launch
 
+    allow_imports(job.config.import_paths)
     check_before_launch(job.config, training=job.command == "train")
     with tempfile.NamedTemporaryFile("w", prefix="trainer-job-", suffix=".json") as file:
-        json.dump({"job": asdict(job), "launcher": os.getpid(), "import_path": sys.path}, file)
+        json.dump({"job": asdict(job), "launcher": os.getpid(), "import_path": sys.path, "script": _script(job)}, file)
         file.flush()
         return launch(["-m", "trainer.rank", file.name], local_ranks(job.config))
 
 
+def _script(job: Job) -> str | None:
+    """The calling script, if the config names classes that it defines. The ranks import it, as multiprocessing does."""
+    if not any(str(value).startswith("__main__.") for value in flatten(asdict(job.config)).values()):
+        return None
+    if not (script := getattr(sys.modules["__main__"], "__file__", None)):
+        raise InputError("The ranks cannot import a class that is defined in a notebook. Move it to a file.")
+    return str(Path(script).resolve())
+
+
 def run_rank(job: Job) -> int:
     stop = StopRequest()
+    allow_imports(job.config.import_paths)
     quieten_before_imports()
     if os.environ.get("LOCAL_RANK", "0") != "0":
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -79,7 +93,9 @@ def run_rank(job: Job) -> int:
 def _main(file: str) -> int:
     handed = json.loads(Path(file).read_text(encoding="utf-8"))
     exit_with_parent(handed["launcher"])
-    sys.path += [entry for entry in handed["import_path"] if entry not in sys.path]
+    allow_imports(handed["import_path"])
+    if handed["script"]:
+        spawn.import_main_path(handed["script"])
     return run_rank(from_plain(Job, handed["job"]))
 
 

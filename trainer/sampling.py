@@ -8,7 +8,7 @@ from PIL import Image
 
 from trainer.data.order import rank_share
 from trainer.sharding.engine import Engine
-from trainer.tasks.base import SampleRequest, Task
+from trainer.tasks.base import Captioned, Sample, SampleRequest, Task
 
 
 @contextmanager
@@ -20,10 +20,10 @@ def evaluating(engine: Engine) -> Iterator[None]:
     engine.root.train()
 
 
-def make_samples(task: Task, engine: Engine, requests: Sequence[SampleRequest], rows: int) -> list[Image.Image]:
-    """One picture for each request, on every rank. `rows` is the most that a rank computes at once."""
+def make_samples(task: Task, engine: Engine, requests: Sequence[SampleRequest], rows: int) -> list[Sample]:
+    """One for each request, on every rank. `rows` is the most that a rank computes at once."""
     world = engine.world
-    made: dict[int, Image.Image] = {}
+    made: dict[int, Sample] = {}
     rows = min(rows, -(-len(requests) // world.device_count) * world.devices_per_rank)
     with evaluating(engine):
         for share in rank_share(range(len(requests)), rows, world.rank, world.size):
@@ -32,3 +32,8 @@ def make_samples(task: Task, engine: Engine, requests: Sequence[SampleRequest], 
             world.watchdog.tick()
     everyone = {index: picture for part in world.gather(made) for index, picture in part.items()}
     return [everyone[index] for index in range(len(requests))]
+
+
+def labelled(requests: Sequence[SampleRequest], samples: Sequence[Sample]) -> tuple[list[str], list[Image.Image]]:
+    pairs = [s if isinstance(s, Captioned) else Captioned(s, r.label) for r, s in zip(requests, samples, strict=True)]
+    return [pair.text for pair in pairs], [pair.picture for pair in pairs]

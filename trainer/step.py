@@ -12,6 +12,7 @@ from trainer.composite import Composite
 from trainer.config.schema import Config
 from trainer.data.loader import COUNT, WEIGHT, Batch, GlobalBatch
 from trainer.errors import RunError
+from trainer.optim.ema import Averages
 from trainer.optim.loss_scale import next_loss_scale
 from trainer.optim.schedules import lr_factor
 from trainer.seeding import derive_seed
@@ -30,14 +31,20 @@ def loss_count(batch: GlobalBatch, world: World) -> float:
     )
 
 
-def loss_shares(models: Composite, task: Task, batch: Batch, phase: str, count: float) -> Batch:
-    """This micro-batch's part of each term's mean over `count` samples or tokens."""
+def on_device(batch: GlobalBatch, engine: Engine, count: float) -> list[Batch]:
+    """This rank's micro-batches, with weights that sum the losses of all ranks to their mean over `count`."""
+    weighted = (micro | {WEIGHT: micro[WEIGHT] / count} for micro in batch.micro_batches)
+    return [{key: engine.to_device(value) for key, value in micro.items()} for micro in weighted]
+
+
+def loss_shares(models: Composite, task: Task, batch: Batch, phase: str) -> Batch:
+    """This micro-batch's part of each term."""
     result = task.loss(models, batch, phase)
     terms = result if isinstance(result, dict) else {phase: result}
     for name, term in terms.items():
         if term.shape != batch[WEIGHT].shape:
             raise RunError(f"The loss '{name}' must have one value for each sample, not shape {list(term.shape)}.")
-    return {name: (term.float() * batch[WEIGHT]).sum() / count for name, term in terms.items()}
+    return {name: (term.float() * batch[WEIGHT]).sum() for name, term in terms.items()}
 
 
 class Stepper:
@@ -47,11 +54,12 @@ class Stepper:
         task: Task,
         engine: Engine,
         optimizers: Mapping[str, torch.optim.Optimizer],
+        averages: Averages,
         progress: Progress,
         total_steps: int,
     ) -> None:
         self._config, self._task, self._engine, self._optimizers = config, task, engine, optimizers
-        self.progress, self.total_steps = progress, total_steps
+        self._averages, self.progress, self.total_steps = averages, progress, total_steps
         if any(plan.dtypes.compute == "fp16" for plan in engine.plans.values()):
             progress.loss_scale = progress.loss_scale or config.precision.initial_scale
         else:
@@ -60,13 +68,19 @@ class Stepper:
     def step(self, batch: GlobalBatch) -> Metrics:
         progress, engine = self.progress, self._engine
         # Dropout inside models: seeded by the step, it resumes exactly with no generator state to save.
-        engine.seed(derive_seed(self._config.seed, "dropout", progress.step, engine.world.rank))
-        rates = {name: self._lr(name) for name in self._optimizers}
-        micro_batches = [{k: engine.to_device(v) for k, v in micro.items()} for micro in batch.micro_batches]
+        engine.seed(derive_seed(self._config.seed, "dropout", progress.step))
+        self._task.step = progress.step + 1
+        engine.root.stopped = [
+            name for name, m in self._config.models.items() if m.stop_at and progress.step >= m.stop_at
+        ]
+        engine.root.train()
+        rates = {name: 0.0 if name in engine.root.stopped else self._lr(name) for name in self._optimizers}
+        micro_batches = on_device(batch, engine, loss_count(batch, engine.world))
         pending: dict[str, torch.Tensor] = {}
-        overflowed, count = False, loss_count(batch, engine.world)
-        for phase in self._task.phases():
-            measured = self._measure(phase, self._accumulate(phase, micro_batches, count))
+        overflowed = False
+        for phase in self._phases():
+            engine.root.updating = phase.updates
+            measured = self._measure(phase, self._accumulate(phase, micro_batches))
             norm = torch.stack([measured[f"grad_norm/{name}"] for name in phase.updates]).norm()
             # Only loss scaling needs the host to look at the norm before the update.
             if progress.loss_scale and not norm.isfinite():
@@ -80,15 +94,21 @@ class Stepper:
             batch, dict(zip(pending, engine.read(list(pending.values())), strict=True)), rates, overflowed
         )
 
+    def _phases(self) -> list[Phase]:
+        """Without the models that are frozen or stopped, and the phases that this leaves nothing to do."""
+        active = [name for name in self._optimizers if name not in self._engine.root.stopped]
+        phases = [Phase(p.name, tuple(name for name in p.updates if name in active)) for p in self._task.phases()]
+        return [phase for phase in phases if phase.updates]
+
     def _lr(self, model: str) -> float:
         factor = lr_factor(self._config.schedule_for(model), self.progress.updates.get(model, 0), self.total_steps)
         return (self._config.models[model].lr or 0.0) * factor
 
-    def _accumulate(self, phase: Phase, micro_batches: list[Batch], count: float) -> Batch:
+    def _accumulate(self, phase: Phase, micro_batches: list[Batch]) -> Batch:
         totals: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros((), device=self._engine.world.device))
         for number, batch in enumerate(micro_batches, 1):
             self._engine.begin_micro_step(last=number == len(micro_batches))
-            terms = self._engine.run(loss_shares, self._task, batch, phase.name, count)
+            terms = self._engine.run(loss_shares, self._task, batch, phase.name)
             loss = torch.stack(list(terms.values())).sum()
             if not loss.requires_grad:
                 raise _no_gradient(", ".join(phase.updates))
@@ -118,6 +138,7 @@ class Stepper:
             self._engine.scale_gradients(name, factor / (self.progress.loss_scale or 1.0))
             self._engine.step(self._optimizers[name], rates[name])
             self.progress.updates[name] = self.progress.updates.get(name, 0) + 1
+            self._averages.update(name, self.progress.updates[name])
 
     def _conclude(self, batch: GlobalBatch, measured: Metrics, rates: Metrics, overflowed: bool) -> Metrics:
         progress = self.progress
@@ -126,6 +147,7 @@ class Stepper:
         norms = {key: value for key, value in measured.items() if key not in terms}
         metrics = {"loss": sum(terms.values()), "grad_norm": math.hypot(*norms.values()), **norms}
         metrics |= (terms if len(terms) > 1 else {}) | {f"lr/{name}": rate for name, rate in rates.items()}
+        metrics |= self._engine.metrics()
         if progress.loss_scale:
             metrics |= {"loss_scale": progress.loss_scale, "skipped": overflowed}
             progress.loss_scale, progress.clean_steps = next_loss_scale(

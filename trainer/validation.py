@@ -10,7 +10,7 @@ from trainer.data.order import Slot
 from trainer.sampling import evaluating
 from trainer.seeding import Draws
 from trainer.sharding.engine import Engine
-from trainer.step import loss_count, loss_shares
+from trainer.step import loss_count, loss_shares, on_device
 from trainer.tasks.base import Task
 
 
@@ -28,8 +28,7 @@ def validation_loss(task: Task, engine: Engine, dataset: Dataset, rows: int) -> 
     total = count = 0.0
     with evaluating(engine):
         for batch in load_batches(batches, prepare, rows, task.config.data.workers, world):
-            on_device = {key: engine.to_device(value) for key, value in batch.micro_batches[0].items()}
-            terms = engine.run(loss_shares, task, on_device, task.phases()[0].name, 1.0)
+            terms = engine.run(loss_shares, task, on_device(batch, engine, 1.0)[0], task.phases()[0].name)
             total += engine.read([engine.total(torch.stack(list(terms.values())).sum())])[0]
             count += loss_count(batch, world)
             world.watchdog.tick()

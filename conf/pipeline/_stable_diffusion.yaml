@@ -6,10 +6,10 @@ pipeline:
 models:
   unet:
     mode: ${roles.denoiser}
-    lr: 1e-5
+    lr: ${by_mode:${.mode},1e-5,1e-4}
   text_encoder:
     mode: ${roles.text_encoders}
-    lr: 3e-6
+    lr: ${by_mode:${.mode},3e-6,5e-5}
   vae:
     mode: ${roles.autoencoder}
-    lr: 5e-6
+    lr: ${by_mode:${.mode},5e-6,1e-4}

@@ -2,17 +2,15 @@
 defaults:
   - _stable_diffusion
   - _self_
-  # Demo data and lengths belong to the miniature, so a real model never inherits them.
-  - optional /demo: ${experiment}
 
 pipeline:
   _target_: trainer.pipelines.miniature.Miniature
 
 models:
   unet:
-    lr: 7e-4
+    lr: ${by_mode:${.mode},7e-4,3e-3}
   text_encoder:
-    lr: 7e-4
+    lr: ${by_mode:${.mode},7e-4,3e-3}
   vae:
     lr: 2e-4
 

@@ -1,18 +1,32 @@
+import numpy as np
 import pytest
 import torch
-from diffusers import StableDiffusionPipeline
+
+from tests.support import reference
 
 
-def assert_follows(run, expected, *, tolerance=1e-5, weight_tolerance=2e-5):
-    """The run's metrics, and its export as stock diffusers loads it, against the plain-PyTorch result."""
-    assert [row["step"] for row in run.metrics] == list(range(1, len(expected.rows) + 1))
-    assert run.losses == pytest.approx(expected.losses, abs=tolerance, rel=0)
-    for row, wanted in zip(run.metrics, expected.rows, strict=True):
+def assert_metrics(run, rows, tolerance=1e-5):
+    assert [row["step"] for row in run.metrics] == list(range(1, len(rows) + 1))
+    assert run.losses == pytest.approx([row["loss"] for row in rows], abs=tolerance, rel=0)
+    for row, wanted in zip(run.metrics, rows, strict=True):
         assert {key: row[key] for key in wanted} == pytest.approx(wanted, rel=10 * tolerance)
-    exported = StableDiffusionPipeline.from_pretrained(run.folder / "export", dtype=torch.float32)
-    for name in ("unet", "text_encoder", "vae"):
-        found, wanted = getattr(exported, name).state_dict(), getattr(expected.pipe, name).state_dict()
-        torch.testing.assert_close(found, wanted, atol=weight_tolerance, rtol=0)
+
+
+def assert_close(model, wanted, tolerance=2e-5):
+    torch.testing.assert_close(model.state_dict(), wanted.state_dict(), atol=tolerance, rtol=0)
+
+
+def assert_follows(run, expected, *, tolerance=1e-5):
+    """The run's metrics, and its export as stock diffusers loads it, against the plain-PyTorch result."""
+    assert_metrics(run, expected.rows, tolerance)
+    exported = reference.load(run.folder / "export", kind=type(expected.pipe))
+    for name, model in reference.modules_of(expected.pipe).items():
+        assert_close(getattr(exported, name), model, 2 * tolerance)
+
+
+def difference(first, second):
+    """Between two pictures, in levels."""
+    return np.abs(np.asarray(first, dtype=int) - np.asarray(second, dtype=int)).max()
 
 
 def assert_identical(weights, expected):

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from trainer import cli
 from trainer.backends.launcher import local_meeting
+from trainer.commands.saved_run import open_saved_run
 from trainer.config.compose import compose
 from trainer.config.overrides import parse
 from trainer.rank import Job, run_rank
@@ -52,7 +54,7 @@ def exported_weights(folder):
 
 
 def config_of(*settings):
-    return compose([parse(str(setting)) for setting in settings])
+    return compose([parse(str(setting)) for setting in settings], [Path(__file__).parent.parent / "conf"])
 
 
 def _rank(job, environment, log, prepare):
@@ -94,6 +96,14 @@ def run_job(job, ranks, *, prepare=None, status=0, seconds=240, environment=None
         run = Run((failed or codes)[0], log.read(), Path(job.config.output_dir))
     assert run.status == status, run.output
     return run
+
+
+def sample(run, *settings, ranks=2):
+    """The pictures that the sharded models make from the newest checkpoint of a run."""
+    saved = open_saved_run(run.folder, None, [parse(s) for s in (*settings, f"devices={ranks}")], ["*"])
+    with tempfile.TemporaryDirectory() as output:
+        run_job(Job(saved.config, "sample", {"checkpoint": str(saved.checkpoint), "output": output}), ranks)
+        return [Image.open(file).copy() for file in sorted(Path(output).glob("*/0*.png"))]
 
 
 def command(*arguments, status=0):

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from diffusers import DDPMScheduler, StableDiffusionPipeline
 from diffusers.training_utils import compute_snr
+from peft import LoraConfig, inject_adapter_in_model
 from PIL import Image
-from torch.nn.functional import mse_loss
+from torch.nn.functional import l1_loss, mse_loss
 
 RATES = {"unet": 1e-3, "text_encoder": 5e-4, "vae": 2e-4}
 # Adam turns the rounding noise of a gradient that should be zero into a full-size update, unless eps is above it.
@@ -70,7 +71,19 @@ def warm_cosine(update, steps, warmup=3):
     )
 
 
-def diffusion_loss(pipe, pixels, captions, positions, *, gamma=None, offset=0.0, dropout=0.0, reconstruct=False):
+def diffusion_loss(
+    pipe,
+    pixels,
+    captions,
+    positions,
+    *,
+    gamma=None,
+    offset=0.0,
+    dropout=0.0,
+    reconstruct=False,
+    weights=1,
+    denoise=None,
+):
     noising = DDPMScheduler.from_config(pipe.scheduler.config)
     posterior = pipe.vae.encode(pixels).latent_dist
     shape = posterior.mean.shape[1:]
@@ -78,39 +91,87 @@ def diffusion_loss(pipe, pixels, captions, positions, *, gamma=None, offset=0.0,
     latents = sampled * pipe.vae.config.scaling_factor
     noise = normal(positions, "noise", shape) + offset * normal(positions, "offset", (shape[0], 1, 1))
     timesteps = torch.tensor([int(u * 1000) for u in uniform(positions, "timestep")])
-    captions = [
-        "" if u < dropout else text for text, u in zip(captions, uniform(positions, "caption_dropout"), strict=True)
-    ]
-    text, _ = pipe.encode_prompt(captions, "cpu", 1, False)
-    prediction = pipe.unet(noising.add_noise(latents, noise, timesteps), timesteps, text).sample
+    dropped = [u < dropout for u in uniform(positions, "caption_dropout")]
+    captions = ["" if is_dropped else text for text, is_dropped in zip(captions, dropped, strict=True)]
+    noisy = noising.add_noise(latents, noise, timesteps)
+    if denoise:
+        prediction = denoise(noisy, timesteps, captions)
+    else:
+        prediction = pipe.unet(noisy, timesteps, pipe.encode_prompt(captions, "cpu", 1, False)[0]).sample
     velocity = noising.config.prediction_type == "v_prediction"
-    errors = mse_loss(
-        prediction, noising.get_velocity(latents, noise, timesteps) if velocity else noise, reduction="none"
-    )
-    errors = errors.mean((1, 2, 3))
+    target = noising.get_velocity(latents, noise, timesteps) if velocity else noise
+    errors = mse_loss(prediction, target, reduction="none").mean((1, 2, 3)) * weights
     if gamma:
         snr = compute_snr(noising, timesteps)
         errors = errors * snr.clamp(max=gamma) / (snr + velocity)
     return errors.mean() + (mse_loss(pipe.vae.decode(sampled).sample, pixels) if reconstruct else 0)
 
 
+def vae_loss(pipe, pixels, captions, positions, *, judge=None):
+    posterior = pipe.vae.encode(pixels).latent_dist
+    decoded = pipe.vae.decode(
+        posterior.mean + posterior.std * normal(positions, "latent", posterior.mean.shape[1:])
+    ).sample
+    loss = l1_loss(decoded, pixels) + mse_loss(decoded, pixels) + 1e-3 * posterior.kl().mean()
+    return judge(loss, decoded) if judge else loss
+
+
+def fit(models, rates, phases, steps, *, betas=(0.9, 0.999), after_step=None):
+    """Each of `phases` is (the names that it updates, a loss of positions and indices). `steps` come from `batches`."""
+    trained = {name: [p for p in models[name].parameters() if p.requires_grad] for name in rates}
+    optimizers = {name: torch.optim.AdamW(trained[name], rates[name], betas, EPS) for name in rates}
+    rows = []
+    for step, (positions, indices) in enumerate(steps):
+        row, norms = {"loss": 0.0}, []
+        for names, loss in phases:
+            names = names(step) if callable(names) else names
+            for model in models.values():
+                model.zero_grad()
+            value = loss(positions, indices)
+            value.backward()
+            norms.append(torch.nn.utils.clip_grad_norm_([p for name in names for p in trained[name]], MAX_NORM).item())
+            row["loss"] += value.item()
+            for name in names:
+                row[f"lr/{name}"] = optimizers[name].param_groups[0]["lr"] = rates[name] * warm_cosine(step, len(steps))
+                optimizers[name].step()
+        rows.append(row | {"grad_norm": math.hypot(*norms)})
+        if after_step:
+            after_step()
+    return rows
+
+
+def seeded(name, build, seed=0):
+    torch.manual_seed(seed_of(seed, "init", name))
+    return build()
+
+
+def add_lora(name, model, targets, rank, alpha):
+    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(targets)), model)
+    for path, layer in model.named_modules():
+        if hasattr(layer, "lora_A"):
+            generator = torch.Generator().manual_seed(seed_of(0, "init", name, path))
+            torch.nn.init.kaiming_uniform_(layer.lora_A["default"].weight, a=5**0.5, generator=generator)
+
+
+def load(folder, trained=(), kind=StableDiffusionPipeline):
+    pipe = kind.from_pretrained(folder, dtype=torch.float32)
+    pipe.set_progress_bar_config(disable=True)
+    for name, model in modules_of(pipe).items():
+        model.float().requires_grad_(name in trained)
+    return pipe
+
+
+def modules_of(pipe):
+    return {name: part for name, part in pipe.components.items() if isinstance(part, torch.nn.Module)}
+
+
 def train(model_folder, data_folder, *, trained=("unet", "text_encoder"), steps=10, batch_size=6, loss=None, **options):
-    pipe = StableDiffusionPipeline.from_pretrained(model_folder, dtype=torch.float32)
-    for name in RATES:
-        getattr(pipe, name).float().requires_grad_(name in trained)
-    groups = [{"params": list(getattr(pipe, name).parameters()), "lr": RATES[name]} for name in trained]
-    optimizer = torch.optim.AdamW(groups, eps=EPS)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda update: warm_cosine(update, max(steps, 4)))
+    pipe = load(model_folder, trained)
     pixels, captions = read_folder(data_folder)
     options |= {} if loss else {"reconstruct": "vae" in trained}
-    rows = []
-    for positions, indices in batches(len(captions), batch_size, steps):
-        value = (loss or diffusion_loss)(pipe, pixels[indices], [captions[i] for i in indices], positions, **options)
-        value.backward()
-        norm = torch.nn.utils.clip_grad_norm_([p for group in groups for p in group["params"]], MAX_NORM)
-        rates = {f"lr/{name}": rate for name, rate in zip(trained, schedule.get_last_lr(), strict=True)}
-        rows.append({"loss": value.item(), "grad_norm": norm.item(), **rates})
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
-    return Result(rows, pipe)
+
+    def loss_of(positions, indices):
+        return (loss or diffusion_loss)(pipe, pixels[indices], [captions[i] for i in indices], positions, **options)
+
+    rates = {name: RATES[name] for name in trained}
+    return Result(fit(modules_of(pipe), rates, [(trained, loss_of)], batches(len(captions), batch_size, steps)), pipe)

@@ -6,6 +6,7 @@ import sys
 
 import torch
 
+from trainer.backends import xla
 from trainer.config.schema import BackendConfig, Config
 from trainer.errors import InputError
 
@@ -14,7 +15,7 @@ _DEFAULT_CPU_RANKS = 2  # so that a run on a laptop really shards
 
 def resolve_backend(config: BackendConfig) -> str:
     if config.name == "auto":
-        return "cuda" if torch.cuda.device_count() else "cpu"
+        return "cuda" if torch.cuda.device_count() else "xla" if xla.has_tpu() else "cpu"
     if config.name == "cuda" and not torch.cuda.device_count():
         raise InputError(f"backend=cuda, but torch {torch.__version__} sees no GPU. Use backend=cpu.")
     return config.name
@@ -22,7 +23,11 @@ def resolve_backend(config: BackendConfig) -> str:
 
 def local_ranks(config: Config) -> int:
     """How many processes this node runs."""
-    if resolve_backend(config.backend) == "cpu":
+    backend = resolve_backend(config.backend)
+    if backend == "xla":
+        xla.check(config)
+        return 1  # which drives all of the node's devices
+    if backend == "cpu":
         return config.devices or _DEFAULT_CPU_RANKS
     if (config.devices or 0) > torch.cuda.device_count():
         raise InputError(f"devices={config.devices}, but this machine has {torch.cuda.device_count()} GPU(s).")
@@ -43,6 +48,8 @@ def claim_device(backend: str, config: BackendConfig, local_rank: int) -> torch.
 def default_precision(device: torch.device) -> str:
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    if device.type == "xla":
+        return "bf16" if xla.has_tpu() else "fp32"
     # Most CPUs emulate half precision, which is slower than fp32.
     return "fp32"
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from trainer.backends import devices
+from trainer.backends import devices, xla
 from trainer.backends.rendezvous import Meeting
 from trainer.backends.watchdog import Watchdog
 from trainer.config.schema import Config
@@ -32,7 +32,9 @@ class World:
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         self.backend = devices.resolve_backend(config.backend)
         self.devices_per_rank = 1
-        if config.devices not in (None, self.local_size):
+        if self.backend == "xla":
+            self.devices_per_rank = xla.start(config, self.size, self.local_size)
+        elif config.devices not in (None, self.local_size):
             raise InputError(f"devices={config.devices}, but torchrun started {self.local_size} rank(s) on this node.")
         self.device = devices.claim_device(self.backend, config.backend, self.local_rank)
         on_gpu = self.backend == "cuda"

@@ -42,7 +42,7 @@ def find_start(config: Config, folder: RunFolder, world: World) -> Start:
     store = CheckpointStore(folder.checkpoints)
     newest, damaged = store.newest_whole(world.from_main(store.committed), verify)
     if newest:
-        return Start(newest, read_state(newest), resumes=True, damaged=damaged)
+        return Start(newest, _checked_state(newest, config), resumes=True, damaged=damaged)
     if folder.export.exists():
         raise InputError(
             f"{folder.path} has an export but no checkpoint, so it cannot be resumed. Set another output_dir; "
@@ -52,16 +52,27 @@ def find_start(config: Config, folder: RunFolder, world: World) -> Start:
     if not config.checkpoint.init_from:
         return Start(warnings=restarted)
     source, warnings = locate(Path(config.checkpoint.init_from).expanduser(), verify=verify)
-    state = read_state(source)
-    if unknown := [name for name in state.identity.saved_models if name not in config.models]:
-        raise InputError(f"checkpoint.init_from: {source} holds {', '.join(unknown)}, which this run does not have.")
-    return Start(source, state, warnings=restarted + warnings)
+    return Start(source, _checked_state(source, config), warnings=restarted + warnings)
+
+
+def _checked_state(checkpoint: Path, config: Config) -> RunState:
+    state = read_state(checkpoint)
+    for name in state.identity.saved_models:
+        if name not in config.models:
+            raise InputError(f"{checkpoint} holds a {name}, which this run does not have. Is it of another experiment?")
+        before, now = state.identity.config.models[name].mode, config.models[name].mode
+        if (before == "lora") != (now == "lora"):
+            raise InputError(
+                f"{checkpoint} was saved with models.{name}.mode={before}, which cannot become {now}. Export it, with "
+                "export.merge_lora=true if it has adapters, and start a new run from the export."
+            )
+    return state
 
 
 def check_bases(saved: Identity, bases: dict[str, BaseWeights]) -> None:
     """No flag overrides this: the checkpoint does not hold these weights, and the rest was trained against them."""
     for name, before in saved.bases.items():
-        if name in bases and name not in saved.saved_models and bases[name].fingerprint != before.fingerprint:
+        if name in bases and name not in saved.whole_models and bases[name].fingerprint != before.fingerprint:
             raise InputError(
                 f"The frozen {name} at {bases[name].source} is not the one that this run was trained with, "
                 f"which came from {before.source}. Point pipeline.path or models.{name}.path at those weights, or "
@@ -78,10 +89,20 @@ def meaning(identity: Identity) -> dict[str, Any]:
         if model.trained:
             optimizer, schedule = config.optimizer_for(name), config.schedule_for(name)
             models[name] |= {"lr": model.lr, "optimizer": asdict(optimizer), "schedule": asdict(schedule)}
+            models[name] |= {"stop_at": model.stop_at, "ema": model.ema_decay}
+        if model.mode == "lora":
+            models[name]["lora"] = {key: value for key, value in asdict(model.lora).items() if key != "path"}
     data = {key: getattr(config.data, key) for key in _MEANING_OF_DATA}
     train = {"batch_size": config.train.batch_size, "max_grad_norm": config.train.max_grad_norm}
     return flatten(
-        {"seed": config.seed, "task": config.task, "models": models, "data": data | identity.data, "train": train}
+        {
+            "seed": config.seed,
+            "task": config.task,
+            "pipeline.t5_tokens": config.pipeline.t5_tokens,
+            "models": models,
+            "data": data | identity.data,
+            "train": train,
+        }
     )
 
 

@@ -15,6 +15,7 @@ from trainer.checkpoint.store import CheckpointStore, describe_files
 from trainer.checkpoint.tensors import Optimizers, collect, reported
 from trainer.errors import RunError
 from trainer.files import sync, write_atomically
+from trainer.optim.ema import Averages
 from trainer.sharding.engine import Engine
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,10 @@ class _Writer(dcp.FileSystemWriter):
 
 
 class Saver:
-    def __init__(self, store: CheckpointStore, engine: Engine, optimizers: Optimizers, identity: Identity) -> None:
+    def __init__(
+        self, store: CheckpointStore, engine: Engine, optimizers: Optimizers, averages: Averages, identity: Identity
+    ) -> None:
+        self._averages = averages
         self._store, self._engine, self._optimizers, self._identity = store, engine, optimizers, identity
         self._world, self._options = engine.world, identity.config.checkpoint
         self._versions = library_versions()
@@ -50,7 +54,7 @@ class Saver:
         started = time.monotonic()
         self.wait()
         with self._world.watchdog.patient():
-            tensors, values = collect(self._engine, self._identity.saved_models, self._optimizers)
+            tensors, values = collect(self._engine, self._identity.saved_models, self._optimizers, self._averages.state)
             state = RunState(progress, self._identity, values, self._versions).to_json()
             if background and self._options.asynchronous:
                 copies = self._engine.snapshot(tensors)

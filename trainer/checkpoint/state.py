@@ -43,6 +43,11 @@ class Identity:
     working_directory: str = ""
     """What the config's relative paths are relative to."""
 
+    @property
+    def whole_models(self) -> list[str]:
+        """The saved models that need no base weights: all but those that are saved as adapters."""
+        return [name for name in self.saved_models if self.config.models[name].mode != "lora"]
+
 
 @dataclass
 class RunState:

@@ -2,6 +2,7 @@
 
 <model>.<parameter or buffer>
 optimizer.<model>.<parameter>.<entry>
+ema.<model>.<parameter>.average
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -15,21 +16,30 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from trainer.errors import InputError, RunError, some_of
-from trainer.sharding.engine import Engine, OptimizerState
+from trainer.optim.ema import ENTRY
+from trainer.sharding.engine import Engine, LiveState, SavedState
 
 Optimizers = Mapping[str, torch.optim.Optimizer]
 
 
-def collect(engine: Engine, models: Collection[str], optimizers: Optimizers) -> tuple[dict[str, Any], dict[str, Any]]:
+def average_key(model: str, parameter: str) -> str:
+    return f"ema.{model}.{parameter}.{ENTRY}"
+
+
+def collect(
+    engine: Engine, models: Collection[str], optimizers: Optimizers, averages: Mapping[str, LiveState]
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """This rank's tensors, and the optimizer state that is not tensors."""
     entries: dict[str, Any] = {}
     for model in models:
         # Buffers such as batch statistics differ between ranks; rank 0's are the ones that are kept.
         own = engine.weights(model) | (engine.buffers(model) if engine.world.is_main else {})
         entries |= {f"{model}.{name}": tensor for name, tensor in own.items()}
-    for model, optimizer in optimizers.items():
-        for name, state in engine.optimizer_state(model, optimizer).items():
-            entries |= {f"optimizer.{model}.{name}.{entry}": value for entry, value in state.items()}
+    states = {"optimizer": {model: optimizer.state for model, optimizer in optimizers.items()}, "ema": averages}
+    for kind, by_model in states.items():
+        for model, live in by_model.items():
+            for name, state in engine.to_saved(model, live).items():
+                entries |= {f"{kind}.{model}.{name}.{entry}": value for entry, value in state.items()}
     tensors = {key: value for key, value in entries.items() if isinstance(value, torch.Tensor)}
     return tensors, {key: value for key, value in entries.items() if key not in tensors}
 
@@ -39,36 +49,51 @@ def stored_tensors(checkpoint: Path) -> dict[str, TensorStorageMetadata]:
     return {key: entry for key, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}
 
 
-@torch.no_grad()
-def restore(
-    engine: Engine, checkpoint: Path, models: Collection[str], optimizers: Optimizers, values: Mapping[str, Any]
-) -> None:
-    """Optimizer state follows what was stored: a parameter that never had a gradient has none."""
-    stored = stored_tensors(checkpoint)
-    for model in models:
-        weights = engine.weights(model)
-        targets = {f"{model}.{name}": tensor for name, tensor in (weights | engine.buffers(model)).items()}
+class Restorer:
+    """Reads a checkpoint into sharded models. Each rank reads what it needs by itself."""
+
+    def __init__(self, engine: Engine, checkpoint: Path, values: Mapping[str, Any]) -> None:
+        self._engine, self._checkpoint, self._values = engine, checkpoint, values
+        self._stored = stored_tensors(checkpoint)
+
+    @torch.no_grad()
+    def load_weights(self, model: str, *, averaged: bool = False) -> None:
+        weights, stored = self._engine.weights(model), self._stored
+        targets = {
+            average_key(model, name) if averaged and average_key(model, name) in stored else f"{model}.{name}": tensor
+            for name, tensor in (weights | self._engine.buffers(model)).items()
+        }
         if unfit := [key for key, tensor in targets.items() if key not in stored or stored[key].size != tensor.shape]:
             raise InputError(
-                f"{checkpoint} is of another {model}: it lacks, or has another shape for, {some_of(unfit)}."
+                f"{self._checkpoint} is of another {model}: it lacks, or has another shape for, {some_of(unfit)}."
             )
-        state: OptimizerState = {}
-        prefix = f"optimizer.{model}."
-        for key in [key for key in (*stored, *values) if key.startswith(prefix) and model in optimizers]:
+        self._load(targets)
+        self._engine.set_weights(model, weights)
+
+    @torch.no_grad()
+    def read_state(self, kind: str, model: str) -> LiveState:
+        """Follows what was stored: a parameter that never had a gradient has no optimizer state."""
+        prefix, stored = f"{kind}.{model}.", self._stored
+        keys = [key for key in (*stored, *self._values) if key.startswith(prefix)]
+        weights = self._engine.weights(model) if keys else {}
+        state: SavedState = {}
+        targets = {}
+        for key in keys:
             name, _, entry = key.removeprefix(prefix).rpartition(".")
-            if key in stored:
+            if key in stored and name in weights:
                 size, dtype = stored[key].size, stored[key].properties.dtype
                 like_weight = size == weights[name].shape
                 targets[key] = (
-                    engine.empty_like(weights[name], dtype) if like_weight else torch.zeros(size, dtype=dtype)
+                    self._engine.empty_like(weights[name], dtype) if like_weight else torch.zeros(size, dtype=dtype)
                 )
-            state.setdefault(name, {})[entry] = targets[key] if key in stored else values[key]
-        with reported(f"Cannot read {checkpoint}"):
-            # Each rank reads what it needs by itself; there is nothing to agree on.
-            dcp.load(targets, checkpoint_id=checkpoint, planner=engine.load_planner(), no_dist=True)
-        engine.set_weights(model, weights)
-        if state:
-            engine.set_optimizer_state(model, optimizers[model], state)
+            if name in weights:
+                state.setdefault(name, {})[entry] = targets[key] if key in stored else self._values[key]
+        self._load(targets)
+        return self._engine.to_live(model, state)
+
+    def _load(self, targets: dict[str, torch.Tensor]) -> None:
+        with reported(f"Cannot read {self._checkpoint}"):
+            dcp.load(targets, checkpoint_id=self._checkpoint, planner=self._engine.load_planner(), no_dist=True)
 
 
 @contextmanager

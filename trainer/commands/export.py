@@ -15,7 +15,7 @@ def export_run(run: SavedRun, output: Path | None) -> None:
     pipeline = open_pipeline(run.config)
     capture_library_logs()
     identity = run.state.identity
-    frozen = {name: spec for name, spec in pipeline.specs.items() if name not in identity.saved_models}
+    frozen = {name: spec for name, spec in pipeline.specs.items() if name not in identity.whole_models}
     check_bases(identity, {name: BaseWeights(spec.origin, spec.weights.fingerprint()) for name, spec in frozen.items()})
     folder = output or run.folder / "export"
     export(run.checkpoint, run.state, pipeline, run.config.export, folder)

@@ -14,7 +14,7 @@ from trainer.reporting.console import Console
 from trainer.reporting.grids import make_grid
 from trainer.reporting.logs import capture_library_logs
 from trainer.run_data import open_data
-from trainer.sampling import make_samples
+from trainer.sampling import labelled, make_samples
 
 
 def sample(config: Config, world: World, checkpoint: Path, output: Path) -> int:
@@ -30,14 +30,16 @@ def sample(config: Config, world: World, checkpoint: Path, output: Path) -> int:
         raise InputError("The task of this run makes no samples.")
     engine = draft(config, pipeline, world, task.models(), saved_models).shard()
     with world.watchdog.patient():
-        tensors.restore(engine, checkpoint, saved_models, {}, {})
-    pictures = make_samples(task, engine, requests, micro_batch_rows(config, world))
+        restorer = tensors.Restorer(engine, checkpoint, {})
+        for name in saved_models:
+            restorer.load_weights(name, averaged=config.export.ema)
+    labels, pictures = labelled(requests, make_samples(task, engine, requests, micro_batch_rows(config, world)))
     if world.is_main:
         candidates = (output / f"step-{state.progress.step:08d}-{number}" for number in itertools.count(1))
         folder = next(candidate for candidate in candidates if not candidate.exists())
         folder.mkdir(parents=True)
         for number, picture in enumerate(pictures):
             picture.save(folder / f"{number:03d}.png")
-        make_grid([request.label for request in requests], pictures).save(folder / "grid.png")
+        make_grid(labels, pictures).save(folder / "grid.png")
         Console().say(f"Wrote {len(pictures)} picture(s) and grid.png to {folder}")
     return 0

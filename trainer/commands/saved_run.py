@@ -10,6 +10,7 @@ from trainer.checkpoint.store import locate
 from trainer.config.compose import override_saved
 from trainer.config.overrides import Override
 from trainer.config.schema import BackendConfig, Config
+from trainer.config.targets import allow_imports
 from trainer.reporting.console import Console
 
 
@@ -36,4 +37,9 @@ def open_saved_run(path: Path, step: int | None, overrides: Sequence[Override], 
     for holder in (*holders, *config.models.values(), *config.data.sources.values()):
         if holder.path and (before := Path(state.identity.working_directory, holder.path)).exists():
             holder.path = str(before)
-    return SavedRun(checkpoint, state, override_saved(config, overrides, ["pipeline.path", "models.*.path", *allowed]))
+    # The checkpoint has the adapters, so the file that they started from is not needed.
+    for model in config.models.values():
+        model.lora.path = None
+    config = override_saved(config, overrides, ["pipeline.path", "models.*.path", "import_paths", *allowed])
+    allow_imports(config.import_paths)
+    return SavedRun(checkpoint, state, config)

@@ -14,18 +14,21 @@ from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.state import Identity, Progress, read_state
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.schema import Config
+from trainer.data.dataset import Dataset
 from trainer.data.loader import Batch, load_batches
 from trainer.data.order import Order, Slot
-from trainer.errors import EXIT_UNFINISHED
+from trainer.errors import EXIT_UNFINISHED, InputError
+from trainer.generating import generate_missing_pictures
 from trainer.loop import Loop
+from trainer.optim.ema import Averages
 from trainer.optim.optimizers import optimizer_factory
 from trainer.reporting import logs
 from trainer.reporting.console import Console
-from trainer.reporting.grids import make_grid
-from trainer.reporting.reporter import Reporter, RunReporter, show_plan
+from trainer.reporting.reporter import PLAN_COLUMNS, Reporter, RunReporter, plan_rows
+from trainer.reporting.trackers import check_trackers
 from trainer.run_data import open_data
 from trainer.run_folder import RunFolder
-from trainer.sampling import make_samples
+from trainer.sampling import labelled, make_samples
 from trainer.seeding import Draws
 from trainer.sharding.engine import Engine
 from trainer.step import Stepper
@@ -49,14 +52,19 @@ class _Run:
         self.store = CheckpointStore(self.folder.checkpoints)
         world.from_main(lambda: self.folder.claim() if self.folder.path.exists() else None)
 
+        check_trackers(config)
         self.task, self.pipeline = open_task(config, world)
         logs.capture_library_logs()
+        generate_missing_pictures(self.task, self.pipeline, world, self.console)
         self.data = open_data(self.task, world, self.console)
         self.dataset = self.data.training
         self.order = Order(self.dataset.groups(), config.train.batch_size, config.seed)
         epochs = config.train.epochs
         self.total_steps = epochs * self.order.steps_per_epoch if epochs else config.train.steps or 0
         self.last_step = min(self.total_steps, config.train.stop_at or self.total_steps)
+
+        if all((config.models[name].stop_at or math.inf) < self.total_steps for name in config.trained_models):
+            raise InputError(f"Every trained model has a stop_at before the last step, {self.total_steps}.")
 
         self.start = start = resume.find_start(config, self.folder, world)
         saved = [name for name, model in config.models.items() if model.trained or name in start.saved_models]
@@ -85,19 +93,27 @@ class _Run:
         rows = micro_batch_rows(config, world)
         self._open_folder()
         self._introduce(rows)
-        show_plan(self.console, blueprint.plans.values())
+        self.console.table(PLAN_COLUMNS, plan_rows(blueprint.plans.values()))
 
         for encoding in cached:
             self.pipeline.caches[encoding.model] = fill_cache(
                 encoding, self.identity, self.pipeline, world, self.console
             )
         engine = blueprint.shard()
-        optimizers = {
-            name: build(p for p in engine.parameters(name).values() if p.requires_grad)
-            for name, build in factories.items()
-        }
-        self._restore(engine, optimizers)
-        reporter = RunReporter(self.folder, self.console, self.progress.step) if world.is_main else Reporter()
+        optimizers = {name: build(engine.trained_parameters(name)) for name, build in factories.items()}
+        for optimizer in optimizers.values():
+            engine.prepare_optimizer(optimizer)
+        averages = Averages(
+            engine, {name: config.models[name].ema_decay for name in optimizers if config.models[name].ema}
+        )
+        with world.watchdog.patient():
+            self._restore(engine, optimizers, averages)
+            world.barrier()
+        reporter = Reporter()
+        with world.watchdog.patient():  # a tracker may wait for its server
+            if world.is_main:
+                reporter = RunReporter(self.folder, self.console, config, blueprint.plans, self.progress.step)
+            world.barrier()
 
         def prepare(slot: Slot) -> Batch:
             draws = Draws(config.seed, slot.position)
@@ -105,16 +121,20 @@ class _Run:
 
         def write_samples(step: int) -> None:
             if requests:
-                pictures = make_samples(self.task, engine, requests, rows)
-                reporter.samples(step, make_grid([request.label for request in requests], pictures))
+                with averages.applied():
+                    samples = make_samples(self.task, engine, requests, rows)
+                reporter.samples(step, *labelled(requests, samples))
 
-        stepper = Stepper(config, self.task, engine, optimizers, self.progress, self.total_steps)
-        saver = Saver(self.store, engine, optimizers, self.identity)
+        def validate(held_out: Dataset) -> float:
+            with averages.applied():
+                return validation_loss(self.task, engine, held_out, rows)
+
+        stepper = Stepper(config, self.task, engine, optimizers, averages, self.progress, self.total_steps)
+        saver = Saver(self.store, engine, optimizers, averages, self.identity)
         batches = load_batches(self.order.batches(self.progress.position), prepare, rows, config.data.workers, world)
-        held_out = self.data.validation
-        validate = functools.partial(validation_loss, self.task, engine, held_out, rows) if held_out else None
-        Loop(config, world, stepper, saver, reporter, stop, write_samples, validate).run(batches, self.last_step)
-        reporter.close()
+        validation = functools.partial(validate, self.data.validation) if self.data.validation else None
+        Loop(config, world, stepper, saver, reporter, stop, write_samples, validation).run(batches, self.last_step)
+        world.from_main(reporter.close)
         optimizers.clear()  # the export needs the memory
 
     def _open_folder(self) -> None:
@@ -145,19 +165,22 @@ class _Run:
                 f"A step never spans two epochs, so each has only {self.order.samples_per_epoch} sample(s)."
             )
 
-    def _restore(self, engine: Engine, optimizers: tensors.Optimizers) -> None:
+    def _restore(self, engine: Engine, optimizers: tensors.Optimizers, averages: Averages) -> None:
         start = self.start
-        if not (start.checkpoint and start.state):
-            return
-        kept = {
-            name: optimizer
-            for name, optimizer in optimizers.items()
-            if start.resumes and resume.keeps_optimizer_state(start.state.identity, self.config, name)
-        }
-        with self.world.watchdog.patient():
-            tensors.restore(engine, start.checkpoint, start.saved_models, kept, start.state.optimizer_values)
-            self.world.barrier()
-        self.console.say(f"{'Resuming' if start.resumes else 'Starting with the weights'} from {start.checkpoint}")
+        restorer = None
+        if start.checkpoint and start.state:
+            restorer = tensors.Restorer(engine, start.checkpoint, start.state.optimizer_values)
+            for name in start.saved_models:
+                restorer.load_weights(name)
+            self.console.say(f"{'Resuming' if start.resumes else 'Starting with the weights'} from {start.checkpoint}")
+        for name in averages.state:
+            averages.start_from_weights(name)
+        if restorer and start.state and start.resumes:
+            for name, optimizer in optimizers.items():
+                if resume.keeps_optimizer_state(start.state.identity, self.config, name):
+                    engine.set_optimizer_state(optimizer, restorer.read_state("optimizer", name))
+            for name, state in averages.state.items():
+                state |= restorer.read_state("ema", name)
 
     def conclude(self) -> int:
         step, folder = self.progress.step, self.folder
@@ -170,7 +193,12 @@ class _Run:
             )
             return 0 if asked else EXIT_UNFINISHED
         self.world.from_main(self._export)
-        places = {"metrics": folder.metrics, "samples": folder.samples, "checkpoint": self.store.path(step)}
+        places = {
+            "metrics": folder.metrics,
+            "samples": folder.samples,
+            "report": folder.report,
+            "checkpoint": self.store.path(step),
+        }
         listing = [f"  {name:<11}{path}" for name, path in (places | {"model": folder.export}).items() if path.exists()]
         loading = [f"  {line}" for line in self.pipeline.how_to_load(folder.export).splitlines()]
         self.console.say("\n".join([f"Finished {step} steps.", *listing, "Load the model with:", *loading]))

@@ -20,8 +20,10 @@ _SWITCHES = {
     "data.max_aspect_ratio": "data.buckets",
     "data.keep_tags": "data.shuffle_tags",
     "data.weight": "data.sources",
+    "wandb.entity": "wandb.project",
+    "wandb.name": "wandb.project",
 }
-_TRAINING_KEYS = ("lr", "optimizer", "schedule")
+_TRAINING_KEYS = ("lr", "optimizer", "schedule", "ema", "stop_at")
 
 
 def check_fields(section: Any, prefix: str = "") -> None:
@@ -58,10 +60,49 @@ def check_config(config: Config) -> None:
     for name, model in config.models.items():
         if model.wrap.classes == []:
             raise InputError(f"models.{name}.wrap.classes is empty. Use models.{name}.wrap.policy=whole for one unit.")
+        if model.lora.targets == []:
+            raise InputError(f"models.{name}.lora.targets is empty.")
+        if not (isinstance(model.ema, int | float | None) and 0 <= model.ema_decay < 1):
+            raise InputError(f"models.{name}.ema={model.ema} is not valid: it must be true, false or a decay below 1.")
+    _check_engine(config)
+    if config.backend.name == "xla":
+        check_for_xla(config)
     for name in config.trained_models:
         if config.models[name].lr is None:
             raise InputError(f"models.{name}.lr is not set.")
         _check_optimizer(name, config.optimizer_for(name))
+
+
+def _check_engine(config: Config) -> None:
+    if config.fsdp.engine == "fsdp2" and not config.fsdp.use_orig_params:
+        raise InputError(
+            "fsdp.use_orig_params=false needs fsdp.engine=fsdp1: FSDP2 always keeps the original parameters."
+        )
+    for name, model in config.models.items() if config.fsdp.engine == "fsdp1" else ():
+        if model.offload:
+            raise InputError(
+                f"models.{name}.offload needs fsdp.engine=fsdp2: FSDP1 cannot accumulate offloaded gradients."
+            )
+        if model.compile:
+            raise InputError(f"models.{name}.compile needs fsdp.engine=fsdp2.")
+
+
+def check_for_xla(config: Config) -> None:
+    if config.fsdp.engine == "fsdp1":
+        raise InputError("fsdp.engine=fsdp1 does not apply to backend=xla, which shards through its compiler.")
+    for name, model in config.models.items():
+        refusals = {
+            f"fp16 (for {name})": ((model.dtype or config.precision.compute) == "fp16", "TPUs have no fp16; use bf16"),
+            f"models.{name}.offload": (model.offload, "XLA keeps every tensor on the device"),
+            f"models.{name}.compile": (model.compile, "XLA compiles every step already"),
+            f"optimizer._target_ (for {name})": (
+                model.trained and config.optimizer_for(name)._target_,
+                "its state cannot be sharded before the first step; use adamw, adam or sgd",
+            ),
+        }
+        for setting, (is_set, reason) in refusals.items():
+            if is_set:
+                raise InputError(f"{setting} does not work with backend=xla: {reason}.")
 
 
 def _check_data(config: Config) -> None:
@@ -115,15 +156,26 @@ def _why_unused(config: Config, key: str) -> str | None:
     if key in ("precision.initial_scale", "precision.growth_interval"):
         dtypes = {model.dtype or config.precision.compute for model in config.models.values()}
         return None if dtypes & {"fp16", "auto"} else "nothing computes in fp16"
+    models = config.models.values()
+    if key == "fsdp.group_size" and not any(model.strategy == "hybrid" for model in models):
+        return "no model's strategy is hybrid"
+    if key == "fsdp.min_params" and not any(model.wrap.policy == "size" for model in models):
+        return "no model's wrap policy is size"
+    if key == "export.ema" and not any(model.ema for model in models):
+        return "no model has an EMA"
+    if key == "export.merge_lora" and not any(model.mode == "lora" for model in models):
+        return "no model's mode is lora"
     name, _, option = rest.partition(".")
     if section != "models" or name not in config.models:
         return None
     model = config.models[name]
     if option.startswith(_TRAINING_KEYS) and not model.trained:
         return f"{name} is frozen"
+    if option.startswith("lora.") and model.mode != "lora":
+        return f"the mode of {name} is {model.mode}"
     if option == "schedule.final_ratio" and config.schedule_for(name).name == "constant":
         return "the schedule is constant"
-    uses_classes = model.wrap.policy == "layer" or model.activation_checkpointing
+    uses_classes = model.wrap.policy == "layer" or model.activation_checkpointing or model.compile
     if (option == "wrap.classes" and not uses_classes) or (option == "wrap.min_params" and model.wrap.policy != "size"):
         return f"the wrap policy of {name} is {model.wrap.policy}"
     return None

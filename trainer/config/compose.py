@@ -28,6 +28,8 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 ConfigStore.instance().store(name="schema", node=Config)
+# ${by_mode:${.mode},1e-5,1e-4}: adapters need a higher learning rate than whole models.
+OmegaConf.register_new_resolver("by_mode", lambda mode, whole, lora: lora if mode == "lora" else whole, replace=True)
 
 
 def choices(group: str, config_dirs: Sequence[Path] = ()) -> list[str]:
@@ -35,7 +37,7 @@ def choices(group: str, config_dirs: Sequence[Path] = ()) -> list[str]:
 
 
 def compose(overrides: Sequence[Override], config_dirs: Sequence[Path] = ()) -> Config:
-    return to_config(_compose(hydra_arguments(overrides, config_dirs)))
+    return to_config(_compose(hydra_arguments(overrides, config_dirs)), config_dirs)
 
 
 def hydra_arguments(overrides: Sequence[Override], config_dirs: Sequence[Path] = ()) -> list[str]:
@@ -50,15 +52,16 @@ def hydra_arguments(overrides: Sequence[Override], config_dirs: Sequence[Path] =
     # A sweep over a group is checked against its first choice; each job is composed again on its own.
     first_choices = [str(o).split(",")[0] for o in groups if "(" not in str(o)]
     known = cast(dict[str, Any], OmegaConf.to_container(_compose([*search, *first_choices])))
-    group_names = [group.name for group in CONF_DIR.iterdir() if choices(group.name)]
+    group_names = [group.name for group in CONF_DIR.iterdir() if choices(group.name) and group.name != "demo"]
     values = [_as_setting(o, [*flatten(known), *group_names], list(known["models"])) for o in values]
     return [*search, *map(str, groups), *_length_defaults(values), *_data_defaults(values, known), *map(str, values)]
 
 
-def to_config(composed: DictConfig) -> Config:
+def to_config(composed: DictConfig, config_dirs: Sequence[Path] = ()) -> Config:
     with _reworded_errors():
         plain = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     config: Config = from_plain(Config, plain)
+    config.import_paths = [str(Path(folder).resolve()) for folder in [*map(str, config_dirs), *config.import_paths]]
     check_config(config)
     return config
 
@@ -99,9 +102,8 @@ def _as_group_choice(override: Override, config_dirs: Sequence[Path]) -> Overrid
     for choice in [] if "(" in override.value else override.value.split(","):
         if choice not in valid:
             raise InputError(f"{override.key}={choice} does not exist. {suggest(choice, valid)}")
-    if override.key in ("backend", "precision", "pipeline"):
-        return replace(override, prefix="")
-    return replace(override, prefix="+") if override.key == "experiment" else override
+    # Hydra refuses `+` for a group that is in the defaults list, where `experiment` must be for a demo to follow it.
+    return replace(override, prefix="") if override.key in ("backend", "precision", "pipeline", "experiment") else override
 
 
 def _as_setting(override: Override, known_keys: list[str], models: list[str]) -> Override:
@@ -110,6 +112,8 @@ def _as_setting(override: Override, known_keys: list[str], models: list[str]) ->
         return override
     parts = key.split(".")
     if parts[0] == "models" and len(parts) > 1 and parts[1] not in models:
+        if override.prefix and type_at(key):  # a new model
+            return replace(override, prefix="++")
         raise InputError(f"{key}: there is no model '{parts[1]}'. {suggest(parts[1], models)}")
     # The task checks its own options, so `+` may add one that its YAML file leaves out.
     is_free_form = type_at(key) is Any and (bool(override.prefix) or "args" in parts)

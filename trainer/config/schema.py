@@ -1,9 +1,17 @@
 """Every config key, with its type, default and allowed values."""
 
+import os
 from dataclasses import dataclass, field, fields, is_dataclass
+from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
+from omegaconf import II
+
 DTYPES = ("bf16", "fp16", "fp32")
+MODES = ("train", "lora", "frozen")
+POLICIES = ("layer", "size", "whole")
+STRATEGIES = ("full", "grad_op", "hybrid", "replicate")
+_USUAL_EMA_DECAY = 0.9999
 T = TypeVar("T")
 
 
@@ -38,35 +46,56 @@ class ScheduleConfig:
 
 @dataclass
 class WrapConfig:
-    policy: str = one_of("layer", "layer", "size", "whole")
+    policy: str = one_of("${fsdp.wrap_policy}", *POLICIES)
     classes: list[str] | None = None
-    min_params: int = bounded(10_000_000, least=1)
+    min_params: int = bounded(II("fsdp.min_params"), least=1)
+
+
+@dataclass
+class LoraConfig:
+    rank: int = bounded(16, least=1)
+    alpha: float | None = bounded(None, above=0)
+    targets: list[str] | None = None
+    path: str | None = None
 
 
 @dataclass
 class ModelConfig:
-    mode: str = one_of("frozen", "train", "frozen")
+    mode: str = one_of("frozen", *MODES)
     path: str | None = None
+    _target_: str | None = None
+    args: dict[str, Any] = field(default_factory=dict)
+    methods: list[str] = field(default_factory=list)
     lr: float | None = bounded(None, above=0)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    stop_at: int | None = bounded(None, least=1)
+    ema: Any = False  # a bool or a decay; OmegaConf cannot merge a union here
+    lora: LoraConfig = field(default_factory=LoraConfig)
     wrap: WrapConfig = field(default_factory=WrapConfig)
-    strategy: str = one_of("full", "full", "grad_op", "replicate")
+    strategy: str = one_of("${fsdp.strategy}", *STRATEGIES)
     dtype: str | None = one_of(None, *DTYPES)
-    activation_checkpointing: bool = False
+    offload: bool = II("fsdp.offload")
+    activation_checkpointing: bool = II("fsdp.activation_checkpointing")
+    compile: bool = False
 
     @property
     def trained(self) -> bool:
         return self.mode != "frozen"
+
+    @property
+    def ema_decay(self) -> float:
+        """0 for no average."""
+        return _USUAL_EMA_DECAY if self.ema is True else float(self.ema or 0)
 
 
 @dataclass
 class RolesConfig:
     """How an experiment names models without knowing the family, which maps each role to its own models."""
 
-    denoiser: str = one_of("frozen", "train", "frozen")
-    text_encoders: str = one_of("frozen", "train", "frozen")
-    autoencoder: str = one_of("frozen", "train", "frozen")
+    denoiser: str = one_of("frozen", *MODES)
+    text_encoders: str = one_of("frozen", *MODES)
+    autoencoder: str = one_of("frozen", *MODES)
 
 
 @dataclass
@@ -75,6 +104,8 @@ class PipelineConfig:
     path: str | None = None
     revision: str | None = None
     variant: str | None = None
+    config_path: str | None = None
+    t5_tokens: int | None = bounded(None, least=2)
 
 
 @dataclass
@@ -88,14 +119,23 @@ class PrecisionConfig:
 
 @dataclass
 class BackendConfig:
-    name: str = one_of("auto", "auto", "cpu", "cuda")
+    name: str = one_of("auto", "auto", "cpu", "cuda", "xla")
     stall_seconds: float = bounded(600.0, least=1)
     tf32: bool = True
 
 
 @dataclass
 class FsdpConfig:
-    engine: str = one_of("fsdp2", "fsdp2")
+    """Apart from the first three, these are the defaults of every model."""
+
+    engine: str = one_of("fsdp2", "fsdp2", "fsdp1")
+    use_orig_params: bool = True
+    group_size: int | None = bounded(None, least=1)
+    strategy: str = one_of("full", *STRATEGIES)
+    wrap_policy: str = one_of("layer", *POLICIES)
+    min_params: int = bounded(10_000_000, least=1)
+    offload: bool = False
+    activation_checkpointing: bool = False
 
 
 @dataclass
@@ -136,6 +176,11 @@ class DataConfig(SourceConfig):
     cache: bool = False
     cache_dir: str | None = None
 
+    @property
+    def cache_root(self) -> Path:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fsdp-trainer")
+        return Path(self.cache_dir or default).expanduser()
+
 
 @dataclass
 class ValidationConfig:
@@ -171,13 +216,23 @@ class SampleConfig:
     prompts: list[str] | None = None
     per_prompt: int = bounded(2, least=1)
     steps: int = bounded(25, least=1)
-    guidance: float = bounded(7.5, least=1)
+    guidance: float = bounded(7.5, least=0)
 
 
 @dataclass
 class ExportConfig:
     dtype: str | None = one_of(None, *DTYPES)
     shard_megabytes: float = bounded(5000.0, above=0)
+    ema: bool = True
+    merge_lora: bool = False
+    single_file: bool = False
+
+
+@dataclass
+class WandbConfig:
+    project: str | None = None
+    entity: str | None = None
+    name: str | None = None
 
 
 @dataclass
@@ -188,18 +243,20 @@ class Config:
     task: dict[str, Any] = field(default_factory=dict)
     pipeline: PipelineConfig = field(default_factory=PipelineConfig)
     roles: RolesConfig = field(default_factory=RolesConfig)
+    fsdp: FsdpConfig = field(default_factory=FsdpConfig)
     models: dict[str, ModelConfig] = field(default_factory=dict)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     precision: PrecisionConfig = field(default_factory=PrecisionConfig)
     backend: BackendConfig = field(default_factory=BackendConfig)
-    fsdp: FsdpConfig = field(default_factory=FsdpConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     validation: ValidationConfig = field(default_factory=ValidationConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     sample: SampleConfig = field(default_factory=SampleConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+    import_paths: list[str] = field(default_factory=list)
 
     @property
     def trained_models(self) -> list[str]:

@@ -1,7 +1,9 @@
 """Finds the classes that `_target_` keys name."""
 
 import pkgutil
-from dataclasses import fields
+import sys
+from collections.abc import Iterable
+from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 
 from omegaconf import OmegaConf
@@ -13,11 +15,19 @@ from trainer.errors import InputError, suggest
 T = TypeVar("T")
 
 
-def find_class(key: str, target: str, base: type[T]) -> type[T]:
+def allow_imports(folders: Iterable[str]) -> None:
+    sys.path += [folder for folder in folders if folder not in sys.path]
+
+
+def find(key: str, target: str) -> Any:
     try:
-        found = pkgutil.resolve_name(target)
+        return pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(f"{key}={target} cannot be imported: {error}") from None
+
+
+def find_class(key: str, target: str, base: type[T]) -> type[T]:
+    found = find(key, target)
     if not (isinstance(found, type) and issubclass(found, base)):
         raise InputError(f"{key}={target} is not a subclass of {base.__name__}.")
     return found
@@ -26,6 +36,10 @@ def find_class(key: str, target: str, base: type[T]) -> type[T]:
 def instantiate(key: str, section: dict[str, Any], base: type[T]) -> T:
     """Builds the dataclass that a section names, holding the section to the class's fields, types and limits."""
     kind: Any = find_class(f"{key}._target_", section.get("_target_", ""), base)
+    if not is_dataclass(kind):
+        raise InputError(
+            f"{key}._target_={section['_target_']} must be a dataclass, whose fields are the {key}.* keys."
+        )
     options = {name: value for name, value in section.items() if name != "_target_"}
     valid = [field.name for field in fields(kind)]
     for name in options.keys() - valid:

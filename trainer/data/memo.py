@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,16 +18,11 @@ def digest(data: str | bytes) -> str:
     return xxhash.xxh3_128_hexdigest(data.encode(errors="surrogatepass") if isinstance(data, str) else data)
 
 
-def cache_root(config: DataConfig) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fsdp-trainer")
-    return Path(config.cache_dir or default).expanduser()
-
-
 class Memo:
     """Only ever a short cut: if its file is garbled or cannot be written, the work is done again."""
 
     def __init__(self, source: str, config: DataConfig) -> None:
-        self._file = cache_root(config) / "index" / f"{digest(f'{_VERSION} {Path(source).absolute()}')}.json"
+        self._file = config.cache_root / "index" / f"{digest(f'{_VERSION} {Path(source).absolute()}')}.json"
         self._known: dict[str, Any] = {}
         self._used: dict[str, Any] = {}
         with contextlib.suppress(OSError, ValueError, TypeError):

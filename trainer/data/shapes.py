@@ -17,9 +17,9 @@ COLOURS = {
 }
 BACKGROUND = (245, 245, 245)
 # The miniature is pretrained on `basic`, so the demo's rings are new to it.
-_KINDS = {"basic": ("circle", "square", "triangle", "cross"), "rings": ("ring",)}
+_KINDS = {"basic": ("circle", "square", "triangle", "cross"), "rings": ("ring",), "subject": ("ring",)}
 KINDS = (*_KINDS["basic"], "ring")
-COLLECTIONS = {"basic": 19200, "rings": 480, "clutter": 24000}
+COLLECTIONS = {"basic": 19200, "rings": 480, "subject": 8, "held_out": 240, "clutter": 24000}
 _SUPERSAMPLING = 4
 _INK_LEVEL = 90
 Ink = tuple[int, int, int]
@@ -103,7 +103,8 @@ def collection(name: str) -> Sequence[Shape | Clutter]:
     if name == "clutter":
         return [Clutter(seed) for seed in range(COLLECTIONS[name])]
     rng = random.Random(name)
-    pairs = [(kind, colour) for kind in _KINDS[name] for colour in COLOURS]
+    colours = ["green"] if name == "subject" else COLOURS
+    pairs = [(kind, colour) for kind in _KINDS.get(name, _KINDS["basic"]) for colour in colours]
     shapes = []
     for index in range(COLLECTIONS[name]):
         radius = rng.uniform(0.30, 0.42)

@@ -16,12 +16,21 @@ from pathlib import Path
 import torch
 from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+from transformers import (
+    CLIPTextConfig,
+    CLIPTextModel,
+    CLIPTokenizer,
+    Dinov2Config,
+    Dinov2Model,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
 
 from trainer.data import images, shapes
 from trainer.pipelines.miniature import BUNDLED
 
 SIDE, TOKENS, TEXT_WIDTH = 32, 24, 48
+WORDS = sorted({"a", *shapes.COLOURS, *shapes.KINDS} - {"ring"})
 _SHARED = ("devices=1", "schedule=cosine", "schedule.warmup_steps=30", "sample.every=500", "checkpoint.every=500")
 _VAE_STAGE = ("+experiment=vae", "data.path=shapes:clutter", "train.steps=1800", "models.vae.lr=2e-3")
 _DIFFUSION_STAGE = (
@@ -49,7 +58,7 @@ def make_tokenizer(words: list[str], length: int) -> CLIPTokenizer:
 
 def random_pipeline() -> StableDiffusionPipeline:
     torch.manual_seed(0)
-    tokenizer = make_tokenizer(sorted({w for s in shapes.collection("basic") for w in s.caption.split()}), TOKENS)
+    tokenizer = make_tokenizer(WORDS, TOKENS)
     text_config = CLIPTextConfig(
         vocab_size=len(tokenizer),
         hidden_size=TEXT_WIDTH,
@@ -103,6 +112,20 @@ def set_scaling_factor(folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
+def save_vision_and_language(folder: Path) -> None:
+    """The random models of `pipeline=vlm_mini`."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    Dinov2Model(Dinov2Config(**sizes, mlp_ratio=2, image_size=SIDE, patch_size=8)).save_pretrained(
+        folder / "vision_tower"
+    )
+    tokenizer = make_tokenizer(WORDS, 64)
+    ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    config = LlamaConfig(**sizes, **ids, vocab_size=len(tokenizer), intermediate_size=96, tie_word_embeddings=True)
+    for part in (LlamaForCausalLM(config), tokenizer):
+        part.save_pretrained(folder / "language_model")
+
+
 def _train(stage: tuple[str, ...], base: Path, folder: Path) -> Path:
     paths = f"pipeline.path={base}", f"output_dir={folder}"
     subprocess.run([sys.executable, "-m", "trainer", *stage, *_SHARED, *paths], check=True)
@@ -119,6 +142,7 @@ def main() -> None:
     set_scaling_factor(with_vae / "vae")
     trained = _train(_DIFFUSION_STAGE, with_vae, options.work / "diffusion")
     shutil.copytree(trained, options.output, dirs_exist_ok=True, ignore=shutil.ignore_patterns("trainer_export.json"))
+    save_vision_and_language(options.output.parent)
     print(f"The miniature is in {options.output}")
 
 

@@ -13,21 +13,28 @@ class WeightReader:
     def __init__(self, spec: ModelSpec, model: nn.Module) -> None:
         self._files = spec.weights
         canonical = canonical_names(model)
-        self.own_name = {stored: canonical[own] for own, stored in spec.stored_names(model).items()}
+        self.own_name = {stored: canonical[own] for own, stored in spec.stored_names(model).items() if own in canonical}
         self.stored_name = {own: stored for stored, own in self.own_name.items()}
-        missing = [name for name, _ in model.named_parameters() if name not in self.stored_name]
-        if missing:
+        self._added = spec.added_weights(model)
+        stored = {name: parameter for name, parameter in model.named_parameters() if name not in self._added}
+        if missing := [name for name in stored if name not in self.stored_name]:
             raise InputError(f"{spec.origin} does not fit {type(model).__name__}: it lacks {some_of(missing)}.")
-        for name, parameter in model.named_parameters():
-            stored_shape = self._files.tensors[self.stored_name[name]].shape
-            if stored_shape != tuple(parameter.shape):
+        for name, parameter in stored.items():
+            stored_shape = self._files.shapes[self.stored_name[name]]
+            if (stored_shape or (1,)) != tuple(parameter.shape):
                 raise InputError(
                     f"{spec.origin} does not fit its config: {name} has shape {list(stored_shape)}, "
                     f"not {list(parameter.shape)}."
                 )
 
     def read(self, name: str, rows: slice | None = None) -> torch.Tensor:
+        if name in self._added:
+            return self._added[name][rows or slice(None)]
         return self._files.read(self.stored_name[name], rows)
+
+    def release(self) -> None:
+        self._added = {}
+        self._files.release()
 
     def load_buffers(self, model: nn.Module) -> None:
         for name, buffer in persistent_buffers(model).items():

@@ -1,7 +1,7 @@
 """What the core needs to know about a model, whichever library it comes from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from trainer.models.weights import WeightFiles
+from trainer.models.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,15 @@ class Traits:
     exact_inputs: tuple[str, ...] = ()
     """Keyword inputs that must not be rounded to the compute dtype."""
     overflows_in_fp16: bool = False
+    lora_targets: tuple[str, ...] = ()
+    """The default for `lora.targets`; every linear layer if empty."""
 
 
 class ModelSpec(ABC):
     """A model's architecture and the files that hold its base weights."""
 
     origin: str
-    weights: WeightFiles
+    weights: Weights
     traits: Traits
 
     @abstractmethod
@@ -44,9 +46,30 @@ class ModelSpec(ABC):
     def export_config(self, folder: Path, dtype: torch.dtype) -> None:
         """Writes whatever the stock loader needs beside the weights."""
 
+    def added_weights(self, model: nn.Module) -> dict[str, torch.Tensor]:
+        """Start values, by the model's own names, of the parameters that `weights` does not have."""
+        return {}
+
     def build_empty(self) -> nn.Module:
         with parameters_on_meta():
-            return self.construct()
+            model = self.construct()
+        for parameter in model.parameters():
+            if not parameter.ndim:  # FSDP shards rows, and a scalar has none
+                parameter.data = parameter.data.reshape(1)
+        return model
+
+
+class AdaptedSpec(ModelSpec):
+    """A frozen base model with small trained additions. A checkpoint holds only those."""
+
+    base: ModelSpec
+
+    @abstractmethod
+    def merge(self, own_name: str, weight: torch.Tensor, adapter: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """A base weight with the adapter's change added."""
+
+    @abstractmethod
+    def export_adapter(self, adapter: Mapping[str, torch.Tensor], folder: Path) -> None: ...
 
 
 @contextmanager

@@ -1,12 +1,18 @@
 """The seam between the core and a model family."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
 from pathlib import Path
+
+import torch
 
 from trainer.config.schema import Config
 from trainer.config.targets import find_class
 from trainer.data.cache import Cache
 from trainer.models.spec import ModelSpec
+
+Adapters = Mapping[str, Mapping[str, torch.Tensor]]
+"""By model, then by the model's own parameter name."""
 
 
 class Pipeline(ABC):
@@ -25,17 +31,31 @@ class Pipeline(ABC):
         """What each side of a picture must be a multiple of."""
         return 1
 
+    @property
+    def merges_adapters(self) -> bool:
+        return self.config.export.merge_lora or self.config.export.single_file
+
     def notice(self) -> str | None:
         """Shown when a run starts."""
         return None
 
     @abstractmethod
-    def export_shared_files(self, folder: Path) -> None:
-        """Writes the parts of an export that belong to no model: tokenizers, a scheduler, an index."""
+    def hub_ids(self) -> list[str]:
+        """The base models that came from the hub."""
 
     @abstractmethod
-    def how_to_load(self, folder: Path) -> str:
-        """Python that opens an export."""
+    def start_export(self, folder: Path, changed: Collection[str]) -> list[str]:
+        """Writes what belongs to no model, such as an index. Returns the models to write, the `changed` among them."""
+
+    @abstractmethod
+    def export_adapters(self, folder: Path, adapters: Adapters) -> None: ...
+
+    def finish_export(self, folder: Path) -> None:  # noqa: B027 (few families have a second form)
+        """Adds whatever is made from the exported models."""
+
+    @abstractmethod
+    def how_to_load(self, folder: Path, shown_as: str | None = None) -> str:
+        """Python that opens the export in `folder`. With `shown_as` for its path, no local path appears."""
 
 
 def open_pipeline(config: Config) -> Pipeline:

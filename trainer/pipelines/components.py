@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import shutil
 from abc import abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,6 +15,16 @@ from trainer.models.spec import ModelSpec, Traits
 from trainer.models.weights import WeightFiles, read_json
 from trainer.pipelines.hub import Location
 
+_COMPANIONS = (
+    "*token*.json",
+    "*processor_config.json",
+    "generation_config.json",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "*.jinja",
+)
+
 
 def library_class(library: str, name: str) -> Any:
     """Only classes that ship with the two libraries: code in a model's folder is never run."""
@@ -23,16 +34,31 @@ def library_class(library: str, name: str) -> Any:
     return found
 
 
-class PretrainedSpec(ModelSpec):
+def stock_loading_lines(module: str, class_name: str, variable: str, path: str) -> list[str]:
+    module = library if (library := module.split(".")[0]) in SPECS else module
+    return [f"from {module} import {class_name}", f"{variable} = {class_name}.from_pretrained({path!r})"]
+
+
+class LoadableSpec(ModelSpec):
+    is_new = False
+    """True if its weights are in no file."""
+
+    @abstractmethod
+    def loading_lines(self, variable: str, path: str) -> list[str]:
+        """Python that opens the model in `path`."""
+
+
+class PretrainedSpec(LoadableSpec):
     library: ClassVar[str]
     stem: ClassVar[str]
 
     def __init__(
         self, class_name: str, location: Location, subfolder: str, variant: str | None, traits: Traits
     ) -> None:
-        self.class_name, self.traits = class_name, traits
+        self.class_name, self.location, self.traits = class_name, location, traits
+        self.folder = location.root / subfolder
         self.origin = str(Path(location.path, subfolder))
-        self.config = read_json(location.root / subfolder / "config.json")
+        self.config = read_json(self.folder / "config.json")
         self.weights = WeightFiles(location.fetch_weights(subfolder, self.stem, variant), self.stem, variant)
 
     @abstractmethod
@@ -40,6 +66,12 @@ class PretrainedSpec(ModelSpec):
 
     def export_config(self, folder: Path, dtype: torch.dtype) -> None:
         (folder / "config.json").write_text(json.dumps(self._exported_config(dtype), indent=2) + "\n")
+        # A model that stands alone has its tokenizer and processor beside it.
+        for file in (file for pattern in _COMPANIONS for file in self.folder.glob(pattern)):
+            shutil.copyfile(file, folder / file.name)
+
+    def loading_lines(self, variable: str, path: str) -> list[str]:
+        return stock_loading_lines(self.library, self.class_name, variable, path)
 
 
 class DiffusersSpec(PretrainedSpec):
@@ -54,7 +86,7 @@ class DiffusersSpec(PretrainedSpec):
         names: dict[str, str] = {}
         for own in model.state_dict():
             spellings = [own, *(own.replace(f".{new}.", f".{old}.") for old, new in self._OLD_ATTENTION)]
-            if stored := next((name for name in spellings if name in self.weights.tensors), None):
+            if stored := next((name for name in spellings if name in self.weights.shapes), None):
                 names[own] = stored
         return names
 
@@ -67,6 +99,9 @@ class TransformersSpec(PretrainedSpec):
 
     def construct(self) -> nn.Module:
         kind = library_class(self.library, self.class_name)
+        if self.class_name.startswith("Auto"):
+            config = library_class(self.library, "AutoConfig").for_model(**self.config)
+            return kind.from_config(config, trust_remote_code=False)
         return kind(kind.config_class.from_dict(dict(self.config)))
 
     def stored_names(self, model: Any) -> dict[str, str]:
@@ -75,7 +110,7 @@ class TransformersSpec(PretrainedSpec):
 
         renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
         own_names, names = model.state_dict(), {}
-        for stored in self.weights.tensors:
+        for stored in self.weights.shapes:
             renamed, _ = rename_source_key(stored, renamings, [], model.base_model_prefix, own_names)
             if renamed in own_names or stored in own_names:
                 names[renamed if renamed in own_names else stored] = stored
@@ -88,3 +123,17 @@ class TransformersSpec(PretrainedSpec):
 
 
 SPECS: dict[str, type[PretrainedSpec]] = {"diffusers": DiffusersSpec, "transformers": TransformersSpec}
+
+
+def pretrained_spec(name: str, location: Location, target: str | None, traits: Traits) -> PretrainedSpec | None:
+    """None unless the folder is of a diffusers or transformers model, and `target` leaves it to that library."""
+    subfolder = name if (location.root / name / "config.json").is_file() else ""
+    file = location.root / subfolder / "config.json"
+    config = read_json(file) if file.is_file() else {}
+    library = "diffusers" if "_class_name" in config else "transformers" if "model_type" in config else None
+    if not library or (target and not target.startswith(f"{library}.")):
+        return None
+    stated = config.get("_class_name") or (config.get("architectures") or ["AutoModel"])[0]
+    class_name = target.rpartition(".")[2] if target else stated
+    library_class(library, class_name)
+    return SPECS[library](class_name, location, subfolder, None, traits)

@@ -25,7 +25,7 @@ class Location:
             raise InputError(f"{key}: {path} is a file. Give a folder that save_pretrained wrote, or a hub id.")
         if revision and not self.on_hub:
             raise InputError(f"pipeline.revision applies to a hub id, but {path} is a folder.")
-        self.fetch(["*.json", "*.txt", "*.model"])
+        self.fetch(["*.json", "*.txt", "*.model", "*.jinja"])
 
     def fetch(self, patterns: Sequence[str]) -> None:
         if not self.on_hub:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import json
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -23,22 +23,27 @@ from trainer.pipelines.prompts import PromptTokenizer
 from trainer.seeding import Draws
 
 VAE_TRAITS = Traits(block_classes=("ResnetBlock2D",), methods=("encode", "decode"), overflows_in_fp16=True)
-CLIP_TRAITS = Traits(block_classes=("CLIPEncoderLayer",))
+CLIP_TRAITS = Traits(block_classes=("CLIPEncoderLayer",), lora_targets=("q_proj", "k_proj", "v_proj", "out_proj"))
 _SHOWN_CHARACTERS = 60
 
 
 class LatentDiffusion(DiffusersFolder):
     denoiser: ClassVar[str]
     text_encoders: ClassVar[tuple[str, ...]]
+    embeds_guidance: ClassVar[bool] = False
+    """The denoiser takes the guidance scale as an input, instead of running twice."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.tokenizers = {name: self.prompt_tokenizer(name) for name in self.text_encoders}
         self.scheduler = self.load("scheduler")
-        self._vae = self.model_configs["vae"]
-        self.downscale = 2 ** (len(self._vae["block_out_channels"]) - 1)
+        self._vae = self.model_config("vae")
         if config.data.resolution % self.size_multiple:
             raise InputError(f"data.resolution={config.data.resolution} must be a multiple of {self.size_multiple}.")
+
+    @property
+    def downscale(self) -> int:
+        return 2 ** (len(self.model_config("vae")["block_out_channels"]) - 1)
 
     @property
     def size_multiple(self) -> int:
@@ -72,7 +77,7 @@ class LatentDiffusion(DiffusersFolder):
 
     def prompt_tokenizer(self, encoder: str) -> PromptTokenizer:
         tokenizer = self.load(encoder.replace("text_encoder", "tokenizer"))
-        length = min(tokenizer.model_max_length, self.model_configs[encoder]["max_position_embeddings"])
+        length = min(tokenizer.model_max_length, self.model_config(encoder)["max_position_embeddings"])
         return PromptTokenizer(tokenizer, length, self.config.data.caption_chunks)
 
     def cut_captions(self, captions: Sequence[str]) -> list[str]:
@@ -84,11 +89,11 @@ class LatentDiffusion(DiffusersFolder):
             if (cut := tokenizer.too_long(captions))
         ]
 
-    def prompt_inputs(self, caption: str) -> Batch:
-        """For each text encoder its ids or, if they are cached, its outputs."""
+    def prompt_inputs(self, caption: str | None) -> Batch:
+        """For each text encoder its ids or, if they are cached, its outputs. None is the unconditional prompt."""
         inputs: Batch = {}
         for encoder, tokenizer in self.tokenizers.items():
-            ids = tokenizer(caption)
+            ids = tokenizer(caption or "")
             own = self.caches[encoder].read(str(ids.tolist())) if encoder in self.caches else {"ids": ids}
             inputs |= {f"{encoder}/{key}": value for key, value in own.items()}
         return inputs
@@ -112,7 +117,7 @@ class LatentDiffusion(DiffusersFolder):
         """What the family reads of one text encoder: `hidden`, a row for each token, or `pooled`, or both."""
 
     @abstractmethod
-    def join_prompts(self, encoded: dict[str, Batch], batch: Batch) -> Batch: ...
+    def join_prompts(self, encoded: dict[str, Batch], batch: Batch) -> dict[str, Any]: ...
 
     def size_inputs(self, original: tuple[int, int], crop: tuple[int, int], size: tuple[int, int]) -> Batch:
         """For a denoiser that is told how its picture was cropped. Each pair is horizontal, then vertical."""
@@ -134,7 +139,7 @@ class LatentDiffusion(DiffusersFolder):
                 yield CacheInput(str(ids.tolist()), f"'{text}'", {"ids": ids}.copy)
 
         def settings(model: str) -> str:
-            config = {key: value for key, value in self.model_configs[model].items() if not key.startswith("_")}
+            config = {key: value for key, value in self.model_config(model).items() if not key.startswith("_")}
             chunks = self.tokenizers[model].chunks if model in self.tokenizers else None
             return f"{self.stock_class} {chunks} {json.dumps(config, sort_keys=True)}"
 
@@ -155,7 +160,7 @@ class LatentDiffusion(DiffusersFolder):
     # Noise
 
     @abstractmethod
-    def draw_noise_level(self, draws: Draws, min_snr_gamma: float | None) -> Batch:
+    def draw_noise_level(self, draws: Draws, shape: tuple[int, ...], min_snr_gamma: float | None) -> Batch:
         """`timestep` and `loss_weight`, and how the latents and the noise mix into the denoiser's input
         (`input_mix`) and its target (`target_mix`), as pairs of factors."""
 
@@ -164,32 +169,44 @@ class LatentDiffusion(DiffusersFolder):
         self, models: Composite, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch
     ) -> torch.Tensor: ...
 
-    def generate(self, models: Composite, prompts: Sequence[str], seeds: Sequence[int]) -> torch.Tensor:
+    def schedule_options(self, shape: tuple[int, ...]) -> dict[str, Any]:
+        """For the scheduler's `set_timesteps`."""
+        return {}
+
+    def generate(
+        self,
+        models: Composite,
+        prompts: Sequence[str],
+        seeds: Sequence[int],
+        denoise: Callable[..., torch.Tensor],
+        extras: Batch | None = None,
+        size: tuple[int, int] | None = None,
+    ) -> torch.Tensor:
         """The pictures that the stock pipeline makes from `torch.Generator().manual_seed(seed)`.
 
-        The scheduler runs on the host, so the result does not depend on the device.
+        `denoise` is the task's, and finds `extras` in its batch. The scheduler runs on the host, so the result does
+        not depend on the device.
         """
-        options, side = self.config.sample, self.config.data.resolution
-
-        def conditioning(texts: Sequence[str]) -> Batch:
-            rows = [self.prompt_inputs(text) | self.size_inputs((side, side), (0, 0), (side, side)) for text in texts]
-            return self.encode_prompts(
-                models, {k: models.to_device(torch.stack([r[k] for r in rows])) for k in rows[0]}
-            )
-
-        guided = options.guidance > 1
-        encoded = conditioning([*[""] * len(prompts), *prompts] if guided else prompts)
+        options, size = self.config.sample, size or (self.config.data.resolution,) * 2
+        passes = 2 if options.guidance > 1 and not self.embeds_guidance else 1
+        shared = self.size_inputs(size, (0, 0), size) | {"guidance": torch.tensor(options.guidance)}
+        rows = [self.prompt_inputs(text) | shared for text in [*[None] * len(prompts) * (passes - 1), *prompts]]
+        on_host = {key: torch.stack([row[key] for row in rows]) for key in rows[0]}
+        on_host |= {key: torch.cat([value] * passes) for key, value in (extras or {}).items()}
+        batch = {key: models.to_device(value) for key, value in on_host.items()}
+        encoded, shape = self.encode_prompts(models, batch), self.latent_shape(*size)
         scheduler = type(self.scheduler).from_config(self.scheduler.config)
-        scheduler.set_timesteps(options.steps)
+        scheduler.set_timesteps(options.steps, **self.schedule_options(shape))
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         step_options = {"generator": generators} if "generator" in inspect.signature(scheduler.step).parameters else {}
-        latents = torch.stack([torch.randn(self.latent_shape(side, side), generator=g) for g in generators])
-        latents = latents * scheduler.init_noise_sigma
+        latents = torch.stack([torch.randn(shape, generator=g) for g in generators])
+        latents = latents * getattr(scheduler, "init_noise_sigma", 1.0)
+        scale_input = getattr(scheduler, "scale_model_input", lambda sample, timestep: sample)
         for timestep in scheduler.timesteps:
-            noisy = scheduler.scale_model_input(torch.cat([latents] * (1 + guided)), timestep)
+            noisy = scale_input(torch.cat([latents] * passes), timestep)
             timesteps = models.to_device(timestep.repeat(len(noisy)))
-            prediction = models.to_host(self.denoise(models, models.to_device(noisy), timesteps, encoded))
-            if guided:
+            prediction = models.to_host(denoise(models, models.to_device(noisy), timesteps, encoded, batch))
+            if passes == 2:
                 plain, prompted = prediction.chunk(2)
                 prediction = plain + options.guidance * (prompted - plain)
             latents = scheduler.step(prediction, timestep, latents, **step_options).prev_sample

@@ -11,16 +11,22 @@ from trainer.config.schema import Config
 from trainer.data.loader import Batch
 from trainer.errors import InputError
 from trainer.models.spec import Traits
+from trainer.pipelines.components import LoadableSpec
+from trainer.pipelines.controlnet import NewControlNet
 from trainer.pipelines.latent_diffusion import CLIP_TRAITS, VAE_TRAITS, LatentDiffusion
 from trainer.seeding import Draws
 
-UNET_TRAITS = Traits(block_classes=("ResnetBlock2D", "Transformer2DModel"))
+UNET_TRAITS = Traits(
+    block_classes=("ResnetBlock2D", "Transformer2DModel"), lora_targets=("to_q", "to_k", "to_v", "to_out.0")
+)
 
 
 class StableDiffusion(LatentDiffusion):
     stock_class = "StableDiffusionPipeline"
     denoiser = "unet"
     text_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
+    stock_lora_models: ClassVar[tuple[str, ...]] = ("unet", "text_encoder")
+    has_single_file = True
     traits: ClassVar = {"unet": UNET_TRAITS, "text_encoder": CLIP_TRAITS, "vae": VAE_TRAITS}
 
     def __init__(self, config: Config) -> None:
@@ -34,13 +40,22 @@ class StableDiffusion(LatentDiffusion):
         if config.sample.steps > len(self._signal_powers):
             raise InputError(f"sample.steps={config.sample.steps} must be at most {len(self._signal_powers)}.")
 
+    def base_spec(self, name: str, arguments: dict[str, Any] | None = None) -> LoadableSpec:
+        model = self.config.models[name]
+        if name != "controlnet" or model.path or model._target_:
+            return super().base_spec(name, arguments)
+        return NewControlNet(self.bases["unet"], self.downscale, self.config.seed, self.traits_of(name))
+
+    def traits_of(self, name: str) -> Traits:
+        return super().traits_of("unet" if name == "controlnet" else name)
+
     def encode_text(self, model: Any, encoder: str, ids: torch.Tensor) -> Batch:
         return {"hidden": model(ids)[0]}
 
-    def join_prompts(self, encoded: dict[str, Batch], batch: Batch) -> Batch:
+    def join_prompts(self, encoded: dict[str, Batch], batch: Batch) -> dict[str, Any]:
         return {"encoder_hidden_states": encoded["text_encoder"]["hidden"]}
 
-    def draw_noise_level(self, draws: Draws, min_snr_gamma: float | None) -> Batch:
+    def draw_noise_level(self, draws: Draws, shape: tuple[int, ...], min_snr_gamma: float | None) -> Batch:
         timestep = draws.below("timestep", len(self._signal_powers))
         power = self._signal_powers[timestep]
         signal, noise, snr = math.sqrt(power), math.sqrt(1 - power), power / (1 - power)

@@ -5,7 +5,7 @@ import logging.handlers
 import os
 from pathlib import Path
 
-_LIBRARIES = ("torch", "diffusers", "transformers", "huggingface_hub", "peft", "datasets")
+_LIBRARIES = ("torch", "diffusers", "transformers", "huggingface_hub", "peft", "datasets", "torch_xla")
 
 
 def quieten_before_imports() -> None:

@@ -1,27 +1,39 @@
-"""Sends a run's metrics and samples to the console, the run folder and TensorBoard."""
+"""Sends a run's metrics and samples to the console, the run folder and the trackers."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-import numpy as np
 from PIL import Image
 
+from trainer.config.schema import Config
 from trainer.reporting.console import Console, count, step_detail
+from trainer.reporting.grids import make_grid
 from trainer.reporting.metrics import MetricsFile
+from trainer.reporting.report import write_report
+from trainer.reporting.trackers import TensorBoard, Tracker, WeightsAndBiases
 from trainer.run_folder import RunFolder
 from trainer.sharding.plan import ModelPlan
 
+PLAN_COLUMNS = ("model", "mode", "parameters", "policy", "units", "largest unit", "strategy", "dtype")
 
-def show_plan(console: Console, plans: Iterable[ModelPlan]) -> None:
+
+def plan_rows(plans: Iterable[ModelPlan]) -> list[tuple[object, ...]]:
     def row(plan: ModelPlan) -> tuple[object, ...]:
         units = [unit.parameters for unit in plan.units if unit.parameters]
-        largest, dtype = count(max(units, default=0)), plan.dtypes.compute
-        return plan.name, plan.mode, count(plan.parameters), plan.policy, len(units), largest, plan.strategy, dtype
+        largest, strategy = count(max(units, default=0)), plan.strategy + ", offload" * plan.offload
+        return (
+            plan.name,
+            plan.mode,
+            count(plan.parameters),
+            plan.policy,
+            len(units),
+            largest,
+            strategy,
+            plan.dtypes.compute,
+        )
 
-    console.table(
-        ("model", "mode", "parameters", "policy", "units", "largest unit", "strategy", "dtype"), map(row, plans)
-    )
+    return [row(plan) for plan in plans]
 
 
 class Reporter:
@@ -34,7 +46,7 @@ class Reporter:
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
         pass
 
-    def samples(self, step: int, grid: Image.Image) -> None:
+    def samples(self, step: int, labels: Sequence[str], pictures: Sequence[Image.Image]) -> None:
         pass
 
     def sync(self) -> None:
@@ -45,12 +57,13 @@ class Reporter:
 
 
 class RunReporter(Reporter):
-    def __init__(self, folder: RunFolder, console: Console, steps_done: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
-        self._folder, self._console = folder, console
+    def __init__(
+        self, folder: RunFolder, console: Console, config: Config, plans: Mapping[str, ModelPlan], steps_done: int
+    ) -> None:
+        self._folder, self._console, self._plan = folder, console, [PLAN_COLUMNS, *plan_rows(plans.values())]
         self._metrics = MetricsFile(folder.metrics, steps_done)
-        self._board = SummaryWriter(str(folder.tensorboard), purge_step=steps_done + 1, flush_secs=10)
+        self._trackers: list[Tracker] = [TensorBoard(folder, steps_done)]
+        self._trackers += [WeightsAndBiases(folder, config)] if config.wandb.project else []
         self._update_bar: Callable[[int, str], None]
 
     @contextmanager
@@ -60,18 +73,24 @@ class RunReporter(Reporter):
 
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
         self._metrics.append(step, metrics)
-        for key, value in metrics.items():
-            if math.isfinite(value):
-                self._board.add_scalar(key, value, step)
+        for tracker in self._trackers:
+            tracker.scalars(step, {key: value for key, value in metrics.items() if math.isfinite(value)})
         self._update_bar(step, step_detail(metrics))
+        if "validation_loss" in metrics:
+            self._console.say(f"step {step}: validation loss {metrics['validation_loss']:.5f}")
 
-    def samples(self, step: int, grid: Image.Image) -> None:
+    def samples(self, step: int, labels: Sequence[str], pictures: Sequence[Image.Image]) -> None:
+        grid = make_grid(labels, pictures)
         self._folder.samples.mkdir(exist_ok=True)
         grid.save(self._folder.samples / f"step-{step:08d}.png")
-        self._board.add_image("samples", np.asarray(grid), step, dataformats="HWC")
+        for tracker in self._trackers:
+            tracker.picture(step, grid)
+        write_report(self._folder, self._plan)
 
     def sync(self) -> None:
         self._metrics.sync()
 
     def close(self) -> None:
-        self._board.close()
+        write_report(self._folder, self._plan)
+        for tracker in self._trackers:
+            tracker.close()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
@@ -13,19 +14,36 @@ from trainer.sharding.precision import TORCH_DTYPES
 Caller = Callable[..., Any]
 
 
-def recompute_blocks(model: nn.Module, plan: ModelPlan, checkpoint: Caller) -> None:
-    """Activation checkpointing. `checkpoint(function, *args, **kwargs)` is the backend's implementation."""
+def compile_blocks(model: nn.Module, plan: ModelPlan) -> None:
+    if plan.compiled:
+        import torch._dynamo
 
-    def recomputing(forward: Caller) -> Caller:
+        # Blocks of one class share their code, and each width, bucket and mode of it is a version of its own.
+        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
+    for path in plan.compiled:
+        block = model.get_submodule(path)
+        block.forward = torch.compile(block.forward, dynamic=False)
+
+
+def checkpoint_eagerly(block: nn.Module, forward: Caller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+def recompute_blocks(model: nn.Module, plan: ModelPlan, run_checkpointed: Caller = checkpoint_eagerly) -> None:
+    """Activation checkpointing."""
+
+    def recomputing(block: nn.Module, forward: Caller) -> Caller:
         @functools.wraps(forward)
         def call(*args: Any, **kwargs: Any) -> Any:
-            return checkpoint(forward, *args, **kwargs) if torch.is_grad_enabled() else forward(*args, **kwargs)
+            return (
+                run_checkpointed(block, forward, args, kwargs) if torch.is_grad_enabled() else forward(*args, **kwargs)
+            )
 
         return call
 
     for path in plan.recomputed:
         block = model.get_submodule(path)
-        block.forward = recomputing(block.forward)
+        block.forward = recomputing(block, block.forward)
 
 
 def cast_inputs(model: nn.Module, plan: ModelPlan) -> None:
@@ -48,12 +66,35 @@ def cast_inputs(model: nn.Module, plan: ModelPlan) -> None:
 
         return call
 
-    for name in ("forward", *plan.traits.methods):
-        setattr(model, name, casting(getattr(model, name)))
+    wrap_entries(model, plan, casting)
     if plan.dtypes.storage != plan.dtypes.compute:
         # Some models cast to the dtype of a block's weights before calling it, when they are still master weights.
         for unit in plan.units[:-1]:
             model.get_submodule(unit.path).register_forward_pre_hook(lambda _, args: (*map(cast, args[:1]), *args[1:]))
+
+
+def skip_autograd(model: nn.Module, plan: ModelPlan, is_idle: Callable[[], bool]) -> None:
+    """A trained model that this phase does not update needs a graph only to pass gradients on.
+
+    Switching `requires_grad` instead would not do: FSDP fixes the gradient dtypes at the first forward pass.
+    """
+
+    def skipping(method: Caller) -> Caller:
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            skips = is_idle() and not any(t.requires_grad for t in tensors_in([*args, *kwargs.values()]))
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not skips):
+                return method(*args, **kwargs)
+
+        return call
+
+    if plan.trained:
+        wrap_entries(model, plan, skipping)
+
+
+def wrap_entries(model: nn.Module, plan: ModelPlan, wrap: Callable[[Caller], Caller]) -> None:
+    for name in ("forward", *plan.traits.methods):
+        setattr(model, name, wrap(getattr(model, name)))
 
 
 class _Result:
@@ -73,11 +114,11 @@ def route_methods(model: nn.Module, plan: ModelPlan, entry: Callable[[], Caller]
     depth = 0
 
     @functools.wraps(model.forward)
-    def forward(*args: Any, _method: str = "forward", **kwargs: Any) -> Any:
+    def forward(*args: Any, _method: str | Caller = "forward", **kwargs: Any) -> Any:
         nonlocal depth
         depth += 1
         try:
-            result = originals[_method](*args, **kwargs)
+            result = originals[_method](*args, **kwargs) if isinstance(_method, str) else _method(model, *args)
         finally:
             depth -= 1
         return result if _method == "forward" else (_Result(result), tensors_in(result))

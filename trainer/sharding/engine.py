@@ -8,16 +8,22 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint import LoadPlanner, SavePlanner
+from torch.distributed.tensor import DTensor
 
 from trainer.backends.world import World
 from trainer.composite import Composite
 from trainer.config.schema import FsdpConfig
 from trainer.models.reader import WeightReader
 from trainer.models.spec import persistent_buffers
+from trainer.seeding import derive_seed
+from trainer.sharding.boundaries import cast_inputs, route_methods, skip_autograd
 from trainer.sharding.plan import ModelPlan
+from trainer.sharding.precision import TORCH_DTYPES
 
-OptimizerState = dict[str, dict[str, Any]]
-"""An optimizer's state by parameter name, then by entry (`exp_avg`, `step`, ...)."""
+LiveState = dict[Any, dict[str, Any]]
+"""What an optimizer or an average keeps for each of `Engine.parameters`, by entry (`exp_avg`, `step`, ...)."""
+SavedState = dict[str, dict[str, Any]]
+"""The same by the model's own parameter names, with tensors of their global shapes."""
 
 
 class Engine(ABC):
@@ -31,16 +37,31 @@ class Engine(ABC):
 
     def __init__(self, world: World, config: FsdpConfig) -> None:
         self.world, self.config = world, config
-        self._buffer_names: dict[str, list[str]] = {}
+        self._buffer_homes: dict[str, dict[str, tuple[nn.Module, str]]] = {}
+
+    def check(self, root: Composite, plans: Mapping[str, ModelPlan]) -> None:  # noqa: B027 (most can apply any plan)
+        """Refuses plans that this engine cannot apply."""
 
     def shard(self, root: Composite, plans: Mapping[str, ModelPlan], readers: Mapping[str, WeightReader]) -> None:
         """Shards a root whose parameters are on the meta device, and fills the models that have a reader."""
         self.root, self.plans = root, plans
-        for name in plans:
-            self._buffer_names[name] = list(persistent_buffers(root[name]))
+        for name, model in root.named_children():
+            root.compute_dtypes[name] = TORCH_DTYPES[plans[name].dtypes.compute]
+            paths = {buffer: buffer.rpartition(".") for buffer in persistent_buffers(model)}
+            self._buffer_homes[name] = {
+                key: (model.get_submodule(path), leaf) for key, (path, _, leaf) in paths.items()
+            }
             if name in readers:
-                readers[name].load_buffers(root[name])
+                readers[name].load_buffers(model)
         self._shard(readers)
+        for reader in readers.values():
+            reader.release()
+
+    def _guard_entries(self, name: str) -> None:
+        model, plan = self.root[name], self.plans[name]
+        cast_inputs(model, plan)
+        skip_autograd(model, plan, is_idle=lambda: name not in self.root.updating)
+        route_methods(model, plan, entry=lambda: self.root[name])
 
     @abstractmethod
     def _shard(self, readers: Mapping[str, WeightReader]) -> None: ...
@@ -77,7 +98,7 @@ class Engine(ABC):
         return torch.stack(list(scalars)).tolist()
 
     def seed(self, seed: int) -> None:
-        torch.manual_seed(seed)
+        torch.manual_seed(derive_seed(seed, self.world.rank))
 
     def flush(self) -> None:  # noqa: B027 (only lazy devices have anything to do)
         """Starts the work that has been queued."""
@@ -90,19 +111,27 @@ class Engine(ABC):
     def parameters(self, model: str) -> dict[str, nn.Parameter]:
         return dict(self.root[model].named_parameters())
 
-    @abstractmethod
-    def local_gradients(self, model: str) -> list[torch.Tensor]: ...
+    def trained_parameters(self, model: str) -> list[nn.Parameter]:
+        return [parameter for parameter in self.parameters(model).values() if parameter.requires_grad]
 
-    @abstractmethod
+    @torch.no_grad()
+    def local(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A plain view of this rank's part."""
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+    def local_gradients(self, model: str) -> list[torch.Tensor]:
+        return [self.local(p.grad) for p in self.trained_parameters(model) if p.grad is not None]
+
     def copies(self, model: str) -> int:
         """How many ranks hold each shard of the model."""
+        return self.world.size // self.plans[model].shards
 
     def has_gradients(self, model: str) -> bool:
         return any(parameter.grad is not None for parameter in self.root[model].parameters())
 
     def squared_gradient_norm(self, model: str) -> torch.Tensor:
         """This rank's part: `total` of it is the model's squared norm, however the model is sharded."""
-        norm = torch.nn.utils.get_total_norm(self.local_gradients(model))
+        norm = torch.nn.utils.get_total_norm([gradient for gradient in self.local_gradients(model) if gradient.numel()])
         return norm.to(self.world.device, torch.float32) ** 2 / self.copies(model)
 
     def scale_gradients(self, model: str, factor: torch.Tensor) -> None:
@@ -115,7 +144,10 @@ class Engine(ABC):
 
     def preset_options(self, preset: str) -> dict[str, Any]:
         """The fastest implementation of a preset optimizer on this device."""
-        return {"fused": True}
+        return {"foreach": True} if preset == "sgd" else {"fused": True}  # DTensor has no rule for fused SGD
+
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer) -> None:  # noqa: B027
+        """Called once, on a new optimizer."""
 
     def step(self, optimizer: torch.optim.Optimizer, lr: float) -> None:
         for group in optimizer.param_groups:
@@ -124,25 +156,30 @@ class Engine(ABC):
 
     # Checkpoints. These tensors have their global shapes and the model's own names, whatever the engine holds.
 
+    def is_saved(self, model: str, parameter: nn.Parameter) -> bool:
+        return parameter.requires_grad or self.plans[model].mode != "lora"
+
     def weights(self, model: str) -> dict[str, torch.Tensor]:
-        return {name: parameter.detach() for name, parameter in self.parameters(model).items()}
+        return {name: p.detach() for name, p in self.parameters(model).items() if self.is_saved(model, p)}
 
     def set_weights(self, model: str, weights: dict[str, torch.Tensor]) -> None:  # noqa: B027
         """Takes back the result of `weights` after a checkpoint was read into it. Views need nothing more."""
 
     def buffers(self, model: str) -> dict[str, torch.Tensor]:
-        return {name: self.root[model].get_buffer(name) for name in self._buffer_names[model]}
-
-    def optimizer_state(self, model: str, optimizer: torch.optim.Optimizer) -> OptimizerState:
-        return {name: dict(optimizer.state[p]) for name, p in self.parameters(model).items() if optimizer.state.get(p)}
+        return {name: getattr(module, leaf) for name, (module, leaf) in self._buffer_homes[model].items()}
 
     def empty_like(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """Room for optimizer state that is sharded like one of `weights`."""
+        """Room for state that is sharded like one of `weights` or `parameters`."""
         return torch.zeros_like(weight, dtype=dtype)
 
-    def set_optimizer_state(self, model: str, optimizer: torch.optim.Optimizer, state: OptimizerState) -> None:
-        order = {p: index for index, p in enumerate(optimizer.param_groups[0]["params"])}
-        by_index = {order[p]: state[name] for name, p in self.parameters(model).items() if name in state}
+    def to_saved(self, model: str, state: LiveState) -> SavedState:
+        return {name: dict(state[p]) for name, p in self.parameters(model).items() if state.get(p)}
+
+    def to_live(self, model: str, state: SavedState) -> LiveState:
+        return {p: state[name] for name, p in self.parameters(model).items() if name in state}
+
+    def set_optimizer_state(self, optimizer: torch.optim.Optimizer, state: LiveState) -> None:
+        by_index = {index: state[p] for index, p in enumerate(optimizer.param_groups[0]["params"]) if p in state}
         # The optimizer knows which device each kind of entry belongs on.
         optimizer.load_state_dict({"state": by_index, "param_groups": optimizer.state_dict()["param_groups"]})
 

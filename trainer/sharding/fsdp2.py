@@ -1,19 +1,17 @@
 """The default engine: `fully_shard`, on whichever device the ranks use."""
 
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import checkpoint
 
 from trainer.models.reader import WeightReader
-from trainer.sharding.boundaries import cast_inputs, recompute_blocks, route_methods
+from trainer.sharding.boundaries import compile_blocks, recompute_blocks
 from trainer.sharding.engine import Engine
-from trainer.sharding.meshes import Meshes, own_rows, shard_count
+from trainer.sharding.meshes import Meshes, own_rows
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
 
@@ -32,27 +30,30 @@ class Fsdp2Engine(Engine):
 
     def _shard_model(self, model: nn.Module, plan: ModelPlan) -> None:
         for parameter in model.parameters():
-            parameter.data = parameter.data.to(TORCH_DTYPES[plan.dtypes.storage])
-        recompute_blocks(model, plan, functools.partial(checkpoint, use_reentrant=False))
-        cast_inputs(model, plan)
-        route_methods(model, plan, entry=lambda: model)
+            parameter.data = parameter.data.to(plan.storage_dtype(parameter))
+        compile_blocks(model, plan)
+        recompute_blocks(model, plan)
+        self._guard_entries(plan.name)
         options: dict[str, Any] = {
-            "mesh": self._meshes.with_shards(shard_count(plan, self.world.size)),
+            "mesh": self._meshes.with_shards(plan.shards),
             "mp_policy": _policy(plan),
             "reshard_after_forward": plan.reshards_after_forward,
         }
+        if plan.offload:
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.world.device.type != "cpu")
         for unit in plan.units:
             fully_shard(model.get_submodule(unit.path), **options)
-        if not plan.trained and not plan.reshards_after_forward:
+        if not (plan.trained or plan.reshards_after_forward or plan.offload):
             cast(FSDPModule, model).set_reshard_after_backward(False)
 
     def _allocate(self, name: str) -> None:
         model = self.root[name]
         # `to_empty` would wipe the buffers, which were built with their real values.
         buffers = dict(model.named_buffers(remove_duplicate=False))
-        model.to_empty(device=self.world.device)
+        model.to_empty(device="cpu" if self.plans[name].offload else self.world.device)
         for buffer_name, value in buffers.items():
-            model.get_buffer(buffer_name).copy_(value)
+            path, _, leaf = buffer_name.rpartition(".")
+            setattr(model.get_submodule(path), leaf, value.to(self.world.device))
 
     @torch.no_grad()
     def _fill(self, name: str, reader: WeightReader) -> None:
@@ -70,17 +71,12 @@ class Fsdp2Engine(Engine):
             # A replicated model holds whole gradients anyway, so it needs to reduce them only once a step.
             if plan.trained and plan.strategy == "replicate":
                 self.root[name].set_requires_gradient_sync(last)
+            elif plan.trained and plan.strategy == "hybrid" and not plan.offload:
+                self.root[name].set_requires_all_reduce(last)
 
     def end_inference(self) -> None:
         for unit in self._units():
             unit.reshard()
-
-    @torch.no_grad()
-    def local_gradients(self, model: str) -> list[torch.Tensor]:
-        return [cast(DTensor, p.grad).to_local() for p in self.root[model].parameters() if p.grad is not None]
-
-    def copies(self, model: str) -> int:
-        return self.world.size // shard_count(self.plans[model], self.world.size)
 
 
 def _policy(plan: ModelPlan | None) -> MixedPrecisionPolicy:

@@ -5,11 +5,6 @@ import math
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from trainer.backends.world import World
-from trainer.sharding.plan import ModelPlan
-
-
-def shard_count(plan: ModelPlan, devices: int) -> int:
-    return 1 if plan.strategy == "replicate" else devices
 
 
 class Meshes:

@@ -4,14 +4,16 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from trainer.config.schema import ModelConfig
 from trainer.errors import InputError, suggest
 from trainer.models.spec import Traits
-from trainer.sharding.precision import Dtypes
+from trainer.sharding.precision import TORCH_DTYPES, Dtypes
 
 # These read their children's weights without calling the children, so a child's unit would never be gathered.
+# So do the layers of an adapter, which have a `base_layer`.
 _READ_THEIR_CHILDREN = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 
 
@@ -32,9 +34,13 @@ class ModelPlan:
     dtypes: Dtypes
     units: tuple[Unit, ...]
     """Inner units before outer ones. The last, with an empty path, is the rest of the model."""
+    traits: Traits
+    shards: int
+    """How many devices share one copy of the model."""
+    offload: bool
     recomputed: tuple[str, ...]
     """Paths of the blocks under activation checkpointing."""
-    traits: Traits
+    compiled: tuple[str, ...]
 
     @property
     def trained(self) -> bool:
@@ -42,16 +48,29 @@ class ModelPlan:
 
     @property
     def reshards_after_forward(self) -> bool:
-        return self.strategy == "full"
+        return self.strategy in ("full", "hybrid")
 
     @property
     def parameters(self) -> int:
         return sum(unit.parameters for unit in self.units)
 
+    def storage_dtype(self, parameter: nn.Parameter) -> torch.dtype:
+        """The base of an adapter is frozen, so it needs no master weights."""
+        is_base = self.mode == "lora" and not parameter.requires_grad
+        return TORCH_DTYPES[self.dtypes.compute if is_base else self.dtypes.storage]
 
-def plan_model(name: str, model: nn.Module, config: ModelConfig, traits: Traits, dtypes: Dtypes) -> ModelPlan:
+
+def shard_count(strategy: str, devices: int, group_size: int) -> int:
+    if strategy == "hybrid" and devices % group_size:
+        raise InputError(f"fsdp.group_size={group_size} must divide the number of devices, {devices}.")
+    return {"replicate": 1, "hybrid": group_size}.get(strategy, devices)
+
+
+def plan_model(
+    name: str, model: nn.Module, config: ModelConfig, traits: Traits, dtypes: Dtypes, shards: int
+) -> ModelPlan:
     policy = config.wrap.policy
-    needs_blocks = policy == "layer" or config.activation_checkpointing
+    needs_blocks = policy == "layer" or config.activation_checkpointing or config.compile
     blocks = _block_paths(name, model, config.wrap.classes, traits) if needs_blocks else []
     rules: dict[str, Callable[[str, int], bool]] = {
         "layer": lambda path, size: path in blocks,
@@ -59,8 +78,24 @@ def plan_model(name: str, model: nn.Module, config: ModelConfig, traits: Traits,
         "whole": lambda path, size: False,
     }
     outermost = tuple(path for path in blocks if not any(_is_inside(path, other) for other in blocks))
-    recomputed = outermost if config.activation_checkpointing else ()
-    return ModelPlan(name, config.mode, policy, config.strategy, dtypes, _cut(model, rules[policy]), recomputed, traits)
+    for method in traits.methods:
+        if not callable(getattr(model, method, None)):
+            raise InputError(f"models.{name}.methods: {type(model).__name__} has no method '{method}'.")
+    return ModelPlan(
+        *(
+            name,
+            config.mode,
+            policy,
+            config.strategy,
+            dtypes,
+            _cut(model, rules[policy]),
+            traits,
+            shards,
+            config.offload,
+        ),
+        recomputed=outermost if config.activation_checkpointing else (),
+        compiled=outermost if config.compile else (),
+    )
 
 
 def _is_inside(path: str, outer: str) -> bool:
@@ -79,7 +114,7 @@ def _cut(model: nn.Module, is_unit: Callable[[str, int], bool]) -> tuple[Unit, .
     taken: set[nn.Parameter] = set()
 
     def visit(path: str, module: nn.Module) -> None:
-        if not isinstance(module, _READ_THEIR_CHILDREN):
+        if not isinstance(module, _READ_THEIR_CHILDREN) and not hasattr(module, "base_layer"):
             for child_name, child in module.named_children():
                 visit(f"{path}.{child_name}" if path else child_name, child)
         own = [parameter for parameter in module.parameters() if parameter not in taken]

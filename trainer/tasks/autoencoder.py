@@ -29,8 +29,8 @@ class Autoencoder(Task):
 
     def setup(self, config: Config, pipeline: Any) -> None:
         super().setup(config, pipeline)
-        if config.sample.prompts:
-            raise InputError("sample.prompts does not apply: this task's samples are reconstructions of the data.")
+        if config.sample.prompts or config.data.caption_chunks > 1:
+            raise InputError("sample.prompts and data.caption_chunks do not apply: this task reads no text.")
 
     def models(self) -> list[str]:
         return ["vae"]
@@ -45,10 +45,15 @@ class Autoencoder(Task):
         return {"pixels": example.pixels, "latent_noise": draws.normal("latent", shape)}
 
     def loss(self, models: Composite, batch: Batch, phase: str) -> Batch:
+        return self.reconstruct(models, batch)[1]
+
+    def reconstruct(self, models: Composite, batch: Batch) -> tuple[torch.Tensor, Batch]:
+        """The decoded pictures, and the terms of the loss."""
         mean, deviation = self.pipeline.encode_images(models, batch).values()
-        error = self.pipeline.decode_latents(models, mean + deviation * batch["latent_noise"]) - batch["pixels"]
+        decoded = self.pipeline.decode_latents(models, mean + deviation * batch["latent_noise"])
+        error = decoded - batch["pixels"]
         kl = 0.5 * (mean**2 + deviation**2 - 1 - 2 * deviation.log()).flatten(1).sum(1)
-        return {"reconstruction": mean_per_sample(error.abs() + error**2), "kl": self.kl_weight * kl}
+        return decoded, {"reconstruction": mean_per_sample(error.abs() + error**2), "kl": self.kl_weight * kl}
 
     def sample_requests(self, dataset: ImageDataset | None) -> list[SampleRequest]:
         if dataset is None:

@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from PIL import Image
@@ -35,6 +36,16 @@ class SampleRequest:
     input: Any = None
 
 
+class Captioned(NamedTuple):
+    """A sample whose text is made by the model, and is shown instead of the request's label."""
+
+    picture: Image.Image
+    text: str
+
+
+Sample = Image.Image | Captioned
+
+
 class Task(ABC):
     """Subclasses are dataclasses, whose fields are the `task.*` keys."""
 
@@ -44,6 +55,8 @@ class Task(ABC):
     def setup(self, config: Config, pipeline: Any) -> None:
         self.config, self.pipeline = config, pipeline
         self.progress_bar: ProgressBar = no_progress_bar
+        self.step = 0
+        """The step that `loss` is called for, from 1."""
 
     def models(self) -> list[str]:
         """The models that the task calls. The others are not loaded."""
@@ -73,6 +86,10 @@ class Task(ABC):
         needs = Needs(self.needs_captions, self.needs_conditioning, self.pipeline.size_multiple)
         return ImageDataset(sources, self.config.data, needs, self.progress_bar)
 
+    def missing_pictures(self) -> dict[Path, SampleRequest]:
+        """Files that `sample` must make, with the base weights, before the data can be read."""
+        return {}
+
     def check_data(self, dataset: Any) -> list[str]:
         """Warnings to show before training."""
         return []
@@ -100,7 +117,7 @@ class Task(ABC):
         """The `sample` command first asks with no data set, and reads the data only if that gives nothing."""
         return []
 
-    def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> list[Image.Image]:
+    def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> Sequence[Sample]:
         raise NotImplementedError(f"{type(self).__name__} has sample requests but no `sample`.")
 
 

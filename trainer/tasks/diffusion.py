@@ -3,18 +3,20 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from PIL import Image
 
 from trainer.composite import Composite
-from trainer.config.schema import bounded
+from trainer.config.schema import Config, bounded
 from trainer.data.cache import Encoding
 from trainer.data.dataset import spread
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.images import to_images
 from trainer.data.loader import Batch
+from trainer.errors import InputError
 from trainer.seeding import Draws
 from trainer.tasks.base import SampleRequest, Task, mean_per_sample
 
@@ -28,6 +30,15 @@ class Diffusion(Task):
     caption_dropout: float = bounded(0.0, least=0, most=1)
     reconstruction_weight: float = bounded(1.0, least=0)
     """Used when the VAE is trained: the denoising loss alone is lowest when all latents are equal."""
+
+    def setup(self, config: Config, pipeline: Any) -> None:
+        super().setup(config, pipeline)
+        if not hasattr(pipeline, "denoiser"):
+            raise InputError("This experiment needs a diffusion family, such as pipeline=sd15.")
+        if self.min_snr_gamma and pipeline.denoiser != "unet":
+            raise InputError(
+                "task.min_snr_gamma does not apply to flow matching, which weights timesteps by drawing them."
+            )
 
     def check_data(self, dataset: ImageDataset) -> list[str]:
         return self.pipeline.cut_captions(dataset.captions())
@@ -48,8 +59,8 @@ class Diffusion(Task):
             "noise": draws.normal("noise", shape) + self.noise_offset * draws.normal("offset", (shape[0], 1, 1)),
             **self.pipeline.image_inputs(example),
             **self.pipeline.size_inputs(example.original_size, example.crop, example.size),
-            **self.pipeline.prompt_inputs("" if dropped else example.caption),
-            **self.pipeline.draw_noise_level(draws, self.min_snr_gamma),
+            **self.pipeline.prompt_inputs(None if dropped else example.caption),
+            **self.pipeline.draw_noise_level(draws, shape, self.min_snr_gamma),
         }
 
     def loss(self, models: Composite, batch: Batch, phase: str) -> Batch:
@@ -61,20 +72,28 @@ class Diffusion(Task):
             return factors[:, 0, None, None, None] * latents + factors[:, 1, None, None, None] * batch["noise"]
 
         prompts = self.pipeline.encode_prompts(models, batch)
-        prediction = self.pipeline.denoise(models, mix(batch["input_mix"]), batch["timestep"], prompts)
+        prediction = self.denoise(models, mix(batch["input_mix"]), batch["timestep"], prompts, batch)
         terms = {"denoising": batch["loss_weight"] * mean_per_sample((prediction - mix(batch["target_mix"])) ** 2)}
         if "vae" in models.trained and self.reconstruction_weight:
             error = self.pipeline.decode_latents(models, unscaled) - batch["pixels"]
             terms["reconstruction"] = self.reconstruction_weight * mean_per_sample(error**2)
         return terms
 
+    def denoise(
+        self, models: Composite, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch, batch: Batch
+    ) -> torch.Tensor:
+        return self.pipeline.denoise(models, noisy, timesteps, prompts)
+
+    def default_prompts(self, dataset: ImageDataset | None) -> list[str]:
+        captions = dataset.captions() if dataset else []
+        return [captions[index] for index in spread(len(captions), _DEFAULT_PROMPTS)]
+
     def sample_requests(self, dataset: ImageDataset | None) -> list[SampleRequest]:
-        prompts = self.config.sample.prompts or []
-        if not prompts and dataset:
-            captions = dataset.captions()
-            prompts = [captions[index] for index in spread(len(captions), _DEFAULT_PROMPTS)]
+        prompts = self.config.sample.prompts or self.default_prompts(dataset)
         cells = [prompt for prompt in prompts for _ in range(self.config.sample.per_prompt)]
         return [SampleRequest(prompt, self.config.seed + index) for index, prompt in enumerate(cells)]
 
     def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> list[Image.Image]:
-        return to_images(self.pipeline.generate(models, [r.label for r in requests], [r.seed for r in requests]))
+        return to_images(
+            self.pipeline.generate(models, [r.label for r in requests], [r.seed for r in requests], self.denoise)
+        )

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.schema import DataConfig
-from trainer.data.memo import cache_root
 from trainer.data.records import Listing, Picture, PictureFile, Record, by_file_name, file_stamp
 from trainer.data.sources.columns import choose_columns
 from trainer.data.sources.tree import Tree
@@ -60,7 +59,7 @@ def _inside(tree: Tree, config: DataConfig) -> Finder:
 def list_parquet(files: Sequence[Path], tree: Tree, config: DataConfig) -> Listing:
     name = files[0] if len(files) == 1 else tree.root
     with _datasets(name) as datasets:
-        table = datasets.Dataset.from_parquet(list(map(str, files)), cache_dir=str(cache_root(config) / "datasets"))
+        table = datasets.Dataset.from_parquet(list(map(str, files)), cache_dir=str(config.cache_root / "datasets"))
     return _list(table, name, f"{len(files)} Parquet file(s)", _inside(tree, config), config)
 
 

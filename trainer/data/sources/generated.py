@@ -40,5 +40,7 @@ def list_generated(path: str, side: int) -> Listing:
     for index, shape in enumerate(shapes.collection(check_collection(path))):
         drawings = Drawing(shape, side), Drawing(shape, side, outline=True)
         facts = tuple(Facts.of(drawing.read(), (side, side)) for drawing in drawings)
-        records.append(Record(f"{path}/{index}", drawings, (shape.caption,), facts=facts))
+        # Like the photos that DreamBooth is given, those of the subject have no captions.
+        captions = () if path == f"{PREFIX}subject" else (shape.caption,)
+        records.append(Record(f"{path}/{index}", drawings, captions, facts=facts))
     return Listing("generated", records)

@@ -1,4 +1,5 @@
 # @package _global_
+# A demo is named <pipeline>_<experiment> and applies to that pair alone, so a real model never inherits it.
 data:
   path: shapes:rings
 train:

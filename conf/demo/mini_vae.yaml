@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - _shared
+  - _self_
+
+train:
+  steps: 100

@@ -1,0 +1,26 @@
+# @package _global_
+pipeline:
+  _target_: trainer.pipelines.flux.Flux
+  path: black-forest-labs/FLUX.1-dev
+  t5_tokens: 512
+
+models:
+  transformer:
+    mode: ${roles.denoiser}
+    lr: ${by_mode:${.mode},1e-5,1e-4}
+  text_encoder:
+    mode: ${roles.text_encoders}
+    lr: ${by_mode:${.mode},3e-6,5e-5}
+  text_encoder_2:
+    mode: ${roles.text_encoders}
+    lr: ${by_mode:${.mode},1e-6,5e-5}
+  vae:
+    mode: ${roles.autoencoder}
+    lr: ${by_mode:${.mode},5e-6,1e-4}
+
+data:
+  resolution: 1024
+
+sample:
+  steps: 28
+  guidance: 3.5

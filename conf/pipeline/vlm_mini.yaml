@@ -1,0 +1,23 @@
+# @package _global_
+defaults:
+  - vlm
+  - _self_
+
+pipeline:
+  _target_: trainer.pipelines.vision_language.TinyVisionLanguage
+
+models:
+  vision_tower:
+    path: null
+    lr: 1e-3
+  language_model:
+    path: null
+    lr: 2e-3
+  projector:
+    lr: 2e-3
+  encoder:
+    lr: 2e-3
+
+data:
+  resolution: 32
+  workers: 0

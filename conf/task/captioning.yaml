@@ -1,0 +1,2 @@
+_target_: trainer.tasks.captioning.Captioning
+max_tokens: 64

@@ -1,0 +1,5 @@
+defaults:
+  - diffusion
+  - _self_
+
+_target_: trainer.tasks.controlnet.ControlNet

@@ -1,0 +1,7 @@
+defaults:
+  - autoencoder
+  - _self_
+
+_target_: trainer.tasks.vae_gan.VaeGan
+adversarial_weight: 0.1
+adversarial_from: 1

@@ -1,0 +1,75 @@
+"""Small models and tasks of a user's own, for `+experiment=toy`."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from trainer import Task
+
+POINTS = torch.randn(10, 3, generator=torch.Generator().manual_seed(0))
+
+
+class Odd(nn.Module):
+    """What trips FSDP up: tied weights, a scalar, three rows on two ranks, an unused layer and an unsaved buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 3)])
+        self.layers[1].weight = self.layers[0].weight
+        self.unused = nn.Linear(3, 3)
+        self.scale = nn.Parameter(torch.tensor(1.5))
+        self.register_buffer("table", torch.tensor([997.0, 1.0, 2.0]), persistent=False)
+
+    def forward(self, points, level=None):
+        assert self.table.dtype == torch.float32
+        assert level is None or level.tolist() == [997.0] * len(level)
+        return self.layers[1](self.layers[0](points).tanh()) * self.scale + (self.table % 3).to(points.dtype)
+
+    def encode(self, points):
+        return {"code": self.layers[0](points) * self.scale}
+
+
+def regression_loss(models, points):
+    return (models["last"](models["middle"](models["first"](points))).float() - points).square().mean(1)
+
+
+def method_loss(models, points):
+    """A method other than `forward` comes first, twice, and last."""
+    hidden = models["first"](models["first"].encode(models["first"].encode(points)["code"])["code"])
+    return (models["first"].encode(models["last"](hidden))["code"] - points).square().mean(1)
+
+
+@dataclass
+class Regression(Task):
+    kind: str = "plain"
+
+    def dataset(self):
+        return POINTS
+
+    def prepare(self, example, draws):
+        return {"points": example, "level": torch.tensor(997.0)}
+
+    def loss(self, models, batch, phase):
+        points = batch["points"]
+        if self.kind == "methods":
+            return method_loss(models, points)
+        if self.kind == "forgets last":
+            return models["first"](points).square().mean(1)
+        if self.kind == "norms 3 and 4":
+            # At zero only the biases have gradients, and `scale` and the first layer have none.
+            zeros = torch.zeros_like(points)
+            return 3 * models["middle"](zeros)[:, 0] + 4 * models["last"](zeros)[:, 2]
+        models["first"](points, batch["level"]) if self.kind == "exact level" else None
+        overflows = self.kind == "overflows" and self.step == 2 and torch.distributed.get_rank() == 1
+        return regression_loss(models, points) * (1e30 if overflows else 1)
+
+
+class Normalised(torch.optim.SGD):
+    """Looks across rows, and so gives each shard another step than the whole tensor gets."""
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            local = parameter.grad.to_local() if hasattr(parameter.grad, "to_local") else parameter.grad
+            local /= local.norm()
+        super().step()

@@ -1,0 +1,76 @@
+"""Every experiment against its plain-PyTorch version, on two layouts joined by a checkpoint."""
+
+import pytest
+from PIL import Image
+
+from tests.support import experiments, tiny
+from tests.support.experiments import CASES, settings_of
+from tests.support.ranks import train
+from trainer.config.compose import choices
+
+
+@pytest.fixture
+def case_of(base, pictures, tmp_path):
+    return lambda name: CASES[name](base, pictures, tmp_path / "data")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_plain_pytorch(name, case_of, settings):
+    case = case_of(name)
+    settings = [*settings_of(case, settings), "sample.every=4", "sample.steps=2", "sample.per_prompt=1"]
+    train(*settings, "train.stop_at=4", "train.micro_batch_size=2", f"fsdp.offload={name == 'llava'}")
+    case.check(train(*settings, ranks=1))
+
+
+@pytest.mark.parametrize("name", ["vae_gan", "lora_and_ema", "llava"])
+def test_matches_plain_pytorch_under_fsdp1(name, case_of, settings):
+    case = case_of(name)
+    case.check(train(*settings_of(case, settings), "fsdp.engine=fsdp1", "fsdp.wrap_policy=whole"))
+
+
+def test_flat_parameters_are_refused_for_a_unit_that_is_partly_frozen(quick):
+    run = train(*quick, "fsdp.engine=fsdp1", "fsdp.use_orig_params=false", "models.unet.mode=lora", status=2)
+    assert "The unit unet has both frozen and trained parameters" in run.output
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [("vae_gan", "bf16"), ("vae_gan", "fp16"), ("lora_and_ema", "bf16"), ("controlnet", "bf16"), ("llava", "bf16")],
+)
+def test_half_precision(name, precision, case_of, settings):
+    case = case_of(name)
+    run = train(
+        *settings_of(case, settings), f"precision={precision}", "precision.initial_scale=256", "fsdp.wrap_policy=whole"
+    )
+    assert run.losses == pytest.approx([row["loss"] for row in case.rows], rel=2e-2)
+
+
+def test_dreambooth_with_every_memory_saving_at_once(quick, tmp_path):
+    """It also generates the class images that are missing, across the ranks, and keeps those that are there."""
+    own = (tiny.write_pictures(tmp_path / "class", 2) / "000.png").read_bytes()
+    settings = ["+experiment=dreambooth", *quick[1:], "task.instance_prompt=big cat", "task.class_prompt=cat"]
+    settings += [f"task.class_path={tmp_path / 'class'}", "task.class_images=7", "sample.steps=2"]
+    settings += ["train.batch_size=32", "train.steps=2", "task.class_images=16"]
+    saving = "precision=fp16", "precision.initial_scale=256", "fsdp.activation_checkpointing=true", "fsdp.offload=true"
+    run = train(*settings, *saving, "train.micro_batch_size=1")
+    assert "1 at once x 16 accumulation" in run.output
+    made = [Image.open(file).tobytes() for file in (tmp_path / "class").glob("*.png")]
+    assert len(made) == len(set(made)) == 16
+    assert (tmp_path / "class" / "000.png").read_bytes() == own
+    plain = train(*settings, f"output_dir={tmp_path / 'plain'}", ranks=1)
+    assert "Generating" not in plain.output
+    assert run.losses == pytest.approx(plain.losses, rel=3e-3)
+
+
+@pytest.mark.parametrize("name", choices("experiment"))
+def test_runs_on_its_demo(name, tmp_path):
+    short = ["train.steps=1", "train.batch_size=4", "sample.steps=1", "sample.per_prompt=1"]
+    run = train(
+        f"+experiment={name}", *short, *["task.class_images=2"] * (name == "dreambooth"), f"output_dir={tmp_path}"
+    )
+    assert "This is the demo" in run.output
+    assert len(list(run.folder.glob("samples/*.png"))) == 2
+    scope = {}
+    exec("\n".join(line.strip() for line in run.output.split("Load the model with:")[1].splitlines()), scope)
+    assert {"pipe", "language_model"} & scope.keys()
+    assert str(experiments.BUNDLED) not in (run.folder / "export" / "README.md").read_text()

@@ -1,0 +1,33 @@
+"""The README.md of an export, in the form that the Hugging Face Hub shows. It names no local path."""
+
+from pathlib import Path
+
+import yaml
+
+from trainer.checkpoint.state import RunState
+from trainer.config.schema import ExportConfig
+from trainer.pipelines.base import Pipeline
+
+
+def model_card(state: RunState, pipeline: Pipeline, options: ExportConfig, folder: Path) -> str:
+    config, bases = state.identity.config, pipeline.hub_ids()
+    uses_lora = any(model.mode == "lora" for model in config.models.values())
+    header = {"tags": ["fsdp-trainer", *["lora"] * uses_lora], **({"base_model": bases} if bases else {})}
+    rows = [
+        f"| `{name}` | {model.mode} | {f'{model.lr:g}' if model.trained else ''} | "
+        f"{f'{model.ema_decay:g}' if model.trained and model.ema and options.ema else ''} |"
+        for name, model in config.models.items()
+    ]
+    versions = ", ".join(f"{library} {version}" for library, version in state.versions.items())
+    return "\n".join(
+        [
+            f"---\n{yaml.safe_dump(header)}---\n",
+            "# Model card\n",
+            f"Trained for {state.progress.step} steps of {config.train.batch_size} on "
+            f"{state.identity.data['samples']} samples, with {versions}.\n",
+            "| Model | Mode | Learning rate | EMA decay |\n|---|---|---|---|",
+            *rows,
+            f"\n```python\n{pipeline.how_to_load(folder, shown_as='THIS_FOLDER')}\n```\n",
+            "The licences and limits of the base models and of the training data apply to these weights.\n",
+        ]
+    )

@@ -1,0 +1,39 @@
+"""Makes the pictures that a task needs as data, such as class images, with all ranks and the base weights."""
+
+import gc
+import uuid
+from pathlib import Path
+
+from trainer.assembly import draft, micro_batch_rows
+from trainer.backends.world import World
+from trainer.pipelines.base import Pipeline
+from trainer.reporting.console import Console
+from trainer.sampling import labelled, make_samples
+from trainer.tasks.base import SampleRequest, Task
+
+
+def generate_missing_pictures(task: Task, pipeline: Pipeline, world: World, console: Console) -> None:
+    task.progress_bar = console.progress
+    if missing := world.from_main(task.missing_pictures):
+        for folder in sorted({file.parent for file in missing}):
+            world.check_shared(folder, "The folder for generated pictures")
+        _generate(missing, task, pipeline, world, console)
+        gc.collect()  # the sharded models are a reference cycle, and training needs their memory
+
+
+def _generate(
+    missing: dict[Path, SampleRequest], task: Task, pipeline: Pipeline, world: World, console: Console
+) -> None:
+    engine, rows = draft(task.config, pipeline, world, task.models()).shard(), micro_batch_rows(task.config, world)
+    files, at_once = list(missing), rows * world.size
+    console.say(f"Generating {len(files)} picture(s) in {files[0].parent}")
+    with console.progress("generating", 0, len(files)) as update:
+        for start in range(0, len(files), at_once):
+            requests = [missing[file] for file in files[start : start + at_once]]
+            _, pictures = labelled(requests, make_samples(task, engine, requests, rows))
+            for file, picture in list(zip(files[start:], pictures, strict=False))[world.rank :: world.size]:
+                temporary = file.with_name(f".{uuid.uuid4().hex}")
+                picture.save(temporary, "PNG")
+                temporary.replace(file)
+            update(start + len(requests), "")
+    world.barrier()

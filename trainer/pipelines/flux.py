@@ -1,0 +1,58 @@
+"""Flux: CLIP's pooled output, a T5, and a transformer over latents that are packed into 2x2 patches."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+
+from trainer.composite import Composite
+from trainer.data.loader import Batch
+from trainer.models.spec import Traits
+from trainer.pipelines.flow_matching import ATTENTION_LAYERS, T5_TRAITS, FlowMatching
+from trainer.pipelines.latent_diffusion import CLIP_TRAITS, VAE_TRAITS
+
+
+class Flux(FlowMatching):
+    stock_class = "FluxPipeline"
+    t5 = "text_encoder_2"
+    text_encoders = ("text_encoder", t5)
+    stock_lora_models = ("transformer", "text_encoder")
+    traits: ClassVar = {
+        "transformer": Traits(
+            block_classes=("FluxTransformerBlock", "FluxSingleTransformerBlock"),
+            exact_inputs=("img_ids", "txt_ids"),
+            lora_targets=ATTENTION_LAYERS,
+        ),
+        "text_encoder": CLIP_TRAITS,
+        t5: T5_TRAITS,
+        "vae": VAE_TRAITS,
+    }
+    embeds_guidance = True
+
+    def encode_text(self, model: Any, encoder: str, ids: torch.Tensor) -> Batch:
+        return {"hidden": model(ids)[0]} if encoder == self.t5 else {"pooled": model(ids).pooler_output}
+
+    def join_prompts(self, encoded: dict[str, Batch], batch: Batch) -> dict[str, Any]:
+        hidden, pooled = encoded[self.t5]["hidden"], encoded["text_encoder"]["pooled"]
+        inputs = {"encoder_hidden_states": hidden, "pooled_projections": pooled}
+        if self.model_config("transformer").get("guidance_embeds"):
+            # Training data is unguided, which is a scale of 1.
+            inputs["guidance"] = batch.get("guidance", torch.ones(len(pooled), device=pooled.device))
+        return inputs
+
+    def denoise(self, models: Composite, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch) -> torch.Tensor:
+        patches, transformer = pixel_unshuffle(noisy, 2), models["transformer"]
+        rows, columns = (torch.arange(size, dtype=torch.float32) for size in patches.shape[2:])
+        positions = {
+            "img_ids": torch.cartesian_prod(torch.zeros(1), rows, columns).to(noisy.device),
+            "txt_ids": torch.zeros(prompts["encoder_hidden_states"].shape[1], 3, device=noisy.device),
+        }
+        # The transformer rounds the timestep to its own dtype, so its embedding is handed the exact one.
+        with transformer.time_text_embed.register_forward_pre_hook(lambda _, args: (timesteps.float(), *args[1:])):
+            packed = transformer(patches.flatten(2).transpose(1, 2), timestep=timesteps / 1000, **prompts, **positions)
+        return pixel_shuffle(packed.sample.transpose(1, 2).reshape(patches.shape), 2).float()
+
+    def schedule_options(self, shape: tuple[int, ...]) -> dict[str, Any]:
+        steps = self.config.sample.steps
+        return super().schedule_options(shape) | {"sigmas": np.linspace(1.0, 1 / steps, steps)}

@@ -1,0 +1,101 @@
+"""The pipeline of no family: each model is what its own `path` or `_target_` says."""
+
+import dataclasses
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, ClassVar
+
+from trainer.config.schema import Config, ModelConfig
+from trainer.errors import InputError
+from trainer.models.spec import AdaptedSpec, ModelSpec, Traits
+from trainer.pipelines.base import Adapters, Pipeline
+from trainer.pipelines.components import LoadableSpec, PretrainedSpec, pretrained_spec
+from trainer.pipelines.hub import Location
+from trainer.pipelines.lora import LoraSpec
+from trainer.pipelines.new_modules import TargetSpec
+
+
+class ListedModels(Pipeline):
+    traits: ClassVar[dict[str, Traits]] = {}
+    options: ClassVar[tuple[str, ...]] = ()
+    """The `pipeline.*` keys that this family reads."""
+    has_single_file: ClassVar[bool] = False
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        for key, value in vars(config.pipeline).items():
+            if value is not None and key not in ("_target_", *self.options):
+                raise InputError(f"pipeline.{key} does not apply to this pipeline.")
+        if config.export.single_file and not self.has_single_file:
+            raise InputError("export.single_file applies to the pipelines sd15, sd21 and sdxl.")
+        self.open()
+        self.bases: dict[str, LoadableSpec] = {}
+        self.specs = {}
+        for name in config.models:
+            self.bases[name] = self.base_spec(name)
+            self.specs[name] = self._adapted(name) if config.models[name].mode == "lora" else self.bases[name]
+
+    def open(self) -> None:
+        """Finds the files that `base_spec` needs."""
+
+    def traits_of(self, name: str) -> Traits:
+        traits = self.traits.get(name, Traits())
+        return dataclasses.replace(
+            traits, methods=tuple(dict.fromkeys([*traits.methods, *self.config.models[name].methods]))
+        )
+
+    def base_spec(self, name: str, arguments: dict[str, Any] | None = None) -> LoadableSpec:
+        """`arguments` for a new module come before the user's own."""
+        return self.spec_of(name, self.config.models[name], arguments)
+
+    def spec_of(self, name: str, model: ModelConfig, arguments: dict[str, Any] | None = None) -> LoadableSpec:
+        traits = self.traits_of(name)
+        location = Location(f"models.{name}.path", model.path) if model.path else None
+        if location and (spec := pretrained_spec(name, location, model._target_, traits)):
+            if model.args:
+                raise InputError(f"models.{name}.args does not apply to a pretrained model, which has its own config.")
+            return spec
+        if not model._target_:
+            found = f"{model.path} is not a diffusers or transformers model" if model.path else "it has no path"
+            raise InputError(f"models.{name}._target_ is not set, and {found}.")
+        model = dataclasses.replace(model, args=(arguments or {}) | model.args)
+        return TargetSpec(name, model, self.config.seed, traits, location)
+
+    def adapter_path(self, name: str) -> str | None:
+        return self.config.models[name].lora.path
+
+    def _adapted(self, name: str) -> ModelSpec:
+        if self.bases[name].is_new:
+            raise InputError(f"models.{name}.mode=lora needs pretrained weights, and {name} is a new module.")
+        options = dataclasses.replace(self.config.models[name].lora, path=self.adapter_path(name))
+        return LoraSpec(name, self.bases[name], options, self.config.seed)
+
+    def hub_ids(self) -> list[str]:
+        locations = [spec.location for spec in self.bases.values() if isinstance(spec, PretrainedSpec)]
+        return sorted({location.path for location in locations if location.on_hub})
+
+    def start_export(self, folder: Path, changed: Collection[str]) -> list[str]:
+        """A frozen pretrained model is not copied."""
+        return [name for name, spec in self.bases.items() if name in changed or spec.is_new]
+
+    def export_adapters(self, folder: Path, adapters: Adapters) -> None:
+        for name, tensors in adapters.items():
+            spec = self.specs[name]
+            assert isinstance(spec, AdaptedSpec)
+            spec.export_adapter(tensors, folder / f"{name}_lora")
+
+    def how_to_load(self, folder: Path, shown_as: str | None = None) -> str:
+        return "\n".join(dict.fromkeys(self.loading_lines(self.bases, folder, shown_as)))
+
+    def loading_lines(self, names: Collection[str], folder: Path, shown_as: str | None) -> list[str]:
+        lines, shown = [], Path(shown_as or folder)
+        for name in names:
+            spec = self.bases[name]
+            if (folder / name).is_dir():
+                lines += spec.loading_lines(name, str(shown / name))
+            elif (folder / f"{name}_lora").is_dir():
+                is_public = isinstance(spec, PretrainedSpec) and spec.location.on_hub
+                lines += spec.loading_lines(name, "THE_BASE_MODEL" if shown_as and not is_public else spec.origin)
+                adapter = str(shown / f"{name}_lora")
+                lines += ["from peft import PeftModel", f"{name} = PeftModel.from_pretrained({name}, {adapter!r})"]
+        return lines

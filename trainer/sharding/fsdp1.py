@@ -1,0 +1,206 @@
+"""The same plans through `FullyShardedDataParallel`.
+
+It flattens each unit and cuts the flat tensor anywhere. Checkpoints hold rows of named tensors, so this engine
+converts between the two, one tensor at a time.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
+from torch.distributed.fsdp._runtime_utils import _reshard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+from trainer.composite import Composite
+from trainer.errors import InputError
+from trainer.models.reader import WeightReader
+from trainer.sharding.boundaries import recompute_blocks
+from trainer.sharding.engine import Engine, LiveState, SavedState
+from trainer.sharding.meshes import Meshes
+from trainer.sharding.plan import ModelPlan
+from trainer.sharding.precision import TORCH_DTYPES
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """This rank's part of one of a model's own parameters. It may be empty."""
+
+    shape: torch.Size
+    saved: bool
+    holder: nn.Parameter
+    """What the optimizer steps: the part itself or, without `use_orig_params`, the unit's whole flat shard."""
+    in_holder: slice
+    in_parameter: slice
+
+
+class Fsdp1Engine(Engine):
+    def check(self, root: Composite, plans: Mapping[str, ModelPlan]) -> None:
+        for name, plan in plans.items() if not self.config.use_orig_params else ():
+            for path, members in _unit_members(root[name], plan).items():
+                if len({parameter.requires_grad for parameter in members.values()}) > 1:
+                    raise InputError(
+                        f"The unit {'.'.join(filter(None, [name, path]))} has both frozen and trained parameters, "
+                        "which needs fsdp.use_orig_params=true."
+                    )
+
+    def _shard(self, readers: Mapping[str, WeightReader]) -> None:
+        self._meshes = Meshes(self.world)
+        self._pieces: dict[str, dict[str, _Piece]] = {}
+        self._flat: dict[str, list[nn.Parameter]] = {}
+        for name, plan in self.plans.items():
+            self._shard_model(self.root[name], plan, readers.get(name))
+        self._wrapped = self._wrap(self.root, None)
+
+    def _shard_model(self, model: nn.Module, plan: ModelPlan, reader: WeightReader | None) -> None:
+        recompute_blocks(model, plan)
+        self._guard_entries(plan.name)
+        for module in model.modules():
+            for leaf, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                setattr(module, leaf, buffer.to(self.world.device))
+        self._pieces[plan.name], self._flat[plan.name] = {}, []
+        for path, members in _unit_members(model, plan).items():
+            # A flat tensor has one dtype, so the base of an adapter is kept as master weights too.
+            for name, parameter in members.items():
+                value = torch.empty(parameter.shape, dtype=TORCH_DTYPES[plan.dtypes.storage], device=self.world.device)
+                value = value.copy_(reader.read(name)) if reader else value.zero_()
+                torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
+            described = {name: (p.shape, self.is_saved(plan.name, p)) for name, p in members.items()}
+            unit = self._wrap(model.get_submodule(path), plan)
+            self.root.set_submodule(".".join(filter(None, [plan.name, path])), unit)
+            if members:
+                self._record(plan.name, path, unit._flat_param, described)
+
+    def _wrap(self, module: nn.Module, plan: ModelPlan | None) -> FullyShardedDataParallel:
+        options: dict[str, Any] = {"device_id": self.world.device, "use_orig_params": self.config.use_orig_params}
+        dtypes = {}
+        if plan:
+            dtypes = {
+                "param_dtype": TORCH_DTYPES[plan.dtypes.compute],
+                "reduce_dtype": TORCH_DTYPES[plan.dtypes.reduce],
+            }
+            if plan.shards == 1:
+                options["sharding_strategy"] = ShardingStrategy.NO_SHARD
+            elif plan.shards < self.world.size:
+                mesh = self._meshes.with_shards(plan.shards)
+                options["sharding_strategy"] = ShardingStrategy.HYBRID_SHARD
+                options["process_group"] = mesh.get_group("shard"), mesh.get_group("replicate")
+            elif not plan.reshards_after_forward:
+                options["sharding_strategy"] = ShardingStrategy.SHARD_GRAD_OP
+        precision = MixedPrecision(**cast(Any, dtypes), cast_root_forward_inputs=False)
+        return FullyShardedDataParallel(module, mixed_precision=precision, **options)
+
+    def _record(self, model: str, path: str, flat: Any, described: dict[str, tuple[torch.Size, bool]]) -> None:
+        self._flat[model].append(flat)
+        for index, (leaf, info) in enumerate(zip(flat._fqns, flat._shard_param_infos, strict=True)):
+            name = ".".join(filter(None, [path, leaf]))
+            count, start = info.numel_in_shard or 0, info.intra_param_start_idx or 0
+            holder, offset = (
+                (flat._params[index], 0) if self.config.use_orig_params else (flat, info.offset_in_shard or 0)
+            )
+            parts = slice(offset, offset + count), slice(start, start + count)
+            self._pieces[model][name] = _Piece(*described[name], holder, *parts)
+
+    def run(self, *arguments: Any) -> Any:
+        return self._wrapped(*arguments)
+
+    def begin_micro_step(self, *, last: bool) -> None:
+        pass
+
+    def end_inference(self) -> None:
+        for unit in FullyShardedDataParallel.fsdp_modules(self._wrapped):
+            if (handle := unit._handle) and (
+                not handle.is_sharded(handle.flat_param) or not handle.uses_sharded_strategy
+            ):
+                _reshard(unit, handle, free_unsharded_flat_param=True)
+
+    def parameters(self, model: str) -> dict[str, nn.Parameter]:
+        first_names = {piece.holder: name for name, piece in self._pieces[model].items()}
+        return {name: holder for holder, name in first_names.items()}
+
+    def has_gradients(self, model: str) -> bool:
+        return any(flat.grad is not None for flat in self._flat[model])
+
+    def zero_gradients(self) -> None:
+        super().zero_gradients()
+        for flat in (flat for flats in self._flat.values() for flat in flats):
+            flat.grad = None
+
+    # Checkpoints
+
+    def _to_rows(self, model: str, piece: _Piece, held: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+        """`held` is shaped like the piece's holder."""
+        mesh = self._meshes.with_shards(self.plans[model].shards)
+        whole = torch.zeros(piece.shape.numel(), dtype=dtype, device=self.world.device)
+        if held is not None:
+            whole[piece.in_parameter] = held.detach().reshape(-1)[piece.in_holder]
+        dist.all_reduce(whole, group=mesh.get_group("shard"))
+        placements = [Replicate()] * (mesh.ndim - 1) + [Shard(0)]
+        return distribute_tensor(whole.view(piece.shape), mesh, placements, src_data_rank=None).clone()
+
+    @staticmethod
+    def _from_rows(piece: _Piece, rows: torch.Tensor, held: torch.Tensor) -> None:
+        held.detach().view(-1)[piece.in_holder] = cast(DTensor, rows).full_tensor().reshape(-1)[piece.in_parameter]
+
+    def weights(self, model: str) -> dict[str, torch.Tensor]:
+        pieces = self._pieces[model].items()
+        return {name: self._to_rows(model, p, p.holder, p.holder.dtype) for name, p in pieces if p.saved}
+
+    def set_weights(self, model: str, weights: dict[str, torch.Tensor]) -> None:
+        for name, rows in weights.items():
+            self._from_rows(self._pieces[model][name], rows, self._pieces[model][name].holder)
+
+    def to_saved(self, model: str, state: LiveState) -> SavedState:
+        def describe(value: Any, holder: nn.Parameter) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return value
+            return value.dtype if value.shape == holder.shape else value.cpu()
+
+        # A rank that holds none of a parameter has no state for it, and must learn from the others what there is.
+        own = {
+            name: {entry: describe(value, piece.holder) for entry, value in state[piece.holder].items()}
+            for name, piece in self._pieces[model].items()
+            if state.get(piece.holder)
+        }
+        saved: SavedState = {}
+        for name, entries in sorted(_merged(self.world.gather(own)).items()):
+            piece, saved[name] = self._pieces[model][name], {}
+            for entry, value in entries.items():
+                held = state.get(piece.holder, {}).get(entry)
+                saved[name][entry] = (
+                    self._to_rows(model, piece, held, value) if isinstance(value, torch.dtype) else value
+                )
+        return saved
+
+    def to_live(self, model: str, state: SavedState) -> LiveState:
+        live: LiveState = {}
+        for name, entries in state.items():
+            piece = self._pieces[model][name]
+            own = live.setdefault(piece.holder, {})
+            for entry, value in entries.items():
+                if isinstance(value, DTensor):
+                    if entry not in own:
+                        own[entry] = torch.zeros_like(piece.holder, dtype=value.dtype)
+                    self._from_rows(piece, value, own[entry])
+                else:
+                    own[entry] = value
+        return live
+
+
+def _merged(parts: list[SavedState]) -> SavedState:
+    merged: SavedState = {}
+    for name, entries in (item for part in parts for item in part.items()):
+        # A rank that was given state on resuming, but holds none of the parameter, never advances its step.
+        if name not in merged or entries.get("step", 0) > merged[name].get("step", 0):
+            merged[name] = entries
+    return merged
+
+
+def _unit_members(model: nn.Module, plan: ModelPlan) -> dict[str, dict[str, nn.Parameter]]:
+    members: dict[str, dict[str, nn.Parameter]] = {unit.path: {} for unit in plan.units}
+    for name, parameter in model.named_parameters():
+        members[next(path for path in members if not path or name.startswith(f"{path}."))][name] = parameter
+    return members

@@ -1,0 +1,212 @@
+"""The same plans through XLA's SPMD partitioner. One process sees global tensors, and the compiler splits the work."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.debug.metrics as xla_metrics
+import torch_xla.distributed.spmd as xs
+from torch import nn
+from torch.distributed.checkpoint import LoadPlanner, SavePlanner
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch_xla.experimental.distributed_checkpoint import SPMDLoadPlanner, SPMDSavePlanner
+from torch_xla.experimental.distributed_checkpoint._helpers import _sharded_cpu_state_dict
+from torch_xla.utils.checkpoint import checkpoint
+
+from trainer.backends.world import World
+from trainer.config.schema import FsdpConfig
+from trainer.models.reader import WeightReader
+from trainer.sharding.boundaries import Caller, recompute_blocks, tensors_in, wrap_entries
+from trainer.sharding.engine import Engine, LiveState
+from trainer.sharding.plan import ModelPlan
+
+Placement = tuple[Any, tuple[Any, ...]]
+"""A mesh, and for each dimension of a tensor the axis of the mesh that splits it."""
+
+
+class XlaEngine(Engine):
+    def __init__(self, world: World, config: FsdpConfig) -> None:
+        super().__init__(world, config)
+        self._placements: dict[nn.Parameter, Placement] = {}
+        self._batch_mesh = self._mesh(world.device_count)
+
+    def _mesh(self, shards: int) -> Any:
+        devices = np.arange(self.world.device_count)
+        if shards == len(devices):
+            return xs.Mesh(devices, (shards,), ("shard",))
+        return xs.Mesh(devices, (len(devices) // shards, shards), ("replicate", "shard"))
+
+    def _by_rows(self, tensor: torch.Tensor) -> Placement:
+        return self._batch_mesh, ("shard", *[None] * (tensor.ndim - 1))
+
+    def _shard(self, readers: Mapping[str, WeightReader]) -> None:
+        for name, plan in self.plans.items():
+            model = self.root[name]
+            self._move(model, plan, readers.get(name))
+            recompute_blocks(model, plan, _checkpoint)
+            for unit in plan.units:
+                self._constrain(model.get_submodule(unit.path), barrier=plan.reshards_after_forward and bool(unit.path))
+            wrap_entries(model, plan, torch.autocast("xla", torch.bfloat16, enabled=plan.dtypes.compute == "bf16"))
+            self._guard_entries(name)
+        self.flush()
+
+    def _move(self, model: nn.Module, plan: ModelPlan, reader: WeightReader | None) -> None:
+        """One tensor at a time, and by hand, since `model.to` would untie tied weights."""
+        mesh, moved = self._mesh(plan.shards), {}
+        for name, parameter in model.named_parameters():
+            value = reader.read(name).reshape(parameter.shape) if reader else torch.zeros(parameter.shape)
+            on_device = nn.Parameter(
+                value.to(plan.storage_dtype(parameter)).to(self.world.device), parameter.requires_grad
+            )
+            # Shards of equal size need no padding. A tensor with no such dimension is small, and is replicated.
+            even = next(
+                (dim for dim, size in enumerate(value.shape) if size % plan.shards == 0 and plan.shards > 1), None
+            )
+            self._placements[on_device] = mesh, tuple("shard" if dim == even else None for dim in range(value.ndim))
+            xs.mark_sharding(on_device, *self._placements[on_device])
+            moved[parameter] = on_device
+        for module in model.modules():
+            for leaf, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                setattr(module, leaf, moved[parameter])
+            for leaf, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+                setattr(module, leaf, buffer.to(self.world.device))
+
+    def _constrain(self, unit: nn.Module, *, barrier: bool) -> None:
+        """Keeps a unit's output split by sample, so that the compiler gathers weights and not activations."""
+
+        def split_output(module: nn.Module, inputs: Any, output: Any) -> None:
+            for tensor in tensors_in(output)[:1]:
+                if tensor.ndim > 1 and len(tensor) % self.world.device_count == 0:
+                    xs.mark_sharding(tensor, *self._by_rows(tensor))
+
+        # Without it the compiler may run every unit's backward pass before it reduces any gradient.
+        def hold_gradients(gradient: torch.Tensor) -> None:
+            xm.optimization_barrier_([gradient, *(p.grad for p in unit.parameters() if p.grad is not None)])
+
+        def watch_input(module: nn.Module, args: Any, kwargs: Any) -> None:
+            for tensor in [tensor for tensor in tensors_in([*args, *kwargs.values()]) if tensor.requires_grad][:1]:
+                tensor.register_hook(hold_gradients)
+
+        unit.register_forward_hook(split_output)
+        if barrier:
+            unit.register_forward_pre_hook(watch_input, with_kwargs=True)
+
+    # Computing
+
+    def to_device(self, rows: torch.Tensor) -> torch.Tensor:
+        """This host's rows go to this host's devices, as its part of one global tensor."""
+        sharding = xs.ShardingSpec(*self._by_rows(rows), minibatch=True)
+        return xm.send_cpu_data_to_device([rows.contiguous()], self.world.device, input_sharding=sharding)[0]
+
+    def to_host(self, batch: torch.Tensor) -> torch.Tensor:
+        by_rows = xs.mark_sharding(batch.detach().clone(), *self._by_rows(batch))
+        self.flush()
+        if self.world.device_count == 1:
+            return by_rows.global_tensor.cpu()
+        return torch.cat([shard.unpadded_data for shard in by_rows.local_shards])
+
+    def begin_micro_step(self, *, last: bool) -> None:
+        pass
+
+    def backward(self, loss: torch.Tensor) -> None:
+        loss.backward()
+        for parameter, placement in self._placements.items():
+            if parameter.grad is not None:
+                xs.mark_sharding(parameter.grad, *placement)
+
+    def end_inference(self) -> None:
+        self.flush()
+
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        return values
+
+    def read(self, scalars: Sequence[torch.Tensor]) -> list[float]:
+        stacked = torch.stack(list(scalars))
+        self.flush()
+        return stacked.cpu().tolist()
+
+    def seed(self, seed: int) -> None:
+        """Every host runs the same program, so all need the same seed."""
+        torch_xla.manual_seed(seed)
+
+    def flush(self) -> None:
+        with self.world.watchdog.patient():  # a new graph may compile for many minutes
+            torch_xla.sync()
+
+    def metrics(self) -> dict[str, float]:
+        return {"compilations": (xla_metrics.metric_data("CompileTime") or [0])[0]}
+
+    # Updating
+
+    def copies(self, model: str) -> int:
+        return 1
+
+    def preset_options(self, preset: str) -> dict[str, Any]:
+        return {"foreach": True}
+
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """State that the first step made would not be sharded, and would give that step a graph of its own."""
+        [group] = optimizer.param_groups
+        for parameter in group["params"]:
+            if isinstance(optimizer, torch.optim.SGD):
+                entries, state = ["momentum_buffer"] * bool(group["momentum"]), {}
+            else:
+                entries, state = (
+                    ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]],
+                    {"step": torch.zeros(())},
+                )
+            optimizer.state[parameter] = state | {
+                entry: self.empty_like(parameter, parameter.dtype) for entry in entries
+            }
+        self.flush()
+
+    # Checkpoints
+
+    def weights(self, model: str) -> dict[str, torch.Tensor]:
+        return {name: p for name, p in self.parameters(model).items() if self.is_saved(model, p)}
+
+    def empty_like(self, weight: Any, dtype: torch.dtype) -> torch.Tensor:
+        empty = torch.zeros(weight.shape, dtype=dtype).to(self.world.device)
+        xs.mark_sharding(empty, *self._placements[weight])
+        return empty
+
+    def set_optimizer_state(self, optimizer: torch.optim.Optimizer, state: LiveState) -> None:
+        """`load_state_dict` would drop the sharding."""
+        for parameter, entries in state.items():
+            optimizer.state[parameter] |= entries
+        self.flush()
+
+    def snapshot(self, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+        on_host = {key: tensor.clone() for key, tensor in tensors.items() if tensor.device.type == "cpu"}
+        return on_host | _sharded_cpu_state_dict({key: tensors[key] for key in tensors if key not in on_host})
+
+    def save_planner(self) -> SavePlanner:
+        return SPMDSavePlanner()
+
+    def load_planner(self) -> LoadPlanner:
+        return SPMDLoadPlanner()
+
+
+def _checkpoint(block: nn.Module, forward: Caller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """torch-xla's checkpoint takes and returns only flat tensors, and gives no gradients unless an input needs one."""
+    leaves, layout = tree_flatten((args, kwargs))
+    trains = any(parameter.requires_grad for parameter in block.parameters())
+    if not trains and not any(tensor.requires_grad for tensor in tensors_in(leaves)):
+        return forward(*args, **kwargs)
+    outputs: list[Any] = []
+
+    def run(anchor: torch.Tensor, *flat: Any) -> tuple[torch.Tensor, ...]:
+        own_args, own_kwargs = tree_unflatten(list(flat), layout)
+        results, result_layout = tree_flatten(forward(*own_args, **own_kwargs))
+        outputs[:] = [[_TENSOR if isinstance(r, torch.Tensor) else r for r in results], result_layout]
+        return tuple(result for result in results if isinstance(result, torch.Tensor))
+
+    anchor = torch.zeros((), device=tensors_in(leaves)[0].device, requires_grad=True)
+    tensors = iter(checkpoint(run, anchor, *leaves))
+    return tree_unflatten([next(tensors) if result is _TENSOR else result for result in outputs[0]], outputs[1])
+
+
+_TENSOR = object()

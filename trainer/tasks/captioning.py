@@ -1,0 +1,76 @@
+"""Captioning in the manner of LLaVA (Liu et al. 2023): a language model reads projected image tokens, then writes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.functional import cross_entropy
+
+from trainer.composite import Composite
+from trainer.config.schema import Config, bounded
+from trainer.data.example import Example
+from trainer.data.image_dataset import ImageDataset
+from trainer.data.images import to_images
+from trainer.data.loader import COUNT, Batch
+from trainer.errors import InputError
+from trainer.seeding import Draws
+from trainer.tasks.base import Captioned, SampleRequest, Task
+
+_SAMPLED_IMAGES = 12
+
+
+@dataclass
+class Captioning(Task):
+    max_tokens: int = bounded(64, least=2)
+    """Of a caption with its end token. Every sample is padded to it, so that all shapes are fixed."""
+
+    def setup(self, config: Config, pipeline: Any) -> None:
+        super().setup(config, pipeline)
+        if config.sample.prompts or config.data.caption_chunks > 1:
+            raise InputError("sample.prompts and data.caption_chunks do not apply: this task captions pictures.")
+        self._end = pipeline.tokenizer.eos_token_id
+
+    def _tokens(self, caption: str) -> list[int]:
+        # A caption that spells out a special token is still text.
+        return self.pipeline.tokenizer(caption, add_special_tokens=False, split_special_tokens=True).input_ids
+
+    def check_data(self, dataset: ImageDataset) -> list[str]:
+        cut = sum(len(self._tokens(caption)) >= self.max_tokens for caption in dataset.captions())
+        return [f"{cut} caption(s) are cut to task.max_tokens={self.max_tokens}."] if cut else []
+
+    def prepare(self, example: Example, draws: Draws) -> Batch:
+        tokens = [*self._tokens(example.caption), self._end][: self.max_tokens]
+        return {
+            "pixels": self.pipeline.normalised(example.pixels),
+            "ids": torch.tensor(tokens + [self._end] * (self.max_tokens - len(tokens))),
+            COUNT: torch.tensor(len(tokens)),
+        }
+
+    def _image_tokens(self, models: Composite, pixels: torch.Tensor) -> torch.Tensor:
+        return models["encoder"](models["projector"](models["vision_tower"](pixels).last_hidden_state))
+
+    def _logits(self, models: Composite, image: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        """For each place of `ids`, from the picture and the tokens before it. Padding comes last, so needs no mask."""
+        text = models.within("language_model", lambda model: model.get_input_embeddings()(ids[:, :-1]))
+        inputs = torch.cat([image.to(text.dtype), text], dim=1)
+        return models["language_model"](inputs_embeds=inputs, use_cache=False, logits_to_keep=ids.shape[1]).logits
+
+    def loss(self, models: Composite, batch: Batch, phase: str) -> torch.Tensor:
+        ids = batch["ids"]
+        logits = self._logits(models, self._image_tokens(models, batch["pixels"]), ids).float()
+        losses = cross_entropy(logits.flatten(0, 1), ids.flatten(), reduction="none").view_as(ids)
+        return (losses * (torch.arange(self.max_tokens, device=ids.device) < batch[COUNT][:, None])).sum(1)
+
+    def sample_requests(self, dataset: ImageDataset | None) -> list[SampleRequest]:
+        return [SampleRequest(e.caption, 0, e.pixels) for e in dataset.showcase(_SAMPLED_IMAGES)] if dataset else []
+
+    def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> list[Captioned]:
+        """Greedy. Every rank writes all `max_tokens`: one that stopped early would leave the others waiting."""
+        pixels = torch.stack([request.input for request in requests])
+        image = self._image_tokens(models, models.to_device(self.pipeline.normalised(pixels)))
+        ids = torch.full((len(requests), self.max_tokens), self._end)
+        for place in range(self.max_tokens):
+            ids[:, place] = models.to_host(self._logits(models, image, models.to_device(ids)).argmax(-1))[:, place]
+        rows = [row[: [*row, self._end].index(self._end)] for row in ids.tolist()]
+        return list(map(Captioned, to_images(pixels), map(self.pipeline.tokenizer.decode, rows)))

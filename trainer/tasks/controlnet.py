@@ -1,0 +1,63 @@
+"""ControlNet (Zhang et al. 2023): a copy of half the UNet learns to steer it by a conditioning image."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from PIL import Image
+
+from trainer.composite import Composite
+from trainer.data.example import Example
+from trainer.data.image_dataset import ImageDataset
+from trainer.data.images import to_images
+from trainer.data.loader import Batch
+from trainer.seeding import Draws
+from trainer.tasks.base import SampleRequest
+from trainer.tasks.diffusion import Diffusion
+
+_SAMPLED_CONDITIONS = 6
+
+
+@dataclass
+class ControlNet(Diffusion):
+    needs_conditioning = True
+
+    def prepare(self, example: Example, draws: Draws) -> Batch:
+        return super().prepare(example, draws) | {"conditioning": example.conditioning}
+
+    def denoise(
+        self, models: Composite, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch, batch: Batch
+    ) -> torch.Tensor:
+        condition = (batch["conditioning"] + 1) / 2
+        down, middle = models["controlnet"](noisy, timesteps, controlnet_cond=condition, **prompts, return_dict=False)
+        dtype = models.compute_dtypes["unet"]
+        steering = {
+            "down_block_additional_residuals": [d.to(dtype) for d in down],
+            "mid_block_additional_residual": middle,
+        }
+        return self.pipeline.denoise(models, noisy, timesteps, prompts | steering)
+
+    def sample_requests(self, dataset: ImageDataset | None) -> list[SampleRequest]:
+        """Conditioning images of the data, under their own captions or `sample.prompts` in turn."""
+        if dataset is None:
+            return []
+        prompts = self.config.sample.prompts or []
+        examples = dataset.showcase(max(len(prompts), _SAMPLED_CONDITIONS))
+        pairs = [examples[at % len(examples)] for at in range(len(prompts) or len(examples))]
+        labels = prompts or [example.caption for example in pairs]
+        cells = [cell for cell in zip(labels, pairs, strict=True) for _ in range(self.config.sample.per_prompt)]
+        return [
+            SampleRequest(label, self.config.seed + at, pair.conditioning) for at, (label, pair) in enumerate(cells)
+        ]
+
+    def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> list[Image.Image]:
+        conditions = torch.stack([request.input for request in requests])
+        pixels = self.pipeline.generate(
+            models,
+            [request.label for request in requests],
+            [request.seed for request in requests],
+            self.denoise,
+            {"conditioning": conditions},
+            (conditions.shape[3], conditions.shape[2]),
+        )
+        return to_images(torch.cat([conditions, pixels], dim=2))

@@ -1,0 +1,69 @@
+"""DreamBooth (Ruiz et al. 2023): learn a subject from a few pictures, and keep its class by training on that too."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainer.config.schema import Config, bounded
+from trainer.data.example import Example
+from trainer.data.image_dataset import ImageDataset, Source
+from trainer.data.loader import Batch
+from trainer.data.memo import digest
+from trainer.data.sources.tree import Tree
+from trainer.errors import InputError
+from trainer.seeding import Draws, derive_seed
+from trainer.tasks.base import SampleRequest
+from trainer.tasks.diffusion import Diffusion
+
+
+@dataclass
+class DreamBooth(Diffusion):
+    instance_prompt: str | None = None
+    class_prompt: str | None = None
+    """Setting it switches prior preservation on."""
+    class_images: int = bounded(200, least=1)
+    class_path: str | None = None
+    prior_weight: float = bounded(1.0, above=0)
+
+    def __post_init__(self) -> None:
+        if not self.instance_prompt:
+            raise InputError("task.instance_prompt is not set. Give one such as 'a photo of sks dog'.")
+        if self.class_path and not self.class_prompt:
+            raise InputError("task.class_path needs task.class_prompt, such as 'a photo of a dog'.")
+
+    def setup(self, config: Config, pipeline: Any) -> None:
+        super().setup(config, pipeline)
+        self._class_folder = Path(self.class_path or Path(config.output_dir, "class_images")).expanduser()
+        self._instance_sources = [dataclasses.replace(s, caption=self.instance_prompt) for s in super().sources()]
+
+    def sources(self) -> list[Source]:
+        if not self.class_prompt:
+            return self._instance_sources
+        # Half of the samples are of the class.
+        weight = sum(source.weight or 1.0 for source in self._instance_sources)
+        prior = Source("task.class_path", str(self._class_folder), weight, self.class_prompt, self.class_images, False)
+        return [*self._instance_sources, prior]
+
+    def validation_dataset(self, path: str) -> ImageDataset:
+        return self.read_pictures([Source("validation.path", path, caption=self.instance_prompt)])
+
+    def missing_pictures(self) -> dict[Path, SampleRequest]:
+        present = set(Tree(self._class_folder).images) if self._class_folder.is_dir() else set()
+        if not self.class_prompt or len(present) >= self.class_images:
+            return {}
+        self.read_pictures(self._instance_sources)  # a fault in them should not wait for the generating
+        tag = digest(self.class_prompt)[:8]
+        names = {f"{tag}-{index:05d}.png": derive_seed("class", index) for index in range(self.class_images)}
+        absent = [name for name in names if name not in present][: self.class_images - len(present)]
+        return {self._class_folder / name: SampleRequest(self.class_prompt, names[name]) for name in absent}
+
+    def prepare(self, example: Example, draws: Draws) -> Batch:
+        sample = super().prepare(example, draws)
+        if self.class_prompt:  # the mean loss is then the instance loss plus the weighted class loss
+            is_prior = example.record.source == len(self._instance_sources)
+            sample["loss_weight"] = sample["loss_weight"] * 2 * (self.prior_weight if is_prior else 1)
+        return sample
+
+    def default_prompts(self, dataset: ImageDataset | None) -> list[str]:
+        return [prompt for prompt in (self.instance_prompt, self.class_prompt) if prompt]
