@@ -49,7 +49,7 @@ def test_checkpoints_cross_engines_with_their_averages(toy):
     rows = fit(models, after_step=lambda: average.step(models["first"].parameters()))
     settings = [*toy, "models.first.ema=0.2"]
     train(*settings, "train.stop_at=2")
-    train(*settings, "fsdp.engine=fsdp1", "train.stop_at=4", "fsdp.wrap_policy=whole", ranks=3)
+    train(*settings, "fsdp.engine=fsdp1", "train.stop_at=4", ranks=3)
     run = train(*settings, "fsdp.offload=true")
     assert_metrics(run, rows)
     average.copy_to(models["first"].parameters())
@@ -71,11 +71,16 @@ def test_a_model_with_no_gradient_is_named(engine, toy):
     assert run.metrics == []
 
 
+def test_fsdp1_says_when_it_loses_gradients(toy):
+    run = train(*toy, "fsdp.engine=fsdp1", "precision=bf16", "+task.kind=unused call", status=1)
+    assert "FSDP1 lost gradients of first" in run.output
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_float_timestep_and_buffers_are_not_rounded_to_bf16(engine, toy):
     """The model itself asserts what it is given."""
     run = train(*toy, engine, "precision=bf16", "+task.kind=exact level")
-    assert run.losses == pytest.approx([row["loss"] for row in fit(start())], rel=3e-2)
+    assert run.losses == pytest.approx([row["loss"] for row in fit(start())], rel=5e-3)
 
 
 def test_one_clip_over_a_sharded_and_a_replicated_model(toy):

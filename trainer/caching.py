@@ -74,7 +74,12 @@ def _encode(
             outputs = {key: engine.to_host(value) for key, value in engine.run(encoding.encode, on_device).items()}
             for row, (slot, is_real) in enumerate(share):
                 if is_real:
-                    _store(cache, encoding.model, inputs[slot.index], {k: v[row].clone() for k, v in outputs.items()})
+                    _store(
+                        cache,
+                        encoding.model,
+                        inputs[slot.index],
+                        {k: v[row].clone(memory_format=torch.contiguous_format) for k, v in outputs.items()},
+                    )
             done += len(batch.slots)
             update(done, "")
             world.watchdog.tick()

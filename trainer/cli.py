@@ -62,6 +62,7 @@ def _train(arguments: list[str]) -> int:
     parser = _Parser(prog="python -m trainer", add_help=False, allow_abbrev=False)
     parser.add_argument("settings", nargs="*")
     parser.add_argument("-h", "--help", action="store_true")
+    parser.add_argument("-m", "--multirun", action="store_true")
     parser.add_argument("--version", action="version", version=f"fsdp-trainer {__version__}")
     parser.add_argument("-c", "--cfg", choices=["job"])
     parser.add_argument("--resolve", action="store_true")  # Hydra users add it to --cfg, which always resolves
@@ -74,7 +75,18 @@ def _train(arguments: list[str]) -> int:
     for folder in options.config_dir:
         if not folder.is_dir():
             raise InputError(f"--config-dir: {folder} is not a folder.")
-    settings = [overrides.parse(setting) for setting in options.settings]
+    settings = [overrides.parse(setting, sweep=options.multirun) for setting in options.settings]
+    if options.multirun:
+        from trainer.sweep import sweep
+
+        if options.cfg:
+            raise InputError("--cfg prints the config of one run. Leave out -m.")
+        return sweep(settings, options.config_dir)
+    for setting in settings:
+        if setting.key in ("sweeper", "launcher") or (
+            setting.key.startswith("hydra") and "searchpath" not in setting.key
+        ):
+            raise InputError(f"{setting.key} applies only to a sweep, with -m. The run folder is output_dir.")
     config = compose(settings, options.config_dir)
     if options.cfg:
         print(yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True), end="")

@@ -98,11 +98,11 @@ def run_job(job, ranks, *, prepare=None, status=0, seconds=240, environment=None
     return run
 
 
-def sample(run, *settings, ranks=2):
+def sample(run, *settings, ranks=2, **options):
     """The pictures that the sharded models make from the newest checkpoint of a run."""
-    saved = open_saved_run(run.folder, None, [parse(s) for s in (*settings, f"devices={ranks}")], ["*"])
+    saved = open_saved_run(run.folder, None, [parse(s) for s in (f"devices={ranks}", *settings)], ["*"])
     with tempfile.TemporaryDirectory() as output:
-        run_job(Job(saved.config, "sample", {"checkpoint": str(saved.checkpoint), "output": output}), ranks)
+        run_job(Job(saved.config, "sample", {"checkpoint": str(saved.checkpoint), "output": output}), ranks, **options)
         return [Image.open(file).copy() for file in sorted(Path(output).glob("*/0*.png"))]
 
 

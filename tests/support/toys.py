@@ -60,7 +60,9 @@ class Regression(Task):
             # At zero only the biases have gradients, and `scale` and the first layer have none.
             zeros = torch.zeros_like(points)
             return 3 * models["middle"](zeros)[:, 0] + 4 * models["last"](zeros)[:, 2]
-        models["first"](points, batch["level"]) if self.kind == "exact level" else None
+        if self.kind in ("exact level", "unused call"):
+            with torch.set_grad_enabled(self.kind == "unused call"):
+                models["first"](points, batch["level"])
         overflows = self.kind == "overflows" and self.step == 2 and torch.distributed.get_rank() == 1
         return regression_loss(models, points) * (1e30 if overflows else 1)
 

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,20 @@ PATIENCE = timedelta(hours=24)
 _NETWORK_DISK_SECONDS = 10.0
 
 
+@contextmanager
+def without_gloo_greetings() -> Iterator[None]:
+    """In torch 2.9, gloo prints a line on every rank for every group that is made."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
 class World:
     def __init__(self, config: Config, meeting: Meeting, watchdog: Watchdog) -> None:
         self.rank, self.size, self.watchdog = meeting.rank, meeting.size, watchdog
@@ -38,6 +53,10 @@ class World:
             raise InputError(f"devices={config.devices}, but torchrun started {self.local_size} rank(s) on this node.")
         self.device = devices.claim_device(self.backend, config.backend, self.local_rank)
         on_gpu = self.backend == "cuda"
+        with without_gloo_greetings():
+            self._join(meeting, on_gpu)
+
+    def _join(self, meeting: Meeting, on_gpu: bool) -> None:
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
             store=meeting.store,
@@ -49,7 +68,7 @@ class World:
         # Host messages never wait for the device, and a background save must not share a group with the main thread.
         self._control = dist.new_group(backend="gloo", timeout=PATIENCE)
         self.save_group: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
-        watchdog.follow(dist.group.WORLD, self._control)
+        self.watchdog.follow(dist.group.WORLD, self._control)
         nodes = sorted(set(self.gather((self.rank - self.local_rank, self.local_size))))
         self._node: Any = self._control
         if len(nodes) > 1:

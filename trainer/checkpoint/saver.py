@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from trainer.checkpoint.state import STATE_FILE, Identity, Progress, RunState, library_versions
 from trainer.checkpoint.store import CheckpointStore, describe_files
 from trainer.checkpoint.tensors import Optimizers, collect, reported
-from trainer.errors import RunError
+from trainer.errors import RunError, some_of
 from trainer.files import sync, write_atomically
 from trainer.optim.ema import Averages
 from trainer.sharding.engine import Engine
@@ -81,9 +81,11 @@ class Saver:
                 f"Cannot save the checkpoint of step {step} in {self._store.folder}", " Earlier ones are whole."
             ):
                 writer = _Writer(partial, sync_files=True)
-                dcp.save(
+                written = dcp.save(
                     tensors, storage_writer=writer, planner=self._engine.save_planner(), process_group=world.save_group
                 )
+                if world.is_main and (lost := sorted(tensors.keys() - written.state_dict_metadata.keys())):
+                    raise RunError(f"The checkpoint of step {step} would lack {some_of(lost)}. Earlier ones are whole.")
                 tensors.clear()
                 own = sorted(partial.glob(f"__{world.rank}_*"))
                 if world.is_main:

@@ -26,6 +26,7 @@ from trainer.errors import InputError, nearest, suggest
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries conf/ inside the package; a checkout has it beside the package.
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+GROUP_KEYS = {"backend": "backend.name", "precision": "precision.compute"}
 
 ConfigStore.instance().store(name="schema", node=Config)
 # ${by_mode:${.mode},1e-5,1e-4}: adapters need a higher learning rate than whole models.
@@ -40,10 +41,12 @@ def compose(overrides: Sequence[Override], config_dirs: Sequence[Path] = ()) -> 
     return to_config(_compose(hydra_arguments(overrides, config_dirs)), config_dirs)
 
 
-def hydra_arguments(overrides: Sequence[Override], config_dirs: Sequence[Path] = ()) -> list[str]:
-    """Checks every key against the composed config, and returns what to hand to Hydra."""
-    groups = [_as_group_choice(o, config_dirs) for o in overrides if _is_group(o.key, config_dirs)]
-    values = [o for o in overrides if not _is_group(o.key, config_dirs)]
+def hydra_arguments(
+    overrides: Sequence[Override], config_dirs: Sequence[Path] = (), *, implied: bool = True
+) -> list[str]:
+    """Checks every key against the composed config, and returns what to hand to Hydra, with what the keys imply."""
+    groups = [_as_group_choice(o, config_dirs) for o in overrides if is_group(o.key, config_dirs)]
+    values = [o for o in overrides if not is_group(o.key, config_dirs)]
     if not any(o.key == "experiment" for o in groups):
         near = [f"'{o.key}' is not a key. " for o in values if difflib.get_close_matches(o.key, ["experiment"])]
         experiments = ", ".join(choices("experiment", config_dirs))
@@ -54,11 +57,20 @@ def hydra_arguments(overrides: Sequence[Override], config_dirs: Sequence[Path] =
     known = cast(dict[str, Any], OmegaConf.to_container(_compose([*search, *first_choices])))
     group_names = [group.name for group in CONF_DIR.iterdir() if choices(group.name) and group.name != "demo"]
     values = [_as_setting(o, [*flatten(known), *group_names], list(known["models"])) for o in values]
-    return [*search, *map(str, groups), *_length_defaults(values), *_data_defaults(values, known), *map(str, values)]
+    # An experiment comes after these groups in Hydra's order, and must not beat the command line.
+    chosen = [f"{GROUP_KEYS[o.key]}={o.value}" for o in groups if o.key in GROUP_KEYS and not o.is_sweep]
+    defaults = [*chosen, *_length_defaults(values), *_data_defaults(values, known)] if implied else []
+    return [*search, *map(str, groups), *defaults, *map(str, values)]
+
+
+def peek(overrides: Sequence[Override], config_dirs: Sequence[Path] = ()) -> DictConfig:
+    """The unchecked config of a sweep, with the first choice of each swept group and none of its swept values."""
+    firsts = [replace(o, value=str(o.value).split(",")[0]) if is_group(o.key, config_dirs) else o for o in overrides]
+    return _compose(hydra_arguments([o for o in firsts if not o.is_sweep], config_dirs))
 
 
 def to_config(composed: DictConfig, config_dirs: Sequence[Path] = ()) -> Config:
-    with _reworded_errors():
+    with reworded_errors():
         plain = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     config: Config = from_plain(Config, plain)
     config.import_paths = [str(Path(folder).resolve()) for folder in [*map(str, config_dirs), *config.import_paths]]
@@ -71,10 +83,10 @@ def override_saved(config: Config, overrides: Sequence[Override], allowed: Seque
     plain = asdict(config)
     valid = [key for key in flatten(plain) if any(fnmatch(key, pattern) for pattern in allowed)]
     for override in overrides:
-        key = {"backend": "backend.name", "precision": "precision.compute"}.get(override.key, override.key)
+        key = GROUP_KEYS.get(override.key, override.key)
         if key not in valid:
             raise InputError(f"This command does not take '{override.key}'. {suggest(key, valid)}")
-        with _reworded_errors():
+        with reworded_errors():
             typed = OmegaConf.structured(Config)
             OmegaConf.update(typed, key, OverridesParser.create().parse_override(f"key={override.value}").value())
             value = OmegaConf.select(typed, key)
@@ -87,11 +99,11 @@ def override_saved(config: Config, overrides: Sequence[Override], allowed: Seque
 
 
 def _compose(arguments: list[str]) -> DictConfig:
-    with _reworded_errors(), hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+    with reworded_errors(), hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
         return hydra.compose("config", arguments)
 
 
-def _is_group(key: str, config_dirs: Sequence[Path]) -> bool:
+def is_group(key: str, config_dirs: Sequence[Path]) -> bool:
     return "/" in key or bool(choices(key, config_dirs))
 
 
@@ -103,7 +115,9 @@ def _as_group_choice(override: Override, config_dirs: Sequence[Path]) -> Overrid
         if choice not in valid:
             raise InputError(f"{override.key}={choice} does not exist. {suggest(choice, valid)}")
     # Hydra refuses `+` for a group that is in the defaults list, where `experiment` must be for a demo to follow it.
-    return replace(override, prefix="") if override.key in ("backend", "precision", "pipeline", "experiment") else override
+    return (
+        replace(override, prefix="") if override.key in ("backend", "precision", "pipeline", "experiment") else override
+    )
 
 
 def _as_setting(override: Override, known_keys: list[str], models: list[str]) -> Override:
@@ -141,7 +155,7 @@ def _data_defaults(values: Sequence[Override], known: dict[str, Any]) -> list[st
 
 
 @contextmanager
-def _reworded_errors() -> Iterator[None]:
+def reworded_errors() -> Iterator[None]:
     try:
         yield
     except MissingConfigException as error:

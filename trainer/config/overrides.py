@@ -1,5 +1,6 @@
 """Turns `key=value` arguments, as a shell user types them, into Hydra's override grammar."""
 
+import contextlib
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,20 @@ class Override:
     prefix: str
     key: str
     value: str | None
+
+    @property
+    def is_sweep(self) -> bool:
+        with contextlib.suppress(HydraException):
+            return OverridesParser.create().parse_override(str(self)).is_sweep_override()
+        return False
+
+    @property
+    def text(self) -> str:
+        """The value without its quotes."""
+        value = self.value or ""
+        return (
+            str(OverridesParser.create().parse_override(f"key={value}").value()) if _QUOTED.fullmatch(value) else value
+        )
 
     def __str__(self) -> str:
         return f"{self.prefix}{self.key}" + ("" if self.value is None else f"={self.value}")
@@ -53,18 +68,18 @@ def _in_grammar(value: str, kind: Any) -> str:
     if value == "null":
         return value
     if kind in (str, str | None):
-        return _quote(value)
+        return quote(value)
     if kind in (list[str], list[str] | None):
         items = [item.strip() for item in _split(value[1:-1])] if _is_list(value) else [value]
-        return "[" + ",".join(_quote(item) for item in items if item) + "]"
+        return "[" + ",".join(quote(item) for item in items if item) + "]"
     try:
         is_plain = not OverridesParser.create().parse_override(f"key={value}").is_sweep_override()
     except HydraException:
         is_plain = False
-    return value if is_plain else _quote(value)
+    return value if is_plain else quote(value)
 
 
-def _quote(text: str) -> str:
+def quote(text: str) -> str:
     return text if _QUOTED.fullmatch(text) else QuotedString(text, Quote.single).with_quotes()
 
 

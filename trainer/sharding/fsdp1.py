@@ -16,7 +16,7 @@ from torch.distributed.fsdp._runtime_utils import _reshard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from trainer.composite import Composite
-from trainer.errors import InputError
+from trainer.errors import InputError, RunError
 from trainer.models.reader import WeightReader
 from trainer.sharding.boundaries import recompute_blocks
 from trainer.sharding.engine import Engine, LiveState, SavedState
@@ -110,11 +110,19 @@ class Fsdp1Engine(Engine):
     def begin_micro_step(self, *, last: bool) -> None:
         pass
 
+    def backward(self, loss: torch.Tensor) -> None:
+        super().backward(loss)
+        for model, flats in self._flat.items():
+            # FSDP1 watches only a unit's first call for gradients, and leaves those of a later one unreduced.
+            if any(flat.grad is not None and flat.grad.dtype != flat.dtype for flat in flats):
+                raise RunError(
+                    f"FSDP1 lost gradients of {model}, which was called twice and whose first result is not in the "
+                    "loss. Make that call under torch.no_grad(), or use fsdp.engine=fsdp2."
+                )
+
     def end_inference(self) -> None:
         for unit in FullyShardedDataParallel.fsdp_modules(self._wrapped):
-            if (handle := unit._handle) and (
-                not handle.is_sharded(handle.flat_param) or not handle.uses_sharded_strategy
-            ):
+            if (handle := unit._handle) and handle.uses_sharded_strategy and not handle.is_sharded(handle.flat_param):
                 _reshard(unit, handle, free_unsharded_flat_param=True)
 
     def parameters(self, model: str) -> dict[str, nn.Parameter]:

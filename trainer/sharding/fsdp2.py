@@ -42,7 +42,11 @@ class Fsdp2Engine(Engine):
         if plan.offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.world.device.type != "cpu")
         for unit in plan.units:
-            fully_shard(model.get_submodule(unit.path), **options)
+            module = model.get_submodule(unit.path)
+            own_class = type(module)
+            fully_shard(module, **options)
+            # FSDP gives the module a subclass, and transformers finds a model's hidden states by how its class prints.
+            type(module).__module__, type(module).__qualname__ = own_class.__module__, own_class.__qualname__
         if not (plan.trained or plan.reshards_after_forward or plan.offload):
             cast(FSDPModule, model).set_reshard_after_backward(False)
 

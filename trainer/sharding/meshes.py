@@ -4,7 +4,7 @@ import math
 
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from trainer.backends.world import World
+from trainer.backends.world import World, without_gloo_greetings
 
 
 class Meshes:
@@ -18,7 +18,8 @@ class Meshes:
         if shards not in self._made:
             copies = self._world.size // shards
             shape, names = ((shards,), ("shard",)) if copies == 1 else ((copies, shards), ("replicate", "shard"))
-            self._made[shards] = init_device_mesh(self._world.device.type, shape, mesh_dim_names=names)
+            with without_gloo_greetings():
+                self._made[shards] = init_device_mesh(self._world.device.type, shape, mesh_dim_names=names)
             self._world.watchdog.follow(*self._made[shards].get_all_groups())
         return self._made[shards]
 

@@ -1,5 +1,6 @@
 """The same plans through XLA's SPMD partitioner. One process sees global tensors, and the compiler splits the work."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as xla_metrics
 import torch_xla.distributed.spmd as xs
 from torch import nn
-from torch.distributed.checkpoint import LoadPlanner, SavePlanner
+from torch.distributed.checkpoint import LoadPlanner, SavePlan, SavePlanner
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch_xla.experimental.distributed_checkpoint import SPMDLoadPlanner, SPMDSavePlanner
 from torch_xla.experimental.distributed_checkpoint._helpers import _sharded_cpu_state_dict
@@ -102,7 +103,7 @@ class XlaEngine(Engine):
         return xm.send_cpu_data_to_device([rows.contiguous()], self.world.device, input_sharding=sharding)[0]
 
     def to_host(self, batch: torch.Tensor) -> torch.Tensor:
-        by_rows = xs.mark_sharding(batch.detach().clone(), *self._by_rows(batch))
+        by_rows = xs.mark_sharding(xs.clear_sharding(batch.detach().clone()), *self._by_rows(batch))
         self.flush()
         if self.world.device_count == 1:
             return by_rows.global_tensor.cpu()
@@ -184,10 +185,17 @@ class XlaEngine(Engine):
         return on_host | _sharded_cpu_state_dict({key: tensors[key] for key in tensors if key not in on_host})
 
     def save_planner(self) -> SavePlanner:
-        return SPMDSavePlanner()
+        return _SavePlanner()
 
     def load_planner(self) -> LoadPlanner:
         return SPMDLoadPlanner()
+
+
+class _SavePlanner(SPMDSavePlanner):
+    def create_local_plan(self) -> SavePlan:
+        """When one host holds several copies of a shard, torch-xla drops them all as duplicates."""
+        plan = super().create_local_plan()
+        return dataclasses.replace(plan, items=list({item.index: item for item in plan.items}.values()))
 
 
 def _checkpoint(block: nn.Module, forward: Caller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,0 +1,97 @@
+"""Real torch-xla on virtual CPU devices, and FSDP on the oldest torch that the package allows."""
+
+import functools
+import json
+import shutil
+
+import pytest
+import torch
+
+from tests.support.compare import assert_follows, assert_identical, difference
+from tests.support.experiments import CASES, settings_of
+from tests.support.ranks import command, sample, train
+from trainer.step import Stepper
+
+UNOPTIMISED = {"XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"}
+
+
+def on_xla(*settings, devices=4, **options):
+    return train(*settings, "backend=xla", f"devices={devices}", ranks=1, environment=UNOPTIMISED, **options)
+
+
+def record_shares(file, rank):
+    """After each step: how much of the UNet's weights and optimizer state each device holds."""
+
+    def step(stepper, batch, take_step=Stepper.step):
+        import torch_xla.distributed.spmd as xs
+
+        metrics = take_step(stepper, batch)
+        state, shares = stepper._optimizers["unet"].state, []
+        for tensors in (list(state), [entries["exp_avg_sq"] for entries in state.values()]):
+            shards = [xs.XLAShardedTensor(tensor).local_shards for tensor in tensors]
+            shares.append(sum(each[0].data.numel() for each in shards) / sum(t.numel() for t in tensors))
+        file.write_text(json.dumps(shares))
+        return metrics
+
+    Stepper.step = step
+
+
+def test_fsdp2_on_torch_2_9(settings, expected):
+    assert torch.__version__.startswith("2.9.")
+    layout = "models.unet.strategy=grad_op", "models.text_encoder.strategy=replicate", "train.micro_batch_size=2"
+    assert_follows(train(*settings, *layout), expected())
+
+
+def test_matches_plain_pytorch_sharded_and_without_recompiling(settings, expected, tmp_path):
+    run = on_xla(*settings, prepare=functools.partial(record_shares, tmp_path / "shares"))
+    assert_follows(run, expected(), tolerance=1e-4)
+    assert json.loads((tmp_path / "shares").read_text()) == pytest.approx([1 / 4] * 2, rel=0.02)
+    compilations = [row["compilations"] for row in run.metrics]
+    assert compilations[0] > 0
+    assert set(compilations[2:]) == {compilations[2]}
+
+
+def test_a_run_moves_between_engines(settings, expected):
+    train(*settings, "train.stop_at=2")
+    layout = "models.unet.strategy=hybrid", "fsdp.group_size=2", "models.text_encoder.strategy=replicate"
+    run = on_xla(*settings, *layout, "train.stop_at=6", "train.micro_batch_size=1", "checkpoint.every=5")
+    shutil.rmtree(run.folder / "checkpoints" / "step-00000006")  # to go on from step 5, saved in the background
+    run = train(*settings, "fsdp.engine=fsdp1", "train.stop_at=8")
+    assert "step-00000005" in run.output
+    assert_follows(train(*settings), expected(), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_experiment(name, settings, base, pictures, tmp_path):
+    case = CASES[name](base, pictures, tmp_path / "data")
+    recomputing = f"fsdp.activation_checkpointing={name in ('lora_and_ema', 'llava', 'vae')}"
+    case.check(on_xla(*settings_of(case, settings), recomputing, devices=2), tolerance=1e-4)
+
+
+def test_bf16_with_caches_samples_and_validation(settings, tmp_path):
+    settings = [*settings, "train.steps=2", "data.cache=true", "validation.fraction=0.2", "models.unet.ema=0.5"]
+    settings += ["sample.every=2", "sample.steps=2", "sample.prompts=red cat", "models.text_encoder.mode=frozen"]
+    run, plain = on_xla(*settings, "precision=bf16", devices=2), train(*settings, f"output_dir={tmp_path / 'plain'}")
+    assert run.losses == pytest.approx(plain.losses, rel=2e-2)
+    assert run.losses != pytest.approx(plain.losses, rel=1e-6)
+    assert run.metrics[-1]["validation_loss"] == pytest.approx(plain.metrics[-1]["validation_loss"], rel=2e-2)
+    assert len(list(run.folder.glob("samples/*.png"))) == 2
+    drawn = sample(plain, "backend=xla", "devices=2", ranks=1, environment=UNOPTIMISED)
+    assert max(map(difference, drawn, sample(plain))) <= 1
+
+
+def test_resume_is_bit_identical(toy, tmp_path):
+    settings = *toy, "models.first.ema=0.5", "optimizer=sgd", "optimizer.eps=null", "optimizer.momentum=0.9"
+    hybrid = *settings, "models.first.strategy=hybrid", "fsdp.group_size=3"
+    on_xla(*hybrid, "train.stop_at=3", devices=6)
+    resumed, unbroken = on_xla(*hybrid, devices=6), on_xla(*hybrid, f"output_dir={tmp_path / 'once'}", devices=6)
+    assert_identical(resumed.weights, unbroken.weights)
+    assert resumed.losses == pytest.approx(train(*settings, f"output_dir={tmp_path / 'cpu'}").losses, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "setting", ["precision=fp16", "fsdp.offload=true", "fsdp.engine=fsdp1", "models.unet.compile=true"]
+)
+def test_what_xla_cannot_do_is_refused(setting, settings, capsys):
+    command(*settings, "backend=xla", setting, status=2)
+    assert "backend=xla" in capsys.readouterr().err
