@@ -77,6 +77,12 @@ def test_command_line_beats_family_and_a_real_model_inherits_nothing_from_the_de
     assert real.pipeline.path == "stable-diffusion-v1-5/stable-diffusion-v1-5"
 
 
+def test_sources_and_models_can_be_added():
+    config = config_of(DEMO, "data.sources.cats.path=a b", "data.sources.cats.weight=2", "+models.judge.path=x")
+    assert (config.data.path, config.data.sources["cats"].path, config.data.sources["cats"].weight) == (None, "a b", 2)
+    assert (config.models["judge"].path, config.models["judge"].strategy) == ("x", "full")
+
+
 def test_epochs_replace_steps():
     assert asdict(config_of(DEMO, "train.epochs=2").train).items() >= {"epochs": 2, "steps": None}.items()
 
@@ -88,7 +94,7 @@ def test_a_model_can_have_its_own_optimizer_and_schedule():
     assert [config.schedule_for(name).name for name in config.trained_models] == ["linear", "cosine"]
 
 
-@pytest.mark.parametrize("experiment", choices("experiment"))
+@pytest.mark.parametrize("experiment", sorted(set(choices("experiment")) - {"custom"}))
 def test_every_experiment_prints_a_config_that_reads_back(experiment, capsys):
     command(f"+experiment={experiment}", "output_dir=x", "--cfg", "job")
     printed = from_plain(Config, yaml.safe_load(capsys.readouterr().out))

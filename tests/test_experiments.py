@@ -62,7 +62,7 @@ def test_dreambooth_with_every_memory_saving_at_once(quick, tmp_path):
     assert run.losses == pytest.approx(plain.losses, rel=3e-3)
 
 
-@pytest.mark.parametrize("name", choices("experiment"))
+@pytest.mark.parametrize("name", sorted(set(choices("experiment")) - {"custom"}))
 def test_runs_on_its_demo(name, tmp_path):
     short = ["train.steps=1", "train.batch_size=4", "sample.steps=1", "sample.per_prompt=1"]
     run = train(

@@ -1,5 +1,6 @@
 """From a config to sharded models: meta device, root, plan, engine, weights."""
 
+import gc
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,9 @@ def open_task(config: Config, world: World) -> tuple[Task, Pipeline]:
     with world.first_on_node():
         pipeline = open_pipeline(config)
     task.setup(config, pipeline)
+    # The libraries are a million objects, and a collection that walks them stalls one rank, and so all.
+    gc.freeze()
+    gc.enable()
     updated = {name for phase in task.phases() for name in phase.updates if name in task.models()}
     for name in {*task.models(), *(name for phase in task.phases() for name in phase.updates)} - config.models.keys():
         raise InputError(

@@ -58,6 +58,7 @@ def _script(job: Job) -> str | None:
 def run_rank(job: Job) -> int:
     stop = StopRequest()
     allow_imports(job.config.import_paths)
+    gc.disable()  # until the libraries are imported: see `open_task`
     quieten_before_imports()
     if os.environ.get("LOCAL_RANK", "0") != "0":
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"

@@ -75,3 +75,16 @@ class Normalised(torch.optim.SGD):
             local = parameter.grad.to_local() if hasattr(parameter.grad, "to_local") else parameter.grad
             local /= local.norm()
         super().step()
+
+
+@dataclass
+class Fragile(Regression):
+    def loss(self, models, batch, phase):
+        if (self.config.seed, self.config.models["first"].lr, self.config.checkpoint.every, self.step) == (
+            1,
+            0.01,
+            1,
+            3,
+        ):
+            raise ValueError("on purpose")
+        return super().loss(models, batch, phase)

@@ -13,6 +13,7 @@ from typing import Any, cast
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
@@ -20,7 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.checks import check_config
 from trainer.config.overrides import Override
-from trainer.config.schema import Config, flatten, from_plain, type_at
+from trainer.config.schema import Config, ModelConfig, SourceConfig, flatten, from_plain, type_at
 from trainer.errors import InputError, nearest, suggest
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -29,6 +30,8 @@ CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.paren
 GROUP_KEYS = {"backend": "backend.name", "precision": "precision.compute"}
 
 ConfigStore.instance().store(name="schema", node=Config)
+ConfigStore.instance().store(group="blank", name="model", node=ModelConfig)
+ConfigStore.instance().store(group="blank", name="source", node=SourceConfig)
 # ${by_mode:${.mode},1e-5,1e-4}: adapters need a higher learning rate than whole models.
 OmegaConf.register_new_resolver("by_mode", lambda mode, whole, lora: lora if mode == "lora" else whole, replace=True)
 
@@ -60,7 +63,7 @@ def hydra_arguments(
     # An experiment comes after these groups in Hydra's order, and must not beat the command line.
     chosen = [f"{GROUP_KEYS[o.key]}={o.value}" for o in groups if o.key in GROUP_KEYS and not o.is_sweep]
     defaults = [*chosen, *_length_defaults(values), *_data_defaults(values, known)] if implied else []
-    return [*search, *map(str, groups), *defaults, *map(str, values)]
+    return [*search, *map(str, groups), *_new_entries(values, known), *defaults, *map(str, values)]
 
 
 def peek(overrides: Sequence[Override], config_dirs: Sequence[Path] = ()) -> DictConfig:
@@ -99,8 +102,13 @@ def override_saved(config: Config, overrides: Sequence[Override], allowed: Seque
 
 
 def _compose(arguments: list[str]) -> DictConfig:
-    with reworded_errors(), hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
-        return hydra.compose("config", arguments)
+    # Hydra allows one instance a process, and a sweep or the calling program may have it.
+    running, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
+    try:
+        with reworded_errors(), hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+            return hydra.compose("config", arguments)
+    finally:
+        GlobalHydra.instance().hydra = running
 
 
 def is_group(key: str, config_dirs: Sequence[Path]) -> bool:
@@ -146,6 +154,19 @@ def _length_defaults(values: Sequence[Override]) -> list[str]:
     if given == lengths:
         raise InputError("Set train.steps or train.epochs, not both.")
     return [f"{key}=null" for key in lengths - given] if given else []
+
+
+def _new_entries(values: Sequence[Override], known: dict[str, Any]) -> list[str]:
+    """A model or source that only the command line names needs a typed node for its keys to go in."""
+    sections = {"models": ("model", known["models"]), "data.sources": ("source", known["data"]["sources"])}
+    return [
+        f"+blank@{section}.{name}={kind}"
+        for section, (kind, present) in sections.items()
+        for name in dict.fromkeys(
+            o.key[len(section) + 1 :].split(".")[0] for o in values if o.key.startswith(f"{section}.")
+        )
+        if name not in present
+    ]
 
 
 def _data_defaults(values: Sequence[Override], known: dict[str, Any]) -> list[str]:

@@ -105,6 +105,7 @@ class XlaEngine(Engine):
     def to_host(self, batch: torch.Tensor) -> torch.Tensor:
         by_rows = xs.mark_sharding(xs.clear_sharding(batch.detach().clone()), *self._by_rows(batch))
         self.flush()
+        xm.wait_device_ops()
         if self.world.device_count == 1:
             return by_rows.global_tensor.cpu()
         return torch.cat([shard.unpadded_data for shard in by_rows.local_shards])
@@ -167,6 +168,8 @@ class XlaEngine(Engine):
     # Checkpoints
 
     def weights(self, model: str) -> dict[str, torch.Tensor]:
+        self.flush()
+        xm.wait_device_ops()  # shards cannot be read while a step still runs
         return {name: p for name, p in self.parameters(model).items() if self.is_saved(model, p)}
 
     def empty_like(self, weight: Any, dtype: torch.dtype) -> torch.Tensor:

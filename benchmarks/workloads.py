@@ -1,0 +1,95 @@
+"""Random-weight Stable Diffusion pipelines of known sizes, and pictures for them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from trainer.pipelines.published import skeleton
+
+WORK = Path("runs/benchmarks")
+PICTURES = 64
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    family: str
+    resolution: int
+    per_device: int
+
+    @property
+    def model(self) -> Path:
+        return WORK / self.name
+
+    @property
+    def data(self) -> Path:
+        return WORK / f"pictures-{self.resolution}"
+
+    def settings(self, devices: int, accumulation: int = 1) -> list[str]:
+        paths = [f"pipeline={self.family}", f"pipeline.path={self.model}", f"data.path={self.data}"]
+        batch = [
+            f"train.batch_size={self.per_device * devices * accumulation}",
+            f"train.micro_batch_size={self.per_device}",
+        ]
+        return [
+            "+experiment=sd_unet_te",
+            *paths,
+            *batch,
+            f"data.resolution={self.resolution}",
+            f"devices={devices}",
+            "sample.every=0",
+        ]
+
+    def prepare(self) -> None:
+        if not (self.model / "model_index.json").exists():
+            _write_model(self)
+        self.data.mkdir(parents=True, exist_ok=True)
+        rng = np.random.default_rng(0)
+        for index in range(PICTURES) if not any(self.data.iterdir()) else ():
+            blocks = Image.fromarray(rng.integers(0, 256, (8, 8, 3), dtype=np.uint8))
+            blocks.resize((self.resolution,) * 2).save(self.data / f"{index:03d}.png")
+            (self.data / f"{index:03d}.txt").write_text(f"picture {index}")
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("mid", "sd15", 128, 4),
+        Workload("sd15", "sd15", 512, 4),
+        Workload("sd15-256", "sd15", 256, 1),
+        Workload("sdxl", "sdxl", 1024, 1),
+    )
+}
+_MID = {
+    "unet": {"block_out_channels": [96, 192, 384, 384], "cross_attention_dim": 256},
+    "text_encoder": {
+        "hidden_size": 256,
+        "intermediate_size": 1024,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 4,
+        "vocab_size": 600,
+        "bos_token_id": 512,
+        "eos_token_id": 513,
+    },
+    "vae": {"block_out_channels": [32, 64, 128, 128], "layers_per_block": 1},
+}
+
+
+def _write_model(workload: Workload) -> None:
+    import diffusers
+    import transformers
+
+    torch.manual_seed(0)
+    partial = workload.model.with_suffix(".partial")
+    for name, (library, class_name) in skeleton(workload.family, partial).items():
+        kind = getattr(diffusers if library == "diffusers" else transformers, class_name)
+        changes = _MID[name] if workload.name == "mid" else {}
+        if library == "diffusers":
+            model = kind.from_config(kind.load_config(partial / name) | changes)
+        else:
+            model = kind(kind.config_class.from_pretrained(partial / name, **changes))
+        model.save_pretrained(partial / name)
+    partial.rename(workload.model)

@@ -1,0 +1,74 @@
+"""The same pictures and captions, written in each form that the trainer reads."""
+
+import csv
+import json
+import shutil
+import tarfile
+
+from trainer.config.schema import DataConfig
+from trainer.data.image_dataset import ImageDataset, Needs, Source
+
+
+def rows_of(folder):
+    return [(file, file.with_suffix(".txt").read_text()) for file in sorted(folder.glob("*.png"))]
+
+
+def _images(rows, folder):
+    (folder / "images").mkdir(parents=True)
+    return [
+        (f"images/{shutil.copy(file, folder / 'images').rpartition('/')[2]}", text) for file, text in reversed(rows)
+    ]
+
+
+def jsonl(rows, folder):
+    lines = [json.dumps({"file_name": name, "text": text}) for name, text in _images(rows, folder)]
+    (folder / "metadata.jsonl").write_text("\n".join(lines))
+
+
+def kohya_json(rows, folder):
+    entries = {name.removesuffix(".png"): {"caption": text} for name, text in _images(rows, folder)}
+    (folder / "metadata.json").write_text(json.dumps(entries))
+
+
+def csv_table(rows, folder):
+    listed = _images(rows, folder)
+    with (folder / "metadata.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("Image", "Caption"), *listed])
+
+
+def _table(rows):
+    import datasets
+
+    columns = {
+        "image": [{"bytes": file.read_bytes(), "path": file.name} for file, _ in rows],
+        "text": [t for _, t in rows],
+    }
+    return datasets.Dataset.from_dict(columns).cast_column("image", datasets.Image())
+
+
+def parquet(rows, folder):
+    (folder / "data").mkdir(parents=True)
+    _table(rows[:5]).to_parquet(folder / "data" / "train-00000.parquet")
+    _table(rows[5:]).to_parquet(folder / "data" / "train-00001.parquet")
+    _table(rows[:2]).to_parquet(folder / "data" / "test-00000.parquet")
+
+
+def saved_arrow(rows, folder):
+    _table(rows).save_to_disk(folder)
+
+
+def shards(rows, folder):
+    folder.mkdir(parents=True)
+    for number in range(2):
+        with tarfile.open(folder / f"shard-{number:03d}.tar", "w") as archive:
+            for file, _ in rows[number::2]:
+                for part in (file, file.with_suffix(".txt")):
+                    archive.add(part, f"./{part.name}")
+
+
+FORMS = {form.__name__: form for form in (jsonl, kohya_json, csv_table, parquet, saved_arrow, shards)}
+
+
+def read(*paths, weights=None, needs=None, **options):
+    sources = [Source("data.path", str(path), weights and weights[at]) for at, path in enumerate(paths)]
+    return ImageDataset(sources, DataConfig(**{"resolution": 8} | options), needs or Needs())
