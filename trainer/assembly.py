@@ -24,21 +24,24 @@ from trainer.tasks.base import Task
 
 
 def open_task(config: Config, world: World) -> tuple[Task, Pipeline]:
-    task = instantiate("task", config.task, Task)  # type: ignore[type-abstract]
     with world.first_on_node():
         pipeline = open_pipeline(config)
-    task.setup(config, pipeline)
+    task = set_up_task(config, pipeline)
     # The libraries are a million objects, and a collection that walks them stalls one rank, and so all.
     gc.freeze()
     gc.enable()
-    updated = {name for phase in task.phases() for name in phase.updates if name in task.models()}
-    for name in {*task.models(), *(name for phase in task.phases() for name in phase.updates)} - config.models.keys():
-        raise InputError(
-            f"The task uses a model '{name}', which the config does not list. {suggest(name, config.models)}"
-        )
-    for name in set(config.trained_models) - updated:
-        raise InputError(f"models.{name}.mode={config.models[name].mode}, but this task does not train {name}.")
     return task, pipeline
+
+
+def set_up_task(config: Config, pipeline: Pipeline) -> Task:
+    task = instantiate("task", config.task, Task)  # type: ignore[type-abstract]
+    task.setup(config, pipeline)
+    updated = {name for phase in task.phases() for name in phase.updates}
+    for name in {*task.models(), *updated} - config.models.keys():
+        raise InputError(f"The task uses a model '{name}', which is not in the config. {suggest(name, config.models)}")
+    for name in set(config.trained_models) - updated.intersection(task.models()):
+        raise InputError(f"models.{name}.mode={config.models[name].mode}, but this task does not train {name}.")
+    return task
 
 
 def fingerprint_bases(pipeline: Pipeline, world: World) -> dict[str, BaseWeights]:
@@ -89,6 +92,32 @@ def model_dtypes(config: Config, pipeline: Pipeline, name: str, world: World, *,
     )
 
 
+def lay_out(
+    config: Config,
+    pipeline: Pipeline,
+    engine: Engine,
+    called: Collection[str],
+    from_checkpoint: Collection[str],
+    cached: Sequence[Encoding],
+) -> tuple[Composite, dict[str, ModelPlan]]:
+    """Models in `from_checkpoint` stay in the run even if they are not `called`."""
+    world, idle = engine.world, {encoding.model: encoding.parts for encoding in cached}
+    group_size = config.fsdp.group_size or world.local_size * world.devices_per_rank
+    models, plans = {}, {}
+    for name, options in config.models.items():
+        if (name in called and idle.get(name, ()) is not None) or name in from_checkpoint:
+            models[name] = model = pipeline.specs[name].build_empty()
+            for part in idle.get(name) or ():
+                setattr(model, part, None)
+            dtypes = model_dtypes(config, pipeline, name, world, checkpointed=name in from_checkpoint)
+            shards = shard_count(options.strategy, world.device_count, group_size)
+            traits = pipeline.specs[name].traits
+            plans[name] = plan_model(name, model, options, traits, dtypes, shards, config.fsdp.small_params)
+    root = Composite(models, config.trained_models, engine)
+    engine.check(root, plans)
+    return root, plans
+
+
 def draft(
     config: Config,
     pipeline: Pipeline,
@@ -97,28 +126,10 @@ def draft(
     from_checkpoint: Collection[str] = (),
     cached: Sequence[Encoding] = (),
 ) -> Blueprint:
-    """Models in `from_checkpoint` are left empty for it, and stay in the run even if they are not `called`."""
-    idle = {encoding.model: encoding.parts for encoding in cached}
-    names = [
-        name for name in config.models if (name in called and idle.get(name, ()) is not None) or name in from_checkpoint
-    ]
+    """Models in `from_checkpoint` are left empty for it."""
     with world.watchdog.patient():
-        models = {name: pipeline.specs[name].build_empty() for name in names}
-    engine = make_engine(config, world)
-    plans = {}
-    for name, model in models.items():
-        for part in idle.get(name) or ():
-            setattr(model, part, None)
-        dtypes = model_dtypes(config, pipeline, name, world, checkpointed=name in from_checkpoint)
-        options, group_size = config.models[name], config.fsdp.group_size or world.local_size * world.devices_per_rank
-        shards = shard_count(options.strategy, world.device_count, group_size)
-        plans[name] = plan_model(name, model, options, pipeline.specs[name].traits, dtypes, shards)
-    with world.watchdog.patient():
-        readers = {
-            name: WeightReader(pipeline.specs[name], models[name])
-            for name in names
-            if name not in from_checkpoint or config.models[name].mode == "lora"
-        }
-    root = Composite(models, config.trained_models, engine)
-    engine.check(root, plans)
+        engine = make_engine(config, world)
+        root, plans = lay_out(config, pipeline, engine, called, from_checkpoint, cached)
+        from_files = [name for name, plan in plans.items() if name not in from_checkpoint or plan.mode == "lora"]
+        readers = {name: WeightReader(pipeline.specs[name], root[name]) for name in from_files}
     return Blueprint(root, plans, engine, readers)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 import time
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from trainer.config import overrides
 from trainer.config.checks import settings_without_effect
 from trainer.config.compose import choices, compose
 from trainer.config.schema import DTYPES
+from trainer.config.targets import allow_imports
 from trainer.errors import EXIT_ABORTED, InputError, RunError
 from trainer.rank import Job, start, under_torchrun
 from trainer.reporting.logs import quieten_before_imports
@@ -39,7 +41,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    commands = {"train": _train, "export": _export, "sample": _sample}
+    commands = {"train": _train, "export": _export, "sample": _sample, "plan": _plan}
     command = commands[arguments.pop(0)] if arguments and arguments[0] in commands else _train
     quieten_before_imports()
     try:
@@ -94,6 +96,33 @@ def _train(arguments: list[str]) -> int:
     for note in [] if _is_silent_rank() else settings_without_effect(config, [setting.key for setting in settings]):
         print(f"warning: {note}", file=sys.stderr)
     return start(Job(config))
+
+
+def _gigabytes(text: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*) ?(GB?|GiB|MB|)", text, re.IGNORECASE)
+    if not match or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a size such as 24GB")
+    return float(match[1]) * {"gib": 2**30, "mb": 1e6}.get(match[2].lower(), 1e9)
+
+
+def _plan(arguments: list[str]) -> int:
+    description = "Estimate a run's memory and communication, with no devices and no weights."
+    parser = _Parser(prog="python -m trainer plan", description=description, allow_abbrev=False)
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="as for training; devices is for each node")
+    parser.add_argument("--nodes", type=int, default=1)
+    parser.add_argument("--budget", type=_gigabytes, help="memory a device, such as 24GB: find a layout that fits")
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("-cd", "--config-dir", action="append", type=Path, default=[])
+    options = parser.parse_intermixed_args(arguments)
+    if options.nodes < 1:
+        raise InputError("--nodes must be at least 1.")
+    settings = [overrides.parse(setting) for setting in options.settings]
+    config = compose(settings, options.config_dir)
+    allow_imports(config.import_paths)
+
+    from trainer.commands.plan import plan
+
+    return plan(config, options.nodes, options.budget, [setting.key for setting in settings], as_json=options.json)
 
 
 def _saved_run_parser(command: str, description: str) -> _Parser:

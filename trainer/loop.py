@@ -2,15 +2,19 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
-from trainer.backends.devices import peak_memory_bytes
+import torch
+
+from trainer.backends.devices import peak_flops, peak_memory_bytes
 from trainer.backends.signals import StopRequest
 from trainer.backends.world import World
 from trainer.checkpoint.saver import Saver
 from trainer.config.schema import Config
 from trainer.data.loader import GlobalBatch
 from trainer.reporting.reporter import Reporter
+from trainer.run_folder import RunFolder
 from trainer.step import Stepper
 
 
@@ -35,7 +39,8 @@ class Loop:
                 started = time.perf_counter()
                 batch = next(batches)
                 loaded = time.perf_counter()
-                metrics = self.stepper.step(batch)
+                with self._profiled() if progress.step + 1 == config.profile else nullcontext():
+                    metrics = self.stepper.step(batch)
                 self.saver.raise_if_failed()
 
                 # A signal reaches one rank and clocks differ, so the ranks decide together.
@@ -47,6 +52,7 @@ class Loop:
                     "data_seconds": data_seconds,
                     "samples_per_second": len(batch.slots) / seconds,
                     "peak_memory_bytes": int(memory),
+                    **self._arithmetic(len(batch.slots) / seconds),
                 }
 
                 step, finished = progress.step, progress.step == self.stepper.total_steps
@@ -61,6 +67,20 @@ class Loop:
                     self.saver.save(progress, self.reporter.sync, background=not leaving)
                 if leaving:
                     return
+
+    def _arithmetic(self, samples_per_second: float) -> dict[str, float]:
+        if not (rate := sum(self.stepper.flops_a_sample.values()) * samples_per_second):
+            return {}
+        peak = peak_flops(self.world.device, self.config.backend)
+        return {"flops_per_second": rate} | ({"utilisation": rate / (peak * self.world.device_count)} if peak else {})
+
+    @contextmanager
+    def _profiled(self) -> Iterator[None]:
+        with torch.profiler.profile() as profiler:
+            yield
+        with self.world.watchdog.patient():
+            (folder := RunFolder(self.config.output_dir).profile).mkdir(exist_ok=True)
+            profiler.export_chrome_trace(str(folder / f"step-{self.config.profile:08d}-rank-{self.world.rank}.json"))
 
 
 def _is_due(step: int, every: int) -> bool:

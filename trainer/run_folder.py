@@ -28,6 +28,7 @@ class RunFolder:
         self.samples = self.path / "samples"
         self.export = self.path / "export"
         self.tensorboard = self.path / "tensorboard"
+        self.profile = self.path / "profile"
         self.report = self.path / "report.html"
         self._lock: int | None = None
 

@@ -2,16 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 
-from trainer.backends.world import World
 from trainer.checkpoint.state import Progress
 from trainer.composite import Composite
 from trainer.config.schema import Config
 from trainer.data.loader import COUNT, WEIGHT, Batch, GlobalBatch
 from trainer.errors import RunError
+from trainer.flops import FlopCounter
 from trainer.optim.ema import Averages
 from trainer.optim.loss_scale import next_loss_scale
 from trainer.optim.schedules import lr_factor
@@ -22,13 +23,11 @@ from trainer.tasks.base import Phase, Task
 Metrics = dict[str, float]
 
 
-def loss_count(batch: GlobalBatch, world: World) -> float:
+def loss_count(batch: GlobalBatch, engine: Engine) -> float:
     """What the summed loss of a global batch is divided by."""
     if COUNT not in batch.micro_batches[0]:
         return len(batch.slots)
-    return max(
-        1.0, sum(world.gather(sum(float(micro[COUNT].float() @ micro[WEIGHT]) for micro in batch.micro_batches)))
-    )
+    return max(1.0, engine.host_total([micro[COUNT].float() @ micro[WEIGHT] for micro in batch.micro_batches]))
 
 
 def on_device(batch: GlobalBatch, engine: Engine, count: float) -> list[Batch]:
@@ -60,6 +59,9 @@ class Stepper:
     ) -> None:
         self._config, self._task, self._engine, self._optimizers = config, task, engine, optimizers
         self._averages, self.progress, self.total_steps = averages, progress, total_steps
+        self._counted: dict[tuple[object, ...], float] = {}
+        self.flops_a_sample: dict[str, float] = {}
+        """Of the last step, by phase."""
         if any(plan.dtypes.compute == "fp16" for plan in engine.plans.values()):
             progress.loss_scale = progress.loss_scale or config.precision.initial_scale
         else:
@@ -74,8 +76,9 @@ class Stepper:
             name for name, m in self._config.models.items() if m.stop_at and progress.step >= m.stop_at
         ]
         engine.root.train()
+        self.flops_a_sample = {}
         rates = {name: 0.0 if name in engine.root.stopped else self._lr(name) for name in self._optimizers}
-        micro_batches = on_device(batch, engine, loss_count(batch, engine.world))
+        micro_batches = on_device(batch, engine, loss_count(batch, engine))
         pending: dict[str, torch.Tensor] = {}
         overflowed = False
         for phase in self._phases():
@@ -83,7 +86,7 @@ class Stepper:
             measured = self._measure(phase, self._accumulate(phase, micro_batches))
             norm = torch.stack([measured[f"grad_norm/{name}"] for name in phase.updates]).norm()
             # Only loss scaling needs the host to look at the norm before the update.
-            if progress.loss_scale and not norm.isfinite():
+            if progress.loss_scale and not math.isfinite(engine.read([norm])[0]):
                 overflowed = True
             else:
                 self._update(phase, norm, rates)
@@ -108,7 +111,8 @@ class Stepper:
         totals: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros((), device=self._engine.world.device))
         for number, batch in enumerate(micro_batches, 1):
             self._engine.begin_micro_step(last=number == len(micro_batches))
-            terms = self._engine.run(loss_shares, self._task, batch, phase.name)
+            with self._counting(phase, batch):
+                terms = self._engine.run(loss_shares, self._task, batch, phase.name)
             loss = torch.stack(list(terms.values())).sum()
             if not loss.requires_grad:
                 raise _no_gradient(", ".join(phase.updates))
@@ -118,6 +122,18 @@ class Stepper:
             self._engine.flush()
             self._engine.world.watchdog.tick()
         return dict(totals)
+
+    @contextmanager
+    def _counting(self, phase: Phase, batch: Batch) -> Iterator[None]:
+        """Counts the arithmetic of a phase the first time that it meets a shape. Compiled blocks cannot be watched."""
+        key = (phase, *(value.shape for value in batch.values()))
+        if key in self._counted or any(plan.compiled for plan in self._engine.plans.values()):
+            yield
+        else:
+            with FlopCounter() as counter:
+                yield
+            self._counted[key] = counter.total / len(batch[WEIGHT])
+        self.flops_a_sample[phase.name] = self._counted.get(key, 0.0)
 
     def _measure(self, phase: Phase, losses: Batch) -> Batch:
         """The global losses and each model's unscaled gradient norm, in one collective."""

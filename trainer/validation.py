@@ -30,6 +30,6 @@ def validation_loss(task: Task, engine: Engine, dataset: Dataset, rows: int) -> 
         for batch in load_batches(batches, prepare, rows, task.config.data.workers, world):
             terms = engine.run(loss_shares, task, on_device(batch, engine, 1.0)[0], task.phases()[0].name)
             total += engine.read([engine.total(torch.stack(list(terms.values())).sum())])[0]
-            count += loss_count(batch, world)
+            count += loss_count(batch, engine)
             world.watchdog.tick()
     return total / count

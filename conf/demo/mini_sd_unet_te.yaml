@@ -4,4 +4,4 @@ defaults:
   - _self_
 
 train:
-  steps: 300
+  steps: 250

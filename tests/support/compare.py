@@ -34,5 +34,5 @@ def assert_identical(weights, expected):
 
 
 def without_timings(rows):
-    measured = ("seconds", "per_second", "bytes", "compilations")
+    measured = ("seconds", "per_second", "bytes", "compilations", "utilisation")
     return [{key: value for key, value in row.items() if not key.endswith(measured)} for row in rows]

@@ -1,6 +1,7 @@
 """Which kind of device a run uses, how many, and how each is set up."""
 
 import os
+import re
 import resource
 import sys
 
@@ -11,6 +12,18 @@ from trainer.config.schema import BackendConfig, Config
 from trainer.errors import InputError
 
 _DEFAULT_CPU_RANKS = 2  # so that a run on a laptop really shards
+# Dense half precision, from the makers' data sheets. A longer name comes before one that it holds.
+_PEAK_TERAFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+    "L40S": 362,
+    "L4": 121,
+    "T4": 65,
+}
 
 
 def resolve_backend(config: BackendConfig) -> str:
@@ -58,6 +71,12 @@ def peak_memory_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def peak_flops(device: torch.device, config: BackendConfig) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    known = next((teraflops for model, teraflops in _PEAK_TERAFLOPS.items() if re.search(rf"\b{model}\b", name)), None)
+    return 1e12 * teraflops if (teraflops := config.peak_tflops or known) else None
 
 
 def usable_cores() -> int:

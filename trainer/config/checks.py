@@ -159,6 +159,10 @@ def _why_unused(config: Config, key: str) -> str | None:
     models = config.models.values()
     if key == "fsdp.group_size" and not any(model.strategy == "hybrid" for model in models):
         return "no model's strategy is hybrid"
+    if key == "fsdp.reduce_once" and (config.fsdp.engine == "fsdp1" or config.backend.name == "xla"):
+        return "it is a setting of the FSDP2 engine"
+    if key == "profile" and (config.profile or 0) > (config.train.steps or math.inf):
+        return "the run ends before that step"
     if key == "fsdp.min_params" and not any(model.wrap.policy == "size" for model in models):
         return "no model's wrap policy is size"
     if key == "export.ema" and not any(model.ema for model in models):

@@ -122,15 +122,18 @@ class BackendConfig:
     name: str = one_of("auto", "auto", "cpu", "cuda", "xla")
     stall_seconds: float = bounded(600.0, least=1)
     tf32: bool = True
+    peak_tflops: float | None = bounded(None, above=0)
 
 
 @dataclass
 class FsdpConfig:
-    """Apart from the first three, these are the defaults of every model."""
+    """From `strategy` on, these are the defaults of every model."""
 
     engine: str = one_of("fsdp2", "fsdp2", "fsdp1")
     use_orig_params: bool = True
     group_size: int | None = bounded(None, least=1)
+    reduce_once: bool | None = None
+    small_params: int = bounded(4_000_000, least=0)
     strategy: str = one_of("full", *STRATEGIES)
     wrap_policy: str = one_of("layer", *POLICIES)
     min_params: int = bounded(10_000_000, least=1)
@@ -240,6 +243,7 @@ class Config:
     output_dir: str = ""
     seed: int = bounded(0, least=0, most=2**31)
     devices: int | None = bounded(None, least=1)
+    profile: int | None = bounded(None, least=1)
     task: dict[str, Any] = field(default_factory=dict)
     pipeline: PipelineConfig = field(default_factory=PipelineConfig)
     roles: RolesConfig = field(default_factory=RolesConfig)

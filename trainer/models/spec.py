@@ -1,5 +1,6 @@
 """What the core needs to know about a model, whichever library it comes from."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -32,8 +33,15 @@ class ModelSpec(ABC):
     """A model's architecture and the files that hold its base weights."""
 
     origin: str
-    weights: Weights
     traits: Traits
+
+    @functools.cached_property
+    def weights(self) -> Weights:
+        return self.find_weights()
+
+    @abstractmethod
+    def find_weights(self) -> Weights:
+        """May download. `plan` never calls it."""
 
     @abstractmethod
     def construct(self) -> nn.Module: ...
@@ -98,3 +106,17 @@ def canonical_names(model: nn.Module) -> dict[str, str]:
     """Maps every state-dict name to the first name of its tensor; the two differ only for tied weights."""
     first: dict[int, str] = {}
     return {name: first.setdefault(id(tensor), name) for name, tensor in model.state_dict(keep_vars=True).items()}
+
+
+def replace_parameters(model: nn.Module, replacements: Mapping[nn.Parameter, nn.Parameter]) -> None:
+    """Tied weights stay tied."""
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        path, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(path), leaf, replacements[parameter])
+
+
+def move_buffers(model: nn.Module, device: torch.device, values: Mapping[str, torch.Tensor] | None = None) -> None:
+    """`values`, by name, replace the buffers' own."""
+    for name, buffer in dict(values or model.named_buffers(remove_duplicate=False)).items():
+        path, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(path), leaf, buffer.to(device))

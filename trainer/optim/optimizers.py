@@ -26,8 +26,7 @@ _PROBE_SHAPES = ((131, 130), (6, 4, 3, 3), (1,))
 _PROBE_STEPS = 3
 
 
-def optimizer_factory(model: str, config: OptimizerConfig, lr: float, engine: Engine) -> OptimizerFactory:
-    """Refuses an optimizer that would fail or differ, before any weights load."""
+def optimizer_builder(model: str, config: OptimizerConfig, lr: float, engine: Engine) -> OptimizerFactory:
     named = {"betas": config.betas and tuple(config.betas), "eps": config.eps, "momentum": config.momentum}
     options: dict[str, Any] = {
         k: v for k, v in (named | {"weight_decay": config.weight_decay}).items() if v is not None
@@ -45,6 +44,12 @@ def optimizer_factory(model: str, config: OptimizerConfig, lr: float, engine: En
     def build(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
         return kind(list(parameters), lr=lr, **options)
 
+    return build
+
+
+def optimizer_factory(model: str, config: OptimizerConfig, lr: float, engine: Engine) -> OptimizerFactory:
+    """Refuses an optimizer that would fail or differ, before any weights load."""
+    build = optimizer_builder(model, config, lr, engine)
     label = f"The optimizer of {model}, {config._target_ or config.name},"
     try:
         build([nn.Parameter(torch.zeros(2, 2))])

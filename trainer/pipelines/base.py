@@ -16,7 +16,7 @@ Adapters = Mapping[str, Mapping[str, torch.Tensor]]
 
 
 class Pipeline(ABC):
-    """Creating one finds or downloads its files and checks them against the config. It loads no weights."""
+    """Creating one finds or downloads its configs and checks them against the run's."""
 
     specs: dict[str, ModelSpec]
     """One for each model in `config.models`."""
@@ -34,6 +34,11 @@ class Pipeline(ABC):
     @property
     def merges_adapters(self) -> bool:
         return self.config.export.merge_lora or self.config.export.single_file
+
+    def fetch(self) -> None:
+        """Finds or downloads every weight file, so that nothing later in a long run needs the network."""
+        for spec in self.specs.values():
+            spec.weights  # noqa: B018 (found on first use)
 
     def notice(self) -> str | None:
         """Shown when a run starts."""
@@ -58,5 +63,8 @@ class Pipeline(ABC):
         """Python that opens the export in `folder`. With `shown_as` for its path, no local path appears."""
 
 
-def open_pipeline(config: Config) -> Pipeline:
-    return find_class("pipeline._target_", config.pipeline._target_, Pipeline)(config)  # type: ignore[type-abstract]
+def open_pipeline(config: Config, *, with_weights: bool = True) -> Pipeline:
+    pipeline = find_class("pipeline._target_", config.pipeline._target_, Pipeline)(config)  # type: ignore[type-abstract]
+    if with_weights:
+        pipeline.fetch()
+    return pipeline

@@ -12,7 +12,7 @@ from torch import nn
 
 from trainer.errors import InputError
 from trainer.models.spec import ModelSpec, Traits
-from trainer.models.weights import WeightFiles, read_json
+from trainer.models.weights import WeightFiles, Weights, read_json
 from trainer.pipelines.hub import Location
 
 _COMPANIONS = (
@@ -59,7 +59,12 @@ class PretrainedSpec(LoadableSpec):
         self.folder = location.root / subfolder
         self.origin = str(Path(location.path, subfolder))
         self.config = read_json(self.folder / "config.json")
-        self.weights = WeightFiles(location.fetch_weights(subfolder, self.stem, variant), self.stem, variant)
+        self._subfolder, self._variant = subfolder, variant
+
+    def find_weights(self) -> Weights:
+        return WeightFiles(
+            self.location.fetch_weights(self._subfolder, self.stem, self._variant), self.stem, self._variant
+        )
 
     @abstractmethod
     def _exported_config(self, dtype: torch.dtype) -> dict[str, Any]: ...

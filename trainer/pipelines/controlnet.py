@@ -10,7 +10,7 @@ from torch import nn
 
 from trainer.models.reader import WeightReader
 from trainer.models.spec import ModelSpec, Traits
-from trainer.models.weights import MadeWeights
+from trainer.models.weights import MadeWeights, Weights
 from trainer.pipelines.components import DiffusersSpec, LoadableSpec, stock_loading_lines
 from trainer.pipelines.new_modules import seeded_weights
 
@@ -23,7 +23,9 @@ class NewControlNet(LoadableSpec):
     def __init__(self, unet: ModelSpec, downscale: int, seed: int, traits: Traits) -> None:
         self._unet, self._downscale, self._seed = unet, downscale, seed
         self.origin, self.traits = f"a copy of {unet.origin}", traits
-        self.weights = MadeWeights(self._start, DiffusersSpec.stem, recipe="ControlNet from the UNet")
+
+    def find_weights(self) -> Weights:
+        return MadeWeights(self._start, DiffusersSpec.stem, recipe="ControlNet from the UNet")
 
     def construct(self) -> Any:
         # Each width after the first halves the conditioning image, which must end at the size of the latents.

@@ -52,7 +52,9 @@ class DiffusersFolder(ListedModels):
         self.index = index = read_json(index_file)
         self._refuse_other_family(str(index.get("_class_name")))
         self._components = {name: entry for name, entry in index.items() if isinstance(entry, list) and entry[0]}
-        # Fetched now, so that an export at the end of a long run needs no network.
+
+    def fetch(self) -> None:
+        super().fetch()
         for name in self._other_components():
             if (self._location.root / name / "config.json").is_file():
                 self._location.fetch_weights(name, "model", None)

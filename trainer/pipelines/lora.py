@@ -14,7 +14,7 @@ from torch import nn
 from trainer.config.schema import LoraConfig
 from trainer.errors import InputError, some_of, suggest
 from trainer.models.spec import AdaptedSpec, ModelSpec, parameters_on_meta
-from trainer.models.weights import read_header, read_json
+from trainer.models.weights import Weights, read_header, read_json
 from trainer.seeding import derive_seed
 
 DIFFUSERS_FILE, PEFT_FILE = "pytorch_lora_weights.safetensors", "adapter_model.safetensors"
@@ -41,12 +41,14 @@ def _is_transposed(module: nn.Module) -> bool:
 class LoraSpec(AdaptedSpec):
     def __init__(self, name: str, base: ModelSpec, options: LoraConfig, seed: int) -> None:
         self._name, self._options, self._seed = name, options, seed
-        self.base, self.origin, self.weights, self.traits = base, base.origin, base.weights, base.traits
+        self.base, self.origin, self.traits = base, base.origin, base.traits
         self._alpha = options.alpha or options.rank
-        plain = base.build_empty()
-        self._base_names = base.stored_names(plain)
-        self._layers = self._choose_layers(plain)
+        self._plain = base.build_empty()
+        self._layers = self._choose_layers(self._plain)
         self._earlier = self._read_earlier(options.path) if options.path else {}
+
+    def find_weights(self) -> Weights:
+        return self.base.weights
 
     def _choose_layers(self, model: Any) -> dict[str, nn.Module]:
         uses = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]
@@ -94,7 +96,8 @@ class LoraSpec(AdaptedSpec):
 
     def stored_names(self, model: nn.Module) -> dict[str, str]:
         plain = {name: name.replace(".base_layer.", ".") for name in model.state_dict()}
-        return {name: self._base_names[base] for name, base in plain.items() if base in self._base_names}
+        stored = self.base.stored_names(self._plain)
+        return {name: stored[base] for name, base in plain.items() if base in stored}
 
     def added_weights(self, model: nn.Module) -> dict[str, torch.Tensor]:
         """PEFT's own start, A uniform and B zero, but seeded for each layer."""

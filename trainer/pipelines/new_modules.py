@@ -12,7 +12,7 @@ from trainer.config.schema import ModelConfig
 from trainer.config.targets import find
 from trainer.errors import InputError
 from trainer.models.spec import Traits, canonical_names
-from trainer.models.weights import MadeWeights, WeightFiles
+from trainer.models.weights import MadeWeights, WeightFiles, Weights
 from trainer.pipelines.components import DiffusersSpec, LoadableSpec, stock_loading_lines
 from trainer.pipelines.hub import Location
 from trainer.seeding import derive_seed
@@ -33,13 +33,15 @@ class TargetSpec(LoadableSpec):
         self.traits, self.is_new = traits, location is None
         self.origin = location.path if location else self._target
         self._empty: Any = self.build_empty()
+        self._location, self._seed, self._is_trained = location, seed, config.trained
+
+    def find_weights(self) -> Weights:
         stem = DiffusersSpec.stem if hasattr(self._empty, "save_config") else "model"
-        if location:
-            self.weights = WeightFiles(location.fetch_weights("", stem, None), stem)
-        else:
-            # A checkpoint holds a trained module whole, so its start need not be the same bits on another machine.
-            recipe = f"{self._target} {sorted(config.args.items())}" if config.trained else None
-            self.weights = MadeWeights(lambda: seeded_weights(self.construct, seed, name), stem, recipe)
+        if self._location:
+            return WeightFiles(self._location.fetch_weights("", stem, None), stem)
+        # A checkpoint holds a trained module whole, so its start need not be the same bits on another machine.
+        recipe = f"{self._target} {sorted(self._arguments.items())}" if self._is_trained else None
+        return MadeWeights(lambda: seeded_weights(self.construct, self._seed, self._name), stem, recipe)
 
     def construct(self) -> nn.Module:
         key, kind = f"models.{self._name}", find(f"models.{self._name}._target_", self._target)

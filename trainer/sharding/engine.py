@@ -16,7 +16,7 @@ from trainer.config.schema import FsdpConfig
 from trainer.models.reader import WeightReader
 from trainer.models.spec import persistent_buffers
 from trainer.seeding import derive_seed
-from trainer.sharding.boundaries import cast_inputs, route_methods, skip_autograd
+from trainer.sharding.boundaries import cast_inputs, route_methods, skip_autograd, wrap_entries
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
 
@@ -44,6 +44,14 @@ class Engine(ABC):
 
     def shard(self, root: Composite, plans: Mapping[str, ModelPlan], readers: Mapping[str, WeightReader]) -> None:
         """Shards a root whose parameters are on the meta device, and fills the models that have a reader."""
+        self._adopt(root, plans)
+        for name, reader in readers.items():
+            reader.load_buffers(root[name])
+        self._shard(readers)
+        for reader in readers.values():
+            reader.release()
+
+    def _adopt(self, root: Composite, plans: Mapping[str, ModelPlan]) -> None:
         self.root, self.plans = root, plans
         for name, model in root.named_children():
             root.compute_dtypes[name] = TORCH_DTYPES[plans[name].dtypes.compute]
@@ -51,16 +59,12 @@ class Engine(ABC):
             self._buffer_homes[name] = {
                 key: (model.get_submodule(path), leaf) for key, (path, _, leaf) in paths.items()
             }
-            if name in readers:
-                readers[name].load_buffers(model)
-        self._shard(readers)
-        for reader in readers.values():
-            reader.release()
 
     def _guard_entries(self, name: str) -> None:
         model, plan = self.root[name], self.plans[name]
         cast_inputs(model, plan)
         skip_autograd(model, plan, is_idle=lambda: name not in self.root.updating)
+        wrap_entries(model, plan, torch.profiler.record_function(name))
         route_methods(model, plan, entry=lambda: self.root[name])
 
     @abstractmethod
@@ -92,6 +96,10 @@ class Engine(ABC):
         """Sums what each rank computed over its own rows or shards."""
         dist.all_reduce(values)
         return values
+
+    def host_total(self, values: Sequence[torch.Tensor]) -> float:
+        """The sum of every rank's scalars, which are on the host."""
+        return sum(self.world.gather(sum(map(float, values))))
 
     def read(self, scalars: Sequence[torch.Tensor]) -> list[float]:
         """The step's one wait for the device."""

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from trainer.composite import Composite
 from trainer.errors import InputError, RunError
 from trainer.models.reader import WeightReader
+from trainer.models.spec import move_buffers
 from trainer.sharding.boundaries import recompute_blocks
 from trainer.sharding.engine import Engine, LiveState, SavedState
 from trainer.sharding.meshes import Meshes
@@ -58,9 +59,7 @@ class Fsdp1Engine(Engine):
     def _shard_model(self, model: nn.Module, plan: ModelPlan, reader: WeightReader | None) -> None:
         recompute_blocks(model, plan)
         self._guard_entries(plan.name)
-        for module in model.modules():
-            for leaf, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-                setattr(module, leaf, buffer.to(self.world.device))
+        move_buffers(model, self.world.device)
         self._pieces[plan.name], self._flat[plan.name] = {}, []
         for path, members in _unit_members(model, plan).items():
             # A flat tensor has one dtype, so the base of an adapter is kept as master weights too.

@@ -9,6 +9,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 
 from trainer.models.reader import WeightReader
+from trainer.models.spec import move_buffers, replace_parameters
+from trainer.sharding import gloo_transport
 from trainer.sharding.boundaries import compile_blocks, recompute_blocks
 from trainer.sharding.engine import Engine
 from trainer.sharding.meshes import Meshes, own_rows
@@ -18,11 +20,20 @@ from trainer.sharding.precision import TORCH_DTYPES
 
 class Fsdp2Engine(Engine):
     def _shard(self, readers: Mapping[str, WeightReader]) -> None:
+        self._shard_on_meta()
+        self._materialise(readers)
+
+    def _shard_on_meta(self) -> None:
         self._meshes = Meshes(self.world)
         for name, plan in self.plans.items():
             self._shard_model(self.root[name], plan)
         # The root holds no parameters. Sharding it gives all models one set of streams and one end of backward.
-        fully_shard(self.root, mesh=self._meshes.with_shards(self.world.size), mp_policy=_policy(None))
+        plain = {p for name, plan in self.plans.items() if _is_plain(plan) for p in self.root[name].parameters()}
+        fully_shard(
+            self.root, mesh=self._meshes.with_shards(self.world.size), mp_policy=_policy(None), ignored_params=plain
+        )
+
+    def _materialise(self, readers: Mapping[str, WeightReader]) -> None:
         for name in self.plans:
             self._allocate(name)
             if name in readers:
@@ -34,10 +45,12 @@ class Fsdp2Engine(Engine):
         compile_blocks(model, plan)
         recompute_blocks(model, plan)
         self._guard_entries(plan.name)
+        if _is_plain(plan):
+            return
         options: dict[str, Any] = {
             "mesh": self._meshes.with_shards(plan.shards),
             "mp_policy": _policy(plan),
-            "reshard_after_forward": plan.reshards_after_forward,
+            "reshard_after_forward": plan.reshards_after_forward and not self._stays_gathered(plan),
         }
         if plan.offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.world.device.type != "cpu")
@@ -47,40 +60,62 @@ class Fsdp2Engine(Engine):
             fully_shard(module, **options)
             # FSDP gives the module a subclass, and transformers finds a model's hidden states by how its class prints.
             type(module).__module__, type(module).__qualname__ = own_class.__module__, own_class.__qualname__
-        if not (plan.trained or plan.reshards_after_forward or plan.offload):
+            if self.world.backend == "cpu" and plan.shards > 1:
+                cast(Any, module).set_custom_all_gather(gloo_transport.AllGather())
+                cast(Any, module).set_custom_reduce_scatter(gloo_transport.ReduceScatter())
+        if self._stays_gathered(plan):
             cast(FSDPModule, model).set_reshard_after_backward(False)
+
+    def _stays_gathered(self, plan: ModelPlan) -> bool:
+        is_small = plan.parameters < self.config.small_params
+        return not plan.trained and not plan.offload and (is_small or not plan.reshards_after_forward)
 
     def _allocate(self, name: str) -> None:
         model = self.root[name]
         # `to_empty` would wipe the buffers, which were built with their real values.
         buffers = dict(model.named_buffers(remove_duplicate=False))
-        model.to_empty(device="cpu" if self.plans[name].offload else self.world.device)
-        for buffer_name, value in buffers.items():
-            path, _, leaf = buffer_name.rpartition(".")
-            setattr(model.get_submodule(path), leaf, value.to(self.world.device))
+        if _is_plain(self.plans[name]):  # `to_empty` would untie its tied weights
+            empty = {p: nn.Parameter(torch.empty_like(p, device=self.world.device), False) for p in model.parameters()}
+            replace_parameters(model, empty)
+        else:
+            model.to_empty(device="cpu" if self.plans[name].offload else self.world.device)
+        move_buffers(model, self.world.device, buffers)
 
     @torch.no_grad()
     def _fill(self, name: str, reader: WeightReader) -> None:
         for parameter_name, parameter in self.parameters(name).items():
-            sharded = cast(DTensor, parameter)
-            rows = own_rows(sharded.shape[0], sharded.device_mesh)
+            is_sharded = isinstance(parameter, DTensor)
+            rows = (
+                own_rows(len(parameter), cast(DTensor, parameter).device_mesh)
+                if is_sharded
+                else slice(0, len(parameter))
+            )
             if rows.start < rows.stop:
-                sharded.to_local().copy_(reader.read(parameter_name, rows))
+                self.local(parameter).copy_(reader.read(parameter_name, rows))
 
     def _units(self) -> Iterator[FSDPModule]:
         return (module for module in self.root.modules() if isinstance(module, FSDPModule))
 
     def begin_micro_step(self, *, last: bool) -> None:
         for name, plan in self.plans.items():
-            # A replicated model holds whole gradients anyway, so it needs to reduce them only once a step.
-            if plan.trained and plan.strategy == "replicate":
-                self.root[name].set_requires_gradient_sync(last)
-            elif plan.trained and plan.strategy == "hybrid" and not plan.offload:
-                self.root[name].set_requires_all_reduce(last)
+            if not plan.trained:
+                continue
+            model, keeps_weights = self.root[name], not (plan.reshards_after_forward or plan.offload)
+            if keeps_weights:  # they are whole through each pass anyway, so one gather serves the step
+                model.set_reshard_after_backward(last)
+            if keeps_weights if self.config.reduce_once is None else self.config.reduce_once:
+                model.set_requires_gradient_sync(last)
+            elif plan.strategy == "hybrid" and not plan.offload:
+                model.set_requires_all_reduce(last)
 
     def end_inference(self) -> None:
         for unit in self._units():
             unit.reshard()
+
+
+def _is_plain(plan: ModelPlan) -> bool:
+    """A frozen model that every rank holds whole has nothing to gather or reduce, and FSDP would hold it twice."""
+    return plan.shards == 1 and not plan.trained and not plan.offload and plan.dtypes.storage == plan.dtypes.compute
 
 
 def _policy(plan: ModelPlan | None) -> MixedPrecisionPolicy:

@@ -15,6 +15,7 @@ from trainer.sharding.precision import TORCH_DTYPES, Dtypes
 # These read their children's weights without calling the children, so a child's unit would never be gathered.
 # So do the layers of an adapter, which have a `base_layer`.
 _READ_THEIR_CHILDREN = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+_SMALL_SHARE = 128  # a block is never small if it is over one part in so many of its model
 
 
 @dataclass(frozen=True)
@@ -67,13 +68,21 @@ def shard_count(strategy: str, devices: int, group_size: int) -> int:
 
 
 def plan_model(
-    name: str, model: nn.Module, config: ModelConfig, traits: Traits, dtypes: Dtypes, shards: int
+    name: str, model: nn.Module, config: ModelConfig, traits: Traits, dtypes: Dtypes, shards: int, small_params: int = 0
 ) -> ModelPlan:
     policy = config.wrap.policy
     needs_blocks = policy == "layer" or config.activation_checkpointing or config.compile
     blocks = _block_paths(name, model, config.wrap.classes, traits) if needs_blocks else []
+    if not blocks and (config.activation_checkpointing or config.compile):
+        raise InputError(
+            f"{name} has no repeated blocks to recompute or compile. Name some in models.{name}.wrap.classes."
+        )
+    # A block that is too small to be worth a collective joins its neighbours, in a module around them.
+    least = min(small_params, _size(model) // _SMALL_SHARE)
+    small = [path.split(".") for path in blocks if _size(model.get_submodule(path)) < least]
+    around_small_blocks = {".".join(parts[:depth]) for parts in small for depth in range(len(parts))}
     rules: dict[str, Callable[[str, int], bool]] = {
-        "layer": lambda path, size: path in blocks,
+        "layer": lambda path, size: size >= least and (path in blocks or path in around_small_blocks),
         "size": lambda path, size: size >= config.wrap.min_params,
         "whole": lambda path, size: False,
     }
@@ -96,6 +105,10 @@ def plan_model(
         recomputed=outermost if config.activation_checkpointing else (),
         compiled=outermost if config.compile else (),
     )
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
 
 
 def _is_inside(path: str, outer: str) -> bool:
@@ -140,13 +153,7 @@ def _block_paths(name: str, model: nn.Module, asked: Collection[str] | None, tra
                 f"{suggest(wanted, blocks or with_parameters)}"
             )
     classes = asked or with_parameters.keys() & traits.block_classes or _repeated_classes(model)
-    paths = [path for path, module in modules.items() if type(module).__name__ in classes]
-    if not paths:
-        raise InputError(
-            f"{name} has no repeated blocks to wrap or recompute. Name some in models.{name}.wrap.classes, or set "
-            f"models.{name}.wrap.policy=whole without activation checkpointing."
-        )
-    return paths
+    return [path for path, module in modules.items() if type(module).__name__ in classes]
 
 
 def _repeated_classes(module: nn.Module) -> set[str]:

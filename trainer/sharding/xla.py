@@ -20,6 +20,7 @@ from torch_xla.utils.checkpoint import checkpoint
 from trainer.backends.world import World
 from trainer.config.schema import FsdpConfig
 from trainer.models.reader import WeightReader
+from trainer.models.spec import move_buffers, replace_parameters
 from trainer.sharding.boundaries import Caller, recompute_blocks, tensors_in, wrap_entries
 from trainer.sharding.engine import Engine, LiveState
 from trainer.sharding.plan import ModelPlan
@@ -69,11 +70,8 @@ class XlaEngine(Engine):
             self._placements[on_device] = mesh, tuple("shard" if dim == even else None for dim in range(value.ndim))
             xs.mark_sharding(on_device, *self._placements[on_device])
             moved[parameter] = on_device
-        for module in model.modules():
-            for leaf, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-                setattr(module, leaf, moved[parameter])
-            for leaf, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-                setattr(module, leaf, buffer.to(self.world.device))
+        replace_parameters(model, moved)
+        move_buffers(model, self.world.device)
 
     def _constrain(self, unit: nn.Module, *, barrier: bool) -> None:
         """Keeps a unit's output split by sample, so that the compiler gathers weights and not activations."""
@@ -103,7 +101,7 @@ class XlaEngine(Engine):
         return xm.send_cpu_data_to_device([rows.contiguous()], self.world.device, input_sharding=sharding)[0]
 
     def to_host(self, batch: torch.Tensor) -> torch.Tensor:
-        by_rows = xs.mark_sharding(xs.clear_sharding(batch.detach().clone()), *self._by_rows(batch))
+        by_rows = xs.mark_sharding(batch.detach() + 0, *self._by_rows(batch))  # a clone would keep its sharding
         self.flush()
         xm.wait_device_ops()
         if self.world.device_count == 1:

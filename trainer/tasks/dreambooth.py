@@ -1,6 +1,7 @@
 """DreamBooth (Ruiz et al. 2023): learn a subject from a few pictures, and keep its class by training on that too."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,10 @@ class DreamBooth(Diffusion):
     def setup(self, config: Config, pipeline: Any) -> None:
         super().setup(config, pipeline)
         self._class_folder = Path(self.class_path or Path(config.output_dir, "class_images")).expanduser()
-        self._instance_sources = [dataclasses.replace(s, caption=self.instance_prompt) for s in super().sources()]
+
+    @functools.cached_property
+    def _instance_sources(self) -> list[Source]:
+        return [dataclasses.replace(source, caption=self.instance_prompt) for source in super().sources()]
 
     def sources(self) -> list[Source]:
         if not self.class_prompt:
@@ -61,7 +65,7 @@ class DreamBooth(Diffusion):
     def prepare(self, example: Example, draws: Draws) -> Batch:
         sample = super().prepare(example, draws)
         if self.class_prompt:  # the mean loss is then the instance loss plus the weighted class loss
-            is_prior = example.record.source == len(self._instance_sources)
+            is_prior = example.record.source == bool(self.config.data.path) + len(self.config.data.sources)
             sample["loss_weight"] = sample["loss_weight"] * 2 * (self.prior_weight if is_prior else 1)
         return sample
 

@@ -1,0 +1,67 @@
+"""The peak that `plan` estimates, beside the peak that the allocator reports in a real run."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+
+import torch
+
+from benchmarks.ranks import answer, on_ranks, read_order
+from benchmarks.workloads import WORKLOADS
+
+MID = WORKLOADS["mid"]
+_DEMO = ["+experiment=sd_unet_te", "train.batch_size=48", "sample.every=0"]
+RUNS = {
+    "mid, full, 2 ranks": (2, [*MID.settings(2), "precision=bf16"]),
+    "mid, grad_op, 2 ranks, accumulation": (2, [*MID.settings(2, 2), "precision=bf16", "fsdp.strategy=grad_op"]),
+    "mid, full, 3 ranks, checkpointing": (
+        3,
+        [*MID.settings(3), "precision=bf16", "fsdp.activation_checkpointing=true"],
+    ),
+    "mid, LoRA, 1 rank": (1, [*MID.settings(1), "precision=bf16", "roles.denoiser=lora", "roles.text_encoders=frozen"]),
+    "miniature, replicate, 2 ranks, EMA": (
+        2,
+        [*_DEMO, "precision=fp32", "fsdp.strategy=replicate", "models.unet.ema=true"],
+    ),
+    "miniature vae_gan, full, 2 ranks": (2, ["+experiment=vae_gan", "sample.every=0", "precision=fp32"]),
+}
+
+
+def measure_rank() -> None:
+    from trainer.cli import main
+
+    order = read_order()
+    settings = [
+        *order["settings"],
+        "train.steps=3",
+        "train.stop_at=2",
+        "data.workers=0",
+        f"output_dir={order['folder']}/run",
+    ]
+    if torch.cuda.is_available():
+        assert main(settings) == 0
+        return answer(torch.cuda.max_memory_allocated())
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        assert main(settings) == 0
+    events = sorted(
+        (e.start_ns(), e.nbytes()) for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"
+    )
+    answer(max(itertools.accumulate(change for _, change in events)))
+
+
+def compare() -> None:
+    MID.prepare()
+    print("| Run | Estimated MB | Measured MB | Error |\n|---|---|---|---|")
+    for name, (devices, settings) in RUNS.items():
+        command = [sys.executable, "-m", "trainer", "plan", *settings, f"devices={devices}", "--json"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as planning:
+            peaks = on_ranks("benchmarks.plan_accuracy", devices, {"settings": settings})
+            estimated = json.loads(planning.communicate()[0])["peak"]
+        assert peaks
+        print(f"| {name} | {estimated / 1e6:.0f} | {max(peaks) / 1e6:.0f} | {estimated / max(peaks) - 1:+.1%} |")
+
+
+if __name__ == "__main__":
+    measure_rank() if "RANK" in os.environ else compare()
