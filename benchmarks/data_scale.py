@@ -51,9 +51,8 @@ def start_once(folder: str, cache: str) -> dict[str, float]:
 if __name__ == "__main__" and sys.argv[1:]:
     print(json.dumps(start_once(*sys.argv[1:])))
 elif __name__ == "__main__":
-    print(
-        "| Images | Start | Seconds | MB | Images opened | To the batch of step 1,000,000 |\n|---|---|---|---|---|---|"
-    )
+    print("| Images | Start | Seconds | MB | Images opened | Late resume |")
+    print("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         for done, count in zip((0, *COUNTS), COUNTS, strict=False):
             grow(Path(scratch, "data"), done, count)

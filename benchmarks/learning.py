@@ -42,9 +42,14 @@ def dreambooth(export: Path) -> Rows:
         rows[f"{when}, 'a sks circle': {score.share_right(drawn, 'ring'):.0%} of 60 are the subject"] = [
             p for _, p in drawn
         ]
-    drawn = score.draw(export, "a {colour} circle")
+    plain = [picture for _, picture in score.draw(export, "a circle")]
+    circles = fmean("circle" in (score.recognise(picture) or ()) for picture in plain)
+    coloured = score.draw(export, "a {colour} circle")
     return rows | {
-        f"after, 'a <colour> circle': {score.share_right(drawn, 'circle'):.0%} of 60 right": [p for _, p in drawn]
+        f"after, the class 'a circle': {circles:.0%} of 60 are circles": plain,
+        f"after, 'a <colour> circle': {score.share_right(coloured, 'circle'):.0%} of 60 right": [
+            p for _, p in coloured
+        ],
     }
 
 

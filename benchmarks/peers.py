@@ -36,7 +36,7 @@ CONTENDERS = {
 
 
 def run_once(contender: Contender, options: argparse.Namespace) -> tuple[float, float] | None:
-    """The median seconds of the steps after the first, and the largest rank's peak bytes. None if it failed, as for lack of memory."""
+    """The median seconds of the steps after the first, and the largest rank's peak bytes. None if it failed."""
     variables = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}  # DeepSpeed builds with ninja
     variables |= {} if torch.cuda.is_available() else {"DS_ACCELERATOR": "cpu"}
     steps = 1 + max(2, options.steps // contender.accumulation)

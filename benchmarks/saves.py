@@ -22,6 +22,4 @@ if __name__ == "__main__":
             ]
             seconds = {row["step"]: row["step_seconds"] for row in read_metrics(folder / "metrics.jsonl")}
         after, before = (median(seconds[EVERY * save + offset] for save in range(1, SAVES + 1)) for offset in (1, 0))
-        print(
-            f"asynchronous={asynchronous}: held {median(held):.2f} s {held}; step before {before:.2f} s, after {after:.2f} s"
-        )
+        print(f"{asynchronous=}: held {median(held):.2f} s {held}; step {before:.2f} s, next {after:.2f} s")

@@ -1,9 +1,11 @@
 """The command line: what a shell user types is what the run gets, and a mistake is named."""
 
 import random
+import re
 import subprocess
 import sys
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import pytest
 import yaml
@@ -118,3 +120,11 @@ def test_help_lists_every_choice(capsys):
     command("--help")
     page = capsys.readouterr().out
     assert all(choice in page for group in ("experiment", "pipeline", "backend") for choice in choices(group))
+
+
+def test_every_key_is_in_the_manual():
+    docs = Path(__file__).parent.parent / "docs"
+    named = set(re.findall(r"`([\w.]+)", (docs / "configuration.md").read_text() + (docs / "experiments.md").read_text()))
+    keys = {key for name in ("dreambooth", "vae_gan", "llava") for key in flatten(asdict(config_of(f"+experiment={name}")))}
+    own = {re.sub(r"^models\.\w+\.(optimizer|schedule|args)\..*|^models\.\w+\.", r"\1", key) for key in keys}
+    assert own - named == {"task._target_"}

@@ -7,25 +7,15 @@ import pytest
 import torch
 from diffusers.training_utils import EMAModel
 from safetensors.torch import load_model
-from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tests.support import reference, toys
 from tests.support.compare import assert_close, assert_metrics
 from tests.support.ranks import train
+from tests.support.toys import BUILDERS, fit, start
 from trainer.sharding.engine import Engine
 
 ENGINES = ["fsdp.engine=fsdp2", "fsdp.engine=fsdp1"]
-BUILDERS = {"first": toys.Odd, "middle": lambda: nn.Linear(3, 3), "last": lambda: nn.Linear(3, 3)}
-
-
-def start():
-    return {name: reference.seeded(name, build) for name, build in BUILDERS.items()}
-
-
-def fit(models, loss=toys.regression_loss, names=("first", "last"), **options):
-    phase = names, lambda positions, indices: loss(models, toys.POINTS[indices]).mean()
-    return reference.fit(models, {"first": 1e-2, "last": 1e-2}, [phase], reference.batches(10, 4, 6), **options)
 
 
 def assert_exported(run, models, folder="export"):

@@ -5,8 +5,12 @@ defaults:
 
 data:
   path: shapes:basic
+task:
+  caption_dropout: 0.5  # so that the outline is often all that there is to go by
+fsdp:
+  wrap_policy: whole
 models:
   controlnet:
-    lr: 2e-3
+    lr: 4e-3
 train:
-  steps: 300
+  steps: 500

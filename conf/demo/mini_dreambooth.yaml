@@ -9,5 +9,12 @@ task:
   instance_prompt: a sks circle
   class_prompt: a circle
   class_images: 64
+models:
+  unet:
+    lr: 2e-4
+  text_encoder:
+    lr: 1e-4
+train:
+  steps: 150
 sample:
   per_prompt: 6

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from tests.support import reference
 from trainer import Task
 
 POINTS = torch.randn(10, 3, generator=torch.Generator().manual_seed(0))
@@ -88,3 +89,15 @@ class Fragile(Regression):
         ):
             raise ValueError("on purpose")
         return super().loss(models, batch, phase)
+
+
+BUILDERS = {"first": Odd, "middle": lambda: nn.Linear(3, 3), "last": lambda: nn.Linear(3, 3)}
+
+
+def start():
+    return {name: reference.seeded(name, build) for name, build in BUILDERS.items()}
+
+
+def fit(models, loss=regression_loss, names=("first", "last"), **options):
+    phase = names, lambda positions, indices: loss(models, POINTS[indices]).mean()
+    return reference.fit(models, {"first": 1e-2, "last": 1e-2}, [phase], reference.batches(10, 4, 6), **options)

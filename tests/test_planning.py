@@ -1,0 +1,142 @@
+"""`plan` against real steps, and the figures that a run reports about its own work."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests.support import tiny
+from tests.support.compare import assert_metrics
+from tests.support.ranks import command, train
+from tests.support.toys import fit, start
+from trainer.flops import FlopCounter
+from trainer.pipelines import published
+from trainer.pipelines.components import library_class
+from trainer.sharding import gloo_transport
+from trainer.step import Stepper
+
+
+def planned(capsys, *arguments, status=0):
+    capsys.readouterr()
+    command("plan", *arguments, "--json", status=status)
+    return json.loads(capsys.readouterr().out)
+
+
+def record_collectives(file, rank):
+    """Of the last step, where they leave for gloo."""
+    calls, sizes = Counter(), Counter()
+
+    def counting(name, call, size_of):
+        def counted(*args, **kwargs):
+            calls[name] += size_of(*args, **kwargs) > 0
+            sizes[name] += size_of(*args, **kwargs)
+            return call(*args, **kwargs)
+
+        return counted
+
+    gather, scatter = gloo_transport.AllGather, gloo_transport.ReduceScatter
+    gather.__call__ = counting("all_gather", gather.__call__, lambda *a, output_tensor, **k: output_tensor.nbytes)
+    scatter.__call__ = counting("reduce_scatter", scatter.__call__, lambda *a, input_tensor, **k: input_tensor.nbytes)
+    torch.distributed.all_reduce = counting(
+        "all_reduce", torch.distributed.all_reduce, lambda tensor, *a, **k: tensor.nbytes
+    )
+
+    def step(stepper, batch, take_step=Stepper.step):
+        calls.clear()
+        sizes.clear()
+        metrics = take_step(stepper, batch)
+        if rank == 0:
+            file.write_text(json.dumps([calls, sizes]))
+        return metrics
+
+    Stepper.step = step
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        ["precision=bf16", "fsdp.small_params=0", "train.batch_size=13", "train.micro_batch_size=1"],
+        ["models.unet.strategy=grad_op", "models.text_encoder.strategy=replicate", "train.micro_batch_size=2"],
+    ],
+)
+def test_collectives_and_checkpoint_size_equal_a_real_run(layout, settings, tmp_path, capsys):
+    plan = planned(capsys, *settings, *layout, "devices=2")
+    run = train(*settings, *layout, "train.steps=2", prepare=functools.partial(record_collectives, tmp_path / "seen"))
+    assert [plan["collectives"], plan["communicated"]] == json.loads((tmp_path / "seen").read_text())
+    stored = torch.distributed.checkpoint.FileSystemReader(run.folder / "checkpoints" / "step-00000002").read_metadata()
+    assert plan["checkpoint"] == sum(4 * entry.size.numel() for entry in stored.state_dict_metadata.values())
+
+
+def test_budget_gives_overrides_that_fit_or_says_that_none_do(toy, capsys):
+    settings = "--config-dir", Path(__file__).parent / "conf", *toy, "devices=3", "train.batch_size=3000"
+    roomy = planned(capsys, *settings, "--budget=1GB")
+    assert "models.first.strategy=replicate" in roomy["overrides"]
+    tight = planned(capsys, *settings, f"--budget={roomy['peak'] / 3e6:f}MB", "models.last.strategy=full")
+    assert tight["peak"] <= tight["budget"]
+    assert not any(override.startswith("models.last.strategy") for override in tight["overrides"])
+    assert planned(capsys, *settings, *tight["overrides"], "models.last.strategy=full")["peak"] == tight["peak"]
+    assert not planned(capsys, *settings, "--budget=0.00001MB", status=1)["fits"]
+
+
+def test_a_built_in_family_is_planned_offline(tmp_path):
+    arguments = "plan", "+experiment=sd_unet_te", "pipeline=sd15", "devices=8", "--nodes=8", "data.cache=true", "--json"
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    plan = json.loads(subprocess.check_output([sys.executable, "-m", "trainer", *arguments], env=offline))
+    assert plan["models"].keys() == {"unet", "text_encoder"}
+    assert plan["device"]["optimizer"] == pytest.approx(8 * (859_520_964 + 123_060_480) / 64, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("family", "model", "billions"),
+    [
+        ("sd15", "vae", 0.0837),
+        ("sd21", "unet", 0.866),
+        ("sdxl", "unet", 2.567),
+        ("sdxl", "text_encoder_2", 0.695),
+        ("sd3", "text_encoder_3", 4.762),
+        ("flux", "transformer", 11.90),
+    ],
+)
+def test_published_architectures_have_their_published_sizes(family, model, billions):
+    library, name, options = published.FAMILIES[family][1][model]
+    kind = library_class(library, name)
+    with torch.device("meta"):
+        built = kind(**options) if library == "diffusers" else kind(kind.config_class(**options))
+    assert sum(parameter.numel() for parameter in built.parameters()) / 1e9 == pytest.approx(billions, rel=2e-3)
+
+
+def test_flops_agree_with_torchs_counter():
+    unet, encoder = tiny.tiny_unet(), nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+
+    def loss():
+        return unet(torch.ones(2, 4, 4, 4), 5, encoder(torch.ones(2, 6, 8, requires_grad=True))).sample.sum()
+
+    with FlopCounter() as ours:
+        loss()
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), FlopCounterMode(display=False) as theirs:
+        loss().backward()
+    assert ours.total == theirs.get_total_flops()
+
+
+def test_profile_and_utilisation(toy):
+    run = train(*toy, "profile=2", "backend.peak_tflops=1e-6")
+    trace = json.loads((run.folder / "profile" / "step-00000002-rank-1.json").read_text())
+    assert {"first", "middle", "last"} <= {event.get("name") for event in trace["traceEvents"]}
+    row = run.metrics[1]
+    # Four 3x3 products a sample, with gradients of 1, 2, 1 and 2 of their operands.
+    assert row["flops_per_second"] / row["samples_per_second"] == pytest.approx(2 * 9 * (4 + 6))
+    assert row["utilisation"] == pytest.approx(row["flops_per_second"] / 2e6)
+
+
+def test_a_compiled_run_matches_an_eager_one(toy):
+    run = train(*toy, "models.first.compile=true", "models.first.activation_checkpointing=true", "profile=2")
+    assert_metrics(run, fit(start()))
+    assert "Compiled" in (run.folder / "profile" / "step-00000002-rank-0.json").read_text()
