@@ -7,10 +7,10 @@ run: .venv/.ready
 	$(BIN)/python -m trainer +experiment=sd_unet_te $(ARGS)
 
 test: .venv/.ready
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 test-xla: .venv-xla/.ready
-	.venv-xla/bin/python -m pytest tests/xla $(ARGS)
+	.venv-xla/bin/python -m pytest -n 2 tests/xla $(ARGS)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

@@ -14,13 +14,13 @@ from pathlib import Path
 
 import psutil
 
-STEPS_A_KILL = 6
+STEPS_A_KILL = 5
 _ORPHAN_SECONDS = 20
 
 
 def start(folder: Path, steps: int) -> subprocess.Popen:
     settings = ["+experiment=sd_unet_te", "backend=cpu", f"train.steps={steps}", "train.batch_size=4", "sample.every=0"]
-    settings += ["checkpoint.every=2", "checkpoint.keep=1", "fsdp.wrap_policy=whole", "data.workers=1"]
+    settings += ["checkpoint.every=2", "checkpoint.keep=1", "fsdp.wrap_policy=whole"]
     with folder.with_suffix(".log").open("a") as log:
         return subprocess.Popen(
             [sys.executable, "-m", "trainer", *settings, f"output_dir={folder}"], stdout=log, stderr=log

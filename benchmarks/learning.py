@@ -105,8 +105,9 @@ def captions(export: Path, tower: str, side: int, mean: list[float], deviation: 
 
 _TOWER, _IMAGENET = "facebook/dinov2-small", ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 _REAL_LLAVA = (
-    "+experiment=llava pipeline=vlm data.path=shapes:basic data.resolution=56 task.max_tokens=6 train.steps=60 "
-    "train.batch_size=32 models.language_model.lr=1e-4 models.encoder.lr=3e-4 precision=bf16 sample.every=0"
+    "+experiment=llava pipeline=vlm data.path=shapes:basic data.resolution=56 task.max_tokens=6 train.steps=140 "
+    "train.batch_size=32 models.language_model.lr=1e-4 models.encoder.lr=3e-4 precision=bf16 sample.every=0 "
+    "fsdp.strategy=grad_op precision.reduce=bf16"
 )
 DEMOS: dict[str, tuple[str, Callable[[Path], Rows]]] = {
     "sd_unet_te": ("+experiment=sd_unet_te", rings),

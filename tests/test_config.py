@@ -124,7 +124,11 @@ def test_help_lists_every_choice(capsys):
 
 def test_every_key_is_in_the_manual():
     docs = Path(__file__).parent.parent / "docs"
-    named = set(re.findall(r"`([\w.]+)", (docs / "configuration.md").read_text() + (docs / "experiments.md").read_text()))
-    keys = {key for name in ("dreambooth", "vae_gan", "llava") for key in flatten(asdict(config_of(f"+experiment={name}")))}
+    named = set(
+        re.findall(r"`([\w.]+)", (docs / "configuration.md").read_text() + (docs / "experiments.md").read_text())
+    )
+    keys = {
+        key for name in ("dreambooth", "vae_gan", "llava") for key in flatten(asdict(config_of(f"+experiment={name}")))
+    }
     own = {re.sub(r"^models\.\w+\.(optimizer|schedule|args)\..*|^models\.\w+\.", r"\1", key) for key in keys}
     assert own - named == {"task._target_"}
