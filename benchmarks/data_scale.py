@@ -59,5 +59,5 @@ elif __name__ == "__main__":
             for start in ("first", "second"):
                 command = [sys.executable, "-m", "benchmarks.data_scale", f"{scratch}/data", f"{scratch}/cache-{count}"]
                 row = json.loads(subprocess.check_output(command))
-                cells = f"{row['seconds']:.1f} | {row['bytes'] / 1e6:.0f} | {row['opened']:,} | {row['resume'] * 1e3:.0f} ms"
-                print(f"| {count:,} | {start} | {cells} |")
+                cells = f"{row['seconds']:.1f} | {row['bytes'] / 1e6:.0f} | {row['opened']:,}"
+                print(f"| {count:,} | {start} | {cells} | {row['resume'] * 1e3:.0f} ms |")

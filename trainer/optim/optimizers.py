@@ -21,8 +21,8 @@ PRESETS: dict[str, type[torch.optim.Optimizer]] = {
     "sgd": torch.optim.SGD,
 }
 OptimizerFactory = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
-# Uneven shards, a convolution, and a vector too short for every rank to hold some of it.
-_PROBE_SHAPES = ((131, 130), (6, 4, 3, 3), (1,))
+# Uneven shards, a size that 8-bit optimizers quantise, a convolution, and a vector too short for every rank.
+_PROBE_SHAPES = ((131, 130), (258, 128), (6, 4, 3, 3), (1,))
 _PROBE_STEPS = 3
 
 

@@ -13,6 +13,8 @@ def quieten_before_imports() -> None:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads do not survive the fork of a loader worker
+    for library in ("TRANSFORMERS", "DIFFUSERS"):
+        os.environ.setdefault(f"{library}_VERBOSITY", "error")  # until `capture_library_logs` takes their output
     logging.captureWarnings(True)
     logging.getLogger("trainer").setLevel(logging.INFO)
     # Held back until there is a run folder to write them to.
@@ -24,6 +26,8 @@ def capture_library_logs() -> None:
     for name, logger in list(logging.root.manager.loggerDict.items()):
         if isinstance(logger, logging.Logger) and name.split(".")[0] in _LIBRARIES and name != "torch.__trace":
             logger.handlers, logger.propagate = [], True
+            if name in ("transformers", "diffusers"):
+                logger.setLevel(min(logger.level, logging.WARNING))
 
 
 def log_to(file: Path, rank: int) -> None:
