@@ -64,7 +64,7 @@ def test_dreambooth_with_every_memory_saving_at_once(quick, tmp_path):
 
 @pytest.mark.parametrize("name", sorted(set(choices("experiment")) - {"custom"}))
 def test_runs_on_its_demo(name, tmp_path):
-    short = ["train.steps=1", "train.batch_size=4", "sample.steps=1", "sample.per_prompt=1"]
+    short = ["train.steps=1", "train.batch_size=4", "sample.steps=1", "sample.per_prompt=1", "backend=cpu"]
     run = train(
         f"+experiment={name}", *short, *["task.class_images=2"] * (name == "dreambooth"), f"output_dir={tmp_path}"
     )

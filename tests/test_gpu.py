@@ -32,6 +32,7 @@ def check_set_up(stepper):
         ["fsdp.offload=true", "fsdp.activation_checkpointing=true"],
         ["fsdp.strategy=replicate", "sample.every=5", "sample.steps=2"],
         ["fsdp.engine=fsdp1"],
+        ["fsdp.strategy=hybrid", f"fsdp.group_size={2 if GPUS % 2 == 0 else 1}"],
     ],
 )
 def test_matches_plain_pytorch_across_a_background_save(layout, settings, expected):

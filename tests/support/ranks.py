@@ -73,8 +73,10 @@ def run_job(job, ranks, *, prepare=None, status=0, seconds=240, environment=None
     """`prepare(rank)` runs first in each rank: it is where a test plants a fault or a probe."""
     with local_meeting(ranks) as environments, tempfile.NamedTemporaryFile("r") as log:
         inherited = os.environ | (environment or {})
+        # The libraries that the fork server has imported may have started CUDA, which does not survive a fork.
+        context = multiprocessing.get_context("spawn") if job.config.backend.name == "cuda" else _CONTEXT
         processes = [
-            _CONTEXT.Process(target=_rank, args=(job, inherited | environments[rank], log.name, prepare))
+            context.Process(target=_rank, args=(job, inherited | environments[rank], log.name, prepare))
             for rank in range(ranks)
         ]
         for process in processes:

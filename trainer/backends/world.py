@@ -57,13 +57,13 @@ class World:
             self._join(meeting, on_gpu)
 
     def _join(self, meeting: Meeting, on_gpu: bool) -> None:
+        # No `device_id`: with it, torch 2.9 splits this group for a 2-D mesh, and overwrites its options in doing so.
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
             store=meeting.store,
             rank=self.rank,
             world_size=self.size,
             timeout=PATIENCE,
-            device_id=self.device if on_gpu else None,
         )
         # Host messages never wait for the device, and a background save must not share a group with the main thread.
         self._control = dist.new_group(backend="gloo", timeout=PATIENCE)

@@ -80,7 +80,8 @@ class Saver:
             with reported(
                 f"Cannot save the checkpoint of step {step} in {self._store.folder}", " Earlier ones are whole."
             ):
-                writer = _Writer(partial, sync_files=True)
+                # Copying ahead uses a CUDA stream, which from this thread would be on GPU 0 for every rank.
+                writer = _Writer(partial, sync_files=True, per_thread_copy_ahead=0)
                 written = dcp.save(
                     tensors, storage_writer=writer, planner=self._engine.save_planner(), process_group=world.save_group
                 )

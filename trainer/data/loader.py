@@ -1,5 +1,6 @@
 """Prepares this rank's share of each global batch, in worker processes that run ahead of the step."""
 
+import gc
 import os
 import signal
 from collections.abc import Callable, Iterable, Iterator
@@ -49,6 +50,7 @@ class _Shares(Dataset):
 
 
 def _start_worker(index: int) -> None:
+    gc.freeze()  # freeing the rank's garbage could call CUDA, which a forked process must not
     # Schedulers signal every process of a job, and the rank needs its workers until it has saved.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -64,7 +63,7 @@ class _FakeWorld(World):
     def __init__(self, devices: int, nodes: int) -> None:
         self.rank = self.local_rank = 0
         self.size, self.local_size, self.devices_per_rank = devices * nodes, devices, 1
-        self.backend, self.device, self.watchdog = "fake", torch.device("cpu"), mock.MagicMock()
+        self.backend, self.device = "fake", torch.device("cpu")
 
     def gather(self, value: T) -> list[T]:
         return [value] * self.size

@@ -60,6 +60,8 @@ class Fsdp2Engine(Engine):
             fully_shard(module, **options)
             # FSDP gives the module a subclass, and transformers finds a model's hidden states by how its class prints.
             type(module).__module__, type(module).__qualname__ = own_class.__module__, own_class.__qualname__
+            if plan.shards == 1 < self.world.size:  # NCCL's average is wrong in a group of one, which torch 2.9 uses
+                cast(Any, module).set_force_sum_reduction_for_comms(True)
             if self.world.backend == "cpu" and plan.shards > 1:
                 cast(Any, module).set_custom_all_gather(gloo_transport.AllGather())
                 cast(Any, module).set_custom_reduce_scatter(gloo_transport.ReduceScatter())

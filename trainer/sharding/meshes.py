@@ -3,8 +3,9 @@
 import math
 
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.distributed_c10d import _set_pg_timeout
 
-from trainer.backends.world import World, without_gloo_greetings
+from trainer.backends.world import PATIENCE, World, without_gloo_greetings
 
 
 class Meshes:
@@ -20,7 +21,9 @@ class Meshes:
             shape, names = ((shards,), ("shard",)) if copies == 1 else ((copies, shards), ("replicate", "shard"))
             with without_gloo_greetings():
                 self._made[shards] = init_device_mesh(self._world.device.type, shape, mesh_dim_names=names)
-            self._world.watchdog.follow(*self._made[shards].get_all_groups())
+            for group in self._made[shards].get_all_groups() if self._world.backend != "fake" else ():
+                _set_pg_timeout(PATIENCE, group)
+                self._world.watchdog.follow(group)
         return self._made[shards]
 
 
