@@ -114,6 +114,8 @@ def test_every_key_can_be_set_without_a_plus():
 def test_a_setting_that_is_switched_off_is_reported(capsys):
     command(DEMO, "models.vae.lr=1e-4", "data.keep_tags=1", "data.path=no/such/folder", status=2)
     assert capsys.readouterr().err.count("has no effect") == 2
+    command("+experiment=vae", "models.unet.strategy=full", "sample.steps=2", "data.path=no/such/folder", status=2)
+    assert capsys.readouterr().err.count("has no effect") == 2
 
 
 def test_help_lists_every_choice(capsys):

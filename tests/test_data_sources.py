@@ -139,6 +139,13 @@ def test_a_huge_picture_is_refused_from_its_header(folder):
         read(folder, default_caption="a", max_megapixels=1)
 
 
+def test_an_option_that_the_data_does_not_have_is_reported(pictures, tmp_path):
+    assert len(read(pictures, split="test", caption_column="tags").warnings) == 2
+    sources.parquet(sources.rows_of(pictures), tmp_path / "data")
+    held_out = read(tmp_path / "data", split="test", caption_column="text")
+    assert (len(held_out), held_out.warnings) == (2, [])
+
+
 def test_kohya_repeat_folders(folder, tmp_path):
     for name in ("3_sks dog", "1_dog"):
         shutil.copytree(folder, tmp_path / "kohya" / name)

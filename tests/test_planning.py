@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.support import tiny
 from tests.support.compare import assert_metrics
 from tests.support.ranks import command, train
-from tests.support.toys import fit, start
+from tests.support.toys import assert_exported, fit, start
 from trainer.flops import FlopCounter
 from trainer.pipelines import published
 from trainer.pipelines.components import library_class
@@ -138,5 +138,6 @@ def test_profile_and_utilisation(toy):
 
 def test_a_compiled_run_matches_an_eager_one(toy):
     run = train(*toy, "models.first.compile=true", "models.first.activation_checkpointing=true", "profile=2")
-    assert_metrics(run, fit(start()))
+    assert_metrics(run, fit(models := start()))
+    assert_exported(run, models)
     assert "Compiled" in (run.folder / "profile" / "step-00000002-rank-0.json").read_text()

@@ -10,18 +10,12 @@ from safetensors.torch import load_model
 from torch.distributed.tensor import DTensor
 
 from tests.support import reference, toys
-from tests.support.compare import assert_close, assert_metrics
+from tests.support.compare import assert_metrics
 from tests.support.ranks import train
-from tests.support.toys import BUILDERS, fit, start
+from tests.support.toys import assert_exported, fit, start
 from trainer.sharding.engine import Engine
 
 ENGINES = ["fsdp.engine=fsdp2", "fsdp.engine=fsdp1"]
-
-
-def assert_exported(run, models, folder="export"):
-    for name, build in BUILDERS.items():
-        load_model(exported := build(), run.folder / folder / name / "model.safetensors")
-        assert_close(exported, models[name])
 
 
 @pytest.mark.parametrize("engine", ENGINES)

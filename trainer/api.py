@@ -13,8 +13,9 @@ def train(*settings: str, config_dir: str | Path | None = None) -> Path:
 
     Raises InputError for a bad config or input, and RunError if the run fails or is stopped by a signal.
     """
-    config = compose([overrides.parse(setting) for setting in settings], [Path(config_dir)] if config_dir else [])
-    if status := start(Job(config)):
+    parsed = [overrides.parse(setting) for setting in settings]
+    config = compose(parsed, [Path(config_dir)] if config_dir else [])
+    if status := start(Job(config, given=[setting.key for setting in parsed])):
         kind = InputError if status == EXIT_BAD_INPUT else RunError
         raise kind(f"The run in {config.output_dir} ended with status {status}, for the reason printed above.")
     return Path(config.output_dir).expanduser()

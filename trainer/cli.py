@@ -14,7 +14,6 @@ import yaml
 
 from trainer import __version__
 from trainer.config import overrides
-from trainer.config.checks import settings_without_effect
 from trainer.config.compose import choices, compose
 from trainer.config.schema import DTYPES
 from trainer.config.targets import allow_imports
@@ -93,9 +92,7 @@ def _train(arguments: list[str]) -> int:
     if options.cfg:
         print(yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True), end="")
         return 0
-    for note in [] if _is_silent_rank() else settings_without_effect(config, [setting.key for setting in settings]):
-        print(f"warning: {note}", file=sys.stderr)
-    return start(Job(config))
+    return start(Job(config, given=[setting.key for setting in settings]))
 
 
 def _gigabytes(text: str) -> float:

@@ -21,6 +21,8 @@ class Job:
     config: Config
     command: str = "train"
     paths: dict[str, str] = field(default_factory=dict)
+    given: list[str] = field(default_factory=list)
+    """The keys that the user typed."""
 
 
 def under_torchrun() -> bool:
@@ -29,6 +31,7 @@ def under_torchrun() -> bool:
 
 def start(job: Job) -> int:
     """Joins the ranks that torchrun started, or starts this node's own. Returns the exit status."""
+    allow_imports(job.config.import_paths)
     if under_torchrun():
         if "TORCHELASTIC_RUN_ID" in os.environ:  # a shell that set the variables by hand may rightly exit first
             exit_with_parent(os.getppid())
@@ -36,12 +39,20 @@ def start(job: Job) -> int:
 
     from trainer.backends.devices import local_ranks
     from trainer.backends.launcher import launch
-    from trainer.checks import check_before_launch
+    from trainer.checks import check_before_launch, warn_of_unused
 
-    allow_imports(job.config.import_paths)
+    warn_of_unused(job.config, job.given)
     check_before_launch(job.config, training=job.command == "train")
     with tempfile.NamedTemporaryFile("w", prefix="trainer-job-", suffix=".json") as file:
-        json.dump({"job": asdict(job), "launcher": os.getpid(), "import_path": sys.path, "script": _script(job)}, file)
+        json.dump(
+            {
+                "job": asdict(job) | {"given": []},
+                "launcher": os.getpid(),
+                "import_path": sys.path,
+                "script": _script(job),
+            },
+            file,
+        )
         file.flush()
         return launch(["-m", "trainer.rank", file.name], local_ranks(job.config))
 
@@ -66,12 +77,15 @@ def run_rank(job: Job) -> int:
     from trainer.backends.rendezvous import meet
     from trainer.backends.watchdog import Watchdog
     from trainer.backends.world import World
+    from trainer.checks import warn_of_unused
     from trainer.commands.sample import sample
     from trainer.commands.train import train
 
     capture_library_logs()
     config, failures = job.config, Failures(int(os.environ["RANK"]))
     try:
+        if os.environ["RANK"] == "0":
+            warn_of_unused(config, job.given)
         meeting = meet(config.backend.stall_seconds)
         failures.store = meeting.side_channel()
         watchdog = Watchdog(meeting, config.backend.stall_seconds, failures.end_job)

@@ -125,7 +125,8 @@ def _run_job(
     folder = sweep / _folder_name(values)
     Console().say(f"\nJob {folder.name}", "bold")
     try:
-        status = start(Job(replace(compose([*fixed, *own], config_dirs), output_dir=str(folder))))
+        config = replace(compose([*fixed, *own], config_dirs), output_dir=str(folder))
+        status = start(Job(config, given=[setting.key for setting in (*fixed, *own)]))
     except RunError as error:
         print(f"error: {error}", file=sys.stderr)
         status = error.exit_status

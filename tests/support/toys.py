@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 import torch
+from safetensors.torch import load_model
 from torch import nn
 
 from tests.support import reference
+from tests.support.compare import assert_close
 from trainer import Task
 
 POINTS = torch.randn(10, 3, generator=torch.Generator().manual_seed(0))
@@ -101,3 +103,9 @@ def start():
 def fit(models, loss=regression_loss, names=("first", "last"), **options):
     phase = names, lambda positions, indices: loss(models, POINTS[indices]).mean()
     return reference.fit(models, {"first": 1e-2, "last": 1e-2}, [phase], reference.batches(10, 4, 6), **options)
+
+
+def assert_exported(run, models):
+    for name, build in BUILDERS.items():
+        load_model(exported := build(), run.folder / "export" / name / "model.safetensors")
+        assert_close(exported, models[name])

@@ -2,7 +2,6 @@
 
 import math
 import operator
-from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -134,16 +133,7 @@ def _check_optimizer(model: str, optimizer: OptimizerConfig) -> None:
             )
 
 
-def settings_without_effect(config: Config, given_keys: Iterable[str]) -> list[str]:
-    """Notes on typed keys that other keys switch off. They are no errors, so that a sweep may vary those others."""
-    notes = []
-    for key in given_keys:
-        if reason := _why_unused(config, key):
-            notes.append(f"{key} has no effect: {reason}.")
-    return notes
-
-
-def _why_unused(config: Config, key: str) -> str | None:
+def why_unused(config: Config, key: str) -> str | None:
     section, _, rest = key.partition(".")
     if section == "sample" and rest != "every" and not config.sample.every:
         return "sample.every is 0"
@@ -161,6 +151,12 @@ def _why_unused(config: Config, key: str) -> str | None:
         return "no model's strategy is hybrid"
     if key == "fsdp.reduce_once" and (config.fsdp.engine == "fsdp1" or config.backend.name == "xla"):
         return "it is a setting of the FSDP2 engine"
+    if key == "precision.reduce" and config.backend.name == "xla":
+        return "XLA's compiler chooses how gradients are reduced"
+    if key == "backend.tf32" and config.backend.name in ("cpu", "xla"):
+        return "it is a setting of CUDA"
+    if section == "roles" and "vae" not in config.models:
+        return "roles are those of the diffusion families"
     if key == "profile" and (config.profile or 0) > (config.train.steps or math.inf):
         return "the run ends before that step"
     if key == "fsdp.min_params" and not any(model.wrap.policy == "size" for model in models):

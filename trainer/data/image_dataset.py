@@ -16,7 +16,7 @@ from trainer.data.example import Example, covering_size
 from trainer.data.inspection import ProgressBar, inspect, no_progress_bar
 from trainer.data.memo import Memo, digest
 from trainer.data.order import Group
-from trainer.data.records import Record
+from trainer.data.records import FORM_OPTIONS, Record
 from trainer.data.sources.detect import list_source
 from trainer.errors import InputError, some_of
 from trainer.seeding import Draws, derive_seed
@@ -63,10 +63,14 @@ class ImageDataset(Dataset):
         self._config, self._sources = config, list(sources)
         self._sizes = bucket_sizes(config, needs.size_multiple)
         self.records: list[Record] = []
+        self._options_read: set[str] = set()
         for number, source in enumerate(sources):
             for record in self._read(source, needs, progress_bar):
                 record.source = number
                 self.records.append(record)
+        for option in sorted(FORM_OPTIONS - self._options_read) if sources[0].key.startswith("data") else ():
+            if getattr(config, option) != getattr(DataConfig, option):
+                self.warnings.append(f"data.{option} has no effect: this data has nothing for it to choose.")
         if config.buckets:
             counts = Counter(map(self.shape_of, range(len(self))))
             listing = [f"{width}x{height} ({count})" for (width, height), count in counts.most_common()]
@@ -76,6 +80,7 @@ class ImageDataset(Dataset):
         config = self._config
         memo = Memo(source.path, config)
         listing = list_source(source.key, source.path, config, memo)
+        self._options_read |= listing.options
         listing.records, wanted = listing.records[: source.limit], 2 if needs.conditioning else 1
         for record in listing.records:
             record.pictures, record.facts = record.pictures[:wanted], record.facts[:wanted]

@@ -10,6 +10,10 @@ from PIL import Image
 from trainer.data import images
 from trainer.data.memo import digest
 
+COLUMN_OPTIONS = {"image_column", "caption_column", "conditioning_column"}
+FORM_OPTIONS = {*COLUMN_OPTIONS, "split", "subset", "folder_repeats"}
+"""The `data.*` keys that only some kinds of source have."""
+
 
 @dataclass(frozen=True, slots=True)
 class Facts:
@@ -75,6 +79,12 @@ class Listing:
     missing: list[str] = field(default_factory=list)
     """Rows whose image is not there."""
     warnings: list[str] = field(default_factory=list)
+    options: set[str] = field(default_factory=set)
+    """Which of `FORM_OPTIONS` this kind of source has read."""
+
+    def reading(self, **options: bool) -> "Listing":
+        self.options |= {option for option, is_read in options.items() if is_read}
+        return self
 
 
 def by_file_name(name: str) -> tuple[str, str]:

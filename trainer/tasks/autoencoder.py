@@ -23,7 +23,7 @@ _SAMPLED_IMAGES = 8
 
 @dataclass
 class Autoencoder(Task):
-    needs_captions = False
+    needs_captions = samples_from_prompts = False
 
     kl_weight: float = bounded(1e-6, least=0)
 

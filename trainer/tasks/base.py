@@ -51,6 +51,7 @@ class Task(ABC):
 
     needs_captions: ClassVar[bool] = True
     needs_conditioning: ClassVar[bool] = False
+    samples_from_prompts: ClassVar[bool] = True
 
     def setup(self, config: Config, pipeline: Any) -> None:
         self.config, self.pipeline = config, pipeline
@@ -89,6 +90,19 @@ class Task(ABC):
     def missing_pictures(self) -> dict[Path, SampleRequest]:
         """Files that `sample` must make, with the base weights, before the data can be read."""
         return {}
+
+    def why_unused(self, key: str) -> str | None:
+        """Why a key that the user typed does nothing under this task. It is called before `setup`."""
+        section, _, rest = key.partition(".")
+        if section == "data" and not self.reads_pictures and rest not in ("path", "workers", "cache", "cache_dir"):
+            return "this task reads its own data"
+        if section == "sample" and type(self).sample is Task.sample and rest != "every":
+            return "this task makes no samples"
+        if rest in ("steps", "guidance", "per_prompt") and section == "sample" and not self.samples_from_prompts:
+            return "this task's samples are not drawn from prompts"
+        if section == "models" and not rest.endswith(".path") and (name := rest.split(".")[0]) not in self.models():
+            return f"this task does not use {name}"
+        return None
 
     def check_data(self, dataset: Any) -> list[str]:
         """Warnings to show before training."""

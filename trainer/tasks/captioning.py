@@ -22,6 +22,8 @@ _SAMPLED_IMAGES = 12
 
 @dataclass
 class Captioning(Task):
+    samples_from_prompts = False
+
     max_tokens: int = bounded(64, least=2)
     """Of a caption with its end token. Every sample is padded to it, so that all shapes are fixed."""
 

@@ -40,6 +40,11 @@ class Diffusion(Task):
                 "task.min_snr_gamma does not apply to flow matching, which weights timesteps by drawing them."
             )
 
+    def why_unused(self, key: str) -> str | None:
+        if key == "task.reconstruction_weight" and "vae" not in self.config.trained_models:
+            return "the VAE is frozen"
+        return super().why_unused(key)
+
     def check_data(self, dataset: ImageDataset) -> list[str]:
         return self.pipeline.cut_captions(dataset.captions())
 

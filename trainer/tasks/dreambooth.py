@@ -41,6 +41,11 @@ class DreamBooth(Diffusion):
     def _instance_sources(self) -> list[Source]:
         return [dataclasses.replace(source, caption=self.instance_prompt) for source in super().sources()]
 
+    def why_unused(self, key: str) -> str | None:
+        if key in ("task.class_images", "task.prior_weight") and not self.class_prompt:
+            return "task.class_prompt is not set"
+        return super().why_unused(key)
+
     def sources(self) -> list[Source]:
         if not self.class_prompt:
             return self._instance_sources

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.schema import DataConfig
-from trainer.data.records import Listing, Picture, PictureFile, Record, by_file_name, file_stamp
+from trainer.data.records import COLUMN_OPTIONS, Listing, Picture, PictureFile, Record, by_file_name, file_stamp
 from trainer.data.sources.columns import choose_columns
 from trainer.data.sources.tree import Tree
 from trainer.errors import InputError, suggest
@@ -67,11 +67,11 @@ def list_saved(tree: Tree, config: DataConfig) -> Listing:
     """A folder that `save_to_disk` wrote."""
     with _datasets(tree.root) as datasets:
         table = datasets.load_from_disk(str(tree.root))
-    if isinstance(table, dict):
+    if has_splits := isinstance(table, dict):
         if config.split not in table:
             raise InputError(f"data.split: {tree.root} has no split '{config.split}'. {suggest(config.split, table)}")
         table = table[config.split]
-    return _list(table, tree.root, "Arrow data set", _inside(tree, config), config)
+    return _list(table, tree.root, "Arrow data set", _inside(tree, config), config).reading(split=has_splits)
 
 
 def list_hub(name: str, config: DataConfig) -> Listing:
@@ -86,13 +86,13 @@ def list_hub(name: str, config: DataConfig) -> Listing:
             raise InputError(f"{where}: '{written}' is not one of the data set's downloaded files.")
         return written if Path(written).is_file() else None
 
-    return _list(table, name, "hub data set", find, config)
+    return _list(table, name, "hub data set", find, config).reading(split=True, subset=True)
 
 
 def _list(dataset: Any, name: object, kind: str, find: Finder, config: DataConfig) -> Listing:
     columns = choose_columns(dataset.column_names, name, config)
     stamp = " ".join(file_stamp(file["filename"]) for file in dataset.cache_files) or str(name)
-    table, listing, named = dataset.data, Listing(kind), []
+    table, listing, named = dataset.data, Listing(kind, options={*COLUMN_OPTIONS}), []
     texts = table.column(columns.caption).to_pylist() if columns.caption else [None] * len(table)
     if columns.caption and (labels := getattr(dataset.features[columns.caption], "names", None)):
         texts = [labels[index] if index is not None and index >= 0 else None for index in texts]

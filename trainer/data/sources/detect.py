@@ -81,16 +81,19 @@ def _list_folder(key: str, root: Path, config: DataConfig, memo: Memo) -> Listin
     if tops and tops <= _SPLITS | {config.split} and (len(tops) > 1 or config.split in tops):
         if config.split not in tops:
             raise InputError(f"data.split: {root} has no split '{config.split}'. {suggest(config.split, tops)}")
-        return _list_folder(key, root / config.split, config, memo)
+        return _list_folder(key, root / config.split, config, memo).reading(split=True)
     if compressed := [name for name in tree.files if name.lower().endswith(tar.COMPRESSED) and not tree.images]:
         raise tar.refuse_compressed(root / compressed[0])
     shards, parquet = (_of_split(tree.with_suffix(kind), root, config) for kind in (".tar", ".parquet"))
+    is_split = len(shards + parquet) < len(tree.with_suffix(".tar", ".parquet"))
     listed_in_parquet = [file for file in parquet if file.stem == "metadata"]
     if shards and not tree.images:  # img2dataset writes a Parquet file of statistics beside each shard
-        return tar.list_shards(shards, config, memo)
+        return tar.list_shards(shards, config, memo).reading(split=is_split)
     if parquet and not metadata and (listed_in_parquet or not tree.images):
         files = listed_in_parquet or parquet
-        return arrow.list_parquet(files, Tree(files[0].parent) if listed_in_parquet else tree, config)
+        return arrow.list_parquet(files, Tree(files[0].parent) if listed_in_parquet else tree, config).reading(
+            split=is_split
+        )
     if (shards or parquet) and not metadata:
         raise InputError(
             f"{key}: {root} holds both images and {some_of([file.name for file in shards or parquet], 2)}. "

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from trainer.config.schema import DataConfig
-from trainer.data.records import Listing, PictureFile, Record, by_file_name
+from trainer.data.records import COLUMN_OPTIONS, Listing, PictureFile, Record, by_file_name
 from trainer.data.sources import tables
 from trainer.data.sources.tree import Tree, folded, stem
 from trainer.data.text import captions_of_file, check_caption_size, clean_captions, read_bytes
@@ -47,6 +47,7 @@ def _list_table(
     tree: Tree, table: str, config: DataConfig, named: list[tuple[str, Record]], listing: Listing
 ) -> set[str]:
     columns, rows = tables.read_table(tree.root / table, config)
+    listing.options |= COLUMN_OPTIONS
     used: set[str] = set()
     for where, row in rows:
         found = []
@@ -77,6 +78,7 @@ def _list_sidecars(
     for name in tree.with_suffix(*CAPTION_SUFFIXES):
         sidecars[folded(stem(name))].append(name)
     repeat_folders = _repeat_folders(tree, names, config)
+    listing.options.add("folder_repeats")
     if repeat_folders:
         listing.kind = "repeat folders " + some_of(sorted(repeat_folders))
     used = set()
