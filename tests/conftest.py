@@ -6,6 +6,7 @@ import pytest
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ |= {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or `datasets` would tell a host that is not the hub
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and the ranks need the cores
 os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
 pytest.register_assert_rewrite("tests.support")
