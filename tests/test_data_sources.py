@@ -107,6 +107,7 @@ def test_jsonl_and_caption_files_as_editors_save_them(encoding, line_end, folder
         ("metadata.jsonl", '{"file_name": "000.png", "text": {"a": 1}}', "line 1: the caption must be text"),
         ("metadata.jsonl", "", "has no rows"),
         ("000.txt", "a cat", "4 of 5 image(s) have no caption"),
+        ("000.txt", "a cat\nsitting\0", "000.txt, line 2: this is not text"),
         ("000.txt", "x" * 500_000, "data.max_caption_length"),
     ],
     ids=lambda value: value[:30],

@@ -21,7 +21,7 @@ _MOST_BYTES_A_CHARACTER = 4
 def decode_text(data: bytes, name: object, fallback: str | None) -> str:
     """A code page cannot be told from the bytes, so it is used only if `data.encoding` names it."""
     marked = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
-    if not marked and b"\0" in data:  # UTF-16 without a mark
+    if not marked and 4 * data.count(0) > len(data):  # UTF-16 without a mark, where a Latin letter has a zero byte
         marked = "utf-16-le" if data[1::2].count(0) >= data[::2].count(0) else "utf-16-be"
     line = 1
     for encoding in [marked] if marked else filter(None, ["utf-8", fallback]):
@@ -32,7 +32,8 @@ def decode_text(data: bytes, name: object, fallback: str | None) -> str:
             continue
         if "\0" not in text:
             return text
-    if marked:
+        line = text[: text.index("\0")].count("\n") + 1
+    if marked or 0 in data:
         raise InputError(f"{name}, line {line}: this is not text, or it is damaged.")
     raise InputError(
         f"{name}, line {line}: this is not UTF-8{f' or {fallback}' if fallback else ''}. Save it as UTF-8, or name "
