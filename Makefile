@@ -7,7 +7,7 @@ run: .venv/.ready
 	$(BIN)/python -m trainer +experiment=sd_unet_te $(ARGS)
 
 test: .venv/.ready
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 test-xla: .venv-xla/.ready
 	.venv-xla/bin/python -m pytest -n 2 tests/xla $(ARGS)

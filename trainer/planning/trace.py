@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from trainer.assembly import lay_out, micro_batch_rows
+from trainer.backends.watchdog import Watchdog
 from trainer.backends.world import World
 from trainer.caching import cacheable
 from trainer.checkpoint.state import Progress
@@ -64,6 +66,7 @@ class _FakeWorld(World):
         self.rank = self.local_rank = 0
         self.size, self.local_size, self.devices_per_rank = devices * nodes, devices, 1
         self.backend, self.device = "fake", torch.device("cpu")
+        self.watchdog = mock.create_autospec(Watchdog, instance=True)  # there is no other rank to watch
 
     def gather(self, value: T) -> list[T]:
         return [value] * self.size
