@@ -4,6 +4,7 @@ import pytest
 from PIL import Image
 
 from tests.support import experiments, tiny
+from tests.support.compare import assert_metrics
 from tests.support.experiments import CASES, settings_of
 from tests.support.ranks import train
 from trainer.config.compose import choices
@@ -26,6 +27,14 @@ def test_matches_plain_pytorch(name, case_of, settings):
 def test_matches_plain_pytorch_under_fsdp1(name, case_of, settings):
     case = case_of(name)
     case.check(train(*settings_of(case, settings), "fsdp.engine=fsdp1", "fsdp.wrap_policy=whole"))
+
+
+def test_a_model_called_twice_under_grad_op(case_of, settings, tmp_path):
+    case = case_of("llava")
+    settings = [*settings_of(case, settings), "fsdp.strategy=grad_op", "train.micro_batch_size=2"]
+    case.check(train(*settings))
+    half = train(*settings, "precision=bf16", "precision.reduce=bf16", f"output_dir={tmp_path / 'half'}")
+    assert_metrics(half, case.rows, tolerance=5e-3)
 
 
 def test_flat_parameters_are_refused_for_a_unit_that_is_partly_frozen(quick):

@@ -87,7 +87,16 @@ def test_budget_gives_overrides_that_fit_or_says_that_none_do(toy, capsys):
 
 
 def test_a_built_in_family_is_planned_offline(tmp_path):
-    arguments = "plan", "+experiment=sd_unet_te", "pipeline=sd15", "devices=8", "--nodes=8", "data.cache=true", "--json"
+    arguments = (
+        "plan",
+        "+experiment=sd_unet_te",
+        "pipeline=sd15",
+        "devices=8",
+        "--nodes=8",
+        "data.cache=true",
+        "sample.every=0",
+        "--json",
+    )
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
     plan = json.loads(subprocess.check_output([sys.executable, "-m", "trainer", *arguments], env=offline))
     assert plan["models"].keys() == {"unet", "text_encoder"}
