@@ -101,6 +101,7 @@ def test_a_built_in_family_is_planned_offline(tmp_path):
     plan = json.loads(subprocess.check_output([sys.executable, "-m", "trainer", *arguments], env=offline))
     assert plan["models"].keys() == {"unet", "text_encoder"}
     assert plan["device"]["optimizer"] == pytest.approx(8 * (859_520_964 + 123_060_480) / 64, rel=0.02)
+    assert plan["peak"] < 4 * 859_520_964, "no device holds a whole model"
 
 
 @pytest.mark.parametrize(

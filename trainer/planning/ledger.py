@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 KINDS = ("weights", "gradients", "optimizer", "ema", "gathered", "activations")
 _COLLECTIVES = {"_allgather_base_": "all_gather", "_reduce_scatter_base_": "reduce_scatter", "allreduce_": "all_reduce"}
-_CALLERS_SEARCHED = 8
+_END_OF_SEARCH = ("torch.nn.modules", "torch.autograd.graph", "torch.optim")
 
 
 @dataclass(eq=False)
@@ -114,10 +114,8 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 def _calling_file() -> str:
     """The nearest caller that is part of FSDP or of DTensor's shape inference, if any."""
     frame: FrameType | None = sys._getframe(2)
-    for _ in range(_CALLERS_SEARCHED):
-        if frame is None or "nn/modules" in (file := frame.f_code.co_filename):
-            break
-        if "_fully_shard" in file or "sharding_prop" in file:
+    while frame and not frame.f_globals.get("__name__", "").startswith(_END_OF_SEARCH):
+        if "_fully_shard" in (file := frame.f_code.co_filename) or "sharding_prop" in file:
             return file
         frame = frame.f_back
     return ""
