@@ -37,6 +37,11 @@ def test_a_model_called_twice_under_grad_op(case_of, settings, tmp_path):
     assert_metrics(half, case.rows, tolerance=5e-3)
 
 
+def test_phases_leak_no_gradients_that_wait_for_the_last_micro_step(case_of, settings):
+    case, layout = case_of("vae_gan"), ["models.vae.strategy=grad_op", "models.discriminator.strategy=replicate"]
+    case.check(train(*settings_of(case, settings), *layout, "train.micro_batch_size=2"))
+
+
 def test_flat_parameters_are_refused_for_a_unit_that_is_partly_frozen(quick):
     run = train(*quick, "fsdp.engine=fsdp1", "fsdp.use_orig_params=false", "models.unet.mode=lora", status=2)
     assert "The unit unet has both frozen and trained parameters" in run.output
