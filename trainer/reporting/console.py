@@ -47,7 +47,7 @@ class Console:
         columns = (
             TextColumn(label),
             MofNCompleteColumn(),
-            BarColumn(None),
+            BarColumn(15),
             TextColumn("{task.description}", markup=False),
         )
         live = self._rich.is_terminal and not self._rich.is_dumb_terminal and not self._rich.quiet
