@@ -1,7 +1,6 @@
 """Fills the caches of frozen encoders, with all ranks, before the models that train are loaded."""
 
 import gc
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 import torch
@@ -13,7 +12,7 @@ from trainer.config.schema import Config
 from trainer.data.cache import Cache, CacheInput, Encoding
 from trainer.data.loader import WEIGHT, load_batches
 from trainer.data.memo import digest
-from trainer.data.order import Slot, rank_share
+from trainer.data.order import rank_share, single_pass
 from trainer.errors import InputError
 from trainer.pipelines.base import Pipeline
 from trainer.reporting.console import Console
@@ -61,11 +60,7 @@ def _encode(
     console: Console,
 ) -> None:
     rows = micro_batch_rows(config, world)
-    by_shape = defaultdict(list)
-    for index, entry in enumerate(inputs):
-        by_shape[entry.shape].append(Slot(index, index))
-    size = rows * world.size
-    batches = [slots[start : start + size] for slots in by_shape.values() for start in range(0, len(slots), size)]
+    batches = single_pass((entry.shape for entry in inputs), rows * world.size)
     engine, done = draft(config, pipeline, world, [encoding.model]).shard(), 0
     with evaluating(engine), console.progress(f"caching {encoding.model}", 0, len(inputs)) as update:
         for batch in load_batches(batches, lambda slot: inputs[slot.index].load(), rows, config.data.workers, world):

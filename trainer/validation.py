@@ -1,12 +1,10 @@
 """The held-out loss: the same noise and timesteps in every run, and each sample counted once."""
 
-from collections import defaultdict
-
 import torch
 
 from trainer.data.dataset import Dataset
 from trainer.data.loader import Batch, load_batches
-from trainer.data.order import Slot
+from trainer.data.order import Slot, single_pass
 from trainer.sampling import evaluating
 from trainer.seeding import Draws
 from trainer.sharding.engine import Engine
@@ -20,11 +18,7 @@ def validation_loss(task: Task, engine: Engine, dataset: Dataset, rows: int) -> 
     def prepare(slot: Slot) -> Batch:
         return task.prepare(dataset.example(slot.index), Draws("validation", slot.position))
 
-    by_shape = defaultdict(list)
-    for index in range(len(dataset)):
-        by_shape[dataset.shape_of(index)].append(Slot(index, index))
-    size = rows * world.size
-    batches = [slots[start : start + size] for slots in by_shape.values() for start in range(0, len(slots), size)]
+    batches = single_pass(map(dataset.shape_of, range(len(dataset))), rows * world.size)
     total = count = 0.0
     with evaluating(engine):
         for batch in load_batches(batches, prepare, rows, task.config.data.workers, world):

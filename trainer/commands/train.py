@@ -103,9 +103,7 @@ class _Run:
         optimizers = {name: build(engine.trained_parameters(name)) for name, build in factories.items()}
         for optimizer in optimizers.values():
             engine.prepare_optimizer(optimizer)
-        averages = Averages(
-            engine, {name: config.models[name].ema_decay for name in optimizers if config.models[name].ema}
-        )
+        averages = Averages(engine, config.ema_decays)
         with world.watchdog.patient():
             self._restore(engine, optimizers, averages)
             world.barrier()

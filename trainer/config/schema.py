@@ -266,6 +266,10 @@ class Config:
     def trained_models(self) -> list[str]:
         return [name for name, model in self.models.items() if model.trained]
 
+    @property
+    def ema_decays(self) -> dict[str, float]:
+        return {name: model.ema_decay for name, model in self.models.items() if model.trained and model.ema}
+
     def optimizer_for(self, model: str) -> OptimizerConfig:
         own, shared = self.models[model].optimizer, self.optimizer
         chosen = own._target_ or own.name

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -68,6 +68,14 @@ class Order:
         size = self._batch_size
         batches = [bucket[start : start + size] for bucket in shuffled for start in range(0, len(bucket), size)]
         return [batches[at] for at in random.permutation(len(batches))]
+
+
+def single_pass(shapes: Iterable[Hashable], batch_size: int) -> list[list[Slot]]:
+    """Each index of `shapes` once, unshuffled, in batches of one shape."""
+    by_shape = defaultdict(list)
+    for index, shape in enumerate(shapes):
+        by_shape[shape].append(Slot(index, index))
+    return [slots[at : at + batch_size] for slots in by_shape.values() for at in range(0, len(slots), batch_size)]
 
 
 def rank_share(items: Sequence[T], rows: int, rank: int, ranks: int) -> list[list[tuple[T, bool]]]:

@@ -157,9 +157,7 @@ class Tracer:
                 name: optimizer_builder(name, config.optimizer_for(name), 1e-5, engine)(engine.trained_parameters(name))
                 for name in config.trained_models
             }
-            averages = Averages(
-                engine, {name: config.models[name].ema_decay for name in optimizers if config.models[name].ema}
-            )
+            averages = Averages(engine, config.ema_decays)
             stepper = Stepper(config, self._task, engine, optimizers, averages, Progress(), 1)
             micro_batches = [
                 {key: torch.empty(rows, *value.shape, dtype=value.dtype) for key, value in self._sample.items()}
