@@ -15,6 +15,7 @@ from PIL import Image
 from torch import nn
 from transformers import CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer
 
+from benchmarks import bf16_kernels
 from benchmarks.ranks import answer, read_order
 from benchmarks.workloads import WORKLOADS, Workload
 from trainer.backends.devices import peak_memory_bytes
@@ -145,6 +146,8 @@ def main() -> None:
     own = ["deepspeed"] if name and name.startswith("zero") else ["accelerate"] if name else ["trainer.commands.train"]
     for module in [*own, "torch.utils.tensorboard"]:
         importlib.import_module(module)
+    if order["widen"]:
+        bf16_kernels.install()
     imports = 0 if ON_GPU else psutil.Process().memory_info().rss
     if name:
         seconds, peak = run_peer(name, workload, order["steps"], order["accumulation"])

@@ -9,6 +9,7 @@ from statistics import median
 
 import torch
 
+from benchmarks import bf16_kernels
 from benchmarks.ranks import on_ranks
 from benchmarks.workloads import WORKLOADS
 
@@ -40,7 +41,7 @@ def run_once(contender: Contender, options: argparse.Namespace) -> tuple[float, 
     variables = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}  # DeepSpeed builds with ninja
     variables |= {} if torch.cuda.is_available() else {"DS_ACCELERATOR": "cpu"}
     steps = 1 + max(2, options.steps // contender.accumulation)
-    order = vars(contender) | {"workload": options.workload, "steps": steps}
+    order = vars(contender) | {"workload": options.workload, "steps": steps, "widen": options.widen}
     order["settings"] = [*contender.settings, *options.settings]
     if not (ranks := on_ranks("benchmarks.contender", options.devices, order, **variables)):
         return None
@@ -55,6 +56,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="each runs every contender once, so that noise is shared")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--only", action="append", choices=CONTENDERS)
+    parser.add_argument(
+        "--widen",
+        action=argparse.BooleanOptionalAction,
+        default=bf16_kernels.are_needed(),
+        help="every contender computes bf16 products with fp32 kernels; the default on a CPU without bf16",
+    )
     options = parser.parse_args()
     WORKLOADS[options.workload].prepare()
     results: dict[str, list[tuple[float, float]]] = {name: [] for name in options.only or CONTENDERS}
