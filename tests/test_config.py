@@ -116,6 +116,8 @@ def test_a_setting_that_is_switched_off_is_reported(capsys):
     assert capsys.readouterr().err.count("has no effect") == 2
     command("+experiment=vae", "models.unet.strategy=full", "sample.steps=2", "data.path=no/such/folder", status=2)
     assert capsys.readouterr().err.count("has no effect") == 2
+    command("+experiment=vae", "data.shuffle_tags=true", "data.path=no/such/folder", status=2)
+    assert "data.shuffle_tags has no effect: this task reads no text" in capsys.readouterr().err
 
 
 def test_help_lists_every_choice(capsys):

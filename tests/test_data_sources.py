@@ -231,3 +231,9 @@ def test_held_out_pictures_depend_on_their_content_alone(pictures, tmp_path):
     (training, first), (_, second) = (read(path).split(0.25, 256) for path in (pictures, renamed))
     assert {record.facts for record in first.records} == {record.facts for record in second.records}
     assert (len(training), len(first)) == (10, 3)
+
+
+def test_an_option_for_caption_files_is_reported_under_a_table(folder, pictures):
+    (folder / "metadata.csv").write_text("file_name,text\n" + "".join(f"00{at}.png,a\n" for at in range(5)))
+    assert "data.caption_per_line has no effect" in read(folder, caption_per_line=True).warnings[0]
+    assert not read(pictures, caption_per_line=True).warnings

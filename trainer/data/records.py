@@ -11,7 +11,7 @@ from trainer.data import images
 from trainer.data.memo import digest
 
 COLUMN_OPTIONS = {"image_column", "caption_column", "conditioning_column"}
-FORM_OPTIONS = {*COLUMN_OPTIONS, "split", "subset", "folder_repeats"}
+FORM_OPTIONS = {*COLUMN_OPTIONS, "split", "subset", "folder_repeats", "caption_per_line"}
 """The `data.*` keys that only some kinds of source have."""
 
 

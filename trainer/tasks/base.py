@@ -18,6 +18,8 @@ from trainer.data.loader import Batch
 from trainer.errors import InputError
 from trainer.seeding import Draws
 
+_CAPTION_KEYS = ("caption_column", "caption_per_line", "default_caption", "shuffle_tags", "keep_tags")
+
 
 @dataclass(frozen=True)
 class Phase:
@@ -96,6 +98,8 @@ class Task(ABC):
         section, _, rest = key.partition(".")
         if section == "data" and not self.reads_pictures and rest not in ("path", "workers", "cache", "cache_dir"):
             return "this task reads its own data"
+        if section == "data" and not self.needs_captions and rest in _CAPTION_KEYS:
+            return "this task reads no text"
         if section == "sample" and type(self).sample is Task.sample and rest != "every":
             return "this task makes no samples"
         if rest in ("steps", "guidance", "per_prompt") and section == "sample" and not self.samples_from_prompts:

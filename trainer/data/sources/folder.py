@@ -78,7 +78,7 @@ def _list_sidecars(
     for name in tree.with_suffix(*CAPTION_SUFFIXES):
         sidecars[folded(stem(name))].append(name)
     repeat_folders = _repeat_folders(tree, names, config)
-    listing.options.add("folder_repeats")
+    listing.reading(folder_repeats=True, caption_per_line=bool(sidecars))
     if repeat_folders:
         listing.kind = "repeat folders " + some_of(sorted(repeat_folders))
     used = set()

@@ -46,7 +46,7 @@ def refuse_compressed(shard: object) -> InputError:
 
 
 def list_shards(shards: Sequence[Path], config: DataConfig, memo: Memo) -> Listing:
-    listing, named = Listing(f"{len(shards)} tar shard(s)", options={"caption_column"}), []
+    listing, named = Listing(f"{len(shards)} tar shard(s)", options={"caption_column", "caption_per_line"}), []
     # What the index holds depends on these too.
     options = (config.encoding, config.caption_column, config.caption_per_line, config.max_caption_length)
     for shard in shards:
