@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from typing import Any
 
 import torch
 
@@ -25,6 +26,7 @@ RUNS = {
         2,
         [*_DEMO, "precision=fp32", "fsdp.strategy=replicate", "models.unet.ema=true"],
     ),
+    "miniature, full, 2 ranks, prefetch": (2, [*_DEMO, "precision=fp32", "fsdp.prefetch=2"]),
     "miniature vae_gan, full, 2 ranks": (2, ["+experiment=vae_gan", "sample.every=0", "precision=fp32"]),
 }
 
@@ -45,10 +47,24 @@ def measure_rank() -> None:
         return answer(torch.cuda.max_memory_allocated())
     with torch.profiler.profile(profile_memory=True) as profiler:
         assert main(settings) == 0
-    events = sorted(
-        (e.start_ns(), e.nbytes()) for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"
+    answer(peak_of_steps(profiler.profiler.kineto_results.events()))
+
+
+def peak_of_steps(events: list[Any]) -> int:
+    """The profiler counts a mapped file as allocated: weight files before the steps, and the ranks' shared slots."""
+
+    def spans(prefix: str) -> list[tuple[int, int]]:
+        return sorted((event.start_ns(), event.end_ns()) for event in events if event.name().startswith(prefix))
+
+    first, last, mappings = (
+        spans("FSDP::root_pre_forward")[0][0],
+        spans("Optimizer.step")[-1][1],
+        spans("aten::from_file"),
     )
-    answer(max(itertools.accumulate(change for _, change in events)))
+    changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
+    changes = [(at, size) for at, size in changes if not any(start <= at <= end for start, end in mappings)]
+    totals = itertools.accumulate(size for _, size in changes)
+    return max(total for (at, _), total in zip(changes, totals, strict=True) if first <= at <= last)
 
 
 def compare() -> None:
