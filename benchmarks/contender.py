@@ -1,11 +1,14 @@
 """One rank of one contender, under torchrun: this trainer, or a peer on the same models, data and precision."""
 
 import importlib
+import itertools
 import os
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -16,7 +19,7 @@ from torch import nn
 from transformers import CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer
 
 from benchmarks import bf16_kernels
-from benchmarks.ranks import answer, read_order
+from benchmarks.ranks import answer, read_order, wait_for_turn
 from benchmarks.workloads import WORKLOADS, Workload
 from trainer.backends.devices import peak_memory_bytes
 from trainer.data.images import to_tensor
@@ -99,7 +102,7 @@ def with_deepspeed(model: nn.Module, accumulation: int, rows: int, stage: int) -
     return micro_step
 
 
-def run_peer(name: str, workload: Workload, steps: int, accumulation: int) -> tuple[list[float], int]:
+def run_peer(name: str, workload: Workload, accumulation: int, turns: Iterator[None]) -> None:
     model, rows = Trained(workload.model), workload.per_device
     if name.startswith("zero"):
         micro_step = with_deepspeed(model, accumulation, rows, int(name[-1]))
@@ -107,9 +110,8 @@ def run_peer(name: str, workload: Workload, steps: int, accumulation: int) -> tu
         micro_step = with_accelerate(model, accumulation, communicates=name == "ddp")
     vae = AutoencoderKL.from_pretrained(workload.model / "vae").to(DEVICE, torch.bfloat16).requires_grad_(False)
     tokenizer, scheduler = CLIPTokenizer.from_pretrained(workload.model / "tokenizer"), DDPMScheduler()
-    files, seconds = sorted(workload.data.glob("*.png")), []
-    for _ in range(steps):
-        started = time.perf_counter()
+    files = sorted(workload.data.glob("*.png"))
+    for _ in turns:
         for number in range(1, accumulation + 1):
             chosen = [files[index] for index in torch.randint(len(files), (rows,))]
             pixels = torch.stack([to_tensor(Image.open(file)) for file in chosen]).to(DEVICE, torch.bfloat16)
@@ -122,22 +124,32 @@ def run_peer(name: str, workload: Workload, steps: int, accumulation: int) -> tu
                 (scheduler.add_noise(latents, noise, timesteps), timesteps, ids.to(DEVICE), noise),
                 number == accumulation,
             )
+
+
+def run_trainer(settings: list[str], folder: Path, turns: Iterator[None]) -> None:
+    from trainer.cli import main
+    from trainer.commands import train
+
+    def load_batches_in_turns(*arguments: Any, load: Callable[..., Iterator] = train.load_batches) -> Iterator:
+        return (batch for _, batch in zip(turns, load(*arguments), strict=False))
+
+    train.load_batches = load_batches_in_turns
+    endless = "train.steps=1000000", "checkpoint.every=0", "backend.stall_seconds=86400"
+    sys.exit(main([*settings, *endless, "precision=bf16", "data.workers=0", f"output_dir={folder}"]))
+
+
+def timed_turns(imports: int) -> Iterator[None]:
+    """One clock for all contenders: a step is everything between two items. After the last, the process exits."""
+    for turn in itertools.count():
+        goes_on = wait_for_turn(turn)
+        dist.barrier()
+        if not goes_on:
+            os._exit(0)
+        started = time.perf_counter()
+        yield
         if ON_GPU:
             torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - started)
-    dist.barrier()
-    return seconds, peak_memory_bytes(DEVICE)
-
-
-def run_trainer(settings: list[str], folder: Path, steps: int) -> tuple[list[float], int]:
-    from trainer.cli import main
-    from trainer.reporting.metrics import read_metrics
-
-    # Stopping early spares the export. The last figure for memory is taken before the checkpoint.
-    length = f"train.steps={steps + 1}", f"train.stop_at={steps}"
-    assert main([*settings, *length, "precision=bf16", "data.workers=0", f"output_dir={folder}"]) == 0
-    rows = read_metrics(folder / "metrics.jsonl")
-    return [row["step_seconds"] for row in rows], rows[-1]["peak_memory_bytes"]
+        answer({"seconds": time.perf_counter() - started, "bytes": peak_memory_bytes(DEVICE) - imports}, turn)
 
 
 def main() -> None:
@@ -148,13 +160,12 @@ def main() -> None:
         importlib.import_module(module)
     if order["widen"]:
         bf16_kernels.install()
-    imports = 0 if ON_GPU else psutil.Process().memory_info().rss
+    turns = timed_turns(imports=0 if ON_GPU else psutil.Process().memory_info().rss)
     if name:
-        seconds, peak = run_peer(name, workload, order["steps"], order["accumulation"])
+        run_peer(name, workload, order["accumulation"], turns)
     else:
         settings = workload.settings(int(os.environ["WORLD_SIZE"]), order["accumulation"])
-        seconds, peak = run_trainer([*settings, *order["settings"]], folder / "run", order["steps"])
-    answer({"seconds": seconds, "bytes": peak - imports})
+        run_trainer([*settings, *order["settings"]], folder / "run", turns)
 
 
 if __name__ == "__main__":

@@ -3,14 +3,15 @@
 import argparse
 import os
 import sys
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import median
+from statistics import quantiles
 
 import torch
 
 from benchmarks import bf16_kernels
-from benchmarks.ranks import on_ranks
+from benchmarks.ranks import Ranks
 from benchmarks.workloads import WORKLOADS
 
 
@@ -24,7 +25,7 @@ class Contender:
 
 
 CONTENDERS = {
-    "no communication": Contender("floor"),
+    "no communication": Contender("floor", speed_against="accelerate DDP"),
     "accelerate DDP": Contender("ddp"),
     "DeepSpeed ZeRO-2": Contender("zero2"),
     "DeepSpeed ZeRO-3": Contender("zero3"),
@@ -34,18 +35,57 @@ CONTENDERS = {
     "accelerate DDP x4": Contender("ddp", accumulation=4),
     "grad_op x4": Contender(None, ("fsdp.strategy=grad_op",), 4, "accelerate DDP x4", "accelerate DDP x4"),
 }
+_WARM_UP_STEPS = 2  # ZeRO-3 records its order in the first, and plans its prefetching in the second
 
 
-def run_once(contender: Contender, options: argparse.Namespace) -> tuple[float, float] | None:
-    """The median seconds of the steps after the first, and the largest rank's peak bytes. None if it failed."""
+@dataclass
+class Result:
+    seconds: list[float] = field(default_factory=list)
+    peak: int = 0
+
+
+def start(contender: Contender, options: argparse.Namespace) -> Ranks:
     variables = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}  # DeepSpeed builds with ninja
     variables |= {} if torch.cuda.is_available() else {"DS_ACCELERATOR": "cpu"}
-    steps = 1 + max(2, options.steps // contender.accumulation)
-    order = vars(contender) | {"workload": options.workload, "steps": steps, "widen": options.widen}
+    order = vars(contender) | {"workload": options.workload, "widen": options.widen}
     order["settings"] = [*contender.settings, *options.settings]
-    if not (ranks := on_ranks("benchmarks.contender", options.devices, order, **variables)):
-        return None
-    return max(median(rank["seconds"][1:]) for rank in ranks), max(rank["bytes"] for rank in ranks)
+    return Ranks("benchmarks.contender", options.devices, order, **variables)
+
+
+def race(names: list[str], results: dict[str, Result], options: argparse.Namespace) -> None:
+    """The contenders take one step each in turn, so that a change in the machine's speed reaches them all."""
+    steps = max(2, options.steps // min(2, CONTENDERS[names[0]].accumulation))
+    with ExitStack() as stack:
+        running = {name: stack.enter_context(start(CONTENDERS[name], options)) for name in names}
+        for step in range(_WARM_UP_STEPS + steps):
+            for name, ranks in list(running.items()):
+                if not (answers := ranks.take_turn()):
+                    del running[name]
+                    results[name] = Result()
+                    continue
+                seconds, peak = (max(answer[key] for answer in answers) for key in ("seconds", "bytes"))
+                print(f"{name}, step {step + 1}: {seconds:.2f} s, {peak / 1e9:.2f} GB", file=sys.stderr)
+                results[name].seconds += [seconds] if step >= _WARM_UP_STEPS else []
+                results[name].peak = max(results[name].peak, peak)
+
+
+def spread(values: list[float], unit: str = "") -> str:
+    low, middle, high = quantiles(values, method="inclusive")
+    return f"{middle:.2f}{unit} ({low:.2f}-{high:.2f})"
+
+
+def row(name: str, results: dict[str, Result]) -> list[str]:
+    timed = {name: result for name, result in results.items() if len(result.seconds) > 1}
+    if name not in timed:
+        return [name, "failed", "", "", ""]
+    own, speed, memory = timed[name], CONTENDERS[name].speed_against, CONTENDERS[name].memory_against
+    cells = [name, spread(own.seconds), f"{own.peak / 1e9:.2f}", "", ""]
+    if speed in timed:
+        ratios = [theirs / ours for theirs, ours in zip(timed[speed].seconds, own.seconds, strict=False)]
+        cells[3] = f"{spread(ratios, 'x')} {speed}"
+    if memory in timed:
+        cells[4] = f"{own.peak / timed[memory].peak:.2f}x {memory}"
+    return cells
 
 
 def main() -> None:
@@ -53,8 +93,13 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", help="further KEY=VALUE settings for this trainer")
     parser.add_argument("--workload", choices=WORKLOADS, default="mid")
     parser.add_argument("--devices", type=int, default=torch.cuda.device_count() or 2)
-    parser.add_argument("--rounds", type=int, default=3, help="each runs every contender once, so that noise is shared")
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--rounds", type=int, help="how often each contender is started: 1, or 3 with --apart")
+    parser.add_argument("--steps", type=int, default=24, help="timed in each round; half as many under accumulation")
+    parser.add_argument(
+        "--apart",
+        action=argparse.BooleanOptionalAction,
+        help="one contender in memory at a time; the default for the full-size workloads",
+    )
     parser.add_argument("--only", action="append", choices=CONTENDERS)
     parser.add_argument(
         "--widen",
@@ -64,23 +109,17 @@ def main() -> None:
     )
     options = parser.parse_args()
     WORKLOADS[options.workload].prepare()
-    results: dict[str, list[tuple[float, float]]] = {name: [] for name in options.only or CONTENDERS}
-    for _ in range(options.rounds):
-        for name, own in results.items():
-            own += filter(None, [result := run_once(CONTENDERS[name], options)])
-            print(f"{name}: {result}", file=sys.stderr)
-    medians = {name: [median(column) for column in zip(*own, strict=True)] for name, own in results.items() if own}
-    print("| | s a step (range) | GB a rank | Throughput | Memory |\n|---|---|---|---|---|")
-    for name, own in results.items():
-        if not own:
-            print(f"| {name} | failed | | | |")
-            continue
-        (seconds, peak), contender = medians[name], CONTENDERS[name]
-        speed, memory = contender.speed_against, contender.memory_against
-        cells = [name, f"{seconds:.2f} ({min(own)[0]:.2f}-{max(own)[0]:.2f})", f"{peak / 1e9:.2f}"]
-        cells.append(f"{medians[speed][0] / seconds:.2f}x {speed}" if speed in medians else "")
-        cells.append(f"{peak / medians[memory][1]:.2f}x {memory}" if memory in medians else "")
-        print(f"| {' | '.join(cells)} |")
+    apart = options.workload != "mid" if options.apart is None else options.apart
+    results = {name: Result() for name in CONTENDERS if name in (options.only or CONTENDERS)}
+    heats: dict[str, list[str]] = {}
+    for name in results:
+        heats.setdefault(name if apart else CONTENDERS[name].speed_against or name, []).append(name)
+    for _ in range(options.rounds or (3 if apart else 1)):
+        for names in heats.values():
+            race(names, results, options)
+    print("| | s a step | GB a rank | Throughput | Memory |\n|---|---|---|---|---|")
+    for name in results:
+        print(f"| {' | '.join(row(name, results))} |")
 
 
 if __name__ == "__main__":
