@@ -17,10 +17,11 @@ from tests.support import tiny
 from tests.support.compare import assert_metrics
 from tests.support.ranks import command, train
 from tests.support.toys import assert_exported, fit, start
+from trainer.backends.shared_memory import Exchange
 from trainer.flops import FlopCounter
 from trainer.pipelines import published
 from trainer.pipelines.components import library_class
-from trainer.sharding import gloo_transport
+from trainer.sharding import cpu_collectives
 from trainer.step import Stepper
 
 
@@ -31,7 +32,7 @@ def planned(capsys, *arguments, status=0):
 
 
 def record_collectives(file, rank):
-    """Of the last step, where they leave for gloo."""
+    """Of the last step, where they leave the rank."""
     calls, sizes = Counter(), Counter()
 
     def counting(name, call, size_of):
@@ -42,9 +43,10 @@ def record_collectives(file, rank):
 
         return counted
 
-    gather, scatter = gloo_transport.AllGather, gloo_transport.ReduceScatter
+    gather, scatter = cpu_collectives.AllGather, cpu_collectives.ReduceScatter
     gather.__call__ = counting("all_gather", gather.__call__, lambda *a, output_tensor, **k: output_tensor.nbytes)
     scatter.__call__ = counting("reduce_scatter", scatter.__call__, lambda *a, input_tensor, **k: input_tensor.nbytes)
+    Exchange.average = counting("all_reduce", Exchange.average, lambda _, values: values.nbytes)
     torch.distributed.all_reduce = counting(
         "all_reduce", torch.distributed.all_reduce, lambda tensor, *a, **k: tensor.nbytes
     )

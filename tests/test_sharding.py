@@ -149,3 +149,15 @@ def test_each_rank_holds_its_share(engine, settings, base, tmp_path):
     shares = torch.tensor([json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(4)])
     assert shares.sum(0).tolist() == [whole] * 3
     assert shares.max() < 1.02 * whole / 4
+
+
+def test_prefetching_crosses_models_and_changes_nothing(toy):
+    """Validation runs on other weights between the steps, so a gather that was left over would show."""
+    settings = *toy, "validation.fraction=0.3", "validation.every=1", "models.last.ema=0.9", "fsdp.small_params=0"
+    run = train(*settings, "fsdp.prefetch=2", "profile=2")
+    plain = train(*settings, f"output_dir={run.folder}-plain")
+    for key in ("loss", "validation_loss"):
+        assert [row[key] for row in run.metrics] == [row[key] for row in plain.metrics]
+    events = json.loads((run.folder / "profile" / "step-00000002-rank-0.json").read_text())["traceEvents"]
+    starts = {event["name"]: event["ts"] for event in sorted(events, key=lambda event: -event.get("ts", 0))}
+    assert starts["FSDP::forward_prefetch for last"] < starts["middle"]

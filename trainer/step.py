@@ -112,7 +112,7 @@ class Stepper:
         for number, batch in enumerate(micro_batches, 1):
             self._engine.begin_micro_step(last=number == len(micro_batches))
             with self._counting(phase, batch):
-                terms = self._engine.run(loss_shares, self._task, batch, phase.name)
+                terms = self._engine.forward(loss_shares, self._task, batch, phase.name)
             loss = torch.stack(list(terms.values())).sum()
             if not loss.requires_grad:
                 raise _no_gradient(", ".join(phase.updates))

@@ -20,8 +20,8 @@ from trainer.config.compose import compose
 from trainer.config.overrides import parse
 from trainer.rank import Job, run_rank
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
 
 @dataclass
@@ -74,7 +74,7 @@ def run_job(job, ranks, *, prepare=None, status=0, seconds=240, environment=None
     with local_meeting(ranks) as environments, tempfile.NamedTemporaryFile("r") as log:
         inherited = os.environ | (environment or {})
         # The libraries that the fork server has imported may have started CUDA, which does not survive a fork.
-        context = multiprocessing.get_context("spawn") if job.config.backend.name == "cuda" else _CONTEXT
+        context = multiprocessing.get_context("spawn") if job.config.backend.name == "cuda" else CONTEXT
         processes = [
             context.Process(target=_rank, args=(job, inherited | environments[rank], log.name, prepare))
             for rank in range(ranks)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from trainer.backends.rendezvous import Meeting
+from trainer.backends.shared_memory import Exchange
 from trainer.errors import RunError, some_of
 
 _BEATS_TO_DIAGNOSE = 4
@@ -31,6 +32,7 @@ class Watchdog:
         self._thread.start()
 
     def follow(self, *groups: Any) -> None:
+        """Takes process groups and shared-memory exchanges."""
         self._groups += [group for group in groups if group not in self._groups]
 
     def tick(self) -> None:
@@ -52,7 +54,10 @@ class Watchdog:
 
     def _collectives(self) -> int:
         """The rank that has entered the fewest collectives is the one that the others wait for."""
-        return sum(group._get_sequence_number_for_group() for group in self._groups)
+        return sum(
+            group.barriers if isinstance(group, Exchange) else group._get_sequence_number_for_group()
+            for group in self._groups
+        )
 
     def _beat(self) -> tuple[int, int]:
         self._beats += 1

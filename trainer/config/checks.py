@@ -149,7 +149,7 @@ def why_unused(config: Config, key: str) -> str | None:
     models = config.models.values()
     if key == "fsdp.group_size" and not any(model.strategy == "hybrid" for model in models):
         return "no model's strategy is hybrid"
-    if key == "fsdp.reduce_once" and (config.fsdp.engine == "fsdp1" or config.backend.name == "xla"):
+    if key in ("fsdp.reduce_once", "fsdp.prefetch") and (config.fsdp.engine == "fsdp1" or config.backend.name == "xla"):
         return "it is a setting of the FSDP2 engine"
     if key == "precision.reduce" and config.backend.name == "xla":
         return "XLA's compiler chooses how gradients are reduced"

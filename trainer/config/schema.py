@@ -133,6 +133,7 @@ class FsdpConfig:
     use_orig_params: bool = True
     group_size: int | None = bounded(None, least=1)
     reduce_once: bool | None = None
+    prefetch: int = bounded(0, least=0)
     small_params: int = bounded(4_000_000, least=0)
     strategy: str = one_of("full", *STRATEGIES)
     wrap_policy: str = one_of("layer", *POLICIES)

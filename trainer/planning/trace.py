@@ -163,8 +163,9 @@ class Tracer:
                 {key: torch.empty(rows, *value.shape, dtype=value.dtype) for key, value in self._sample.items()}
                 for _ in range(accumulation)
             ]
-            if any(engine._stays_gathered(plan) and plan.shards > 1 for plan in engine.plans.values()):
-                stepper.step(GlobalBatch([Slot(0, 0)], micro_batches[:1]))  # only the first step gathers those
+            kept = any(engine._stays_gathered(plan) and plan.shards > 1 for plan in engine.plans.values())
+            if kept or config.fsdp.prefetch:  # only the first step gathers those, and it has no order to prefetch in
+                stepper.step(GlobalBatch([Slot(0, 0)], micro_batches[:1]))
             engine.ledger = ledger
             ledger.start_step()
             stepper.step(GlobalBatch([Slot(0, 0)], micro_batches[:traced]))

@@ -75,6 +75,10 @@ class Engine(ABC):
     def run(self, *arguments: Any) -> Any:
         return self.root(*arguments)
 
+    def forward(self, *arguments: Any) -> Any:
+        """`run`, for a pass that `backward` follows."""
+        return self.run(*arguments)
+
     def to_device(self, rows: torch.Tensor) -> torch.Tensor:
         return rows.to(self.world.device, non_blocking=True)
 
@@ -152,7 +156,7 @@ class Engine(ABC):
 
     def preset_options(self, preset: str) -> dict[str, Any]:
         """The fastest implementation of a preset optimizer on this device."""
-        return {"foreach": True} if preset == "sgd" else {"fused": True}  # DTensor has no rule for fused SGD
+        return {"foreach": True} if preset == "sgd" else {"fused": True}
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer) -> None:  # noqa: B027
         """Called once, on a new optimizer."""
@@ -160,6 +164,9 @@ class Engine(ABC):
     def step(self, optimizer: torch.optim.Optimizer, lr: float) -> None:
         for group in optimizer.param_groups:
             group["lr"] = lr
+        self._step(optimizer)
+
+    def _step(self, optimizer: torch.optim.Optimizer) -> None:
         optimizer.step()
 
     # Checkpoints. These tensors have their global shapes and the model's own names, whatever the engine holds.

@@ -1,6 +1,7 @@
 """The default engine: `fully_shard`, on whichever device the ranks use."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any, cast
 
 import torch
@@ -10,12 +11,14 @@ from torch.distributed.tensor import DTensor
 
 from trainer.models.reader import WeightReader
 from trainer.models.spec import move_buffers, replace_parameters
-from trainer.sharding import gloo_transport
+from trainer.sharding import cpu_collectives
 from trainer.sharding.boundaries import compile_blocks, recompute_blocks
 from trainer.sharding.engine import Engine
+from trainer.sharding.local_step import ELEMENT_WISE, step_on_local_shards
 from trainer.sharding.meshes import Meshes, own_rows
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
+from trainer.sharding.prefetch import Prefetcher
 
 
 class Fsdp2Engine(Engine):
@@ -32,10 +35,18 @@ class Fsdp2Engine(Engine):
         fully_shard(
             self.root, mesh=self._meshes.with_shards(self.world.size), mp_policy=_policy(None), ignored_params=plain
         )
+        self._units = {
+            name: [cast(FSDPModule, self.root[name].get_submodule(unit.path)) for unit in plan.units]
+            for name, plan in self.plans.items()
+            if not _is_plain(plan)
+        }
+        self._prefetcher = Prefetcher([unit for units in self._units.values() for unit in units], self.config.prefetch)
 
     def _materialise(self, readers: Mapping[str, WeightReader]) -> None:
+        self._parameters: dict[str, dict[str, nn.Parameter]] = {}
         for name in self.plans:
             self._allocate(name)
+            self._parameters[name] = dict(self.root[name].named_parameters())
             if name in readers:
                 self._fill(name, readers[name])
 
@@ -47,8 +58,11 @@ class Fsdp2Engine(Engine):
         self._guard_entries(plan.name)
         if _is_plain(plan):
             return
+        mesh = self._meshes.with_shards(plan.shards)
+        exchange = self._meshes.exchange(plan.shards)
         options: dict[str, Any] = {
-            "mesh": self._meshes.with_shards(plan.shards),
+            # On the shard dimension alone, FSDP leaves the all-reduce to `backward`.
+            "mesh": mesh["shard"] if exchange and plan.shards == 1 else mesh,
             "mp_policy": _policy(plan),
             "reshard_after_forward": plan.reshards_after_forward and not self._stays_gathered(plan),
         }
@@ -60,11 +74,13 @@ class Fsdp2Engine(Engine):
             fully_shard(module, **options)
             # FSDP gives the module a subclass, and transformers finds a model's hidden states by how its class prints.
             type(module).__module__, type(module).__qualname__ = own_class.__module__, own_class.__qualname__
-            if plan.shards == 1 < self.world.size:  # NCCL's average is wrong in a group of one, which torch 2.9 uses
+            if exchange and plan.shards > 1:
+                cast(Any, module).set_custom_all_gather(cpu_collectives.AllGather(exchange))
+                cast(Any, module).set_custom_reduce_scatter(cpu_collectives.ReduceScatter(exchange))
+            elif exchange:
+                cast(Any, module).set_custom_reduce_scatter(cpu_collectives.NoScatter())
+            elif plan.shards == 1 < self.world.size:  # NCCL's average is wrong in a group of one, which torch 2.9 uses
                 cast(Any, module).set_force_sum_reduction_for_comms(True)
-            if self.world.backend == "cpu" and plan.shards > 1:
-                cast(Any, module).set_custom_all_gather(gloo_transport.AllGather())
-                cast(Any, module).set_custom_reduce_scatter(gloo_transport.ReduceScatter())
         if self._stays_gathered(plan):
             cast(FSDPModule, model).set_reshard_after_backward(False)
 
@@ -95,8 +111,12 @@ class Fsdp2Engine(Engine):
             if rows.start < rows.stop:
                 self.local(parameter).copy_(reader.read(parameter_name, rows))
 
-    def _units(self) -> Iterator[FSDPModule]:
-        return (module for module in self.root.modules() if isinstance(module, FSDPModule))
+    def parameters(self, model: str) -> dict[str, nn.Parameter]:
+        return self._parameters[model]  # a step asks several times, and walking a large model takes milliseconds
+
+    def forward(self, *arguments: Any) -> Any:
+        with self._prefetcher.during(tuple(self.root.updating)) if self.config.prefetch else nullcontext():
+            return self.run(*arguments)
 
     def begin_micro_step(self, *, last: bool) -> None:
         for name, plan in self.plans.items():
@@ -110,9 +130,29 @@ class Fsdp2Engine(Engine):
             elif plan.strategy == "hybrid" and not plan.offload:
                 model.set_requires_all_reduce(last)
 
+    def backward(self, loss: torch.Tensor) -> None:
+        super().backward(loss)
+        # CPU collectives block, so inside the pass each would wait for the slowest rank. What is averaged already
+        # stays as it is.
+        for name in self.root.updating:
+            if self.plans[name].shards == 1 and (exchange := self._meshes.exchange(1)):
+                cpu_collectives.average_gradients(self.local_gradients(name), exchange)
+
     def end_inference(self) -> None:
-        for unit in self._units():
-            unit.reshard()
+        for units in self._units.values():
+            for unit in units:
+                unit.reshard()
+
+    def zero_gradients(self) -> None:
+        for name in self.root.trained:
+            for parameter in self._parameters[name].values():
+                parameter.grad = None
+
+    def _step(self, optimizer: torch.optim.Optimizer) -> None:
+        if type(optimizer) in ELEMENT_WISE:
+            step_on_local_shards(optimizer)
+        else:
+            optimizer.step()
 
 
 def _is_plain(plan: ModelPlan) -> bool:

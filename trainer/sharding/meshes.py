@@ -5,6 +5,7 @@ import math
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.distributed_c10d import _set_pg_timeout
 
+from trainer.backends.shared_memory import Exchange, open_exchange
 from trainer.backends.world import PATIENCE, World, without_gloo_greetings
 
 
@@ -14,6 +15,7 @@ class Meshes:
     def __init__(self, world: World) -> None:
         self._world = world
         self._made: dict[int, DeviceMesh] = {}
+        self._exchanges: dict[int, Exchange | None] = {}
 
     def with_shards(self, shards: int) -> DeviceMesh:
         if shards not in self._made:
@@ -25,6 +27,19 @@ class Meshes:
                 _set_pg_timeout(PATIENCE, group)
                 self._world.watchdog.follow(group)
         return self._made[shards]
+
+    def exchange(self, shards: int) -> Exchange | None:
+        """Between the CPU ranks that share a model, or with one shard its copies, if they are on one machine."""
+        world, members = self._world, shards if shards > 1 else self._world.size
+        if world.backend != "cpu" or members == 1:
+            return None
+        if shards not in self._exchanges:
+            group = self.with_shards(shards).get_group("shard" if shards > 1 else "replicate")
+            on_one_node = all(world.gather(world.local_size % members == 0))
+            self._exchanges[shards] = exchange = open_exchange(group) if on_one_node else None
+            if exchange:
+                world.watchdog.follow(exchange)
+        return self._exchanges[shards]
 
 
 def own_rows(rows: int, mesh: DeviceMesh) -> slice:
