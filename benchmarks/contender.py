@@ -62,10 +62,11 @@ def adamw(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5, fused=True)
 
 
-def with_accelerate(model: nn.Module, accumulation: int, *, communicates: bool) -> MicroStep:
-    from accelerate import Accelerator
+def with_accelerate(model: nn.Module, accumulation: int, *, communicates: bool, tuned: bool) -> MicroStep:
+    from accelerate import Accelerator, DistributedDataParallelKwargs
 
-    accelerator = Accelerator(mixed_precision="bf16", cpu=not ON_GPU)
+    options = DistributedDataParallelKwargs(gradient_as_bucket_view=tuned)
+    accelerator = Accelerator(mixed_precision="bf16", cpu=not ON_GPU, kwargs_handlers=[options])
     optimizer = adamw(model.to(DEVICE))
     if communicates:
         model, optimizer = accelerator.prepare(model, optimizer)
@@ -83,7 +84,7 @@ def with_accelerate(model: nn.Module, accumulation: int, *, communicates: bool) 
     return micro_step
 
 
-def with_deepspeed(model: nn.Module, accumulation: int, rows: int, stage: int) -> MicroStep:
+def with_deepspeed(model: nn.Module, accumulation: int, rows: int, stage: int, *, tuned: bool) -> MicroStep:
     import deepspeed
 
     config = {
@@ -91,7 +92,7 @@ def with_deepspeed(model: nn.Module, accumulation: int, rows: int, stage: int) -
         "gradient_accumulation_steps": accumulation,
         "gradient_clipping": 1.0,
         "bf16": {"enabled": True},
-        "zero_optimization": {"stage": stage},
+        "zero_optimization": {"stage": stage} | ({"reduce_bucket_size": 10**7, "overlap_comm": ON_GPU} if tuned else {}),
     }
     engine = deepspeed.initialize(model=model, optimizer=adamw(model.to(DEVICE)), config=config)[0]
 
@@ -102,12 +103,12 @@ def with_deepspeed(model: nn.Module, accumulation: int, rows: int, stage: int) -
     return micro_step
 
 
-def run_peer(name: str, workload: Workload, accumulation: int, turns: Iterator[None]) -> None:
+def run_peer(name: str, workload: Workload, accumulation: int, turns: Iterator[None], *, tuned: bool) -> None:
     model, rows = Trained(workload.model), workload.per_device
     if name.startswith("zero"):
-        micro_step = with_deepspeed(model, accumulation, rows, int(name[-1]))
+        micro_step = with_deepspeed(model, accumulation, rows, int(name[-1]), tuned=tuned)
     else:
-        micro_step = with_accelerate(model, accumulation, communicates=name == "ddp")
+        micro_step = with_accelerate(model, accumulation, communicates=name == "ddp", tuned=tuned)
     vae = AutoencoderKL.from_pretrained(workload.model / "vae").to(DEVICE, torch.bfloat16).requires_grad_(False)
     tokenizer, scheduler = CLIPTokenizer.from_pretrained(workload.model / "tokenizer"), DDPMScheduler()
     files = sorted(workload.data.glob("*.png"))
@@ -145,6 +146,8 @@ def timed_turns(imports: int) -> Iterator[None]:
         dist.barrier()
         if not goes_on:
             os._exit(0)
+        if ON_GPU:  # the peers load whole models before they partition them
+            torch.cuda.reset_peak_memory_stats()
         started = time.perf_counter()
         yield
         if ON_GPU:
@@ -162,7 +165,7 @@ def main() -> None:
         bf16_kernels.install()
     turns = timed_turns(imports=0 if ON_GPU else psutil.Process().memory_info().rss)
     if name:
-        run_peer(name, workload, order["accumulation"], turns)
+        run_peer(name, workload, order["accumulation"], turns, tuned=order["tuned"])
     else:
         settings = workload.settings(int(os.environ["WORLD_SIZE"]), order["accumulation"])
         run_trainer([*settings, *order["settings"]], folder / "run", turns)

@@ -22,12 +22,15 @@ class Contender:
     accumulation: int = 1
     speed_against: str | None = None
     memory_against: str | None = None
+    tuned: bool = False
 
 
 CONTENDERS = {
-    "no communication": Contender("floor", speed_against="accelerate DDP"),
+    "no communication": Contender("floor", speed_against="DeepSpeed ZeRO-3"),
     "accelerate DDP": Contender("ddp"),
+    "accelerate DDP, tuned": Contender("ddp", (), 1, "accelerate DDP", "accelerate DDP", tuned=True),
     "DeepSpeed ZeRO-2": Contender("zero2"),
+    "DeepSpeed ZeRO-2, tuned": Contender("zero2", (), 1, "DeepSpeed ZeRO-2", "DeepSpeed ZeRO-2", tuned=True),
     "DeepSpeed ZeRO-3": Contender("zero3"),
     "full": Contender(None, ("fsdp.strategy=full",), 1, "DeepSpeed ZeRO-3", "accelerate DDP"),
     "grad_op": Contender(None, ("fsdp.strategy=grad_op",), 1, "DeepSpeed ZeRO-2", "DeepSpeed ZeRO-2"),
@@ -42,6 +45,7 @@ _WARM_UP_STEPS = 2  # ZeRO-3 records its order in the first, and plans its prefe
 class Result:
     seconds: list[float] = field(default_factory=list)
     peak: int = 0
+    failed: bool = False
 
 
 def start(contender: Contender, options: argparse.Namespace) -> Ranks:
@@ -61,7 +65,7 @@ def race(names: list[str], results: dict[str, Result], options: argparse.Namespa
             for name, ranks in list(running.items()):
                 if not (answers := ranks.take_turn()):
                     del running[name]
-                    results[name] = Result()
+                    results[name].failed = True
                     continue
                 seconds, peak = (max(answer[key] for answer in answers) for key in ("seconds", "bytes"))
                 print(f"{name}, step {step + 1}: {seconds:.2f} s, {peak / 1e9:.2f} GB", file=sys.stderr)
@@ -75,7 +79,7 @@ def spread(values: list[float], unit: str = "") -> str:
 
 
 def row(name: str, results: dict[str, Result]) -> list[str]:
-    timed = {name: result for name, result in results.items() if len(result.seconds) > 1}
+    timed = {name: result for name, result in results.items() if not result.failed}
     if name not in timed:
         return [name, "failed", "", "", ""]
     own, speed, memory = timed[name], CONTENDERS[name].speed_against, CONTENDERS[name].memory_against

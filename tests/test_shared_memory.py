@@ -55,6 +55,12 @@ def test_exchange(work, size, tmp_path):
     assert not list(tmp_path.glob("trainer-*"))
 
 
+def test_ranks_that_use_different_parameters_are_stopped(toy):
+    run = train(*toy, "+task.kind=branches", "fsdp.wrap_policy=whole", status=1)
+    assert "use the same parameters" in run.output
+    assert run.metrics == []
+
+
 def without_room(rank):
     shared_memory._FOLDER = "/dev/null/nowhere"
     del shared_memory.Exchange

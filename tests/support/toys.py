@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from safetensors.torch import load_model
 from torch import nn
+from torch.distributed import get_rank as rank
 
 from tests.support import reference
 from tests.support.compare import assert_close
@@ -57,6 +58,9 @@ class Regression(Task):
         points = batch["points"]
         if self.kind == "methods":
             return method_loss(models, points)
+        if self.kind == "branches":
+            extra = models.within("first", lambda first: first.unused(points) if rank() else first.layers[0](points))
+            return regression_loss(models, points) + extra.sum(1)
         if self.kind == "forgets last":
             return models["first"](points).square().mean(1)
         if self.kind == "norms 3 and 4":
@@ -66,7 +70,7 @@ class Regression(Task):
         if self.kind in ("exact level", "unused call"):
             with torch.set_grad_enabled(self.kind == "unused call"):
                 models["first"](points, batch["level"])
-        overflows = self.kind == "overflows" and self.step == 2 and torch.distributed.get_rank() == 1
+        overflows = self.kind == "overflows" and self.step == 2 and rank() == 1
         return regression_loss(models, points) * (1e30 if overflows else 1)
 
 

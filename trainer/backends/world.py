@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from trainer.backends import devices, xla
 from trainer.backends.rendezvous import Meeting
+from trainer.backends.shared_memory import Exchange
 from trainer.backends.watchdog import Watchdog
 from trainer.config.schema import Config
 from trainer.errors import InputError, some_of
@@ -47,6 +48,8 @@ class World:
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         self.backend = devices.resolve_backend(config.backend)
         self.devices_per_rank = 1
+        self.exchanges: dict[int, Exchange | None] = {}
+        """By the number of shards. All engines of a run share them."""
         if self.backend == "xla":
             self.devices_per_rank = xla.start(config, self.size, self.local_size)
         elif config.devices not in (None, self.local_size):

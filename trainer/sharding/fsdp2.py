@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from trainer.backends.shared_memory import Exchange
 from trainer.models.reader import WeightReader
 from trainer.models.spec import move_buffers, replace_parameters
 from trainer.sharding import cpu_collectives
@@ -59,7 +60,7 @@ class Fsdp2Engine(Engine):
         if _is_plain(plan):
             return
         mesh = self._meshes.with_shards(plan.shards)
-        exchange = self._meshes.exchange(plan.shards)
+        exchange = self._exchange(plan)
         options: dict[str, Any] = {
             # On the shard dimension alone, FSDP leaves the all-reduce to `backward`.
             "mesh": mesh["shard"] if exchange and plan.shards == 1 else mesh,
@@ -83,6 +84,11 @@ class Fsdp2Engine(Engine):
                 cast(Any, module).set_force_sum_reduction_for_comms(True)
         if self._stays_gathered(plan):
             cast(FSDPModule, model).set_reshard_after_backward(False)
+
+    def _exchange(self, plan: ModelPlan) -> Exchange | None:
+        """Copies are averaged once FSDP has cast their gradients to the master dtype, which must not change them."""
+        fits = plan.shards > 1 or plan.dtypes.reduce == plan.dtypes.storage
+        return self._meshes.exchange(plan.shards) if fits else None
 
     def _stays_gathered(self, plan: ModelPlan) -> bool:
         is_small = plan.parameters < self.config.small_params
@@ -135,7 +141,7 @@ class Fsdp2Engine(Engine):
         # CPU collectives block, so inside the pass each would wait for the slowest rank. What is averaged already
         # stays as it is.
         for name in self.root.updating:
-            if self.plans[name].shards == 1 and (exchange := self._meshes.exchange(1)):
+            if self.plans[name].shards == 1 and (exchange := self._exchange(self.plans[name])):
                 cpu_collectives.average_gradients(self.local_gradients(name), exchange)
 
     def end_inference(self) -> None:

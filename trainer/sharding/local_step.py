@@ -31,7 +31,7 @@ def step_on_local_shards(optimizer: torch.optim.Optimizer) -> None:
         if not state.get(parameter):  # later steps update the entries in place
             state[parameter] = {
                 entry: value if entry == "step" else _sharded_like(parameter, value)
-                for entry, value in local_state[shard].items()
+                for entry, value in local_state.pop(shard).items()
             }
 
 
@@ -39,7 +39,8 @@ def _local(value: Any) -> Any:
     return value.to_local() if isinstance(value, DTensor) else value
 
 
-def _sharded_like(parameter: DTensor, shard: torch.Tensor) -> DTensor:
-    return DTensor.from_local(
-        shard, parameter.device_mesh, parameter.placements, shape=parameter.shape, stride=parameter.stride()
-    )
+def _sharded_like(parameter: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
+    """Not `DTensor.from_local`, which would move offloaded state to the device."""
+    sharded = torch.zeros_like(parameter, dtype=shard.dtype)
+    _local(sharded).copy_(shard)
+    return sharded

@@ -15,7 +15,6 @@ class Meshes:
     def __init__(self, world: World) -> None:
         self._world = world
         self._made: dict[int, DeviceMesh] = {}
-        self._exchanges: dict[int, Exchange | None] = {}
 
     def with_shards(self, shards: int) -> DeviceMesh:
         if shards not in self._made:
@@ -33,13 +32,13 @@ class Meshes:
         world, members = self._world, shards if shards > 1 else self._world.size
         if world.backend != "cpu" or members == 1:
             return None
-        if shards not in self._exchanges:
+        if shards not in world.exchanges:
             group = self.with_shards(shards).get_group("shard" if shards > 1 else "replicate")
             on_one_node = all(world.gather(world.local_size % members == 0))
-            self._exchanges[shards] = exchange = open_exchange(group) if on_one_node else None
+            world.exchanges[shards] = exchange = open_exchange(group) if on_one_node else None
             if exchange:
                 world.watchdog.follow(exchange)
-        return self._exchanges[shards]
+        return world.exchanges[shards]
 
 
 def own_rows(rows: int, mesh: DeviceMesh) -> slice:

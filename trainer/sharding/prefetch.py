@@ -6,7 +6,7 @@ from typing import Any
 
 
 class Prefetcher:
-    """Only the task knows the order of the models, so each kind of pass follows the order of its last run."""
+    """Only the task knows the order of the calls, so each kind of pass follows the order of its last run."""
 
     def __init__(self, units: Sequence[Any], depth: int) -> None:
         self._units, self._depth = units, depth
@@ -15,16 +15,17 @@ class Prefetcher:
     @contextmanager
     def during(self, kind: Hashable) -> Iterator[None]:
         """A backward pass must follow: it drops gathers that no unit came for, which would otherwise go stale."""
-        order = self._orders.get(kind, [])
-        seen: dict[Any, None] = {}
-        for at, unit in enumerate(order, 1):
-            unit.set_modules_to_forward_prefetch(order[at : at + self._depth])
-        hooks = [unit.register_forward_pre_hook(lambda unit, _: seen.setdefault(unit, None)) for unit in self._units]
+        expected, called = self._orders.get(kind, []), []
+
+        def aim(unit: Any, inputs: Any) -> None:
+            called.append(unit)
+            unit.set_modules_to_forward_prefetch(expected[len(called) : len(called) + self._depth])
+
+        hooks = [unit.register_forward_pre_hook(aim, prepend=True) for unit in self._units]  # before FSDP's own
         try:
             yield
         finally:
-            for hook in hooks:
+            for unit, hook in zip(self._units, hooks, strict=True):
                 hook.remove()
-            for unit in order:
                 unit.set_modules_to_forward_prefetch([])
-        self._orders[kind] = list(seen)
+        self._orders[kind] = called
