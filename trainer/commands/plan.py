@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 import tempfile
 from collections.abc import Collection
 from dataclasses import asdict
@@ -13,7 +14,7 @@ from trainer.config.schema import Config
 from trainer.errors import EXIT_FAILURE, InputError
 from trainer.pipelines import published, single_file
 from trainer.pipelines.base import open_pipeline
-from trainer.planning.budget import first_that_fits, ladder, with_layout
+from trainer.planning.budget import Layout, first_that_fits, ladder, with_layout
 from trainer.planning.trace import Estimate, Tracer, fake_world
 from trainer.reporting.console import Console
 from trainer.reporting.logs import capture_library_logs
@@ -38,7 +39,13 @@ def plan(config: Config, nodes: int, budget: float | None, given: Collection[str
         tracer, layout = Tracer(set_up_task(config, pipeline), pipeline, world), None
         if budget:
             rungs = ladder(tracer.plans(config), world.size, math.ceil(config.train.batch_size / world.size), given)
-            layout, estimate = first_that_fits(rungs, budget, lambda rung: tracer.estimate(with_layout(config, rung)))
+
+            def try_layout(rung: Layout) -> Estimate:
+                tried = tracer.estimate(with_layout(config, rung))
+                print(f"Layout {rungs.index(rung) + 1} of {len(rungs)} needs {_size(tried.peak)}.", file=sys.stderr)
+                return tried
+
+            layout, estimate = first_that_fits(rungs, budget, try_layout)
         else:
             estimate = tracer.estimate(config)
     overrides = layout and [f"{key}={str(value).lower()}" for key, value in layout.items()]
