@@ -92,7 +92,8 @@ def with_deepspeed(model: nn.Module, accumulation: int, rows: int, stage: int, *
         "gradient_accumulation_steps": accumulation,
         "gradient_clipping": 1.0,
         "bf16": {"enabled": True},
-        "zero_optimization": {"stage": stage} | ({"reduce_bucket_size": 10**7, "overlap_comm": ON_GPU} if tuned else {}),
+        "zero_optimization": {"stage": stage}
+        | ({"reduce_bucket_size": 10**7, "overlap_comm": ON_GPU} if tuned else {}),
     }
     engine = deepspeed.initialize(model=model, optimizer=adamw(model.to(DEVICE)), config=config)[0]
 

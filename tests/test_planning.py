@@ -153,3 +153,9 @@ def test_a_compiled_run_matches_an_eager_one(toy):
     assert_metrics(run, fit(models := start()))
     assert_exported(run, models)
     assert "Compiled" in (run.folder / "profile" / "step-00000002-rank-0.json").read_text()
+
+
+def test_the_optimizers_state_is_counted_once(capsys):
+    frugal = "backend=cpu", "devices=1", "train.batch_size=1", "fsdp.activation_checkpointing=true"
+    device = planned(capsys, "+experiment=sd_unet_te", *frugal)["device"]
+    assert device["activations"] < device["optimizer"] / 4

@@ -30,7 +30,9 @@ class Exchange:
     def __init__(self, group: dist.ProcessGroup, folder: Path) -> None:
         self._rank, self._size = rank, size = group.rank(), group.size()
         self._others = [other for other in range(size) if other != rank]
-        memory = torch.from_file(str(folder / "slots"), shared=True, size=(folder / "slots").stat().st_size, dtype=torch.uint8)
+        memory = torch.from_file(
+            str(folder / "slots"), shared=True, size=(folder / "slots").stat().st_size, dtype=torch.uint8
+        )
         self._turns, self._slot_bytes = list(memory.view(2, size, -1)), len(memory) // (2 * size)
         self._inboxes = [os.open(folder / f"{rank}-{hop}", os.O_RDONLY | os.O_NONBLOCK) for hop in _hops(size)]
         self._outboxes = [os.open(folder / f"{(rank + hop) % size}-{hop}", os.O_WRONLY) for hop in _hops(size)]

@@ -31,7 +31,7 @@ def step_on_local_shards(optimizer: torch.optim.Optimizer) -> None:
         if not state.get(parameter):  # later steps update the entries in place
             state[parameter] = {
                 entry: value if entry == "step" else _sharded_like(parameter, value)
-                for entry, value in local_state.pop(shard).items()
+                for entry, value in local_state[shard].items()
             }
 
 
@@ -39,8 +39,6 @@ def _local(value: Any) -> Any:
     return value.to_local() if isinstance(value, DTensor) else value
 
 
-def _sharded_like(parameter: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
-    """Not `DTensor.from_local`, which would move offloaded state to the device."""
-    sharded = torch.zeros_like(parameter, dtype=shard.dtype)
-    _local(sharded).copy_(shard)
-    return sharded
+def _sharded_like(parameter: DTensor, shard: torch.Tensor) -> DTensor:
+    """As FSDP wraps its gradients. `DTensor.from_local` would move offloaded state to the device."""
+    return DTensor(shard, parameter._spec, requires_grad=False)
