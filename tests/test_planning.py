@@ -3,10 +3,12 @@
 import functools
 import json
 import os
+import random
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,6 +23,7 @@ from trainer.backends.shared_memory import Exchange
 from trainer.flops import FlopCounter
 from trainer.pipelines import published
 from trainer.pipelines.components import library_class
+from trainer.planning.budget import cheapest_that_fits, ladder
 from trainer.sharding import cpu_collectives
 from trainer.step import Stepper
 
@@ -86,6 +89,29 @@ def test_budget_gives_overrides_that_fit_or_says_that_none_do(toy, capsys):
     assert not any(override.startswith("models.last.strategy") for override in tight["overrides"])
     assert planned(capsys, *settings, *tight["overrides"], "models.last.strategy=full")["peak"] == tight["peak"]
     assert not planned(capsys, *settings, "--budget=0.00001MB", status=1)["fits"]
+
+
+def test_budget_search_finds_the_first_layout_and_its_largest_micro_batch():
+    rng = random.Random(0)
+    for _ in range(200):
+        names = "abc"[: rng.randint(1, 3)]
+        plans = {n: SimpleNamespace(parameters=rng.random(), trained=True, mode="train", units=[0, 0]) for n in names}
+        rungs = ladder(plans, rng.choice([1, 8]), rng.randint(1, 9), fixed=())
+        costs = {key: rng.random() for key in rungs[-1]}
+
+        def estimate(layout, costs=costs):
+            held = {"replicate": 3, "grad_op": 2, "full": 1, True: 0, None: 20}
+            rows = layout["train.micro_batch_size"]
+            return SimpleNamespace(
+                peak=rows + sum(c * held[layout.get(k)] for k, c in costs.items() if "train" not in k)
+            )
+
+        budget = rng.uniform(0, 1.1) * estimate(rungs[0]).peak
+        layout, estimated = cheapest_that_fits(rungs, budget, estimate)
+        first = next((rung for rung in rungs if estimate(rung).peak <= budget), None)
+        sized = [first | {"train.micro_batch_size": rung["train.micro_batch_size"]} for rung in rungs] if first else []
+        assert layout == next((each for each in sized if estimate(each).peak <= budget), None)
+        assert estimated == estimate(layout or rungs[-1])
 
 
 def test_a_built_in_family_is_planned_offline(tmp_path):

@@ -14,7 +14,7 @@ from trainer.config.schema import Config
 from trainer.errors import EXIT_FAILURE, InputError
 from trainer.pipelines import published, single_file
 from trainer.pipelines.base import open_pipeline
-from trainer.planning.budget import Layout, first_that_fits, ladder, with_layout
+from trainer.planning.budget import Layout, cheapest_that_fits, ladder, with_layout
 from trainer.planning.trace import Estimate, Tracer, fake_world
 from trainer.reporting.console import Console
 from trainer.reporting.logs import capture_library_logs
@@ -42,10 +42,10 @@ def plan(config: Config, nodes: int, budget: float | None, given: Collection[str
 
             def try_layout(rung: Layout) -> Estimate:
                 tried = tracer.estimate(with_layout(config, rung))
-                print(f"Layout {rungs.index(rung) + 1} of {len(rungs)} needs {_size(tried.peak)}.", file=sys.stderr)
+                print(f"Tried a layout that needs {_size(tried.peak)}.", file=sys.stderr)
                 return tried
 
-            layout, estimate = first_that_fits(rungs, budget, try_layout)
+            layout, estimate = cheapest_that_fits(rungs, budget, try_layout)
         else:
             estimate = tracer.estimate(config)
     overrides = layout and [f"{key}={str(value).lower()}" for key, value in layout.items()]

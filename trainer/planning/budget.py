@@ -12,20 +12,21 @@ from trainer.sharding.plan import ModelPlan
 
 Layout = dict[str, Any]
 """Config keys and their values."""
+_MICRO_BATCH = "train.micro_batch_size"
 
 
 def ladder(plans: Mapping[str, ModelPlan], devices: int, share: int, fixed: Collection[str]) -> list[Layout]:
     """From the fastest layout to the most frugal, one model at a time, the largest first. `fixed` keys stay."""
     names = sorted(plans, key=lambda name: -plans[name].parameters)
     trained = [name for name in names if plans[name].trained]
-    fastest: Layout = {"train.micro_batch_size": share}
+    fastest: Layout = {_MICRO_BATCH: share}
     fastest |= {f"models.{name}.strategy": "replicate" for name in names} if devices > 1 else {}
     moves: list[tuple[str, Any]] = []
     if devices > 1:
         moves += [(f"models.{name}.strategy", "grad_op") for name in trained if plans[name].mode == "train"]
         moves += [(f"models.{name}.strategy", "full") for name in names]
     while share > 1:
-        moves.append(("train.micro_batch_size", share := -(-share // 2)))
+        moves.append((_MICRO_BATCH, share := -(-share // 2)))
     moves += [(f"models.{name}.activation_checkpointing", True) for name in names if len(plans[name].units) > 1]
     moves += [(f"models.{name}.offload", True) for name in names]
 
@@ -46,10 +47,18 @@ def with_layout(config: Config, layout: Layout) -> Config:
     return changed
 
 
-def first_that_fits(
+def cheapest_that_fits(
     rungs: list[Layout], budget: float, estimate: Callable[[Layout], Estimate]
 ) -> tuple[Layout | None, Estimate]:
     """With no layout that fits, the estimate is of the most frugal one."""
-    at_rung = functools.cache(lambda index: estimate(rungs[index]))
-    found = bisect.bisect_left(range(len(rungs)), True, key=lambda index: at_rung(index).peak <= budget)
-    return (rungs[found], at_rung(found)) if found < len(rungs) else (None, at_rung(found - 1))
+    known = functools.cache(lambda items: estimate(dict(items)))
+
+    def first_of(layouts: list[Layout]) -> Layout | None:
+        at = bisect.bisect_left(layouts, True, key=lambda layout: known(tuple(layout.items())).peak <= budget)
+        return layouts[at] if at < len(layouts) else None
+
+    found = first_of(rungs)
+    if found and _MICRO_BATCH in found:  # checkpointing or offload may have made room for a larger one again
+        sizes = sorted({rung[_MICRO_BATCH] for rung in rungs if rung[_MICRO_BATCH] > found[_MICRO_BATCH]}, reverse=True)
+        found = first_of([found | {_MICRO_BATCH: size} for size in sizes]) or found
+    return found, known(tuple((rungs[-1] if found is None else found).items()))
