@@ -38,8 +38,11 @@ class ListedModels(Pipeline):
     def open(self) -> None:
         """Finds the files that `base_spec` needs."""
 
+    def built_in_traits(self, name: str) -> Traits:
+        return self.traits.get(name, Traits())
+
     def traits_of(self, name: str) -> Traits:
-        traits = self.traits.get(name, Traits())
+        traits = self.built_in_traits(name)
         return dataclasses.replace(
             traits, methods=tuple(dict.fromkeys([*traits.methods, *self.config.models[name].methods]))
         )

@@ -9,17 +9,14 @@ from trainer.data.loader import Batch
 from trainer.pipelines.latent_diffusion import CLIP_TRAITS, VAE_TRAITS
 from trainer.pipelines.stable_diffusion import UNET_TRAITS, StableDiffusion
 
-# One of its Transformer2DModels holds ten layers, which is too large a unit.
-_UNET_TRAITS = dataclasses.replace(UNET_TRAITS, block_classes=("ResnetBlock2D", "BasicTransformerBlock"))
-
 
 class Sdxl(StableDiffusion):
     stock_class = "StableDiffusionXLPipeline"
     text_encoders = ("text_encoder", "text_encoder_2")
     stock_lora_models = ("unet", *text_encoders)
     traits: ClassVar = {
-        "unet": _UNET_TRAITS,
-        "controlnet": _UNET_TRAITS,
+        # One of its Transformer2DModels holds ten layers, which is too large a unit.
+        "unet": dataclasses.replace(UNET_TRAITS, block_classes=("ResnetBlock2D", "BasicTransformerBlock")),
         "text_encoder": CLIP_TRAITS,
         "text_encoder_2": CLIP_TRAITS,
         "vae": VAE_TRAITS,

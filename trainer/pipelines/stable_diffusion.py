@@ -27,7 +27,7 @@ class StableDiffusion(LatentDiffusion):
     text_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
     stock_lora_models: ClassVar[tuple[str, ...]] = ("unet", "text_encoder")
     has_single_file = True
-    traits: ClassVar = {"unet": UNET_TRAITS, "controlnet": UNET_TRAITS, "text_encoder": CLIP_TRAITS, "vae": VAE_TRAITS}
+    traits: ClassVar = {"unet": UNET_TRAITS, "text_encoder": CLIP_TRAITS, "vae": VAE_TRAITS}
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -45,6 +45,9 @@ class StableDiffusion(LatentDiffusion):
         if name != "controlnet" or model.path or model._target_:
             return super().base_spec(name, arguments)
         return NewControlNet(self.bases["unet"], self.downscale, self.config.seed, self.traits_of(name))
+
+    def built_in_traits(self, name: str) -> Traits:
+        return super().built_in_traits("unet" if name == "controlnet" else name)
 
     def encode_text(self, model: Any, encoder: str, ids: torch.Tensor) -> Batch:
         return {"hidden": model(ids)[0]}
