@@ -60,7 +60,7 @@ def measure_rank() -> None:
         stepper._engine.world.barrier()  # reading the trace takes the ranks different times
         return metrics
 
-    setattr(Stepper, "step", profiled_step)  # noqa: B010
+    Stepper.step = profiled_step
     order = read_order()
     length = "train.steps=1000", f"train.stop_at={_WARM_UP_STEPS + _STEPS}"
     assert main([*order["settings"], *length, "data.workers=0", f"output_dir={order['folder']}/run"]) == 0

@@ -36,12 +36,13 @@ class Fsdp2Engine(Engine):
         fully_shard(
             self.root, mesh=self._meshes.with_shards(self.world.size), mp_policy=_policy(None), ignored_params=plain
         )
-        self._units = {
-            name: [cast(FSDPModule, self.root[name].get_submodule(unit.path)) for unit in plan.units]
+        self._units = [
+            cast(FSDPModule, self.root[name].get_submodule(unit.path))
             for name, plan in self.plans.items()
             if not _is_plain(plan)
-        }
-        self._prefetcher = Prefetcher([unit for units in self._units.values() for unit in units], self.config.prefetch)
+            for unit in plan.units
+        ]
+        self._prefetcher = Prefetcher(self._units, self.config.prefetch)
 
     def _materialise(self, readers: Mapping[str, WeightReader]) -> None:
         self._parameters: dict[str, dict[str, nn.Parameter]] = {}
@@ -145,9 +146,8 @@ class Fsdp2Engine(Engine):
                 cpu_collectives.average_gradients(self.local_gradients(name), exchange)
 
     def end_inference(self) -> None:
-        for units in self._units.values():
-            for unit in units:
-                unit.reshard()
+        for unit in self._units:
+            unit.reshard()
 
     def zero_gradients(self) -> None:
         for name in self.root.trained:
