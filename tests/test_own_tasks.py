@@ -96,6 +96,6 @@ def test_report_and_wandb(quick, tmp_path):
     page = (run.folder / "report.html").read_text()
     assert "<script" not in page
     assert "&lt;script&gt;alert(1)" in page
-    assert (page.count("data:image/jpeg"), page.count("<polyline"), page.count("http")) == (3, 5, 0)
+    assert (page.count("data:image/jpeg"), page.count("<polyline"), page.count("http")) == (3, 9, 0)
     [record] = run.folder.glob(f"wandb/offline-run-*/run-{(run.folder / 'wandb_id').read_text()}.wandb")
     assert b"grad_norm/unet" in record.read_bytes()
