@@ -1,0 +1,54 @@
+"""A job as `python -m trainer` trains it, as the one rank of a run."""
+
+import math
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from benchmarks.gpu.clock import Clock
+from benchmarks.gpu.jobs import LEARNING_RATE, LORA_RANK, MAX_GRAD_NORM, Job
+from benchmarks.gpu.random_weights import DEVICE
+from trainer import cli
+from trainer.backends.launcher import local_meeting
+from trainer.commands import train
+from trainer.reporting.metrics import read_metrics
+from trainer.run_folder import RunFolder
+
+TUNED = ("fsdp.compile=true", "backend.channels_last=true", "backend.cudnn_benchmark=true", "backend.cuda_graphs=true")
+
+
+def settings_for(job: Job, *, tuned: bool) -> list[str]:
+    settings = [*job.settings(devices=1), f"backend={DEVICE.type}", "precision=bf16", f"data.workers={job.workers}"]
+    settings += [f"pipeline._target_={job.pipeline.__module__}.{job.pipeline.__name__}"]
+    settings += [f"train.max_grad_norm={MAX_GRAD_NORM}", *(f"models.{name}.lr={LEARNING_RATE}" for name in job.trained)]
+    settings += ["train.steps=1000000", "checkpoint.every=0", "backend.stall_seconds=86400"]
+    if job.t5_tokens:
+        settings += [f"pipeline.t5_tokens={job.t5_tokens}"]
+    if job.lora:
+        denoiser = f"models.{job.pipeline.denoiser}"
+        settings += ["roles.denoiser=lora", "roles.text_encoders=frozen"]
+        settings += [f"{denoiser}.lora.rank={LORA_RANK}", f"{denoiser}.activation_checkpointing=true"]
+    if tuned:
+        settings += [*TUNED, *(f"models.{name}.compile=false" for name in job.pipeline.traits.keys() - job.compiled)]
+    return settings
+
+
+def run_trainer(job: Job, clock: Clock, *, tuned: bool) -> NoReturn:
+    scratch, load_batches = tempfile.mkdtemp(dir=job.folder), train.load_batches
+    folder = RunFolder(f"{scratch}/run")
+
+    def load_batches_by_the_clock(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        batches = load_batches(*args, **kwargs)
+        for _ in clock.steps():
+            yield next(batches)
+        # Metrics are written some steps late, and a loss that is not finite is written as null.
+        losses = [math.nan if row["loss"] is None else row["loss"] for row in read_metrics(folder.metrics)]
+        clock.finish(loss=losses[-1] if losses else None)
+
+    train.load_batches = load_batches_by_the_clock
+    places = f"output_dir={folder.path}", f"data.cache_dir={scratch}/cache"
+    with local_meeting(1) as environments:
+        os.environ |= environments[0]
+        sys.exit(cli.main([*settings_for(job, tuned=tuned), *places]))
