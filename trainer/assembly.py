@@ -3,8 +3,9 @@
 import gc
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from trainer.backends import cuda_graphs
 from trainer.backends.devices import default_precision
 from trainer.backends.world import World
 from trainer.checkpoint.state import BaseWeights
@@ -53,9 +54,9 @@ def fingerprint_bases(pipeline: Pipeline, world: World) -> dict[str, BaseWeights
 
 
 def micro_batch_rows(config: Config, world: World) -> int:
-    """Samples that one rank computes at once."""
-    even_share = math.ceil(config.train.batch_size / world.device_count)
-    return min(config.train.micro_batch_size or even_share, even_share) * world.devices_per_rank
+    """Samples that one rank computes at once. Until `auto` has chosen, that is its whole share."""
+    even_share, chosen = math.ceil(config.train.batch_size / world.device_count), config.train.micro_batch_size
+    return (min(chosen, even_share) if isinstance(chosen, int) else even_share) * world.devices_per_rank
 
 
 @dataclass
@@ -74,12 +75,18 @@ class Blueprint:
         return self.engine
 
 
+def uses_graphs(config: Config, world: World) -> bool:
+    return config.backend.cuda_graphs and cuda_graphs.are_available(world.device)
+
+
 def make_engine(config: Config, world: World) -> Engine:
     if world.backend == "xla":
         from trainer.sharding.xla import XlaEngine
 
         return XlaEngine(world, config.fsdp)
-    return {"fsdp2": Fsdp2Engine, "fsdp1": Fsdp1Engine}[config.fsdp.engine](world, config.fsdp)
+    if config.fsdp.engine == "fsdp1":
+        return Fsdp1Engine(world, config.fsdp)
+    return Fsdp2Engine(world, config.fsdp, static_gradients=uses_graphs(config, world))
 
 
 def model_dtypes(config: Config, pipeline: Pipeline, name: str, world: World, *, checkpointed: bool) -> Dtypes:
@@ -104,16 +111,22 @@ def lay_out(
     world, idle = engine.world, {encoding.model: encoding.parts for encoding in cached}
     group_size = config.fsdp.group_size or world.local_size * world.devices_per_rank
     models, plans = {}, {}
-    for name, options in config.models.items():
+    for name in config.models:
         if (name in called and idle.get(name, ()) is not None) or name in from_checkpoint:
-            models[name] = model = pipeline.specs[name].build_empty()
+            models[name] = pipeline.specs[name].build_empty()
             for part in idle.get(name) or ():
-                setattr(model, part, None)
-            dtypes = model_dtypes(config, pipeline, name, world, checkpointed=name in from_checkpoint)
-            shards = shard_count(options.strategy, world.device_count, group_size)
-            traits = pipeline.specs[name].traits
-            plans[name] = plan_model(name, model, options, traits, dtypes, shards, config.fsdp.small_params)
-    root = Composite(models, config.trained_models, engine)
+                setattr(models[name], part, None)
+    limits = (
+        config.fsdp.small_params,
+        engine.unit_limit(sum(parameter.numel() for model in models.values() for parameter in model.parameters())),
+    )
+    for name, model in models.items():
+        options = config.models[name]
+        dtypes = model_dtypes(config, pipeline, name, world, checkpointed=name in from_checkpoint)
+        shards = shard_count(options.strategy, world.device_count, group_size)
+        plan = plan_model(name, model, options, pipeline.specs[name].traits, dtypes, shards, *limits)
+        plans[name] = engine.adapt(replace(plan, channels_last=config.backend.channels_last))
+    root = Composite(models, config.trained_models, engine, world.devices_per_rank)
     engine.check(root, plans)
     return root, plans
 

@@ -107,7 +107,7 @@ def _plan(arguments: list[str]) -> int:
     parser = _Parser(prog="python -m trainer plan", description=description, allow_abbrev=False)
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="as for training; devices is for each node")
     parser.add_argument("--nodes", type=int, default=1)
-    parser.add_argument("--budget", type=_gigabytes, help="find a layout that fits, such as 20GB for a 24 GB card")
+    parser.add_argument("--budget", type=_gigabytes, help="find a layout that fits a card of this size, such as 24GB")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("-cd", "--config-dir", action="append", type=Path, default=[])
     options = parser.parse_intermixed_args(arguments)

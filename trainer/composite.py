@@ -23,7 +23,9 @@ class Transfers(Protocol):
 class Composite(nn.Module):
     """Named models, trained or frozen. Tasks reach them as `models["name"]`."""
 
-    def __init__(self, models: dict[str, nn.Module], trained: Collection[str], transfers: Transfers) -> None:
+    def __init__(
+        self, models: dict[str, nn.Module], trained: Collection[str], transfers: Transfers, local_devices: int = 1
+    ) -> None:
         super().__init__()
         self.trained = tuple(trained)
         self.compute_dtypes: dict[str, torch.dtype] = {}
@@ -32,6 +34,8 @@ class Composite(nn.Module):
         """The models that the current phase updates."""
         self.stopped: Collection[str] = ()
         """Trained models that are past their `stop_at`."""
+        self.local_devices = local_devices
+        """How many devices this rank drives. The rows given to `to_device` must be a multiple of it."""
         self.to_device, self.to_host = transfers.to_device, transfers.to_host
         for name, model in models.items():
             if not name.isidentifier() or name in _RESERVED_NAMES or hasattr(self, name):

@@ -7,6 +7,9 @@ EXIT_FAILURE = 1
 EXIT_BAD_INPUT = 2
 EXIT_UNFINISHED = 75  # EX_TEMPFAIL: schedulers read it as "run this again"
 EXIT_ABORTED = 130
+SAME_CALLS = (
+    "Every rank must call the same models in the same order and use the same parameters, whatever its batch holds."
+)
 
 
 class RunError(Exception):

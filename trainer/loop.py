@@ -2,20 +2,23 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
 import torch
 
 from trainer.backends.devices import peak_flops, peak_memory_bytes
 from trainer.backends.signals import StopRequest
+from trainer.backends.streams import Mark
 from trainer.backends.world import World
+from trainer.backlog import Backlog, Entry
 from trainer.checkpoint.saver import Saver
 from trainer.config.schema import Config
 from trainer.data.loader import GlobalBatch
+from trainer.errors import SAME_CALLS, RunError
 from trainer.reporting.reporter import Reporter
 from trainer.run_folder import RunFolder
-from trainer.step import Stepper
+from trainer.step import NotFinite, Stepper
 
 
 @dataclass
@@ -31,48 +34,56 @@ class Loop:
 
     def run(self, batches: Iterator[GlobalBatch], last_step: int) -> None:
         """Trains to `last_step` or a stop signal. Either way, the step that it ends on is checkpointed."""
-        config, progress = self.config, self.stepper.progress
-        if progress.step == 0 and config.sample.every:
+        progress, peak = self.stepper.progress, peak_flops(self.world.device, self.config.backend)
+        backlog = Backlog(self.stepper, self.reporter, peak and peak * self.world.device_count)
+        if progress.step == 0 and self.config.sample.every:
             self.write_samples(0)
         with self.stop.deferred(), self.reporter.progress_bar(progress.step, self.stepper.total_steps):
-            while True:
-                started = time.perf_counter()
-                batch = next(batches)
-                loaded = time.perf_counter()
-                with self._profiled() if progress.step + 1 == config.profile else nullcontext():
-                    metrics = self.stepper.step(batch)
-                self.saver.raise_if_failed()
+            try:
+                while self._step(batches, backlog, last_step):
+                    pass
+            except NotFinite:
+                self.saver.wait()  # a save in flight is of a finite step
+                raise
+            except Exception:
+                with suppress(OSError, RuntimeError):
+                    backlog.report_finished()
+                raise
 
-                # A signal reaches one rank and clocks differ, so the ranks decide together.
-                own = [self.stop.requested, self.saver.interval_has_passed(), peak_memory_bytes(self.world.device)]
-                stopping, interval_passed, memory, data_seconds = self.world.largest([*own, loaded - started])
-                seconds = time.perf_counter() - started
-                metrics |= {
-                    "step_seconds": seconds,
-                    "data_seconds": data_seconds,
-                    "samples_per_second": len(batch.slots) / seconds,
-                    "peak_memory_bytes": int(memory),
-                    **self._arithmetic(len(batch.slots) / seconds),
-                }
+    def _step(self, batches: Iterator[GlobalBatch], backlog: Backlog, last_step: int) -> bool:
+        """Returns whether to go on."""
+        config, progress, device = self.config, self.stepper.progress, self.world.device
+        started, asked = Mark(device), time.perf_counter()
+        batch = next(batches)
+        waited = time.perf_counter() - asked
+        with self._profiled() if progress.step + 1 == config.profile else nullcontext():
+            queued = self.stepper.step(batch)
+        self.saver.raise_if_failed()
 
-                step, finished = progress.step, progress.step == self.stepper.total_steps
-                if self.validate and (finished or _is_due(step, config.validation.every)):
-                    metrics["validation_loss"] = self.validate()
-                self.reporter.step(step, metrics)
-                # Samples come before the checkpoint, so that a resumed run has missed none.
-                if config.sample.every and (finished or (_is_due(step, config.sample.every) and not stopping)):
-                    self.write_samples(step)
-                leaving = bool(stopping) or step == last_step
-                if leaving or interval_passed or _is_due(step, config.checkpoint.every):
-                    self.saver.save(progress, self.reporter.sync, background=not leaving)
-                if leaving:
-                    return
+        # A signal reaches one rank and clocks differ, so the ranks decide together.
+        own = [self.stop.requested, self.saver.interval_has_passed(), backlog.is_due(), peak_memory_bytes(device)]
+        *agreed, highest, negated_lowest = self.world.largest([*own, waited, queued.checksum, -queued.checksum])
+        stopping, interval_passed, reads, memory, waited = agreed
+        if highest != -negated_lowest:
+            raise RunError(f"The ranks gave gradients to different parameters. {SAME_CALLS}")
+        flops = sum(self.stepper.flops_a_sample.values()) * len(batch.slots)
+        backlog.add(Entry(queued, started, Mark(device), len(batch.slots), flops, waited, int(memory)))
 
-    def _arithmetic(self, samples_per_second: float) -> dict[str, float]:
-        if not (rate := sum(self.stepper.flops_a_sample.values()) * samples_per_second):
-            return {}
-        peak = peak_flops(self.world.device, self.config.backend)
-        return {"flops_per_second": rate} | ({"utilisation": rate / (peak * self.world.device_count)} if peak else {})
+        step, finished = progress.step, progress.step == self.stepper.total_steps
+        leaving = bool(stopping) or step == last_step
+        validates = self.validate and (finished or _is_due(step, config.validation.every))
+        samples = config.sample.every and (finished or (_is_due(step, config.sample.every) and not stopping))
+        saves = leaving or interval_passed or _is_due(step, config.checkpoint.every)
+        if validates or samples or saves:  # whatever sees the weights must first know that every step was finite
+            backlog.report_all(self.validate if validates else None)
+        elif reads:
+            backlog.report_older()
+        # Samples come before the checkpoint, so that a resumed run has missed none.
+        if samples:
+            self.write_samples(step)
+        if saves:
+            self.saver.save(progress, self.reporter.sync, background=not leaving)
+        return not leaving
 
     @contextmanager
     def _profiled(self) -> Iterator[None]:

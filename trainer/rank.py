@@ -1,18 +1,15 @@
 """One rank of a job, whether our launcher or torchrun started it."""
 
 import gc
-import json
 import os
 import sys
-import tempfile
 from dataclasses import asdict, dataclass, field
-from multiprocessing import spawn
 from pathlib import Path
 
 from trainer.backends.signals import StopRequest, exit_with_parent
-from trainer.config.schema import Config, flatten, from_plain
+from trainer.config.schema import Config, from_plain
 from trainer.config.targets import allow_imports
-from trainer.errors import InputError
+from trainer.handover import hand_over, take_over
 from trainer.reporting.logs import capture_library_logs, quieten_before_imports
 
 
@@ -43,27 +40,8 @@ def start(job: Job) -> int:
 
     warn_of_unused(job.config, job.given)
     check_before_launch(job.config, training=job.command == "train")
-    with tempfile.NamedTemporaryFile("w", prefix="trainer-job-", suffix=".json") as file:
-        json.dump(
-            {
-                "job": asdict(job) | {"given": []},
-                "launcher": os.getpid(),
-                "import_path": sys.path,
-                "script": _script(job),
-            },
-            file,
-        )
-        file.flush()
-        return launch(["-m", "trainer.rank", file.name], local_ranks(job.config))
-
-
-def _script(job: Job) -> str | None:
-    """The calling script, if the config names classes that it defines. The ranks import it, as multiprocessing does."""
-    if not any(str(value).startswith("__main__.") for value in flatten(asdict(job.config)).values()):
-        return None
-    if not (script := getattr(sys.modules["__main__"], "__file__", None)):
-        raise InputError("The ranks cannot import a class that is defined in a notebook. Move it to a file.")
-    return str(Path(script).resolve())
+    with hand_over(asdict(job) | {"given": []}, job.config) as file:
+        return launch(["-m", "trainer.rank", file], local_ranks(job.config))
 
 
 def run_rank(job: Job) -> int:
@@ -80,6 +58,7 @@ def run_rank(job: Job) -> int:
     from trainer.checks import warn_of_unused
     from trainer.commands.sample import sample
     from trainer.commands.train import train
+    from trainer.data.loader import worker_count
 
     capture_library_logs()
     config, failures = job.config, Failures(int(os.environ["RANK"]))
@@ -93,6 +72,7 @@ def run_rank(job: Job) -> int:
             world = World(config, meeting, watchdog)
         # Under torchrun each rank composed its own config, with its own clock in the default folder's name.
         config.output_dir = world.from_main(lambda: config.output_dir)
+        config.data.workers = worker_count(config.data.workers, world)
         if job.command == "sample":
             status = sample(config, world, Path(job.paths["checkpoint"]), Path(job.paths["output"]))
         else:
@@ -105,14 +85,5 @@ def run_rank(job: Job) -> int:
     return status
 
 
-def _main(file: str) -> int:
-    handed = json.loads(Path(file).read_text(encoding="utf-8"))
-    exit_with_parent(handed["launcher"])
-    allow_imports(handed["import_path"])
-    if handed["script"]:
-        spawn.import_main_path(handed["script"])
-    return run_rank(from_plain(Job, handed["job"]))
-
-
 if __name__ == "__main__":
-    sys.exit(_main(sys.argv[1]))
+    sys.exit(run_rank(from_plain(Job, take_over(sys.argv[1]))))

@@ -1,21 +1,24 @@
-"""One training step: for each phase, accumulate, clip once, and update."""
+"""One training step: for each phase, accumulate, clip once, and update. Nothing in it waits for the device."""
 
+import functools
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 
 from trainer.checkpoint.state import Progress
-from trainer.composite import Composite
 from trainer.config.schema import Config
-from trainer.data.loader import COUNT, WEIGHT, Batch, GlobalBatch
+from trainer.data.loader import WEIGHT, Batch, GlobalBatch
 from trainer.errors import RunError
 from trainer.flops import FlopCounter
+from trainer.graphs import Graphs
+from trainer.losses import loss_shares, on_device
 from trainer.optim.ema import Averages
-from trainer.optim.loss_scale import next_loss_scale
+from trainer.optim.loss_scale import LossScale
 from trainer.optim.schedules import lr_factor
+from trainer.optim.update_count import UpdateCount
 from trainer.seeding import derive_seed
 from trainer.sharding.engine import Engine
 from trainer.tasks.base import Phase, Task
@@ -23,27 +26,22 @@ from trainer.tasks.base import Phase, Task
 Metrics = dict[str, float]
 
 
-def loss_count(batch: GlobalBatch, engine: Engine) -> float:
-    """What the summed loss of a global batch is divided by."""
-    if COUNT not in batch.micro_batches[0]:
-        return len(batch.slots)
-    return max(1.0, engine.host_total([micro[COUNT].float() @ micro[WEIGHT] for micro in batch.micro_batches]))
+class NotFinite(RunError):
+    """All ranks raise it at the same step."""
 
 
-def on_device(batch: GlobalBatch, engine: Engine, count: float) -> list[Batch]:
-    """This rank's micro-batches, with weights that sum the losses of all ranks to their mean over `count`."""
-    weighted = (micro | {WEIGHT: micro[WEIGHT] / count} for micro in batch.micro_batches)
-    return [{key: engine.to_device(value) for key, value in micro.items()} for micro in weighted]
+@dataclass
+class QueuedStep:
+    """A step that the device may not have run yet."""
 
-
-def loss_shares(models: Composite, task: Task, batch: Batch, phase: str) -> Batch:
-    """This micro-batch's part of each term."""
-    result = task.loss(models, batch, phase)
-    terms = result if isinstance(result, dict) else {phase: result}
-    for name, term in terms.items():
-        if term.shape != batch[WEIGHT].shape:
-            raise RunError(f"The loss '{name}' must have one value for each sample, not shape {list(term.shape)}.")
-    return {name: (term.float() * batch[WEIGHT]).sum() for name, term in terms.items()}
+    number: int
+    phases: list[Phase]
+    keys: list[str]
+    values: torch.Tensor
+    """One for each key, once the device has run the step."""
+    known: Metrics
+    checksum: int
+    """The engine's `usage_checksum`."""
 
 
 class Stepper:
@@ -56,46 +54,60 @@ class Stepper:
         averages: Averages,
         progress: Progress,
         total_steps: int,
+        graphs: Graphs | None = None,
     ) -> None:
         self._config, self._task, self._engine, self._optimizers = config, task, engine, optimizers
-        self._averages, self.progress, self.total_steps = averages, progress, total_steps
+        self._averages, self.progress, self.total_steps, self._graphs = averages, progress, total_steps, graphs
+        self._schedules = {name: config.schedule_for(name) for name in optimizers}
         self._counted: dict[tuple[object, ...], float] = {}
         self.flops_a_sample: dict[str, float] = {}
         """Of the last step, by phase."""
-        if any(plan.dtypes.compute == "fp16" for plan in engine.plans.values()):
-            progress.loss_scale = progress.loss_scale or config.precision.initial_scale
-        else:
-            progress.loss_scale = None
+        device, scaled = engine.world.device, any(plan.dtypes.compute == "fp16" for plan in engine.plans.values())
+        progress.loss_scale = (progress.loss_scale or config.precision.initial_scale) if scaled else None
+        self._scaling = None
+        if progress.loss_scale:
+            interval = config.precision.growth_interval
+            self._scaling = LossScale(progress.loss_scale, progress.clean_steps, interval, device)
+        self._counts = {
+            name: UpdateCount(progress.updates.get(name, 0), may_skip=scaled, device=device) for name in optimizers
+        }
+        engine.root.train()
 
-    def step(self, batch: GlobalBatch) -> Metrics:
+    def step(self, batch: GlobalBatch) -> QueuedStep:
+        """Moves `progress` to the next step. Its updates and loss scale follow in `conclude`."""
         progress, engine = self.progress, self._engine
         # Dropout inside models: seeded by the step, it resumes exactly with no generator state to save.
         engine.seed(derive_seed(self._config.seed, "dropout", progress.step))
         self._task.step = progress.step + 1
-        engine.root.stopped = [
-            name for name, m in self._config.models.items() if m.stop_at and progress.step >= m.stop_at
-        ]
-        engine.root.train()
+        self._stop_models()
         self.flops_a_sample = {}
-        rates = {name: 0.0 if name in engine.root.stopped else self._lr(name) for name in self._optimizers}
-        micro_batches = on_device(batch, engine, loss_count(batch, engine))
-        pending: dict[str, torch.Tensor] = {}
-        overflowed = False
-        for phase in self._phases():
+        rates = {name: count.look_up(functools.partial(self._lr, name)) for name, count in self._counts.items()}
+        micro_batches, phases = on_device(batch, engine), self._phases()
+        measured: Batch = {}
+        skips = []
+        for phase in phases:
             engine.root.updating = phase.updates
-            measured = self._measure(phase, self._accumulate(phase, micro_batches))
+            measured |= self._measure(phase, self._accumulate(phase, micro_batches))
             norm = torch.stack([measured[f"grad_norm/{name}"] for name in phase.updates]).norm()
-            # Only loss scaling needs the host to look at the norm before the update.
-            if progress.loss_scale and not math.isfinite(engine.read([norm])[0]):
-                overflowed = True
-            else:
-                self._update(phase, norm, rates)
-            engine.zero_gradients()
-            pending |= measured
+            skips.append(~norm.isfinite())
+            self._update(phase, norm, skips[-1], rates)
+        if scaling := self._scaling:
+            measured |= {f"skipped/{at}": skipped.float() for at, skipped in enumerate(skips)}
+            scaling.update(torch.stack(skips).any())
+            measured |= {"next/scale": scaling.scale, "next/clean_steps": scaling.clean_steps}
         engine.flush()
-        return self._conclude(
-            batch, dict(zip(pending, engine.read(list(pending.values())), strict=True)), rates, overflowed
-        )
+        progress.step, progress.position = progress.step + 1, batch.slots[-1].position + 1
+        values = engine.start_read(list(measured.values()))
+        return QueuedStep(progress.step, phases, list(measured), values, engine.metrics(), engine.usage_checksum)
+
+    def _stopped_after(self, steps: int) -> list[str]:
+        return [name for name, model in self._config.models.items() if model.stop_at and steps >= model.stop_at]
+
+    def _stop_models(self) -> None:
+        root, stopped = self._engine.root, self._stopped_after(self.progress.step)
+        if stopped != list(root.stopped):  # setting the mode visits every module
+            root.stopped = stopped
+            root.train()
 
     def _phases(self) -> list[Phase]:
         """Without the models that are frozen or stopped, and the phases that this leaves nothing to do."""
@@ -103,37 +115,49 @@ class Stepper:
         phases = [Phase(p.name, tuple(name for name in p.updates if name in active)) for p in self._task.phases()]
         return [phase for phase in phases if phase.updates]
 
-    def _lr(self, model: str) -> float:
-        factor = lr_factor(self._config.schedule_for(model), self.progress.updates.get(model, 0), self.total_steps)
-        return (self._config.models[model].lr or 0.0) * factor
+    def _lr(self, model: str, updates_done: int) -> float:
+        return (self._config.models[model].lr or 0.0) * lr_factor(
+            self._schedules[model], updates_done, self.total_steps
+        )
 
     def _accumulate(self, phase: Phase, micro_batches: list[Batch]) -> Batch:
-        totals: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros((), device=self._engine.world.device))
+        passes: Callable[[Batch], Batch] = functools.partial(self._passes, phase)
+        if self._graphs:
+            passes = self._graphs.fastest(_kind(phase, micro_batches[0]), passes, micro_batches[0])
+        totals: Batch = {}
         for number, batch in enumerate(micro_batches, 1):
             self._engine.begin_micro_step(last=number == len(micro_batches))
-            with self._counting(phase, batch):
-                terms = self._engine.forward(loss_shares, self._task, batch, phase.name)
-            loss = torch.stack(list(terms.values())).sum()
-            if not loss.requires_grad:
-                raise _no_gradient(", ".join(phase.updates))
-            self._engine.backward(loss * (self.progress.loss_scale or 1.0))
-            for name, term in terms.items():
-                totals[f"loss/{name}"] = totals[f"loss/{name}"] + term.detach()
+            kind = _kind(phase, batch)
+            for name, term in passes(batch).items():
+                totals[f"loss/{name}"] = term + totals.get(f"loss/{name}", 0.0)
+            self.flops_a_sample[phase.name] = self._counted.get(kind, 0.0)
             self._engine.flush()
             self._engine.world.watchdog.tick()
-        return dict(totals)
+        self._engine.finish_gradients()
+        return totals
+
+    def _passes(self, phase: Phase, batch: Batch) -> Batch:
+        with self._counting(phase, batch):
+            terms = self._engine.forward(loss_shares, self._task, batch, phase.name)
+        loss = torch.stack(list(terms.values())).sum()
+        if not loss.requires_grad:
+            raise _no_gradient(", ".join(phase.updates))
+        self._engine.backward(loss * self._scaling.scale if self._scaling else loss)
+        return {name: term.detach() for name, term in terms.items()}
 
     @contextmanager
     def _counting(self, phase: Phase, batch: Batch) -> Iterator[None]:
         """Counts the arithmetic of a phase the first time that it meets a shape. Compiled blocks cannot be watched."""
-        key = (phase, *(value.shape for value in batch.values()))
-        if key in self._counted or any(plan.compiled for plan in self._engine.plans.values()):
+        kind = _kind(phase, batch)
+        if kind in self._counted or any(plan.compiled for plan in self._engine.plans.values()):
             yield
         else:
             with FlopCounter() as counter:
                 yield
-            self._counted[key] = counter.total / len(batch[WEIGHT])
-        self.flops_a_sample[phase.name] = self._counted.get(key, 0.0)
+            self._counted[kind] = counter.total / len(batch[WEIGHT])
+
+    def _unscaled(self, values: torch.Tensor) -> torch.Tensor:
+        return values / self._scaling.scale if self._scaling else values
 
     def _measure(self, phase: Phase, losses: Batch) -> Batch:
         """The global losses and each model's unscaled gradient norm, in one collective."""
@@ -143,42 +167,68 @@ class Stepper:
                 raise _no_gradient(name)
             squares.append(self._engine.squared_gradient_norm(name))
         totals = self._engine.total(torch.stack([*losses.values(), *squares]))
-        norms = totals[len(losses) :].sqrt() / (self.progress.loss_scale or 1.0)
+        norms = self._unscaled(totals[len(losses) :].sqrt())
         keys = [*losses, *(f"grad_norm/{name}" for name in phase.updates)]
         return dict(zip(keys, [*totals[: len(losses)], *norms], strict=True))
 
-    def _update(self, phase: Phase, norm: torch.Tensor, rates: Metrics) -> None:
-        limit = self._config.train.max_grad_norm
-        factor = (limit / (norm + 1e-6)).clamp(max=1.0) if limit else torch.ones_like(norm)
+    def _update(
+        self, phase: Phase, norm: torch.Tensor, skipped: torch.Tensor, rates: Mapping[str, float | torch.Tensor]
+    ) -> None:
+        engine, limit = self._engine, self._config.train.max_grad_norm
+        factor = self._unscaled((limit / (norm + 1e-6)).clamp(max=1.0) if limit else torch.ones_like(norm))
         for name in phase.updates:
-            self._engine.scale_gradients(name, factor / (self.progress.loss_scale or 1.0))
-            self._engine.step(self._optimizers[name], rates[name])
-            self.progress.updates[name] = self.progress.updates.get(name, 0) + 1
-            self._averages.update(name, self.progress.updates[name])
+            optimizer, rate = self._optimizers[name], rates[name]
+            if limit or self._scaling:
+                engine.scale_gradients(name, factor)
+            if engine.skips_on_device(name, optimizer):
+                optimizer.found_inf = skipped.float()  # type: ignore[attr-defined]
+                engine.step(optimizer, rate)
+            elif isinstance(rate, torch.Tensor):  # fp16, and an optimizer that only the host can skip
+                is_skipped, rate = engine.read([skipped.float(), rate])
+                if not is_skipped:
+                    engine.step(optimizer, rate)
+            else:  # if the norm is not finite, the run stops before these weights are seen
+                engine.step(optimizer, rate)
+            self._counts[name].attempt(skipped)
+        engine.zero_gradients()
+        for name in phase.updates:
+            self._averages.update(name, self._counts[name], skipped)
 
-    def _conclude(self, batch: GlobalBatch, measured: Metrics, rates: Metrics, overflowed: bool) -> Metrics:
-        progress = self.progress
-        progress.step, progress.position = progress.step + 1, batch.slots[-1].position + 1
-        terms = {key: value for key, value in measured.items() if key.startswith("loss/")}
-        norms = {key: value for key, value in measured.items() if key not in terms}
+    def conclude(self, queued: QueuedStep) -> Metrics:
+        """The deferred read. Call it for each step in order, once the device has run that step."""
+        progress, read = self.progress, dict(zip(queued.keys, queued.values.tolist(), strict=True))
+        terms = {key: value for key, value in read.items() if key.startswith("loss/")}
+        norms = {key: value for key, value in read.items() if key.startswith("grad_norm/")}
         metrics = {"loss": sum(terms.values()), "grad_norm": math.hypot(*norms.values()), **norms}
-        metrics |= (terms if len(terms) > 1 else {}) | {f"lr/{name}": rate for name, rate in rates.items()}
-        metrics |= self._engine.metrics()
+        metrics |= terms if len(terms) > 1 else {}
+        stopped = self._stopped_after(queued.number - 1)
+        for name, count in self._counts.items():
+            metrics[f"lr/{name}"] = 0.0 if name in stopped else self._lr(name, count.confirmed)
+        metrics |= queued.known
+        skips = [bool(read.get(f"skipped/{at}")) for at in range(len(queued.phases))]
+        for phase, skipped in zip(queued.phases, skips, strict=True):
+            for name in phase.updates:
+                self._counts[name].confirm(skipped=skipped)
+                progress.updates[name] = self._counts[name].confirmed
         if progress.loss_scale:
-            metrics |= {"loss_scale": progress.loss_scale, "skipped": overflowed}
-            progress.loss_scale, progress.clean_steps = next_loss_scale(
-                progress.loss_scale,
-                progress.clean_steps,
-                overflowed=overflowed,
-                growth_interval=self._config.precision.growth_interval,
-            )
+            if any(skips) and progress.loss_scale <= 1:
+                raise NotFinite(
+                    "The loss or its gradients overflow fp16 even without scaling. "
+                    "Use precision=bf16, or models.<name>.dtype=fp32 for the model that overflows."
+                )
+            metrics |= {"loss_scale": progress.loss_scale, "skipped": any(skips)}
+            progress.loss_scale, progress.clean_steps = read["next/scale"], int(read["next/clean_steps"])
         elif bad := [key for key, value in metrics.items() if not math.isfinite(value)]:
-            # Nothing is saved, sampled or exported after this, so the update that just ran is never seen.
-            raise RunError(
-                f"At step {progress.step}, {', '.join(bad)} is not finite. Nothing from this step was saved. "
+            raise NotFinite(
+                f"At step {queued.number}, {', '.join(bad)} is not finite. Nothing from this step on was saved. "
                 "Try lower learning rates or precision=fp32."
             )
         return metrics
+
+
+def _kind(phase: Phase, batch: Batch) -> tuple[object, ...]:
+    """Equal for two micro-steps that run the same operators."""
+    return (phase, *((name, value.shape, value.dtype) for name, value in batch.items()))
 
 
 def _no_gradient(models: str) -> RunError:

@@ -5,10 +5,10 @@ import torch
 from trainer.data.dataset import Dataset
 from trainer.data.loader import Batch, load_batches
 from trainer.data.order import Slot, single_pass
+from trainer.losses import loss_count, loss_shares
 from trainer.sampling import evaluating
 from trainer.seeding import Draws
 from trainer.sharding.engine import Engine
-from trainer.step import loss_count, loss_shares, on_device
 from trainer.tasks.base import Task
 
 
@@ -22,8 +22,9 @@ def validation_loss(task: Task, engine: Engine, dataset: Dataset, rows: int) -> 
     total = count = 0.0
     with evaluating(engine):
         for batch in load_batches(batches, prepare, rows, task.config.data.workers, world):
-            terms = engine.run(loss_shares, task, on_device(batch, engine, 1.0)[0], task.phases()[0].name)
+            rows_of_rank = {key: engine.to_device(value) for key, value in batch.micro_batches[0].items()}
+            terms = engine.run(loss_shares, task, rows_of_rank, task.phases()[0].name)
             total += engine.read([engine.total(torch.stack(list(terms.values())).sum())])[0]
-            count += loss_count(batch, engine)
+            count += float(loss_count([rows_of_rank], len(batch.slots), engine))
             world.watchdog.tick()
     return total / count

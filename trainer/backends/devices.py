@@ -55,6 +55,7 @@ def claim_device(backend: str, config: BackendConfig, local_rank: int) -> torch.
         raise InputError(f"Local rank {local_rank} has no GPU: this machine has {torch.cuda.device_count()}.")
     torch.cuda.set_device(local_rank)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
+    torch.backends.cudnn.benchmark = config.cudnn_benchmark
     return torch.device("cuda", local_rank)
 
 
@@ -71,6 +72,15 @@ def peak_memory_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def memory_bytes(device: torch.device, config: BackendConfig, local_ranks: int) -> float:
+    """What one device has in all. What is free changes, and a resumed run should choose as it did before."""
+    if config.memory_gb:
+        return 1e9 * config.memory_gb
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / local_ranks
 
 
 def peak_flops(device: torch.device, config: BackendConfig) -> float | None:

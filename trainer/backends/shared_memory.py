@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from trainer.errors import RunError
+from trainer.errors import SAME_CALLS, RunError
 
 _FOLDER = "/dev/shm" if Path("/dev/shm").is_dir() else None
 _SLOT_BYTES = 4 << 20
@@ -52,10 +52,7 @@ class Exchange:
             if not heard:
                 raise RuntimeError("Connection closed by peer")
             if heard != signal:
-                raise RunError(
-                    "The ranks are exchanging different tensors. Every rank must call the same models in the same "
-                    "order and use the same parameters, whatever its batch holds."
-                )
+                raise RunError(f"The ranks are exchanging different tensors. {SAME_CALLS}")
 
     def _next_slots(self, dtype: torch.dtype) -> torch.Tensor:
         self._turns.reverse()

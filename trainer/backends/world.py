@@ -11,6 +11,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -90,9 +91,11 @@ class World:
         self.largest([0.0])
 
     def largest(self, values: Sequence[float]) -> list[float]:
-        tensor = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._control)
-        return tensor.tolist()
+        """Between the hosts only: it does not wait for any device."""
+        array = np.array(values, dtype=np.float64)
+        if self.size > 1:
+            dist.all_reduce(torch.from_numpy(array), dist.ReduceOp.MAX, group=self._control)
+        return array.tolist()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

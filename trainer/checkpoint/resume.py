@@ -31,6 +31,11 @@ class Start:
     def saved_models(self) -> list[str]:
         return self.state.identity.saved_models if self.state else []
 
+    @property
+    def reduced_decoding(self) -> bool:
+        """The default of `data.reduced_decoding`: a resumed run keeps the pixels that it has been trained on."""
+        return bool(self.state.identity.config.data.reduced_decoding) if self.state and self.resumes else True
+
 
 def find_start(config: Config, folder: RunFolder, world: World) -> Start:
     def verify(checkpoint: Path) -> list[str]:
@@ -93,6 +98,7 @@ def meaning(identity: Identity) -> dict[str, Any]:
         if model.mode == "lora":
             models[name]["lora"] = {key: value for key, value in asdict(model.lora).items() if key != "path"}
     data = {key: getattr(config.data, key) for key in _MEANING_OF_DATA}
+    data["reduced_decoding"] = bool(config.data.reduced_decoding)
     train = {"batch_size": config.train.batch_size, "max_grad_norm": config.train.max_grad_norm}
     return flatten(
         {

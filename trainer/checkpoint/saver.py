@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
+from trainer.backends.streams import Mark
 from trainer.checkpoint.state import STATE_FILE, Identity, Progress, RunState, library_versions
 from trainer.checkpoint.store import CheckpointStore, describe_files
 from trainer.checkpoint.tensors import Optimizers, collect, reported
@@ -57,8 +58,11 @@ class Saver:
             tensors, values = collect(self._engine, self._identity.saved_models, self._optimizers, self._averages.state)
             state = RunState(progress, self._identity, values, self._versions).to_json()
             if background and self._options.asynchronous:
-                copies = self._engine.snapshot(tensors)
-                self._in_flight = self._background.submit(self._write, progress.step, copies, state, before_commit)
+                pinned = self._options.pinned_staging and self._world.backend == "cuda"
+                copies = self._engine.start_snapshot(tensors) if pinned else self._engine.snapshot(tensors)
+                self._in_flight = self._background.submit(
+                    self._write_once_copied, Mark(self._world.device), progress.step, copies, state, before_commit
+                )
             else:
                 self._write(progress.step, tensors, state, before_commit)
         self._last_save = time.monotonic()
@@ -73,6 +77,10 @@ class Saver:
             with self._world.watchdog.patient():
                 self._in_flight.result()
             self._in_flight = None
+
+    def _write_once_copied(self, copied: Mark, *arguments: Any) -> None:
+        copied.wait()
+        self._write(*arguments)
 
     def _write(self, step: int, tensors: dict[str, Any], state: str, before_commit: Callable[[], None]) -> None:
         partial, world = self._store.partial_path(step), self._world

@@ -4,8 +4,9 @@ import functools
 import math
 import shlex
 from pathlib import Path
+from typing import cast
 
-from trainer.assembly import draft, fingerprint_bases, micro_batch_rows, open_task
+from trainer.assembly import draft, fingerprint_bases, micro_batch_rows, open_task, uses_graphs
 from trainer.backends.signals import StopRequest
 from trainer.backends.world import World
 from trainer.caching import cacheable, fill_cache
@@ -13,15 +14,18 @@ from trainer.checkpoint import export, resume, tensors
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.state import Identity, Progress, read_state
 from trainer.checkpoint.store import CheckpointStore
+from trainer.config.checks import chooses_micro_batch
 from trainer.config.schema import Config
 from trainer.data.dataset import Dataset
 from trainer.data.loader import Batch, load_batches
 from trainer.data.order import Order, Slot
 from trainer.errors import EXIT_UNFINISHED, InputError
 from trainer.generating import generate_missing_pictures
+from trainer.graphs import Graphs
 from trainer.loop import Loop
 from trainer.optim.ema import Averages
 from trainer.optim.optimizers import optimizer_factory
+from trainer.planning.auto import choose_micro_batch
 from trainer.reporting import logs
 from trainer.reporting.console import Console
 from trainer.reporting.reporter import PLAN_COLUMNS, Reporter, RunReporter, plan_rows
@@ -31,7 +35,9 @@ from trainer.run_folder import RunFolder
 from trainer.sampling import labelled, make_samples
 from trainer.seeding import Draws
 from trainer.sharding.engine import Engine
+from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.step import Stepper
+from trainer.tuning import check_tuning
 from trainer.validation import validation_loss
 
 
@@ -55,6 +61,9 @@ class _Run:
         check_trackers(config)
         self.task, self.pipeline = open_task(config, world)
         logs.capture_library_logs()
+        self.start = start = resume.find_start(config, self.folder, world)
+        if config.data.reduced_decoding is None:
+            config.data.reduced_decoding = start.reduced_decoding
         generate_missing_pictures(self.task, self.pipeline, world, self.console)
         self.data = open_data(self.task, world, self.console)
         self.dataset = self.data.training
@@ -66,7 +75,6 @@ class _Run:
         if all((config.models[name].stop_at or math.inf) < self.total_steps for name in config.trained_models):
             raise InputError(f"Every trained model has a stop_at before the last step, {self.total_steps}.")
 
-        self.start = start = resume.find_start(config, self.folder, world)
         saved = [name for name, model in config.models.items() if model.trained or name in start.saved_models]
         data = {"samples": len(self.dataset), "fingerprint": self.data.fingerprint}
         self.identity = Identity(config, fingerprint_bases(self.pipeline, world), data, saved, str(Path.cwd()))
@@ -85,7 +93,10 @@ class _Run:
         requests = self.task.sample_requests(self.dataset) if config.sample.every else []
         encodings = self.task.encodings(self.data.parts, requests) if config.data.cache else []
         cached = cacheable(encodings, self.identity.saved_models, self.console) if config.data.cache else []
+        if chooses_micro_batch(config, world.backend):
+            choose_micro_batch(config, world, self.console)
         blueprint = draft(config, self.pipeline, world, self.task.models(), self.start.saved_models, cached)
+        check_tuning(config, world, blueprint.plans.values(), self.console)
         factories = {
             name: optimizer_factory(name, config.optimizer_for(name), config.models[name].lr or 0.0, blueprint.engine)
             for name in config.trained_models
@@ -127,7 +138,8 @@ class _Run:
             with averages.applied():
                 return validation_loss(self.task, engine, held_out, rows)
 
-        stepper = Stepper(config, self.task, engine, optimizers, averages, self.progress, self.total_steps)
+        graphs = Graphs(cast(Fsdp2Engine, engine), self.task, Console().warn) if uses_graphs(config, world) else None
+        stepper = Stepper(config, self.task, engine, optimizers, averages, self.progress, self.total_steps, graphs)
         saver = Saver(self.store, engine, optimizers, averages, self.identity)
         batches = load_batches(self.order.batches(self.progress.position), prepare, rows, config.data.workers, world)
         validation = functools.partial(validate, self.data.validation) if self.data.validation else None
@@ -177,8 +189,8 @@ class _Run:
             for name, optimizer in optimizers.items():
                 if resume.keeps_optimizer_state(start.state.identity, self.config, name):
                     engine.set_optimizer_state(optimizer, restorer.read_state("optimizer", name))
-            for name, state in averages.state.items():
-                state |= restorer.read_state("ema", name)
+            for name in averages.state:
+                averages.restore(name, restorer.read_state("ema", name))
 
     def conclude(self) -> int:
         step, folder = self.progress.step, self.folder

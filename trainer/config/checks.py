@@ -5,7 +5,7 @@ import operator
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from trainer.config.schema import Config, OptimizerConfig
+from trainer.config.schema import AUTO, Config, OptimizerConfig
 from trainer.errors import InputError, suggest
 
 _LIMITS = {"least": (operator.ge, "at least"), "above": (operator.gt, "above"), "most": (operator.le, "at most")}
@@ -19,9 +19,11 @@ _SWITCHES = {
     "data.max_aspect_ratio": "data.buckets",
     "data.keep_tags": "data.shuffle_tags",
     "data.weight": "data.sources",
+    "checkpoint.pinned_staging": "checkpoint.asynchronous",
     "wandb.entity": "wandb.project",
     "wandb.name": "wandb.project",
 }
+CUDA_SWITCHES = ("backend.cudnn_benchmark", "backend.cuda_graphs", "checkpoint.pinned_staging")
 _TRAINING_KEYS = ("lr", "optimizer", "schedule", "ema", "stop_at")
 
 
@@ -29,7 +31,10 @@ def check_fields(section: Any, prefix: str = "") -> None:
     """Holds each field of a dataclass to the choices or limits in its metadata."""
     for field in fields(section):
         key, value = prefix + field.name, getattr(section, field.name)
-        if is_dataclass(value):
+        if "auto" in field.metadata and type(value) is not int:
+            if value not in (AUTO, field.default):
+                raise InputError(f"{key}={value} is not valid: it must be a whole number or auto.")
+        elif is_dataclass(value):
             check_fields(value, f"{key}.")
         elif isinstance(value, dict):
             for name, item in value.items():
@@ -84,6 +89,10 @@ def _check_engine(config: Config) -> None:
             )
         if model.compile:
             raise InputError(f"models.{name}.compile needs fsdp.engine=fsdp2.")
+    if config.fsdp.engine == "fsdp1" and config.backend.cuda_graphs:
+        raise InputError("backend.cuda_graphs needs fsdp.engine=fsdp2.")
+    if config.fsdp.engine == "fsdp1" and config.train.micro_batch_size == AUTO:
+        raise InputError("train.micro_batch_size=auto needs fsdp.engine=fsdp2, whose memory it estimates.")
 
 
 def check_for_xla(config: Config) -> None:
@@ -94,6 +103,8 @@ def check_for_xla(config: Config) -> None:
             f"fp16 (for {name})": ((model.dtype or config.precision.compute) == "fp16", "TPUs have no fp16; use bf16"),
             f"models.{name}.offload": (model.offload, "XLA keeps every tensor on the device"),
             f"models.{name}.compile": (model.compile, "XLA compiles every step already"),
+            "backend.channels_last": (config.backend.channels_last, "XLA's compiler chooses the layouts"),
+            "train.micro_batch_size=auto": (config.train.micro_batch_size == AUTO, "it estimates FSDP2's memory"),
             f"optimizer._target_ (for {name})": (
                 model.trained and config.optimizer_for(name)._target_,
                 "its state cannot be sharded before the first step; use adamw, adam or sgd",
@@ -133,6 +144,11 @@ def _check_optimizer(model: str, optimizer: OptimizerConfig) -> None:
             )
 
 
+def chooses_micro_batch(config: Config, backend: str) -> bool:
+    by_default = backend in ("cuda", "auto") and config.fsdp.engine == "fsdp2"
+    return config.train.micro_batch_size == AUTO or (config.train.micro_batch_size is None and by_default)
+
+
 def why_unused(config: Config, key: str) -> str | None:
     section, _, rest = key.partition(".")
     if section == "sample" and rest != "every" and not config.sample.every:
@@ -149,8 +165,15 @@ def why_unused(config: Config, key: str) -> str | None:
     models = config.models.values()
     if key == "fsdp.group_size" and not any(model.strategy == "hybrid" for model in models):
         return "no model's strategy is hybrid"
-    if key in ("fsdp.reduce_once", "fsdp.prefetch") and (config.fsdp.engine == "fsdp1" or config.backend.name == "xla"):
-        return "it is a setting of the FSDP2 engine"
+    if key in ("fsdp.reduce_once", "fsdp.prefetch", "fsdp.unit_params"):
+        if config.fsdp.engine == "fsdp1" or config.backend.name == "xla":
+            return "it is a setting of the FSDP2 engine"
+        if all(model.strategy == "replicate" and not model.offload for model in models):
+            return "no model is sharded"
+    if key == "fsdp.unit_params" and not any(m.wrap.policy == "layer" and not m.wrap.classes for m in models):
+        return "no model is wrapped by its default layers"
+    if key == "backend.memory_gb" and not chooses_micro_batch(config, config.backend.name):
+        return "train.micro_batch_size is not auto"
     if key == "precision.reduce" and config.backend.name == "xla":
         return "XLA's compiler chooses how gradients are reduced"
     if key == "backend.tf32" and config.backend.name in ("cpu", "xla"):

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from omegaconf import II
 
+AUTO = "auto"
 DTYPES = ("bf16", "fp16", "fp32")
 MODES = ("train", "lora", "frozen")
 POLICIES = ("layer", "size", "whole")
@@ -22,6 +23,14 @@ def one_of(default: str | None, *choices: str) -> Any:
 def bounded(default: float | None, **limits: float) -> Any:
     """A number with any of the limits `least`, `above` and `most`."""
     return field(default=default, metadata=limits)
+
+
+def _as_count(value: Any) -> Any:
+    """A field that takes a whole number or `auto` is typed `Any`, since OmegaConf cannot merge a union.
+
+    It then does not convert the text that `${oc.env:NAME}` gives.
+    """
+    return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
 
 
 @dataclass
@@ -76,8 +85,8 @@ class ModelConfig:
     strategy: str = one_of("${fsdp.strategy}", *STRATEGIES)
     dtype: str | None = one_of(None, *DTYPES)
     offload: bool = II("fsdp.offload")
-    activation_checkpointing: bool = II("fsdp.activation_checkpointing")
-    compile: bool = False
+    activation_checkpointing: bool | None = II("fsdp.activation_checkpointing")
+    compile: bool = II("fsdp.compile")
 
     @property
     def trained(self) -> bool:
@@ -123,6 +132,10 @@ class BackendConfig:
     stall_seconds: float = bounded(600.0, least=1)
     tf32: bool = True
     peak_tflops: float | None = bounded(None, above=0)
+    memory_gb: float | None = bounded(None, above=0)
+    channels_last: bool = False
+    cudnn_benchmark: bool = False
+    cuda_graphs: bool = False
 
 
 @dataclass
@@ -135,11 +148,14 @@ class FsdpConfig:
     reduce_once: bool | None = None
     prefetch: int = bounded(0, least=0)
     small_params: int = bounded(4_000_000, least=0)
+    unit_params: int = bounded(128_000_000, least=0)
     strategy: str = one_of("full", *STRATEGIES)
     wrap_policy: str = one_of("layer", *POLICIES)
     min_params: int = bounded(10_000_000, least=1)
     offload: bool = False
-    activation_checkpointing: bool = False
+    activation_checkpointing: bool | None = None
+    """Null is off, unless `train.micro_batch_size=auto` needs it."""
+    compile: bool = False
 
 
 @dataclass
@@ -175,10 +191,15 @@ class DataConfig(SourceConfig):
     shuffle_tags: bool = False
     keep_tags: int = bounded(0, least=0)
     caption_chunks: int = bounded(1, least=1, most=16)
+    reduced_decoding: bool | None = None
+    """Null is true for a new run, and what it was for a resumed one. A saved run that lacks it decoded in full."""
 
-    workers: int = bounded(2, least=0)
+    workers: Any = field(default=AUTO, metadata={"least": 0, "auto": True})
     cache: bool = False
     cache_dir: str | None = None
+
+    def __post_init__(self) -> None:
+        self.workers = _as_count(self.workers)
 
     @property
     def cache_root(self) -> Path:
@@ -199,9 +220,13 @@ class TrainConfig:
     steps: int | None = bounded(1000, least=1)
     epochs: int | None = bounded(None, least=1)
     batch_size: int = bounded(8, least=1)
-    micro_batch_size: int | None = bounded(None, least=1)
+    micro_batch_size: Any = field(default=None, metadata={"least": 1, "auto": True})
+    """Null is `auto` on GPUs, and a device's whole share elsewhere."""
     max_grad_norm: float | None = bounded(1.0, above=0)
     stop_at: int | None = bounded(None, least=1)
+
+    def __post_init__(self) -> None:
+        self.micro_batch_size = _as_count(self.micro_batch_size)
 
 
 @dataclass
@@ -210,6 +235,7 @@ class CheckpointConfig:
     every_minutes: float | None = bounded(None, above=0)
     keep: int | None = bounded(3, least=1)
     asynchronous: bool = True
+    pinned_staging: bool = False
     allow_changes: bool = False
     init_from: str | None = None
 

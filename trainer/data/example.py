@@ -28,6 +28,8 @@ class Example:
     crop: tuple[int, int]
     """Left and top, in the picture once it is scaled and flipped."""
     flipped: bool = False
+    reduced: bool = False
+    """Whether a large JPEG is decoded at a reduced size."""
 
     @property
     def original_size(self) -> Size:
@@ -36,7 +38,9 @@ class Example:
     @property
     def key(self) -> str:
         """Equal for two examples only if their pixels are."""
-        return f"{self.record.facts[0].digest} {self.size} {self.crop} {self.flipped}"
+        is_large = all(full >= 2 * side for full, side in zip(self.original_size, self.size, strict=True))
+        reduced = " reduced" if self.reduced and is_large else ""
+        return f"{self.record.facts[0].digest} {self.size} {self.crop} {self.flipped}{reduced}"
 
     @cached_property
     def pixels(self) -> torch.Tensor:
@@ -50,16 +54,16 @@ class Example:
 
     def _view(self, which: int) -> torch.Tensor:
         picture = self.record.pictures[which]
+        scaled, (left, top) = covering_size(*self.original_size, self.size), self.crop
         try:
             data = picture.read()
             if digest(data) != self.record.facts[which].digest:
                 raise ValueError("it has changed since the run started")
-            image = picture.decode(data)
+            image = picture.decode(data, scaled) if self.reduced else picture.decode(data)
         except images.ERRORS as error:
             raise InputError(f"Cannot read the image {self.record.name}: {reason(error)}.") from None
         if self.flipped:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        scaled, (left, top) = covering_size(*self.original_size, self.size), self.crop
         # Only the crop is scaled: the whole of a long thin picture could fill the memory.
         x, y = image.width / scaled[0], image.height / scaled[1]
         right, bottom = min((left + self.size[0]) * x, image.width), min((top + self.size[1]) * y, image.height)

@@ -4,7 +4,7 @@ import copy
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -159,14 +159,15 @@ class ImageDataset(Dataset):
         scaled = covering_size(record.facts[0].width, record.facts[0].height, size)
         spare = scaled[0] - size[0], scaled[1] - size[1]
         captions, crop = record.captions or ("",), (spare[0] // 2, spare[1] // 2)
+        reduced = bool(config.reduced_decoding)
         if draws is None:
-            return Example(record, captions[0], size, crop)
+            return Example(record, captions[0], size, crop, reduced=reduced)
         caption = captions[draws.below("caption", len(captions))]
         if config.shuffle_tags:
             caption = shuffle_tags(caption, config.keep_tags, draws)
         if config.crop == "random":
             crop = draws.below("crop_left", spare[0] + 1), draws.below("crop_top", spare[1] + 1)
-        return Example(record, caption, size, crop, flipped=config.flip and bool(draws.below("flip", 2)))
+        return Example(record, caption, size, crop, config.flip and bool(draws.below("flip", 2)), reduced)
 
     def views(self) -> Iterator[Example]:
         """Every way in which a picture can appear, unless crops are random."""
@@ -174,7 +175,7 @@ class ImageDataset(Dataset):
             plain = self.example(index)
             yield plain
             if self._config.flip:
-                yield Example(plain.record, plain.caption, plain.size, plain.crop, flipped=True)
+                yield replace(plain, flipped=True)
 
     def showcase(self, count: int) -> list[Example]:
         """An even spread of the pictures that share the first one's shape, so that they fit in one batch."""

@@ -47,9 +47,16 @@ def measure(data: bytes, max_megapixels: float) -> tuple[int, int]:
         return (height, width) if image.getexif().get(_ORIENTATION_TAG) in _QUARTER_TURNS else (width, height)
 
 
-def decode(data: bytes) -> Image.Image:
+def decode(data: bytes, needed: tuple[int, int] | None = None) -> Image.Image:
+    """A JPEG of at least twice the upright size `needed` comes back at that size, several times sooner."""
     with _open(data) as image:
-        return _as_shown(image)
+        if needed is None or image.format not in ("JPEG", "MPO"):
+            return _as_shown(image)
+        full = image.size
+        size = needed[::-1] if image.getexif().get(_ORIENTATION_TAG) in _QUARTER_TURNS else needed
+        _, box = image.draft(None, size) or (None, None)
+        # A reduced picture is rounded up to whole pixels, and `box` is the part of it that the full one covers.
+        return _as_shown(image if image.size == full else image.resize(size, Image.Resampling.LANCZOS, box))
 
 
 def _as_shown(opened: Image.Image) -> Image.Image:

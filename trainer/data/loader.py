@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from trainer.backends.devices import usable_cores
 from trainer.backends.signals import STOP_SIGNALS, exit_with_parent
 from trainer.backends.world import World
 from trainer.data.order import Slot, rank_share
@@ -20,6 +21,7 @@ WEIGHT = "sample_weight"
 """The batch entry that is 1 for a real sample and 0 for padding."""
 COUNT = "loss_count"
 """An optional batch entry: how many things, such as tokens, the loss of a sample is a sum over."""
+_MOST_WORKERS_A_DEVICE = 8
 
 
 @dataclass
@@ -57,6 +59,13 @@ def _start_worker(index: int) -> None:
     exit_with_parent(os.getppid())
 
 
+def worker_count(setting: int | str, world: World) -> int:
+    """For `auto`, one for each core of this rank but the one that runs the steps."""
+    if isinstance(setting, int):
+        return setting
+    return max(1, min(usable_cores() // world.local_size - 1, _MOST_WORKERS_A_DEVICE * world.devices_per_rank))
+
+
 def _unchanged(batch: Any) -> Any:
     return batch
 
@@ -70,6 +79,7 @@ def load_batches(
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=workers,
+        prefetch_factor=1 if workers > 2 else None,  # each batch that is ready takes shared memory
         worker_init_fn=_start_worker,
         multiprocessing_context="fork" if workers else None,
         pin_memory=world.device.type == "cuda",

@@ -39,8 +39,9 @@ class Picture(ABC):
     def stamp(self) -> str:
         """Changes whenever the bytes may have, and costs no read."""
 
-    def decode(self, data: bytes) -> Image.Image:
-        return images.decode(data)
+    def decode(self, data: bytes, needed: tuple[int, int] | None = None) -> Image.Image:
+        """With `needed`, it may come back scaled down to that size."""
+        return images.decode(data, needed)
 
 
 def file_stamp(file: str | Path) -> str:

@@ -27,6 +27,11 @@ class Traits:
     overflows_in_fp16: bool = False
     lora_targets: tuple[str, ...] = ()
     """The default for `lora.targets`; every linear layer if empty."""
+    stage_classes: tuple[str, ...] = ()
+    """Modules around several blocks, or the model itself, which may be one unit if they are small enough.
+
+    Each must be called as a whole, and return everything of it that a loss may read.
+    """
 
 
 class ModelSpec(ABC):

@@ -1,10 +1,12 @@
 """Exponential moving averages of trained weights, in fp32, sharded and placed like the weights."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
 
+from trainer.optim.update_count import UpdateCount
 from trainer.sharding.engine import Engine, LiveState
 
 ENTRY = "average"
@@ -17,11 +19,18 @@ class Averages:
             model: {p: {ENTRY: engine.empty_like(p, torch.float32)} for p in engine.trained_parameters(model)}
             for model in decays
         }
+        self._local: dict[str, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
 
     def _shards(self, model: str) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """This rank's part of the averages, and of the weights."""
-        state, local = self.state[model], self._engine.local
-        return [local(entries[ENTRY]) for entries in state.values()], [local(parameter) for parameter in state]
+        if model not in self._local:
+            state, local = self.state[model], self._engine.local
+            self._local[model] = [local(entries[ENTRY]) for entries in state.values()], list(map(local, state))
+        return self._local[model]
+
+    def restore(self, model: str, state: LiveState) -> None:
+        self.state[model] |= state
+        self._local.pop(model, None)
 
     @torch.no_grad()
     def start_from_weights(self, model: str) -> None:
@@ -29,12 +38,23 @@ class Averages:
         self._engine.flush()
 
     @torch.no_grad()
-    def update(self, model: str, updates_done: int) -> None:
+    def update(self, model: str, count: UpdateCount, skipped: torch.Tensor) -> None:
+        """Call it once the gradients are freed, since it may need as much memory."""
+        if model not in self.state:
+            return
+        averages, weights = self._shards(model)
+        weights = list(map(torch.Tensor.float, weights))
+        share = count.look_up(functools.partial(self._share_of_weights, model))
+        if isinstance(share, torch.Tensor):  # a fused lerp takes only numbers
+            changes = torch._foreach_sub(weights, averages)
+            torch._foreach_mul_(changes, (share * ~skipped).to(averages[0].device))
+            torch._foreach_add_(averages, changes)
+        else:
+            torch._foreach_lerp_(averages, weights, share)
+
+    def _share_of_weights(self, model: str, updates_done: int) -> float:
         """The decay rises to its limit as in diffusers' EMAModel, so that a short run is not held to its start."""
-        if model in self.state:
-            decay = min(self._decays[model], updates_done / (updates_done + 9)) if updates_done > 1 else 0.0
-            averages, weights = self._shards(model)
-            torch._foreach_lerp_(averages, [weight.float() for weight in weights], 1 - decay)
+        return 1 - min(self._decays[model], updates_done / (updates_done + 9)) if updates_done > 1 else 1.0
 
     @contextmanager
     def applied(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Flux: CLIP's pooled output, a T5, and a transformer over latents that are packed into 2x2 patches."""
 
+import functools
 from typing import Any, ClassVar
 
 import numpy as np
@@ -43,11 +44,7 @@ class Flux(FlowMatching):
 
     def denoise(self, models: Composite, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch) -> torch.Tensor:
         patches, transformer = pixel_unshuffle(noisy, 2), models["transformer"]
-        rows, columns = (torch.arange(size, dtype=torch.float32) for size in patches.shape[2:])
-        positions = {
-            "img_ids": torch.cartesian_prod(torch.zeros(1), rows, columns).to(noisy.device),
-            "txt_ids": torch.zeros(prompts["encoder_hidden_states"].shape[1], 3, device=noisy.device),
-        }
+        positions = _position_ids(*patches.shape[2:], prompts["encoder_hidden_states"].shape[1], noisy.device)
         # The transformer rounds the timestep to its own dtype, so its embedding is handed the exact one.
         with transformer.time_text_embed.register_forward_pre_hook(lambda _, args: (timesteps.float(), *args[1:])):
             packed = transformer(patches.flatten(2).transpose(1, 2), timestep=timesteps / 1000, **prompts, **positions)
@@ -56,3 +53,10 @@ class Flux(FlowMatching):
     def schedule_options(self, shape: tuple[int, ...]) -> dict[str, Any]:
         steps = self.config.sample.steps
         return super().schedule_options(shape) | {"sigmas": np.linspace(1.0, 1 / steps, steps)}
+
+
+@functools.cache
+def _position_ids(rows: int, columns: int, tokens: int, device: torch.device) -> Batch:
+    """Kept on the device for each shape: a copy from the host would make every step wait for the device."""
+    image = torch.cartesian_prod(*(torch.arange(size, dtype=torch.float32) for size in (1, rows, columns)))
+    return {"img_ids": image.to(device), "txt_ids": torch.zeros(tokens, 3).to(device)}

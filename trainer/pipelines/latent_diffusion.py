@@ -22,8 +22,17 @@ from trainer.pipelines.diffusers_folder import DiffusersFolder
 from trainer.pipelines.prompts import PromptTokenizer
 from trainer.seeding import Draws
 
-VAE_TRAITS = Traits(block_classes=("ResnetBlock2D",), methods=("encode", "decode"), overflows_in_fp16=True)
-CLIP_TRAITS = Traits(block_classes=("CLIPEncoderLayer",), lora_targets=("q_proj", "k_proj", "v_proj", "out_proj"))
+VAE_TRAITS = Traits(
+    block_classes=("ResnetBlock2D",),
+    methods=("encode", "decode"),
+    overflows_in_fp16=True,
+    stage_classes=("Encoder", "Decoder", "DownEncoderBlock2D", "UNetMidBlock2D", "UpDecoderBlock2D"),
+)
+CLIP_TRAITS = Traits(
+    block_classes=("CLIPEncoderLayer",),
+    lora_targets=("q_proj", "k_proj", "v_proj", "out_proj"),
+    stage_classes=("CLIPTextModel", "CLIPTextModelWithProjection"),
+)
 _SHOWN_CHARACTERS = 60
 
 
@@ -210,7 +219,9 @@ class LatentDiffusion(DiffusersFolder):
                 plain, prompted = prediction.chunk(2)
                 prediction = plain + options.guidance * (prompted - plain)
             latents = scheduler.step(prediction, timestep, latents, **step_options).prev_sample
-        return models.to_host(self.decode_latents(models, models.to_device(self.unscale_latents(latents))))
+        # One picture a device at a time: decoding a whole batch can take more memory than training on it.
+        parts = self.unscale_latents(latents).split(models.local_devices)
+        return torch.cat([models.to_host(self.decode_latents(models, models.to_device(part))) for part in parts])
 
 
 def _pixels(example: Example) -> Batch:

@@ -17,7 +17,12 @@ from trainer.pipelines.latent_diffusion import CLIP_TRAITS, VAE_TRAITS, LatentDi
 from trainer.seeding import Draws
 
 UNET_TRAITS = Traits(
-    block_classes=("ResnetBlock2D", "Transformer2DModel"), lora_targets=("to_q", "to_k", "to_v", "to_out.0")
+    block_classes=("ResnetBlock2D", "Transformer2DModel"),
+    lora_targets=("to_q", "to_k", "to_v", "to_out.0"),
+    stage_classes=(
+        *("DownBlock2D", "CrossAttnDownBlock2D", "UNetMidBlock2DCrossAttn", "CrossAttnUpBlock2D", "UpBlock2D"),
+        "Transformer2DModel",
+    ),
 )
 
 

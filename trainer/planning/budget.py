@@ -12,22 +12,32 @@ from trainer.sharding.plan import ModelPlan
 
 Layout = dict[str, Any]
 """Config keys and their values."""
-_MICRO_BATCH = "train.micro_batch_size"
+MICRO_BATCH = "train.micro_batch_size"
+_ALLOCATOR_SHARE, _LIBRARY_BYTES = 0.1, 1e9
+
+
+def room_for_tensors(device_bytes: float) -> float:
+    """Less a share for the allocator's slack, and what CUDA, cuDNN and NCCL take for themselves."""
+    return device_bytes * (1 - _ALLOCATOR_SHARE) - min(_LIBRARY_BYTES, device_bytes / 8)
+
+
+def micro_batch_sizes(share: int) -> list[int]:
+    """From the largest down. Any other size would take as many micro-steps as a smaller one, and pad them."""
+    return sorted({-(-share // micro_steps) for micro_steps in range(1, share + 1)}, reverse=True)
 
 
 def ladder(plans: Mapping[str, ModelPlan], devices: int, share: int, fixed: Collection[str]) -> list[Layout]:
     """From the fastest layout to the most frugal, one model at a time, the largest first. `fixed` keys stay."""
     names = sorted(plans, key=lambda name: -plans[name].parameters)
     trained = [name for name in names if plans[name].trained]
-    fastest: Layout = {_MICRO_BATCH: share}
+    fastest: Layout = {MICRO_BATCH: share}
     fastest |= {f"models.{name}.strategy": "replicate" for name in names} if devices > 1 else {}
     moves: list[tuple[str, Any]] = []
     if devices > 1:
         moves += [(f"models.{name}.strategy", "grad_op") for name in trained if plans[name].mode == "train"]
         moves += [(f"models.{name}.strategy", "full") for name in names]
-    while share > 1:
-        moves.append((_MICRO_BATCH, share := -(-share // 2)))
-    moves += [(f"models.{name}.activation_checkpointing", True) for name in names if len(plans[name].units) > 1]
+    moves += [(MICRO_BATCH, size) for size in micro_batch_sizes(share)[1:]]
+    moves += [(f"models.{name}.activation_checkpointing", True) for name in names]
     moves += [(f"models.{name}.offload", True) for name in names]
 
     def is_free(key: str) -> bool:
@@ -39,12 +49,27 @@ def ladder(plans: Mapping[str, ModelPlan], devices: int, share: int, fixed: Coll
     return rungs
 
 
-def with_layout(config: Config, layout: Layout) -> Config:
-    changed = copy.deepcopy(config)
+def _holder(config: Config, key: str) -> tuple[Any, str]:
+    section, *_, leaf = parts = key.split(".")
+    return config.models[parts[1]] if section == "models" else getattr(config, section), leaf
+
+
+def apply_layout(config: Config, layout: Layout) -> Config:
     for key, value in layout.items():
-        section, *_, leaf = parts = key.split(".")
-        setattr(changed.models[parts[1]] if section == "models" else getattr(changed, section), leaf, value)
-    return changed
+        setattr(*_holder(config, key), value)
+    return config
+
+
+def with_layout(config: Config, layout: Layout) -> Config:
+    return apply_layout(copy.deepcopy(config), layout)
+
+
+def changes_to(config: Config, layout: Layout) -> Layout:
+    return {key: value for key, value in layout.items() if getattr(*_holder(config, key)) != value}
+
+
+def as_overrides(layout: Layout) -> list[str]:
+    return [f"{key}={str(value).lower()}" for key, value in layout.items()]
 
 
 def cheapest_that_fits(
@@ -53,12 +78,17 @@ def cheapest_that_fits(
     """With no layout that fits, the estimate is of the most frugal one."""
     known = functools.cache(lambda items: estimate(dict(items)))
 
+    def fits(layout: Layout) -> bool:
+        return known(tuple(layout.items())).peak <= budget
+
     def first_of(layouts: list[Layout]) -> Layout | None:
-        at = bisect.bisect_left(layouts, True, key=lambda layout: known(tuple(layout.items())).peak <= budget)
+        # The first may fit though the next does not: accumulation holds the gradients beside the activations.
+        at = 0 if not layouts or fits(layouts[0]) else bisect.bisect_left(layouts, True, lo=1, key=fits)
         return layouts[at] if at < len(layouts) else None
 
     found = first_of(rungs)
-    if found and _MICRO_BATCH in found:  # checkpointing or offload may have made room for a larger one again
-        sizes = sorted({rung[_MICRO_BATCH] for rung in rungs if rung[_MICRO_BATCH] > found[_MICRO_BATCH]}, reverse=True)
-        found = first_of([found | {_MICRO_BATCH: size} for size in sizes]) or found
+    if found and MICRO_BATCH in found:  # checkpointing or offload may have made room for a larger one again
+        sizes = sorted({rung[MICRO_BATCH] for rung in rungs if rung[MICRO_BATCH] > found[MICRO_BATCH]}, reverse=True)
+        larger = [layout for size in sizes if (layout := found | {MICRO_BATCH: size}) not in rungs]
+        found = first_of(larger) or found
     return found, known(tuple((rungs[-1] if found is None else found).items()))

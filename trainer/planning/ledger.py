@@ -1,5 +1,6 @@
-"""Records every tensor allocation and every collective of the code that runs inside it."""
+"""Records every tensor allocation and every collective of the code inside it, which runs without its arithmetic."""
 
+import itertools
 import sys
 import weakref
 from collections import Counter
@@ -12,10 +13,13 @@ from unittest import mock
 import torch
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from trainer.planning.dry_run import DryRun, tensors_among
+from trainer.sharding.buckets import Bucket
 
 KINDS = ("weights", "gradients", "optimizer", "ema", "gathered", "activations")
 _COLLECTIVES = {"_allgather_base_": "all_gather", "_reduce_scatter_base_": "reduce_scatter", "allreduce_": "all_reduce"}
+_ALLOCATIONS = ("empty", "zeros", "_to_copy")
 _END_OF_SEARCH = ("torch.nn.modules", "torch.autograd.graph", "torch.optim")
 
 
@@ -29,8 +33,9 @@ class _Block:
 
 
 class Ledger(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, dry_run: DryRun) -> None:
         super().__init__()
+        self._dry_run = dry_run
         self._blocks: weakref.WeakKeyDictionary[torch.UntypedStorage, _Block] = weakref.WeakKeyDictionary()
         self._changes: list[tuple[_Block, int]] = []
         self._start = 0
@@ -40,15 +45,18 @@ class Ledger(TorchDispatchMode):
         """`calls` and `bytes` as they stood after each backward pass."""
 
     def __enter__(self) -> Self:
-        resize = torch.UntypedStorage.resize_
+        resize, size_of = torch.UntypedStorage.resize_, torch.UntypedStorage.size
 
         # FSDP frees and refills gathered weights by resizing their storage, which no operator shows.
         def resizing(storage: torch.UntypedStorage, size: int) -> Any:
             if storage in self._blocks:
                 self._resize(self._blocks[storage], size)
-            return resize(storage, size)
+            return resize(storage, size) if self._dry_run.has_values(storage) else storage
 
-        self._patch = mock.patch.object(torch.UntypedStorage, "resize_", resizing)
+        def measuring(storage: torch.UntypedStorage) -> int:
+            return self._blocks[storage].size if storage in self._blocks else size_of(storage)
+
+        self._patch = mock.patch.multiple(torch.UntypedStorage, resize_=resizing, size=measuring)
         self._patch.start()
         return super().__enter__()
 
@@ -59,17 +67,17 @@ class Ledger(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
             return NotImplemented  # it comes back here as operators on the local shards
-        result = func(*args, **(kwargs or {}))
-        caller = _calling_file()
-        if "sharding_prop" in caller:  # DTensor tries each operator on whole tensors, to learn the result's shape
-            return result
-        if name := _COLLECTIVES.get(func.overloadpacket.__name__):
-            self.calls[name] += 1
-            self.bytes[name] += max(tensor.nbytes for tensor in _tensors(args))
-        if "chunk_cat" in func.overloadpacket.__name__:
-            self.mark(_tensors(args[0]), "gradients")
-        for tensor in _tensors(result):
-            self._block(tensor, "gathered" if "_fully_shard" in caller else "activations")
+        # DTensor tries each operator on fake whole tensors, to learn the result's shape.
+        if func.is_view or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return func(*args, **(kwargs or {}))
+        result, name = self._dry_run(func, args, kwargs or {}), func.overloadpacket.__name__
+        if collective := _COLLECTIVES.get(name):
+            self.calls[collective] += 1
+            self.bytes[collective] += max(tensor.nbytes for tensor in tensors_among(args))
+        if "chunk_cat" in name or (name == "_foreach_copy_" and _caller() == "gradients"):
+            self.mark(tensors_among(args[name == "_foreach_copy_"]), "gradients")
+        for tensor in tensors_among(result):
+            self._block(tensor, _caller() if name in _ALLOCATIONS else "activations")
         return result
 
     def _block(self, tensor: torch.Tensor, kind: str) -> _Block:
@@ -93,29 +101,28 @@ class Ledger(TorchDispatchMode):
         self._start = len(self._changes)
         self.calls.clear()
         self.bytes.clear()
+        self.after_backward.clear()
 
     def peak(self, *, on_host: bool) -> dict[str, int]:
         """Bytes by kind, at the moment of the step when their sum is largest."""
+        changes = [(b.kind, 0 if b.lasting or b.on_host != on_host else change) for b, change in self._changes]
+        totals = list(itertools.accumulate(change for _, change in changes))
+        highest = max(range(self._start, len(totals)), key=totals.__getitem__)
         live = dict.fromkeys(KINDS, 0)
         for block in self._blocks.values():
             live[block.kind] += block.size if block.lasting and block.on_host == on_host else 0
-        most = dict.fromkeys(KINDS, 0)
-        for at, (block, change) in enumerate(self._changes):
-            live[block.kind] += change if not block.lasting and block.on_host == on_host else 0
-            if at >= self._start and sum(live.values()) > sum(most.values()):
-                most = dict(live)
-        return most
+        for kind, change in changes[: highest + 1]:
+            live[kind] += change
+        return live
 
 
-def _tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
-def _calling_file() -> str:
-    """The nearest caller that is part of FSDP or of DTensor's shape inference, if any."""
+def _caller() -> str:
+    """The kind of tensor that the calling code allocates."""
     frame: FrameType | None = sys._getframe(2)
-    while frame and not frame.f_globals.get("__name__", "").startswith(_END_OF_SEARCH):
-        if "_fully_shard" in (file := frame.f_code.co_filename) or "sharding_prop" in file:
-            return file
+    while frame and not (module := frame.f_globals.get("__name__", "")).startswith(_END_OF_SEARCH):
+        if frame.f_code is Bucket.add_gradients.__wrapped__.__code__:
+            return "gradients"
+        if "_fully_shard" in module or frame.f_code is Bucket.lend.__code__:
+            return "gathered"
         frame = frame.f_back
-    return ""
+    return "activations"

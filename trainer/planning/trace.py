@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
@@ -11,7 +11,6 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from trainer.assembly import lay_out, micro_batch_rows
@@ -20,7 +19,7 @@ from trainer.backends.world import World
 from trainer.caching import cacheable
 from trainer.checkpoint.state import Progress
 from trainer.checkpoint.tensors import collect
-from trainer.config.schema import Config
+from trainer.config.schema import Config, ModelConfig
 from trainer.data.cache import Cache, Encoding
 from trainer.data.image_dataset import Source
 from trainer.data.loader import WEIGHT, Batch, GlobalBatch
@@ -28,6 +27,7 @@ from trainer.data.order import Slot
 from trainer.optim.ema import Averages
 from trainer.optim.optimizers import optimizer_builder
 from trainer.pipelines.base import Pipeline
+from trainer.planning.dry_run import DryRun
 from trainer.planning.ledger import Ledger
 from trainer.reporting.console import Console
 from trainer.seeding import Draws
@@ -37,7 +37,6 @@ from trainer.step import Stepper
 from trainer.tasks.base import SampleRequest, Task
 
 T = TypeVar("T")
-_MOST_MICRO_STEPS = 3  # a first, a middle and a last: further ones repeat the middle
 
 
 @dataclass
@@ -76,8 +75,10 @@ class _FakeEngine(Fsdp2Engine):
     ledger: Ledger | None = None
     offloaded: Sequence[str] = ()
 
-    def host_total(self, values: Sequence[torch.Tensor]) -> float:
-        return 1.0
+    def adapt(self, plan: ModelPlan) -> ModelPlan:
+        """Host and device are one here, so offloaded tensors are told apart afterwards. Compiled blocks hold less."""
+        self.offloaded = [*self.offloaded, *[plan.name] * plan.offload]
+        return dataclasses.replace(super().adapt(plan), offload=False, compiled=())
 
     def read(self, scalars: Sequence[torch.Tensor]) -> list[float]:
         return [0.0] * len(scalars)
@@ -88,6 +89,30 @@ class _FakeEngine(Fsdp2Engine):
             self.ledger.after_backward.append((self.ledger.calls.copy(), self.ledger.bytes.copy()))
             for name in self.plans:
                 self.ledger.mark(self.local_gradients(name), "gradients", on_host=name in self.offloaded)
+
+
+@dataclass
+class _Setup:
+    layout: dict[str, ModelConfig]
+    engine: _FakeEngine
+    ledger: Ledger
+    optimizers: dict[str, torch.optim.Optimizer]
+    averages: Averages
+    stepper: Stepper
+
+    def mark_lasting_tensors(self) -> None:
+        for name in self.engine.plans:
+            states = {
+                "optimizer": self.optimizers[name].state if name in self.optimizers else {},
+                "ema": self.averages.state.get(name, {}),
+            }
+            held = {kind: [t for entries in state.values() for t in entries.values()] for kind, state in states.items()}
+            for kind, tensors in (held | {"weights": list(self.engine.parameters(name).values())}).items():
+                local = [self.engine.local(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)]
+                self.ledger.mark(local, kind, on_host=name in self.engine.offloaded, lasting=True)
+
+    def saved_tensors(self, models: list[str]) -> list[torch.Tensor]:
+        return list(collect(self.engine, models, self.optimizers, self.averages.state)[0].values())
 
 
 class _Zeros(Cache):
@@ -110,7 +135,7 @@ def fake_world(devices: int, nodes: int) -> Iterator[World]:
 class Tracer:
     def __init__(self, task: Task, pipeline: Pipeline, world: World) -> None:
         self._task, self._pipeline, self._world = task, pipeline, world
-        config = task.config
+        config, self._dry_run = task.config, DryRun()
         self._cached: list[Encoding] = []
         if task.reads_pictures:
             dataset = task.read_pictures([Source("data.path", "shapes:rings", limit=1)])
@@ -122,81 +147,75 @@ class Tracer:
             self._cached = cacheable(encodings, config.trained_models, Console(enabled=False))
         for encoding in self._cached:
             inputs = {key: value[None] for key, value in next(iter(encoding.inputs())).load().items()}
-            with self._sharded(config, [encoding.model], ()) as (engine, _), torch.no_grad():
+            engine, ledger = self._sharded(config, [encoding.model], ())
+            with ledger, torch.no_grad():
                 pipeline.caches[encoding.model] = _Zeros(engine.run(encoding.encode, inputs))
         self._sample = task.prepare(example, Draws(0)) | {WEIGHT: torch.tensor(1.0)}
+        self._last: _Setup | None = None
 
-    @contextmanager
-    def _sharded(
-        self, config: Config, called: list[str], cached: Sequence[Encoding]
-    ) -> Iterator[tuple[_FakeEngine, Ledger]]:
-        # Host and device are one here, so offloaded tensors are told apart afterwards. Compiled blocks hold less.
-        plain = copy.deepcopy(config)
-        for model in plain.models.values():
-            model.offload = model.compile = False
-        engine = _FakeEngine(self._world, plain.fsdp)
-        engine.offloaded = [name for name, model in config.models.items() if model.offload]
-        root, plans = lay_out(plain, self._pipeline, engine, called, (), cached)
-        engine._adopt(root, plans)
+    def _sharded(self, config: Config, called: list[str], cached: Sequence[Encoding]) -> tuple[_FakeEngine, Ledger]:
+        engine = _FakeEngine(self._world, config.fsdp, static_gradients=config.backend.cuda_graphs)
+        engine._adopt(*lay_out(config, self._pipeline, engine, called, (), cached))
         engine._shard_on_meta()
-        with FakeTensorMode(allow_non_fake_inputs=True), Ledger() as ledger:
+        with Ledger(self._dry_run) as ledger:
             engine._materialise({})
-            yield engine, ledger
+        return engine, ledger
 
-    def plans(self, config: Config) -> dict[str, ModelPlan]:
-        return lay_out(
-            config, self._pipeline, _FakeEngine(self._world, config.fsdp), self._task.models(), (), self._cached
-        )[1]
+    def plans(self, config: Config) -> Mapping[str, ModelPlan]:
+        return self._set_up(config).engine.plans
+
+    def _set_up(self, config: Config) -> _Setup:
+        """Layouts that differ only in their micro-batch share their models, which take seconds to build."""
+        layout = copy.deepcopy(config.models)
+        if self._last is None or self._last.layout != layout:
+            engine, ledger = self._sharded(config, self._task.models(), self._cached)
+            engine.ledger = ledger
+            with ledger:
+                optimizers = {
+                    name: optimizer_builder(name, config.optimizer_for(name), 1e-5, engine)(
+                        engine.trained_parameters(name)
+                    )
+                    for name in config.trained_models
+                }
+                averages = Averages(engine, config.ema_decays)
+                stepper = Stepper(config, self._task, engine, optimizers, averages, Progress(), 1)
+            self._last = _Setup(layout, engine, ledger, optimizers, averages, stepper)
+        return self._last
 
     def estimate(self, config: Config) -> Estimate:
-        world, rows = self._world, micro_batch_rows(config, self._world)
+        world, rows, setup = self._world, micro_batch_rows(config, self._world), self._set_up(config)
+        engine, ledger = setup.engine, setup.ledger
         accumulation = math.ceil(config.train.batch_size / (rows * world.size))
-        traced = min(accumulation, _MOST_MICRO_STEPS)
-        with self._sharded(config, self._task.models(), self._cached) as (engine, ledger):
-            optimizers = {
-                name: optimizer_builder(name, config.optimizer_for(name), 1e-5, engine)(engine.trained_parameters(name))
-                for name in config.trained_models
-            }
-            averages = Averages(engine, config.ema_decays)
-            stepper = Stepper(config, self._task, engine, optimizers, averages, Progress(), 1)
+        # A first, a middle and a last micro-step; further ones repeat the middle, which differs in its collectives.
+        traced = min(accumulation, 3 if world.size > 1 else 2)
+        with ledger:
             micro_batches = [
-                {key: torch.empty(rows, *value.shape, dtype=value.dtype) for key, value in self._sample.items()}
-                for _ in range(accumulation)
+                {key: torch.stack([value] * rows) for key, value in self._sample.items()} for _ in range(accumulation)
             ]
-            kept = any(engine._stays_gathered(plan) and plan.shards > 1 for plan in engine.plans.values())
-            if kept or config.fsdp.prefetch:  # only the first step gathers those, and it has no order to prefetch in
-                stepper.step(GlobalBatch([Slot(0, 0)], micro_batches[:1]))
-            engine.ledger = ledger
+            if config.fsdp.prefetch:  # the first step has no order to prefetch in
+                setup.stepper.step(GlobalBatch([Slot(0, 0)], micro_batches[:1]))
             ledger.start_step()
-            stepper.step(GlobalBatch([Slot(0, 0)], micro_batches[:traced]))
-            for name in engine.plans:
-                states = {
-                    "optimizer": optimizers[name].state if name in optimizers else {},
-                    "ema": averages.state.get(name, {}),
-                }
-                held = {
-                    kind: [t for entries in state.values() for t in entries.values()] for kind, state in states.items()
-                }
-                for kind, tensors in (held | {"weights": list(engine.parameters(name).values())}).items():
-                    local = [engine.local(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)]
-                    ledger.mark(local, kind, on_host=name in engine.offloaded, lasting=True)
-            saved = collect(engine, config.trained_models, optimizers, averages.state)[0].values()
-            for first in range(0, len(ledger.after_backward), traced) if accumulation > traced else ():
-                for total, before, after in zip(
-                    (ledger.calls, ledger.bytes), *ledger.after_backward[first : first + 2], strict=True
-                ):
-                    total.update({name: (accumulation - traced) * count for name, count in (after - before).items()})
-            return Estimate(
-                plans={
-                    name: dataclasses.replace(plan, offload=name in engine.offloaded)
-                    for name, plan in engine.plans.items()
-                },
-                micro_batch_size=rows,
-                accumulation=accumulation,
-                device=ledger.peak(on_host=False),
-                offloaded=sum(ledger.peak(on_host=True).values()),
-                snapshot=sum(engine.local(tensor).nbytes for tensor in saved) * config.checkpoint.asynchronous,
-                checkpoint=sum(tensor.numel() * tensor.element_size() for tensor in saved),
-                collectives=dict(ledger.calls) if world.size > 1 else {},
-                communicated=dict(ledger.bytes) if world.size > 1 else {},
-            )
+            setup.stepper.step(GlobalBatch([Slot(0, 0)], micro_batches[:traced]))
+        setup.mark_lasting_tensors()
+        for first in range(0, len(ledger.after_backward), traced) if accumulation > traced else ():
+            for total, before, after in zip(
+                (ledger.calls, ledger.bytes), *ledger.after_backward[first : first + 2], strict=True
+            ):
+                total.update({name: (accumulation - traced) * count for name, count in (after - before).items()})
+        device = ledger.peak(on_host=False)
+        if config.backend.cuda_graphs:  # the graphs keep theirs while a new shape, or a sample, runs eagerly
+            device["activations"] *= 2
+        saved = setup.saved_tensors(config.trained_models)
+        return Estimate(
+            plans={
+                name: dataclasses.replace(plan, offload=name in engine.offloaded) for name, plan in engine.plans.items()
+            },
+            micro_batch_size=rows,
+            accumulation=accumulation,
+            device=device,
+            offloaded=sum(ledger.peak(on_host=True).values()) if engine.offloaded else 0,
+            snapshot=sum(engine.local(tensor).nbytes for tensor in saved) * config.checkpoint.asynchronous,
+            checkpoint=sum(tensor.numel() * tensor.element_size() for tensor in saved),
+            collectives=dict(ledger.calls) if world.size > 1 else {},
+            communicated=dict(ledger.bytes) if world.size > 1 else {},
+        )

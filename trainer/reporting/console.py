@@ -82,6 +82,10 @@ def count(number: float) -> str:
     return str(number)
 
 
+def size(nbytes: float) -> str:
+    return f"{nbytes / 1e9:.2f} GB" if nbytes >= 1e8 else f"{nbytes / 1e6:.1f} MB"
+
+
 def step_detail(metrics: Mapping[str, float]) -> str:
     speed, memory = metrics["samples_per_second"], metrics["peak_memory_bytes"] / 1e9
     return f"loss {metrics['loss']:.4f}  {speed:.3g} samples/s  {memory:.1f} GB"

@@ -8,6 +8,7 @@ from PIL import Image
 
 from trainer.config.schema import Config
 from trainer.reporting.console import Console, count, step_detail
+from trainer.reporting.data_wait import DataWait
 from trainer.reporting.grids import make_grid
 from trainer.reporting.metrics import MetricsFile
 from trainer.reporting.report import write_report
@@ -21,17 +22,9 @@ PLAN_COLUMNS = ("model", "mode", "parameters", "policy", "units", "largest unit"
 def plan_rows(plans: Iterable[ModelPlan]) -> list[tuple[object, ...]]:
     def row(plan: ModelPlan) -> tuple[object, ...]:
         units = [unit.parameters for unit in plan.units if unit.parameters]
-        largest, strategy = count(max(units, default=0)), plan.strategy + ", offload" * plan.offload
-        return (
-            plan.name,
-            plan.mode,
-            count(plan.parameters),
-            plan.policy,
-            len(units),
-            largest,
-            strategy,
-            plan.dtypes.compute,
-        )
+        layout = plan.policy, len(units), count(max(units, default=0)), plan.strategy + ", offload" * plan.offload
+        shown = layout if plan.wrapped else ("-", "-", "-", "not sharded")
+        return plan.name, plan.mode, count(plan.parameters), *shown, plan.dtypes.compute
 
     return [row(plan) for plan in plans]
 
@@ -64,6 +57,7 @@ class RunReporter(Reporter):
         self._metrics = MetricsFile(folder.metrics, steps_done)
         self._trackers: list[Tracker] = [TensorBoard(folder, steps_done)]
         self._trackers += [WeightsAndBiases(folder, config)] if config.wandb.project else []
+        self._data_wait = DataWait(config.data)
         self._update_bar: Callable[[int, str], None]
 
     @contextmanager
@@ -76,6 +70,8 @@ class RunReporter(Reporter):
         for tracker in self._trackers:
             tracker.scalars(step, {key: value for key, value in metrics.items() if math.isfinite(value)})
         self._update_bar(step, step_detail(metrics))
+        if warning := self._data_wait.warning(metrics):
+            self._console.warn(warning)
         if "validation_loss" in metrics:
             self._console.say(f"step {step}: validation loss {metrics['validation_loss']:.5f}")
 

@@ -1,4 +1,4 @@
-"""What happens as a call enters a model or a block. Applied from outside, so no parameter changes its name."""
+"""What happens as a call enters a model or a block."""
 
 import functools
 from collections.abc import Callable
@@ -6,44 +6,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
 
 Caller = Callable[..., Any]
-
-
-def compile_blocks(model: nn.Module, plan: ModelPlan) -> None:
-    if plan.compiled:
-        import torch._dynamo
-
-        # Blocks of one class share their code, and each width, bucket and mode of it is a version of its own.
-        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
-    for path in plan.compiled:
-        block = model.get_submodule(path)
-        block.forward = torch.compile(block.forward, dynamic=False)
-
-
-def checkpoint_eagerly(block: nn.Module, forward: Caller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
-
-
-def recompute_blocks(model: nn.Module, plan: ModelPlan, run_checkpointed: Caller = checkpoint_eagerly) -> None:
-    """Activation checkpointing."""
-
-    def recomputing(block: nn.Module, forward: Caller) -> Caller:
-        @functools.wraps(forward)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return (
-                run_checkpointed(block, forward, args, kwargs) if torch.is_grad_enabled() else forward(*args, **kwargs)
-            )
-
-        return call
-
-    for path in plan.recomputed:
-        block = model.get_submodule(path)
-        block.forward = recomputing(block, block.forward)
 
 
 def cast_inputs(model: nn.Module, plan: ModelPlan) -> None:
@@ -69,8 +36,8 @@ def cast_inputs(model: nn.Module, plan: ModelPlan) -> None:
     wrap_entries(model, plan, casting)
     if plan.dtypes.storage != plan.dtypes.compute:
         # Some models cast to the dtype of a block's weights before calling it, when they are still master weights.
-        for unit in plan.units[:-1]:
-            model.get_submodule(unit.path).register_forward_pre_hook(lambda _, args: (*map(cast, args[:1]), *args[1:]))
+        for path in plan.casting:
+            model.get_submodule(path).register_forward_pre_hook(lambda _, args: (*map(cast, args[:1]), *args[1:]))
 
 
 def skip_autograd(model: nn.Module, plan: ModelPlan, is_idle: Callable[[], bool]) -> None:

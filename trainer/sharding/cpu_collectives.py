@@ -1,6 +1,6 @@
 """FSDP2's collectives over an `Exchange`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,24 +33,3 @@ class ReduceScatter(_Collective):
     ) -> None:
         parts = input_tensor.view(group.size(), -1).unbind()
         self._exchange.reduce(parts, output_tensor, average=op == dist.ReduceOp.AVG)
-
-
-class NoScatter:
-    """For a group of one. FSDP asks for an input and an output, and copies one to the other: here they are the same."""
-
-    _input: torch.Tensor | None = None
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        buffer, self._input = self._input, None
-        if buffer is None:
-            buffer = self._input = torch.empty(*size, dtype=dtype, device=device)
-        return buffer
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-
-def average_gradients(gradients: Iterable[torch.Tensor], exchange: Exchange) -> None:
-    """A unit's gradients are views of one buffer, which is averaged whole."""
-    for gradient in {gradient.untyped_storage().data_ptr(): gradient for gradient in gradients}.values():
-        exchange.average(gradient.new_empty(0).set_(gradient.untyped_storage()))

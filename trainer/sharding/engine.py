@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint import LoadPlanner, SavePlanner
-from torch.distributed.tensor import DTensor
 
 from trainer.backends.world import World
 from trainer.composite import Composite
@@ -16,7 +17,8 @@ from trainer.config.schema import FsdpConfig
 from trainer.models.reader import WeightReader
 from trainer.models.spec import persistent_buffers
 from trainer.seeding import derive_seed
-from trainer.sharding.boundaries import cast_inputs, route_methods, skip_autograd, wrap_entries
+from trainer.sharding.buckets import for_each
+from trainer.sharding.local_step import LocalStep, gradients_of, is_fused, local_shards, steps_locally
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
 
@@ -38,6 +40,18 @@ class Engine(ABC):
     def __init__(self, world: World, config: FsdpConfig) -> None:
         self.world, self.config = world, config
         self._buffer_homes: dict[str, dict[str, tuple[nn.Module, str]]] = {}
+        self._trained: dict[str, list[nn.Parameter]] = {}
+        self._local_steps: WeakKeyDictionary[torch.optim.Optimizer, LocalStep] = WeakKeyDictionary()
+        self.usage_checksum = 0
+        """Differs between ranks that gave gradients to different parameters, where no collective would notice."""
+
+    def unit_limit(self, all_parameters: int) -> int:
+        """The most parameters of a stage that is one unit with the blocks inside it."""
+        return 0
+
+    def adapt(self, plan: ModelPlan) -> ModelPlan:
+        """The plan as this engine will apply it."""
+        return plan
 
     def check(self, root: Composite, plans: Mapping[str, ModelPlan]) -> None:  # noqa: B027 (most can apply any plan)
         """Refuses plans that this engine cannot apply."""
@@ -59,13 +73,6 @@ class Engine(ABC):
             self._buffer_homes[name] = {
                 key: (model.get_submodule(path), leaf) for key, (path, _, leaf) in paths.items()
             }
-
-    def _guard_entries(self, name: str) -> None:
-        model, plan = self.root[name], self.plans[name]
-        cast_inputs(model, plan)
-        skip_autograd(model, plan, is_idle=lambda: name not in self.root.updating)
-        wrap_entries(model, plan, torch.profiler.record_function(name))
-        route_methods(model, plan, entry=lambda: self.root[name])
 
     @abstractmethod
     def _shard(self, readers: Mapping[str, WeightReader]) -> None: ...
@@ -92,25 +99,32 @@ class Engine(ABC):
         """`loss` is this rank's share of the global loss. FSDP averages gradients over ranks, where we want the sum."""
         (loss * self.world.size).backward()
 
+    def finish_gradients(self) -> None:  # noqa: B027 (FSDP reduces them inside the backward pass)
+        """Called after the last micro-step."""
+
     @abstractmethod
     def end_inference(self) -> None:
         """Frees what passes without a backward left gathered."""
 
     def total(self, values: torch.Tensor) -> torch.Tensor:
         """Sums what each rank computed over its own rows or shards."""
-        dist.all_reduce(values)
+        if self.world.size > 1:
+            dist.all_reduce(values)
         return values
 
-    def host_total(self, values: Sequence[torch.Tensor]) -> float:
-        """The sum of every rank's scalars, which are on the host."""
-        return sum(self.world.gather(sum(map(float, values))))
-
     def read(self, scalars: Sequence[torch.Tensor]) -> list[float]:
-        """The step's one wait for the device."""
+        """Waits for the device."""
         return torch.stack(list(scalars)).tolist()
 
+    def start_read(self, scalars: Sequence[torch.Tensor]) -> torch.Tensor:
+        """A tensor on the host, which holds the values once the device has got this far."""
+        return torch.stack(list(scalars)).to("cpu", non_blocking=True)
+
     def seed(self, seed: int) -> None:
-        torch.manual_seed(derive_seed(seed, self.world.rank))
+        # `torch.manual_seed` formats a stack trace for each kind of accelerator that has not been started.
+        torch.default_generator.manual_seed(own := derive_seed(seed, self.world.rank))
+        if self.world.device.type != "cpu":
+            torch.get_device_module(self.world.device).manual_seed(own)
 
     def flush(self) -> None:  # noqa: B027 (only lazy devices have anything to do)
         """Starts the work that has been queued."""
@@ -124,27 +138,32 @@ class Engine(ABC):
         return dict(self.root[model].named_parameters())
 
     def trained_parameters(self, model: str) -> list[nn.Parameter]:
-        return [parameter for parameter in self.parameters(model).values() if parameter.requires_grad]
+        if model not in self._trained:
+            self._trained[model] = [p for p in self.parameters(model).values() if p.requires_grad]
+        return self._trained[model]
 
-    @torch.no_grad()
     def local(self, tensor: torch.Tensor) -> torch.Tensor:
         """A plain view of this rank's part."""
-        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        return local_shards([tensor])[0]
 
     def local_gradients(self, model: str) -> list[torch.Tensor]:
-        return [self.local(p.grad) for p in self.trained_parameters(model) if p.grad is not None]
+        return gradients_of(self.trained_parameters(model))[1]
 
     def copies(self, model: str) -> int:
         """How many ranks hold each shard of the model."""
         return self.world.size // self.plans[model].shards
 
     def has_gradients(self, model: str) -> bool:
-        return any(parameter.grad is not None for parameter in self.root[model].parameters())
+        return bool(self.local_gradients(model))
 
     def squared_gradient_norm(self, model: str) -> torch.Tensor:
         """This rank's part: `total` of it is the model's squared norm, however the model is sharded."""
-        norm = torch.nn.utils.get_total_norm([gradient for gradient in self.local_gradients(model) if gradient.numel()])
+        gradients = list(filter(torch.Tensor.numel, self.local_gradients(model)))
+        norm = self._norm(gradients) if gradients else torch.zeros((), device=self.world.device)
         return norm.to(self.world.device, torch.float32) ** 2 / self.copies(model)
+
+    def _norm(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        return torch.stack(torch._foreach_norm(tensors)).norm()  # `get_total_norm` loops over them in Python
 
     def scale_gradients(self, model: str, factor: torch.Tensor) -> None:
         if gradients := self.local_gradients(model):
@@ -152,7 +171,8 @@ class Engine(ABC):
 
     def zero_gradients(self) -> None:
         """Of all models: a phase also leaves gradients in those that it uses but does not update."""
-        self.root.zero_grad()
+        for model in self.root.trained:
+            for_each(setattr, self.trained_parameters(model), repeat("grad"), repeat(None))
 
     def preset_options(self, preset: str) -> dict[str, Any]:
         """The fastest implementation of a preset optimizer on this device."""
@@ -161,13 +181,15 @@ class Engine(ABC):
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer) -> None:  # noqa: B027
         """Called once, on a new optimizer."""
 
-    def step(self, optimizer: torch.optim.Optimizer, lr: float) -> None:
-        for group in optimizer.param_groups:
-            group["lr"] = lr
-        self._step(optimizer)
+    def skips_on_device(self, model: str, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether `step` obeys the tensor `optimizer.found_inf`, and takes a tensor for `lr`."""
+        return is_fused(optimizer) and not self.plans[model].offload
 
-    def _step(self, optimizer: torch.optim.Optimizer) -> None:
-        optimizer.step()
+    def step(self, optimizer: torch.optim.Optimizer, lr: float | torch.Tensor) -> None:
+        if steps_locally(optimizer):
+            self._local_steps.setdefault(optimizer, LocalStep())(optimizer, lr)
+        else:
+            stock_step(optimizer, lr)
 
     # Checkpoints. These tensors have their global shapes and the model's own names, whatever the engine holds.
 
@@ -202,8 +224,18 @@ class Engine(ABC):
         """Copies this rank's shards to host memory, where training cannot change them."""
         return {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}
 
+    def start_snapshot(self, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+        """Queues the copies, into pinned memory that torch keeps for the next time, and does not wait for them."""
+        return {key: tensor.to("cpu", copy=True, non_blocking=True) for key, tensor in tensors.items()}
+
     def save_planner(self) -> SavePlanner | None:
         return None
 
     def load_planner(self) -> LoadPlanner | None:
         return None
+
+
+def stock_step(optimizer: torch.optim.Optimizer, lr: float | torch.Tensor) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+    optimizer.step()

@@ -19,11 +19,11 @@ from trainer.composite import Composite
 from trainer.errors import InputError, RunError
 from trainer.models.reader import WeightReader
 from trainer.models.spec import move_buffers
-from trainer.sharding.boundaries import recompute_blocks
 from trainer.sharding.engine import Engine, LiveState, SavedState
 from trainer.sharding.meshes import Meshes
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
+from trainer.sharding.transforms import transform
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,7 @@ class Fsdp1Engine(Engine):
         self._wrapped = self._wrap(self.root, None)
 
     def _shard_model(self, model: nn.Module, plan: ModelPlan, reader: WeightReader | None) -> None:
-        recompute_blocks(model, plan)
-        self._guard_entries(plan.name)
+        transform(self.root, plan)
         move_buffers(model, self.world.device)
         self._pieces[plan.name], self._flat[plan.name] = {}, []
         for path, members in _unit_members(model, plan).items():
@@ -132,7 +131,7 @@ class Fsdp1Engine(Engine):
         return any(flat.grad is not None for flat in self._flat[model])
 
     def zero_gradients(self) -> None:
-        super().zero_gradients()
+        self.root.zero_grad()
         for flat in (flat for flats in self._flat.values() for flat in flats):
             flat.grad = None
 

@@ -1,5 +1,6 @@
-"""The default engine: `fully_shard`, on whichever device the ranks use."""
+"""The default engine: `fully_shard` for the models that are sharded or offloaded, and plain parameters for the rest."""
 
+import dataclasses
 from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any, cast
@@ -9,101 +10,101 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from trainer.backends.shared_memory import Exchange
+from trainer.backends.world import World
+from trainer.config.schema import FsdpConfig
 from trainer.models.reader import WeightReader
 from trainer.models.spec import move_buffers, replace_parameters
 from trainer.sharding import cpu_collectives
-from trainer.sharding.boundaries import compile_blocks, recompute_blocks
 from trainer.sharding.engine import Engine
-from trainer.sharding.local_step import ELEMENT_WISE, step_on_local_shards
 from trainer.sharding.meshes import Meshes, own_rows
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
 from trainer.sharding.prefetch import Prefetcher
+from trainer.sharding.replicas import Replicas
+from trainer.sharding.transforms import transform
+
+_LARGEST_SHARE = 8  # a merged unit holds at most 1/8 of all the models' parameters
 
 
 class Fsdp2Engine(Engine):
+    def __init__(self, world: World, config: FsdpConfig, *, static_gradients: bool = False) -> None:
+        super().__init__(world, config)
+        self.replicas = Replicas(world.size, static=static_gradients)
+
+    def unit_limit(self, all_parameters: int) -> int:
+        return min(self.config.unit_params, all_parameters // _LARGEST_SHARE)
+
+    def adapt(self, plan: ModelPlan) -> ModelPlan:
+        # A frozen model that would stay gathered takes less memory as plain tensors than with a shard beside them.
+        stays_gathered = plan.parameters < self.config.small_params or not plan.reshards_after_forward
+        is_constant = not plan.trained and plan.dtypes.storage == plan.dtypes.compute
+        is_plain = not plan.offload and (plan.shards == 1 or (is_constant and stays_gathered))
+        return dataclasses.replace(plan, shards=1, wrapped=False) if is_plain else plan
+
     def _shard(self, readers: Mapping[str, WeightReader]) -> None:
         self._shard_on_meta()
         self._materialise(readers)
 
     def _shard_on_meta(self) -> None:
         self._meshes = Meshes(self.world)
+        self._units: dict[FSDPModule, ModelPlan] = {}
         for name, plan in self.plans.items():
-            self._shard_model(self.root[name], plan)
-        # The root holds no parameters. Sharding it gives all models one set of streams and one end of backward.
-        plain = {p for name, plan in self.plans.items() if _is_plain(plan) for p in self.root[name].parameters()}
-        fully_shard(
-            self.root, mesh=self._meshes.with_shards(self.world.size), mp_policy=_policy(None), ignored_params=plain
-        )
-        self._units = [
-            cast(FSDPModule, self.root[name].get_submodule(unit.path))
-            for name, plan in self.plans.items()
-            if not _is_plain(plan)
-            for unit in plan.units
-        ]
-        self._prefetcher = Prefetcher(self._units, self.config.prefetch)
+            for parameter in self.root[name].parameters():
+                parameter.data = parameter.data.to(plan.storage_dtype(parameter))
+            transform(self.root, plan)
+            if plan.wrapped:
+                self._wrap(self.root[name], plan)
+        if self._units:
+            # The root holds no parameters. Sharding it gives all models one set of streams and one end of backward.
+            plain = {p for name, plan in self.plans.items() if not plan.wrapped for p in self.root[name].parameters()}
+            mesh = self._meshes.with_shards(self.world.size)
+            fully_shard(self.root, mesh=mesh, mp_policy=_policy(None), ignored_params=plain)
+        if any(plan.trained and not plan.wrapped for plan in self.plans.values()):
+            self.replicas.exchange = self._meshes.exchange(1)
+        self._prefetcher = Prefetcher(list(self._units), self.config.prefetch)
 
-    def _materialise(self, readers: Mapping[str, WeightReader]) -> None:
-        self._parameters: dict[str, dict[str, nn.Parameter]] = {}
-        for name in self.plans:
-            self._allocate(name)
-            self._parameters[name] = dict(self.root[name].named_parameters())
-            if name in readers:
-                self._fill(name, readers[name])
-
-    def _shard_model(self, model: nn.Module, plan: ModelPlan) -> None:
-        for parameter in model.parameters():
-            parameter.data = parameter.data.to(plan.storage_dtype(parameter))
-        compile_blocks(model, plan)
-        recompute_blocks(model, plan)
-        self._guard_entries(plan.name)
-        if _is_plain(plan):
-            return
-        mesh = self._meshes.with_shards(plan.shards)
-        exchange = self._exchange(plan)
+    def _wrap(self, model: nn.Module, plan: ModelPlan) -> None:
+        exchange = self._meshes.exchange(plan.shards) if plan.shards > 1 else None
         options: dict[str, Any] = {
-            # On the shard dimension alone, FSDP leaves the all-reduce to `backward`.
-            "mesh": mesh["shard"] if exchange and plan.shards == 1 else mesh,
+            "mesh": self._meshes.with_shards(plan.shards),
             "mp_policy": _policy(plan),
-            "reshard_after_forward": plan.reshards_after_forward and not self._stays_gathered(plan),
+            "reshard_after_forward": plan.reshards_after_forward,
         }
         if plan.offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.world.device.type != "cpu")
         for unit in plan.units:
-            module = model.get_submodule(unit.path)
+            module: Any = model.get_submodule(unit.path)
             own_class = type(module)
-            fully_shard(module, **options)
+            self._units[fully_shard(module, **options)] = plan
             # FSDP gives the module a subclass, and transformers finds a model's hidden states by how its class prints.
             type(module).__module__, type(module).__qualname__ = own_class.__module__, own_class.__qualname__
-            if exchange and plan.shards > 1:
-                cast(Any, module).set_custom_all_gather(cpu_collectives.AllGather(exchange))
-                cast(Any, module).set_custom_reduce_scatter(cpu_collectives.ReduceScatter(exchange))
-            elif exchange:
-                cast(Any, module).set_custom_reduce_scatter(cpu_collectives.NoScatter())
+            if exchange:
+                module.set_custom_all_gather(cpu_collectives.AllGather(exchange))
+                module.set_custom_reduce_scatter(cpu_collectives.ReduceScatter(exchange))
             elif plan.shards == 1 < self.world.size:  # NCCL's average is wrong in a group of one, which torch 2.9 uses
-                cast(Any, module).set_force_sum_reduction_for_comms(True)
-        if self._stays_gathered(plan):
-            cast(FSDPModule, model).set_reshard_after_backward(False)
+                module.set_force_sum_reduction_for_comms(True)
 
-    def _exchange(self, plan: ModelPlan) -> Exchange | None:
-        """Copies are averaged once FSDP has cast their gradients to the master dtype, which must not change them."""
-        fits = plan.shards > 1 or plan.dtypes.reduce == plan.dtypes.storage
-        return self._meshes.exchange(plan.shards) if fits else None
+    def _materialise(self, readers: Mapping[str, WeightReader]) -> None:
+        self._parameters: dict[str, dict[str, nn.Parameter]] = {}
+        for name, plan in self.plans.items():
+            self._allocate(self.root[name], plan)
+            self._parameters[name] = dict(self.root[name].named_parameters())
+            if name in readers:
+                self._fill(name, readers[name])
+            if not plan.wrapped:
+                self.replicas.add(self.root[name], plan)
 
-    def _stays_gathered(self, plan: ModelPlan) -> bool:
-        is_small = plan.parameters < self.config.small_params
-        return not plan.trained and not plan.offload and (is_small or not plan.reshards_after_forward)
-
-    def _allocate(self, name: str) -> None:
-        model = self.root[name]
+    def _allocate(self, model: nn.Module, plan: ModelPlan) -> None:
         # `to_empty` would wipe the buffers, which were built with their real values.
         buffers = dict(model.named_buffers(remove_duplicate=False))
-        if _is_plain(self.plans[name]):  # `to_empty` would untie its tied weights
-            empty = {p: nn.Parameter(torch.empty_like(p, device=self.world.device), False) for p in model.parameters()}
+        if plan.wrapped:
+            model.to_empty(device="cpu" if plan.offload else self.world.device)
+        else:  # `to_empty` would untie tied weights
+            empty = {
+                p: nn.Parameter(torch.empty(p.shape, dtype=p.dtype, device=self.world.device), p.requires_grad)
+                for p in model.parameters()
+            }
             replace_parameters(model, empty)
-        else:
-            model.to_empty(device="cpu" if self.plans[name].offload else self.world.device)
         move_buffers(model, self.world.device, buffers)
 
     @torch.no_grad()
@@ -119,51 +120,48 @@ class Fsdp2Engine(Engine):
                 self.local(parameter).copy_(reader.read(parameter_name, rows))
 
     def parameters(self, model: str) -> dict[str, nn.Parameter]:
-        return self._parameters[model]  # a step asks several times, and walking a large model takes milliseconds
+        return self._parameters[model]  # during a pass, the modules hold other tensors
+
+    def run(self, *arguments: Any) -> Any:
+        self.replicas.lend_weights()
+        try:
+            return self.root(*arguments)
+        finally:
+            self.replicas.take_weights_back()
 
     def forward(self, *arguments: Any) -> Any:
+        self.replicas.lend_weights(self.root.updating)  # until the end of `backward`, which may recompute
         with self._prefetcher.during(tuple(self.root.updating)) if self.config.prefetch else nullcontext():
-            return self.run(*arguments)
+            return self.root(*arguments)
 
     def begin_micro_step(self, *, last: bool) -> None:
-        for name, plan in self.plans.items():
+        self.replicas.is_last_pass = last
+        for unit, plan in self._units.items():
             if not plan.trained:
                 continue
-            model, keeps_weights = self.root[name], not (plan.reshards_after_forward or plan.offload)
+            keeps_weights = not (plan.reshards_after_forward or plan.offload)
             if keeps_weights:  # they are whole through each pass anyway, so one gather serves the step
-                model.set_reshard_after_backward(last)
+                unit.set_reshard_after_backward(last, recurse=False)
             if keeps_weights if self.config.reduce_once is None else self.config.reduce_once:
-                model.set_requires_gradient_sync(last)
+                unit.set_requires_gradient_sync(last, recurse=False)
             elif plan.strategy == "hybrid" and not plan.offload:
-                model.set_requires_all_reduce(last)
+                unit.set_requires_all_reduce(last, recurse=False)
 
     def backward(self, loss: torch.Tensor) -> None:
+        self.replicas.before_backward(loss, self.root.updating)
         super().backward(loss)
-        # CPU collectives block, so inside the pass each would wait for the slowest rank. What is averaged already
-        # stays as it is.
-        for name in self.root.updating:
-            if self.plans[name].shards == 1 and (exchange := self._exchange(self.plans[name])):
-                cpu_collectives.average_gradients(self.local_gradients(name), exchange)
+        self.replicas.take_weights_back()
+
+    def finish_gradients(self) -> None:
+        self.usage_checksum = hash((self.usage_checksum, self.replicas.finish_gradients())) % 2**50
 
     def end_inference(self) -> None:
         for unit in self._units:
             unit.reshard()
 
     def zero_gradients(self) -> None:
-        for name in self.root.trained:
-            for parameter in self._parameters[name].values():
-                parameter.grad = None
-
-    def _step(self, optimizer: torch.optim.Optimizer) -> None:
-        if type(optimizer) in ELEMENT_WISE:
-            step_on_local_shards(optimizer)
-        else:
-            optimizer.step()
-
-
-def _is_plain(plan: ModelPlan) -> bool:
-    """A frozen model that every rank holds whole has nothing to gather or reduce, and FSDP would hold it twice."""
-    return plan.shards == 1 and not plan.trained and not plan.offload and plan.dtypes.storage == plan.dtypes.compute
+        super().zero_gradients()
+        self.replicas.zero_gradients()
 
 
 def _policy(plan: ModelPlan | None) -> MixedPrecisionPolicy:

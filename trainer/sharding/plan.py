@@ -15,7 +15,9 @@ from trainer.sharding.precision import TORCH_DTYPES, Dtypes
 # These read their children's weights without calling the children, so a child's unit would never be gathered.
 # So do the layers of an adapter, which have a `base_layer`.
 _READ_THEIR_CHILDREN = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
-_SMALL_SHARE = 128  # a block is never small if it is over one part in so many of its model
+_SMALL_SHARE = 128  # only blocks under 1/128 of their model count as small
+Rule = Callable[[str, int], bool]
+"""Whether the module at a path is a unit, given the number of its parameters that no unit inside it has."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,14 @@ class ModelPlan:
     recomputed: tuple[str, ...]
     """Paths of the blocks under activation checkpointing."""
     compiled: tuple[str, ...]
+    """Paths of the compiled blocks. The empty path, for a model with no blocks, is the whole model."""
+    blocks: tuple[str, ...] = ()
+    """Paths of the blocks that could be recomputed."""
+    casting: tuple[str, ...] = ()
+    """Paths of the modules that cast their first input to the compute dtype, whether or not they are units."""
+    channels_last: bool = False
+    wrapped: bool = True
+    """False if the parameters are plain tensors, which no unit gathers."""
 
     @property
     def trained(self) -> bool:
@@ -68,43 +78,57 @@ def shard_count(strategy: str, devices: int, group_size: int) -> int:
 
 
 def plan_model(
-    name: str, model: nn.Module, config: ModelConfig, traits: Traits, dtypes: Dtypes, shards: int, small_params: int = 0
+    name: str,
+    model: nn.Module,
+    config: ModelConfig,
+    traits: Traits,
+    dtypes: Dtypes,
+    shards: int,
+    small_params: int = 0,
+    unit_limit: int = 0,
 ) -> ModelPlan:
     policy = config.wrap.policy
     needs_blocks = policy == "layer" or config.activation_checkpointing or config.compile
-    blocks = _block_paths(name, model, config.wrap.classes, traits) if needs_blocks else []
-    if not blocks and (config.activation_checkpointing or config.compile):
-        raise InputError(
-            f"{name} has no repeated blocks to recompute or compile. Name some in models.{name}.wrap.classes."
-        )
+    blocks = _block_paths(name, model, config.wrap.classes if needs_blocks else None, traits)
+    if not blocks and config.activation_checkpointing:
+        raise InputError(f"{name} has no repeated blocks to recompute. Name some in models.{name}.wrap.classes.")
+    for method in traits.methods:
+        if not callable(getattr(model, method, None)):
+            raise InputError(f"models.{name}.methods: {type(model).__name__} has no method '{method}'.")
+    rules: dict[str, Rule] = {
+        "layer": _by_layer(model, blocks, small_params),
+        "size": lambda path, size: size >= config.wrap.min_params,
+        "whole": lambda path, size: False,
+    }
+    units = unmerged = _cut(model, rules[policy])
+    if policy == "layer" and not config.wrap.classes and unit_limit:
+        units = _cut(model, _by_stage(model, traits.stage_classes, unit_limit, rules[policy]))
+    outermost = _outermost(blocks)
+    return ModelPlan(
+        *(name, config.mode, policy, config.strategy, dtypes, units, traits, shards, config.offload),
+        recomputed=outermost if config.activation_checkpointing else (),
+        compiled=(outermost or ("",)) if config.compile else (),
+        blocks=outermost,
+        casting=tuple(dict.fromkeys(unit.path for unit in (*unmerged, *units) if unit.path)),
+    )
+
+
+def _by_layer(model: nn.Module, blocks: Collection[str], small_params: int) -> Rule:
     # A block that is too small to be worth a collective joins its neighbours, in a module around them.
     least = min(small_params, _size(model) // _SMALL_SHARE)
     small = [path.split(".") for path in blocks if _size(model.get_submodule(path)) < least]
     around_small_blocks = {".".join(parts[:depth]) for parts in small for depth in range(len(parts))}
-    rules: dict[str, Callable[[str, int], bool]] = {
-        "layer": lambda path, size: size >= least and (path in blocks or path in around_small_blocks),
-        "size": lambda path, size: size >= config.wrap.min_params,
-        "whole": lambda path, size: False,
-    }
-    outermost = tuple(path for path in blocks if not any(_is_inside(path, other) for other in blocks))
-    for method in traits.methods:
-        if not callable(getattr(model, method, None)):
-            raise InputError(f"models.{name}.methods: {type(model).__name__} has no method '{method}'.")
-    return ModelPlan(
-        *(
-            name,
-            config.mode,
-            policy,
-            config.strategy,
-            dtypes,
-            _cut(model, rules[policy]),
-            traits,
-            shards,
-            config.offload,
-        ),
-        recomputed=outermost if config.activation_checkpointing else (),
-        compiled=outermost if config.compile else (),
-    )
+    return lambda path, size: size >= least and (path in blocks or path in around_small_blocks)
+
+
+def _by_stage(model: nn.Module, classes: Collection[str], limit: int, elsewhere: Rule) -> Rule:
+    """Each unit costs the host three collectives and their hooks, so a stage within the limit is one unit."""
+    stages = _outermost([p for p, m in model.named_modules() if type(m).__name__ in classes and _size(m) <= limit])
+    return lambda path, size: path in stages or (not any(_is_inside(path, s) for s in stages) and elsewhere(path, size))
+
+
+def _outermost(paths: Collection[str]) -> tuple[str, ...]:
+    return tuple(path for path in paths if not any(_is_inside(path, other) for other in paths))
 
 
 def _size(module: nn.Module) -> int:
@@ -112,7 +136,7 @@ def _size(module: nn.Module) -> int:
 
 
 def _is_inside(path: str, outer: str) -> bool:
-    return path.startswith(f"{outer}.")
+    return path.startswith(f"{outer}.") if outer else bool(path)
 
 
 def _can_be_called(module: nn.Module) -> bool:

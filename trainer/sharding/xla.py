@@ -21,9 +21,11 @@ from trainer.backends.world import World
 from trainer.config.schema import FsdpConfig
 from trainer.models.reader import WeightReader
 from trainer.models.spec import move_buffers, replace_parameters
-from trainer.sharding.boundaries import Caller, recompute_blocks, tensors_in, wrap_entries
-from trainer.sharding.engine import Engine, LiveState
+from trainer.sharding.boundaries import Caller, tensors_in, wrap_entries
+from trainer.sharding.engine import Engine, LiveState, stock_step
+from trainer.sharding.local_step import state_entries
 from trainer.sharding.plan import ModelPlan
+from trainer.sharding.transforms import transform
 
 Placement = tuple[Any, tuple[Any, ...]]
 """A mesh, and for each dimension of a tensor the axis of the mesh that splits it."""
@@ -48,11 +50,10 @@ class XlaEngine(Engine):
         for name, plan in self.plans.items():
             model = self.root[name]
             self._move(model, plan, readers.get(name))
-            recompute_blocks(model, plan, _checkpoint)
             for unit in plan.units:
                 self._constrain(model.get_submodule(unit.path), barrier=plan.reshards_after_forward and bool(unit.path))
             wrap_entries(model, plan, torch.autocast("xla", torch.bfloat16, enabled=plan.dtypes.compute == "bf16"))
-            self._guard_entries(name)
+            transform(self.root, plan, _checkpoint)
         self.flush()
 
     def _move(self, model: nn.Module, plan: ModelPlan, reader: WeightReader | None) -> None:
@@ -124,9 +125,13 @@ class XlaEngine(Engine):
         return values
 
     def read(self, scalars: Sequence[torch.Tensor]) -> list[float]:
+        return self.start_read(scalars).tolist()
+
+    def start_read(self, scalars: Sequence[torch.Tensor]) -> torch.Tensor:
+        """torch-xla has no copy that does not wait."""
         stacked = torch.stack(list(scalars))
         self.flush()
-        return stacked.cpu().tolist()
+        return stacked.cpu()
 
     def seed(self, seed: int) -> None:
         """Every host runs the same program, so all need the same seed."""
@@ -144,22 +149,24 @@ class XlaEngine(Engine):
     def copies(self, model: str) -> int:
         return 1
 
+    def _norm(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        return torch.nn.utils.get_total_norm(tensors)
+
+    def skips_on_device(self, model: str, optimizer: torch.optim.Optimizer) -> bool:
+        return False
+
+    def step(self, optimizer: torch.optim.Optimizer, lr: float | torch.Tensor) -> None:
+        stock_step(optimizer, lr)
+
     def preset_options(self, preset: str) -> dict[str, Any]:
         return {"foreach": True}
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """State that the first step made would not be sharded, and would give that step a graph of its own."""
-        [group] = optimizer.param_groups
-        for parameter in group["params"]:
-            if isinstance(optimizer, torch.optim.SGD):
-                entries, state = ["momentum_buffer"] * bool(group["momentum"]), {}
-            else:
-                entries, state = (
-                    ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]],
-                    {"step": torch.zeros(())},
-                )
+        for parameter in optimizer.param_groups[0]["params"]:
+            state = {} if isinstance(optimizer, torch.optim.SGD) else {"step": torch.zeros(())}
             optimizer.state[parameter] = state | {
-                entry: self.empty_like(parameter, parameter.dtype) for entry in entries
+                entry: self.empty_like(parameter, parameter.dtype) for entry in state_entries(optimizer)
             }
         self.flush()
 

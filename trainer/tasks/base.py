@@ -1,7 +1,7 @@
 """The seam between the training loop and what is being learned."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -59,7 +59,23 @@ class Task(ABC):
         self.config, self.pipeline = config, pipeline
         self.progress_bar: ProgressBar = no_progress_bar
         self.step = 0
+
+    @property
+    def step(self) -> int:
         """The step that `loss` is called for, from 1."""
+        self.has_read_step = True
+        return self._current_step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self._current_step, self.has_read_step = step, False
+
+    def graph_key(self) -> Hashable:
+        """For `backend.cuda_graphs`: the Python values that change what `loss` computes from step to step.
+
+        Each key gets a graph of its own. A task that gives none, and whose loss reads `step`, runs eagerly.
+        """
+        return None
 
     def models(self) -> list[str]:
         """The models that the task calls. The others are not loaded."""

@@ -23,6 +23,9 @@ class VaeGan(Autoencoder):
     def phases(self) -> list[Phase]:
         return [Phase("autoencoder", ("vae",)), Phase("discriminator", ("discriminator",))]
 
+    def graph_key(self) -> bool:
+        return self.step >= self.adversarial_from
+
     def for_validation(self) -> Task:
         plain = Autoencoder(kl_weight=0.0)
         plain.setup(self.config, self.pipeline)

@@ -23,7 +23,7 @@ class Drawing(Picture):
     def stamp(self) -> str:
         return repr(self)
 
-    def decode(self, data: bytes) -> Image.Image:
+    def decode(self, data: bytes, needed: tuple[int, int] | None = None) -> Image.Image:
         picture = self.shape.draw(self.side)
         return shapes.outline(picture) if self.outline else picture
 

@@ -1,0 +1,109 @@
+"""Replays a micro-step's forward and backward passes from a graph, once the graph has matched the eager passes."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from trainer.backends import cuda_graphs
+from trainer.data.loader import Batch
+from trainer.sharding.buckets import Bucket
+from trainer.sharding.fsdp2 import Fsdp2Engine
+from trainer.tasks.base import Task
+
+Passes = Callable[[Batch], Batch]
+"""Runs forward and backward on a micro-batch, adds to the gradients, and returns the terms of the loss."""
+Outcome = tuple[dict[str, float], dict[Bucket, torch.Tensor]]
+"""The terms and the gradients, on the host."""
+# Some backward kernels add in no fixed order, so two eager passes differ too.
+_TOLERANCES = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 3e-2}
+
+
+class _CannotReplay(Exception):
+    """The message is the reason."""
+
+
+class Graphs:
+    def __init__(self, engine: Fsdp2Engine, task: Task, warn: Callable[[str], None]) -> None:
+        self._engine, self._task, self._warn = engine, task, warn
+        self._recorder = cuda_graphs.Recorder(engine.world.device)
+        self._tolerance = max(_TOLERANCES[plan.dtypes.compute] for plan in engine.plans.values())
+        self._seen: set[Hashable] = set()
+        self._replays: dict[Hashable, Passes] = {}
+        self._has_failed = False
+
+    def fastest(self, kind: Hashable, eager: Passes, batch: Batch) -> Passes:
+        """Call it before a phase has gradients. A shape's first step is eager, so that it can compile and autotune."""
+        key = (kind, tuple(self._engine.root.stopped), self._task.graph_key())
+        if key in self._seen and key not in self._replays and not self._has_failed:
+            try:
+                with self._engine.world.watchdog.patient():
+                    if replay := self._checked_replay(eager, batch):
+                        self._replays[key] = replay
+            except (RuntimeError, _CannotReplay) as error:
+                self._has_failed = True
+                self._replays.clear()  # eager passes need their memory
+                reason = str(error).strip().partition("\n")[0].rstrip(".")
+                self._warn(f"backend.cuda_graphs: rank {self._engine.world.rank} runs eagerly from now on: {reason}.")
+        self._seen.add(key)
+        return self._replays.get(key, eager)
+
+    def _checked_replay(self, eager: Passes, batch: Batch) -> Passes | None:
+        """None if the gradients overflow, as they do while the fp16 loss scale settles, so cannot be compared."""
+        task, inputs = self._task, {name: value.clone() for name, value in batch.items()}
+        is_keyed, task.has_read_step = task.graph_key() is not None, False
+        with self._undone():
+            expected = self._outcome(self._recorder.rehearse(functools.partial(eager, dict(batch))))
+        if task.has_read_step and not is_keyed:
+            raise _CannotReplay(
+                f"{type(task).__name__} reads self.step, which a graph would freeze. Give it a graph_key"
+            )
+        if not all(gradient.isfinite().all() for gradient in expected[1].values()):
+            return None
+        with self._undone():
+            run_graph, outputs = self._recorder.capture(functools.partial(eager, dict(inputs)))
+            used = {bucket: bucket.used for bucket in self._engine.replicas.buckets}
+
+        def replay(batch: Batch) -> Batch:
+            for name, value in batch.items():
+                inputs[name].copy_(value)
+            run_graph()
+            for bucket, parameters in used.items():
+                bucket.used = parameters
+            return outputs
+
+        with self._undone():
+            self._compare(self._outcome(replay(batch)), expected)
+        return replay
+
+    @contextmanager
+    def _undone(self) -> Iterator[None]:
+        """Leaves no trace of a trial pass in the gradients, the buffers or the random streams."""
+        engine, device = self._engine, self._engine.world.device
+        buffers = [(buffer, buffer.clone()) for buffer in engine.root.buffers()]
+        try:
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                yield
+        finally:
+            engine.replicas.take_weights_back()
+            engine.zero_gradients()
+            for buffer, value in buffers:
+                buffer.copy_(value)
+
+    def _outcome(self, terms: Batch) -> Outcome:
+        buckets = self._engine.replicas.buckets
+        gradients = {b: b.total.to("cpu", copy=True) for b in buckets if b.used and b.total is not None}
+        return {name: float(term) for name, term in terms.items()}, gradients
+
+    def _compare(self, replayed: Outcome, expected: Outcome) -> None:
+        (terms, gradients), (wanted_terms, wanted) = replayed, expected
+        size = math.hypot(*(float(gradient.float().norm()) for gradient in wanted.values()))
+        if terms.keys() != wanted_terms.keys() or gradients.keys() != wanted.keys():
+            raise _CannotReplay("the replay computed other terms or gradients than the eager passes")
+        if not math.dist(terms.values(), wanted_terms.values()) <= self._tolerance * math.hypot(*wanted_terms.values()):
+            raise _CannotReplay(f"the replay gave the loss {terms}, and the eager passes {wanted_terms}")
+        error = math.hypot(*(float((gradients[b].float() - wanted[b].float()).norm()) for b in wanted))
+        if not error <= self._tolerance * size:
+            raise _CannotReplay(f"the replay's gradients are {error:.3g} from the eager ones, whose norm is {size:.3g}")

@@ -1,0 +1,149 @@
+"""Plain parameters in buckets, each of which is cast, and has its gradients summed, by a few fused operators.
+
+For a pass, a bucket puts compute-dtype copies of its master weights into their modules. The copies are the outputs of
+one autograd node, so autograd hands over all of the bucket's gradients in one call, as soon as it has the last of
+them. No parameter needs a hook, and the loops over parameters are `map`s, which run without the interpreter.
+"""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress, repeat
+from operator import is_not, or_, setitem
+from typing import Any
+
+import torch
+from torch import nn
+from torch._utils import _unflatten_dense_tensors
+
+BUCKET_PARAMETERS = 8_000_000
+_ALIGNMENT = 128
+_RUN_WHEN_READY = 2**62  # autograd runs later nodes first, and would leave one made before the pass to the very end
+Homes = dict[nn.Parameter, list[tuple[dict[str, Any], str]]]
+"""Where a model keeps each parameter: a module's table and the name in it. A tied weight has several."""
+
+
+def for_each(function: Callable[..., Any], *arguments: Iterable[Any]) -> None:
+    deque(map(function, *arguments), maxlen=0)
+
+
+def are_present(gradients: Iterable[torch.Tensor | None]) -> tuple[bool, ...]:
+    return tuple(map(is_not, gradients, repeat(None)))
+
+
+def homes_of(model: nn.Module) -> Homes:
+    homes: Homes = defaultdict(list)
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            homes[parameter].append((module._parameters, name))
+    return homes
+
+
+def in_buckets(parameters: Iterable[nn.Parameter]) -> list[list[nn.Parameter]]:
+    """Neighbours stay together, since their gradients are ready at about the same time."""
+    buckets: list[list[nn.Parameter]] = []
+    room = 0
+    for parameter in parameters:
+        if parameter.numel() > room:
+            buckets.append([])
+            room = BUCKET_PARAMETERS
+        buckets[-1].append(parameter)
+        room -= parameter.numel()
+    return buckets
+
+
+class Bucket:
+    """`on_complete` is called from the backward pass, once it has given every parameter a gradient."""
+
+    def __init__(
+        self,
+        masters: Sequence[nn.Parameter],
+        homes: Homes,
+        compute: torch.dtype,
+        summed_in: torch.dtype,
+        on_complete: Callable[["Bucket"], None],
+    ) -> None:
+        # Odd sizes go last, so that the others start at addresses that vectorised kernels can use.
+        self._masters = sorted(masters, key=lambda master: -math.gcd(master.numel(), _ALIGNMENT))
+        places = [(table, name, at) for at, master in enumerate(self._masters) for table, name in homes[master]]
+        self._tables, self._names, self._indices = zip(*places, strict=True)
+        self._size = sum(master.numel() for master in masters)
+        self._compute, self._summed_in, self._on_complete = compute, summed_in, on_complete
+        self.casts, self._is_lent = masters[0].dtype != compute, False
+        self.total: torch.Tensor | None = None
+        """The gradients so far, as one flat tensor."""
+        self.used: tuple[bool, ...] = ()
+        """Which parameters have had a gradient. Empty if none has."""
+        self.reduction: Any = None
+        """The all-reduce of `total`, while one is in flight."""
+
+    def _flat(self, make: Callable[..., torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+        return make(self._size, dtype=dtype, device=self._masters[0].device)
+
+    def _install(self, weights: Sequence[torch.Tensor]) -> None:
+        for_each(setitem, self._tables, self._names, map(weights.__getitem__, self._indices))
+
+    @torch.no_grad()
+    def copies(self) -> tuple[torch.Tensor, ...]:
+        if not self.casts:
+            return tuple(map(torch.Tensor.detach, self._masters))
+        copies = _unflatten_dense_tensors(self._flat(torch.empty, self._compute), self._masters)
+        torch._foreach_copy_(list(copies), list(self._masters))
+        return tuple(copies)
+
+    def lend(self, *, training: bool) -> None:
+        if training:
+            copies = _Copies.apply(torch.empty(0, device=self._masters[0].device, requires_grad=True), self)
+            copies[0].grad_fn._set_sequence_nr(_RUN_WHEN_READY)
+        else:
+            copies = self.copies()
+        self._install(copies)
+        self._is_lent = True
+
+    def take_back(self) -> None:
+        if self._is_lent:
+            self._install(self._masters)
+            self._is_lent = False
+
+    @torch.no_grad()
+    def add_gradients(self, gradients: Sequence[Any]) -> None:
+        used = are_present(gradients)
+        if not any(used):
+            return
+        self.wait_for_reduction()
+        complete = all(used)
+        flat = self._flat(torch.empty if complete else torch.zeros, self._summed_in)
+        views = _unflatten_dense_tensors(flat, self._masters)
+        torch._foreach_copy_(list(compress(views, used)), list(compress(gradients, used)))
+        self.total = flat if self.total is None else self.total.add_(flat)
+        self.used = tuple(map(or_, used, self.used or used))
+        if complete:
+            self._on_complete(self)
+
+    def wait_for_reduction(self) -> None:
+        if self.reduction is not None:
+            self.reduction.wait()
+            self.reduction = None
+
+    def reserve_total(self) -> None:
+        self.total = self._flat(torch.zeros, self._summed_in)
+
+    def give_gradients_to_masters(self) -> None:
+        """A parameter that had no gradient still has none, so that the optimizer leaves it alone."""
+        assert self.total is not None
+        views = _unflatten_dense_tensors(self.total.to(self._masters[0].dtype), self._masters)
+        for_each(setattr, compress(self._masters, self.used), repeat("grad"), compress(views, self.used))
+
+
+class _Copies(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, anchor: torch.Tensor, bucket: Bucket) -> tuple[torch.Tensor, ...]:
+        """`anchor` requires a gradient, so that the outputs do."""
+        context.bucket = bucket
+        context.set_materialize_grads(False)
+        return bucket.copies()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> tuple[None, None]:
+        context.bucket.add_gradients(gradients)
+        return None, None

@@ -1,0 +1,107 @@
+"""Models that every rank holds whole: mixed precision and a bucketed all-reduce, with no FSDP and no DTensors."""
+
+from collections.abc import Collection
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from trainer.backends.shared_memory import Exchange
+from trainer.sharding.buckets import Bucket, homes_of, in_buckets
+from trainer.sharding.plan import ModelPlan
+from trainer.sharding.precision import TORCH_DTYPES
+
+
+class Replicas:
+    """With `static`, gradients keep their addresses and the passes hold no collective, as a CUDA graph needs."""
+
+    def __init__(self, ranks: int, *, static: bool) -> None:
+        self._ranks, self._static = ranks, static
+        self._trained: dict[Bucket, str] = {}
+        self._frozen: list[Bucket] = []
+        self._inspected: set[tuple[str, ...]] = set()
+        self._is_reentrant = False
+        self.exchange: Exchange | None = None
+        self.is_last_pass = False
+
+    @property
+    def buckets(self) -> Collection[Bucket]:
+        """Those that get gradients."""
+        return self._trained.keys()
+
+    def add(self, model: nn.Module, plan: ModelPlan) -> None:
+        """A model on one device that computes in its master dtype needs nothing, and trains as in a plain loop."""
+        compute, master = TORCH_DTYPES[plan.dtypes.compute], TORCH_DTYPES[plan.dtypes.storage]
+        summed_in = TORCH_DTYPES[plan.dtypes.reduce] if self._ranks > 1 else master
+        homes = homes_of(model)
+
+        def buckets_of(parameters: list[nn.Parameter]) -> list[Bucket]:
+            return [Bucket(part, homes, compute, summed_in, self._on_complete) for part in in_buckets(parameters)]
+
+        self._frozen += buckets_of([p for p in model.parameters() if not p.requires_grad and p.dtype != compute])
+        if compute != master or self._ranks > 1 or self._static:
+            for bucket in buckets_of([p for p in model.parameters() if p.requires_grad]):
+                self._trained[bucket] = plan.name
+                if self._static:
+                    bucket.reserve_total()
+
+    def lend_weights(self, updating: Collection[str] = ()) -> None:
+        for bucket in self._frozen:
+            bucket.lend(training=False)
+        for bucket, model in self._trained.items():
+            bucket.lend(training=model in updating)
+
+    def take_weights_back(self) -> None:
+        for bucket in (*self._frozen, *self._trained):
+            bucket.take_back()
+
+    def before_backward(self, loss: torch.Tensor, updating: Collection[str]) -> None:
+        if self._trained and tuple(updating) not in self._inspected:
+            self._inspected.add(tuple(updating))
+            self._is_reentrant |= _has_reentrant_checkpoint(loss)
+
+    def _on_complete(self, bucket: Bucket) -> None:
+        if self._is_reentrant:  # a backward pass inside this one may still call the modules, and add gradients
+            return
+        if bucket.casts:
+            bucket.take_back()  # frees the copies as the gradients grow
+        # The exchange blocks, so inside the pass each bucket would wait for the slowest rank.
+        if self.is_last_pass and not (self._static or self.exchange):
+            self._start_all_reduce(bucket)
+
+    def _start_all_reduce(self, bucket: Bucket) -> None:
+        assert bucket.total is not None
+        if self.exchange:
+            self.exchange.average(bucket.total)
+        elif self._ranks > 1:
+            bucket.reduction = dist.all_reduce(bucket.total, dist.ReduceOp.AVG, async_op=True)
+
+    @torch.no_grad()
+    def finish_gradients(self) -> int:
+        """Averages them over the ranks. Returns a checksum of which parameters have one."""
+        used = [bucket for bucket in self._trained if bucket.used]
+        for bucket in used:
+            if bucket.reduction is None:
+                self._start_all_reduce(bucket)
+        for bucket in used:
+            bucket.wait_for_reduction()
+            bucket.give_gradients_to_masters()
+            bucket.total = bucket.total if self._static else None
+        return hash(tuple(bucket.used for bucket in self._trained))
+
+    def zero_gradients(self) -> None:
+        for bucket in self._trained:
+            if bucket.used and bucket.total is not None:
+                bucket.total.zero_()
+            bucket.used = ()
+
+
+def _has_reentrant_checkpoint(loss: torch.Tensor) -> bool:
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            if "Checkpoint" in node.name():
+                return True
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return False
