@@ -137,7 +137,7 @@ def run_trainer(settings: list[str], folder: Path, turns: Iterator[None]) -> Non
 
     train.load_batches = load_batches_in_turns
     endless = "train.steps=1000000", "checkpoint.every=0", "backend.stall_seconds=86400"
-    sys.exit(main([*settings, *endless, "precision=bf16", "data.workers=0", f"output_dir={folder}"]))
+    sys.exit(main([*settings, *endless, "data.workers=0", f"output_dir={folder}"]))
 
 
 def timed_turns(imports: int) -> Iterator[None]:
@@ -169,7 +169,7 @@ def main() -> None:
         run_peer(name, workload, order["accumulation"], turns, tuned=order["tuned"])
     else:
         settings = workload.settings(int(os.environ["WORLD_SIZE"]), order["accumulation"])
-        run_trainer([*settings, *order["settings"]], folder / "run", turns)
+        run_trainer([*settings, "precision=bf16", *order["settings"]], folder / "run", turns)
 
 
 if __name__ == "__main__":

@@ -57,6 +57,7 @@ class Workload:
 WORKLOADS = {
     workload.name: workload
     for workload in (
+        Workload("thin", "sd15", 16, 1),
         Workload("mid", "sd15", 128, 4),
         Workload("sd15", "sd15", 512, 4),
         Workload("sd15-256", "sd15", 256, 1),
@@ -76,6 +77,22 @@ _MID = {
     },
     "vae": {"block_out_channels": [32, 64, 128, 128], "layers_per_block": 1},
 }
+_THIN = {
+    "unet": {
+        "block_out_channels": [8, 16, 32, 32],
+        "cross_attention_dim": 8,
+        "norm_num_groups": 4,
+        "attention_head_dim": 2,
+    },
+    "text_encoder": _MID["text_encoder"]
+    | {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 12, "num_attention_heads": 2},
+    "vae": {
+        "block_out_channels": [32, 32],
+        "down_block_types": ["DownEncoderBlock2D"] * 2,
+        "up_block_types": ["UpDecoderBlock2D"] * 2,
+    },
+}
+_SIZES = {"mid": _MID, "thin": _THIN}
 
 
 def _write_model(workload: Workload) -> None:
@@ -86,7 +103,7 @@ def _write_model(workload: Workload) -> None:
     partial = workload.model.with_suffix(".partial")
     for name, (library, class_name) in skeleton(workload.family, partial).items():
         kind = getattr(diffusers if library == "diffusers" else transformers, class_name)
-        changes = _MID[name] if workload.name == "mid" else {}
+        changes = _SIZES.get(workload.name, {}).get(name, {})
         if library == "diffusers":
             model = kind.from_config(kind.load_config(partial / name) | changes)
         else:

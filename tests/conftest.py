@@ -39,6 +39,7 @@ def shared_settings(base, pictures):
         "+experiment=sd_unet_te",
         "pipeline=sd15",
         "backend=cpu",
+        "backend.shared_memory=false",  # gloo's own collectives are the nearest to NCCL's
         f"pipeline.path={base}",
         f"data.path={pictures}",
         f"data.resolution={tiny.SIDE}",

@@ -16,15 +16,14 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support import tiny
-from tests.support.compare import assert_metrics
+from tests.support.compare import assert_follows, assert_metrics
+from tests.support.faults import BeforeStep
 from tests.support.ranks import command, train
 from tests.support.toys import assert_exported, fit, start
-from trainer.backends.shared_memory import Exchange
 from trainer.flops import FlopCounter
 from trainer.pipelines import published
 from trainer.pipelines.components import library_class
 from trainer.planning.budget import cheapest_that_fits, ladder
-from trainer.sharding import cpu_collectives
 from trainer.step import Stepper
 
 
@@ -46,13 +45,13 @@ def record_collectives(file, rank):
 
         return counted
 
-    gather, scatter = cpu_collectives.AllGather, cpu_collectives.ReduceScatter
-    gather.__call__ = counting("all_gather", gather.__call__, lambda *a, output_tensor, **k: output_tensor.nbytes)
-    scatter.__call__ = counting("reduce_scatter", scatter.__call__, lambda *a, input_tensor, **k: input_tensor.nbytes)
-    Exchange.average = counting("all_reduce", Exchange.average, lambda _, values: values.nbytes)
-    torch.distributed.all_reduce = counting(
-        "all_reduce", torch.distributed.all_reduce, lambda tensor, *a, **k: tensor.nbytes
-    )
+    for name, function, key in (
+        ("all_gather", "all_gather_single", "output_tensor"),
+        ("reduce_scatter", "reduce_scatter_single", "input"),
+        ("all_reduce", "all_reduce", None),
+    ):
+        size_of = functools.partial(lambda *args, key, **kwargs: kwargs.get(key, args and args[0]).nbytes, key=key)
+        setattr(torch.distributed, function, counting(name, getattr(torch.distributed, function), size_of))
 
     def step(stepper, batch, take_step=Stepper.step):
         calls.clear()
@@ -95,7 +94,7 @@ def test_budget_search_finds_the_first_layout_and_its_largest_micro_batch():
     rng = random.Random(0)
     for _ in range(200):
         names = "abc"[: rng.randint(1, 3)]
-        plans = {n: SimpleNamespace(parameters=rng.random(), trained=True, mode="train", units=[0, 0]) for n in names}
+        plans = {n: SimpleNamespace(parameters=rng.random(), trained=True, mode="train") for n in names}
         rungs = ladder(plans, rng.choice([1, 8]), rng.randint(1, 9), fixed=())
         costs = {key: rng.random() for key in rungs[-1]}
 
@@ -179,6 +178,30 @@ def test_a_compiled_run_matches_an_eager_one(toy):
     assert_metrics(run, fit(models := start()))
     assert_exported(run, models)
     assert "Compiled" in (run.folder / "profile" / "step-00000002-rank-0.json").read_text()
+
+
+def test_fsdp_compile_reaches_every_model_on_one_device_in_bf16(toy):
+    """`middle` and `last` have no blocks, and are compiled whole."""
+    run = train(*toy, "fsdp.compile=true", "precision=bf16", "profile=2", ranks=1)
+    assert run.losses == pytest.approx([row["loss"] for row in fit(start())], rel=1e-2)
+    events = json.loads((run.folder / "profile" / "step-00000002-rank-0.json").read_text())["traceEvents"]
+    assert sum(event.get("name", "").startswith("Torch-Compiled Region") for event in events) == 4
+
+
+def check_layouts(stepper):
+    def check(convolution, args, output):
+        assert args[0].is_contiguous(memory_format=torch.channels_last)
+        assert not args[0].is_contiguous()
+        print("channels come last", flush=True)
+
+    stepper._engine.root["unet"].conv_out.register_forward_hook(check)
+
+
+def test_channels_last_changes_no_result(settings, expected):
+    layout = "backend.channels_last=true", "models.unet.activation_checkpointing=true", "models.vae.strategy=replicate"
+    run = train(*settings, *layout, "models.vae.mode=train", prepare=BeforeStep(10, 0, check_layouts))
+    assert "channels come last" in run.output
+    assert_follows(run, expected(trained=("unet", "text_encoder", "vae")))
 
 
 def test_the_optimizers_state_is_counted_once(capsys):

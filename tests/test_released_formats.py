@@ -23,6 +23,7 @@ def test_resumes_and_exports(name, tmp_path):
     places = f"pipeline.path={folder / 'model'}", f"data.path={folder / 'data'}", f"output_dir={folder / 'run'}"
     run = train(*unbroken["settings"], *places, "export.merge_lora=true", ranks=3)
     assert "Resuming from" in run.output
+    assert "reduced_decoding: false" in (run.folder / "config.yaml").read_text()
     assert run.losses == pytest.approx(unbroken["losses"], abs=1e-5)
     exported = load(run.folder / "export")
     for model, wanted in modules_of(load(folder / "unbroken")).items():

@@ -7,10 +7,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support.compare import assert_metrics
+from tests.support.compare import assert_follows, assert_metrics
+from tests.support.faults import BeforeStep
 from tests.support.ranks import CONTEXT, train
 from tests.support.toys import assert_exported, fit, start
 from trainer.backends import shared_memory
+
+SHARED = "backend.shared_memory=true"
 
 
 def open_on(rank, size, folder):
@@ -56,9 +59,27 @@ def test_exchange(work, size, tmp_path):
 
 
 def test_ranks_that_use_different_parameters_are_stopped(toy):
-    run = train(*toy, "+task.kind=branches", "fsdp.wrap_policy=whole", status=1)
+    run = train(*toy, SHARED, "+task.kind=branches", "fsdp.wrap_policy=whole", status=1)
     assert "use the same parameters" in run.output
     assert run.metrics == []
+
+
+def check_exchanges(stepper):
+    assert all(exchange.barriers for exchange in stepper._engine.world.exchanges.values())
+    assert len(stepper._engine.world.exchanges) == 2
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (3, ["models.unet.strategy=full", "fsdp.small_params=0"]),
+        (2, ["models.unet.strategy=grad_op", "train.micro_batch_size=2"]),
+        (4, ["models.unet.strategy=hybrid", "fsdp.group_size=2", "train.micro_batch_size=1"]),
+    ],
+)
+def test_matches_plain_pytorch(ranks, layout, settings, expected):
+    layout = SHARED, *layout, "models.text_encoder.strategy=replicate"
+    assert_follows(train(*settings, *layout, ranks=ranks, prepare=BeforeStep(2, None, check_exchanges)), expected())
 
 
 def without_room(rank):
@@ -68,7 +89,7 @@ def without_room(rank):
 
 def test_gloo_takes_over_and_reads_the_same_checkpoints(toy):
     """Without the exchange, FSDP's collectives are the ones that it uses on a GPU."""
-    settings = *toy, "models.last.strategy=replicate", "train.micro_batch_size=1"
+    settings = *toy, SHARED, "models.last.strategy=replicate", "train.micro_batch_size=1"
     train(*settings, "train.stop_at=2")
     train(*settings, "train.stop_at=4", prepare=without_room)
     run = train(*settings, "fsdp.reduce_once=false")

@@ -14,7 +14,7 @@ from trainer.sharding.plan import plan_model
 from trainer.sharding.precision import Dtypes
 
 
-def plan(model, traits=None, **wrap):
+def plan(model, traits=None, unit_limit=0, **wrap):
     return plan_model(
         "m",
         model,
@@ -22,6 +22,7 @@ def plan(model, traits=None, **wrap):
         traits or Traits(),
         Dtypes(*["fp32"] * 3),
         2,
+        unit_limit=unit_limit,
     )
 
 
@@ -60,6 +61,20 @@ def test_layer_policy_takes_the_models_own_blocks():
     unet = tiny.tiny_unet()
     wanted = {path for path, module in unet.named_modules() if type(module).__name__ in UNET_TRAITS.block_classes}
     assert {unit.path for unit in plan(unet, UNET_TRAITS).units} == wanted | {""}
+
+
+def test_stages_within_the_limit_are_one_unit():
+    unet = tiny.tiny_unet()
+    blocks = plan(unet, UNET_TRAITS).units
+    stages = [f"{side}_blocks.{at}" for side in ("down", "up") for at in range(2)] + ["mid_block"]
+    sizes = {path: sum(p.numel() for p in unet.get_submodule(path).parameters()) for path in stages}
+    for limit in sizes.values():
+        units = {unit.path: unit.parameters for unit in plan(unet, UNET_TRAITS, limit).units}
+        merged = {path: size for path, size in sizes.items() if size <= limit}
+        assert merged.items() <= units.items()
+        assert units.keys() - merged == {unit.path for unit in blocks if not unit.path.startswith(tuple(merged))}
+    named = {"classes": ["ResnetBlock2D"]}
+    assert plan(unet, UNET_TRAITS, 10**9, **named).units == plan(unet, UNET_TRAITS, **named).units
 
 
 def test_unknown_class_lists_the_real_ones():

@@ -1,11 +1,15 @@
 """Small models and tasks of a user's own, for `+experiment=toy`."""
 
+import functools
+import time
 from dataclasses import dataclass
 
 import torch
 from safetensors.torch import load_model
 from torch import nn
+from torch.distributed import get_backend
 from torch.distributed import get_rank as rank
+from torch.utils.checkpoint import checkpoint
 
 from tests.support import reference
 from tests.support.compare import assert_close
@@ -34,8 +38,24 @@ class Odd(nn.Module):
         return {"code": self.layers[0](points) * self.scale}
 
 
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(3, 3), nn.Dropout(0.3))
+        self.register_buffer("running_mean", torch.zeros(3))
+
+    def forward(self, points):
+        self.running_mean.lerp_(points.float().mean(0), 0.5)
+        return self.layers(points - self.running_mean.to(points.dtype))
+
+
 def regression_loss(models, points):
     return (models["last"](models["middle"](models["first"](points))).float() - points).square().mean(1)
+
+
+def twice_loss(models, points, call=lambda model, hidden: model(hidden)):
+    hidden = models["last"](call(models["last"], call(models["last"], models["first"](points))))
+    return (hidden.float() - points).square().mean(1)
 
 
 def method_loss(models, points):
@@ -52,12 +72,20 @@ class Regression(Task):
         return POINTS
 
     def prepare(self, example, draws):
+        time.sleep(0.08 * (self.kind == "slow data"))
         return {"points": example, "level": torch.tensor(997.0)}
 
     def loss(self, models, batch, phase):
         points = batch["points"]
         if self.kind == "methods":
             return method_loss(models, points)
+        if self.kind == "reentrant":
+            return twice_loss(models, points, functools.partial(checkpoint, use_reentrant=True))
+        if self.kind == "nan at 4":
+            return regression_loss(models, points) * (torch.nan if self.step == 4 and rank() == 1 else 1)
+        assert self.kind != "reads a tensor" or points.isfinite().all()
+        assert self.kind != "reads the step" or self.step > 0
+        assert self.kind != "needs real ranks" or get_backend() == "gloo"
         if self.kind == "branches":
             extra = models.within("first", lambda first: first.unused(points) if rank() else first.layers[0](points))
             return regression_loss(models, points) + extra.sum(1)

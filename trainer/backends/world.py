@@ -49,6 +49,7 @@ class World:
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         self.backend = devices.resolve_backend(config.backend)
         self.devices_per_rank = 1
+        self.shares_memory = self.backend == "cpu" and config.backend.shared_memory
         self.exchanges: dict[int, Exchange | None] = {}
         """By the number of shards. All engines of a run share them."""
         if self.backend == "xla":

@@ -57,7 +57,7 @@ def _verdict(budget: float | None, layout: Layout | None) -> str:
 
 
 def _plain(estimate: Estimate) -> dict[str, Any]:
-    fields = {key: value for key, value in vars(estimate).items() if key != "plans"}
+    fields = {key: value for key, value in vars(estimate).items() if key != "plans" and not key.startswith("whole_")}
     return {"models": {name: asdict(plan) for name, plan in estimate.plans.items()}, "peak": estimate.peak, **fields}
 
 

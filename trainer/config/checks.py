@@ -178,6 +178,8 @@ def why_unused(config: Config, key: str) -> str | None:
         return "XLA's compiler chooses how gradients are reduced"
     if key == "backend.tf32" and config.backend.name in ("cpu", "xla"):
         return "it is a setting of CUDA"
+    if key == "backend.shared_memory" and config.backend.name in ("cuda", "xla"):
+        return "it is a setting of CPU ranks"
     if section == "roles" and "vae" not in config.models:
         return "roles are those of the diffusion families"
     if key == "profile" and (config.profile or 0) > (config.train.steps or math.inf):

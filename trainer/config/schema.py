@@ -133,6 +133,7 @@ class BackendConfig:
     tf32: bool = True
     peak_tflops: float | None = bounded(None, above=0)
     memory_gb: float | None = bounded(None, above=0)
+    shared_memory: bool = True
     channels_last: bool = False
     cudnn_benchmark: bool = False
     cuda_graphs: bool = False

@@ -5,7 +5,6 @@ values, which the task could keep.
 """
 
 import copy
-import gc
 import json
 import logging
 import os
@@ -72,7 +71,6 @@ def _ask(config: Config, world: World, device_bytes: float) -> dict[str, Any]:
 def _answer(question: dict[str, Any]) -> dict[str, Any]:
     try:
         with open_planner(from_plain(Config, question["config"]), question["devices"], 1) as planner:
-            gc.freeze()
             layout, estimate = planner.choose(question["bytes"])
     except DoesNotFit as error:
         return {"refusal": str(error)}

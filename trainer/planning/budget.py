@@ -1,8 +1,6 @@
 """Finds the layout that costs least speed and fits a memory budget."""
 
-import bisect
 import copy
-import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -73,22 +71,19 @@ def as_overrides(layout: Layout) -> list[str]:
 
 
 def cheapest_that_fits(
-    rungs: list[Layout], budget: float, estimate: Callable[[Layout], Estimate]
+    rungs: list[Layout],
+    budget: float,
+    estimate: Callable[[Layout], Estimate],
+    at_least: Callable[[Layout], float] = lambda layout: 0.0,
 ) -> tuple[Layout | None, Estimate]:
-    """With no layout that fits, the estimate is of the most frugal one."""
-    known = functools.cache(lambda items: estimate(dict(items)))
-
-    def fits(layout: Layout) -> bool:
-        return known(tuple(layout.items())).peak <= budget
-
-    def first_of(layouts: list[Layout]) -> Layout | None:
-        # The first may fit though the next does not: accumulation holds the gradients beside the activations.
-        at = 0 if not layouts or fits(layouts[0]) else bisect.bisect_left(layouts, True, lo=1, key=fits)
-        return layouts[at] if at < len(layouts) else None
-
-    found = first_of(rungs)
-    if found and MICRO_BATCH in found:  # checkpointing or offload may have made room for a larger one again
-        sizes = sorted({rung[MICRO_BATCH] for rung in rungs if rung[MICRO_BATCH] > found[MICRO_BATCH]}, reverse=True)
-        larger = [layout for size in sizes if (layout := found | {MICRO_BATCH: size}) not in rungs]
-        found = first_of(larger) or found
-    return found, known(tuple((rungs[-1] if found is None else found).items()))
+    """With no layout that fits, the estimate is of the most frugal one. `at_least` is a cheap lower bound."""
+    sizes = sorted({rung[MICRO_BATCH] for rung in rungs if MICRO_BATCH in rung}, reverse=True)
+    layouts: list[Layout] = []
+    for rung in rungs:  # checkpointing or offload may make room for a larger micro-batch again
+        resized = [rung | {MICRO_BATCH: size} for size in sizes if size >= rung[MICRO_BATCH]] or [rung]
+        layouts += [layout for layout in resized if layout not in layouts]
+    for layout in layouts[:-1]:
+        if at_least(layout) <= budget and (tried := estimate(layout)).peak <= budget:
+            return layout, tried
+    tried = estimate(layouts[-1])
+    return layouts[-1] if tried.peak <= budget else None, tried

@@ -8,42 +8,42 @@ that branches on them goes its usual way.
 
 import mmap
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 _MOST_REAL_ELEMENTS = 1 << 14
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # Python names MAP_NORESERVE only from 3.13 on
 _WITHOUT_VALUES = (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default)
+Runner = Callable[[Any, Any, dict[str, Any]], Any]
 
 
 class _Layout(NamedTuple):
     shape: torch.Size
     strides: tuple[int, ...]
+    offset: int
     dtype: torch.dtype
     nbytes: int
+    view_of: int | None
+    """Which of the inputs it shares its storage with."""
 
 
-class _Outcome(NamedTuple):
-    layouts: Any
-    is_small: bool
-    is_view: bool
-
-
-def tensors_among(values: Any) -> list[torch.Tensor]:
-    """Operators nest their tensors in lists, two deep at most."""
-    if isinstance(values, torch.Tensor):
-        return [values]
-    return [t for value in values for t in tensors_among(value)] if isinstance(values, list | tuple) else []
+def tensors_among(values: Iterable[Any]) -> list[Tensor]:
+    found: list[Tensor] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)) and value and not isinstance(value[0], int):
+            found += tensors_among(value)
+    return found
 
 
 class DryRun:
-    """Call it from a dispatch mode, in place of the operator."""
-
     def __init__(self) -> None:
-        self._outcomes: dict[Hashable, _Outcome] = {}
+        self._outcomes: dict[Hashable, tuple[Any, bool]] = {}
         self._mappings: dict[int, torch.UntypedStorage] = {}
         self._largest = self._map(1 << 30)
 
@@ -56,82 +56,102 @@ class DryRun:
     def has_values(self, storage: torch.UntypedStorage) -> bool:
         return storage.data_ptr() not in self._mappings
 
-    def __call__(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func.is_view or torch.Tag.inplace_view in func.tags or func.namespace == "profiler":
-            return func(*args, **kwargs)
-        inputs = tensors_among([args, list(kwargs.values())])
-        if any(tensor.is_meta for tensor in inputs) and kwargs.get("device") is None:
-            return func(*args, **kwargs)
-        is_real = all(tensor.is_meta or self.has_values(tensor.untyped_storage()) for tensor in inputs)
+    def _are_real(self, tensors: list[Tensor]) -> bool:
+        return all(self.has_values(tensor.untyped_storage()) for tensor in tensors)
+
+    def runner(self, func: Any) -> Runner:
+        """What a dispatch mode calls in place of an operator that is not a view."""
         if func.namespace == "c10d":
-            return _without_transfer(func, args, kwargs)
-        if func._schema.is_mutable and all(result.alias_info for result in func._schema.returns):
-            return func(*args, **kwargs) if is_real else _mutated(func, args, kwargs)
-        if _depends_on_values(func, inputs):
-            return func(*args, **kwargs)  # it reads zeros where there are no values
-        key = func, _described(args), _described(list(kwargs.items()))
-        if key not in self._outcomes:
-            self._outcomes[key] = _on_meta(func, args, kwargs)
-        outcome = self._outcomes[key]
-        if outcome.is_view or (is_real and outcome.is_small and func not in _WITHOUT_VALUES):
+            return _without_transfer
+        if func is torch.ops.aten.index.Tensor:
+            return self._index
+        # Those whose result depends on values read zeros where there are none.
+        as_they_are = torch.Tag.inplace_view, torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
+        if func.namespace == "profiler" or any(tag in func.tags for tag in as_they_are):
+            return _call
+        is_in_place = func._schema.is_mutable and all(result.alias_info for result in func._schema.returns)
+        return self._in_place if is_in_place else self._allocating
+
+    def _index(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        by_mask = any(index.dtype in (torch.bool, torch.uint8) for index in tensors_among(args[1]))
+        return (_call if by_mask else self._allocating)(func, args, kwargs)
+
+    def _in_place(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._are_real(tensors_among((*args, *kwargs.values()))):
             return func(*args, **kwargs)
-        return self._allocate(outcome.layouts)
+        # It returns what it writes to: its `out` arguments, or else its first.
+        schema = func._schema
+        written = [kwargs[a.name] for a in schema.arguments if a.is_out] if kwargs else []
+        results = (written or args)[: len(schema.returns)]
+        return tuple(results) if len(results) > 1 else next(iter(results), None)
 
-    def _allocate(self, layouts: Any) -> Any:
-        if not isinstance(layouts, _Layout):
-            return type(layouts)(map(self._allocate, layouts)) if isinstance(layouts, list | tuple) else layouts
-        if layouts.nbytes > self._largest.nbytes():
-            self._largest = self._map(2 * layouts.nbytes)
-        storage: Any = self._largest[: layouts.nbytes]
-        return torch.empty(0, dtype=layouts.dtype).set_(storage, 0, layouts.shape, layouts.strides)
+    def _allocating(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        inputs = tensors_among((*args, *kwargs.values()))
+        if inputs and inputs[0].is_meta and kwargs.get("device") is None:
+            return func(*args, **kwargs)
+        key = func, _described(args), _described(kwargs.items())
+        if (outcome := self._outcomes.get(key)) is None:
+            outcome = self._outcomes[key] = _on_meta(func, args, kwargs)
+        layouts, is_small = outcome
+        return func(*args, **kwargs) if is_small and self._are_real(inputs) else self._make(layouts, inputs)
+
+    def _make(self, layout: Any, inputs: list[Tensor]) -> Any:
+        if not isinstance(layout, _Layout):
+            return type(layout)(self._make(one, inputs) for one in layout) if type(layout) in (list, tuple) else layout
+        if layout.view_of is not None:
+            base = inputs[layout.view_of]
+            return base.as_strided(layout.shape, layout.strides, base.storage_offset() + layout.offset)
+        if layout.nbytes > self._largest.nbytes():
+            self._largest = self._map(2 * layout.nbytes)
+        storage: Any = self._largest[: layout.nbytes]
+        return torch.empty(0, dtype=layout.dtype).set_(storage, layout.offset, layout.shape, layout.strides)
 
 
-def _depends_on_values(func: Any, inputs: list[torch.Tensor]) -> bool:
-    if func is torch.ops.aten.index.Tensor:
-        return any(index.dtype in (torch.bool, torch.uint8) for index in inputs[1:])
-    return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
+def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return func(*args, **kwargs)
 
 
-def _described(value: Any) -> Hashable:
-    if isinstance(value, torch.Tensor):
-        return value.shape, value.stride(), value.dtype
-    return tuple(map(_described, value)) if isinstance(value, list | tuple) else (type(value), value)
-
-
-def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> _Outcome:
-    def to_meta(tensor: torch.Tensor) -> torch.Tensor:
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-
-    def layout(tensor: torch.Tensor) -> _Layout:
-        return _Layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.untyped_storage().nbytes())
-
-    args, kwargs = tree_map_only(torch.Tensor, to_meta, (args, kwargs))
-    if any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments):
-        kwargs = kwargs | {"device": torch.device("meta")}
-    result = func(*args, **kwargs)
-    results, given = tensors_among(result), [tensor.untyped_storage() for tensor in tensors_among(args)]
-    return _Outcome(
-        tree_map_only(torch.Tensor, layout, result),
-        is_small=all(tensor.numel() <= _MOST_REAL_ELEMENTS for tensor in results),
-        is_view=any(tensor.untyped_storage() is storage for tensor in results for storage in given),
+def _described(values: Iterable[Any]) -> Hashable:
+    """All that decides the layout of a result. A number's type does: 2 and 2.0 are equal, but promote differently."""
+    return tuple(
+        [
+            (value.shape, value.stride(), value.dtype)
+            if isinstance(value, Tensor)
+            else _described(value)
+            if isinstance(value, (list, tuple))
+            else (type(value), value)
+            for value in values
+        ]
     )
 
 
-def _mutated(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """What an in-place operator returns: the arguments that it would have written to."""
-    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-    written = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
-    count = len(func._schema.returns)
-    return None if not count else written[0] if count == 1 else tuple(written[:count])
+def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, bool]:
+    """The layouts of the results, and whether they are worth computing."""
+
+    def to_meta(tensor: Tensor) -> Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+    args, kwargs = tree_map_only(Tensor, to_meta, (args, kwargs))
+    if any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments):
+        kwargs = kwargs | {"device": torch.device("meta")}
+    given = {tensor.untyped_storage(): at for at, tensor in enumerate(tensors_among((*args, *kwargs.values())))}
+
+    def layout(tensor: Tensor) -> _Layout:
+        storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
+        return _Layout(tensor.shape, tensor.stride(), offset, tensor.dtype, storage.nbytes(), given.get(storage))
+
+    result = func(*args, **kwargs)
+    is_small = all(tensor.numel() <= _MOST_REAL_ELEMENTS for tensor in tensors_among([result]))
+    return tree_map_only(Tensor, layout, result), is_small and func not in _WITHOUT_VALUES
 
 
-def _without_transfer(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def _without_transfer(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The fake process group copies what it is given, so it is given empty tensors."""
-    originals: dict[int, torch.Tensor] = {}
+    originals: dict[int, Tensor] = {}
 
-    def emptied(tensor: torch.Tensor) -> torch.Tensor:
+    def emptied(tensor: Tensor) -> Tensor:
         originals[id(empty := tensor.new_empty(0))] = tensor
         return empty
 
-    given = tree_map_only(torch.Tensor, emptied, args)
-    return tree_map_only(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), func(*given, **kwargs))
+    given = tree_map_only(Tensor, emptied, args)
+    return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), func(*given, **kwargs))

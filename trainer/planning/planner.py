@@ -1,5 +1,6 @@
 """Answers what a run needs, and which layout fits a device, in one CPU process with no weights."""
 
+import gc
 import math
 import tempfile
 from collections.abc import Callable, Collection, Iterator
@@ -7,11 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from trainer.assembly import set_up_task
+from trainer.backends.world import World
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.pipelines import published, single_file
 from trainer.pipelines.base import open_pipeline
 from trainer.planning import budget
+from trainer.planning.bounds import LowerBound
 from trainer.planning.budget import Layout
 from trainer.planning.trace import Estimate, Tracer, fake_world
 from trainer.reporting.console import size
@@ -23,21 +26,30 @@ class DoesNotFit(InputError):
 
 
 class Planner:
-    def __init__(self, config: Config, tracer: Tracer, devices: int) -> None:
-        self._config, self._tracer, self._devices = config, tracer, devices
+    def __init__(self, config: Config, tracer: Tracer, world: World) -> None:
+        self._config, self._tracer, self._devices = config, tracer, world.size
         self._plans = tracer.plans(config)
+        self._bound = LowerBound(world.size, config.fsdp.group_size or world.local_size)
         self.on_estimate: Callable[[Estimate], None] = lambda estimate: None
 
     def estimate(self, layout: Layout) -> Estimate:
-        self.on_estimate(estimate := self._tracer.estimate(budget.with_layout(self._config, layout)))
+        return self._tracer.estimate(budget.with_layout(self._config, layout))
+
+    def _try(self, layout: Layout) -> Estimate:
+        config = budget.with_layout(self._config, layout)
+        self.on_estimate(estimate := self._tracer.estimate(config))
+        self._bound.learn(config, estimate)
         return estimate
+
+    def _at_least(self, layout: Layout) -> float:
+        return self._bound(budget.with_layout(self._config, layout))
 
     def fit(self, device_bytes: float, fixed: Collection[str]) -> tuple[Layout | None, Estimate]:
         """The fastest layout that fits, if there is one, among those that leave the `fixed` keys alone."""
         whole = [f"models.{name}.activation_checkpointing" for name, plan in self._plans.items() if not plan.blocks]
         share = math.ceil(self._config.train.batch_size / self._devices)
         rungs = budget.ladder(self._plans, self._devices, share, [*fixed, *whole])
-        return budget.cheapest_that_fits(rungs, budget.room_for_tensors(device_bytes), self.estimate)
+        return budget.cheapest_that_fits(rungs, budget.room_for_tensors(device_bytes), self._try, self._at_least)
 
     def choose(self, device_bytes: float) -> tuple[Layout, Estimate]:
         """What `train.micro_batch_size=auto` does. Besides that, it changes only checkpointing that is not set."""
@@ -77,7 +89,11 @@ def open_planner(config: Config, devices: int, nodes: int) -> Iterator[Planner]:
             config.pipeline.path, config.pipeline.revision, config.pipeline.config_path = folder, None, None
         pipeline = open_pipeline(config, with_weights=False)
         capture_library_logs()
-        yield Planner(config, Tracer(set_up_task(config, pipeline), pipeline, world), world.size)
+        gc.disable()  # each collection would walk every library and model
+        try:
+            yield Planner(config, Tracer(set_up_task(config, pipeline), pipeline, world), world)
+        finally:
+            gc.enable()
 
 
 def _published_family(path: str | None) -> str | None:

@@ -3,10 +3,10 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
@@ -34,7 +34,7 @@ from trainer.seeding import Draws
 from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.plan import ModelPlan
 from trainer.step import Stepper
-from trainer.tasks.base import SampleRequest, Task
+from trainer.tasks.base import Phase, SampleRequest, Task
 
 T = TypeVar("T")
 
@@ -54,6 +54,10 @@ class Estimate:
     collectives: dict[str, int]
     communicated: dict[str, int]
     """The whole tensors' sizes, of which a device sends and receives nearly all (twice that for an all-reduce)."""
+    whole_state: dict[str, int]
+    """By model and over all devices: weights, optimizer state and EMA."""
+    whole_gradients: dict[str, int]
+    """The same of the gradients that every phase holds."""
 
     @property
     def peak(self) -> int:
@@ -64,7 +68,7 @@ class _FakeWorld(World):
     def __init__(self, devices: int, nodes: int) -> None:
         self.rank = self.local_rank = 0
         self.size, self.local_size, self.devices_per_rank = devices * nodes, devices, 1
-        self.backend, self.device = "fake", torch.device("cpu")
+        self.backend, self.device, self.shares_memory = "fake", torch.device("cpu"), False
         self.watchdog = mock.create_autospec(Watchdog, instance=True)  # there is no other rank to watch
 
     def gather(self, value: T) -> list[T]:
@@ -74,6 +78,7 @@ class _FakeWorld(World):
 class _FakeEngine(Fsdp2Engine):
     ledger: Ledger | None = None
     offloaded: Sequence[str] = ()
+    gradient_bytes: dict[str, int] | None = None
 
     def adapt(self, plan: ModelPlan) -> ModelPlan:
         """Host and device are one here, so offloaded tensors are told apart afterwards. Compiled blocks hold less."""
@@ -90,6 +95,21 @@ class _FakeEngine(Fsdp2Engine):
             for name in self.plans:
                 self.ledger.mark(self.local_gradients(name), "gradients", on_host=name in self.offloaded)
 
+    def finish_gradients(self) -> None:
+        super().finish_gradients()
+        now = {name: _whole_bytes(p.grad for p in self.trained_parameters(name)) for name in self.root.updating}
+        before = now if self.gradient_bytes is None else self.gradient_bytes
+        self.gradient_bytes = {name: min(now[name], before[name]) for name in now.keys() & before.keys()}
+
+
+def _whole_bytes(tensors: Iterable[Any]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors if isinstance(tensor, torch.Tensor))
+
+
+class _UncountedStepper(Stepper):
+    def _counting(self, phase: Phase, batch: Batch) -> Any:
+        return nullcontext()
+
 
 @dataclass
 class _Setup:
@@ -100,7 +120,9 @@ class _Setup:
     averages: Averages
     stepper: Stepper
 
-    def mark_lasting_tensors(self) -> None:
+    def mark_lasting_tensors(self) -> dict[str, int]:
+        """Returns their whole sizes, by model."""
+        sizes = dict.fromkeys(self.engine.plans, 0)
         for name in self.engine.plans:
             states = {
                 "optimizer": self.optimizers[name].state if name in self.optimizers else {},
@@ -110,6 +132,8 @@ class _Setup:
             for kind, tensors in (held | {"weights": list(self.engine.parameters(name).values())}).items():
                 local = [self.engine.local(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)]
                 self.ledger.mark(local, kind, on_host=name in self.engine.offloaded, lasting=True)
+                sizes[name] += _whole_bytes(tensors)
+        return sizes
 
     def saved_tensors(self, models: list[str]) -> list[torch.Tensor]:
         return list(collect(self.engine, models, self.optimizers, self.averages.state)[0].values())
@@ -178,7 +202,7 @@ class Tracer:
                     for name in config.trained_models
                 }
                 averages = Averages(engine, config.ema_decays)
-                stepper = Stepper(config, self._task, engine, optimizers, averages, Progress(), 1)
+                stepper = _UncountedStepper(config, self._task, engine, optimizers, averages, Progress(), 1)
             self._last = _Setup(layout, engine, ledger, optimizers, averages, stepper)
         return self._last
 
@@ -196,7 +220,7 @@ class Tracer:
                 setup.stepper.step(GlobalBatch([Slot(0, 0)], micro_batches[:1]))
             ledger.start_step()
             setup.stepper.step(GlobalBatch([Slot(0, 0)], micro_batches[:traced]))
-        setup.mark_lasting_tensors()
+        whole_state = setup.mark_lasting_tensors()
         for first in range(0, len(ledger.after_backward), traced) if accumulation > traced else ():
             for total, before, after in zip(
                 (ledger.calls, ledger.bytes), *ledger.after_backward[first : first + 2], strict=True
@@ -215,7 +239,9 @@ class Tracer:
             device=device,
             offloaded=sum(ledger.peak(on_host=True).values()) if engine.offloaded else 0,
             snapshot=sum(engine.local(tensor).nbytes for tensor in saved) * config.checkpoint.asynchronous,
-            checkpoint=sum(tensor.numel() * tensor.element_size() for tensor in saved),
+            checkpoint=_whole_bytes(saved),
             collectives=dict(ledger.calls) if world.size > 1 else {},
             communicated=dict(ledger.bytes) if world.size > 1 else {},
+            whole_state=whole_state,
+            whole_gradients=engine.gradient_bytes or {},
         )

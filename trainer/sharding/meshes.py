@@ -30,7 +30,7 @@ class Meshes:
     def exchange(self, shards: int) -> Exchange | None:
         """Between the CPU ranks that share a model, or with one shard its copies, if they are on one machine."""
         world, members = self._world, shards if shards > 1 else self._world.size
-        if world.backend != "cpu" or members == 1:
+        if not world.shares_memory or members == 1:
             return None
         if shards not in world.exchanges:
             group = self.with_shards(shards).get_group("shard" if shards > 1 else "replicate")

@@ -10,7 +10,7 @@ models:
   middle: {_target_: torch.nn.Linear, args: {in_features: 3, out_features: 3}}
   last: {_target_: torch.nn.Linear, args: {in_features: 3, out_features: 3}, mode: train, lr: 1e-2}
 
-backend: {name: cpu}
+backend: {name: cpu, shared_memory: false}
 data: {workers: 0}
 fsdp: {wrap_policy: size, min_params: 1}
 optimizer: {eps: 1e-5}

@@ -1,0 +1,131 @@
+"""Models that are not sharded: plain parameters, with the results of sharded ones."""
+
+import functools
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+from tests.support import toys
+from tests.support.compare import assert_follows, assert_metrics
+from tests.support.faults import BeforeStep
+from tests.support.ranks import train
+from trainer.sharding import buckets
+from trainer.sharding.engine import Engine
+
+
+def check_plain(names, stepper):
+    root = stepper._engine.root
+    for name in names:
+        assert {type(parameter) for parameter in root[name].parameters()} == {nn.Parameter}
+        assert not any(isinstance(module, FSDPModule) for module in root[name].modules())
+    assert isinstance(root, FSDPModule) == (len(names) < 3)
+    assert {parameter.dtype for parameter in root["unet"].parameters() if not parameter.requires_grad} == {
+        torch.bfloat16
+    }
+    assert {parameter.dtype for parameter in root["unet"].parameters() if parameter.requires_grad} == {torch.float32}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout", "plain"),
+    [
+        (1, [], ("unet", "text_encoder", "vae")),
+        (2, ["fsdp.strategy=replicate"], ("unet", "text_encoder", "vae")),
+        (2, ["models.unet.strategy=replicate"], ("unet", "vae")),
+    ],
+)
+def test_no_hooks_and_no_dtensors(ranks, layout, plain, settings):
+    check = BeforeStep(2, None, functools.partial(check_plain, plain))
+    train(*settings, *layout, "models.unet.mode=lora", "precision=bf16", "train.steps=2", ranks=ranks, prepare=check)
+
+
+def with_small_buckets(rank):
+    """Prints how many all-reduces each backward pass has started before it reaches the first model."""
+    buckets.BUCKET_PARAMETERS, started = 1500, []
+    all_reduce = torch.distributed.all_reduce
+
+    def counted(*args, **kwargs):
+        started.append(kwargs.get("async_op", False))
+        return all_reduce(*args, **kwargs)
+
+    def backward(engine, loss, backward=Engine.backward):
+        started.clear()
+        weight = next(engine.root["unet"].conv_in.parameters())
+        weight.register_hook(lambda _: print(f"rank {rank} overlaps {sum(started)}.", flush=True))
+        backward(engine, loss)
+
+    torch.distributed.all_reduce, Engine.backward = counted, backward
+
+
+def test_the_all_reduce_overlaps_the_last_backward_pass(settings, expected):
+    layout = "fsdp.strategy=replicate", "train.micro_batch_size=2", "fsdp.activation_checkpointing=true"
+    run = train(*settings, *layout, prepare=with_small_buckets)
+    first, last = [int(line.split()[-1][:-1]) for line in run.output.splitlines() if "rank 0 overlaps" in line][:2]
+    assert first == 0
+    assert last > 5
+    assert_follows(run, expected())
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_equals_fsdps(precision, settings, tmp_path):
+    """The same casts, products and fp32 sums. Only the order of the sum in the gradient norm differs."""
+    settings = *settings, f"precision={precision}", "precision.initial_scale=256", "train.steps=2"
+    settings = *settings, "train.micro_batch_size=2", "fsdp.activation_checkpointing=true", "models.vae.mode=train"
+    replicated = train(*settings, "fsdp.strategy=replicate", prepare=with_small_buckets)
+    sharded = train(*settings, f"output_dir={tmp_path / 'sharded'}")
+    assert replicated.losses[0] == sharded.losses[0]
+    assert replicated.metrics[0]["grad_norm"] == pytest.approx(sharded.metrics[0]["grad_norm"], rel=1e-6)
+    assert replicated.losses == pytest.approx(sharded.losses, rel=1e-3)
+
+
+@pytest.mark.parametrize(("ranks", "layout"), [(1, []), (3, ["fsdp.strategy=replicate", "train.micro_batch_size=1"])])
+def test_tied_and_unused_parameters(ranks, layout, toy):
+    train(*toy, *layout, "train.stop_at=2", ranks=ranks)
+    train(*toy, "train.stop_at=4")
+    run = train(*toy, *layout, ranks=ranks)
+    assert_metrics(run, toys.fit(models := toys.start()))
+    toys.assert_exported(run, models)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 3e-2)])
+def test_a_task_that_recomputes_by_reentrant_checkpoints(precision, tolerance, toy):
+    run = train(*toy, "fsdp.strategy=replicate", "+task.kind=reentrant", f"precision={precision}")
+    assert run.losses == pytest.approx([row["loss"] for row in toys.fit(toys.start(), toys.twice_loss)], rel=tolerance)
+
+
+def test_ranks_that_use_different_parameters_are_stopped(toy):
+    run = train(*toy, "+task.kind=branches", "fsdp.strategy=replicate", status=1)
+    assert "use the same parameters" in run.output
+    assert run.metrics == []
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_buckets_sum_the_gradients_that_autograd_gives(seed, monkeypatch):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    monkeypatch.setattr(buckets, "BUCKET_PARAMETERS", rng.choice([1, 40, 1000]))
+    model = nn.ParameterList(torch.randn([rng.randint(1, 9) for _ in range(rng.randint(1, 3))]) for _ in range(8))
+    model.append(model[0])
+    homes, masters = buckets.homes_of(model), list(model.parameters())
+    made = [
+        buckets.Bucket(part, homes, torch.bfloat16, torch.float32, buckets.Bucket.take_back)
+        for part in buckets.in_buckets(masters)
+    ]
+    passes = [rng.sample(range(9), rng.randint(1, 6)) for _ in range(3)]
+    wanted = {}
+    for used in passes:
+        copies = {master: master.detach().bfloat16().requires_grad_() for master in masters}
+        sum(copies[model[at]].square().sum() for at in used).backward()
+        wanted |= {m: wanted.get(m, 0) + copy.grad.float() for m, copy in copies.items() if copy.grad is not None}
+        for bucket in made:
+            bucket.lend(training=True)
+        sum(model[at].square().sum() for at in used).backward()
+        for bucket in made:
+            bucket.take_back()
+    for bucket in made:
+        if bucket.used:
+            bucket.give_gradients_to_masters()
+    assert model[0] is model[8] is masters[0]
+    torch.testing.assert_close([m.grad for m in masters], [wanted.get(m) for m in masters], atol=0, rtol=0)
