@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn.functional import cross_entropy
@@ -56,7 +57,9 @@ class Captioning(Task):
         """For each place of `ids`, from the picture and the tokens before it. Padding comes last, so needs no mask."""
         text = models.within("language_model", lambda model: model.get_input_embeddings()(ids[:, :-1]))
         inputs = torch.cat([image.to(text.dtype), text], dim=1)
-        return models["language_model"](inputs_embeds=inputs, use_cache=False, logits_to_keep=ids.shape[1]).logits
+        # No row holds packed sequences, and transformers would wait for the device to learn that.
+        with mock.patch("transformers.masking_utils.find_packed_sequence_indices", lambda ids: None, create=True):
+            return models["language_model"](inputs_embeds=inputs, use_cache=False, logits_to_keep=ids.shape[1]).logits
 
     def loss(self, models: Composite, batch: Batch, phase: str) -> torch.Tensor:
         ids = batch["ids"]
