@@ -13,6 +13,7 @@ from benchmarks.ranks import answer, on_ranks, read_order
 from benchmarks.workloads import WORKLOADS
 
 MID = WORKLOADS["mid"]
+_STEP = "training step"
 _DEMO = ["+experiment=sd_unet_te", "train.batch_size=48", "sample.every=0"]
 RUNS = {
     "mid, full, 2 ranks": (2, [*MID.settings(2), "precision=bf16"]),
@@ -33,7 +34,9 @@ RUNS = {
 
 def measure_rank() -> None:
     from trainer.cli import main
+    from trainer.step import Stepper
 
+    Stepper.step = torch.profiler.record_function(_STEP)(Stepper.step)
     order = read_order()
     settings = [
         *order["settings"],
@@ -56,11 +59,7 @@ def peak_of_steps(events: list[Any]) -> int:
     def spans(prefix: str) -> list[tuple[int, int]]:
         return sorted((event.start_ns(), event.end_ns()) for event in events if event.name().startswith(prefix))
 
-    first, last, mappings = (
-        spans("FSDP::root_pre_forward")[0][0],
-        spans("Optimizer.step")[-1][1],
-        spans("aten::from_file"),
-    )
+    first, last, mappings = spans(_STEP)[0][0], spans(_STEP)[-1][1], spans("aten::from_file")
     changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
     changes = [(at, size) for at, size in changes if not any(start <= at <= end for start, end in mappings)]
     totals = itertools.accumulate(size for _, size in changes)

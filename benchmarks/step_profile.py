@@ -16,11 +16,12 @@ MID = WORKLOADS["mid"]
 _STRATEGIES = ("full", "grad_op", "replicate")
 _WARM_UP_STEPS, _STEPS = 2, 4
 _COMPUTE, _WAIT, _REDUCE = "Forward and backward", "Waiting for the other rank", "Reducing gradients"
-_CLIP, _OPTIMIZER = "Norm and clip", "Optimizer"
+_GATHER, _CLIP, _OPTIMIZER = "Casting and gathering weights", "Norm and clip", "Optimizer"
 # A span belongs to the first row whose key starts its name, or else to the row of the span around it.
 _ROWS = {
     _COMPUTE: _COMPUTE,
-    "FSDP::all_gather": "Casting and gathering weights",
+    "FSDP::all_gather": _GATHER,
+    _GATHER: _GATHER,
     "FSDP::post_backward_reduce": _REDUCE,
     _REDUCE: _REDUCE,
     "FSDP::": "The rest of FSDP's hooks",
@@ -33,14 +34,17 @@ _ROWS = {
 def measure_rank() -> None:
     from trainer.backends.shared_memory import Exchange
     from trainer.cli import main
-    from trainer.sharding import cpu_collectives
+    from trainer.sharding.buckets import Bucket
     from trainer.sharding.engine import Engine
+    from trainer.sharding.replicas import Replicas
     from trainer.step import Stepper
 
     for owner, name, span in (
         (Exchange, "_barrier", _WAIT),
         (Engine, "total", _WAIT),
-        (cpu_collectives, "average_gradients", _REDUCE),
+        (Bucket, "copies", _GATHER),
+        (Bucket, "add_gradients", _REDUCE),
+        (Replicas, "finish_gradients", _REDUCE),
         (Engine, "squared_gradient_norm", _CLIP),
         (Engine, "scale_gradients", _CLIP),
         (Engine, "step", _OPTIMIZER),

@@ -111,7 +111,7 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
 
 
-def _described(values: Iterable[Any]) -> Hashable:
+def _described(values: Iterable[Any]) -> tuple[Any, ...]:
     """All that decides the layout of a result. A number's type does: 2 and 2.0 are equal, but promote differently."""
     return tuple(
         [

@@ -17,7 +17,6 @@ from torch.optim.sgd import sgd
 from trainer.sharding.buckets import are_present
 
 _GRADIENT, _LOCAL = attrgetter("grad"), attrgetter("_local_tensor")
-_ADAM_ENTRIES = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
 _ADAM_OPTIONS = ("amsgrad", "capturable", "decoupled_weight_decay", "eps", "maximize", "weight_decay")
 _SGD_OPTIONS = ("dampening", "maximize", "momentum", "nesterov", "weight_decay")
 
@@ -83,7 +82,8 @@ class LocalStep:
         else:
             options |= {name: group[name] for name in _ADAM_OPTIONS}
             options["beta1"], options["beta2"] = group["betas"]
-            adam(lists["weights"], gradients, *(lists.get(entry, []) for entry in _ADAM_ENTRIES), **options)
+            moments = lists["exp_avg"], lists["exp_avg_sq"], lists.get("max_exp_avg_sq", [])
+            adam(lists["weights"], gradients, *moments, lists["step"], **options)
 
 
 def _local_lists(optimizer: torch.optim.Optimizer, parameters: list[torch.Tensor]) -> dict[str, list[Any]]:
