@@ -52,6 +52,8 @@ def test_dropout_batch_statistics_and_the_loss_scale_go_on_as_without_graphs(toy
     [
         ("plain", True, "the replay's gradients are"),
         ("reads a tensor", False, "synchronizing"),
+        ("draws on the host", False, "random numbers on the host"),
+        ("rebinds a buffer", False, "replaces the buffer first.table"),
         ("reads the step", False, "Regression reads self.step"),
     ],
 )

@@ -95,6 +95,20 @@ def test_a_task_that_recomputes_by_reentrant_checkpoints(precision, tolerance, t
     assert run.losses == pytest.approx([row["loss"] for row in toys.fit(toys.start(), toys.twice_loss)], rel=tolerance)
 
 
+def test_a_model_may_change_its_weights_in_place():
+    model = nn.Sequential(nn.Embedding(5, 4, max_norm=1.0), nn.Linear(4, 4))
+    bucket = buckets.Bucket(
+        [*model.parameters()], buckets.homes_of(model), torch.bfloat16, torch.float32, lambda *_: None
+    )
+    bucket.lend(training=True)
+    model(torch.arange(5)).sum().backward()
+    assert bucket.used == (True,) * 3
+
+
+def test_a_mode_that_a_task_sets_lasts_for_one_step(toy):
+    assert len(train(*toy, "+task.kind=evaluates", ranks=1).metrics) == 6
+
+
 def test_ranks_that_use_different_parameters_are_stopped(toy):
     run = train(*toy, "+task.kind=branches", "fsdp.strategy=replicate", status=1)
     assert "use the same parameters" in run.output
@@ -110,7 +124,7 @@ def test_buckets_sum_the_gradients_that_autograd_gives(seed, monkeypatch):
     model.append(model[0])
     homes, masters = buckets.homes_of(model), list(model.parameters())
     made = [
-        buckets.Bucket(part, homes, torch.bfloat16, torch.float32, buckets.Bucket.take_back)
+        buckets.Bucket(part, homes, torch.bfloat16, torch.float32, lambda bucket, complete: bucket.take_back())
         for part in buckets.in_buckets(masters)
     ]
     passes = [rng.sample(range(9), rng.randint(1, 6)) for _ in range(3)]

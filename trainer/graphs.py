@@ -2,9 +2,12 @@
 
 import functools
 import math
+import pickle
+import random
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from trainer.backends import cuda_graphs
@@ -32,7 +35,7 @@ class Graphs:
         self._tolerance = max(_TOLERANCES[plan.dtypes.compute] for plan in engine.plans.values())
         self._seen: set[Hashable] = set()
         self._replays: dict[Hashable, Passes] = {}
-        self._has_failed = False
+        self._has_failed, self._on_cpu = False, engine.world.device.type == "cpu"
 
     def fastest(self, kind: Hashable, eager: Passes, batch: Batch) -> Passes:
         """Call it before a phase has gradients. A shape's first step is eager, so that it can compile and autotune."""
@@ -52,14 +55,9 @@ class Graphs:
 
     def _checked_replay(self, eager: Passes, batch: Batch) -> Passes | None:
         """None if the gradients overflow, as they do while the fp16 loss scale settles, so cannot be compared."""
-        task, inputs = self._task, {name: value.clone() for name, value in batch.items()}
-        is_keyed, task.has_read_step = task.graph_key() is not None, False
-        with self._undone():
+        inputs = {name: value.clone() for name, value in batch.items()}
+        with self._undone(), self._refusing_host_state():
             expected = self._outcome(self._recorder.rehearse(functools.partial(eager, dict(batch))))
-        if task.has_read_step and not is_keyed:
-            raise _CannotReplay(
-                f"{type(task).__name__} reads self.step, which a graph would freeze. Give it a graph_key"
-            )
         if not all(gradient.isfinite().all() for gradient in expected[1].values()):
             return None
         with self._undone():
@@ -79,18 +77,40 @@ class Graphs:
         return replay
 
     @contextmanager
+    def _refusing_host_state(self) -> Iterator[None]:
+        """A graph would freeze it, and one replay on the same batch could not show that."""
+        task, root = self._task, self._engine.root
+        is_keyed, task.has_read_step = task.graph_key() is not None, False
+        buffers, generators = dict(root.named_buffers()), _host_generators()
+        yield
+        if task.has_read_step and not is_keyed:
+            raise _CannotReplay(
+                f"{type(task).__name__} reads self.step, which a graph would freeze. Give it a graph_key"
+            )
+        # On a CPU, torch's generator is the device's.
+        if _host_generators()[self._on_cpu :] != generators[self._on_cpu :]:
+            raise _CannotReplay("the task or a model draws random numbers on the host, which a graph would freeze")
+        for name, buffer in root.named_buffers():
+            if buffer is not buffers.get(name):
+                raise _CannotReplay(f"a forward pass replaces the buffer {name}, instead of changing it in place")
+
+    @contextmanager
     def _undone(self) -> Iterator[None]:
-        """Leaves no trace of a trial pass in the gradients, the buffers or the random streams."""
+        """Leaves no trace of a trial pass in the gradients, the buffers or torch's random streams."""
         engine, device = self._engine, self._engine.world.device
-        buffers = [(buffer, buffer.clone()) for buffer in engine.root.buffers()]
+        buffers = dict(engine.root.named_buffers(remove_duplicate=False))
+        values = {buffer: buffer.clone() for buffer in buffers.values()}
         try:
-            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            with torch.random.fork_rng([] if self._on_cpu else [device]):
                 yield
         finally:
             engine.replicas.take_weights_back()
             engine.zero_gradients()
-            for buffer, value in buffers:
+            for buffer, value in values.items():
                 buffer.copy_(value)
+            for name, buffer in buffers.items():
+                path, _, leaf = name.rpartition(".")
+                setattr(engine.root.get_submodule(path), leaf, buffer)
 
     def _outcome(self, terms: Batch) -> Outcome:
         buckets = self._engine.replicas.buckets
@@ -107,3 +127,7 @@ class Graphs:
         error = math.hypot(*(float((gradients[b].float() - wanted[b].float()).norm()) for b in wanted))
         if not error <= self._tolerance * size:
             raise _CannotReplay(f"the replay's gradients are {error:.3g} from the eager ones, whose norm is {size:.3g}")
+
+
+def _host_generators() -> list[bytes]:
+    return [pickle.dumps(state) for state in (torch.get_rng_state().numpy(), random.getstate(), np.random.get_state())]

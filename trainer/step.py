@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from trainer.sharding.engine import Engine
 from trainer.tasks.base import Phase, Task
 
 Metrics = dict[str, float]
+_MODE = operator.attrgetter("training")
 
 
 class NotFinite(RunError):
@@ -71,7 +73,8 @@ class Stepper:
         self._counts = {
             name: UpdateCount(progress.updates.get(name, 0), may_skip=scaled, device=device) for name in optimizers
         }
-        engine.root.train()
+        self._modules = list(engine.root.modules())
+        self._modes: list[bool] = []
 
     def step(self, batch: GlobalBatch) -> QueuedStep:
         """Moves `progress` to the next step. Its updates and loss scale follow in `conclude`."""
@@ -79,7 +82,7 @@ class Stepper:
         # Dropout inside models: seeded by the step, it resumes exactly with no generator state to save.
         engine.seed(derive_seed(self._config.seed, "dropout", progress.step))
         self._task.step = progress.step + 1
-        self._stop_models()
+        self._set_modes()
         self.flops_a_sample = {}
         rates = {name: count.look_up(functools.partial(self._lr, name)) for name, count in self._counts.items()}
         micro_batches, phases = on_device(batch, engine), self._phases()
@@ -103,11 +106,13 @@ class Stepper:
     def _stopped_after(self, steps: int) -> list[str]:
         return [name for name, model in self._config.models.items() if model.stop_at and steps >= model.stop_at]
 
-    def _stop_models(self) -> None:
+    def _set_modes(self) -> None:
+        """Also takes back a task's own `eval()`. Looking at every module's mode costs far less than setting it."""
         root, stopped = self._engine.root, self._stopped_after(self.progress.step)
-        if stopped != list(root.stopped):  # setting the mode visits every module
+        if stopped != list(root.stopped) or self._modes != list(map(_MODE, self._modules)):
             root.stopped = stopped
             root.train()
+            self._modes = list(map(_MODE, self._modules))
 
     def _phases(self) -> list[Phase]:
         """Without the models that are frozen or stopped, and the phases that this leaves nothing to do."""

@@ -1,6 +1,7 @@
 """Small models and tasks of a user's own, for `+experiment=toy`."""
 
 import functools
+import random
 import time
 from dataclasses import dataclass
 
@@ -84,6 +85,12 @@ class Regression(Task):
         if self.kind == "nan at 4":
             return regression_loss(models, points) * (torch.nan if self.step == 4 and rank() == 1 else 1)
         assert self.kind != "reads a tensor" or points.isfinite().all()
+        assert self.kind != "draws on the host" or random.random() < 1
+        if self.kind == "evaluates":
+            assert models["first"].unused.training
+            models["first"].unused.eval()
+        if self.kind == "rebinds a buffer":
+            models["first"].table = models["first"].table + 0
         assert self.kind != "reads the step" or self.step > 0
         assert self.kind != "needs real ranks" or get_backend() == "gloo"
         if self.kind == "branches":

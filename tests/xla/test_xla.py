@@ -42,6 +42,12 @@ def test_fsdp2_on_torch_2_9(settings, expected):
     assert_follows(train(*settings, *layout), expected())
 
 
+def test_the_average_of_uneven_shards_on_torch_2_9(toy, tmp_path):
+    settings = *toy, "models.first.ema=0.5"
+    whole = train(*settings, f"output_dir={tmp_path / 'whole'}", ranks=1)
+    torch.testing.assert_close(train(*settings).weights, whole.weights)
+
+
 def test_matches_plain_pytorch_sharded_and_without_recompiling(settings, expected, tmp_path):
     run = on_xla(*settings, prepare=functools.partial(record_shares, tmp_path / "shares"))
     assert_follows(run, expected(), tolerance=1e-4)

@@ -1,5 +1,6 @@
 """Records a function's kernels as a CUDA graph."""
 
+import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -45,5 +46,8 @@ class Recorder:
                 outputs = compute()
         except RuntimeError:
             self._generator.graphsafe_set_state(generator_state)  # its own is left in the capturing state
+            with contextlib.suppress(RuntimeError):  # and the allocator may be, and would then never free a batch
+                torch._C._cuda_endAllocateToPool(self._generator.device.index, self._pool)  # type: ignore[attr-defined]
+                torch._C._cuda_releasePool(self._generator.device.index, self._pool)  # type: ignore[attr-defined]
             raise
         return graph.replay, outputs

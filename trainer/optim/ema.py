@@ -8,6 +8,7 @@ import torch
 
 from trainer.optim.update_count import UpdateCount
 from trainer.sharding.engine import Engine, LiveState
+from trainer.sharding.local_step import local_shards
 
 ENTRY = "average"
 
@@ -24,9 +25,10 @@ class Averages:
     def _shards(self, model: str) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """This rank's part of the averages, and of the weights."""
         if model not in self._local:
-            state, local = self.state[model], self._engine.local
-            self._local[model] = [local(entries[ENTRY]) for entries in state.values()], list(map(local, state))
-        return self._local[model]
+            state = self.state[model]
+            self._local[model] = local_shards([entries[ENTRY] for entries in state.values()]), list(state)
+        averages, parameters = self._local[model]
+        return averages, local_shards(parameters)  # torch 2.9 replaces uneven shards in the first forward pass
 
     def restore(self, model: str, state: LiveState) -> None:
         self.state[model] |= state

@@ -24,6 +24,8 @@ from trainer.planning.budget import MICRO_BATCH, apply_layout, as_overrides
 from trainer.planning.planner import DoesNotFit, open_planner
 from trainer.reporting.console import Console, size
 
+_MOST_SECONDS = 300  # a loop in a task may never end on tensors that have no values
+
 log = logging.getLogger(__name__)
 
 
@@ -48,6 +50,7 @@ def choose_micro_batch(config: Config, world: World, console: Console) -> None:
 def _ask(config: Config, world: World, device_bytes: float) -> dict[str, Any]:
     config = copy.deepcopy(config)
     config.fsdp.group_size = config.fsdp.group_size or world.local_size
+    config.backend.name = world.backend
     config.backend.cuda_graphs &= world.backend == "cuda"
     if config.precision.compute == "auto":
         config.precision.compute = default_precision(world.device)
@@ -55,16 +58,14 @@ def _ask(config: Config, world: World, device_bytes: float) -> dict[str, Any]:
         answer = Path(folder, "answer.json")
         question = {"config": asdict(config), "devices": world.size, "bytes": device_bytes, "answer": str(answer)}
         with hand_over(question, config) as file:
-            process = subprocess.run(
-                [sys.executable, "-m", __name__, file],
-                env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-                capture_output=True,
-                text=True,
-                errors="replace",
-            )
+            command, environment = [sys.executable, "-m", __name__, file], os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+            try:
+                process = subprocess.run(command, env=environment, capture_output=True, timeout=_MOST_SECONDS)
+            except subprocess.TimeoutExpired:
+                return {"failure": f"it took over {_MOST_SECONDS} s"}
         if answer.exists():
             return json.loads(answer.read_text(encoding="utf-8"))
-    log.warning("The estimate failed:\n%s", process.stderr)
+    log.warning("The estimate failed:\n%s", process.stderr.decode(errors="replace"))
     return {"failure": f"its process ended with status {process.returncode}"}
 
 

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from unittest import mock
@@ -37,6 +37,7 @@ from trainer.step import Stepper
 from trainer.tasks.base import Phase, SampleRequest, Task
 
 T = TypeVar("T")
+_NO_DROPOUT = {"dropout_p": 0.0}
 
 
 @dataclass
@@ -156,6 +157,16 @@ def fake_world(devices: int, nodes: int) -> Iterator[World]:
         dist.destroy_process_group()
 
 
+def _attention_as_on_a_gpu() -> AbstractContextManager[Any]:
+    """With dropout, the CPU's kernel keeps whole attention matrices, and a GPU's does not."""
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def without_dropout(*args: Any, **kwargs: Any) -> torch.Tensor:
+        return attend(*args[:4], 0.0, *args[5:], **kwargs) if len(args) > 4 else attend(*args, **kwargs | _NO_DROPOUT)
+
+    return mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", without_dropout)
+
+
 class Tracer:
     def __init__(self, task: Task, pipeline: Pipeline, world: World) -> None:
         self._task, self._pipeline, self._world = task, pipeline, world
@@ -212,7 +223,7 @@ class Tracer:
         accumulation = math.ceil(config.train.batch_size / (rows * world.size))
         # A first, a middle and a last micro-step; further ones repeat the middle, which differs in its collectives.
         traced = min(accumulation, 3 if world.size > 1 else 2)
-        with ledger:
+        with ledger, nullcontext() if config.backend.name == "cpu" else _attention_as_on_a_gpu():
             micro_batches = [
                 {key: torch.stack([value] * rows) for key, value in self._sample.items()} for _ in range(accumulation)
             ]

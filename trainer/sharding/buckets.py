@@ -9,7 +9,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, repeat
-from operator import is_not, or_, setitem
+from operator import attrgetter, is_not, or_, setitem
 from typing import Any
 
 import torch
@@ -53,7 +53,7 @@ def in_buckets(parameters: Iterable[nn.Parameter]) -> list[list[nn.Parameter]]:
 
 
 class Bucket:
-    """`on_complete` is called from the backward pass, once it has given every parameter a gradient."""
+    """The backward pass calls `on_gradients` after adding to them, and says whether every parameter had one."""
 
     def __init__(
         self,
@@ -61,14 +61,14 @@ class Bucket:
         homes: Homes,
         compute: torch.dtype,
         summed_in: torch.dtype,
-        on_complete: Callable[["Bucket"], None],
+        on_gradients: Callable[["Bucket", bool], None],
     ) -> None:
         # Odd sizes go last, so that the others start at addresses that vectorised kernels can use.
         self._masters = sorted(masters, key=lambda master: -math.gcd(master.numel(), _ALIGNMENT))
         places = [(table, name, at) for at, master in enumerate(self._masters) for table, name in homes[master]]
         self._tables, self._names, self._indices = zip(*places, strict=True)
         self._size = sum(master.numel() for master in masters)
-        self._compute, self._summed_in, self._on_complete = compute, summed_in, on_complete
+        self._compute, self._summed_in, self._on_gradients = compute, summed_in, on_gradients
         self.casts, self._is_lent = masters[0].dtype != compute, False
         self.total: torch.Tensor | None = None
         """The gradients so far, as one flat tensor."""
@@ -89,7 +89,7 @@ class Bucket:
             return tuple(map(torch.Tensor.detach, self._masters))
         copies = _unflatten_dense_tensors(self._flat(torch.empty, self._compute), self._masters)
         torch._foreach_copy_(list(copies), list(self._masters))
-        return tuple(copies)
+        return tuple(map(attrgetter("data"), copies))  # as views, none could be changed in place
 
     def lend(self, *, training: bool) -> None:
         if training:
@@ -117,8 +117,7 @@ class Bucket:
         torch._foreach_copy_(list(compress(views, used)), list(compress(gradients, used)))
         self.total = flat if self.total is None else self.total.add_(flat)
         self.used = tuple(map(or_, used, self.used or used))
-        if complete:
-            self._on_complete(self)
+        self._on_gradients(self, complete)
 
     def wait_for_reduction(self) -> None:
         if self.reduction is not None:

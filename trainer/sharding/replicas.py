@@ -21,6 +21,7 @@ class Replicas:
         self._frozen: list[Bucket] = []
         self._inspected: set[tuple[str, ...]] = set()
         self._is_reentrant = False
+        self._order: list[Bucket] = []
         self.exchange: Exchange | None = None
         self.is_last_pass = False
 
@@ -36,7 +37,7 @@ class Replicas:
         homes = homes_of(model)
 
         def buckets_of(parameters: list[nn.Parameter]) -> list[Bucket]:
-            return [Bucket(part, homes, compute, summed_in, self._on_complete) for part in in_buckets(parameters)]
+            return [Bucket(part, homes, compute, summed_in, self._on_gradients) for part in in_buckets(parameters)]
 
         self._frozen += buckets_of([p for p in model.parameters() if not p.requires_grad and p.dtype != compute])
         if compute != master or self._ranks > 1 or self._static:
@@ -60,10 +61,10 @@ class Replicas:
             self._inspected.add(tuple(updating))
             self._is_reentrant |= _has_reentrant_checkpoint(loss)
 
-    def _on_complete(self, bucket: Bucket) -> None:
+    def _on_gradients(self, bucket: Bucket, complete: bool) -> None:
         if self._is_reentrant:  # a backward pass inside this one may still call the modules, and add gradients
             return
-        if bucket.casts:
+        if bucket.casts and complete:
             bucket.take_back()  # frees the copies as the gradients grow
         # The exchange blocks, so inside the pass each bucket would wait for the slowest rank.
         if self.is_last_pass and not (self._static or self.exchange):
@@ -71,6 +72,7 @@ class Replicas:
 
     def _start_all_reduce(self, bucket: Bucket) -> None:
         assert bucket.total is not None
+        self._order.append(bucket)
         if self.exchange:
             self.exchange.average(bucket.total)
         elif self._ranks > 1:
@@ -78,7 +80,7 @@ class Replicas:
 
     @torch.no_grad()
     def finish_gradients(self) -> int:
-        """Averages them over the ranks. Returns a checksum of which parameters have one."""
+        """Averages them over the ranks. Returns a checksum of which parameters have one, and of their order."""
         used = [bucket for bucket in self._trained if bucket.used]
         for bucket in used:
             if bucket.reduction is None:
@@ -87,7 +89,8 @@ class Replicas:
             bucket.wait_for_reduction()
             bucket.give_gradients_to_masters()
             bucket.total = bucket.total if self._static else None
-        return hash(tuple(bucket.used for bucket in self._trained))
+        places, self._order = {bucket: at for at, bucket in enumerate(self._order)}, []
+        return hash(tuple((places.get(bucket, -1), bucket.used) for bucket in self._trained))
 
     def zero_gradients(self) -> None:
         for bucket in self._trained:
