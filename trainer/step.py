@@ -188,6 +188,7 @@ class Stepper:
             if engine.skips_on_device(name, optimizer):
                 optimizer.found_inf = skipped.float()  # type: ignore[attr-defined]
                 engine.step(optimizer, rate)
+                del optimizer.found_inf  # type: ignore[attr-defined]
             elif isinstance(rate, torch.Tensor):  # fp16, and an optimizer that only the host can skip
                 is_skipped, rate = engine.read([skipped.float(), rate])
                 if not is_skipped:
