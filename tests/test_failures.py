@@ -1,15 +1,19 @@
 """Whatever goes wrong ends every rank with one message, and costs no checkpoint."""
 
+import functools
+import math
 import os
 import shutil
 import signal
+import time
 
 import pytest
 
 from tests.support import faults
 from tests.support.compare import assert_follows
 from tests.support.faults import BeforeStep, Send
-from tests.support.ranks import config_of, run_job, train
+from tests.support.ranks import command, config_of, run_job, train
+from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.store import find_damage
 from trainer.rank import Job
 
@@ -128,6 +132,54 @@ def test_non_finite_loss_stops_before_anything_is_saved(quick):
     assert len(run.metrics) == 1
     assert "step-00000002" not in kept(run.folder)
     assert not (run.folder / "export").exists()
+
+
+def save_slowly(fault, rank):
+    def write(saver, *arguments, write=Saver._write):
+        time.sleep(2)
+        write(saver, *arguments)
+
+    Saver._write = write
+    fault(rank)
+
+
+def raise_error(stepper):
+    raise ValueError("on purpose")
+
+
+def poison(stepper):
+    stepper._task.weight = math.nan
+
+
+@pytest.mark.parametrize("fault", [poison, raise_error, faults.exhaust_memory])
+def test_a_save_in_flight_is_finished_when_a_later_step_fails(fault, toy):
+    prepare = functools.partial(save_slowly, BeforeStep(3, 1, fault))
+    run = train(*toy, "checkpoint.every=2", prepare=prepare, status=1)
+    assert kept(run.folder) == {"step-00000002": []}
+
+
+def overflow_the_update(stepper):
+    stepper._config.models["last"].lr = 1e39
+
+
+@pytest.mark.parametrize(("step", "checkpoints"), [(6, [5, 6]), (4, [3])])
+def test_an_update_that_overflows_is_not_exported_and_replaces_no_checkpoint(step, checkpoints, toy):
+    settings = *toy, "checkpoint.every=1", "checkpoint.keep=1", "schedule=constant"
+    run = train(*settings, prepare=BeforeStep(step, None, overflow_the_update), status=1)
+    assert "not finite" in only_error(run)
+    assert kept(run.folder) == {f"step-{number:08d}": [] for number in checkpoints}
+    assert not (run.folder / "export").exists()
+    command("export", run.folder, f"--step={checkpoints[0]}")
+
+
+@pytest.mark.parametrize("mode", ["train", "lora", "merged"])
+def test_an_export_whose_dtype_overflows_leaves_the_last_one(mode, quick, capsys):
+    modes = [f"models.unet.mode={mode.replace('merged', 'lora')}", f"export.merge_lora={mode == 'merged'}"]
+    run = train(*quick, *modes, "models.unet.lr=1e8", "train.steps=1", ranks=1)
+    before = {file: file.read_bytes() for file in (run.folder / "export").rglob("*") if file.is_file()}
+    command("export", run.folder, "--dtype=fp16", status=1)
+    assert "overflows float16" in capsys.readouterr().err
+    assert {file: file.read_bytes() for file in (run.folder / "export").rglob("*") if file.is_file()} == before
 
 
 def test_ranks_that_start_late_with_their_own_default_share_one_folder(quick, tmp_path):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from trainer.backends import cuda_graphs
 from trainer.backends.devices import default_precision
 from trainer.backends.world import World
+from trainer.checkpoint.identity import base_weights
 from trainer.checkpoint.state import BaseWeights
 from trainer.composite import Composite
 from trainer.config.schema import Config
@@ -49,7 +50,7 @@ def fingerprint_bases(pipeline: Pipeline, world: World) -> dict[str, BaseWeights
     """The ranks share the reading."""
     with world.watchdog.patient():
         own = list(pipeline.specs.items())[world.rank :: world.size]
-        parts = world.gather({name: BaseWeights(spec.origin, spec.weights.fingerprint()) for name, spec in own})
+        parts = world.gather({name: base_weights(spec, pipeline.config) for name, spec in own})
     return {name: parts[index % world.size][name] for index, name in enumerate(pipeline.specs)}
 
 

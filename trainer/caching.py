@@ -7,6 +7,7 @@ import torch
 
 from trainer.assembly import draft, micro_batch_rows, model_dtypes
 from trainer.backends.world import World
+from trainer.checkpoint.identity import encoder_identity
 from trainer.checkpoint.state import Identity
 from trainer.config.schema import Config
 from trainer.data.cache import Cache, CacheInput, Encoding
@@ -36,7 +37,7 @@ def cacheable(encodings: Sequence[Encoding], changing: Collection[str], console:
 def fill_cache(encoding: Encoding, identity: Identity, pipeline: Pipeline, world: World, console: Console) -> Cache:
     config, model = identity.config, encoding.model
     dtype = model_dtypes(config, pipeline, model, world, checkpointed=False).compute
-    made_by = digest(f"{_FORMAT} {identity.bases[model].fingerprint} {dtype} {encoding.settings}")
+    made_by = digest(f"{_FORMAT} {encoder_identity(identity, model)} {dtype} {encoding.settings}")
     cache = Cache(config.data.cache_root / "encoded" / f"{model}-{made_by}")
     world.check_shared(cache.folder, "data.cache_dir")
     with world.watchdog.patient():

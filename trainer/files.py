@@ -1,9 +1,14 @@
 """File operations that survive a crash or a power cut."""
 
 import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import xxhash
+
+RECORD = ".trainer-files"
 
 
 def sync(path: Path) -> None:
@@ -15,14 +20,21 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(file: Path, text: str) -> None:
-    temporary = file.with_name(f".{file.name}.{os.getpid()}.tmp")
+@contextmanager
+def temporary_beside(file: Path, content: str | bytes) -> Iterator[Path]:
+    """A synced file with that content, to be renamed to `file`."""
+    temporary = file.with_name(f".{file.name}.{uuid.uuid4().hex}.tmp")
     try:
-        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
+        temporary.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
         sync(temporary)
-        temporary.replace(file)
+        yield temporary
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_atomically(file: Path, text: str) -> None:
+    with temporary_beside(file, text) as temporary:
+        temporary.replace(file)
 
 
 def checksum(file: Path) -> str:

@@ -1,13 +1,16 @@
 """Makes the pictures that a task needs as data, such as class images, with all ranks and the base weights."""
 
 import gc
-import uuid
+import os
 from pathlib import Path
 
 from trainer.assembly import draft, micro_batch_rows
 from trainer.backends.world import World
+from trainer.files import temporary_beside
+from trainer.ownership import refuse_in_the_way
 from trainer.pipelines.base import Pipeline
 from trainer.reporting.console import Console
+from trainer.reporting.grids import as_png
 from trainer.sampling import labelled, make_samples
 from trainer.tasks.base import SampleRequest, Task
 
@@ -32,8 +35,8 @@ def _generate(
             requests = [missing[file] for file in files[start : start + at_once]]
             _, pictures = labelled(requests, make_samples(task, engine, requests, rows))
             for file, picture in list(zip(files[start:], pictures, strict=False))[world.rank :: world.size]:
-                temporary = file.with_name(f".{uuid.uuid4().hex}")
-                picture.save(temporary, "PNG")
-                temporary.replace(file)
+                refuse_in_the_way([file] if os.path.lexists(file) else [], "use another folder")
+                with temporary_beside(file, as_png(picture)) as temporary:
+                    temporary.replace(file)
             update(start + len(requests), "")
     world.barrier()

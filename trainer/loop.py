@@ -1,9 +1,11 @@
 """The one training loop."""
 
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -42,12 +44,11 @@ class Loop:
             try:
                 while self._step(batches, backlog, last_step):
                     pass
-            except NotFinite:
-                self.saver.wait()  # a save in flight is of a finite step
-                raise
-            except Exception:
-                with suppress(OSError, RuntimeError):
-                    backlog.report_finished()
+            except Exception as error:
+                self.saver.finish_after_failure()
+                if not isinstance(error, NotFinite):
+                    with suppress(OSError, RuntimeError):
+                        backlog.report_finished()
                 raise
 
     def _step(self, batches: Iterator[GlobalBatch], backlog: Backlog, last_step: int) -> bool:
@@ -82,7 +83,7 @@ class Loop:
         if samples:
             self.write_samples(step)
         if saves:
-            self.saver.save(progress, self.reporter.sync, background=not leaving)
+            self.saver.save(progress, self.reporter.sync, background=not leaving, is_final=finished)
         return not leaving
 
     @contextmanager
@@ -90,8 +91,15 @@ class Loop:
         with torch.profiler.profile() as profiler:
             yield
         with self.world.watchdog.patient():
-            (folder := RunFolder(self.config.output_dir).profile).mkdir(exist_ok=True)
-            profiler.export_chrome_trace(str(folder / f"step-{self.config.profile:08d}-rank-{self.world.rank}.json"))
+            folder = RunFolder(self.config.output_dir)
+            with tempfile.TemporaryDirectory() as scratch:
+                profiler.export_chrome_trace(str(trace := Path(scratch, "trace.json")))
+                for rank in range(self.world.size):  # in turn, since each adds to the folder's record
+                    if rank == self.world.rank:
+                        folder.write(
+                            folder.profile / f"step-{self.config.profile:08d}-rank-{rank}.json", trace.read_bytes()
+                        )
+                    self.world.barrier()
 
 
 def _is_due(step: int, every: int) -> bool:

@@ -20,6 +20,8 @@ class Job:
     paths: dict[str, str] = field(default_factory=dict)
     given: list[str] = field(default_factory=list)
     """The keys that the user typed."""
+    ranked: bool = False
+    """It is a job of a sweep."""
 
 
 def under_torchrun() -> bool:
@@ -76,7 +78,7 @@ def run_rank(job: Job) -> int:
         if job.command == "sample":
             status = sample(config, world, Path(job.paths["checkpoint"]), Path(job.paths["output"]))
         else:
-            status = train(config, world, stop)
+            status = train(config, world, stop, ranked=job.ranked)
         with stop.deferred():
             world.close()
     except BaseException as error:

@@ -5,6 +5,7 @@ import csv
 import hashlib
 import importlib.util
 import io
+import itertools
 import json
 import math
 import os
@@ -24,8 +25,9 @@ from hydra.core.hydra_config import HydraConfig
 from trainer.config import overrides
 from trainer.config.compose import CONF_DIR, compose, hydra_arguments, is_group, peek, reworded_errors
 from trainer.config.overrides import Override
-from trainer.errors import EXIT_ABORTED, EXIT_FAILURE, EXIT_UNFINISHED, InputError, RunError
+from trainer.errors import EXIT_ABORTED, EXIT_BAD_INPUT, EXIT_FAILURE, EXIT_UNFINISHED, InputError, RunError
 from trainer.files import write_atomically
+from trainer.ownership import OwnedFolder, remove
 from trainer.rank import Job, start, under_torchrun
 from trainer.reporting.console import Console
 from trainer.reporting.metrics import read_metrics
@@ -33,17 +35,19 @@ from trainer.run_folder import RunFolder
 
 _PLUGINS = {"sweeper": ("hydra_optuna_sweeper", "optuna"), "launcher": ("hydra_submitit_launcher", "submitit")}
 _HELD_OUT = Override("", "validation.fraction", "0.1")
+_RESULTS = "results.csv"
 _LAST_STEPS = 20
 _LONGEST_NAME = 120
 
 
 @dataclass
 class Outcome:
-    attempt: str
     values: dict[str, str]
     folder: str
     status: int
     objective: float | None
+    refused: bool
+    """Its folder holds an earlier result, of other settings."""
 
 
 class _Interrupted(BaseException):
@@ -83,17 +87,31 @@ def sweep(settings: Sequence[Override], config_dirs: Sequence[Path]) -> int:
         *hydra_arguments(shown, config_dirs, implied=False),
         f"hydra.sweep.dir={overrides.quote(str(folder))}",
     ]
-    try:
-        (folder / ".jobs").mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"output_dir: cannot write to {folder}: {error.strerror}.") from None
+    owned = _claim(folder, optimises=any("sweeper" in setting.key for setting in settings))
     with contextlib.suppress(_Interrupted), _command_line(arguments), reworded_errors():
         hydra.main(str(CONF_DIR), "config", version_base="1.3")(run_job)()
-    outcomes = [Outcome(**json.loads(file.read_text())) for file in sorted(folder.glob(".jobs/*.json"))]
-    outcomes = [outcome for outcome in outcomes if outcome.attempt == attempt]
-    _report(outcomes, folder, console)
+    files = sorted(folder.glob(f".jobs/{attempt}/*.json"))
+    outcomes = [Outcome(**json.loads(file.read_text())) for file in files]
+    remove(files, within=folder / ".jobs")
+    _report(outcomes, owned, console)
     statuses = {outcome.status for outcome in outcomes} - {0}
     return next(iter(statuses & {EXIT_UNFINISHED, EXIT_ABORTED}), EXIT_FAILURE if statuses else 0)
+
+
+def _claim(folder: Path, *, optimises: bool) -> OwnedFolder:
+    """Hydra and its sweepers write their two files themselves."""
+    by_hydra = [folder / "multirun.yaml", folder / "optimization_results.yaml"]
+    files, written = (*by_hydra, folder / _RESULTS), by_hydra[: 1 + optimises]
+    try:
+        owned = OwnedFolder(folder, lambda: files if (folder / ".jobs").is_dir() else ())
+        owned.require_free([*written, folder / _RESULTS], "set another output_dir")
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in written:
+            owned.record(file)
+        (folder / ".jobs").mkdir(exist_ok=True)
+    except OSError as error:
+        raise InputError(f"output_dir: cannot write to {folder}: {error.strerror}.") from None
+    return owned
 
 
 def _has_plugin(module: str) -> bool:
@@ -124,15 +142,18 @@ def _run_job(
     values = {setting.key: setting.text for setting in own}
     folder = sweep / _folder_name(values)
     Console().say(f"\nJob {folder.name}", "bold")
+    had_run = bool(read_metrics(RunFolder(folder).metrics))
     try:
         config = replace(compose([*fixed, *own], config_dirs), output_dir=str(folder))
-        status = start(Job(config, given=[setting.key for setting in (*fixed, *own)]))
+        status = start(Job(config, given=[setting.key for setting in (*fixed, *own)], ranked=True))
     except RunError as error:
         print(f"error: {error}", file=sys.stderr)
         status = error.exit_status
     objective = None if status else _objective(RunFolder(folder))
-    outcome = Outcome(attempt, values, str(folder), status, objective)
-    write_atomically(sweep / ".jobs" / f"{folder.name}.json", json.dumps(asdict(outcome)))
+    refused = status == EXIT_BAD_INPUT and had_run
+    outcome = Outcome(values, str(folder), status, objective, refused)
+    (sweep / ".jobs" / attempt).mkdir(exist_ok=True)
+    write_atomically(sweep / ".jobs" / attempt / f"{folder.name}.json", json.dumps(asdict(outcome)))
     if status in (EXIT_UNFINISHED, EXIT_ABORTED):
         raise _Interrupted
     return math.inf if objective is None else objective
@@ -146,7 +167,7 @@ def _objective(folder: RunFolder) -> float | None:
     return validated[-1] if validated else fmean(losses) if losses else None
 
 
-def _report(outcomes: list[Outcome], folder: Path, console: Console) -> None:
+def _report(outcomes: list[Outcome], owned: OwnedFolder, console: Console) -> None:
     keys = list(dict.fromkeys(key for outcome in outcomes for key in outcome.values))
     words = {0: "finished", EXIT_UNFINISHED: "stopped", EXIT_ABORTED: "stopped"}
     ranked = sorted(outcomes, key=lambda outcome: math.inf if outcome.objective is None else outcome.objective)
@@ -154,7 +175,7 @@ def _report(outcomes: list[Outcome], folder: Path, console: Console) -> None:
     rows = [
         [
             *(("", "") if outcome.objective is None else (str(place), f"{outcome.objective:.6g}")),
-            words.get(outcome.status, "failed"),
+            "refused" if outcome.refused else words.get(outcome.status, "failed"),
             *(outcome.values.get(key, "") for key in keys),
             Path(outcome.folder).name,
         ]
@@ -162,10 +183,15 @@ def _report(outcomes: list[Outcome], folder: Path, console: Console) -> None:
     ]
     table = io.StringIO()
     csv.writer(table, lineterminator="\n").writerows([header, *([_as_text(cell) for cell in row] for row in rows)])
-    write_atomically(folder / "results.csv", table.getvalue())
     console.table(header, rows)
+    folder, file = owned.path, owned.path / _RESULTS
+    is_refused = any(outcome.refused for outcome in outcomes)
+    if file.exists() and (is_refused or not owned.is_free(file) or all(o.objective is None for o in outcomes)):
+        console.say(f"{file} is left as it was.")
+        file = next(f for n in itertools.count(2) if not os.path.lexists(f := folder / f"results-{n}.csv"))
+    owned.write(file, table.getvalue())
     console.say(
-        f"The table is in {folder / 'results.csv'}\n"
+        f"The table is in {file}\n"
         f"To skip finished jobs and resume the others, run the same command with output_dir={shlex.quote(str(folder))}"
     )
 

@@ -68,6 +68,7 @@ def method_loss(models, points):
 @dataclass
 class Regression(Task):
     kind: str = "plain"
+    weight: float = 1.0
 
     def dataset(self):
         return POINTS
@@ -106,7 +107,16 @@ class Regression(Task):
             with torch.set_grad_enabled(self.kind == "unused call"):
                 models["first"](points, batch["level"])
         overflows = self.kind == "overflows" and self.step == 2 and rank() == 1
-        return regression_loss(models, points) * (1e30 if overflows else 1)
+        return regression_loss(models, points) * (1e30 if overflows else self.weight)
+
+
+@dataclass
+class FromFiles(Regression):
+    def dataset(self):
+        return self.validation_dataset(self.config.data.path)
+
+    def validation_dataset(self, path):
+        return torch.load(path)
 
 
 class Normalised(torch.optim.SGD):

@@ -7,24 +7,25 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from trainer.checkpoint.model_card import model_card
+from trainer.checkpoint.export_folder import MARKER, ExportFolder
+from trainer.checkpoint.identity import check_base
+from trainer.checkpoint.model_card import CARD, model_card
 from trainer.checkpoint.state import RunState
+from trainer.checkpoint.store import content_digest
 from trainer.checkpoint.tensors import average_key, reported, stored_tensors
-from trainer.config.schema import ExportConfig
-from trainer.errors import InputError, RunError
-from trainer.files import sync
+from trainer.config.schema import Config, ExportConfig
+from trainer.errors import RunError
 from trainer.models.reader import WeightReader
 from trainer.models.spec import AdaptedSpec, ModelSpec
 from trainer.pipelines.base import Pipeline
 from trainer.sharding.precision import TORCH_DTYPES
-
-_MARKER = "trainer_export.json"
 
 
 @dataclass(frozen=True)
@@ -42,37 +43,30 @@ class _Entry:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def _marker(state: RunState, options: ExportConfig) -> str:
-    return json.dumps({"step": state.progress.step, **vars(options)}, indent=1) + "\n"
+def _marker(checkpoint: Path, state: RunState, options: ExportConfig) -> dict[str, Any]:
+    return {"step": state.progress.step, "checkpoint": content_digest(checkpoint), **vars(options)}
 
 
-def is_current(folder: Path, state: RunState, options: ExportConfig) -> bool:
-    return (folder / _MARKER).is_file() and (folder / _MARKER).read_text() == _marker(state, options)
+def is_current(folder: Path, checkpoint: Path, state: RunState, options: ExportConfig) -> bool:
+    wanted, found = _marker(checkpoint, state, options), ExportFolder(folder, ()).marker()
+    return {"checkpoint": wanted["checkpoint"]} | found == wanted  # version 0.1 did not name the checkpoint
 
 
-def export(checkpoint: Path, state: RunState, pipeline: Pipeline, options: ExportConfig, folder: Path) -> None:
-    """Replaces an earlier export only once the new one is whole, and never replaces anything else."""
-    if folder.exists() and not (folder / _MARKER).is_file() and (folder.is_file() or any(folder.iterdir())):
-        raise InputError(f"{folder} exists and is not an export of fsdp-trainer. Choose another folder.")
-    folder = folder.resolve()
-    partial, replaced = folder.with_name(f".{folder.name}.partial"), folder.with_name(f".{folder.name}.replaced")
-    try:
-        with reported(
-            f"Cannot export to {folder}", " The checkpoint is whole; export it with `python -m trainer export`."
-        ):
-            for leftover in (partial, replaced):
-                shutil.rmtree(leftover, ignore_errors=True)
-            partial.mkdir(parents=True)
-            _write_all(_Saved(checkpoint, options), state, pipeline, partial)
-            (partial / _MARKER).write_text(_marker(state, options))
-            for path in partial.rglob("*"):
-                sync(path)
-            if folder.exists():
-                folder.rename(replaced)
-            partial.rename(folder)
-            shutil.rmtree(replaced, ignore_errors=True)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+def checked_folder(folder: Path, config: Config, *, is_of_run: bool) -> ExportFolder:
+    has_adapters = any(model.mode == "lora" for model in config.models.values())
+    target = ExportFolder(folder, config.models)
+    target.check(adapters=has_adapters, single_file=config.export.single_file, is_of_run=is_of_run)
+    return target
+
+
+def export(checkpoint: Path, state: RunState, pipeline: Pipeline, target: ExportFolder, *, allow_changes: bool) -> None:
+    """Replaces an earlier export only once the new one is whole."""
+    options, advice = pipeline.config.export, " The checkpoint is whole; export it with `python -m trainer export`."
+    check_base(state.identity, pipeline, allow_changes=allow_changes)
+    with reported(f"Cannot export to {target.path}", advice), target.staged() as stage:
+        _write_all(_Saved(checkpoint, options), state, pipeline, stage)
+        (stage / MARKER).write_text(json.dumps(_marker(checkpoint, state, options), indent=1) + "\n")
+        check_base(state.identity, pipeline, allow_changes=allow_changes)  # it may have been replaced meanwhile
 
 
 class _Saved:
@@ -122,11 +116,30 @@ def _write_all(saved: _Saved, state: RunState, pipeline: Pipeline, folder: Path)
         spec.weights.release()
     if not merged:
         dtype = saved.dtype(torch.float32)
-        pipeline.export_adapters(folder, {m: {k: v.to(dtype) for k, v in own.items()} for m, own in adapters.items()})
+        cast = {m: {k: _finite(f"{m}.{k}", v, dtype) for k, v in own.items()} for m, own in adapters.items()}
+        pipeline.export_adapters(folder, cast)
     pipeline.finish_export(folder)
-    (folder / "README.md").write_text(model_card(state, pipeline, options, folder), encoding="utf-8")
+    (folder / CARD).write_text(model_card(state, pipeline, options, folder), encoding="utf-8")
     for file in folder.rglob("*.safetensors"):  # safetensors makes its files private to their owner
-        shutil.copymode(folder / "README.md", file)
+        shutil.copymode(folder / CARD, file)
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    return not tensor.is_floating_point() or tensor.itemsize < 2 or bool(tensor.isfinite().all())
+
+
+def _finite(name: str, exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if not _is_finite(exact):
+        raise RunError(
+            f"{name} is not finite in the checkpoint, so nothing is exported. The checkpoint stays. "
+            "Export an earlier one with `python -m trainer export RUN_DIR --step N`, or use lower learning rates."
+        )
+    if not _is_finite(cast := exact.to(dtype)):
+        raise RunError(
+            f"{name} overflows {str(dtype).removeprefix('torch.')}, so nothing is exported. The checkpoint is whole: "
+            "export it with `python -m trainer export RUN_DIR --dtype bf16`, or fp32."
+        )
+    return cast
 
 
 def _read_merged(
@@ -156,19 +169,25 @@ def _write_model(
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else f"{stem}.safetensors"
-        _write_shard(shard, read_base, saved, folder / file)
+        _write_shard(shard, spec, read_base, saved, folder / file)
         weight_map |= {entry.name: file for entry in shard}
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(entry.size for entry in entries)}, "weight_map": weight_map}
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _write_shard(shard: list[_Entry], read_base: Callable[[str], torch.Tensor], saved: _Saved, file: Path) -> None:
+def _write_shard(
+    shard: list[_Entry], spec: ModelSpec, read_base: Callable[[str], torch.Tensor], saved: _Saved, file: Path
+) -> None:
     trained = saved.load({entry.checkpoint_key: entry.dtype for entry in shard if entry.checkpoint_key})
     tensors, taken = {}, set()
     for entry in shard:
         key = entry.checkpoint_key
         tensor = trained[key].reshape(entry.shape) if key else read_base(entry.name).to(entry.dtype)
+        if not _is_finite(tensor) and (spec.weights.read(entry.name).isfinite() & ~tensor.isfinite()).any():
+            # The base's own infinities, as in a mask, are no fault. Find out whether the cast made these.
+            exact = saved.load({key: torch.float32})[key] if key else read_base(entry.name)
+            _finite(f"{file.parent.name}.{entry.name}", exact, entry.dtype)
         tensors[entry.name] = tensor.clone() if key and key in taken else tensor  # a tied weight that is stored twice
         taken.add(key)
     try:

@@ -1,5 +1,6 @@
 """The README.md of an export, in the form that the Hugging Face Hub shows. It names no local path."""
 
+import re
 from pathlib import Path
 
 import yaml
@@ -7,6 +8,20 @@ import yaml
 from trainer.checkpoint.state import RunState
 from trainer.config.schema import ExportConfig
 from trainer.pipelines.base import Pipeline
+
+CARD = "README.md"
+_CLOSING = "The licences and limits of the base models and of the training data apply to these weights.\n"
+_UNEDITED = re.compile(
+    r"---\n(base_model:\n(- \S+\n)+)?tags:\n- fsdp-trainer\n(- lora\n)?---\n\n# Model card\n\n"
+    r"Trained for \d+ steps of \d+ on \d+ samples, with [\w-]+ \S+(, [\w-]+ [^\s,]+)*\.\n\n"
+    r"\| Model \| Mode \| Learning rate \| EMA decay \|\n(\|---){4}\|\n(\| `\w+`( \| \S*){3} \|\n)+\n"
+    r"```python\n(.+\n)+```\n\n" + re.escape(_CLOSING)
+)
+
+
+def is_unedited(card: str) -> bool:
+    """For an export that has no record of its files."""
+    return bool(_UNEDITED.fullmatch(card))
 
 
 def model_card(state: RunState, pipeline: Pipeline, options: ExportConfig, folder: Path) -> str:
@@ -28,6 +43,6 @@ def model_card(state: RunState, pipeline: Pipeline, options: ExportConfig, folde
             "| Model | Mode | Learning rate | EMA decay |\n|---|---|---|---|",
             *rows,
             f"\n```python\n{pipeline.how_to_load(folder, shown_as='THIS_FOLDER')}\n```\n",
-            "The licences and limits of the base models and of the training data apply to these weights.\n",
+            _CLOSING,
         ]
     )

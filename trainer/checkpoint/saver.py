@@ -1,12 +1,13 @@
 """Writes checkpoints, by default in the background, one at a time."""
 
+import contextlib
 import logging
-import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
@@ -45,16 +46,24 @@ class Saver:
         self._background = ThreadPoolExecutor(max_workers=1, thread_name_prefix="checkpoint")
         self._in_flight: Future[None] | None = None
         self._last_save = time.monotonic()
+        self._keep = self._options.keep
 
     def interval_has_passed(self) -> bool:
         minutes = self._options.every_minutes
         return minutes is not None and time.monotonic() - self._last_save >= 60 * minutes
 
-    def save(self, progress: Progress, before_commit: Callable[[], None], *, background: bool) -> None:
+    def save(self, progress: Progress, before_commit: Callable[[], None], *, background: bool, is_final: bool) -> None:
         """In the background, training waits only for the copy to host memory."""
         started = time.monotonic()
         self.wait()
         with self._world.watchdog.patient():
+            if overflowed := self._not_finite():
+                if not is_final:
+                    raise RunError(
+                        f"After step {progress.step}, weights of {', '.join(overflowed)} are not finite. "
+                        "Nothing from this step on was saved. Try lower learning rates."
+                    )
+                self._keep = None  # the run ends with its last checkpoint, but that replaces no good one
             tensors, values = collect(self._engine, self._identity.saved_models, self._optimizers, self._averages.state)
             state = RunState(progress, self._identity, values, self._versions).to_json()
             if background and self._options.asynchronous:
@@ -67,6 +76,22 @@ class Saver:
                 self._write(progress.step, tensors, state, before_commit)
         self._last_save = time.monotonic()
         log.info("Checkpoint %d held training for %.3f s", progress.step, self._last_save - started)
+
+    def _not_finite(self) -> list[str]:
+        """Finite gradients can still give an update that overflows, which only the next step's loss would show."""
+        engine, counts = self._engine, []
+        for model in self._optimizers:
+            checks = [engine.local(weight).detach().isfinite().all() for weight in engine.trained_parameters(model)]
+            counts.append((~torch.stack(checks)).sum().to(self._world.device, torch.float32))
+        totals = engine.read([*engine.total(torch.stack(counts))])
+        return [model for model, count in zip(self._optimizers, totals, strict=True) if count]
+
+    def finish_after_failure(self) -> None:
+        """A save in flight is of a good step. The other ranks' threads go on with it, wherever those ranks wait."""
+        try:
+            self.wait()
+        except Exception as error:
+            log.warning("The save in flight could not be finished: %s", error)
 
     def raise_if_failed(self) -> None:
         if self._in_flight and self._in_flight.done():
@@ -107,9 +132,10 @@ class Saver:
                     before_commit()
                     self._store.commit(step, {name: entry for part in parts for name, entry in part.items()})
                     log.info("Checkpoint %d is committed", step)
-                    self._store.prune(self._options.keep)
+                    self._store.prune(self._keep)
                 # No rank may finish, and end the job, before the commit.
                 dist.all_gather_object(parts, None, group=world.save_group)
         except RunError:
-            shutil.rmtree(partial, ignore_errors=True)  # gives a full disk its room back
+            with contextlib.suppress(OSError):
+                self._store.discard(partial)  # gives a full disk its room back
             raise

@@ -42,6 +42,14 @@ class Identity:
     """The models whose weights are in the checkpoint. The others are their base weights."""
     working_directory: str = ""
     """What the config's relative paths are relative to."""
+    # Version 0.1 recorded none of these.
+    task: dict[str, Any] = field(default_factory=dict)
+    """Every field, with its default where the config has none."""
+    base_configs: dict[str, Any] | None = None
+    start: str | None = None
+    """A digest of the checkpoint that `checkpoint.init_from` named."""
+    validation: dict[str, Any] | None = None
+    """As `data`, and empty if nothing is held out."""
 
     @property
     def whole_models(self) -> list[str]:

@@ -2,21 +2,25 @@
 
 from pathlib import Path
 
-from trainer.checkpoint.export import export
-from trainer.checkpoint.resume import check_bases
-from trainer.checkpoint.state import BaseWeights
+from trainer.checkpoint.export import checked_folder, export
 from trainer.commands.saved_run import SavedRun
+from trainer.errors import InputError
+from trainer.ownership import is_model_key, paths_read, refuse_to_write_inputs
 from trainer.pipelines.base import open_pipeline
 from trainer.reporting.console import Console
 from trainer.reporting.logs import capture_library_logs
 
 
 def export_run(run: SavedRun, output: Path | None) -> None:
+    folder, identity = (output or run.folder / "export").expanduser(), run.state.identity
+    is_of_run = folder.resolve() == (run.folder / "export").resolve()
+    for reads in (paths_read(identity.config, identity.working_directory), paths_read(run.config)):
+        refuse_to_write_inputs([folder], reads, "Choose another folder with -o.")
+        for key in (key for key in reads if is_model_key(key) and not is_of_run):
+            if folder.resolve().is_relative_to(reads[key].resolve()):
+                raise InputError(f"{folder} is inside {reads[key]}, which {key} reads. Choose another folder with -o.")
+    target = checked_folder(folder, run.config, is_of_run=is_of_run)
     pipeline = open_pipeline(run.config)
     capture_library_logs()
-    identity = run.state.identity
-    frozen = {name: spec for name, spec in pipeline.specs.items() if name not in identity.whole_models}
-    check_bases(identity, {name: BaseWeights(spec.origin, spec.weights.fingerprint()) for name, spec in frozen.items()})
-    folder = output or run.folder / "export"
-    export(run.checkpoint, run.state, pipeline, run.config.export, folder)
+    export(run.checkpoint, run.state, pipeline, target, allow_changes=run.config.checkpoint.allow_changes)
     Console().say(f"Exported step {run.state.progress.step} to {folder}. Load it with:\n{pipeline.how_to_load(folder)}")

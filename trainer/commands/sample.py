@@ -1,17 +1,19 @@
 """The `sample` command, as each rank runs it."""
 
 import itertools
+import os
 from pathlib import Path
 
-from trainer.assembly import draft, fingerprint_bases, micro_batch_rows, open_task
+from trainer.assembly import draft, micro_batch_rows, open_task
 from trainer.backends.world import World
 from trainer.checkpoint import tensors
-from trainer.checkpoint.resume import check_bases
+from trainer.checkpoint.identity import check_base
 from trainer.checkpoint.state import read_state
 from trainer.config.schema import Config
 from trainer.errors import InputError
+from trainer.ownership import OwnedFolder
 from trainer.reporting.console import Console
-from trainer.reporting.grids import make_grid
+from trainer.reporting.grids import as_png, make_grid
 from trainer.reporting.logs import capture_library_logs
 from trainer.run_data import open_data
 from trainer.sampling import labelled, make_samples
@@ -22,7 +24,7 @@ def sample(config: Config, world: World, checkpoint: Path, output: Path) -> int:
     saved_models = state.identity.saved_models
     task, pipeline = open_task(config, world)
     capture_library_logs()
-    check_bases(state.identity, fingerprint_bases(pipeline, world))
+    world.from_main(lambda: check_base(state.identity, pipeline, allow_changes=config.checkpoint.allow_changes))
     requests = task.sample_requests(None) or task.sample_requests(
         open_data(task, world, Console(enabled=False)).training
     )
@@ -36,10 +38,11 @@ def sample(config: Config, world: World, checkpoint: Path, output: Path) -> int:
     labels, pictures = labelled(requests, make_samples(task, engine, requests, micro_batch_rows(config, world)))
     if world.is_main:
         candidates = (output / f"step-{state.progress.step:08d}-{number}" for number in itertools.count(1))
-        folder = next(candidate for candidate in candidates if not candidate.exists())
+        folder = next(candidate for candidate in candidates if not os.path.lexists(candidate))
         folder.mkdir(parents=True)
-        for number, picture in enumerate(pictures):
-            picture.save(folder / f"{number:03d}.png")
-        make_grid(labels, pictures).save(folder / "grid.png")
+        named = {f"{number:03d}.png": picture for number, picture in enumerate(pictures)}
+        owned = OwnedFolder(folder)  # its record also keeps these pictures out of any data set
+        for name, picture in (named | {"grid.png": make_grid(labels, pictures)}).items():
+            owned.write(folder / name, as_png(picture))
         Console().say(f"Wrote {len(pictures)} picture(s) and grid.png to {folder}")
     return 0

@@ -40,6 +40,8 @@ def open_saved_run(path: Path, step: int | None, overrides: Sequence[Override], 
     # The checkpoint has the adapters, so the file that they started from is not needed.
     for model in config.models.values():
         model.lora.path = None
-    config = override_saved(config, overrides, ["pipeline.path", "models.*.path", "import_paths", *allowed])
+    config.checkpoint.allow_changes = False  # what was allowed then is in the checkpoint by now
+    always = "pipeline.path", "models.*.path", "import_paths", "checkpoint.allow_changes"
+    config = override_saved(config, overrides, [*always, *allowed])
     allow_imports(config.import_paths)
     return SavedRun(checkpoint, state, config)

@@ -10,12 +10,14 @@ from trainer.assembly import draft, fingerprint_bases, micro_batch_rows, open_ta
 from trainer.backends.signals import StopRequest
 from trainer.backends.world import World
 from trainer.caching import cacheable, fill_cache
-from trainer.checkpoint import export, resume, tensors
+from trainer.checkpoint import export, identity, resume, tensors
+from trainer.checkpoint.export_folder import ExportFolder
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.state import Identity, Progress, read_state
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.checks import chooses_micro_batch
 from trainer.config.schema import Config
+from trainer.data.contents import describe
 from trainer.data.dataset import Dataset
 from trainer.data.loader import Batch, load_batches
 from trainer.data.order import Order, Slot
@@ -41,8 +43,9 @@ from trainer.tuning import check_tuning
 from trainer.validation import validation_loss
 
 
-def train(config: Config, world: World, stop: StopRequest) -> int:
-    run = _Run(config, world)
+def train(config: Config, world: World, stop: StopRequest, *, ranked: bool = False) -> int:
+    """A `ranked` run is a job of a sweep."""
+    run = _Run(config, world, ranked)
     if run.progress.step < run.last_step:
         run.train(stop)
     elif run.progress.step >= run.total_steps:
@@ -51,11 +54,12 @@ def train(config: Config, world: World, stop: StopRequest) -> int:
 
 
 class _Run:
-    def __init__(self, config: Config, world: World) -> None:
+    def __init__(self, config: Config, world: World, ranked: bool) -> None:
         self.config, self.world = config, world
         self.console = Console(enabled=world.is_main)
         self.folder = RunFolder(config.output_dir)
         self.store = CheckpointStore(self.folder.checkpoints)
+        self.folder.refuse_inputs_inside(config)
         world.from_main(lambda: self.folder.claim() if self.folder.path.exists() else None)
 
         check_trackers(config)
@@ -76,17 +80,50 @@ class _Run:
             raise InputError(f"Every trained model has a stop_at before the last step, {self.total_steps}.")
 
         saved = [name for name, model in config.models.items() if model.trained or name in start.saved_models]
-        data = {"samples": len(self.dataset), "fingerprint": self.data.fingerprint}
-        self.identity = Identity(config, fingerprint_bases(self.pipeline, world), data, saved, str(Path.cwd()))
+        self.identity = self._identify(saved)
         self.progress = Progress()
         if start.state and start.resumes:
             self.progress = start.state.progress
-            changes = resume.check_meaning(start.state.identity, self.identity)
+            changes = identity.check_resumable(start.state.identity, self.identity)
             start.warnings += [f"Continuing with a change to {change}" for change in changes]
+            if ranked:
+                self._refuse_stale_score(start.state.identity, changes)
+        world.from_main(self._refuse_obstacles)
         for warning in start.warnings:
             self.console.warn(warning)
         for checkpoint, fault in start.damaged.items():
             self.console.warn(f"{checkpoint} is damaged: {fault}.")
+
+    def _identify(self, saved_models: list[str]) -> Identity:
+        config, world, held_out = self.config, self.world, self.data.validation
+        return Identity(
+            config,
+            fingerprint_bases(self.pipeline, world),
+            world.from_main(lambda: describe(self.dataset)),
+            saved_models,
+            str(Path.cwd()),
+            task=identity.task_fields(config.task),
+            base_configs=identity.base_configs(self.pipeline),
+            start=resume.start_digest(self.start, config),
+            validation=world.from_main(lambda: describe(held_out)) if held_out else {},
+        )
+
+    def _refuse_stale_score(self, saved: Identity, allowed_changes: list[str]) -> None:
+        step, differences = self.progress.step, identity.changed_validation(saved, self.identity)
+        differences += [f"steps: {step} -> {self.last_step}"] if step > self.last_step else []
+        differences += allowed_changes if step >= self.last_step else []
+        if differences:
+            raise InputError(
+                f"{self.folder.path} was scored under other settings, and cannot be ranked with new jobs:"
+                f"{identity.listed(differences)}\nGive the sweep another output_dir."
+            )
+
+    def _refuse_obstacles(self) -> None:
+        """Now, and not hours in."""
+        if self.progress.step < self.last_step:
+            self.store.refuse_obstacles(after_step=self.progress.step)
+            if self.last_step == self.total_steps:
+                self._export_folder()
 
     def train(self, stop: StopRequest) -> None:
         config, world = self.config, self.world
@@ -214,9 +251,13 @@ class _Run:
         self.console.say("\n".join([f"Finished {step} steps.", *listing, "Load the model with:", *loading]))
         return 0
 
+    def _export_folder(self) -> ExportFolder:
+        return export.checked_folder(self.folder.export, self.config, is_of_run=True)
+
     def _export(self) -> None:
         checkpoint = self.store.path(self.progress.step)
         state = read_state(checkpoint)
         just_trained = checkpoint != self.start.checkpoint
-        if just_trained or not export.is_current(self.folder.export, state, self.config.export):
-            export.export(checkpoint, state, self.pipeline, self.config.export, self.folder.export)
+        if just_trained or not export.is_current(self.folder.export, checkpoint, state, self.config.export):
+            allowed = self.config.checkpoint.allow_changes and not just_trained
+            export.export(checkpoint, state, self.pipeline, self._export_folder(), allow_changes=allowed)

@@ -59,6 +59,10 @@ class ModelSpec(ABC):
     def export_config(self, folder: Path, dtype: torch.dtype) -> None:
         """Writes whatever the stock loader needs beside the weights."""
 
+    def config_files(self) -> list[Path]:
+        """Those beside the weights that decide what the model computes."""
+        return []
+
     def added_weights(self, model: nn.Module) -> dict[str, torch.Tensor]:
         """Start values, by the model's own names, of the parameters that `weights` does not have."""
         return {}
@@ -76,6 +80,9 @@ class AdaptedSpec(ModelSpec):
     """A frozen base model with small trained additions. A checkpoint holds only those."""
 
     base: ModelSpec
+
+    def config_files(self) -> list[Path]:
+        return self.base.config_files()
 
     @abstractmethod
     def merge(self, own_name: str, weight: torch.Tensor, adapter: Mapping[str, torch.Tensor]) -> torch.Tensor:

@@ -4,7 +4,7 @@ import functools
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -48,6 +48,8 @@ class Weights(ABC):
 
     stem: str
     """What its stock loader calls the weight file."""
+    files: Sequence[Path] = ()
+    """Those that hold all of it, if any do."""
 
     @property
     @abstractmethod
@@ -80,7 +82,7 @@ class WeightFiles(Weights):
 
     def __init__(self, folder: Path, stem: str, variant: str | None = None) -> None:
         self.stem = stem
-        files = find_files(folder, stem, variant)
+        self.files = files = find_files(folder, stem, variant)
         if not files:
             pickles = " Pickled .bin weights are not read: save the model again with save_pretrained."
             hint = pickles if any(folder.glob("*.bin")) else ""

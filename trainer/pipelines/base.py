@@ -40,6 +40,10 @@ class Pipeline(ABC):
         for spec in self.specs.values():
             spec.weights  # noqa: B018 (found on first use)
 
+    def config_files(self) -> dict[str, Path]:
+        """The bases' files, other than weights, that decide what is learned. A name starts with its model's."""
+        return {f"{name}/{file.name}": file for name, spec in self.specs.items() for file in spec.config_files()}
+
     def notice(self) -> str | None:
         """Shown when a run starts."""
         return None

@@ -66,13 +66,19 @@ class PretrainedSpec(LoadableSpec):
             self.location.fetch_weights(self._subfolder, self.stem, self._variant), self.stem, self._variant
         )
 
+    def _companions(self) -> list[Path]:
+        """A model that stands alone has its tokenizer and processor beside it."""
+        return sorted({file for pattern in _COMPANIONS for file in self.folder.glob(pattern)})
+
+    def config_files(self) -> list[Path]:
+        return [self.folder / "config.json", *self._companions()]
+
     @abstractmethod
     def _exported_config(self, dtype: torch.dtype) -> dict[str, Any]: ...
 
     def export_config(self, folder: Path, dtype: torch.dtype) -> None:
         (folder / "config.json").write_text(json.dumps(self._exported_config(dtype), indent=2) + "\n")
-        # A model that stands alone has its tokenizer and processor beside it.
-        for file in (file for pattern in _COMPANIONS for file in self.folder.glob(pattern)):
+        for file in self._companions():
             shutil.copyfile(file, folder / file.name)
 
     def loading_lines(self, variable: str, path: str) -> list[str]:

@@ -10,7 +10,7 @@ from trainer.models.weights import file_patterns, read_json
 from trainer.pipelines import single_file
 from trainer.pipelines.base import Adapters
 from trainer.pipelines.components import SPECS, LoadableSpec, library_class
-from trainer.pipelines.hub import Location
+from trainer.pipelines.hub import CONFIG_FILES, Location
 from trainer.pipelines.listed import ListedModels
 from trainer.pipelines.lora import DIFFUSERS_FILE, LoraSpec, find_adapter_file, stored_form
 
@@ -58,6 +58,14 @@ class DiffusersFolder(ListedModels):
         for name in self._other_components():
             if (self._location.root / name / "config.json").is_file():
                 self._location.fetch_weights(name, "model", None)
+
+    def config_files(self) -> dict[str, Path]:
+        root = self._location.root
+        found = (
+            file for name in self._other_components() for kind in CONFIG_FILES for file in (root / name).glob(kind)
+        )
+        own = [root / "model_index.json", *(file for file in found if not file.name.startswith((".", "model.")))]
+        return super().config_files() | {file.relative_to(root).as_posix(): file for file in sorted(own)}
 
     def _refuse_other_family(self, found: str) -> None:
         if found != self.stock_class:

@@ -9,6 +9,7 @@ from huggingface_hub import errors, snapshot_download
 from trainer.errors import InputError
 from trainer.models.weights import file_patterns, find_files, variants_to_try
 
+CONFIG_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -25,7 +26,7 @@ class Location:
             raise InputError(f"{key}: {path} is a file. Give a folder that save_pretrained wrote, or a hub id.")
         if revision and not self.on_hub:
             raise InputError(f"pipeline.revision applies to a hub id, but {path} is a folder.")
-        self.fetch(["*.json", "*.txt", "*.model", "*.jinja"])
+        self.fetch(CONFIG_FILES)
 
     def fetch(self, patterns: Sequence[str]) -> None:
         if not self.on_hub:

@@ -1,5 +1,6 @@
 """Lays samples out as one picture: a row for each label, under its text."""
 
+import io
 import textwrap
 from collections.abc import Sequence
 
@@ -38,3 +39,8 @@ def _strip(label: str, cells: Sequence[Image.Image]) -> Image.Image:
         strip.paste(cell, (left, top))
         left += cell.width + _GAP
     return strip
+
+
+def as_png(picture: Image.Image) -> bytes:
+    picture.save(encoded := io.BytesIO(), "PNG")
+    return encoded.getvalue()

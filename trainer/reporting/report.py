@@ -12,7 +12,6 @@ from typing import Any
 from PIL import Image
 
 from trainer.data.dataset import spread
-from trainer.files import write_atomically
 from trainer.reporting.charts import Point, line_chart
 from trainer.reporting.metrics import read_metrics
 from trainer.run_folder import RunFolder
@@ -30,7 +29,7 @@ td,th{padding:.2em 1.2em .2em 0;text-align:left}pre{background:#f6f8fa;padding:1
 def write_report(folder: RunFolder, plan: Sequence[Sequence[object]]) -> None:
     """`plan` is a table whose first row is its header."""
     rows = read_metrics(folder.metrics)
-    grids = sorted(folder.samples.glob("step-*.png"), reverse=True)
+    grids = sorted(filter(folder.owned.is_ours, folder.samples.glob("step-*.png")), reverse=True)
     table = "".join(
         "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in row) + "</tr>"
         for tag, row in zip(["th", *["td"] * len(plan)], plan, strict=False)
@@ -47,7 +46,7 @@ def write_report(folder: RunFolder, plan: Sequence[Sequence[object]]) -> None:
         f"<h2>Plan</h2><table>{table}</table>",
         f"<h2>Config</h2><pre>{escape(folder.config.read_text(encoding='utf-8'))}</pre></html>",
     ]
-    write_atomically(folder.report, "\n".join(parts))
+    folder.write(folder.report, "\n".join(parts))
 
 
 def _training_charts(rows: list[Row]) -> Iterator[str]:

@@ -9,7 +9,7 @@ from PIL import Image
 from trainer.config.schema import Config
 from trainer.reporting.console import Console, count, step_detail
 from trainer.reporting.data_wait import DataWait
-from trainer.reporting.grids import make_grid
+from trainer.reporting.grids import as_png, make_grid
 from trainer.reporting.metrics import MetricsFile
 from trainer.reporting.report import write_report
 from trainer.reporting.trackers import TensorBoard, Tracker, WeightsAndBiases
@@ -77,8 +77,7 @@ class RunReporter(Reporter):
 
     def samples(self, step: int, labels: Sequence[str], pictures: Sequence[Image.Image]) -> None:
         grid = make_grid(labels, pictures)
-        self._folder.samples.mkdir(exist_ok=True)
-        grid.save(self._folder.samples / f"step-{step:08d}.png")
+        self._folder.write(self._folder.samples / f"step-{step:08d}.png", as_png(grid))
         for tracker in self._trackers:
             tracker.picture(step, grid)
         write_report(self._folder, self._plan)

@@ -10,7 +10,6 @@ from PIL import Image
 
 from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.files import write_atomically
 from trainer.run_folder import RunFolder
 
 
@@ -50,7 +49,7 @@ class WeightsAndBiases:
     def __init__(self, folder: RunFolder, config: Config) -> None:
         import wandb
 
-        options, id_file = config.wandb, folder.path / "wandb_id"
+        options, id_file = config.wandb, folder.wandb_id
         try:
             self._run = wandb.init(
                 project=options.project,
@@ -64,7 +63,7 @@ class WeightsAndBiases:
             )
         except wandb.Error as error:
             raise InputError(f"wandb.project: {error}. Run `wandb login`, or set WANDB_MODE=offline.") from None
-        write_atomically(id_file, self._run.id)
+        folder.write(id_file, self._run.id)
         self._run.define_metric("*", step_metric="step")
         self._image = wandb.Image
 

@@ -1,0 +1,217 @@
+"""What decides the result of a run, and how two runs differ in it. Resuming, exporting, caching and sweeps ask here.
+
+Every config key counts unless it is listed below, so a new key is compared until someone decides otherwise.
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from trainer.checkpoint.state import BaseWeights, Identity
+from trainer.config.schema import Config, flatten
+from trainer.config.targets import instantiate
+from trainer.data.memo import Memo, digest
+from trainer.data.records import file_stamp
+from trainer.errors import InputError, some_of
+from trainer.models.spec import ModelSpec
+from trainer.pipelines.base import Pipeline
+from trainer.tasks.base import Task
+
+MAY_CHANGE = {
+    "layout": (
+        *("devices", "backend.*", "fsdp.*", "train.micro_batch_size", "data.workers", "data.cache", "data.cache_dir"),
+        *("models.*.strategy", "models.*.wrap.*", "models.*.offload", "models.*.activation_checkpointing"),
+        *("models.*.compile", "models.*.methods"),
+    ),
+    "precision": ("precision.*", "models.*.dtype"),
+    "length": ("train.steps", "train.epochs", "train.stop_at"),
+    "output": ("output_dir", "profile", "import_paths", "checkpoint.*", "sample.*", "export.*", "wandb.*"),
+}
+# These say where something is, or how to read it. What they lead to is compared instead.
+_BY_CONTENT = (
+    *("pipeline.path", "pipeline.revision", "pipeline.variant", "pipeline.config_path", "models.*.path"),
+    *("data.path", "data.weight", "data.sources.*", "data.conditioning_path", "data.split", "data.subset"),
+    *("data.*_column", "data.encoding", "data.caption_per_line", "data.default_caption", "data.folder_repeats"),
+    *("data.follow_links", "data.skip_unreadable", "data.max_megapixels", "data.max_caption_length", "validation.*"),
+    *("roles.*", "optimizer.*", "schedule.*", "task.*"),
+)
+_NOT_COMPARED = (*_BY_CONTENT, *(pattern for patterns in MAY_CHANGE.values() for pattern in patterns))
+_LARGEST_LISTED_CONFIG = 32_000  # bytes; a vocabulary is compared as a whole
+ACCEPT = "checkpoint.allow_changes=true"
+
+
+def base_weights(spec: ModelSpec, config: Config) -> BaseWeights:
+    """The weights are read again only when the size or the times of one of their files have changed."""
+    weights = spec.weights
+    if not weights.files:
+        return BaseWeights(spec.origin, weights.fingerprint())
+    memo = Memo(f"{weights.files[0].resolve()} weights", config.data)
+    try:
+        fingerprint = memo.get(" ".join(file_stamp(file.resolve()) for file in weights.files), weights.fingerprint)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"The weights at {spec.origin} have been changed or removed: {error}") from None
+    memo.save()
+    return BaseWeights(spec.origin, fingerprint)
+
+
+def base_configs(pipeline: Pipeline) -> dict[str, Any]:
+    """Each field of the bases' config files, by `file: field`, and a digest of each of their other small files."""
+    fields: dict[str, Any] = {}
+    for name, file in pipeline.config_files().items():
+        content = file.read_bytes() if file.is_file() else b""
+        own = {name: digest(content)[:12]}
+        with contextlib.suppress(ValueError, TypeError):
+            if file.suffix == ".json" and len(content) <= _LARGEST_LISTED_CONFIG:
+                own = {f"{name}: {key}": value for key, value in flatten(dict(json.loads(content))).items()}
+        fields |= {key: value for key, value in own.items() if not key.endswith(("_version", "name_or_path"))}
+    return fields
+
+
+def task_fields(section: dict[str, Any]) -> dict[str, Any]:
+    """All of them, with the defaults of those that the config leaves out."""
+    task: Any = instantiate("task", section, Task)  # type: ignore[type-abstract]
+    return json.loads(json.dumps({"_target_": section["_target_"], **asdict(task)}, default=str))
+
+
+def init_path(identity: Identity) -> str | None:
+    path = identity.config.checkpoint.init_from
+    return path and os.path.realpath(Path(identity.working_directory, Path(path).expanduser()))
+
+
+def _settings(identity: Identity) -> dict[str, Any]:
+    config, plain = identity.config, asdict(identity.config)
+    plain["data"]["reduced_decoding"] = bool(config.data.reduced_decoding)
+    for name, model in config.models.items():
+        own = plain["models"][name]
+        own |= {"optimizer": asdict(config.optimizer_for(name)), "schedule": asdict(config.schedule_for(name))}
+        own |= {"ema": model.ema_decay, "base weights": identity.bases[name].fingerprint[:12]}
+        for unused in ["lr", "optimizer", "schedule", "ema", "stop_at"] * (not model.trained):
+            del own[unused]
+        if model.mode != "lora":
+            del own["lora"]
+    settings = {key: value for key, value in flatten(plain).items() if ".args." in key or not _is_exempt(key)}
+    settings = {key: value for key, value in settings.items() if not key.startswith(("optimizer.", "task."))}
+    fields = config.task
+    with contextlib.suppress(InputError):  # a saved run's class may be gone; a field that it has gained has its default
+        fields = task_fields(config.task)
+    return settings | flatten({"task": fields | identity.task})
+
+
+def _is_exempt(key: str) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in _NOT_COMPARED)
+
+
+def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    # As text, so that a NaN equals itself.
+    changed = [
+        key for key in before | now if before.get(key) != now.get(key) and str(before.get(key)) != str(now.get(key))
+    ]
+    return [f"{key}: {before.get(key)} -> {now.get(key)}" for key in changed]
+
+
+def _changed_settings(saved: Identity, current: Identity) -> list[str]:
+    before, now = _settings(saved), _settings(current)
+    # A new mode, or a model more or less, brings keys of its own that say nothing more.
+    modes = [key for key in before | now if key.endswith(".mode") and before.get(key) != now.get(key)]
+    implied = [k for k in before.keys() ^ now.keys() for m in modes if k != m and k.startswith(m.removesuffix("mode"))]
+    return _differences(*({key: value for key, value in side.items() if key not in implied} for side in (before, now)))
+
+
+def _changed_data(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Only what both have recorded can be compared."""
+    changed = [key for key in before if key in now and before[key] != now[key]]
+    if "samples" in changed:
+        return [f"the data's samples: {before['samples']} -> {now['samples']}"]
+    parts = {key.partition("/")[0] for key in changed} - {"fingerprint"}
+    named = {part: _changed_records(before[part], now[part], now.get("names")) for part in parts & set(before)}
+    lines = [f"the data's {part} differ{named.get(part, '')}" for part in sorted(parts - {"names"})]
+    return lines or ["the data's content differs (data.path, data.weight, data.sources)"] * ("fingerprint" in changed)
+
+
+def _changed_records(before: Any, now: Any, names: list[str] | None) -> str:
+    if not (names and isinstance(before, list) and isinstance(now, list)):
+        return ""
+    return f": {some_of([name for name, old, new in zip(names, before, now, strict=True) if old != new])}"
+
+
+def _changed_start(saved: Identity, current: Identity) -> list[str]:
+    """The same path is the same start, though that run may have gone on since. So are the same weights elsewhere."""
+    is_same = init_path(saved) == init_path(current) or (saved.start and saved.start == current.start)
+    paths = (identity.config.checkpoint.init_from for identity in (saved, current))
+    return [] if is_same else ["checkpoint.init_from: {} -> {}".format(*paths)]
+
+
+def _changed_configs(saved: Identity, configs: dict[str, Any]) -> list[str]:
+    if saved.base_configs is None:
+        return []
+    return [f"the base model's {line}" for line in _differences(saved.base_configs, configs)]
+
+
+def changes(saved: Identity, current: Identity) -> list[str]:
+    """In the user's terms."""
+    return [
+        *_changed_settings(saved, current),
+        *_changed_data(saved.data, current.data),
+        *_changed_configs(saved, current.base_configs or {}),
+        *_changed_start(saved, current),
+    ]
+
+
+def changed_validation(saved: Identity, current: Identity) -> list[str]:
+    """It changes nothing that is learned, but scores on different data cannot be compared."""
+    before, now = (flatten({"validation": asdict(identity.config.validation)}) for identity in (saved, current))
+    lines = _differences(before | {"validation.every": 0}, now | {"validation.every": 0})
+    if saved.validation is None:
+        return lines
+    return lines or ["the validation data differs"] if _changed_data(saved.validation, current.validation or {}) else []
+
+
+def listed(lines: Iterable[str]) -> str:
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def check_frozen_weights(saved: Identity, bases: dict[str, BaseWeights]) -> None:
+    """No flag overrides this: the checkpoint does not hold these weights, and the rest was trained against them."""
+    for name, before in saved.bases.items():
+        if name in bases and name not in saved.whole_models and bases[name].fingerprint != before.fingerprint:
+            raise InputError(
+                f"The frozen {name} at {bases[name].source} is not the one that this run was trained with, "
+                f"which came from {before.source}. Point pipeline.path or models.{name}.path at those weights, or "
+                "start a new run from this one's weights with checkpoint.init_from."
+            )
+
+
+def check_base(saved: Identity, pipeline: Pipeline, *, allow_changes: bool) -> None:
+    """For the commands that use a checkpoint with the files of its base, as they are now."""
+    frozen = {name: spec for name, spec in pipeline.specs.items() if name not in saved.whole_models}
+    check_frozen_weights(saved, {name: base_weights(spec, pipeline.config) for name, spec in frozen.items()})
+    if not allow_changes and (lines := _changed_configs(saved, base_configs(pipeline))):
+        raise InputError(
+            f"The base model is not as it was in training:{listed(lines)}\n"
+            f"Point pipeline.path at the files that it was trained with. To export or sample with these, add {ACCEPT}."
+        )
+
+
+def check_resumable(saved: Identity, current: Identity) -> list[str]:
+    """Returns the changes that the user has allowed."""
+    check_frozen_weights(saved, current.bases)
+    if (lines := changes(saved, current)) and not current.config.checkpoint.allow_changes:
+        raise InputError(
+            f"{current.config.output_dir} holds a run with other settings:{listed(lines)}\n"
+            f"To continue it with these changes, add {ACCEPT}. For a new run, set another output_dir."
+        )
+    return lines
+
+
+def encoder_identity(identity: Identity, model: str) -> str:
+    """All of a run that a frozen model's output depends on, besides its input and its dtype."""
+    own = {key: value for key, value in (identity.base_configs or {}).items() if key.startswith(f"{model}/")}
+    built_by = identity.config.pipeline._target_, identity.config.models[model].args
+    return f"{identity.bases[model].fingerprint} {built_by} {json.dumps(own, sort_keys=True)}"

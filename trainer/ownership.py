@@ -1,0 +1,136 @@
+"""Decides what may be replaced or deleted: only a file that we wrote, and that is still as we wrote it.
+
+Each folder that we write to has a record of those files. A checkpoint's record is its manifest.
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from trainer.config.schema import Config, flatten
+from trainer.errors import InputError, some_of
+from trainer.files import RECORD, checksum, sync, temporary_beside
+
+Entry = dict[str, Any]
+
+
+class OwnedFolder:
+    """`unrecorded` names our files in a folder that has no record, such as one that version 0.1 wrote."""
+
+    def __init__(self, path: Path, unrecorded: Callable[[], Iterable[Path]] = tuple) -> None:
+        self.path, self._record = path, path / RECORD
+        self._entries: dict[str, list[Entry]] = {}
+        self._adopted: list[Path] = []
+        if self._record.is_symlink() or (self._record.exists() and not self._record.is_file()):
+            raise InputError(f"{self._record} is not the record that fsdp-trainer keeps there. Move it away.")
+        if not self._record.exists():
+            self._adopted = [file for file in unrecorded() if _is_plain_file(file)]
+            return
+        for line in self._record.read_bytes().splitlines():
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # a line that a kill cut short
+                entry = json.loads(line)
+                self._entries.setdefault(entry["file"], []).append(entry)
+
+    def _name(self, file: Path) -> str:
+        return file.relative_to(self.path).as_posix()
+
+    def is_ours(self, file: Path) -> bool:
+        if not _is_plain_file(file):
+            return False
+        entries, status = self._entries.get(self._name(file), []), file.stat()
+        if file in self._adopted or any("bytes" not in entry for entry in entries):
+            return True
+        alike = [entry for entry in entries if entry["bytes"] == status.st_size]
+        if any(entry["modified"] == status.st_mtime_ns for entry in alike):  # which spares reading large files
+            return True
+        return bool(alike) and checksum(file) in {entry["xxh3_128"] for entry in alike}
+
+    def is_free(self, file: Path) -> bool:
+        return not os.path.lexists(file) or self.is_ours(file)
+
+    def files(self) -> list[Path]:
+        """Those that are ours. A name that leads out of the folder, as through a link, is not."""
+        named = [*self._adopted, *(self.path / name for name in self._entries)]
+        return [f for f in named if f.resolve() == self.path.resolve() / self._name(f) and self.is_ours(f)]
+
+    def require_free(self, files: Iterable[Path], advice: str) -> None:
+        refuse_in_the_way([file for file in files if not self.is_free(file)], advice)
+
+    def record(self, file: Path, content: Path | None = None) -> None:
+        """Call it before the file is put in place. Without `content`, the file is ours whatever it grows into."""
+        adopted, self._adopted = self._adopted, []
+        entries = [self._entry(each, each) for each in adopted] + [self._entry(file, content)]
+        if new := [entry for entry in entries if entry not in self._entries.get(entry["file"], [])]:
+            with self._record.open("a", encoding="utf-8") as opened:
+                opened.write("".join(f"\n{json.dumps(entry)}" for entry in new))
+            sync(self._record)
+        for entry in new:
+            self._entries.setdefault(entry["file"], []).append(entry)
+
+    def _entry(self, file: Path, content: Path | None) -> Entry:
+        if content is None:
+            return {"file": self._name(file)}
+        status = content.stat()
+        sizes = {"bytes": status.st_size, "modified": status.st_mtime_ns}
+        return {"file": self._name(file), **sizes, "xxh3_128": checksum(content)}
+
+    def write(self, file: Path, content: str | bytes) -> bool:
+        """Atomically. False, with nothing written, if something else is in the way."""
+        if not self.is_free(file):
+            return False
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with temporary_beside(file, content) as temporary:
+            self.record(file, temporary)
+            temporary.replace(file)
+        return True
+
+
+def _is_plain_file(file: Path) -> bool:
+    return file.is_file() and not file.is_symlink()
+
+
+def refuse_in_the_way(foreign: list[Path], advice: str) -> None:
+    if foreign:
+        raise InputError(
+            f"{some_of(foreign)} would be replaced, and fsdp-trainer did not write it, or it has been changed since. "
+            f"Move it away, or {advice}."
+        )
+
+
+def remove(files: Iterable[Path], within: Path) -> None:
+    """Also the folders that this leaves empty, up to but without `within`."""
+    for file in files:
+        if _is_plain_file(file):
+            file.unlink()
+        for folder in file.parents[: len(file.relative_to(within).parts) - 1]:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+
+def paths_read(config: Config, relative_to: str | Path = "") -> dict[str, Path]:
+    """By config key. Any key whose name says that it is a path counts, a task's own too."""
+    named = {key: value for key, value in flatten(asdict(config)).items() if key.endswith(("path", "init_from"))}
+    paths = {key: Path(relative_to, Path(v).expanduser()) for key, v in named.items() if v and isinstance(v, str)}
+    return {key: path for key, path in paths.items() if os.path.exists(path)}  # noqa: PTH110 (text may be no path at all)
+
+
+def is_model_key(key: str) -> bool:
+    return key.startswith(("pipeline.", "models."))
+
+
+def refuse_to_write_inputs(places: Iterable[Path], reads: dict[str, Path], advice: str) -> None:
+    """`places` are folders whose files will be replaced or deleted."""
+    for key, path in reads.items():
+        # A model's folder may link to its parts elsewhere.
+        parts = (
+            [part for glob in ("*", "*/*") for part in path.glob(glob) if part.is_symlink()]
+            if is_model_key(key)
+            else []
+        )
+        for place in places:
+            if any(Path(os.path.realpath(each)).is_relative_to(place.resolve()) for each in (path, *parts)):
+                raise InputError(f"{key} reads {path}, so the run cannot write to {place}. {advice}")
