@@ -1,5 +1,6 @@
 """Every experiment against its plain-PyTorch version, on two layouts joined by a checkpoint."""
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -40,6 +41,36 @@ def test_a_model_called_twice_under_grad_op(case_of, settings, tmp_path):
 def test_phases_leak_no_gradients_that_wait_for_the_last_micro_step(case_of, settings):
     case, layout = case_of("vae_gan"), ["models.vae.strategy=grad_op", "models.discriminator.strategy=replicate"]
     case.check(train(*settings_of(case, settings), *layout, "train.micro_batch_size=2"))
+
+
+@pytest.fixture(scope="module")
+def averaged_gan(base, pictures, shared_settings, tmp_path_factory):
+    """The VAE runs without a backward pass just before each evaluation, and trains again just after it."""
+    folder = tmp_path_factory.mktemp("averaged")
+    settings = settings_of(CASES["vae_gan"](base, pictures, folder / "data"), shared_settings)
+    settings += ["models.vae.ema=0.9", "train.steps=4", "schedule=constant", "schedule.warmup_steps=0"]
+    settings += ["validation.fraction=0.2", "validation.every=3", "sample.every=2", "fsdp.wrap_policy=whole"]
+    return settings, train(*settings, f"output_dir={folder / 'run'}", ranks=1)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        ["fsdp.engine=fsdp1"],
+        ["fsdp.engine=fsdp1", "fsdp.use_orig_params=false"],
+        ["models.discriminator.strategy=replicate", "fsdp.prefetch=1"],
+    ],
+    ids=["fsdp1", "flat parameters", "fsdp2"],
+)
+def test_no_model_stays_gathered_while_its_ema_is_swapped_in_or_out(layout, averaged_gan, tmp_path):
+    settings, alone = averaged_gan
+    run = train(*settings, *layout, "fsdp.strategy=grad_op", f"output_dir={tmp_path}")
+    for key in ("loss", "validation_loss"):
+        found, wanted = ([row[key] for row in each.metrics if key in row] for each in (run, alone))
+        assert found == pytest.approx(wanted, rel=1e-5), key
+    for name in ("step-00000002.png", "step-00000004.png"):
+        found, wanted = (np.asarray(Image.open(each.folder / "samples" / name), int) for each in (run, alone))
+        assert abs(found - wanted).max() <= 1
 
 
 def test_flat_parameters_are_refused_for_a_unit_that_is_partly_frozen(quick):

@@ -59,12 +59,14 @@ class Averages:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """The models compute with their averages inside. It runs between steps, when the gradients' memory is free."""
+        self._engine.end_inference()  # a model that is still gathered would not see its shards change
         with torch.no_grad():
             kept = {model: [weight.clone() for weight in self._shards(model)[1]] for model in self.state}
             for model in self.state:
                 averages, weights = self._shards(model)
                 _copy(weights, averages)
         yield
+        self._engine.end_inference()
         with torch.no_grad():
             for model, originals in kept.items():
                 _copy(self._shards(model)[1], originals)

@@ -119,8 +119,11 @@ class Fsdp1Engine(Engine):
                 )
 
     def end_inference(self) -> None:
+        if not self._wrapped._is_root:  # the first pass sets it, and allocates what is asked about below
+            return
         for unit in FullyShardedDataParallel.fsdp_modules(self._wrapped):
-            if (handle := unit._handle) and handle.uses_sharded_strategy and not handle.is_sharded(handle.flat_param):
+            # Under SHARD_GRAD_OP a unit looks sharded after its forward pass, but keeps and reuses the gathered copy.
+            if (handle := unit._handle) and handle.uses_sharded_strategy and not handle.needs_unshard():
                 _reshard(unit, handle, free_unsharded_flat_param=True)
 
     def parameters(self, model: str) -> dict[str, nn.Parameter]:
