@@ -11,7 +11,8 @@ import pytest
 import yaml
 
 from tests.support.ranks import command, config_of
-from trainer.config.compose import choices
+from trainer.config.compose import choices, compose
+from trainer.config.overrides import parse
 from trainer.config.schema import Config, flatten, from_plain
 
 DEMO = "+experiment=sd_unet_te"
@@ -39,6 +40,14 @@ DEMO = "+experiment=sd_unet_te"
         ("data.encoding=klingon", ["data.encoding"]),
         ("validation.every=5", ["validation.fraction"]),
         ("pipeline=sd15", ["data.path is not set"]),
+        ("optimizer.args=3", ["optimizer.args={name: value"]),
+        ("optimizer.args={a: b", ["optimizer.args={name: value"]),
+        ("optimizer.args={a=b}", ["optimizer.args={name: value"]),
+        ("train={stpes: 3}", ["train.stpes", "train.steps"]),
+        ("task={noise_ofset: 0.1}", ["noise_ofset", "noise_offset"]),
+        ("models={unte: {lr: 1}}", ["unte", "'unet'"]),
+        ("data.sources={cats: {pth: a}}", ["data.sources.cats.pth", "path'"]),
+        ("data.sources={cats: a}", ["data.sources.cats", "{name: value"]),
         ("photos", ["'photos' is not a key=value"]),
         ("--frobnicate", ["--frobnicate"]),
     ],
@@ -83,6 +92,85 @@ def test_sources_and_models_can_be_added():
     config = config_of(DEMO, "data.sources.cats.path=a b", "data.sources.cats.weight=2", "+models.judge.path=x")
     assert (config.data.path, config.data.sources["cats"].path, config.data.sources["cats"].weight) == (None, "a b", 2)
     assert (config.models["judge"].path, config.models["judge"].strategy) == ("x", "full")
+
+
+@pytest.mark.parametrize(
+    ("mapping", "keys"),
+    [
+        ("optimizer.args={a: b, c: [1, 2]}", ["optimizer.args.a=b", "optimizer.args.c=[1,2]"]),
+        ('optimizer.args={"a": 1e-3, "b": null}', ["optimizer.args.a=1e-3", "optimizer.args.b=null"]),
+        ("optimizer={args: {a: {b: true}}}", ["optimizer.args.a.b=true"]),
+        ("optimizer.args={}", []),
+        ("models.unet.lora=${models.vae.lora}", []),
+        ("models.unet.args={a: '${seed}'}", ["models.unet.args.a=0"]),
+        ("models.unet.optimizer.args={a: b}", ["models.unet.optimizer.args.a=b"]),
+        ("+models={judge: {path: x, args: {a: 1}}}", ["+models.judge.path=x", "+models.judge.args.a=1"]),
+        ("task={noise_offset: 0.1, own: x}", ["task.noise_offset=0.1", "+task.own=x"]),
+        ("data.sources={cats: {path: café (1)}}", ["data.sources.cats.path=café (1)"]),
+        ("data={sources: {cats: {path: a}}}", ["data.sources.cats.path=a"]),
+        ("precision={compute: bf16, reduce: bf16}", ["precision=bf16", "precision.reduce=bf16"]),
+        ("train={epochs: 2}", ["train.epochs=2"]),
+    ],
+)
+def test_a_mapping_is_the_same_as_its_keys(mapping, keys):
+    assert config_of(DEMO, "output_dir=x", mapping) == config_of(DEMO, "output_dir=x", *keys)
+
+
+def test_mappings_can_be_swept(tmp_path, capsys):
+    """Each job gets as far as looking for its data."""
+    swept = "data.sources=" + ",".join(f"{{{name}: {{path: {tmp_path / name}}}}}" for name in ("cats", "dogs"))
+    command("-m", DEMO, "task={noise_offset: 0.1}", swept, f"output_dir={tmp_path}", status=1)
+    assert re.findall(r"(\w+) does not exist", capsys.readouterr().err) == ["cats", "dogs"]
+
+
+EXPERIMENT = "defaults: [vae, _self_]\nseed: 7\ndata: {path: photos}\n"
+
+
+def write_experiment(folder, content, name="own.yaml"):
+    (folder / "experiment").mkdir()
+    (folder / "experiment" / name).write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("start", "encoding"),
+    [
+        ("---\n# @package _global_\n", "utf-8"),
+        ("%YAML 1.1\n--- # @package _global_\n", "utf-8"),
+        ("# @package _global_\r\n", "utf-8-sig"),
+        ("# @package _global_\r\n", "utf-16"),
+        ("\n# Café\n# @author A. N. Other\n\n# @package _global_  # for Hydra\n", "utf-8"),
+        ("", "utf-8"),
+    ],
+)
+def test_an_experiment_may_start_in_any_way(start, encoding, tmp_path):
+    write_experiment(tmp_path, (start + EXPERIMENT).encode(encoding))
+    config = compose([parse("+experiment=own")], [tmp_path])
+    assert (config.seed, config.trained_models) == (7, ["vae"])
+
+
+def test_the_package_line_is_found_in_the_files_of_other_groups(tmp_path):
+    (tmp_path / "precision").mkdir()
+    (tmp_path / "precision" / "own.yaml").write_text("---\n# Mine\n# @package fsdp\nprefetch: 3\n")
+    write_experiment(tmp_path, b"defaults: [vae, {override /precision: own}]\ndata: {path: photos}")
+    assert compose([parse("+experiment=own")], [tmp_path]).fsdp.prefetch == 3
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "words"),
+    [
+        ("# café".encode("cp1252"), "own.yaml", "not UTF-8"),
+        (b"- seed: 1", "own.yaml", "key: value"),
+        (b"seed=1", "own.yaml", "key: value"),
+        (b"seed: 1\n---\nseed: 2", "own.yaml", "single document"),
+        (b"seed: 1", "own.yml", "end in .yaml"),
+    ],
+)
+def test_an_experiment_that_cannot_be_read_is_named(content, name, words, tmp_path, capsys):
+    write_experiment(tmp_path, content, name)
+    command("--config-dir", tmp_path, "+experiment=own", status=2)
+    message = capsys.readouterr().err
+    assert words in message
+    assert str(tmp_path / "experiment" / name) in message
 
 
 def test_epochs_replace_steps():

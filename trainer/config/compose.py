@@ -12,16 +12,20 @@ from typing import Any, cast
 
 import hydra
 import yaml
+from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.checks import check_config
-from trainer.config.overrides import Override
+from trainer.config.overrides import Override, is_section, not_a_mapping
 from trainer.config.schema import Config, ModelConfig, SourceConfig, flatten, from_plain, type_at
+from trainer.config.yaml_files import SCHEME, YamlFiles
 from trainer.errors import InputError, nearest, suggest
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -36,6 +40,14 @@ ConfigStore.instance().store(group="blank", name="source", node=SourceConfig)
 OmegaConf.register_new_resolver("by_mode", lambda mode, whole, lora: lora if mode == "lora" else whole, replace=True)
 
 
+class _OwnFolder(SearchPathPlugin):
+    """Has `YamlFiles` read conf/ too, where a checkout's user adds experiments. Other Hydra programs are left alone."""
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if any(element.path == str(CONF_DIR) for element in search_path.get_path()):
+            search_path.prepend(SCHEME, f"{SCHEME}://{CONF_DIR}")
+
+
 def choices(group: str, config_dirs: Sequence[Path] = ()) -> list[str]:
     return sorted({f.stem for root in (CONF_DIR, *config_dirs) for f in (root / group).glob("[!_]*.yaml")})
 
@@ -48,27 +60,29 @@ def hydra_arguments(
     overrides: Sequence[Override], config_dirs: Sequence[Path] = (), *, implied: bool = True
 ) -> list[str]:
     """Checks every key against the composed config, and returns what to hand to Hydra, with what the keys imply."""
-    groups = [_as_group_choice(o, config_dirs) for o in overrides if is_group(o.key, config_dirs)]
-    values = [o for o in overrides if not is_group(o.key, config_dirs)]
+    groups = [_as_group_choice(o, config_dirs) for o in overrides if _chooses_file(o, config_dirs)]
+    # A sweep hands each job the blanks that `_new_entries` gave it.
+    values = [o for o in overrides if not (_chooses_file(o, config_dirs) or o.key.startswith("blank@"))]
     if not any(o.key == "experiment" for o in groups):
         near = [f"'{o.key}' is not a key. " for o in values if difflib.get_close_matches(o.key, ["experiment"])]
         experiments = ", ".join(choices("experiment", config_dirs))
         raise InputError(f"{''.join(near)}Choose an experiment with +experiment=NAME: {experiments}. See --help.")
-    search = [f"hydra.searchpath={[f'file://{d.resolve()}' for d in config_dirs]}"] if config_dirs else []
+    search = [f"hydra.searchpath={[f'{SCHEME}://{d.resolve()}' for d in config_dirs]}"] if config_dirs else []
     # A sweep over a group is checked against its first choice; each job is composed again on its own.
     first_choices = [str(o).split(",")[0] for o in groups if "(" not in str(o)]
     known = cast(dict[str, Any], OmegaConf.to_container(_compose([*search, *first_choices])))
     group_names = [group.name for group in CONF_DIR.iterdir() if choices(group.name) and group.name != "demo"]
     values = [_as_setting(o, [*flatten(known), *group_names], list(known["models"])) for o in values]
+    leaves = [leaf for o in values for leaf in o.leaves()]
     # An experiment comes after these groups in Hydra's order, and must not beat the command line.
     chosen = [f"{GROUP_KEYS[o.key]}={o.value}" for o in groups if o.key in GROUP_KEYS and not o.is_sweep]
-    defaults = [*chosen, *_length_defaults(values), *_data_defaults(values, known)] if implied else []
-    return [*search, *map(str, groups), *_new_entries(values, known), *defaults, *map(str, values)]
+    defaults = [*chosen, *_length_defaults(leaves), *_data_defaults(leaves, known)] if implied else []
+    return [*search, *map(str, groups), *_new_entries(leaves, known), *defaults, *map(str, values)]
 
 
 def peek(overrides: Sequence[Override], config_dirs: Sequence[Path] = ()) -> DictConfig:
     """The unchecked config of a sweep, with the first choice of each swept group and none of its swept values."""
-    firsts = [replace(o, value=str(o.value).split(",")[0]) if is_group(o.key, config_dirs) else o for o in overrides]
+    firsts = [replace(o, value=str(o.value).split(",")[0]) if _chooses_file(o, config_dirs) else o for o in overrides]
     return _compose(hydra_arguments([o for o in firsts if not o.is_sweep], config_dirs))
 
 
@@ -102,6 +116,8 @@ def override_saved(config: Config, overrides: Sequence[Override], allowed: Seque
 
 
 def _compose(arguments: list[str]) -> DictConfig:
+    for plugin in (YamlFiles, _OwnFolder):
+        Plugins.instance().register(plugin)
     # Hydra allows one instance a process, and a sweep or the calling program may have it.
     running, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
     try:
@@ -115,12 +131,20 @@ def is_group(key: str, config_dirs: Sequence[Path]) -> bool:
     return "/" in key or bool(choices(key, config_dirs))
 
 
+def _chooses_file(override: Override, config_dirs: Sequence[Path]) -> bool:
+    """`task`, `pipeline`, `precision` and `backend` are groups, and also sections that take a mapping."""
+    return is_group(override.key, config_dirs) and not (override.mappings and type_at(override.key))
+
+
 def _as_group_choice(override: Override, config_dirs: Sequence[Path]) -> Override:
     valid = choices(override.key, config_dirs)
     if "/" in override.key or override.value is None:
         return override
     for choice in [] if "(" in override.value else override.value.split(","):
         if choice not in valid:
+            for file in (root / override.key / f"{choice}.yml" for root in (CONF_DIR, *config_dirs)):
+                if file.is_file():
+                    raise InputError(f"Rename {file} to end in .yaml, which is all that Hydra reads.")
             raise InputError(f"{override.key}={choice} does not exist. {suggest(choice, valid)}")
     # Hydra refuses `+` for a group that is in the defaults list, where `experiment` must be for a demo to follow it.
     return (
@@ -132,19 +156,27 @@ def _as_setting(override: Override, known_keys: list[str], models: list[str]) ->
     key = override.key
     if key.startswith("hydra.") or override.prefix == "~":
         return override
+    if override.mappings and is_section(type_at(key)):
+        for leaf in override.leaves():
+            _as_setting(replace(leaf, prefix="+") if leaf.key.startswith("task.") else leaf, known_keys, models)
+        return replace(override, prefix="++")  # or Hydra would refuse the keys that a free-form section lacks
     parts = key.split(".")
     if parts[0] == "models" and len(parts) > 1 and parts[1] not in models:
         if override.prefix and type_at(key):  # a new model
             return replace(override, prefix="++")
         raise InputError(f"{key}: there is no model '{parts[1]}'. {suggest(parts[1], models)}")
+    if is_section(type_at(key)) and "${" not in override.text:
+        raise not_a_mapping(key, override.text)
     # The task checks its own options, so `+` may add one that its YAML file leaves out.
     is_free_form = type_at(key) is Any and (bool(override.prefix) or "args" in parts)
     is_free_form |= key.startswith("data.sources") and type_at(key) is not None
     if not is_free_form and not any(known == key or known.startswith(f"{key}.") for known in known_keys):
         same_leaf = [known for known in known_keys if known.endswith(f".{parts[-1]}")]
-        match = nearest(key, same_leaf) or nearest(key, known_keys) or next(iter(same_leaf), None)
+        section = key.rpartition(".")[0]  # it may be a source or a model that is new, and so has no known keys
+        beside = [f"{section}.{name}" for name in getattr(type_at(section), "__dataclass_fields__", ())]
+        match = nearest(key, same_leaf) or nearest(key, [*known_keys, *beside]) or next(iter(same_leaf), None)
         raise InputError(f"Unknown key '{key}'. " + (f"Did you mean '{match}'?" if match else "See --help."))
-    return replace(override, prefix="++" if is_free_form else "")
+    return replace(override, prefix="++" if is_free_form or override.mappings else "")
 
 
 def _length_defaults(values: Sequence[Override]) -> list[str]:

@@ -2,12 +2,16 @@
 
 import contextlib
 import re
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, is_dataclass
+from typing import Any, get_origin
 
+import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.schema import OptimizerConfig, ScheduleConfig, type_at
 from trainer.errors import InputError
@@ -38,8 +42,41 @@ class Override:
             str(OverridesParser.create().parse_override(f"key={value}").value()) if _QUOTED.fullmatch(value) else value
         )
 
+    @property
+    def mappings(self) -> list[dict[Any, Any]]:
+        """The value if it is a `{key: value}`, or those of a sweep's choices that are."""
+        if "{" in (self.value or ""):
+            with contextlib.suppress(HydraException):
+                parsed = OverridesParser.create().parse_override(f"key={self.value}")
+                values = parsed.sweep_iterator() if parsed.is_sweep_override() else [parsed.value()]
+                return [value for value in values if isinstance(value, dict)]
+        return []
+
+    def leaves(self) -> list["Override"]:
+        """What a mapping for a section comes to: `train={steps: 3}` is `train.steps=3`."""
+        if not (is_section(type_at(self.key)) and (mappings := self.mappings)):
+            return [self]
+        pairs = (pair for mapping in mappings for pair in _leaves(self.key, mapping))
+        return [Override(self.prefix, key, _written(value)) for key, value in pairs]
+
     def __str__(self) -> str:
         return f"{self.prefix}{self.key}" + ("" if self.value is None else f"={self.value}")
+
+
+def is_section(kind: Any) -> bool:
+    return is_dataclass(kind) or get_origin(kind) is dict
+
+
+def not_a_mapping(key: str, value: str) -> InputError:
+    return InputError(f"{key}={value} is not valid. Write '{key}={{name: value, ...}}', or {key}.name=value.")
+
+
+def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict) and is_section(type_at(key)):
+        for name, item in value.items():
+            yield from _leaves(f"{key}.{name}", item)
+    else:
+        yield key, value
 
 
 def is_setting(word: str) -> bool:
@@ -61,10 +98,10 @@ def parse(argument: str, *, sweep: bool = False) -> Override:
     if sweep and _SWEEP_FUNCTION.fullmatch(value):
         return Override(prefix, key, value)
     choices = _split(value) if sweep else [value]
-    return Override(prefix, key, ",".join(_in_grammar(choice, kind) for choice in choices))
+    return Override(prefix, key, ",".join(_in_grammar(key, choice, kind) for choice in choices))
 
 
-def _in_grammar(value: str, kind: Any) -> str:
+def _in_grammar(key: str, value: str, kind: Any) -> str:
     if value == "null":
         return value
     if kind in (str, str | None):
@@ -72,11 +109,36 @@ def _in_grammar(value: str, kind: Any) -> str:
     if kind in (list[str], list[str] | None):
         items = [item.strip() for item in _split(value[1:-1])] if _is_list(value) else [value]
         return "[" + ",".join(quote(item) for item in items if item) + "]"
+    if _is_plain(value):
+        return value
+    return _from_yaml(key, value) if is_section(kind) and value.startswith("{") else quote(value)
+
+
+def _is_plain(value: str) -> bool:
     try:
-        is_plain = not OverridesParser.create().parse_override(f"key={value}").is_sweep_override()
+        return not OverridesParser.create().parse_override(f"key={value}").is_sweep_override()
     except HydraException:
-        is_plain = False
-    return value if is_plain else quote(value)
+        return False
+
+
+def _from_yaml(key: str, mapping: str) -> str:
+    """Hydra's grammar lacks much that YAML and JSON have, such as quoted keys and bare text like `café (1)`."""
+    with contextlib.suppress(yaml.YAMLError, OmegaConfBaseException):
+        written = _written(OmegaConf.to_container(OmegaConf.create(mapping)))
+        # To YAML, `{a}` is `{a: null}`.
+        if written.count(":null") <= mapping.count("null") and _is_plain(written):
+            return written
+    raise not_a_mapping(key, mapping)
+
+
+def _written(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{name}:{_written(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_written, value)) + "]"
+    if isinstance(value, str):
+        value = QuotedString(value, Quote.single)
+    return value.with_quotes() if isinstance(value, QuotedString) else "null" if value is None else str(value)
 
 
 def quote(text: str) -> str:
