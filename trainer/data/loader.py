@@ -1,11 +1,16 @@
 """Prepares this rank's share of each global batch, in worker processes that run ahead of the step."""
 
+import errno
 import gc
 import os
+import pickle
 import signal
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from multiprocessing.process import BaseProcess
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -14,7 +19,7 @@ from trainer.backends.devices import usable_cores
 from trainer.backends.signals import STOP_SIGNALS, exit_with_parent
 from trainer.backends.world import World
 from trainer.data.order import Slot, rank_share
-from trainer.errors import InputError
+from trainer.errors import RunError
 
 Batch = dict[str, torch.Tensor]
 WEIGHT = "sample_weight"
@@ -22,6 +27,10 @@ WEIGHT = "sample_weight"
 COUNT = "loss_count"
 """An optional batch entry: how many things, such as tokens, the loss of a sample is a sum over."""
 _MOST_WORKERS_A_DEVICE = 8
+_EXIT_SECONDS = 0.5  # a dying worker's sockets close before its exit status can be read
+_SHARED_MEMORY_ADVICE = (
+    "/dev/shm is probably full. Enlarge it (docker run --shm-size=8g), or lower data.workers: 0 needs none of it."
+)
 
 
 @dataclass
@@ -38,12 +47,12 @@ class _Shares(Dataset):
     def __init__(self, prepare: Callable[[Slot], Batch], rows: int, world: World) -> None:
         self._prepare, self._rows, self._rank, self._ranks = prepare, rows, world.rank, world.size
 
-    def __getitem__(self, slots: list[Slot]) -> GlobalBatch | InputError:
+    def __getitem__(self, slots: list[Slot]) -> GlobalBatch | RunError:
         try:
             return GlobalBatch(
                 slots, [self._stack(rows) for rows in rank_share(slots, self._rows, self._rank, self._ranks)]
             )
-        except InputError as error:
+        except RunError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
 
     def _stack(self, rows: list[tuple[Slot, bool]]) -> Batch:
@@ -70,6 +79,74 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
+@dataclass
+class _Pickled:
+    """Arrives in the rank as the object that it holds."""
+
+    content: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.content,)
+
+
+def _pickled(batch: GlobalBatch | RunError) -> _Pickled | RunError:
+    """Moves a batch to shared memory. The queue's thread would, but it drops a batch that fails, and the rank hangs."""
+    try:
+        return _Pickled(bytes(ForkingPickler.dumps(batch)))
+    except (OSError, RuntimeError) as error:
+        advice = _SHARED_MEMORY_ADVICE if "</torch_" in str(error) else "data.workers=0 loads without workers."
+        return RunError(f"A data loader worker could not hand over its batch: {str(error).rstrip('.')}. {advice}")
+
+
+def _worker_died(exit_code: int, rank: int) -> RunError:
+    how = f"was killed by signal {-exit_code} ({signal.strsignal(-exit_code)})" if exit_code < 0 else None
+    advice = {
+        -signal.SIGKILL: "The host has probably run out of memory. Lower data.workers, or give the job more memory.",
+        -signal.SIGBUS: _SHARED_MEMORY_ADVICE,
+    }.get(exit_code, "With data.workers=0 the rank loads its own data, which may show the cause.")
+    return RunError(f"A data loader worker of rank {rank} {how or f'exited with status {exit_code}'}. {advice}")
+
+
+def _ignore_signal(*_: object) -> None:
+    """With SIG_IGN, the kernel would discard the exit statuses of children."""
+
+
+def _next_batch(batches: Iterator[Any], workers: Sequence[BaseProcess], rank: int) -> Any:
+    """None at the end. Only this wait notices a dead worker.
+
+    torch's own SIGCHLD handler raises wherever the rank happens to be, such as inside a save or a finalizer.
+    """
+
+    def raise_if_any_failed(*_: object) -> None:
+        for worker in workers:
+            if worker.exitcode:
+                raise _worker_died(worker.exitcode, rank)
+
+    try:
+        signal.signal(signal.SIGCHLD, raise_if_any_failed)  # a worker that dies in mid-message would block the read
+        raise_if_any_failed()
+        return next(batches, None)
+    except (OSError, EOFError, RuntimeError):
+        time.sleep(_EXIT_SECONDS)
+        for worker in workers:
+            if worker.exitcode is not None:
+                raise _worker_died(worker.exitcode, rank) from None
+        raise
+    finally:
+        signal.signal(signal.SIGCHLD, _ignore_signal)
+
+
+def _from_workers(loader: DataLoader, rank: int) -> Iterator[Any]:
+    try:
+        batches: Any = iter(loader)
+    except (OSError, RuntimeError) as error:
+        is_full = isinstance(error, OSError) and error.errno == errno.ENOSPC  # the queues' locks are in /dev/shm
+        advice = _SHARED_MEMORY_ADVICE if is_full else "Lower data.workers: 0 loads without workers."
+        raise RunError(f"Rank {rank} could not start its data loader workers: {error}. {advice}") from None
+    while (batch := _next_batch(batches, batches._workers, rank)) is not None:
+        yield batch
+
+
 def load_batches(
     batches: Iterable[list[Slot]], prepare: Callable[[Slot], Batch], rows: int, workers: int, world: World
 ) -> Iterator[GlobalBatch]:
@@ -77,7 +154,7 @@ def load_batches(
         _Shares(prepare, rows, world),
         sampler=batches,
         batch_size=None,
-        collate_fn=_unchanged,
+        collate_fn=cast(Any, _pickled) if workers else _unchanged,
         num_workers=workers,
         prefetch_factor=1 if workers > 2 else None,  # each batch that is ready takes shared memory
         worker_init_fn=_start_worker,
@@ -85,7 +162,7 @@ def load_batches(
         pin_memory=world.device.type == "cuda",
         generator=torch.Generator(),  # or the loader would draw from the generator that dropout uses
     )
-    for batch in loader:
-        if isinstance(batch, InputError):
+    for batch in _from_workers(loader, world.rank) if workers else loader:
+        if isinstance(batch, RunError):
             raise batch
         yield batch

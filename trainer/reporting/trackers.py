@@ -1,15 +1,19 @@
 """TensorBoard and Weights & Biases."""
 
 import importlib.util
-from collections.abc import Mapping
+import os
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from PIL import Image
 
 from trainer.config.schema import Config
-from trainer.errors import InputError
+from trainer.errors import InputError, RunError
 from trainer.files import write_atomically
 from trainer.run_folder import RunFolder
 
@@ -28,20 +32,36 @@ def check_trackers(config: Config) -> None:
 
 
 class TensorBoard:
-    def __init__(self, folder: RunFolder, steps_done: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+    """Appends to the event file itself. On a full disk, the thread of a `SummaryWriter` dies with a traceback."""
 
-        self._writer = SummaryWriter(str(folder.tensorboard), purge_step=steps_done + 1, flush_secs=10)
+    def __init__(self, folder: RunFolder, steps_done: int) -> None:
+        folder.tensorboard.mkdir(exist_ok=True)
+        name = f"events.out.tfevents.{int(time.time()):010d}.{socket.gethostname()}.{os.getpid()}.0"
+        self._file = folder.tensorboard / name
+        self._append(file_version="brain.Event:2")
+        self._append(step=steps_done + 1, session_log={"status": "START"})  # hides the steps that are about to rerun
+
+    def _append(self, **fields: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        try:
+            with self._file.open("ab") as opened:
+                RecordWriter(opened).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self._file)) from None
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        for key, value in values.items():
-            self._writer.add_scalar(key, value, step)
+        entries = [{"tag": key, "simple_value": float(value)} for key, value in values.items()]
+        self._append(step=step, summary={"value": entries})
 
     def picture(self, step: int, grid: Image.Image) -> None:
-        self._writer.add_image("samples", np.asarray(grid), step, dataformats="HWC")
+        from torch.utils.tensorboard.summary import image
+
+        self._append(step=step, summary=image("samples", np.asarray(grid), dataformats="HWC"))
 
     def close(self) -> None:
-        self._writer.close()
+        pass
 
 
 class WeightsAndBiases:
@@ -69,10 +89,24 @@ class WeightsAndBiases:
         self._image = wandb.Image
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        self._run.log({"step": step, **values})
+        with _wandb_errors():
+            self._run.log({"step": step, **values})
 
     def picture(self, step: int, grid: Image.Image) -> None:
-        self._run.log({"step": step, "samples": self._image(grid)})
+        with _wandb_errors():
+            self._run.log({"step": step, "samples": self._image(grid)})
 
     def close(self) -> None:
-        self._run.finish()
+        with _wandb_errors():
+            self._run.finish()
+
+
+@contextmanager
+def _wandb_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # what it raises once its own process has died has no common base
+        cause = "its wandb-core process has died" if isinstance(error, ConnectionError) else str(error) or repr(error)
+        raise RunError(
+            f"Weights & Biases failed: {cause}. Check the disk space and memory, or resume with wandb.project=null."
+        ) from None
