@@ -11,7 +11,7 @@ from PIL import Image
 
 from tests.support.ranks import config_of, train
 from trainer.config.schema import DataConfig
-from trainer.data import images, loader
+from trainer.data import images, workers
 from trainer.data.image_dataset import ImageDataset, Needs, Source
 from trainer.seeding import Draws
 
@@ -69,13 +69,13 @@ def test_a_resumed_run_keeps_its_pixels(quick, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cores", "ranks", "devices_a_rank", "workers"), [(2, 2, 1, 1), (16, 4, 1, 3), (192, 8, 1, 8), (96, 1, 4, 32)]
+    ("cores", "ranks", "devices_a_rank", "count"), [(2, 2, 1, 1), (16, 4, 1, 3), (192, 8, 1, 8), (96, 1, 4, 32)]
 )
-def test_workers_follow_the_cores(cores, ranks, devices_a_rank, workers, monkeypatch):
-    monkeypatch.setattr(loader, "usable_cores", lambda: cores)
+def test_workers_follow_the_cores(cores, ranks, devices_a_rank, count, monkeypatch):
+    monkeypatch.setattr(workers, "usable_cores", lambda: cores)
     world = SimpleNamespace(local_size=ranks, devices_per_rank=devices_a_rank)
-    assert loader.worker_count(config_of("+experiment=vae", "pipeline=sd15").data.workers, world) == workers
-    assert loader.worker_count(0, world) == 0
+    assert workers.worker_count(config_of("+experiment=vae", "pipeline=sd15").data.workers, world) == count
+    assert workers.worker_count(0, world) == 0
 
 
 def test_counts_may_come_from_the_environment(monkeypatch):

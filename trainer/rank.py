@@ -60,7 +60,7 @@ def run_rank(job: Job) -> int:
     from trainer.checks import warn_of_unused
     from trainer.commands.sample import sample
     from trainer.commands.train import train
-    from trainer.data.loader import worker_count
+    from trainer.data.workers import worker_count
 
     capture_library_logs()
     config, failures = job.config, Failures(int(os.environ["RANK"]))
