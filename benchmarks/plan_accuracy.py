@@ -71,6 +71,7 @@ def compare() -> None:
     print("| Run | Estimated MB | Measured MB | Error |\n|---|---|---|---|")
     for name, (devices, settings) in RUNS.items():
         command = [sys.executable, "-m", "trainer", "plan", *settings, f"devices={devices}", "--json"]
+        command += [] if torch.cuda.is_available() else ["backend=cpu"]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as planning:
             peaks = on_ranks("benchmarks.plan_accuracy", devices, {"settings": settings})
             estimated = json.loads(planning.communicate()[0])["peak"]

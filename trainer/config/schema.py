@@ -149,7 +149,7 @@ class FsdpConfig:
     reduce_once: bool | None = None
     prefetch: int = bounded(0, least=0)
     small_params: int = bounded(4_000_000, least=0)
-    unit_params: int = bounded(128_000_000, least=0)
+    unit_params: int | None = bounded(None, least=0)
     strategy: str = one_of("full", *STRATEGIES)
     wrap_policy: str = one_of("layer", *POLICIES)
     min_params: int = bounded(10_000_000, least=1)

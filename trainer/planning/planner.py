@@ -19,6 +19,7 @@ from trainer.planning.budget import Layout
 from trainer.planning.trace import Estimate, Tracer, fake_world
 from trainer.reporting.console import size
 from trainer.reporting.logs import capture_library_logs
+from trainer.sharding.fsdp2 import default_unit_params
 
 
 class DoesNotFit(InputError):
@@ -83,6 +84,8 @@ class Planner:
 def open_planner(config: Config, devices: int, nodes: int) -> Iterator[Planner]:
     """Points `config` at stand-ins for its models' files and its pictures."""
     config.data.conditioning_path = config.data.conditioning_column = None  # the pictures are generated ones
+    if config.fsdp.unit_params is None:
+        config.fsdp.unit_params = default_unit_params(on_cpu=config.backend.name == "cpu")
     with tempfile.TemporaryDirectory() as folder, fake_world(devices, nodes) as world:
         if family := _published_family(config.pipeline.path):
             published.skeleton(family, Path(folder))

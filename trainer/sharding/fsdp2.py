@@ -26,13 +26,20 @@ from trainer.sharding.transforms import transform
 _LARGEST_SHARE = 8  # a merged unit holds at most 1/8 of all the models' parameters
 
 
+def default_unit_params(*, on_cpu: bool) -> int:
+    """Large enough that a unit's arithmetic outweighs its hooks. Any larger would only take memory."""
+    return 2_000_000 if on_cpu else 128_000_000
+
+
 class Fsdp2Engine(Engine):
     def __init__(self, world: World, config: FsdpConfig, *, static_gradients: bool = False) -> None:
         super().__init__(world, config)
         self.replicas = Replicas(world.size, static=static_gradients)
 
     def unit_limit(self, all_parameters: int) -> int:
-        return min(self.config.unit_params, all_parameters // _LARGEST_SHARE)
+        limit = self.config.unit_params
+        default = default_unit_params(on_cpu=self.world.backend == "cpu")
+        return min(default if limit is None else limit, all_parameters // _LARGEST_SHARE)
 
     def adapt(self, plan: ModelPlan) -> ModelPlan:
         # A frozen model that would stay gathered takes less memory as plain tensors than with a shard beside them.
