@@ -1,6 +1,7 @@
 """Errors that are shown as one message with no traceback, and the exit statuses."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 
 EXIT_FAILURE = 1
@@ -10,12 +11,22 @@ EXIT_ABORTED = 130
 SAME_CALLS = (
     "Every rank must call the same models in the same order and use the same parameters, whatever its batch holds."
 )
+# Control characters but for tab and newline, the marks that reorder text, and the bytes of an undecodable file name.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Captions and file names come from anywhere, and a terminal would obey the escape sequences in them."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 class RunError(Exception):
     """A failure whose message says everything that the user needs."""
 
     exit_status = EXIT_FAILURE
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class InputError(RunError):
@@ -37,5 +48,5 @@ def suggest(word: str, valid: Iterable[str]) -> str:
 
 
 def some_of(items: Sequence[object], shown: int = 5) -> str:
-    listed = ", ".join(str(item) for item in items[:shown])
+    listed = ", ".join(str(item).replace("\n", "\\n") for item in items[:shown])
     return listed if len(items) <= shown else f"{listed} and {len(items) - shown} more"

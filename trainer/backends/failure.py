@@ -11,7 +11,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from trainer.errors import EXIT_FAILURE, RunError
+from trainer.errors import EXIT_FAILURE, RunError, printable
 
 MEMORY_ADVICE = """These settings lower memory, the cheapest first:
   train.micro_batch_size=1                     the global batch, and so the result, stays the same
@@ -59,7 +59,7 @@ class Failures:
             if _is_lost_peer(error):
                 time.sleep(_YIELD_SECONDS)
             if self._is_first():
-                message = describe(error, self._rank)
+                message = printable(describe(error, self._rank))
                 print(f"\nerror: {message}", file=sys.stderr, flush=True)
                 log.error("%s", message, exc_info=None if isinstance(error, RunError) else error)
             else:

@@ -12,6 +12,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
+from trainer.errors import printable
+
 log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LINES = 10.0
 _WIDTH_WITHOUT_TERMINAL = 200
@@ -27,7 +29,11 @@ class Console:
 
     def say(self, message: str, style: str | None = None) -> None:
         log.info("%s", message)
-        self._rich.print(message.encode(errors="backslashreplace").decode(), style=style, soft_wrap=True)
+        self._rich.print(self._showable(message), style=style, soft_wrap=True)
+
+    def _showable(self, text: str) -> str:
+        """The locale may have no code for a caption's letters."""
+        return printable(text).encode(self._rich.encoding, "backslashreplace").decode(self._rich.encoding)
 
     def warn(self, message: str) -> None:
         self.say(f"warning: {message}", "yellow")
@@ -35,10 +41,10 @@ class Console:
     def table(self, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for title in header:
-            table.add_column(Text(title), overflow="fold")
+            table.add_column(Text(self._showable(title)), overflow="fold")
         for row in rows:
             log.info("%s", ", ".join(f"{title} {cell}" for title, cell in zip(header, row, strict=True)))
-            table.add_row(*(Text(str(cell)) for cell in row))
+            table.add_row(*(Text(self._showable(str(cell))) for cell in row))
         self._rich.print(table)
 
     @contextmanager
@@ -59,7 +65,7 @@ class Console:
             nonlocal last_line
             now = time.monotonic()
             left = timedelta(seconds=round((now - started) / max(1, count - done) * (total - count)))
-            text = f"{detail}  {left} left".strip()
+            text = self._showable(f"{detail}  {left} left".strip())
             bar.update(row, completed=count, description=text)
             if now - last_line >= _SECONDS_BETWEEN_LINES or count == total:
                 last_line = now
