@@ -1,9 +1,14 @@
 """File operations that survive a crash or a power cut."""
 
+import errno
 import os
+import stat
 from pathlib import Path
 
 import xxhash
+
+RECORD = ".trainer-files"
+"""Marks a folder that a run, an export or a sweep has written, and lists what it wrote there."""
 
 
 def sync(path: Path) -> None:
@@ -23,6 +28,18 @@ def write_atomically(file: Path, text: str) -> None:
         temporary.replace(file)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def require_regular(file: str | Path) -> None:
+    """Opening a named pipe waits for a writer, and a device may never end."""
+    if not stat.S_ISREG(os.stat(file).st_mode):  # noqa: PTH116 (a Path for each of a million files is slow)
+        raise OSError(errno.EINVAL, "not a regular file", str(file))
+
+
+def read_regular(file: str | Path, most: int = -1) -> bytes:
+    require_regular(file)
+    with open(file, "rb") as opened:  # noqa: PTH123
+        return opened.read(most)
 
 
 def checksum(file: Path) -> str:

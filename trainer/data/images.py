@@ -3,18 +3,30 @@
 import contextlib
 import importlib
 import io
+from collections.abc import Iterator
 
 import numpy as np
+import PIL
 import torch
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageCms, UnidentifiedImageError
 
 _EXTENSIONS = "apng avif bmp gif heic heif jfif jp2 jpe jpeg jpg jxl pbm pgm png ppm tga tif tiff webp"
 SUFFIXES = frozenset(f".{extension}" for extension in _EXTENSIONS.split())
-ERRORS = (OSError, ValueError, SyntaxError, EOFError)
+ERRORS = (OSError, ValueError)
 _PLUGIN_HINT = "HEIC needs `pip install pillow-heif`, and JPEG XL needs `pip install pillow-jxl-plugin`"
 _SRGB = ImageCms.createProfile("sRGB")
-_QUARTER_TURNS = (5, 6, 7, 8)
 _ORIENTATION_TAG = 0x0112
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_QUARTER_TURNS = (5, 6, 7, 8)
+_LEVELS_OF_SHALLOW_PNG = {"L;2": 3, "L;4": 15}
 
 with contextlib.suppress(ImportError):
     importlib.import_module("pillow_heif").register_heif_opener()
@@ -24,56 +36,109 @@ Image.init()
 Image.MAX_IMAGE_PIXELS = None  # data.max_megapixels is the limit, and `measure` holds every picture to it
 # Pillow would hand a file that holds PostScript to Ghostscript, whatever its name.
 _FORMATS = [name for name in Image.ID if name not in ("EPS", "WMF")]
+DECODERS = f"{PIL.__version__} {sorted(_FORMATS)}"
+"""What decoded a picture yesterday may have been upgraded or removed since."""
 
 
-def _open(data: bytes) -> Image.Image:
+@contextlib.contextmanager
+def _open(data: bytes) -> Iterator[Image.Image]:
     try:
-        return Image.open(io.BytesIO(data), formats=_FORMATS)
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            yield image
     except UnidentifiedImageError:
-        needs_plugin = data[4:8] in (b"ftyp", b"JXL ") or data[:2] == b"\xff\x0a"
+        needs_plugin = (data[4:8] in (b"ftyp", b"JXL ") and data[8:11] != b"avi") or data[:2] == b"\xff\x0a"
         raise ValueError(_PLUGIN_HINT if needs_plugin else "not an image" if data else "empty") from None
+    except Exception as error:  # on a damaged file, each decoder raises what it likes
+        raise ValueError(str(error) or type(error).__name__) from error
 
 
 def measure(data: bytes, max_megapixels: float) -> tuple[int, int]:
-    """The upright size of a picture that decodes to its end."""
+    """The upright size of a picture that `decode` can read. A JPEG is read to its end at an eighth of its size."""
     with _open(data) as image:
         width, height = image.size
         if width * height > max_megapixels * 1e6:
             raise ValueError(f"{width}x{height} is above data.max_megapixels={max_megapixels:g}")
-        if image.format not in ("JPEG", "MPO"):
-            return _as_shown(image).size
-        image.draft(None, (1, 1))  # reads every byte, at an eighth of the size
-        image.load()
-        return (height, width) if image.getexif().get(_ORIENTATION_TAG) in _QUARTER_TURNS else (width, height)
+        shown = _decode(image, (1, 1))
+        return _turned(image, (width, height)) if _is_jpeg(image) else shown.size
 
 
 def decode(data: bytes, needed: tuple[int, int] | None = None) -> Image.Image:
     """A JPEG of at least twice the upright size `needed` comes back at that size, several times sooner."""
     with _open(data) as image:
-        if needed is None or image.format not in ("JPEG", "MPO"):
-            return _as_shown(image)
-        full = image.size
-        size = needed[::-1] if image.getexif().get(_ORIENTATION_TAG) in _QUARTER_TURNS else needed
-        _, box = image.draft(None, size) or (None, None)
-        # A reduced picture is rounded up to whole pixels, and `box` is the part of it that the full one covers.
-        return _as_shown(image if image.size == full else image.resize(size, Image.Resampling.LANCZOS, box))
+        return _decode(image, needed)
 
 
-def _as_shown(opened: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(opened)
-    profile = image.info.get("icc_profile")
+def _decode(opened: Image.Image, needed: tuple[int, int] | None) -> Image.Image:
+    image = opened
+    if needed and _is_jpeg(opened):
+        full, size = opened.size, _turned(opened, needed)
+        _, box = opened.draft(None, size) or (None, None)
+        if opened.size != full:
+            # A reduced picture is rounded up to whole pixels, and `box` is the part of it that the full one covers.
+            image = opened.resize(size, Image.Resampling.LANCZOS, box)
+    _scale_colour_key(opened)
+    opened.load()  # a TIFF turns itself as it loads, and then has no orientation
+    turn = _TO_UPRIGHT.get(_orientation(opened))
+    image = _to_srgb_on_white(image)
+    return image if turn is None else image.transpose(turn)
+
+
+def _is_jpeg(image: Image.Image) -> bool:
+    return image.format in ("JPEG", "MPO")
+
+
+def _orientation(image: Image.Image) -> int:
+    """Not `ImageOps.exif_transpose`, which writes the other tags back, and fails on those of the wrong type."""
+    with contextlib.suppress(Exception):  # viewers ignore EXIF that they cannot parse
+        if (orientation := image.getexif().get(_ORIENTATION_TAG)) in _TO_UPRIGHT:
+            return int(orientation)
+    return 1
+
+
+def _turned(image: Image.Image, size: tuple[int, int]) -> tuple[int, int]:
+    return size[::-1] if _orientation(image) in _QUARTER_TURNS else size
+
+
+def _scale_colour_key(image: Image.Image) -> None:
+    """Pillow brings a PNG's pixels to 8 bits, but leaves the colour that is transparent at the file's depth."""
+    tiles, key = getattr(image, "tile", None), image.info.get("transparency")
+    if image.format != "PNG" or not tiles or key is None:
+        return
+    if (stored := tiles[0][3]) == "RGB;16B":
+        image.info["transparency"] = tuple(level >> 8 for level in key)
+    elif stored in _LEVELS_OF_SHALLOW_PNG and key <= _LEVELS_OF_SHALLOW_PNG[stored]:
+        image.info["transparency"] = key * 255 // _LEVELS_OF_SHALLOW_PNG[stored]
+
+
+def _to_srgb_on_white(image: Image.Image) -> Image.Image:
+    colours, alpha = _split_alpha(image)
+    if profile := image.info.get("icc_profile"):
+        # Viewers ignore a profile that is broken or does not fit.
+        with contextlib.suppress(ImageCms.PyCMSError, OSError, TypeError):
+            colours = _through_profile(colours, ImageCms.ImageCmsProfile(io.BytesIO(profile)))
+    colours = colours.convert("RGB")
+    return colours if alpha is None else Image.composite(colours, Image.new("RGB", image.size, "white"), alpha)
+
+
+def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
+    """The colours in a mode that a profile can apply to, and the opacity."""
     if image.mode == "F" or image.mode.startswith("I"):  # Pillow would clip these to 0..255
-        levels = np.asarray(image, dtype=np.float32)
+        levels, key = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=1), image.info.get("transparency")
         white = 1.0 if image.mode == "F" and levels.max() <= 1 else 255.0 if image.mode == "F" else 65535.0
-        image = Image.fromarray((levels / white * 255).clip(0, 255).round().astype(np.uint8))
+        grey = Image.fromarray((levels / white * 255).clip(0, 255).round().astype(np.uint8))
+        return grey, None if key is None else Image.fromarray(levels != key)
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     if image.mode not in ("L", "RGB", "CMYK", "LAB"):
         image = image.convert("L" if image.mode in ("1", "LA") else "RGB")
-    if profile:
-        with contextlib.suppress(ImageCms.PyCMSError):  # viewers ignore a profile that is broken or does not fit
-            image = ImageCms.profileToProfile(image, io.BytesIO(profile), _SRGB, outputMode="RGB") or image
-    image = image.convert("RGB")
-    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha) if alpha else image
+    return image, alpha
+
+
+def _through_profile(image: Image.Image, profile: ImageCms.ImageCmsProfile) -> Image.Image:
+    # Pillow opens some grey pictures as RGB: 16-bit ones with alpha, palettes, and all in WebP and AVIF.
+    is_grey_profile = image.mode == "RGB" and profile.profile.xcolor_space == "GRAY"
+    if is_grey_profile and not np.ptp(np.asarray(image), axis=2).any():
+        image = image.convert("L")
+    return ImageCms.profileToProfile(image, profile, _SRGB, outputMode="RGB") or image
 
 
 def to_tensor(image: Image.Image) -> torch.Tensor:

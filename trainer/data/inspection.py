@@ -34,7 +34,7 @@ def inspect(listing: Listing, config: DataConfig, memo: Memo, progress_bar: Prog
         facts = []
         for index, picture in enumerate(record.pictures):
             try:
-                stamp = f"{picture.stamp()} {config.max_megapixels}"
+                stamp = f"{picture.stamp()} {config.max_megapixels} {images.DECODERS}"
                 facts.append(Facts(*memo.get(stamp, lambda: learn(picture))))  # noqa: B023 (called at once)
             except images.ERRORS as error:
                 return f"{record.name} ({'its conditioning image: ' if index else ''}{reason(error)})"

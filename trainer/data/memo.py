@@ -11,7 +11,8 @@ import xxhash
 from trainer.config.schema import DataConfig
 from trainer.files import write_atomically
 
-_VERSION = 1
+_VERSION = 2
+"""Raised whenever a check becomes stricter or an index changes, so that older verdicts are not trusted."""
 
 
 def digest(data: str | bytes) -> str:

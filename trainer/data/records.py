@@ -2,6 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
@@ -9,6 +10,7 @@ from PIL import Image
 
 from trainer.data import images
 from trainer.data.memo import digest
+from trainer.files import read_regular
 
 COLUMN_OPTIONS = {"image_column", "caption_column", "conditioning_column"}
 FORM_OPTIONS = {*COLUMN_OPTIONS, "split", "subset", "folder_repeats", "caption_per_line"}
@@ -55,7 +57,7 @@ class PictureFile(Picture):
     file: str
 
     def read(self) -> bytes:
-        return Path(self.file).read_bytes()
+        return read_regular(self.file)
 
     def stamp(self) -> str:
         return file_stamp(self.file)
@@ -79,6 +81,9 @@ class Listing:
     records: list[Record] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     """Rows whose image is not there."""
+    left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    """What is there and is not data, under the words that say why."""
+    guessed_encodings: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     options: set[str] = field(default_factory=set)
     """Which of `FORM_OPTIONS` this kind of source has read."""
