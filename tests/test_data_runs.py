@@ -58,6 +58,17 @@ def test_one_image_trains_on_two_ranks(quick, tmp_path):
     assert "each has only 1 sample" in run.output
 
 
+def test_a_run_inside_its_own_data_stops_and_resumes(quick, tmp_path):
+    folder = tiny.write_pictures(tmp_path / "data", 3)
+    settings = [setting for setting in quick if not setting.startswith("+experiment")]
+    settings += ["+experiment=dreambooth", "task.instance_prompt=cat", "task.class_prompt=dog", "task.class_images=2"]
+    settings += [f"data.path={folder}", f"output_dir={folder / 'run'}", "train.steps=2", "sample.every=1"]
+    first = train(*settings, "sample.steps=1", "train.stop_at=1", ranks=1)
+    assert f"3 image(s) in {folder} " in first.output
+    assert "Left out: 1 folder(s) with the output of a run (run/)" in first.output
+    assert len(train(*settings, "sample.steps=1", ranks=1).losses) == 2
+
+
 def cut_a_picture(file, stepper):
     os.truncate(file, 60)
 

@@ -7,7 +7,6 @@ import itertools
 import json
 import random
 import shutil
-import tarfile
 from collections import Counter
 
 import pytest
@@ -15,7 +14,7 @@ import torch
 from PIL import Image
 
 from tests.support import sources, tiny
-from tests.support.sources import read
+from tests.support.sources import read, write_tar
 from trainer.data import images
 from trainer.data.image_dataset import Needs
 from trainer.data.order import Order
@@ -68,8 +67,10 @@ def test_csv_as_spreadsheets_save_it(seed, folder):
     writer.writerows([*before, header, *rows[:2], ["", ""], *rows[2:], []])
     (folder / rng.choice(["metadata.csv", "Metadata.CSV"])).write_bytes(text.getvalue().encode(encoding))
     if encoding == "cp1252":
-        with pytest.raises(InputError, match=r"(?i)metadata\.csv, line \d+: this is not UTF-8.*data\.encoding"):
-            read(folder)
+        try:
+            assert captions(read(folder)) == AWKWARD
+        except InputError as refusal:
+            assert "cp1252 ('café')" in str(refusal)
     assert captions(read(folder, encoding="cp1252" if encoding == "cp1252" else None)) == AWKWARD
 
 
@@ -163,6 +164,23 @@ def test_sources_mix_by_weight(folder, tmp_path):
     assert epoch(read(folder, other, weights=[1, 3], default_caption="a")) == {"a": 5, "other": 15}
 
 
+@pytest.mark.parametrize("weights", [[1, 1e300], [1e-320, 1], [1e308, 1e-308], [None, 1e9]])
+def test_weights_that_are_too_far_apart_are_named(weights, folder):
+    with pytest.raises(InputError, match=r"too far apart \(data\.weight="):
+        read(folder, folder, weights=weights, default_caption="a").groups()
+
+
+@pytest.mark.parametrize("weight", [1e308, 5e-324])
+def test_only_the_ratio_of_weights_counts(weight, folder, pictures):
+    assert epoch(read(folder, pictures, weights=[weight, weight], default_caption="a"))["a"] == 13
+
+
+def test_endless_repeats_are_named(folder, tmp_path):
+    shutil.copytree(folder, tmp_path / "kohya" / f"{10**30}_dog")
+    with pytest.raises(InputError, match=r"_dog/000\.png is repeated 10+ times"):
+        read(tmp_path / "kohya", folder_repeats=True).groups()
+
+
 def test_caption_lists_and_kept_tags(folder):
     (folder / "metadata.jsonl").write_text(json.dumps({"file_name": "000.png", "text": ["sks, a, b, c", "one"]}))
     dataset = read(folder, shuffle_tags=True, keep_tags=1)
@@ -180,15 +198,6 @@ def test_conditioning_images_are_cropped_and_flipped_with_their_targets(tmp_path
     assert len({(example.crop, example.flipped) for example in examples}) > 8
     for example in examples:
         torch.testing.assert_close(example.conditioning, -example.pixels)
-
-
-def write_tar(file, *members):
-    with tarfile.open(file, "w") as archive:
-        for name, content in members:
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
-    return file
 
 
 def test_shards_that_cannot_be_read_by_offset_are_refused(folder, tmp_path):

@@ -1,9 +1,12 @@
 """The same pictures and captions, written in each form that the trainer reads."""
 
 import csv
+import io
 import json
 import shutil
 import tarfile
+
+from PIL import Image
 
 from trainer.config.schema import DataConfig
 from trainer.data.image_dataset import ImageDataset, Needs, Source
@@ -66,9 +69,38 @@ def shards(rows, folder):
                     archive.add(part, f"./{part.name}")
 
 
+def write_tar(file, *members):
+    with tarfile.open(file, "w") as archive:
+        for name, content in members:
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return file
+
+
+def picture_bytes():
+    Image.new("RGB", (8, 8), "red").save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def lay_out(root, *names, captioned=True):
+    """Pictures at these paths, each captioned with its own path. Other files are empty."""
+    for name in names:
+        (file := root / name).parent.mkdir(parents=True, exist_ok=True)
+        is_picture = file.suffix in (".png", ".jpg")
+        file.write_bytes(picture_bytes() if is_picture else b"")
+        if captioned and is_picture:
+            file.with_suffix(".txt").write_text(name)
+    return root
+
+
+def names(dataset, root):
+    return sorted(record.name.removeprefix(f"{root}/") for record in dataset.records)
+
+
 FORMS = {form.__name__: form for form in (jsonl, kohya_json, csv_table, parquet, saved_arrow, shards)}
 
 
-def read(*paths, weights=None, needs=None, **options):
+def read(*paths, weights=None, needs=None, elsewhere=None, **options):
     sources = [Source("data.path", str(path), weights and weights[at]) for at, path in enumerate(paths)]
-    return ImageDataset(sources, DataConfig(**{"resolution": 8} | options), needs or Needs())
+    return ImageDataset(sources, DataConfig(**{"resolution": 8} | options), needs or Needs(), elsewhere=elsewhere)

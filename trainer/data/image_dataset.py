@@ -2,9 +2,11 @@
 
 import copy
 import math
+import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -15,9 +17,11 @@ from trainer.data.dataset import Dataset, spread
 from trainer.data.example import Example, covering_size
 from trainer.data.inspection import ProgressBar, inspect, no_progress_bar
 from trainer.data.memo import Memo, digest
+from trainer.data.mixing import passes_per_epoch
 from trainer.data.order import Group
-from trainer.data.records import FORM_OPTIONS, Record
+from trainer.data.records import FORM_OPTIONS, Listing, Record
 from trainer.data.sources.detect import list_source
+from trainer.data.sources.own_folders import Reserved
 from trainer.errors import InputError, some_of
 from trainer.seeding import Draws, derive_seed
 
@@ -53,10 +57,29 @@ def configured_sources(config: DataConfig) -> list[Source]:
     return sources
 
 
+def _reserved_folders(sources: Sequence[Source], config: DataConfig, elsewhere: Mapping[str, str | None]) -> Reserved:
+    named = {source.key: source.path for source in sources if not source.key.startswith("data.")}
+    paths = {**named, "data.conditioning_path": config.conditioning_path, "data.cache_dir": config.cache_root}
+    return {
+        Path(os.path.realpath(Path(path).expanduser())): key for key, path in {**paths, **elsewhere}.items() if path
+    }
+
+
+def _left_out(listing: Listing) -> list[str]:
+    parts = [f"{len(names)} {reason} ({some_of(names, 3)})" for reason, names in listing.left_out.items() if names]
+    return [f"Left out: {'; '.join(parts)}"] if parts else []
+
+
 class ImageDataset(Dataset):
     def __init__(
-        self, sources: Sequence[Source], config: DataConfig, needs: Needs, progress_bar: ProgressBar = no_progress_bar
+        self,
+        sources: Sequence[Source],
+        config: DataConfig,
+        needs: Needs,
+        progress_bar: ProgressBar = no_progress_bar,
+        elsewhere: Mapping[str, str | None] | None = None,
     ) -> None:
+        """`elsewhere` has the run's other folders by their keys. They are not data, even inside a source."""
         super().__init__()
         if not needs.conditioning and (config.conditioning_path or config.conditioning_column):
             raise InputError("data.conditioning_path and data.conditioning_column do not apply to this experiment.")
@@ -64,8 +87,9 @@ class ImageDataset(Dataset):
         self._sizes = bucket_sizes(config, needs.size_multiple)
         self.records: list[Record] = []
         self._options_read: set[str] = set()
+        reserved = _reserved_folders(sources, config, elsewhere or {})
         for number, source in enumerate(sources):
-            for record in self._read(source, needs, progress_bar):
+            for record in self._read(source, needs, reserved, progress_bar):
                 record.source = number
                 self.records.append(record)
         for option in sorted(FORM_OPTIONS - self._options_read) if sources[0].key.startswith("data") else ():
@@ -76,10 +100,11 @@ class ImageDataset(Dataset):
             listing = [f"{width}x{height} ({count})" for (width, height), count in counts.most_common()]
             self.summary.append(f"{len(counts)} bucket(s): {some_of(listing, 8)}")
 
-    def _read(self, source: Source, needs: Needs, progress_bar: ProgressBar) -> list[Record]:
+    def _read(self, source: Source, needs: Needs, reserved: Reserved, progress_bar: ProgressBar) -> list[Record]:
         config = self._config
         memo = Memo(source.path, config)
-        listing = list_source(source.key, source.path, config, memo)
+        seeks_captions = needs.captions and source.caption is None
+        listing = list_source(source.key, source.path, config, memo, reserved, seeks_captions=seeks_captions)
         self._options_read |= listing.options
         listing.records, wanted = listing.records[: source.limit], 2 if needs.conditioning else 1
         for record in listing.records:
@@ -93,8 +118,15 @@ class ImageDataset(Dataset):
             self._fill_captions(source, listing.records, listing.warnings)
         inspect(listing, config, memo, progress_bar)
         if not listing.records:
-            raise InputError(f"{source.key}: there are no readable images in {source.path}.")
+            message = f"{source.key}: there are no readable images in {source.path}."
+            raise InputError("\n".join([message, *_left_out(listing)]))
         self.summary.append(f"{len(listing.records)} image(s) in {source.path} ({listing.kind})")
+        self.summary += _left_out(listing)
+        if guesses := listing.guessed_encodings:
+            listing.warnings.append(
+                f"{len(guesses)} file(s) are not UTF-8, and are read by a guess: {some_of(guesses, 3)}. "
+                "If that is wrong, set data.encoding"
+            )
         self.warnings += [f"{warning}." for warning in listing.warnings]
         return listing.records
 
@@ -139,18 +171,13 @@ class ImageDataset(Dataset):
         return nearest_bucket(facts.width, facts.height, self._sizes)
 
     def groups(self) -> list[Group]:
+        weights, keys = [source.weight for source in self._sources], [source.key for source in self._sources]
+        passes = passes_per_epoch(self.records, weights, keys)
         members: dict[tuple[int, Size], list[int]] = defaultdict(list)
-        counts: Counter[int] = Counter()
         for index, record in enumerate(self.records):
             members[record.source, self.shape_of(index)] += [index] * record.repeats
-            counts[record.source] += record.repeats
-        stretch = dict.fromkeys(counts, 1.0)
-        if any(source.weight for source in self._sources):
-            # The epoch is just long enough to show every picture; the other sources repeat to keep their share.
-            per_picture = {number: (self._sources[number].weight or 1.0) / count for number, count in counts.items()}
-            stretch = {number: weight / min(per_picture.values()) for number, weight in per_picture.items()}
         return [
-            Group(np.array(indices), math.floor(len(indices) * stretch[source] + 0.5), self._sizes.index(size))
+            Group(np.array(indices), math.floor(len(indices) * passes[source] + 0.5), self._sizes.index(size))
             for (source, size), indices in sorted(members.items())
         ]
 

@@ -103,7 +103,8 @@ class Task(ABC):
 
     def read_pictures(self, sources: Sequence[Source]) -> ImageDataset:
         needs = Needs(self.needs_captions, self.needs_conditioning, self.pipeline.size_multiple)
-        return ImageDataset(sources, self.config.data, needs, self.progress_bar)
+        elsewhere = {"validation.path": self.config.validation.path, "output_dir": self.config.output_dir}
+        return ImageDataset(sources, self.config.data, needs, self.progress_bar, elsewhere)
 
     def missing_pictures(self) -> dict[Path, SampleRequest]:
         """Files that `sample` must make, with the base weights, before the data can be read."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from trainer.config.schema import DataConfig
 from trainer.data.records import COLUMN_OPTIONS, Listing, Picture, PictureFile, Record, by_file_name, file_stamp
+from trainer.data.sources import splits
 from trainer.data.sources.columns import choose_columns
 from trainer.data.sources.tree import Tree
 from trainer.errors import InputError, suggest
@@ -56,22 +57,24 @@ def _inside(tree: Tree, config: DataConfig) -> Finder:
     return find
 
 
-def list_parquet(files: Sequence[Path], tree: Tree, config: DataConfig) -> Listing:
+def list_parquet(files: Sequence[Path], tree: Tree, config: DataConfig, *, is_one_split: bool = False) -> Listing:
     name = files[0] if len(files) == 1 else tree.root
     with _datasets(name) as datasets:
         table = datasets.Dataset.from_parquet(list(map(str, files)), cache_dir=str(config.cache_root / "datasets"))
-    return _list(table, name, f"{len(files)} Parquet file(s)", _inside(tree, config), config)
+    return _list(table, name, f"{len(files)} Parquet file(s)", _inside(tree, config), config, is_one_split=is_one_split)
 
 
 def list_saved(tree: Tree, config: DataConfig) -> Listing:
     """A folder that `save_to_disk` wrote."""
+    if irregular := [name for name in tree.files if not (tree.root / name).is_file()]:
+        raise InputError(f"{tree.root / irregular[0]} is not a regular file.")
     with _datasets(tree.root) as datasets:
         table = datasets.load_from_disk(str(tree.root))
     if has_splits := isinstance(table, dict):
         if config.split not in table:
             raise InputError(f"data.split: {tree.root} has no split '{config.split}'. {suggest(config.split, table)}")
         table = table[config.split]
-    return _list(table, tree.root, "Arrow data set", _inside(tree, config), config).reading(split=has_splits)
+    return _list(table, tree.root, "Arrow data set", _inside(tree, config), config, is_one_split=has_splits)
 
 
 def list_hub(name: str, config: DataConfig) -> Listing:
@@ -86,10 +89,10 @@ def list_hub(name: str, config: DataConfig) -> Listing:
             raise InputError(f"{where}: '{written}' is not one of the data set's downloaded files.")
         return written if Path(written).is_file() else None
 
-    return _list(table, name, "hub data set", find, config).reading(split=True, subset=True)
+    return _list(table, name, "hub data set", find, config, is_one_split=True).reading(subset=True)
 
 
-def _list(dataset: Any, name: object, kind: str, find: Finder, config: DataConfig) -> Listing:
+def _list(dataset: Any, name: object, kind: str, find: Finder, config: DataConfig, *, is_one_split: bool) -> Listing:
     columns = choose_columns(dataset.column_names, name, config)
     stamp = " ".join(file_stamp(file["filename"]) for file in dataset.cache_files) or str(name)
     table, listing, named = dataset.data, Listing(kind, options={*COLUMN_OPTIONS}), []
@@ -97,8 +100,16 @@ def _list(dataset: Any, name: object, kind: str, find: Finder, config: DataConfi
     if columns.caption and (labels := getattr(dataset.features[columns.caption], "names", None)):
         texts = [labels[index] if index is not None and index >= 0 else None for index in texts]
     cells = {column: _describe(table.column(column), f"{name}: {column}") for column in columns.pictures}
+    listing.warnings += columns.warnings(texts, name)
+    paths = [path for _, path in cells[columns.image]]
+    others = {} if is_one_split else _rows_of_other_splits(table, paths, name, config, listing)
+    left_out = others | _failed_downloads(table)
+    listing.reading(split=is_one_split)
     for row, text in enumerate(texts):
         where = f"{name}, row {row + 1}"
+        if row in left_out:
+            listing.left_out[left_out[row]].append(paths[row] or f"row {row + 1}")
+            continue
         pictures: list[Picture] = []
         for column in columns.pictures:
             has_bytes, path = cells[column][row]
@@ -115,6 +126,26 @@ def _list(dataset: Any, name: object, kind: str, find: Finder, config: DataConfi
         named.sort(key=lambda pair: by_file_name(pair[0]))
     listing.records = [record for _, record in named]
     return listing
+
+
+def _rows_of_other_splits(
+    table: Any, paths: list[str | None], name: object, config: DataConfig, listing: Listing
+) -> dict[int, str]:
+    column = splits.column_of(table.column_names)
+    chosen = splits.of_rows(table.column(column).to_pylist(), config.split, name) if column else None
+    listing.reading(split=bool(chosen))
+    if not chosen:
+        relative = ["" if not path or os.path.isabs(path) else path for path in paths]  # noqa: PTH117
+        folders = splits.SplitFolders(relative, config.split, name)
+        chosen = [not folders.excludes(path) for path in relative]
+        listing.reading(split=bool(folders))
+    return {row: f"row(s) {splits.reason(config.split)}" for row, is_read in enumerate(chosen) if not is_read}
+
+
+def _failed_downloads(table: Any) -> dict[int, str]:
+    """img2dataset keeps a row for each."""
+    statuses = table.column("status").to_pylist() if "status" in table.column_names else []
+    return {row: "failed download(s)" for row, status in enumerate(statuses) if str(status).startswith("failed_to_")}
 
 
 def _describe(column: Any, where: str) -> list[tuple[bool, str | None]]:

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.config.schema import DataConfig
+from trainer.data.sources.annotations import answers, is_turns
 from trainer.data.text import clean_captions
 from trainer.errors import InputError, suggest
 
+_CHAT_COLUMNS = ("conversations", "messages")
 # In each role, a name in an earlier group wins over a later one. Two names of one group are ambiguous.
 _USUAL = {
     "image": (("filename", "image", "imagepath", "imagefile", "imagefilename", "filepath"), ("file", "path", "img")),
-    "caption": (("text", "caption", "captions", "prompt"), ("txt", "description", "tags")),
+    "caption": (("text", "caption", "captions", "prompt"), ("txt", "description", "tags"), _CHAT_COLUMNS),
     "conditioning": (("conditioningimage", "conditioningimagefilename", "conditioningfilename", "conditioning"),),
 }
 _IMAGE_SUFFIX_COLUMNS = ("jpg", "jpeg", "png", "webp")  # tar shards that the hub has converted
@@ -44,8 +46,19 @@ class Columns:
     def pictures(self) -> list[str]:
         return [self.image, *filter(None, [self.conditioning])]
 
+    @property
+    def is_chat(self) -> bool:
+        return _plain(self.caption or "") in _CHAT_COLUMNS
+
+    def warnings(self, cells: Iterable[object], where: object) -> list[str]:
+        """About the cells of the caption column."""
+        longer = sum(is_turns(cell) and len(answers(cell)) > 1 for cell in cells) if self.is_chat else 0
+        return [f"{longer} conversation(s) in {where} have several answers. The first is the caption"] if longer else []
+
     def captions(self, row: Mapping[str, Any], where: str, config: DataConfig) -> tuple[str, ...]:
         value = row.get(self.caption) if self.caption else None
+        if self.is_chat and is_turns(value):
+            value = answers(value)[:1]
         texts = [text for text in (value if isinstance(value, list) else [value]) if text is not None]
         for text in texts:
             if not isinstance(text, str):

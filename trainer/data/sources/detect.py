@@ -1,7 +1,7 @@
 """Tells from a path which kind of source it is."""
 
 import glob
-import posixpath
+import os
 import re
 from pathlib import Path
 
@@ -9,13 +9,14 @@ from trainer.config.schema import DataConfig
 from trainer.data import images
 from trainer.data.memo import Memo
 from trainer.data.records import Listing
-from trainer.data.sources import arrow, folder, generated, tables, tar
-from trainer.data.sources.tree import Tree, suffix
-from trainer.errors import InputError, some_of, suggest
+from trainer.data.sources import annotations, arrow, folder, generated, splits, tables, tar
+from trainer.data.sources.own_folders import Reserved
+from trainer.data.sources.splits import SplitFolders
+from trainer.data.sources.tree import CAPTION_SUFFIXES, Tree, stem, suffix
+from trainer.errors import InputError, some_of
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
-_SPLITS = {"train", "test", "validation", "val", "valid", "dev", "eval"}
 
 
 def _shard_files(key: str, pattern: str) -> list[Path]:
@@ -49,7 +50,15 @@ def check_path(key: str, path: str) -> None:
         raise InputError(f"{key}: {path} does not exist.")
 
 
-def list_source(key: str, path: str, config: DataConfig, memo: Memo) -> Listing:
+def list_source(
+    key: str,
+    path: str,
+    config: DataConfig,
+    memo: Memo,
+    reserved: Reserved | None = None,
+    *,
+    seeks_captions: bool = True,
+) -> Listing:
     check_path(key, path)
     if config.conditioning_path and not Path(path).expanduser().is_dir():
         raise InputError(f"data.conditioning_path pairs two folders, but {path} is not a folder.")
@@ -57,61 +66,103 @@ def list_source(key: str, path: str, config: DataConfig, memo: Memo) -> Listing:
         return generated.list_generated(path, config.resolution)
     local = Path(path).expanduser().absolute()
     if local.is_dir():
-        return _list_folder(key, local, config, memo)
+        tree = Tree(local, reserved)
+        listing = _list_folder(key, tree, config, memo, seeks_captions=seeks_captions)
+        for name, reason in tree.skipped.items():
+            listing.left_out[f"folder(s) with {reason}"].append(name)
+        return listing
     if not local.exists() and _is_hub_id(path):
         return arrow.list_hub(path, config)
     files = [local] if local.exists() else _shard_files(key, str(local))
     kinds = {suffix(file.name) for file in files}
-    if kinds == {".tar"}:
-        return tar.list_shards(files, config, memo)
-    if kinds == {".parquet"}:
-        return arrow.list_parquet(files, Tree(files[0].parent), config)
+    if kinds in ({".tar"}, {".parquet"}):
+        home = Path(os.path.commonpath([file.parent for file in files]))
+        names = [str(file.relative_to(home)) for file in files]
+        return _list_shards(home, names, config, memo, named_by_user=True)
     if len(files) == 1 and kinds <= set(tables.SUFFIXES):
-        return folder.list_folder(Tree(files[0].parent), [files[0].name], config)
+        file = files[0]
+        is_beside_images = file.parent.name.lower() == "annotations" and annotations.is_annotation(file)
+        tree = Tree(file.parent.parent if is_beside_images else file.parent, reserved)
+        return folder.list_folder(tree, [str(file.relative_to(tree.root))], config, only_rows=True)
     hint = " Give the folder that holds it." if kinds <= images.SUFFIXES else ""
     raise InputError(f"{key}: {path} is not a folder, a metadata file, or .tar or .parquet shards.{hint}")
 
 
-def _list_folder(key: str, root: Path, config: DataConfig, memo: Memo) -> Listing:
-    tree = Tree(root)
+def _list_folder(key: str, tree: Tree, config: DataConfig, memo: Memo, *, seeks_captions: bool) -> Listing:
     if {"dataset_dict.json", "dataset_info.json"} & set(tree.files) and tree.with_suffix(".arrow"):
         return arrow.list_saved(tree, config)
-    metadata = folder.metadata_files(tree)
-    tops = {name.split("/")[0] for name in (*tree.images, *metadata)}
-    if tops and tops <= _SPLITS | {config.split} and (len(tops) > 1 or config.split in tops):
-        if config.split not in tops:
-            raise InputError(f"data.split: {root} has no split '{config.split}'. {suggest(config.split, tops)}")
-        return _list_folder(key, root / config.split, config, memo).reading(split=True)
-    if compressed := [name for name in tree.files if name.lower().endswith(tar.COMPRESSED) and not tree.images]:
-        raise tar.refuse_compressed(root / compressed[0])
-    shards, parquet = (_of_split(tree.with_suffix(kind), root, config) for kind in (".tar", ".parquet"))
-    is_split = len(shards + parquet) < len(tree.with_suffix(".tar", ".parquet"))
-    listed_in_parquet = [file for file in parquet if file.stem == "metadata"]
-    if shards and not tree.images:  # img2dataset writes a Parquet file of statistics beside each shard
-        return tar.list_shards(shards, config, memo).reading(split=is_split)
-    if parquet and not metadata and (listed_in_parquet or not tree.images):
-        files = listed_in_parquet or parquet
-        return arrow.list_parquet(files, Tree(files[0].parent) if listed_in_parquet else tree, config).reading(
-            split=is_split
-        )
-    if (shards or parquet) and not metadata:
-        raise InputError(
-            f"{key}: {root} holds both images and {some_of([file.name for file in shards or parquet], 2)}. "
-            f"Point it at a folder of only images, or at the shards, as in '{(shards or parquet)[0].parent}/"
-            f"*{(shards or parquet)[0].suffix}'."
-        )
-    listing = folder.list_folder(tree, metadata, config)
-    if config.conditioning_path:
-        folder.pair_conditioning(listing, tree, Tree(Path(config.conditioning_path).expanduser()))
+    metadata, in_parquet = folder.metadata_files(tree), folder.metadata_files(tree, ".parquet")
+    found = annotations.find_files(tree) if seeks_captions and not (metadata or _has_caption_files(tree)) else []
+    chosen = splits.of_shards(found, config.split, tree.root, named_by_user=True)
+    if len(chosen) == 1 and not config.conditioning_path:
+        return folder.list_folder(tree, chosen, config, only_rows=True).reading(split=len(found) > 1)
+    contents = [*tree.images, *metadata, *in_parquet]
+    folders = SplitFolders(contents, config.split, tree.root)
+    if home := _folder_of_split(contents, folders, config.split):
+        listing = _list_files(key, Tree(tree.root / home, tree.reserved), config, memo, None).reading(split=True)
+        folders.keep(tree.images, listing)
+    else:
+        listing = _list_files(key, tree, config, memo, folders)
+    if len(chosen) > 1:
+        listing.warnings.append(f"To take the captions from one of {some_of(chosen)}, point {key} at it")
     return listing
 
 
-def _of_split(names: list[str], root: Path, config: DataConfig) -> list[Path]:
-    """Shards such as `train-00000.parquet` and `test-00000.parquet` belong to one split each."""
-    splits = {
-        name: set(re.split(r"[/_.-]", posixpath.splitext(name)[0])) & (_SPLITS | {config.split}) for name in names
-    }
-    if any(splits.values()) and not any(config.split in found for found in splits.values()):
-        known = set().union(*splits.values())
-        raise InputError(f"data.split: {root} has no split '{config.split}'. {suggest(config.split, known)}")
-    return [root / name for name, found in splits.items() if not found or config.split in found]
+def _folder_of_split(contents: list[str], folders: SplitFolders, split: str) -> str | None:
+    """A split that is one folder at the top is a data set of its own, whatever archives lie beside it."""
+    if not folders:
+        return split if contents and all(name.startswith(f"{split}/") for name in contents) else None
+    homes = {folders.folder_of(name) for name in contents if not folders.excludes(name)}
+    home = homes.pop() if len(homes) == 1 else None
+    return home if home and "/" not in home else None
+
+
+def _has_caption_files(tree: Tree) -> bool:
+    return not {*map(stem, tree.with_suffix(*CAPTION_SUFFIXES))}.isdisjoint([*tree.images, *map(stem, tree.images)])
+
+
+def _list_files(key: str, tree: Tree, config: DataConfig, memo: Memo, folders: SplitFolders | None) -> Listing:
+    if compressed := [name for name in tree.files if name.lower().endswith(tar.COMPRESSED) and not tree.images]:
+        raise tar.refuse_compressed(tree.root / compressed[0])
+    metadata, shards, parquet = folder.metadata_files(tree), tree.with_suffix(".tar"), tree.with_suffix(".parquet")
+    if shards and not tree.images:
+        return _list_shards(tree.root, shards, config, memo)
+    if not metadata and (in_parquet := folder.metadata_files(tree, ".parquet")):
+        return _list_shards(tree.root, in_parquet, config, memo, named_by_user=not folders)
+    if parquet and not metadata and not tree.images:
+        return _list_shards(tree.root, parquet, config, memo, tree=tree)
+    # img2dataset writes a log and its statistics beside each shard's folder of pictures.
+    beside = {name.removesuffix("_stats.json") for name in tree.with_suffix(".json") if name.endswith("_stats.json")}
+    beside |= {home for name in tree.images if (home := name.rpartition("/")[0]).rpartition("/")[2].isdigit()}
+    if not metadata and (rivals := shards or [name for name in parquet if stem(name) not in beside]):
+        first = tree.root / rivals[0]
+        raise InputError(
+            f"{key}: {tree.root} holds both images and {some_of(rivals, 2)}. Point it at a folder of only images, "
+            f"or at the shards, as in '{first.parent}/*{first.suffix}'."
+        )
+    listing = folder.list_folder(tree, metadata, config, folders)
+    if config.conditioning_path:
+        folder.pair_conditioning(listing, tree, Tree(Path(config.conditioning_path).expanduser(), tree.reserved))
+    return listing
+
+
+def _list_shards(
+    root: Path,
+    names: list[str],
+    config: DataConfig,
+    memo: Memo,
+    *,
+    tree: Tree | None = None,
+    named_by_user: bool = False,
+) -> Listing:
+    chosen = splits.of_shards(names, config.split, root, named_by_user=named_by_user)
+    files = [root / name for name in chosen]
+    if irregular := [file for file in files if not file.is_file()]:
+        raise InputError(f"{irregular[0]} is not a regular file. {tar.NEEDS_OFFSETS}.")
+    is_split = len(chosen) < len(names)
+    if suffix(chosen[0]) == ".tar":
+        listing = tar.list_shards(files, config, memo)
+    else:
+        listing = arrow.list_parquet(files, tree or Tree(files[0].parent), config, is_one_split=is_split)
+    listing.left_out[f"shard(s) {splits.reason(config.split)}"] += sorted(set(names) - set(chosen))
+    return listing.reading(split=is_split)

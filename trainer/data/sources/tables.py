@@ -6,32 +6,51 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from trainer.config.schema import DataConfig
+from trainer.data.decoding import decode_text
+from trainer.data.sources import annotations
 from trainer.data.sources.columns import Columns, choose_columns, is_header
-from trainer.data.text import decode_text, read_bytes
+from trainer.data.text import read_bytes
 from trainer.errors import InputError
 
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")
-Rows = list[tuple[str, dict[str, Any]]]
+Row = dict[str, Any]
+Rows = list[tuple[str, Row]]
 """Each row, after the words that locate it in a message."""
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_ROWS = 20
 
 
-def read_table(file: Path, config: DataConfig) -> tuple[Columns, Rows]:
-    text = decode_text(read_bytes(file), file, config.encoding)
+@dataclass(frozen=True)
+class Table:
+    columns: Columns
+    rows: Rows
+    is_annotation: bool = False
+    """COCO's or LLaVA's, whose paths start at a folder that the file does not name."""
+
+
+def read_table(file: Path, config: DataConfig, guesses: list[str]) -> Table:
+    text = decode_text(read_bytes(file), file, config.encoding, guesses).lstrip("\ufeff")
     if file.suffix.lower() in (".csv", ".tsv"):
-        return _read_csv(text, file, config)
-    rows = _json_lines(text, file) if file.suffix.lower() == ".jsonl" else _json(text, file, config)
+        return Table(*_read_csv(text, file, config))
+    is_coco = False
+    if file.suffix.lower() == ".jsonl" or re.match(r"\s*\{.*\}\s*[\r\n]\s*\{", text):  # or under the other name
+        rows = _json_lines(text, file)
+    else:
+        content = _parse(text, file)
+        is_coco = annotations.is_coco(content)
+        rows = annotations.coco_rows(content, file) if is_coco else _json_rows(content, file, config)
     for where, row in rows:
         if not isinstance(row, dict):
             raise InputError(f'{where}: a row must be an object such as {{"file_name": "a.png", "text": "a cat"}}.')
     if not rows:
         raise InputError(f"{file} has no rows.")
-    return choose_columns(dict.fromkeys(name for _, row in rows for name in row), file, config), rows
+    columns = choose_columns(dict.fromkeys(name for _, row in rows for name in row), file, config)
+    return Table(columns, rows, is_coco or columns.is_chat)
 
 
 def _parse(text: str, file: Path, first_line: int = 1) -> Any:
@@ -50,10 +69,7 @@ def _json_lines(text: str, file: Path) -> Rows:
     return [(f"{file}, line {number}", _parse(line, file, number)) for number, line in lines if line.strip()]
 
 
-def _json(text: str, file: Path, config: DataConfig) -> Rows:
-    if re.match(r"\s*\{.*\}\s*[\r\n]\s*\{", text):  # JSON Lines under the other name
-        return _json_lines(text, file)
-    content = _parse(text, file)
+def _json_rows(content: Any, file: Path, config: DataConfig) -> Rows:
     if isinstance(content, dict) and is_header(content, config):
         content = [content]
     if not isinstance(content, dict):

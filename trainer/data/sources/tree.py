@@ -2,14 +2,17 @@
 
 import os
 import posixpath
+import sys
 import unicodedata
 from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
 
 from trainer.data import images
+from trainer.data.sources.own_folders import OUTPUT, Reserved, own_entries, why_not_data
 from trainer.errors import InputError
 
+CAPTION_SUFFIXES = (".txt", ".caption")
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
 
 
@@ -32,10 +35,13 @@ def folded(name: str) -> str:
 
 
 class Tree:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, reserved: Reserved | None = None) -> None:
         self.root = root.absolute()
+        self.reserved = reserved or {}
         self.files: list[str] = []
         """Relative to the root, with forward slashes."""
+        self.skipped: dict[str, str] = {}
+        """The folders that are not data, and why."""
         self._walk("", set())
 
     def _walk(self, prefix: str, above: set[Path]) -> None:
@@ -43,23 +49,35 @@ class Tree:
         if folder in above:  # a link to a folder that holds it
             return
         try:
-            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+            entries = {entry.name: entry for entry in os.scandir(folder)}
         except OSError as error:
             raise InputError(f"Cannot list {self.root / prefix}: {error.strerror}.") from None
-        for entry in entries:
-            if is_litter(entry.name):
+        if prefix and (reason := why_not_data(folder, entries, self.reserved)):
+            self.skipped[prefix] = reason
+            return
+        own = set() if prefix else own_entries(folder, entries, self.reserved)
+        for name, entry in sorted(entries.items()):
+            if is_litter(name):
                 continue
-            if entry.is_dir():
-                self._walk(f"{prefix}{entry.name}/", above | {folder})
+            # Unlike the entry's own test, this one does not raise on a link that leads to itself.
+            is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
+            if name in own:
+                self.skipped |= {f"{name}/": OUTPUT} if is_folder else {}
+            elif is_folder:
+                self._walk(f"{prefix}{name}/", above | {folder})
             else:
-                self.files.append(prefix + entry.name)
+                self.files.append(prefix + name)
 
     def with_suffix(self, *suffixes: str) -> list[str]:
-        return [name for name in self.files if suffix(name) in suffixes]
+        return [name for name, found in zip(self.files, self._suffixes, strict=True) if found in suffixes]
+
+    @cached_property
+    def _suffixes(self) -> list[str]:
+        return [sys.intern(suffix(name)) for name in self.files]
 
     @cached_property
     def images(self) -> list[str]:
-        return [name for name in self.files if suffix(name) in images.SUFFIXES]
+        return self.with_suffix(*images.SUFFIXES)
 
     @cached_property
     def _spellings(self) -> dict[str, list[str]]:
@@ -70,15 +88,24 @@ class Tree:
             spellings[folded(stem(name))].append(name)
         return spellings
 
+    def locate(self, written: str, folder: str) -> str:
+        """The path from the root that `written` spells, seen from `folder`. It may not exist."""
+        name = posixpath.normpath(posixpath.join(folder, written.strip().replace("\\", "/")))
+        return posixpath.relpath(name, self.root) if posixpath.isabs(name) else name
+
+    def spelled_like(self, name: str) -> list[str]:
+        if found := self._spellings.get(folded(name)):
+            return found
+        # A skipped folder is not searched for data, but a row that names a file in it means that file.
+        is_there = name.startswith(tuple(self.skipped)) and os.path.isfile(f"{self.root}/{name}")  # noqa: PTH113
+        return [name] if is_there else []
+
     def find(self, written: str, folder: str, where: str, *, follow_links: bool) -> str | None:
         """The file that `written` means, seen from `folder` of this tree."""
-        path = written.strip().replace("\\", "/")
-        name = posixpath.normpath(posixpath.join(folder, path))
-        if posixpath.isabs(name):
-            name = posixpath.relpath(name, self.root)
+        path, name = written.strip().replace("\\", "/"), self.locate(written, folder)
         if name.split("/")[0] == ".." or path[1:3] == ":/" or "://" in path:
             raise InputError(f"{where}: '{written}' is outside {self.root}. Paths must be relative, and stay inside.")
-        found = self._spellings.get(folded(name), [])
+        found = self.spelled_like(name)
         if name not in found and len(found) > 1:
             raise InputError(f"{where}: '{written}' could be {' or '.join(found)}.")
         if not found:
