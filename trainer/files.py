@@ -3,6 +3,9 @@
 import errno
 import os
 import stat
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import xxhash
@@ -20,12 +23,14 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(file: Path, text: str) -> None:
-    temporary = file.with_name(f".{file.name}.{os.getpid()}.tmp")
+@contextmanager
+def temporary_beside(file: Path, content: str | bytes) -> Iterator[Path]:
+    """A synced file with that content, to be renamed to `file`."""
+    temporary = file.with_name(f".{file.name}.{uuid.uuid4().hex}.tmp")
     try:
-        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
+        temporary.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
         sync(temporary)
-        temporary.replace(file)
+        yield temporary
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -40,6 +45,11 @@ def read_regular(file: str | Path, most: int = -1) -> bytes:
     require_regular(file)
     with open(file, "rb") as opened:  # noqa: PTH123
         return opened.read(most)
+
+
+def write_atomically(file: Path, text: str) -> None:
+    with temporary_beside(file, text) as temporary:
+        temporary.replace(file)
 
 
 def checksum(file: Path) -> str:

@@ -1,6 +1,7 @@
 """Small models and tasks of a user's own, for `+experiment=toy`."""
 
 import functools
+import random
 import time
 from dataclasses import dataclass
 
@@ -67,6 +68,7 @@ def method_loss(models, points):
 @dataclass
 class Regression(Task):
     kind: str = "plain"
+    weight: float = 1.0
 
     def dataset(self):
         return POINTS
@@ -84,6 +86,12 @@ class Regression(Task):
         if self.kind == "nan at 4":
             return regression_loss(models, points) * (torch.nan if self.step == 4 and rank() == 1 else 1)
         assert self.kind != "reads a tensor" or points.isfinite().all()
+        assert self.kind != "draws on the host" or random.random() < 1
+        if self.kind == "evaluates":
+            assert models["first"].unused.training
+            models["first"].unused.eval()
+        if self.kind == "rebinds a buffer":
+            models["first"].table = models["first"].table + 0
         assert self.kind != "reads the step" or self.step > 0
         assert self.kind != "needs real ranks" or get_backend() == "gloo"
         if self.kind == "branches":
@@ -99,7 +107,16 @@ class Regression(Task):
             with torch.set_grad_enabled(self.kind == "unused call"):
                 models["first"](points, batch["level"])
         overflows = self.kind == "overflows" and self.step == 2 and rank() == 1
-        return regression_loss(models, points) * (1e30 if overflows else 1)
+        return regression_loss(models, points) * (1e30 if overflows else self.weight)
+
+
+@dataclass
+class FromFiles(Regression):
+    def dataset(self):
+        return self.validation_dataset(self.config.data.path)
+
+    def validation_dataset(self, path):
+        return torch.load(path)
 
 
 class Normalised(torch.optim.SGD):

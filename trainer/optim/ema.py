@@ -8,6 +8,7 @@ import torch
 
 from trainer.optim.update_count import UpdateCount
 from trainer.sharding.engine import Engine, LiveState
+from trainer.sharding.local_step import local_shards
 
 ENTRY = "average"
 
@@ -24,9 +25,10 @@ class Averages:
     def _shards(self, model: str) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """This rank's part of the averages, and of the weights."""
         if model not in self._local:
-            state, local = self.state[model], self._engine.local
-            self._local[model] = [local(entries[ENTRY]) for entries in state.values()], list(map(local, state))
-        return self._local[model]
+            state = self.state[model]
+            self._local[model] = local_shards([entries[ENTRY] for entries in state.values()]), list(state)
+        averages, parameters = self._local[model]
+        return averages, local_shards(parameters)  # torch 2.9 replaces uneven shards in the first forward pass
 
     def restore(self, model: str, state: LiveState) -> None:
         self.state[model] |= state
@@ -59,12 +61,14 @@ class Averages:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """The models compute with their averages inside. It runs between steps, when the gradients' memory is free."""
+        self._engine.end_inference()  # a model that is still gathered would not see its shards change
         with torch.no_grad():
             kept = {model: [weight.clone() for weight in self._shards(model)[1]] for model in self.state}
             for model in self.state:
                 averages, weights = self._shards(model)
                 _copy(weights, averages)
         yield
+        self._engine.end_inference()
         with torch.no_grad():
             for model, originals in kept.items():
                 _copy(self._shards(model)[1], originals)
