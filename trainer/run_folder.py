@@ -18,7 +18,7 @@ from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.ownership import OwnedFolder, is_model_key, paths_read, refuse_in_the_way, refuse_to_write_inputs
 
-_CONFIG_HEADER = "# fsdp-trainer: the resolved config of this run\n"
+CONFIG_HEADER = "# fsdp-trainer: the resolved config of this run\n"
 _LOCK_WAIT_SECONDS = 2.0  # the ranks of a killed launcher need a moment to notice
 _LOCK_TEXT = re.compile(rb"(process \d+ on \S* *)?")
 _STEP_FILE = re.compile(r"step-\d{8,}(\.png|-rank-\d+\.json)")
@@ -47,7 +47,7 @@ class RunFolder:
         return OwnedFolder(self.path, self._unrecorded)
 
     def _is_run(self) -> bool:
-        return _starts_with(self.config, _CONFIG_HEADER) or any(self.checkpoints.glob("step-*/manifest.json"))
+        return _starts_with(self.config, CONFIG_HEADER) or any(self.checkpoints.glob("step-*/manifest.json"))
 
     def _step_files(self) -> list[Path]:
         return [file for file in (*self.samples.glob("*"), *self.profile.glob("*")) if _STEP_FILE.fullmatch(file.name)]
@@ -55,9 +55,9 @@ class RunFolder:
     def _unrecorded(self) -> Iterator[Path]:
         if self._is_run():
             yield from (self.metrics, self.log, self.wandb_id, *self._step_files())
-            if _starts_with(self.config, _CONFIG_HEADER):
+            if _starts_with(self.config, CONFIG_HEADER):
                 yield self.config
-            if self.report.is_file() and f"<h2>Config</h2><pre>{_CONFIG_HEADER}".encode() in self.report.read_bytes():
+            if self.report.is_file() and f"<h2>Config</h2><pre>{CONFIG_HEADER}".encode() in self.report.read_bytes():
                 yield self.report
 
     def refuse_inputs_inside(self, config: Config) -> None:
@@ -100,7 +100,7 @@ class RunFolder:
             os.pwrite(self._lock, f"process {os.getpid()} on {socket.gethostname()}".ljust(200).encode(), 0)
 
     def write_config(self, config: Config) -> None:
-        self.write(self.config, _CONFIG_HEADER + yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True))
+        self.write(self.config, CONFIG_HEADER + yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True))
         for growing in (self.metrics, self.log):
             self.owned.record(growing)
 

@@ -159,7 +159,7 @@ def fake_world(devices: int, nodes: int) -> Iterator[World]:
 
 def _attention_as_on_a_gpu() -> AbstractContextManager[Any]:
     """With dropout, the CPU's kernel keeps whole attention matrices, and a GPU's does not."""
-    attend = torch.nn.functional.scaled_dot_product_attention
+    attend: Any = torch.nn.functional.scaled_dot_product_attention
 
     def without_dropout(*args: Any, **kwargs: Any) -> torch.Tensor:
         return attend(*args[:4], 0.0, *args[5:], **kwargs) if len(args) > 4 else attend(*args, **kwargs | _NO_DROPOUT)

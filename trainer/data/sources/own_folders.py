@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from trainer.files import RECORD
-from trainer.run_folder import _CONFIG_HEADER, RunFolder
+from trainer.run_folder import CONFIG_HEADER, RunFolder
 
 Reserved = Mapping[Path, str]
 """Real paths of folders that are not this source's data, each with the config key that names it."""
@@ -48,4 +48,4 @@ def _is_run_config(file: Path) -> bool:
     if not (os.access(file, os.R_OK) and file.is_file()):
         return False
     with file.open("rb") as opened:
-        return opened.read(len(_CONFIG_HEADER)) == _CONFIG_HEADER.encode()
+        return opened.read(len(CONFIG_HEADER)) == CONFIG_HEADER.encode()
