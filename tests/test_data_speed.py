@@ -1,6 +1,7 @@
 """Reduced decoding of large JPEGs, the number of workers, and the warning about waiting for data."""
 
 import io
+import multiprocessing
 import random
 from dataclasses import replace
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ import pytest
 from PIL import Image
 
 from tests.support.ranks import config_of, train
+from trainer.assembly import Blueprint
 from trainer.config.schema import DataConfig
 from trainer.data import images, workers
 from trainer.data.image_dataset import ImageDataset, Needs, Source
@@ -82,6 +84,18 @@ def test_counts_may_come_from_the_environment(monkeypatch):
     monkeypatch.setenv("COUNT", "3")
     config = config_of("+experiment=vae", "data.workers=${oc.env:COUNT}", "train.micro_batch_size=${oc.env:COUNT}")
     assert (config.data.workers, config.train.micro_batch_size) == (3, 3)
+
+
+def report_workers(rank):
+    def shard(blueprint, shard=Blueprint.shard):
+        print(f"{len(multiprocessing.active_children())} workers are running", flush=True)
+        return shard(blueprint)
+
+    Blueprint.shard = shard
+
+
+def test_workers_start_before_the_weights_that_they_would_keep_a_copy_of(toy):
+    assert "2 workers are running" in train(*toy, "data.workers=2", ranks=1, prepare=report_workers).output
 
 
 def test_slow_data_is_reported_once(toy, tmp_path):

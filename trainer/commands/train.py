@@ -147,6 +147,13 @@ class _Run:
             self.pipeline.caches[encoding.model] = fill_cache(
                 encoding, self.identity, self.pipeline, world, self.console
             )
+
+        def prepare(slot: Slot) -> Batch:
+            draws = Draws(config.seed, slot.position)
+            return self.task.prepare(self.dataset.example(slot.index, draws), draws)
+
+        # Before the weights load: a forked worker would keep the old copy of all host memory that training changes.
+        batches = load_batches(self.order.batches(self.progress.position), prepare, rows, config.data.workers, world)
         engine = blueprint.shard()
         optimizers = {name: build(engine.trained_parameters(name)) for name, build in factories.items()}
         for optimizer in optimizers.values():
@@ -161,10 +168,6 @@ class _Run:
                 reporter = RunReporter(self.folder, self.console, config, blueprint.plans, self.progress.step)
             world.barrier()
 
-        def prepare(slot: Slot) -> Batch:
-            draws = Draws(config.seed, slot.position)
-            return self.task.prepare(self.dataset.example(slot.index, draws), draws)
-
         def write_samples(step: int) -> None:
             if requests:
                 with averages.applied():
@@ -178,7 +181,6 @@ class _Run:
         graphs = Graphs(cast(Fsdp2Engine, engine), self.task, Console().warn) if uses_graphs(config, world) else None
         stepper = Stepper(config, self.task, engine, optimizers, averages, self.progress, self.total_steps, graphs)
         saver = Saver(self.store, engine, optimizers, averages, self.identity)
-        batches = load_batches(self.order.batches(self.progress.position), prepare, rows, config.data.workers, world)
         validation = functools.partial(validate, self.data.validation) if self.data.validation else None
         Loop(config, world, stepper, saver, reporter, stop, write_samples, validation).run(batches, self.last_step)
         world.from_main(reporter.close)

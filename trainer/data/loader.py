@@ -65,7 +65,10 @@ def load_batches(
         pin_memory=world.device.type == "cuda",
         generator=torch.Generator(),  # or the loader would draw from the generator that dropout uses
     )
-    for batch in from_workers(loader, world.rank) if workers else loader:
-        if isinstance(batch, RunError):
-            raise batch
-        yield batch
+    return map(_unless_error, from_workers(loader, world.rank) if workers else loader)
+
+
+def _unless_error(batch: Any) -> GlobalBatch:
+    if isinstance(batch, RunError):
+        raise batch
+    return batch

@@ -99,11 +99,12 @@ def _next_batch(batches: Iterator[Any], workers: Sequence[BaseProcess], rank: in
 
 
 def from_workers(loader: DataLoader, rank: int) -> Iterator[Any]:
+    """Starts them at once."""
     try:
         batches: Any = iter(loader)
     except (OSError, RuntimeError) as error:
         is_full = isinstance(error, OSError) and error.errno == errno.ENOSPC  # the queues' locks are in /dev/shm
         advice = _SHARED_MEMORY_ADVICE if is_full else "Lower data.workers: 0 loads without workers."
         raise RunError(f"Rank {rank} could not start its data loader workers: {error}. {advice}") from None
-    while (batch := _next_batch(batches, batches._workers, rank)) is not None:
-        yield batch
+    signal.signal(signal.SIGCHLD, _ignore_signal)
+    return iter(lambda: _next_batch(batches, batches._workers, rank), None)
