@@ -188,6 +188,13 @@ def test_the_folders_of_this_run_need_no_mark(tmp_path, monkeypatch):
         read("out", elsewhere={"output_dir": "out"})
 
 
+def test_unknown_side_files_are_named_where_no_captions_are_needed(tmp_path):
+    lay_out(lay_out(tmp_path, "images/a.png"), "ground_truth/a_gt.png", captioned=False)
+    [warning] = ImageDataset([Source("data.path", str(tmp_path))], DataConfig(resolution=8), Needs(False)).warnings
+    assert "1 image(s) have no caption, unlike the rest" in warning
+    assert "a_gt.png" in warning
+
+
 def test_class_images_inside_the_data_are_not_the_subject(tmp_path):
     lay_out(tmp_path, "a.png", "dogs/1.png")
     sources = [Source("data.path", str(tmp_path)), Source("task.class_path", str(tmp_path / "dogs"))]

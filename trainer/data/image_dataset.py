@@ -116,6 +116,11 @@ class ImageDataset(Dataset):
             )
         if needs.captions:
             self._fill_captions(source, listing.records, listing.warnings)
+        elif 0 < len(bare := [r.name for r in listing.records if not r.captions]) < len(listing.records):
+            # Side files under a name that is not known would otherwise pass without a word.
+            listing.warnings.append(
+                f"{len(bare)} image(s) have no caption, unlike the rest, and are trained on too: {some_of(bare)}"
+            )
         inspect(listing, config, memo, progress_bar)
         if not listing.records:
             message = f"{source.key}: there are no readable images in {source.path}."

@@ -66,8 +66,8 @@ class Planner:
         layout, estimate = self.fit(device_bytes, faster)
         if layout is None:
             advice = (
-                f"No layout fits: the most frugal one needs {size(estimate.peak)}. Use more devices, data.cache=true, "
-                "a lower data.resolution, models.<name>.mode=lora, or fewer trained models."
+                f"With checkpointing and offload too, its tensors still take {size(estimate.peak)}. Use more devices, "
+                "smaller samples (data.resolution), models.<name>.mode=lora, or fewer trained models."
             )
         else:
             host = f", and {size(estimate.offloaded)} of host memory for each" if estimate.offloaded else ""
