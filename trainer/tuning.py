@@ -18,6 +18,8 @@ def check_tuning(config: Config, world: World, plans: Collection[ModelPlan], con
             f"backend.cuda_graphs cannot capture a model that is sharded or offloaded: {', '.join(wrapped)}. "
             "Set fsdp.strategy=replicate with no offload, or backend.cuda_graphs=false."
         )
+    if config.backend.memory_gb and config.train.micro_batch_size is None and config.backend.name == "auto":
+        console.warn("backend.memory_gb has no effect: train.micro_batch_size is not auto.")
     for key in CUDA_SWITCHES if world.backend != "cuda" else ():
         if operator.attrgetter(key)(config):
             console.warn(f"{key} has no effect: it is a setting of CUDA.")
