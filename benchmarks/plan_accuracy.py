@@ -15,14 +15,18 @@ from benchmarks.workloads import WORKLOADS
 MID = WORKLOADS["mid"]
 _STEP = "training step"
 _DEMO = ["+experiment=sd_unet_te", "train.batch_size=48", "sample.every=0"]
+_HALF = [*_DEMO, "train.batch_size=8", "precision=bf16"]
 RUNS = {
     "mid, full, 2 ranks": (2, [*MID.settings(2), "precision=bf16"]),
-    "mid, grad_op, 2 ranks, accumulation": (2, [*MID.settings(2, 2), "precision=bf16", "fsdp.strategy=grad_op"]),
-    "mid, full, 3 ranks, checkpointing": (
-        3,
-        [*MID.settings(3), "precision=bf16", "fsdp.activation_checkpointing=true"],
+    "miniature, bf16, 1 rank, accumulation": (1, [*_HALF, "train.micro_batch_size=4"]),
+    "miniature, bf16, 1 rank, LoRA, checkpointing": (
+        1,
+        [*_HALF, "roles.denoiser=lora", "fsdp.activation_checkpointing=true"],
     ),
-    "mid, LoRA, 1 rank": (1, [*MID.settings(1), "precision=bf16", "roles.denoiser=lora", "roles.text_encoders=frozen"]),
+    "miniature, bf16, grad_op, 2 ranks, accumulation": (
+        2,
+        [*_HALF, "fsdp.strategy=grad_op", "train.micro_batch_size=2"],
+    ),
     "miniature, replicate, 2 ranks, EMA": (
         2,
         [*_DEMO, "precision=fp32", "fsdp.strategy=replicate", "models.unet.ema=true"],
@@ -76,7 +80,7 @@ def compare() -> None:
             peaks = on_ranks("benchmarks.plan_accuracy", devices, {"settings": settings})
             estimated = json.loads(planning.communicate()[0])["peak"]
         assert peaks
-        print(f"| {name} | {estimated / 1e6:.0f} | {max(peaks) / 1e6:.0f} | {estimated / max(peaks) - 1:+.1%} |")
+        print(f"| {name} | {estimated / 1e6:.1f} | {max(peaks) / 1e6:.1f} | {estimated / max(peaks) - 1:+.1%} |")
 
 
 if __name__ == "__main__":

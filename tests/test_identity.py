@@ -116,7 +116,7 @@ def test_every_config_key_is_named_or_may_change_or_is_known_to_be_harmless(save
     rng, plain = random.Random(0), asdict(saved.config)
     unnoticed = []
     for key, value in flatten(plain).items():
-        config = from_plain(Config, with_value(plain, key, another(value, rng)))
+        config = from_plain(Config, with_value(plain, key, "run" if key.endswith("init_from") else another(value, rng)))
         lines = identity.changes(saved, replace(saved, config=config, task=config.task))
         if lines:  # shared settings are named as each model has them
             assert any(line.partition(":")[0].endswith(key) for line in lines), key
