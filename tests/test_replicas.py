@@ -105,6 +105,10 @@ def test_a_model_may_change_its_weights_in_place():
     assert bucket.used == (True,) * 3
 
 
+def test_a_unit_size_on_one_device_is_reported(toy):
+    assert "nothing is sharded on one device" in train(*toy, "fsdp.unit_params=9", "train.steps=1", ranks=1).output
+
+
 def test_a_mode_that_a_task_sets_lasts_for_one_step(toy):
     assert len(train(*toy, "+task.kind=evaluates", ranks=1).metrics) == 6
 

@@ -20,6 +20,8 @@ def check_tuning(config: Config, world: World, plans: Collection[ModelPlan], con
         )
     if config.backend.memory_gb and config.train.micro_batch_size is None and config.backend.name == "auto":
         console.warn("backend.memory_gb has no effect: train.micro_batch_size is not auto.")
+    if config.fsdp.unit_params is not None and world.device_count == 1 and not any(plan.wrapped for plan in plans):
+        console.warn("fsdp.unit_params has no effect: nothing is sharded on one device.")
     for key in CUDA_SWITCHES if world.backend != "cuda" else ():
         if operator.attrgetter(key)(config):
             console.warn(f"{key} has no effect: it is a setting of CUDA.")
