@@ -130,12 +130,12 @@ def run_peer(name: str, workload: Workload, accumulation: int, turns: Iterator[N
 
 def run_trainer(settings: list[str], folder: Path, turns: Iterator[None]) -> None:
     from trainer.cli import main
-    from trainer.commands import train
+    from trainer.training import fit
 
-    def load_batches_in_turns(*arguments: Any, load: Callable[..., Iterator] = train.load_batches) -> Iterator:
+    def load_batches_in_turns(*arguments: Any, load: Callable[..., Iterator] = fit.load_batches) -> Iterator:
         return (batch for _, batch in zip(turns, load(*arguments), strict=False))
 
-    train.load_batches = load_batches_in_turns
+    fit.load_batches = load_batches_in_turns
     endless = "train.steps=1000000", "checkpoint.every=0", "backend.stall_seconds=86400"
     sys.exit(main([*settings, *endless, "data.workers=0", f"output_dir={folder}"]))
 
@@ -159,7 +159,7 @@ def timed_turns(imports: int) -> Iterator[None]:
 def main() -> None:
     order = read_order()
     name, workload, folder = order["peer"], WORKLOADS[order["workload"]], Path(order["folder"])
-    own = ["deepspeed"] if name and name.startswith("zero") else ["accelerate"] if name else ["trainer.commands.train"]
+    own = ["deepspeed"] if name and name.startswith("zero") else ["accelerate"] if name else ["trainer.cli.train"]
     for module in [*own, "torch.utils.tensorboard"]:
         importlib.import_module(module)
     if order["widen"]:

@@ -20,15 +20,15 @@ LATE_STEP = 1_000_000
 
 
 def grow(folder: Path, start: int, stop: int) -> None:
-    pictures = []
+    images = []
     for size in ((64, 64), (96, 64), (64, 96)):
         Image.effect_noise(size, 40).convert("RGB").save(encoded := io.BytesIO(), "JPEG")
-        pictures.append(encoded.getvalue())
+        images.append(encoded.getvalue())
     for index in range(start, stop):
         file = folder / f"part-{index // 1000}" / f"{index}.jpg"
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(pictures[index % 3] + str(index).encode())
-        file.with_suffix(".txt").write_text(f"a picture of thing number {index}, on a table")
+        file.write_bytes(images[index % 3] + str(index).encode())
+        file.with_suffix(".txt").write_text(f"an image of thing number {index}, on a table")
 
 
 def start_once(folder: str, cache: str) -> dict[str, float]:

@@ -14,13 +14,13 @@ from benchmarks.peers import spread
 from trainer.config.schema import DataConfig
 from trainer.data.image_dataset import ImageDataset, Needs, Source
 
-_SIZE, _PICTURES, _ROUNDS = (4000, 3000), 4, 5
+_SIZE, _IMAGES, _ROUNDS = (4000, 3000), 4, 5
 
 
 def write_photos(folder: Path) -> None:
     """Detail at every scale and some grain, which gives files of a camera's size."""
     rng = np.random.default_rng(0)
-    for index in range(_PICTURES):
+    for index in range(_IMAGES):
         layers = [Image.fromarray(rng.integers(0, 256, (3 * n, 4 * n, 3), dtype=np.uint8)) for n in (2, 20, 200)]
         smooth = sum(
             np.asarray(layer.resize(_SIZE), np.float32) * w for layer, w in zip(layers, (0.6, 0.3, 0.1), strict=True)

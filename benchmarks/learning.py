@@ -1,4 +1,4 @@
-"""Runs a demo, then measures with stock libraries what its export has learned, and saves a picture of it."""
+"""Runs a demo, then measures with stock libraries what its export has learned, and saves an image of it."""
 
 import argparse
 import shutil
@@ -14,7 +14,8 @@ from safetensors.torch import load_model
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import trainer
-from trainer.data import images, shapes
+from trainer.data import shapes
+from trainer.data.images import to_images, to_tensor
 from trainer.mini import score
 from trainer.pipelines.miniature import BUNDLED
 from trainer.reporting.grids import make_grid
@@ -22,7 +23,7 @@ from trainer.tasks import networks
 
 HELD_OUT = shapes.collection("held_out")
 Rows = dict[str, list[Image.Image]]
-"""A few pictures, under the line that gives the figure."""
+"""A few images, under the line that gives the figure."""
 
 
 def rings(export: Path) -> Rows:
@@ -38,12 +39,12 @@ def rings(export: Path) -> Rows:
 def dreambooth(export: Path) -> Rows:
     rows = {"the subject": [shape.draw(32) for shape in shapes.collection("subject")]}
     for when, folder in (("before", BUNDLED), ("after", export)):
-        drawn = [("green", picture) for _, picture in score.draw(folder, "a sks circle")]
+        drawn = [("green", image) for _, image in score.draw(folder, "a sks circle")]
         rows[f"{when}, 'a sks circle': {score.share_right(drawn, 'ring'):.0%} of 60 are the subject"] = [
             p for _, p in drawn
         ]
-    plain = [picture for _, picture in score.draw(export, "a circle")]
-    circles = fmean("circle" in (score.recognise(picture) or ()) for picture in plain)
+    plain = [image for _, image in score.draw(export, "a circle")]
+    circles = fmean("circle" in (score.recognise(image) or ()) for image in plain)
     coloured = score.draw(export, "a {colour} circle")
     return rows | {
         f"after, the class 'a circle': {circles:.0%} of 60 are circles": plain,
@@ -73,11 +74,11 @@ def controlnet(export: Path) -> Rows:
 
 def autoencoder(export: Path) -> Rows:
     unseen = [shapes.Shape("ring", shape.colour, shape.x, shape.y, shape.radius).draw(32) for shape in HELD_OUT]
-    pixels, rows = torch.stack(list(map(images.to_tensor, unseen))), {"held-out rings": unseen}
+    pixels, rows = torch.stack(list(map(to_tensor, unseen))), {"held-out rings": unseen}
     for when, folder in (("before", BUNDLED), ("after", export)):
         decoded = AutoencoderKL.from_pretrained(folder / "vae")(pixels).sample.clamp(-1, 1)
-        rows[f"{when}: PSNR {10 * torch.log10(4 / (decoded - pixels).square().mean()):.1f} dB over 240"] = (
-            images.to_images(decoded)
+        rows[f"{when}: PSNR {10 * torch.log10(4 / (decoded - pixels).square().mean()):.1f} dB over 240"] = to_images(
+            decoded
         )
     return rows
 
@@ -91,8 +92,8 @@ def captions(export: Path, tower: str, side: int, mean: list[float], deviation: 
     )
     load_model(projector, export / "projector" / "model.safetensors")
     load_model(encoder, export / "encoder" / "model.safetensors")
-    pictures = [shape.draw(side) for shape in HELD_OUT]
-    levels = (torch.stack(list(map(images.to_tensor, pictures))) + 1) / 2
+    images = [shape.draw(side) for shape in HELD_OUT]
+    levels = (torch.stack(list(map(to_tensor, images))) + 1) / 2
     pixels = (levels - torch.tensor(mean)[:, None, None]) / torch.tensor(deviation)[:, None, None]
     written = language.generate(
         inputs_embeds=encoder(projector(vision(pixels).last_hidden_state)), max_new_tokens=6, do_sample=False
@@ -100,7 +101,7 @@ def captions(export: Path, tower: str, side: int, mean: list[float], deviation: 
     texts = tokenizer.batch_decode(written, skip_special_tokens=True)
     right = fmean(text.strip() == shape.caption for text, shape in zip(texts, HELD_OUT, strict=True))
     print(f"{right:.0%} of {len(texts)} held-out captions are exactly right")
-    return {texts[index]: [pictures[index]] for index in range(0, 42, 7)}
+    return {texts[index]: [images[index]] for index in range(0, 42, 7)}
 
 
 _TOWER, _IMAGENET = "facebook/dinov2-small", ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
@@ -135,5 +136,5 @@ if __name__ == "__main__":
         with torch.no_grad():
             rows = measure(folder / "export")
         print("".join(f"{name}: {label}\n" for label in rows))
-        cells = [(label, picture) for label, pictures in rows.items() for picture in pictures[:6]]
+        cells = [(label, image) for label, images in rows.items() for image in images[:6]]
         make_grid(*zip(*cells, strict=True)).save(options.output / f"{name}.png")

@@ -38,7 +38,7 @@ RUNS = {
 
 def measure_rank() -> None:
     from trainer.cli import main
-    from trainer.step import Stepper
+    from trainer.training.step import Stepper
 
     Stepper.step = torch.profiler.record_function(_STEP)(Stepper.step)
     order = read_order()

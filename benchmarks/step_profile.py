@@ -37,7 +37,7 @@ def measure_rank() -> None:
     from trainer.sharding.buckets import Bucket
     from trainer.sharding.engine import Engine
     from trainer.sharding.replicas import Replicas
-    from trainer.step import Stepper
+    from trainer.training.step import Stepper
 
     for owner, name, span in (
         (Exchange, "_barrier", _WAIT),

@@ -1,4 +1,4 @@
-"""Random-weight Stable Diffusion pipelines of known sizes, and pictures for them."""
+"""Random-weight Stable Diffusion pipelines of known sizes, and images for them."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from trainer.pipelines.published import skeleton
+from trainer.planning.published import skeleton
 
 WORK = Path("runs/benchmarks")
-PICTURES = 64
+IMAGES = 64
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Workload:
 
     @property
     def data(self) -> Path:
-        return WORK / f"pictures-{self.resolution}"
+        return WORK / f"images-{self.resolution}"
 
     def settings(self, devices: int, accumulation: int = 1) -> list[str]:
         paths = [f"pipeline={self.family}", f"pipeline.path={self.model}", f"data.path={self.data}"]
@@ -48,10 +48,10 @@ class Workload:
             _write_model(self)
         self.data.mkdir(parents=True, exist_ok=True)
         rng = np.random.default_rng(0)
-        for index in range(PICTURES) if not any(self.data.iterdir()) else ():
+        for index in range(IMAGES) if not any(self.data.iterdir()) else ():
             blocks = Image.fromarray(rng.integers(0, 256, (8, 8, 3), dtype=np.uint8))
             blocks.resize((self.resolution,) * 2).save(self.data / f"{index:03d}.png")
-            (self.data / f"{index:03d}.txt").write_text(f"picture {index}")
+            (self.data / f"{index:03d}.txt").write_text(f"image {index}")
 
 
 WORKLOADS = {

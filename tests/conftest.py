@@ -27,13 +27,13 @@ def base(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def pictures(tmp_path_factory):
+def images(tmp_path_factory):
     """Thirteen, so that an epoch ends with a short batch and ten steps cross several epochs."""
-    return tiny.write_pictures(tmp_path_factory.mktemp("pictures"), 13)
+    return tiny.write_images(tmp_path_factory.mktemp("images"), 13)
 
 
 @pytest.fixture(scope="session")
-def shared_settings(base, pictures):
+def shared_settings(base, images):
     """The run that `reference.train` repeats."""
     return [
         "+experiment=sd_unet_te",
@@ -41,7 +41,7 @@ def shared_settings(base, pictures):
         "backend=cpu",
         "backend.shared_memory=false",  # gloo's own collectives are the nearest to NCCL's
         f"pipeline.path={base}",
-        f"data.path={pictures}",
+        f"data.path={images}",
         f"data.resolution={tiny.SIDE}",
         "data.workers=0",
         "train.steps=10",
@@ -72,5 +72,5 @@ def toy(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def expected(base, pictures):
-    return functools.cache(functools.partial(reference.train, base, pictures))
+def expected(base, images):
+    return functools.cache(functools.partial(reference.train, base, images))

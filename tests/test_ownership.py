@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 from diffusers import StableDiffusionPipeline
 
+from tests.cli.test_sweep import sweep
 from tests.support import tiny
 from tests.support.compare import assert_identical
 from tests.support.faults import BeforeStep
 from tests.support.ranks import command, exported_weights, train
-from tests.test_sweep import sweep
 from trainer.checkpoint.store import CheckpointStore, find_damage
 from trainer.files import RECORD
 from trainer.ownership import OwnedFolder
@@ -166,7 +166,7 @@ def test_what_a_run_reads_is_never_written(first, quick, tmp_path, capsys):
 
 def test_an_export_keeps_photos_a_run_and_an_edited_card(first, tmp_path):
     export = first / "export"
-    tiny.write_pictures(export / "photos", 2)
+    tiny.write_images(export / "photos", 2)
     shutil.copytree(first / "checkpoints", export / "run" / "checkpoints")
     (export / "README.md").write_text("My model")
     mine = {path: state for path, state in snapshot(export).items() if {"photos", "run", "README.md"} & {*path.parts}}

@@ -3,12 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from trainer.compat import keep_moved_modules
+
 if TYPE_CHECKING:
-    from trainer.api import train
-    from trainer.composite import Composite
+    from trainer.cli.api import train
     from trainer.data.example import Example
     from trainer.data.loader import COUNT, Batch
     from trainer.errors import InputError, RunError
+    from trainer.models.composite import Composite
     from trainer.seeding import Draws
     from trainer.tasks.base import Captioned, Phase, SampleRequest, Task
 
@@ -27,7 +29,9 @@ __all__ = [
     "Task",
     "train",
 ]
-_HOMES = ("errors", "api", "seeding", "composite", "data.loader", "data.example", "tasks.base")
+_HOMES = ("errors", "cli.api", "seeding", "models.composite", "data.loader", "data.example", "tasks.base")
+
+keep_moved_modules()
 
 
 def __getattr__(name: str) -> Any:

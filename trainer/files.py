@@ -1,4 +1,4 @@
-"""File operations that survive a crash or a power cut."""
+"""File operations that survive a crash or a power cut, and digests of files."""
 
 import errno
 import os
@@ -12,6 +12,18 @@ import xxhash
 
 RECORD = ".trainer-files"
 """Marks a folder that a run, an export or a sweep has written, and lists what it wrote there."""
+EXPORT_MARKER = "trainer_export.json"
+"""Written last into an export, which is whole only if it has one."""
+
+
+def digest(data: str | bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(data.encode(errors="surrogatepass") if isinstance(data, str) else data)
+
+
+def file_stamp(file: str | Path) -> str:
+    # The change time also moves when a copy keeps the modification time.
+    status = os.stat(file)  # noqa: PTH116 (a Path for each of a million files is slow)
+    return f"{file} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def sync(path: Path) -> None:
@@ -53,8 +65,8 @@ def write_atomically(file: Path, text: str) -> None:
 
 
 def checksum(file: Path) -> str:
-    digest = xxhash.xxh3_128()
+    running = xxhash.xxh3_128()
     with file.open("rb") as opened:
         while chunk := opened.read(4 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
+            running.update(chunk)
+    return running.hexdigest()

@@ -10,7 +10,7 @@ from benchmarks.gpu.random_weights import RandomFlux, RandomSdxl, RandomStableDi
 from benchmarks.workloads import Workload
 from trainer.models.weights import read_json
 from trainer.pipelines.latent_diffusion import LatentDiffusion
-from trainer.pipelines.published import skeleton
+from trainer.planning.published import skeleton
 
 LORA_RANK = 16
 LEARNING_RATE = 1e-5
@@ -36,7 +36,7 @@ class Job(Workload):
 
     @property
     def data(self) -> Path:
-        return self.folder / f"pictures-{self.resolution}"
+        return self.folder / f"images-{self.resolution}"
 
     @property
     def trained(self) -> tuple[str, ...]:
@@ -52,7 +52,7 @@ class Job(Workload):
             if self.tiny:
                 file = self.model / name / "config.json"
                 file.write_text(json.dumps(read_json(file) | _tiny_sizes(self.family, class_name)))
-        super().prepare()  # finds a model there, so it writes only the pictures
+        super().prepare()  # finds a model there, so it writes only the images
 
 
 def list_jobs(folder: Path, *, tiny: bool) -> list[Job]:

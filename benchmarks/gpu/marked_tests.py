@@ -18,7 +18,16 @@ _TEST_NAME = re.compile(r"::(\w+(?:\[.*?\])?)")
 
 
 def run_marked_tests(seconds: float, workers: int, folder: Path) -> dict[str, Any]:
-    command = [sys.executable, "-u", "-m", "pytest", "-m", "gpu", "tests/test_gpu.py", f"--numprocesses={workers}"]
+    command = [
+        sys.executable,
+        "-u",
+        "-m",
+        "pytest",
+        "-m",
+        "gpu",
+        "tests/backends/test_gpu.py",
+        f"--numprocesses={workers}",
+    ]
     command += ["--verbose", "--color=no", "--tb=short", "-rN", "-p", "no:cacheprovider", f"--basetemp={folder}/tests"]
     log, started, status = folder / "tests.log", time.monotonic(), OUT_OF_TIME
     with log.open("w") as file:

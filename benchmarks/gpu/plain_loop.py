@@ -17,16 +17,16 @@ from benchmarks.gpu.jobs import LEARNING_RATE, LORA_RANK, MAX_GRAD_NORM, Job
 from benchmarks.gpu.random_weights import DEVICE, random_weight
 from trainer.data.images import to_tensor
 from trainer.data.loader import Batch
-from trainer.flops import FlopCounter
+from trainer.models.hub import Location
+from trainer.models.pretrained import SPECS
 from trainer.models.spec import move_buffers, replace_parameters
-from trainer.pipelines.components import SPECS
-from trainer.pipelines.hub import Location
-from trainer.pipelines.published import FAMILIES
+from trainer.planning.published import FAMILIES
+from trainer.training.flops import FlopCounter
 
 _ENDLESS = 1_000_000  # samples in an epoch, so that none ends and restarts the workers
 
 
-class Pictures(Dataset):
+class Images(Dataset):
     def __init__(self, job: Job) -> None:
         self._files = sorted(job.data.glob("*.png"))
         self._tokenizer = CLIPTokenizer.from_pretrained(job.model / "tokenizer")  # a skeleton's are all alike
@@ -130,11 +130,11 @@ class Objective:
 def run_plain_loop(job: Job, clock: Clock, *, tuned: bool) -> NoReturn:
     torch.manual_seed(0)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
-    pictures = Pictures(job)
+    images = Images(job)
     loader = DataLoader(
-        pictures,
+        images,
         job.per_device,
-        sampler=RandomSampler(pictures, replacement=True, num_samples=_ENDLESS),
+        sampler=RandomSampler(images, replacement=True, num_samples=_ENDLESS),
         num_workers=job.workers,
         multiprocessing_context="fork",
         pin_memory=ON_GPU,
@@ -156,4 +156,4 @@ def run_plain_loop(job: Job, clock: Clock, *, tuned: bool) -> NoReturn:
         optimizer.step()
         optimizer.zero_grad()
         last_loss = loss.item()
-    clock.finish(loss=last_loss, flops_a_sample=counter.total / job.per_device or None)
+    clock.finish(loss=last_loss, flops_per_sample=counter.total / job.per_device or None)

@@ -44,7 +44,7 @@ def run(options: argparse.Namespace, deadline: float) -> bool:
         # CUDA does not survive a fork. On a CPU, forking saves every process its imports.
         start = functools.partial(Process, start_method="spawn" if ON_GPU else "fork", logs=folder)
         with closing(Race(form_heats(_contenders(jobs), room), start)) as race, ThreadPoolExecutor(1) as background:
-            prepared = [background.submit(job.prepare) for job in jobs]  # encoding the pictures takes 20 seconds
+            prepared = [background.submit(job.prepare) for job in jobs]  # encoding the images takes 20 seconds
             if not options.skip_tests:
                 workers = min(_MOST_TEST_WORKERS, usable_cores() // 2) if ON_GPU else 0
                 report.add_tests(run_marked_tests(_TESTS_SHARE * (deadline - time.monotonic()), workers, folder))

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from trainer.models.pretrained import LoadableSpec
 from trainer.models.spec import ModelSpec
 from trainer.models.weights import Weights
-from trainer.pipelines.components import LoadableSpec
 from trainer.pipelines.diffusers_folder import DiffusersFolder
 from trainer.pipelines.flux import Flux
 from trainer.pipelines.sdxl import Sdxl

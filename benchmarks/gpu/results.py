@@ -38,7 +38,7 @@ class Result:
     peak_bytes: int | None = None
     peak_reserved_bytes: int | None = None
     loss: float | None = None
-    flops_a_sample: float | None = None
+    flops_per_sample: float | None = None
     runs_eagerly: str | None = None
     """What the trainer said, if it gave up its CUDA graph."""
 
@@ -56,7 +56,7 @@ class Report:
         """`setting`, the hardware and the versions, goes into every line."""
         self._file, self._setting, self._peak_flops = file, setting, peak_flops
         self._results: dict[Entry, Result] = {}
-        self._flops_a_sample: dict[str, float] = {}
+        self._flops_per_sample: dict[str, float] = {}
         self._tests: dict[str, Any] | None = None
         file.parent.mkdir(parents=True, exist_ok=True)
         file.touch()
@@ -73,11 +73,11 @@ class Report:
     def add(self, result: Result) -> None:
         entry = result.entry
         self._results[entry] = result
-        if result.flops_a_sample:
-            self._flops_a_sample[entry.job] = result.flops_a_sample
+        if result.flops_per_sample:
+            self._flops_per_sample[entry.job] = result.flops_per_sample
         row = {"kind": "contender"} | asdict(entry) | {k: v for k, v in vars(result).items() if k != "entry"}
         row |= {"images_per_second": result.images_per_second, "mfu": self._mfu(result)}
-        row |= {"flops_a_sample": self._flops_a_sample.get(entry.job)}
+        row |= {"flops_per_sample": self._flops_per_sample.get(entry.job)}
         figures = zip(self._figures(result), ("images a second", "MFU", "GB", "GB reserved"), strict=True)
         words = [f"{figure} {unit}" for figure, unit in figures if figure] if result.status == OK else [result.status]
         words += filter(None, [result.cause, result.runs_eagerly])
@@ -101,7 +101,7 @@ class Report:
         print(line, flush=True)
 
     def _mfu(self, result: Result) -> float | None:
-        speed, flops = result.images_per_second, self._flops_a_sample.get(result.entry.job)
+        speed, flops = result.images_per_second, self._flops_per_sample.get(result.entry.job)
         return speed * flops / self._peak_flops if speed and flops and self._peak_flops else None
 
     def _figures(self, result: Result) -> list[str]:

@@ -11,10 +11,10 @@ from benchmarks.gpu.clock import Clock
 from benchmarks.gpu.jobs import LEARNING_RATE, LORA_RANK, MAX_GRAD_NORM, Job
 from benchmarks.gpu.random_weights import DEVICE
 from trainer import cli
-from trainer.backends.launcher import local_meeting
-from trainer.commands import train
+from trainer.backends.launcher import local_rendezvous
 from trainer.reporting.metrics import read_metrics
-from trainer.run_folder import RunFolder
+from trainer.reporting.run_folder import RunFolder
+from trainer.training import fit
 
 TUNED = ("fsdp.compile=true", "backend.channels_last=true", "backend.cudnn_benchmark=true", "backend.cuda_graphs=true")
 
@@ -36,7 +36,7 @@ def settings_for(job: Job, *, tuned: bool) -> list[str]:
 
 
 def run_trainer(job: Job, clock: Clock, *, tuned: bool) -> NoReturn:
-    scratch, load_batches = tempfile.mkdtemp(dir=job.folder), train.load_batches
+    scratch, load_batches = tempfile.mkdtemp(dir=job.folder), fit.load_batches
     folder = RunFolder(f"{scratch}/run")
 
     def load_batches_by_the_clock(*args: Any, **kwargs: Any) -> Iterator[Any]:
@@ -47,8 +47,8 @@ def run_trainer(job: Job, clock: Clock, *, tuned: bool) -> NoReturn:
         losses = [math.nan if row["loss"] is None else row["loss"] for row in read_metrics(folder.metrics)]
         clock.finish(loss=losses[-1] if losses else None)
 
-    train.load_batches = load_batches_by_the_clock
+    fit.load_batches = load_batches_by_the_clock
     places = f"output_dir={folder.path}", f"data.cache_dir={scratch}/cache"
-    with local_meeting(1) as environments:
+    with local_rendezvous(1) as environments:
         os.environ |= environments[0]
         sys.exit(cli.main([*settings_for(job, tuned=tuned), *places]))

@@ -1,5 +1,5 @@
 # @package _global_
-# Teach the denoiser and its text encoders one subject from a few pictures.
+# Teach the denoiser and its text encoders one subject from a few images.
 defaults:
   - /task: dreambooth
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# Teach a language model to caption pictures through a frozen vision tower.
+# Teach a language model to caption images through a frozen vision tower.
 defaults:
   - /task: captioning
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# Train the autoencoder alone to reconstruct pictures.
+# Train the autoencoder alone to reconstruct images.
 defaults:
   - /task: autoencoder
   - _self_

@@ -25,7 +25,7 @@ def assert_follows(run, expected, *, tolerance=1e-5):
 
 
 def difference(first, second):
-    """Between two pictures, in levels."""
+    """Between two images, in levels."""
     return np.abs(np.asarray(first, dtype=int) - np.asarray(second, dtype=int)).max()
 
 

@@ -47,19 +47,19 @@ def loader(build):
     return load
 
 
-def vae(base, pictures, scratch):
-    result = reference.train(base, pictures, trained=("vae",), steps=STEPS, loss=reference.vae_loss)
+def vae(base, images, scratch):
+    result = reference.train(base, images, trained=("vae",), steps=STEPS, loss=reference.vae_loss)
     return Case(["+experiment=vae", "task.kl_weight=1e-3"], result.rows, result.pipe)
 
 
-def sd_vae_te(base, pictures, scratch):
-    result = reference.train(base, pictures, trained=("text_encoder", "vae"), steps=STEPS)
+def sd_vae_te(base, images, scratch):
+    result = reference.train(base, images, trained=("text_encoder", "vae"), steps=STEPS)
     return Case(["+experiment=sd_vae_te", "fsdp.min_params=3000"], result.rows, result.pipe)
 
 
-def dreambooth(base, pictures, scratch):
-    """Three pictures of the subject are shown twice an epoch, to match six of the class."""
-    folders = [tiny.write_pictures(scratch / name, count) for name, count in (("subject", 3), ("class", 6))]
+def dreambooth(base, images, scratch):
+    """Three images of the subject are shown twice an epoch, to match six of the class."""
+    folders = [tiny.write_images(scratch / name, count) for name, count in (("subject", 3), ("class", 6))]
     pixels = torch.cat([reference.read_folder(folder)[0] for folder in folders])
     for caption in scratch.glob("*/*.txt"):
         caption.unlink()
@@ -86,13 +86,13 @@ def dreambooth(base, pictures, scratch):
     return Case(settings, fit(modules_of(pipe), {name: RATES[name] for name in names}, [(names, loss)], steps), pipe)
 
 
-def controlnet(base, pictures, scratch):
+def controlnet(base, images, scratch):
     pipe = reference.load(base, ["text_encoder"])
     net = seeded(
         "controlnet", lambda: ControlNetModel.from_unet(pipe.unet, conditioning_embedding_out_channels=(16, 32))
     )
-    pixels, captions = reference.read_folder(pictures)
-    conditions = (reference.read_folder(tiny.write_pictures(scratch, 14))[0] + 1) / 2
+    pixels, captions = reference.read_folder(images)
+    conditions = (reference.read_folder(tiny.write_images(scratch, 14))[0] + 1) / 2
 
     def loss(positions, indices):
         def denoise(noisy, timesteps, texts):
@@ -114,12 +114,12 @@ def controlnet(base, pictures, scratch):
     )
 
 
-def vae_gan(base, pictures, scratch):
+def vae_gan(base, images, scratch):
     def build():
         return networks.patch_discriminator(4, 2)
 
     pipe, critic = reference.load(base, ["vae"]), seeded("discriminator", build)
-    pixels = reference.read_folder(pictures)[0]
+    pixels = reference.read_folder(images)[0]
 
     def fool(positions, indices):
         return reference.vae_loss(
@@ -141,12 +141,12 @@ def vae_gan(base, pictures, scratch):
     return Case(settings, rows, pipe, {"discriminator": (critic, loader(build))})
 
 
-def lora_and_ema(base, pictures, scratch):
+def lora_and_ema(base, images, scratch):
     """A LoRA on the text encoder, under activation checkpointing, beside a whole UNet with an average."""
     pipe = reference.load(base, ["unet"])
     reference.add_lora("text_encoder", pipe.text_encoder, ["q_proj", "v_proj"], 2, 6)
     average = EMAModel(pipe.unet.parameters(), decay=0.25)
-    pixels, captions = reference.read_folder(pictures)
+    pixels, captions = reference.read_folder(images)
 
     def loss(positions, indices):
         return reference.diffusion_loss(pipe, pixels[indices], [captions[i] for i in indices], positions)
@@ -167,9 +167,9 @@ def lora_and_ema(base, pictures, scratch):
     return Case(["+experiment=sd_unet_te", *settings, "models.unet.ema=0.25", "export.merge_lora=true"], rows, pipe)
 
 
-def llava(base, pictures, scratch):
+def llava(base, images, scratch):
     """Captions differ in length, so the mean over tokens is not the mean over samples."""
-    shutil.copytree(pictures, scratch / "data")
+    shutil.copytree(images, scratch / "data")
     for index, file in enumerate(sorted(scratch.glob("data/*.txt"))):
         file.write_text("a red circle a blue"[: 1 + 4 * (index % 5)].strip())
     pixels, captions = reference.read_folder(scratch / "data")

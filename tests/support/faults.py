@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from trainer.step import Stepper
+from trainer.training.step import Stepper
 
 
 @dataclass

@@ -14,11 +14,12 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from trainer import cli
-from trainer.backends.launcher import local_meeting
-from trainer.commands.saved_run import open_saved_run
+from trainer.backends.launcher import local_rendezvous
+from trainer.cli.job import Job
+from trainer.cli.rank import run_rank
+from trainer.cli.saved_run import open_saved_run
 from trainer.config.compose import compose
 from trainer.config.overrides import parse
-from trainer.rank import Job, run_rank
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.preload"])
@@ -71,7 +72,7 @@ def _rank(job, environment, log, prepare):
 
 def run_job(job, ranks, *, prepare=None, status=0, seconds=240, environment=None):
     """`prepare(rank)` runs first in each rank: it is where a test plants a fault or a probe."""
-    with local_meeting(ranks) as environments, tempfile.NamedTemporaryFile("r") as log:
+    with local_rendezvous(ranks) as environments, tempfile.NamedTemporaryFile("r") as log:
         inherited = os.environ | (environment or {})
         # The libraries that the fork server has imported may have started CUDA, which does not survive a fork.
         context = multiprocessing.get_context("spawn") if job.config.backend.name == "cuda" else CONTEXT
@@ -101,7 +102,7 @@ def run_job(job, ranks, *, prepare=None, status=0, seconds=240, environment=None
 
 
 def sample(run, *settings, ranks=2, **options):
-    """The pictures that the sharded models make from the newest checkpoint of a run."""
+    """The images that the sharded models make from the newest checkpoint of a run."""
     saved = open_saved_run(run.folder, None, [parse(s) for s in (f"devices={ranks}", *settings)], ["*"])
     with tempfile.TemporaryDirectory() as output:
         run_job(Job(saved.config, "sample", {"checkpoint": str(saved.checkpoint), "output": output}), ranks, **options)

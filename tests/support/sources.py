@@ -1,4 +1,4 @@
-"""The same pictures and captions, written in each form that the trainer reads."""
+"""The same images and captions, written in each form that the trainer reads."""
 
 import csv
 import io
@@ -78,18 +78,18 @@ def write_tar(file, *members):
     return file
 
 
-def picture_bytes():
+def image_bytes():
     Image.new("RGB", (8, 8), "red").save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 
 
 def lay_out(root, *names, captioned=True):
-    """Pictures at these paths, each captioned with its own path. Other files are empty."""
+    """Images at these paths, each captioned with its own path. Other files are empty."""
     for name in names:
         (file := root / name).parent.mkdir(parents=True, exist_ok=True)
-        is_picture = file.suffix in (".png", ".jpg")
-        file.write_bytes(picture_bytes() if is_picture else b"")
-        if captioned and is_picture:
+        is_image = file.suffix in (".png", ".jpg")
+        file.write_bytes(image_bytes() if is_image else b"")
+        if captioned and is_image:
             file.with_suffix(".txt").write_text(name)
     return root
 

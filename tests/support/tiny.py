@@ -1,4 +1,4 @@
-"""A tiny random Stable Diffusion pipeline, saved by stock diffusers, and a folder of pictures for it."""
+"""A tiny random Stable Diffusion pipeline, saved by stock diffusers, and a folder of images for it."""
 
 import numpy as np
 import torch
@@ -70,7 +70,7 @@ def tiny_pipeline(*, prediction="epsilon", dropout=0.0, seed=0):
     return StableDiffusionPipeline(*models, scheduler, None, None, requires_safety_checker=False)
 
 
-def write_pictures(folder, count, size=(SIDE, SIDE)):
+def write_images(folder, count, size=(SIDE, SIDE)):
     folder.mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(count)
     for index in range(count):

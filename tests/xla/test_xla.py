@@ -10,7 +10,7 @@ import torch
 from tests.support.compare import assert_follows, assert_identical, difference
 from tests.support.experiments import CASES, settings_of
 from tests.support.ranks import command, sample, train
-from trainer.step import Stepper
+from trainer.training.step import Stepper
 
 UNOPTIMISED = {"XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"}
 
@@ -68,8 +68,8 @@ def test_a_run_moves_between_engines(settings, expected):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_every_experiment(name, settings, base, pictures, tmp_path):
-    case = CASES[name](base, pictures, tmp_path / "data")
+def test_every_experiment(name, settings, base, images, tmp_path):
+    case = CASES[name](base, images, tmp_path / "data")
     recomputing = f"fsdp.activation_checkpointing={name in ('lora_and_ema', 'llava', 'vae')}"
     case.check(on_xla(*settings_of(case, settings), recomputing, devices=2), tolerance=1e-4)
 

@@ -26,7 +26,7 @@ _LAST_WORDS_SECONDS = 5.0
 
 
 @contextlib.contextmanager
-def local_meeting(ranks: int) -> Iterator[dict[int, dict[str, str]]]:
+def local_rendezvous(ranks: int) -> Iterator[dict[int, dict[str, str]]]:
     """Hosts the ranks' store on a free loopback port, and gives each rank the environment that torchrun would."""
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
@@ -49,7 +49,7 @@ def launch(arguments: Sequence[str], ranks: int) -> int:
     """Runs `python *arguments` once for each rank, and returns the job's exit status."""
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     handlers = {number: signal.getsignal(number) for number in (*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT)}
-    with local_meeting(ranks) as environments, tempfile.TemporaryDirectory(prefix="trainer-") as logs:
+    with local_rendezvous(ranks) as environments, tempfile.TemporaryDirectory(prefix="trainer-") as logs:
         context = start_processes(
             "trainer",
             sys.executable,

@@ -14,7 +14,7 @@ _LEAST_WAIT_SECONDS = 120  # ranks on a cold network disk start far apart, whate
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     store: dist.Store
     rank: int
     size: int
@@ -26,7 +26,7 @@ class Meeting:
         return dist.PrefixStore(self.attempt, client)
 
 
-def meet(stall_seconds: float) -> Meeting:
+def join_rendezvous(stall_seconds: float) -> Rendezvous:
     """Gives this attempt a fresh key space.
 
     torchrun keeps one store across restarts, with the dead workers' addresses in it, and its restart count can
@@ -51,4 +51,4 @@ def meet(stall_seconds: float) -> Meeting:
                 if store.check([f"hello/{other}"]):
                     store.set(f"welcome/{store.get(f'hello/{other}').decode()}", attempt)
             time.sleep(0.02)
-    return Meeting(dist.PrefixStore(attempt, store), rank, size, attempt)
+    return Rendezvous(dist.PrefixStore(attempt, store), rank, size, attempt)

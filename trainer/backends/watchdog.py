@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from trainer.backends.rendezvous import Meeting
+from trainer.backends.rendezvous import Rendezvous
 from trainer.backends.shared_memory import Exchange
 from trainer.errors import RunError, some_of
 
@@ -21,8 +21,8 @@ class Watchdog:
     Time is counted in heartbeats, so a job that is suspended as a whole and continued later has not stalled.
     """
 
-    def __init__(self, meeting: Meeting, stall_seconds: float, fail: Callable[[BaseException], NoReturn]) -> None:
-        self._rank, self._size, self._store = meeting.rank, meeting.size, meeting.side_channel()
+    def __init__(self, rendezvous: Rendezvous, stall_seconds: float, fail: Callable[[BaseException], NoReturn]) -> None:
+        self._rank, self._size, self._store = rendezvous.rank, rendezvous.size, rendezvous.side_channel()
         self._stall_seconds, self._fail = stall_seconds, fail
         self._period = min(stall_seconds / 10, 1.0)
         self._groups: list[Any] = []

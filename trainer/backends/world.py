@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from trainer.backends import devices, xla
-from trainer.backends.rendezvous import Meeting
+from trainer.backends.rendezvous import Rendezvous
 from trainer.backends.shared_memory import Exchange
 from trainer.backends.watchdog import Watchdog
 from trainer.config.schema import Config
@@ -43,8 +43,8 @@ def without_gloo_greetings() -> Iterator[None]:
 
 
 class World:
-    def __init__(self, config: Config, meeting: Meeting, watchdog: Watchdog) -> None:
-        self.rank, self.size, self.watchdog = meeting.rank, meeting.size, watchdog
+    def __init__(self, config: Config, rendezvous: Rendezvous, watchdog: Watchdog) -> None:
+        self.rank, self.size, self.watchdog = rendezvous.rank, rendezvous.size, watchdog
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         self.backend = devices.resolve_backend(config.backend)
@@ -59,13 +59,13 @@ class World:
         self.device = devices.claim_device(self.backend, config.backend, self.local_rank)
         on_gpu = self.backend == "cuda"
         with without_gloo_greetings():
-            self._join(meeting, on_gpu)
+            self._join(rendezvous, on_gpu)
 
-    def _join(self, meeting: Meeting, on_gpu: bool) -> None:
+    def _join(self, rendezvous: Rendezvous, on_gpu: bool) -> None:
         # No `device_id`: with it, torch 2.9 splits this group for a 2-D mesh, and overwrites its options in doing so.
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
-            store=meeting.store,
+            store=rendezvous.store,
             rank=self.rank,
             world_size=self.size,
             timeout=PATIENCE,

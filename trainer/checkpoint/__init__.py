@@ -1,1 +1,1 @@
-"""Sharded checkpoints: saving, choosing one to resume, and exporting from one."""
+"""Sharded checkpoints: their format, saving and reading them, and whether two runs are the same."""

@@ -17,9 +17,9 @@ from safetensors import SafetensorError
 from trainer.checkpoint.state import BaseWeights, Identity
 from trainer.config.schema import Config, flatten
 from trainer.config.targets import instantiate
-from trainer.data.memo import Memo, digest
-from trainer.data.records import file_stamp
+from trainer.data.memo import Memo
 from trainer.errors import InputError, some_of
+from trainer.files import digest, file_stamp
 from trainer.models.spec import ModelSpec
 from trainer.pipelines.base import Pipeline
 from trainer.tasks.base import Task

@@ -17,7 +17,7 @@ from trainer.checkpoint.store import CheckpointStore, describe_files
 from trainer.checkpoint.tensors import Optimizers, collect, reported
 from trainer.errors import RunError, some_of
 from trainer.files import sync, write_atomically
-from trainer.optim.ema import Averages
+from trainer.optim.ema import Ema
 from trainer.sharding.engine import Engine
 
 log = logging.getLogger(__name__)
@@ -37,9 +37,9 @@ class _Writer(dcp.FileSystemWriter):
 
 class Saver:
     def __init__(
-        self, store: CheckpointStore, engine: Engine, optimizers: Optimizers, averages: Averages, identity: Identity
+        self, store: CheckpointStore, engine: Engine, optimizers: Optimizers, ema: Ema, identity: Identity
     ) -> None:
-        self._averages = averages
+        self._ema = ema
         self._store, self._engine, self._optimizers, self._identity = store, engine, optimizers, identity
         self._world, self._options = engine.world, identity.config.checkpoint
         self._versions = library_versions()
@@ -64,7 +64,7 @@ class Saver:
                         "Nothing from this step on was saved. Try lower learning rates."
                     )
                 self._keep = None  # the run ends with its last checkpoint, but that replaces no good one
-            tensors, values = collect(self._engine, self._identity.saved_models, self._optimizers, self._averages.state)
+            tensors, values = collect(self._engine, self._identity.saved_models, self._optimizers, self._ema.state)
             state = RunState(progress, self._identity, values, self._versions).to_json()
             if background and self._options.asynchronous:
                 pinned = self._options.pinned_staging and self._world.backend == "cuda"

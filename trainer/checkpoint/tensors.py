@@ -22,12 +22,12 @@ from trainer.sharding.engine import Engine, LiveState, SavedState
 Optimizers = Mapping[str, torch.optim.Optimizer]
 
 
-def average_key(model: str, parameter: str) -> str:
+def ema_key(model: str, parameter: str) -> str:
     return f"ema.{model}.{parameter}.{ENTRY}"
 
 
 def collect(
-    engine: Engine, models: Collection[str], optimizers: Optimizers, averages: Mapping[str, LiveState]
+    engine: Engine, models: Collection[str], optimizers: Optimizers, ema: Mapping[str, LiveState]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """This rank's tensors, and the optimizer state that is not tensors."""
     entries: dict[str, Any] = {}
@@ -35,7 +35,7 @@ def collect(
         # Buffers such as batch statistics differ between ranks; rank 0's are the ones that are kept.
         own = engine.weights(model) | (engine.buffers(model) if engine.world.is_main else {})
         entries |= {f"{model}.{name}": tensor for name, tensor in own.items()}
-    states = {"optimizer": {model: optimizer.state for model, optimizer in optimizers.items()}, "ema": averages}
+    states = {"optimizer": {model: optimizer.state for model, optimizer in optimizers.items()}, "ema": ema}
     for kind, by_model in states.items():
         for model, live in by_model.items():
             for name, state in engine.to_saved(model, live).items():
@@ -60,7 +60,7 @@ class Restorer:
     def load_weights(self, model: str, *, averaged: bool = False) -> None:
         weights, stored = self._engine.weights(model), self._stored
         targets = {
-            average_key(model, name) if averaged and average_key(model, name) in stored else f"{model}.{name}": tensor
+            ema_key(model, name) if averaged and ema_key(model, name) in stored else f"{model}.{name}": tensor
             for name, tensor in (weights | self._engine.buffers(model)).items()
         }
         if unfit := [key for key, tensor in targets.items() if key not in stored or stored[key].size != tensor.shape]:

@@ -9,8 +9,8 @@ from typing import Any
 import safetensors.torch
 
 from trainer.data.loader import Batch
-from trainer.data.memo import digest
 from trainer.errors import InputError, RunError
+from trainer.files import digest
 
 _DIGEST_LENGTH = 32
 

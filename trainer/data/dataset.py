@@ -7,9 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from trainer.data.memo import digest
 from trainer.data.order import Group
 from trainer.errors import InputError
+from trainer.files import digest
 from trainer.seeding import Draws, derive_seed
 
 _FINGERPRINTED_ITEMS = 64

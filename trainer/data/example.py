@@ -1,4 +1,4 @@
-"""One captioned picture, as a task is given it: cropped, flipped, and not decoded until it is used."""
+"""One captioned image, as a task is given it: cropped, flipped, and not decoded until it is used."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,9 +9,9 @@ from PIL import Image
 from trainer.data import images
 from trainer.data.buckets import Size
 from trainer.data.inspection import reason
-from trainer.data.memo import digest
 from trainer.data.records import Record
 from trainer.errors import InputError
+from trainer.files import digest
 
 
 def covering_size(width: int, height: int, size: Size) -> Size:
@@ -26,7 +26,7 @@ class Example:
     caption: str
     size: Size
     crop: tuple[int, int]
-    """Left and top, in the picture once it is scaled and flipped."""
+    """Left and top, in the image once it is scaled and flipped."""
     flipped: bool = False
     reduced: bool = False
     """Whether a large JPEG is decoded at a reduced size."""
@@ -53,18 +53,18 @@ class Example:
         return self._view(1)
 
     def _view(self, which: int) -> torch.Tensor:
-        picture = self.record.pictures[which]
+        stored = self.record.images[which]
         scaled, (left, top) = covering_size(*self.original_size, self.size), self.crop
         try:
-            data = picture.read()
+            data = stored.read()
             if digest(data) != self.record.facts[which].digest:
                 raise ValueError("it has changed since the run started")
-            image = picture.decode(data, scaled) if self.reduced else picture.decode(data)
+            image = stored.decode(data, scaled) if self.reduced else stored.decode(data)
         except images.ERRORS as error:
             raise InputError(f"Cannot read the image {self.record.name}: {reason(error)}.") from None
         if self.flipped:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        # Only the crop is scaled: the whole of a long thin picture could fill the memory.
+        # Only the crop is scaled: the whole of a long thin image could fill the memory.
         x, y = image.width / scaled[0], image.height / scaled[1]
         right, bottom = min((left + self.size[0]) * x, image.width), min((top + self.size[1]) * y, image.height)
         return images.to_tensor(image.resize(self.size, Image.Resampling.LANCZOS, (left * x, top * y, right, bottom)))

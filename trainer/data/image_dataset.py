@@ -1,4 +1,4 @@
-"""The captioned pictures of a run, from one source or a weighted mix."""
+"""The captioned images of a run, from one source or a weighted mix."""
 
 import copy
 import math
@@ -16,13 +16,14 @@ from trainer.data.buckets import Size, bucket_sizes, nearest_bucket
 from trainer.data.dataset import Dataset, spread
 from trainer.data.example import Example, covering_size
 from trainer.data.inspection import ProgressBar, inspect, no_progress_bar
-from trainer.data.memo import Memo, digest
+from trainer.data.memo import Memo
 from trainer.data.mixing import passes_per_epoch
 from trainer.data.order import Group
 from trainer.data.records import FORM_OPTIONS, Listing, Record
 from trainer.data.sources.detect import list_source
 from trainer.data.sources.own_folders import Reserved
 from trainer.errors import InputError, some_of
+from trainer.files import digest
 from trainer.seeding import Draws, derive_seed
 
 
@@ -32,16 +33,16 @@ class Source:
     """The config key that holds its path."""
     path: str
     weight: float | None = None
-    """Its share of the samples, against the other weights. With no weights, each picture counts once."""
+    """Its share of the samples, against the other weights. With no weights, each image counts once."""
     caption: str | None = None
-    """For its pictures that have none."""
+    """For its images that have none."""
     limit: int | None = None
     validates: bool = True
 
 
 @dataclass(frozen=True)
 class Needs:
-    """What a task needs of its pictures."""
+    """What a task needs of its images."""
 
     captions: bool = True
     conditioning: bool = False
@@ -108,8 +109,8 @@ class ImageDataset(Dataset):
         self._options_read |= listing.options
         listing.records, wanted = listing.records[: source.limit], 2 if needs.conditioning else 1
         for record in listing.records:
-            record.pictures, record.facts = record.pictures[:wanted], record.facts[:wanted]
-        if lacking := [record.name for record in listing.records if len(record.pictures) < wanted]:
+            record.images, record.facts = record.images[:wanted], record.facts[:wanted]
+        if lacking := [record.name for record in listing.records if len(record.images) < wanted]:
             raise InputError(
                 f"{len(lacking)} image(s) have no conditioning image: {some_of(lacking)}. Add a conditioning_image "
                 "column to the metadata, or set data.conditioning_path to a folder of images with the same names."
@@ -162,7 +163,7 @@ class ImageDataset(Dataset):
         return part
 
     def held_out_order(self) -> list[int]:
-        """A picture that the data holds twice would still be trained on, so it comes last."""
+        """An image that the data holds twice would still be trained on, so it comes last."""
         copies = Counter(record.facts[0].digest for record in self.records)
 
         def rank(index: int) -> tuple[bool, int]:
@@ -202,7 +203,7 @@ class ImageDataset(Dataset):
         return Example(record, caption, size, crop, config.flip and bool(draws.below("flip", 2)), reduced)
 
     def views(self) -> Iterator[Example]:
-        """Every way in which a picture can appear, unless crops are random."""
+        """Every way in which an image can appear, unless crops are random."""
         for index in range(len(self)):
             plain = self.example(index)
             yield plain
@@ -210,7 +211,7 @@ class ImageDataset(Dataset):
                 yield replace(plain, flipped=True)
 
     def showcase(self, count: int) -> list[Example]:
-        """An even spread of the pictures that share the first one's shape, so that they fit in one batch."""
+        """An even spread of the images that share the first one's shape, so that they fit in one batch."""
         alike = [index for index in range(len(self)) if self.shape_of(index) == self.shape_of(0)]
         return [self.example(alike[at]) for at in spread(len(alike), count)]
 

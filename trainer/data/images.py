@@ -1,4 +1,4 @@
-"""Decodes a picture to what an image viewer shows, and turns pictures into tensors and back."""
+"""Decodes an image to what an image viewer shows, and turns images into tensors and back."""
 
 import contextlib
 import importlib
@@ -33,11 +33,11 @@ with contextlib.suppress(ImportError):
 with contextlib.suppress(ImportError):
     importlib.import_module("pillow_jxl")
 Image.init()
-Image.MAX_IMAGE_PIXELS = None  # data.max_megapixels is the limit, and `measure` holds every picture to it
+Image.MAX_IMAGE_PIXELS = None  # data.max_megapixels is the limit, and `measure` holds every image to it
 # Pillow would hand a file that holds PostScript to Ghostscript, whatever its name.
 _FORMATS = [name for name in Image.ID if name not in ("EPS", "WMF")]
 DECODERS = f"{PIL.__version__} {sorted(_FORMATS)}"
-"""What decoded a picture yesterday may have been upgraded or removed since."""
+"""What decoded an image yesterday may have been upgraded or removed since."""
 
 
 @contextlib.contextmanager
@@ -53,7 +53,7 @@ def _open(data: bytes) -> Iterator[Image.Image]:
 
 
 def measure(data: bytes, max_megapixels: float) -> tuple[int, int]:
-    """The upright size of a picture that `decode` can read. A JPEG is read to its end at an eighth of its size."""
+    """The upright size of an image that `decode` can read. A JPEG is read to its end at an eighth of its size."""
     with _open(data) as image:
         width, height = image.size
         if width * height > max_megapixels * 1e6:
@@ -74,7 +74,7 @@ def _decode(opened: Image.Image, needed: tuple[int, int] | None) -> Image.Image:
         full, size = opened.size, _turned(opened, needed)
         _, box = opened.draft(None, size) or (None, None)
         if opened.size != full:
-            # A reduced picture is rounded up to whole pixels, and `box` is the part of it that the full one covers.
+            # A reduced image is rounded up to whole pixels, and `box` is the part of it that the full one covers.
             image = opened.resize(size, Image.Resampling.LANCZOS, box)
     _scale_colour_key(opened)
     opened.load()  # a TIFF turns itself as it loads, and then has no orientation
@@ -134,7 +134,7 @@ def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
 
 
 def _through_profile(image: Image.Image, profile: ImageCms.ImageCmsProfile) -> Image.Image:
-    # Pillow opens some grey pictures as RGB: 16-bit ones with alpha, palettes, and all in WebP and AVIF.
+    # Pillow opens some grey images as RGB: 16-bit ones with alpha, palettes, and all in WebP and AVIF.
     is_grey_profile = image.mode == "RGB" and profile.profile.xcolor_space == "GRAY"
     if is_grey_profile and not np.ptp(np.asarray(image), axis=2).any():
         image = image.convert("L")
@@ -148,4 +148,4 @@ def to_tensor(image: Image.Image) -> torch.Tensor:
 
 def to_images(pixels: torch.Tensor) -> list[Image.Image]:
     levels = ((pixels.float().nan_to_num().clamp(-1, 1) + 1) * 127.5).round().to(torch.uint8)
-    return [Image.fromarray(picture.permute(1, 2, 0).numpy()) for picture in levels]
+    return [Image.fromarray(image.permute(1, 2, 0).numpy()) for image in levels]

@@ -1,4 +1,4 @@
-"""The check before training: every picture is decoded once, and what is wrong is counted and named."""
+"""The check before training: every image is decoded once, and what is wrong is counted and named."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +8,7 @@ from trainer.backends.devices import usable_cores
 from trainer.config.schema import DataConfig
 from trainer.data import images
 from trainer.data.memo import Memo
-from trainer.data.records import Facts, Listing, Picture, Record
+from trainer.data.records import Facts, Listing, Record, StoredImage
 from trainer.errors import InputError, some_of
 
 ProgressBar = Callable[[str, int, int], AbstractContextManager[Callable[[int, str], None]]]
@@ -25,17 +25,17 @@ def inspect(listing: Listing, config: DataConfig, memo: Memo, progress_bar: Prog
     """Gives each record its facts. Refuses what cannot be read, or drops it if the user has asked for that."""
     faults = list(listing.missing)
 
-    def learn(picture: Picture) -> tuple[str, int, int]:
-        data = picture.read()
+    def learn(stored: StoredImage) -> tuple[str, int, int]:
+        data = stored.read()
         facts = Facts.of(data, images.measure(data, config.max_megapixels))
         return facts.digest, facts.width, facts.height
 
     def examine(record: Record) -> str | None:
         facts = []
-        for index, picture in enumerate(record.pictures):
+        for index, stored in enumerate(record.images):
             try:
-                stamp = f"{picture.stamp()} {config.max_megapixels} {images.DECODERS}"
-                facts.append(Facts(*memo.get(stamp, lambda: learn(picture))))  # noqa: B023 (called at once)
+                stamp = f"{stored.stamp()} {config.max_megapixels} {images.DECODERS}"
+                facts.append(Facts(*memo.get(stamp, lambda: learn(stored))))  # noqa: B023 (called at once)
             except images.ERRORS as error:
                 return f"{record.name} ({'its conditioning image: ' if index else ''}{reason(error)})"
         record.facts = tuple(facts)

@@ -6,17 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from trainer.config.schema import DataConfig
-from trainer.files import write_atomically
+from trainer.files import digest, write_atomically
 
 _VERSION = 2
 """Raised whenever a check becomes stricter or an index changes, so that older verdicts are not trusted."""
-
-
-def digest(data: str | bytes) -> str:
-    return xxhash.xxh3_128_hexdigest(data.encode(errors="surrogatepass") if isinstance(data, str) else data)
 
 
 class Memo:

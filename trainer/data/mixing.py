@@ -1,4 +1,4 @@
-"""How long an epoch is when pictures repeat and sources have weights."""
+"""How long an epoch is when images repeat and sources have weights."""
 
 import math
 from collections import Counter
@@ -14,7 +14,7 @@ _LONGEST_EPOCH = 200_000_000
 def passes_per_epoch(
     records: Sequence[Record], weights: Sequence[float | None], keys: Sequence[str]
 ) -> dict[int, float]:
-    """By source. The epoch is just long enough to show every picture; the other sources repeat to keep their share."""
+    """By source. The epoch is just long enough to show every image; the other sources repeat to keep their share."""
     longest = max(_LONGEST_EPOCH, len(records))
     counts: Counter[int] = Counter()
     for record in records:
@@ -36,7 +36,7 @@ def passes_per_epoch(
     if not sum(count * passes[source] for source, count in counts.items()) <= longest:
         listed = ", ".join(_describe(keys[source], weight) for source, weight in given.items())
         raise InputError(
-            f"The weights are too far apart ({listed}): an epoch that shows every picture would be longer than "
+            f"The weights are too far apart ({listed}): an epoch that shows every image would be longer than "
             f"{longest:,} samples. Bring them closer, or remove the lightest source."
         )
     return passes

@@ -1,16 +1,15 @@
-"""What a source lists: pictures that are not read yet, with their captions."""
+"""What a source lists: images that are not read yet, with their captions."""
 
-import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 from PIL import Image
 
+from trainer.compat import link_renamed
 from trainer.data import images
-from trainer.data.memo import digest
-from trainer.files import read_regular
+from trainer.files import digest, file_stamp, read_regular
 
 COLUMN_OPTIONS = {"image_column", "caption_column", "conditioning_column"}
 FORM_OPTIONS = {*COLUMN_OPTIONS, "split", "subset", "folder_repeats", "caption_per_line"}
@@ -19,7 +18,7 @@ FORM_OPTIONS = {*COLUMN_OPTIONS, "split", "subset", "folder_repeats", "caption_p
 
 @dataclass(frozen=True, slots=True)
 class Facts:
-    """Of a picture that has been decoded once. The size is the upright one."""
+    """Of an image that has been decoded once. The size is the upright one."""
 
     digest: str
     width: int
@@ -30,7 +29,7 @@ class Facts:
         return cls(digest(data), *size)
 
 
-class Picture(ABC):
+class StoredImage(ABC):
     __slots__ = ()
 
     @abstractmethod
@@ -46,14 +45,8 @@ class Picture(ABC):
         return images.decode(data, needed)
 
 
-def file_stamp(file: str | Path) -> str:
-    # The change time also moves when a copy keeps the modification time.
-    status = os.stat(file)  # noqa: PTH116 (a Path for each of a million files is slow)
-    return f"{file} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-
-
 @dataclass(frozen=True, slots=True)
-class PictureFile(Picture):
+class ImageFile(StoredImage):
     file: str
 
     def read(self) -> bytes:
@@ -67,12 +60,17 @@ class PictureFile(Picture):
 class Record:
     name: str
     """How messages name it."""
-    pictures: tuple[Picture, ...]
+    images: tuple[StoredImage, ...]
     """The image, then its conditioning image if it has one."""
     captions: tuple[str, ...]
     repeats: int = 1
     facts: tuple[Facts, ...] = ()
     source: int = 0
+
+
+# Their names in version 0.1.
+Picture, PictureFile = StoredImage, ImageFile
+link_renamed(Record, {"pictures": "images"})
 
 
 @dataclass

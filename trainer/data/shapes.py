@@ -1,4 +1,4 @@
-"""Generated, captioned pictures of shapes: what the bundled miniature is trained on."""
+"""Generated, captioned images of shapes: what the bundled miniature is trained on."""
 
 import math
 import random
@@ -27,7 +27,7 @@ Ink = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class Shape:
-    """One picture. Positions and the radius are fractions of its side."""
+    """One image. Positions and the radius are fractions of its side."""
 
     kind: str
     colour: str
@@ -86,15 +86,15 @@ def _draw(layers: list[tuple[Shape, Ink]], side: int) -> Image.Image:
     return image.reduce(_SUPERSAMPLING)
 
 
-def silhouette(picture: Image.Image) -> Image.Image:
-    """White where the picture is not background."""
-    red, green, blue = ImageChops.difference(picture, Image.new("RGB", picture.size, BACKGROUND)).split()
+def silhouette(image: Image.Image) -> Image.Image:
+    """White where the image is not background."""
+    red, green, blue = ImageChops.difference(image, Image.new("RGB", image.size, BACKGROUND)).split()
     return ImageChops.lighter(ImageChops.lighter(red, green), blue).point(lambda level: 255 * (level > _INK_LEVEL))
 
 
-def outline(picture: Image.Image) -> Image.Image:
+def outline(image: Image.Image) -> Image.Image:
     """The edge of the shape, white on black: a conditioning image."""
-    filled = silhouette(picture)
+    filled = silhouette(image)
     return ImageChops.subtract(filled, filled.filter(ImageFilter.MinFilter(3))).convert("RGB")
 
 

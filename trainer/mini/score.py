@@ -22,20 +22,20 @@ _FURTHEST_COLOUR = 70
 _TEMPLATE_SIDE = 128
 
 
-def _cropped_ink(picture: Image.Image, size: tuple[int, int] | None = None) -> np.ndarray:
-    ink = shapes.silhouette(picture)
+def _cropped_ink(image: Image.Image, size: tuple[int, int] | None = None) -> np.ndarray:
+    ink = shapes.silhouette(image)
     ink = ink.crop(ink.getbbox())
     return np.asarray(ink.resize(size or ink.size, Image.Resampling.BOX)) > 127
 
 
-def recognise(picture: Image.Image) -> tuple[str, str] | None:
+def recognise(image: Image.Image) -> tuple[str, str] | None:
     """The colour nearest to the ink's median, and the shape that overlaps the ink most when drawn in its box."""
-    inked = np.asarray(shapes.silhouette(picture)) > 0
+    inked = np.asarray(shapes.silhouette(image)) > 0
     if inked.mean() < _LEAST_INK:
         return None
-    median = np.median(np.asarray(picture)[inked], axis=0)
+    median = np.median(np.asarray(image)[inked], axis=0)
     distances = {name: np.linalg.norm(median - ink) for name, ink in shapes.COLOURS.items()}
-    found, overlaps = _cropped_ink(picture), {}
+    found, overlaps = _cropped_ink(image), {}
     for kind in shapes.KINDS:
         ideal = shapes.Shape(kind, "black", 0.5, 0.5, 0.45).draw(_TEMPLATE_SIDE)
         template = _cropped_ink(ideal, (found.shape[1], found.shape[0]))
@@ -45,18 +45,18 @@ def recognise(picture: Image.Image) -> tuple[str, str] | None:
 
 
 def draw(folder: Path, prompt: str) -> list[tuple[str, Image.Image]]:
-    """`prompt` has a place for the colour. Returns each picture with the colour that was asked for."""
+    """`prompt` has a place for the colour. Returns each image with the colour that was asked for."""
     pipe = StableDiffusionPipeline.from_pretrained(folder)
     pipe.set_progress_bar_config(disable=True)
     colours = list(shapes.COLOURS) * SAMPLES_A_COLOUR
     generators = [torch.Generator().manual_seed(1000 + index) for index in range(len(colours))]
     prompts = [prompt.format(colour=colour) for colour in colours]
-    pictures = pipe(prompts, num_inference_steps=20, guidance_scale=2.0, generator=generators).images
-    return list(zip(colours, pictures, strict=True))
+    images = pipe(prompts, num_inference_steps=20, guidance_scale=2.0, generator=generators).images
+    return list(zip(colours, images, strict=True))
 
 
 def share_right(drawn: list[tuple[str, Image.Image]], kind: str) -> float:
-    return sum(recognise(picture) == (colour, kind) for colour, picture in drawn) / len(drawn)
+    return sum(recognise(image) == (colour, kind) for colour, image in drawn) / len(drawn)
 
 
 def main() -> None:
@@ -73,7 +73,7 @@ def main() -> None:
         result = f"'{prompt}': {share_right(drawn, options.kind):.0%} of {len(drawn)} right"
         print(f"{folder}: {result}")
         labels += [f"{'before' if folder == BUNDLED else 'after'} training, {result}"] * len(shapes.COLOURS)
-        cells += [picture for _, picture in drawn[: len(shapes.COLOURS)]]
+        cells += [image for _, image in drawn[: len(shapes.COLOURS)]]
     if options.grid:
         make_grid(labels, cells).save(options.grid)
 

@@ -1,1 +1,1 @@
-"""Building models without their weights, and reading weights a slice at a time."""
+"""The root module, model specs, weight files, the hub and LoRA."""

@@ -13,7 +13,7 @@ from trainer.sharding.local_step import local_shards
 ENTRY = "average"
 
 
-class Averages:
+class Ema:
     def __init__(self, engine: Engine, decays: Mapping[str, float]) -> None:
         self._engine, self._decays = engine, decays
         self.state: dict[str, LiveState] = {

@@ -28,7 +28,7 @@ class Pipeline(ABC):
 
     @property
     def size_multiple(self) -> int:
-        """What each side of a picture must be a multiple of."""
+        """What each side of an image must be a multiple of."""
         return 1
 
     @property

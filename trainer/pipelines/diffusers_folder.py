@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from trainer.errors import InputError
+from trainer.models import single_file
+from trainer.models.hub import CONFIG_FILES, Location
+from trainer.models.lora import DIFFUSERS_FILE, LoraSpec, find_adapter_file, stored_form
+from trainer.models.pretrained import SPECS, LoadableSpec, library_class
 from trainer.models.weights import file_patterns, read_json
-from trainer.pipelines import single_file
 from trainer.pipelines.base import Adapters
-from trainer.pipelines.components import SPECS, LoadableSpec, library_class
-from trainer.pipelines.hub import CONFIG_FILES, Location
 from trainer.pipelines.listed import ListedModels
-from trainer.pipelines.lora import DIFFUSERS_FILE, LoraSpec, find_adapter_file, stored_form
 
 _FAMILIES = {
     "StableDiffusionPipeline": "pipeline=sd15 or pipeline=sd21",

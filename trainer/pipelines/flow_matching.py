@@ -7,8 +7,8 @@ import torch
 
 from trainer.data.loader import Batch
 from trainer.errors import InputError
+from trainer.models.pretrained import LoadableSpec
 from trainer.models.spec import Traits
-from trainer.pipelines.components import LoadableSpec
 from trainer.pipelines.latent_diffusion import LatentDiffusion
 from trainer.pipelines.prompts import PromptTokenizer
 from trainer.seeding import Draws
@@ -40,7 +40,7 @@ class FlowMatching(LatentDiffusion):
         return PromptTokenizer(tokenizer, self.config.pipeline.t5_tokens or tokenizer.model_max_length)
 
     def _log_shift(self, shape: tuple[int, ...]) -> float:
-        """Larger pictures need more noise to lose their content."""
+        """Larger images need more noise to lose their content."""
         config = self.scheduler.config
         if not config.get("use_dynamic_shifting"):
             return math.log(config.get("shift", 1.0))

@@ -10,13 +10,13 @@ from typing import Any, ClassVar
 
 import torch
 
-from trainer.composite import Composite
 from trainer.config.schema import Config
 from trainer.data.cache import CacheInput, Encoding
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.loader import Batch
 from trainer.errors import InputError
+from trainer.models.composite import Composite
 from trainer.models.spec import Traits
 from trainer.pipelines.diffusers_folder import DiffusersFolder
 from trainer.pipelines.prompts import PromptTokenizer
@@ -129,7 +129,7 @@ class LatentDiffusion(DiffusersFolder):
     def join_prompts(self, encoded: dict[str, Batch], batch: Batch) -> dict[str, Any]: ...
 
     def size_inputs(self, original: tuple[int, int], crop: tuple[int, int], size: tuple[int, int]) -> Batch:
-        """For a denoiser that is told how its picture was cropped. Each pair is horizontal, then vertical."""
+        """For a denoiser that is told how its image was cropped. Each pair is horizontal, then vertical."""
         return {}
 
     # Caches
@@ -138,7 +138,7 @@ class LatentDiffusion(DiffusersFolder):
         """`prompts` are encoded with the captions, so that sampling needs no text encoder either."""
         data = self.config.data
 
-        def pictures() -> Iterator[CacheInput]:
+        def images() -> Iterator[CacheInput]:
             for view in (view for dataset in datasets for view in dataset.views()):
                 yield CacheInput(view.key, view.record.name, functools.partial(_pixels, view), view.size)
 
@@ -155,7 +155,7 @@ class LatentDiffusion(DiffusersFolder):
         cropped = "data.crop=random gives it new pixels at every step" if data.crop == "random" else None
         shuffled = "data.shuffle_tags gives it new captions at every step" if data.shuffle_tags else None
         idle = ("encoder", "quant_conv") if prompts else None  # sampling still decodes
-        return [Encoding("vae", settings("vae"), pictures, self.encode_images, cropped, idle)] + [
+        return [Encoding("vae", settings("vae"), images, self.encode_images, cropped, idle)] + [
             Encoding(
                 name,
                 settings(name),
@@ -191,7 +191,7 @@ class LatentDiffusion(DiffusersFolder):
         extras: Batch | None = None,
         size: tuple[int, int] | None = None,
     ) -> torch.Tensor:
-        """The pictures that the stock pipeline makes from `torch.Generator().manual_seed(seed)`.
+        """The images that the stock pipeline makes from `torch.Generator().manual_seed(seed)`.
 
         `denoise` is the task's, and finds `extras` in its batch. The scheduler runs on the host, so the result does
         not depend on the device.
@@ -219,7 +219,7 @@ class LatentDiffusion(DiffusersFolder):
                 plain, prompted = prediction.chunk(2)
                 prediction = plain + options.guidance * (prompted - plain)
             latents = scheduler.step(prediction, timestep, latents, **step_options).prev_sample
-        # One picture a device at a time: decoding a whole batch can take more memory than training on it.
+        # One image a device at a time: decoding a whole batch can take more memory than training on it.
         parts = self.unscale_latents(latents).split(models.local_devices)
         return torch.cat([models.to_host(self.decode_latents(models, models.to_device(part))) for part in parts])
 

@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 
 from trainer.config.schema import Config, ModelConfig
 from trainer.errors import InputError
+from trainer.models.hub import Location
+from trainer.models.lora import LoraSpec
+from trainer.models.new_modules import TargetSpec
+from trainer.models.pretrained import LoadableSpec, PretrainedSpec, pretrained_spec
 from trainer.models.spec import AdaptedSpec, ModelSpec, Traits
 from trainer.pipelines.base import Adapters, Pipeline
-from trainer.pipelines.components import LoadableSpec, PretrainedSpec, pretrained_spec
-from trainer.pipelines.hub import Location
-from trainer.pipelines.lora import LoraSpec
-from trainer.pipelines.new_modules import TargetSpec
 
 
 class ListedModels(Pipeline):

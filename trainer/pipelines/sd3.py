@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 import torch
 from torch.nn.functional import pad
 
-from trainer.composite import Composite
 from trainer.data.loader import Batch
+from trainer.models.composite import Composite
 from trainer.models.spec import Traits
 from trainer.pipelines.flow_matching import ATTENTION_LAYERS, T5_TRAITS, FlowMatching
 from trainer.pipelines.latent_diffusion import CLIP_TRAITS, VAE_TRAITS

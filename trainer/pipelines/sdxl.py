@@ -1,4 +1,4 @@
-"""Stable Diffusion XL: two CLIP text encoders, and a UNet that is told the size and crop of its picture."""
+"""Stable Diffusion XL: two CLIP text encoders, and a UNet that is told the size and crop of its image."""
 
 import dataclasses
 from typing import Any, ClassVar

@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 import torch
 from diffusers import DDPMScheduler
 
-from trainer.composite import Composite
 from trainer.config.schema import Config
 from trainer.data.loader import Batch
 from trainer.errors import InputError
+from trainer.models.composite import Composite
+from trainer.models.controlnet import NewControlNet
+from trainer.models.pretrained import LoadableSpec
 from trainer.models.spec import Traits
-from trainer.pipelines.components import LoadableSpec
-from trainer.pipelines.controlnet import NewControlNet
 from trainer.pipelines.latent_diffusion import CLIP_TRAITS, VAE_TRAITS, LatentDiffusion
 from trainer.seeding import Draws
 
@@ -38,12 +38,12 @@ class StableDiffusion(LatentDiffusion):
         super().__init__(config)
         # A pipeline names the sampler that it prefers; training needs only the noise levels that they all share.
         noising = DDPMScheduler.from_config(self.scheduler.config)
-        self._signal_powers: list[float] = noising.alphas_cumprod.tolist()
+        self._alphas_cumprod: list[float] = noising.alphas_cumprod.tolist()
         self._prediction = noising.config.prediction_type
         if self._prediction not in ("epsilon", "v_prediction"):
             raise InputError(f"The scheduler's prediction_type is '{self._prediction}', not epsilon or v_prediction.")
-        if config.sample.steps > len(self._signal_powers):
-            raise InputError(f"sample.steps={config.sample.steps} must be at most {len(self._signal_powers)}.")
+        if config.sample.steps > len(self._alphas_cumprod):
+            raise InputError(f"sample.steps={config.sample.steps} must be at most {len(self._alphas_cumprod)}.")
 
     def base_spec(self, name: str, arguments: dict[str, Any] | None = None) -> LoadableSpec:
         model = self.config.models[name]
@@ -61,8 +61,8 @@ class StableDiffusion(LatentDiffusion):
         return {"encoder_hidden_states": encoded["text_encoder"]["hidden"]}
 
     def draw_noise_level(self, draws: Draws, shape: tuple[int, ...], min_snr_gamma: float | None) -> Batch:
-        timestep = draws.below("timestep", len(self._signal_powers))
-        power = self._signal_powers[timestep]
+        timestep = draws.below("timestep", len(self._alphas_cumprod))
+        power = self._alphas_cumprod[timestep]
         signal, noise, snr = math.sqrt(power), math.sqrt(1 - power), power / (1 - power)
         predicts_noise = self._prediction == "epsilon"
         weight = 1.0

@@ -9,8 +9,8 @@ from transformers import AutoConfig, AutoTokenizer
 
 from trainer.config.schema import Config
 from trainer.errors import InputError
+from trainer.models.pretrained import LoadableSpec, TransformersSpec
 from trainer.models.weights import read_json
-from trainer.pipelines.components import LoadableSpec, TransformersSpec
 from trainer.pipelines.listed import ListedModels
 
 BUNDLED = Path(__file__).resolve().parent.parent / "mini"

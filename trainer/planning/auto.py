@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from trainer.backends.devices import default_precision, memory_bytes
+from trainer.backends.handover import hand_over, take_over
 from trainer.backends.world import World
 from trainer.config.schema import Config, from_plain
 from trainer.errors import InputError
-from trainer.handover import hand_over, take_over
 from trainer.planning.budget import MICRO_BATCH, apply_layout, as_overrides
 from trainer.planning.planner import DoesNotFit, open_planner
 from trainer.reporting.console import Console, size

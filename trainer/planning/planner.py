@@ -7,19 +7,19 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from trainer.assembly import set_up_task
 from trainer.backends.world import World
 from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.pipelines import published, single_file
+from trainer.models import single_file
 from trainer.pipelines.base import open_pipeline
-from trainer.planning import budget
+from trainer.planning import budget, published
 from trainer.planning.bounds import LowerBound
 from trainer.planning.budget import Layout
 from trainer.planning.trace import Estimate, Tracer, fake_world
 from trainer.reporting.console import size
 from trainer.reporting.logs import capture_library_logs
 from trainer.sharding.fsdp2 import default_unit_params
+from trainer.training.assembly import set_up_task
 
 
 class DoesNotFit(InputError):
@@ -82,8 +82,8 @@ class Planner:
 
 @contextmanager
 def open_planner(config: Config, devices: int, nodes: int) -> Iterator[Planner]:
-    """Points `config` at stand-ins for its models' files and its pictures."""
-    config.data.conditioning_path = config.data.conditioning_column = None  # the pictures are generated ones
+    """Points `config` at stand-ins for its models' files and its images."""
+    config.data.conditioning_path = config.data.conditioning_column = None  # the images are generated ones
     if config.fsdp.unit_params is None:
         config.fsdp.unit_params = default_unit_params(on_cpu=config.backend.name == "cpu")
     with tempfile.TemporaryDirectory() as folder, fake_world(devices, nodes) as world:

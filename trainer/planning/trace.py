@@ -13,10 +13,8 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from trainer.assembly import lay_out, micro_batch_rows
 from trainer.backends.watchdog import Watchdog
 from trainer.backends.world import World
-from trainer.caching import cacheable
 from trainer.checkpoint.state import Progress
 from trainer.checkpoint.tensors import collect
 from trainer.config.schema import Config, ModelConfig
@@ -24,7 +22,7 @@ from trainer.data.cache import Cache, Encoding
 from trainer.data.image_dataset import Source
 from trainer.data.loader import WEIGHT, Batch, GlobalBatch
 from trainer.data.order import Slot
-from trainer.optim.ema import Averages
+from trainer.optim.ema import Ema
 from trainer.optim.optimizers import optimizer_builder
 from trainer.pipelines.base import Pipeline
 from trainer.planning.dry_run import DryRun
@@ -33,8 +31,11 @@ from trainer.reporting.console import Console
 from trainer.seeding import Draws
 from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.plan import ModelPlan
-from trainer.step import Stepper
 from trainer.tasks.base import Phase, SampleRequest, Task
+from trainer.training.assembly import lay_out, micro_batch_rows
+from trainer.training.caching import cacheable
+from trainer.training.state import TrainingState
+from trainer.training.step import Stepper, StepSettings
 
 T = TypeVar("T")
 _NO_DROPOUT = {"dropout_p": 0.0}
@@ -118,7 +119,7 @@ class _Setup:
     engine: _FakeEngine
     ledger: Ledger
     optimizers: dict[str, torch.optim.Optimizer]
-    averages: Averages
+    ema: Ema
     stepper: Stepper
 
     def mark_lasting_tensors(self) -> dict[str, int]:
@@ -127,7 +128,7 @@ class _Setup:
         for name in self.engine.plans:
             states = {
                 "optimizer": self.optimizers[name].state if name in self.optimizers else {},
-                "ema": self.averages.state.get(name, {}),
+                "ema": self.ema.state.get(name, {}),
             }
             held = {kind: [t for entries in state.values() for t in entries.values()] for kind, state in states.items()}
             for kind, tensors in (held | {"weights": list(self.engine.parameters(name).values())}).items():
@@ -137,7 +138,7 @@ class _Setup:
         return sizes
 
     def saved_tensors(self, models: list[str]) -> list[torch.Tensor]:
-        return list(collect(self.engine, models, self.optimizers, self.averages.state)[0].values())
+        return list(collect(self.engine, models, self.optimizers, self.ema.state)[0].values())
 
 
 class _Zeros(Cache):
@@ -172,8 +173,8 @@ class Tracer:
         self._task, self._pipeline, self._world = task, pipeline, world
         config, self._dry_run = task.config, DryRun()
         self._cached: list[Encoding] = []
-        if task.reads_pictures:
-            dataset = task.read_pictures([Source("data.path", "shapes:rings", limit=1)])
+        if task.reads_images:
+            dataset = task.read_images([Source("data.path", "shapes:rings", limit=1)])
             example = dataset.example(0)
         else:
             example = (dataset := task.dataset())[0]
@@ -212,13 +213,14 @@ class Tracer:
                     )
                     for name in config.trained_models
                 }
-                averages = Averages(engine, config.ema_decays)
-                stepper = _UncountedStepper(config, self._task, engine, optimizers, averages, Progress(), 1)
-            self._last = _Setup(layout, engine, ledger, optimizers, averages, stepper)
+                ema = Ema(engine, config.ema_decays)
+                state = TrainingState(engine, optimizers, ema, Progress())
+                stepper = _UncountedStepper(StepSettings.of(config), self._task, state, 1)
+            self._last = _Setup(layout, engine, ledger, optimizers, ema, stepper)
         return self._last
 
     def estimate(self, config: Config) -> Estimate:
-        world, rows, setup = self._world, micro_batch_rows(config, self._world), self._set_up(config)
+        world, rows, setup = self._world, micro_batch_rows(config.train, self._world), self._set_up(config)
         engine, ledger = setup.engine, setup.ledger
         accumulation = math.ceil(config.train.batch_size / (rows * world.size))
         # A first, a middle and a last micro-step; further ones repeat the middle, which differs in its collectives.

@@ -94,9 +94,9 @@ def line_chart(
     shapes += [f'<path class="mark" d="M{x_of(step)} {_TOP - 1}l4 -7h-8z" fill="#57606a"/>' for step in marked]
 
     caption = f"<b>{escape(title)}</b>" + (f": {', '.join(legend)}" if any(lines) else "")
-    picture = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" width="{_WIDTH}" font-size="{_FONT_SIZE}" role="img">'
+    image = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" width="{_WIDTH}" font-size="{_FONT_SIZE}" role="img">'
     below = "".join(f"<small>{escape(note)}</small>" for note in notes)
-    return f'<figure class="chart"><figcaption>{caption}</figcaption>{picture}{"".join(shapes)}</svg>{below}</figure>'
+    return f'<figure class="chart"><figcaption>{caption}</figcaption>{image}{"".join(shapes)}</svg>{below}</figure>'
 
 
 def _round_intervals(least: Decimal) -> Iterator[Decimal]:

@@ -1,4 +1,4 @@
-"""Lays samples out as one picture: a row for each label, under its text."""
+"""Lays samples out as one image: a row for each label, under its text."""
 
 import io
 import textwrap
@@ -11,11 +11,11 @@ _GAP, _LINE_HEIGHT, _CHARACTER_WIDTH, _MOST_LINES = 6, 16, 7, 3
 _WIDEST = 1024
 
 
-def make_grid(labels: Sequence[str], pictures: Sequence[Image.Image]) -> Image.Image:
+def make_grid(labels: Sequence[str], images: Sequence[Image.Image]) -> Image.Image:
     rows: dict[str, list[Image.Image]] = {}
-    for label, picture in zip(labels, pictures, strict=True):
-        zoom = -(-_SMALLEST_CELL // min(picture.size))
-        enlarged = picture.resize((picture.width * zoom, picture.height * zoom), Image.Resampling.NEAREST)
+    for label, image in zip(labels, images, strict=True):
+        zoom = -(-_SMALLEST_CELL // min(image.size))
+        enlarged = image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
         rows.setdefault(label, []).append(enlarged)
     strips = [_strip(label, cells) for label, cells in rows.items()]
     width, height = max(strip.width for strip in strips), max(strip.height for strip in strips)
@@ -41,6 +41,6 @@ def _strip(label: str, cells: Sequence[Image.Image]) -> Image.Image:
     return strip
 
 
-def as_png(picture: Image.Image) -> bytes:
-    picture.save(encoded := io.BytesIO(), "PNG")
+def as_png(image: Image.Image) -> bytes:
+    image.save(encoded := io.BytesIO(), "PNG")
     return encoded.getvalue()

@@ -14,7 +14,7 @@ from PIL import Image
 from trainer.data.dataset import spread
 from trainer.reporting.charts import Point, line_chart
 from trainer.reporting.metrics import read_metrics
-from trainer.run_folder import RunFolder
+from trainer.reporting.run_folder import RunFolder
 
 Row = dict[str, Any]
 

@@ -12,8 +12,8 @@ from trainer.reporting.data_wait import DataWait
 from trainer.reporting.grids import as_png, make_grid
 from trainer.reporting.metrics import MetricsFile
 from trainer.reporting.report import write_report
+from trainer.reporting.run_folder import RunFolder
 from trainer.reporting.trackers import TensorBoard, Tracker, WeightsAndBiases
-from trainer.run_folder import RunFolder
 from trainer.sharding.plan import ModelPlan
 
 PLAN_COLUMNS = ("model", "mode", "parameters", "policy", "units", "largest unit", "strategy", "dtype")
@@ -39,7 +39,7 @@ class Reporter:
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
         pass
 
-    def samples(self, step: int, labels: Sequence[str], pictures: Sequence[Image.Image]) -> None:
+    def samples(self, step: int, labels: Sequence[str], images: Sequence[Image.Image]) -> None:
         pass
 
     def sync(self) -> None:
@@ -75,11 +75,11 @@ class RunReporter(Reporter):
         if "validation_loss" in metrics:
             self._console.say(f"step {step}: validation loss {metrics['validation_loss']:.5f}")
 
-    def samples(self, step: int, labels: Sequence[str], pictures: Sequence[Image.Image]) -> None:
-        grid = make_grid(labels, pictures)
+    def samples(self, step: int, labels: Sequence[str], images: Sequence[Image.Image]) -> None:
+        grid = make_grid(labels, images)
         self._folder.write(self._folder.samples / f"step-{step:08d}.png", as_png(grid))
         for tracker in self._trackers:
-            tracker.picture(step, grid)
+            tracker.image(step, grid)
         write_report(self._folder, self._plan)
 
     def sync(self) -> None:

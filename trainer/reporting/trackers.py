@@ -14,13 +14,13 @@ from PIL import Image
 
 from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
-from trainer.run_folder import RunFolder
+from trainer.reporting.run_folder import RunFolder
 
 
 class Tracker(Protocol):
     def scalars(self, step: int, values: Mapping[str, float]) -> None: ...
 
-    def picture(self, step: int, grid: Image.Image) -> None: ...
+    def image(self, step: int, grid: Image.Image) -> None: ...
 
     def close(self) -> None: ...
 
@@ -54,7 +54,7 @@ class TensorBoard:
         entries = [{"tag": key, "simple_value": float(value)} for key, value in values.items()]
         self._append(step=step, summary={"value": entries})
 
-    def picture(self, step: int, grid: Image.Image) -> None:
+    def image(self, step: int, grid: Image.Image) -> None:
         from torch.utils.tensorboard.summary import image
 
         self._append(step=step, summary=image("samples", np.asarray(grid), dataformats="HWC"))
@@ -91,7 +91,7 @@ class WeightsAndBiases:
         with _wandb_errors():
             self._run.log({"step": step, **values})
 
-    def picture(self, step: int, grid: Image.Image) -> None:
+    def image(self, step: int, grid: Image.Image) -> None:
         with _wandb_errors():
             self._run.log({"step": step, "samples": self._image(grid)})
 

@@ -12,8 +12,8 @@ from torch import nn
 from torch.distributed.checkpoint import LoadPlanner, SavePlanner
 
 from trainer.backends.world import World
-from trainer.composite import Composite
 from trainer.config.schema import FsdpConfig
+from trainer.models.composite import Composite
 from trainer.models.reader import WeightReader
 from trainer.models.spec import persistent_buffers
 from trainer.seeding import derive_seed

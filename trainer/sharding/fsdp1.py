@@ -15,8 +15,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, Sha
 from torch.distributed.fsdp._runtime_utils import _reshard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from trainer.composite import Composite
 from trainer.errors import InputError, RunError
+from trainer.models.composite import Composite
 from trainer.models.reader import WeightReader
 from trainer.models.spec import move_buffers
 from trainer.sharding.engine import Engine, LiveState, SavedState

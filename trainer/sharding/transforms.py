@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from trainer.composite import Composite
+from trainer.models.composite import Composite
 from trainer.sharding.boundaries import Caller, cast_inputs, route_methods, skip_autograd, wrap_entries
 from trainer.sharding.plan import ModelPlan
 

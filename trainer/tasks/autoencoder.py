@@ -1,4 +1,4 @@
-"""Trains a family's VAE alone to reconstruct pictures."""
+"""Trains a family's VAE alone to reconstruct images."""
 
 import copy
 from collections.abc import Sequence
@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from PIL import Image
 
-from trainer.composite import Composite
 from trainer.config.schema import Config, bounded
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.images import to_images
 from trainer.data.loader import Batch
 from trainer.errors import InputError
+from trainer.models.composite import Composite
 from trainer.seeding import Draws
 from trainer.tasks.base import SampleRequest, Task, mean_per_sample
 
@@ -48,7 +48,7 @@ class Autoencoder(Task):
         return self.reconstruct(models, batch)[1]
 
     def reconstruct(self, models: Composite, batch: Batch) -> tuple[torch.Tensor, Batch]:
-        """The decoded pictures, and the terms of the loss."""
+        """The decoded images, and the terms of the loss."""
         mean, deviation = self.pipeline.encode_images(models, batch).values()
         decoded = self.pipeline.decode_latents(models, mean + deviation * batch["latent_noise"])
         error = decoded - batch["pixels"]

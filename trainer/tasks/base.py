@@ -9,16 +9,18 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from PIL import Image
 
-from trainer.composite import Composite
+from trainer.compat import link_renamed
 from trainer.config.schema import Config
 from trainer.data.cache import Encoding
 from trainer.data.image_dataset import ImageDataset, Needs, Source, configured_sources
 from trainer.data.inspection import ProgressBar, no_progress_bar
 from trainer.data.loader import Batch
 from trainer.errors import InputError
+from trainer.models.composite import Composite
 from trainer.seeding import Draws
 
 _CAPTION_KEYS = ("caption_column", "caption_per_line", "default_caption", "shuffle_tags", "keep_tags")
+_RENAMED = {f"{verb}_pictures": f"{verb}_images" for verb in ("read", "reads", "missing")}
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,18 @@ class SampleRequest:
     input: Any = None
 
 
-class Captioned(NamedTuple):
+class _ImageAndText(NamedTuple):
+    image: Image.Image
+    text: str
+
+
+class Captioned(_ImageAndText):
     """A sample whose text is made by the model, and is shown instead of the request's label."""
 
-    picture: Image.Image
-    text: str
+    picture = _ImageAndText.image  # its name in version 0.1
+
+    def __new__(cls, image: Any = None, text: str = "", *, picture: Any = None) -> "Captioned":
+        return super().__new__(cls, picture if image is None else image, text)
 
 
 Sample = Image.Image | Captioned
@@ -54,6 +63,9 @@ class Task(ABC):
     needs_captions: ClassVar[bool] = True
     needs_conditioning: ClassVar[bool] = False
     samples_from_prompts: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        link_renamed(cls, _RENAMED)
 
     def setup(self, config: Config, pipeline: Any) -> None:
         self.config, self.pipeline = config, pipeline
@@ -85,35 +97,35 @@ class Task(ABC):
         return [Phase("train", tuple(self.config.trained_models))]
 
     @property
-    def reads_pictures(self) -> bool:
+    def reads_images(self) -> bool:
         return type(self).dataset is Task.dataset
 
     def dataset(self) -> Any:
-        """Anything with `len` and indexing that can be pickled. By default, the pictures of `sources`."""
-        return self.read_pictures(self.sources())
+        """Anything with `len` and indexing that can be pickled. By default, the images of `sources`."""
+        return self.read_images(self.sources())
 
     def sources(self) -> list[Source]:
         return configured_sources(self.config.data)
 
     def validation_dataset(self, path: str) -> Any:
         """The data at `validation.path`."""
-        if not self.reads_pictures:
+        if not self.reads_images:
             raise InputError(f"{type(self).__name__} cannot read validation.path. Use validation.fraction.")
-        return self.read_pictures([Source("validation.path", path)])
+        return self.read_images([Source("validation.path", path)])
 
-    def read_pictures(self, sources: Sequence[Source]) -> ImageDataset:
+    def read_images(self, sources: Sequence[Source]) -> ImageDataset:
         needs = Needs(self.needs_captions, self.needs_conditioning, self.pipeline.size_multiple)
         elsewhere = {"validation.path": self.config.validation.path, "output_dir": self.config.output_dir}
         return ImageDataset(sources, self.config.data, needs, self.progress_bar, elsewhere)
 
-    def missing_pictures(self) -> dict[Path, SampleRequest]:
+    def missing_images(self) -> dict[Path, SampleRequest]:
         """Files that `sample` must make, with the base weights, before the data can be read."""
         return {}
 
     def why_unused(self, key: str) -> str | None:
         """Why a key that the user typed does nothing under this task. It is called before `setup`."""
         section, _, rest = key.partition(".")
-        if section == "data" and not self.reads_pictures and rest not in ("path", "workers", "cache", "cache_dir"):
+        if section == "data" and not self.reads_images and rest not in ("path", "workers", "cache", "cache_dir"):
             return "this task reads its own data"
         if section == "data" and not self.needs_captions and rest in _CAPTION_KEYS:
             return "this task reads no text"
@@ -154,6 +166,9 @@ class Task(ABC):
 
     def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> Sequence[Sample]:
         raise NotImplementedError(f"{type(self).__name__} has sample requests but no `sample`.")
+
+
+link_renamed(Task, _RENAMED)
 
 
 def mean_per_sample(values: torch.Tensor) -> torch.Tensor:

@@ -8,13 +8,13 @@ from unittest import mock
 import torch
 from torch.nn.functional import cross_entropy
 
-from trainer.composite import Composite
 from trainer.config.schema import Config, bounded
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.images import to_images
 from trainer.data.loader import COUNT, Batch
 from trainer.errors import InputError
+from trainer.models.composite import Composite
 from trainer.seeding import Draws
 from trainer.tasks.base import Captioned, SampleRequest, Task
 
@@ -31,7 +31,7 @@ class Captioning(Task):
     def setup(self, config: Config, pipeline: Any) -> None:
         super().setup(config, pipeline)
         if config.sample.prompts or config.data.caption_chunks > 1:
-            raise InputError("sample.prompts and data.caption_chunks do not apply: this task captions pictures.")
+            raise InputError("sample.prompts and data.caption_chunks do not apply: this task captions images.")
         self._end = pipeline.tokenizer.eos_token_id
 
     def _tokens(self, caption: str) -> list[int]:
@@ -54,7 +54,7 @@ class Captioning(Task):
         return models["encoder"](models["projector"](models["vision_tower"](pixels).last_hidden_state))
 
     def _logits(self, models: Composite, image: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        """For each place of `ids`, from the picture and the tokens before it. Padding comes last, so needs no mask."""
+        """For each place of `ids`, from the image and the tokens before it. Padding comes last, so needs no mask."""
         text = models.within("language_model", lambda model: model.get_input_embeddings()(ids[:, :-1]))
         inputs = torch.cat([image.to(text.dtype), text], dim=1)
         # No row holds packed sequences, and transformers would wait for the device to learn that.

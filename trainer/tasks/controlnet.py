@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from PIL import Image
 
-from trainer.composite import Composite
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.images import to_images
 from trainer.data.loader import Batch
+from trainer.models.composite import Composite
 from trainer.seeding import Draws
 from trainer.tasks.base import SampleRequest
 from trainer.tasks.diffusion import Diffusion

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from PIL import Image
 
-from trainer.composite import Composite
 from trainer.config.schema import Config, bounded
 from trainer.data.cache import Encoding
 from trainer.data.dataset import spread
@@ -17,6 +16,7 @@ from trainer.data.image_dataset import ImageDataset
 from trainer.data.images import to_images
 from trainer.data.loader import Batch
 from trainer.errors import InputError
+from trainer.models.composite import Composite
 from trainer.seeding import Draws
 from trainer.tasks.base import SampleRequest, Task, mean_per_sample
 

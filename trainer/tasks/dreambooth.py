@@ -1,4 +1,4 @@
-"""DreamBooth (Ruiz et al. 2023): learn a subject from a few pictures, and keep its class by training on that too."""
+"""DreamBooth (Ruiz et al. 2023): learn a subject from a few images, and keep its class by training on that too."""
 
 import dataclasses
 import functools
@@ -10,9 +10,9 @@ from trainer.config.schema import Config, bounded
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset, Source
 from trainer.data.loader import Batch
-from trainer.data.memo import digest
 from trainer.data.sources.tree import Tree
 from trainer.errors import InputError
+from trainer.files import digest
 from trainer.seeding import Draws, derive_seed
 from trainer.tasks.base import SampleRequest
 from trainer.tasks.diffusion import Diffusion
@@ -55,13 +55,13 @@ class DreamBooth(Diffusion):
         return [*self._instance_sources, prior]
 
     def validation_dataset(self, path: str) -> ImageDataset:
-        return self.read_pictures([Source("validation.path", path, caption=self.instance_prompt)])
+        return self.read_images([Source("validation.path", path, caption=self.instance_prompt)])
 
-    def missing_pictures(self) -> dict[Path, SampleRequest]:
+    def missing_images(self) -> dict[Path, SampleRequest]:
         present = set(Tree(self._class_folder).images) if self._class_folder.is_dir() else set()
         if not self.class_prompt or len(present) >= self.class_images:
             return {}
-        self.read_pictures(self._instance_sources)  # a fault in them should not wait for the generating
+        self.read_images(self._instance_sources)  # a fault in them should not wait for the generating
         tag = digest(self.class_prompt)[:8]
         names = {f"{tag}-{index:05d}.png": derive_seed("class", index) for index in range(self.class_images)}
         absent = [name for name in names if name not in present][: self.class_images - len(present)]

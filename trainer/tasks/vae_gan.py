@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from trainer.composite import Composite
 from trainer.config.schema import bounded
 from trainer.data.loader import Batch
+from trainer.models.composite import Composite
 from trainer.tasks.autoencoder import Autoencoder
 from trainer.tasks.base import Phase, Task, mean_per_sample
 

@@ -8,18 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.schema import DataConfig
-from trainer.data.records import COLUMN_OPTIONS, Listing, Picture, PictureFile, Record, by_file_name, file_stamp
+from trainer.data.records import COLUMN_OPTIONS, ImageFile, Listing, Record, StoredImage, by_file_name
 from trainer.data.sources import splits
 from trainer.data.sources.columns import choose_columns
 from trainer.data.sources.tree import Tree
 from trainer.errors import InputError, suggest
+from trainer.files import file_stamp
 
 Finder = Callable[[str, str], str | None]
 """Takes a path in a row and the row's place, and returns the file."""
 
 
 @dataclass(frozen=True, slots=True)
-class Cell(Picture):
+class Cell(StoredImage):
     table: Any
     table_stamp: str
     column: str
@@ -99,7 +100,7 @@ def _list(dataset: Any, name: object, kind: str, find: Finder, config: DataConfi
     texts = table.column(columns.caption).to_pylist() if columns.caption else [None] * len(table)
     if columns.caption and (labels := getattr(dataset.features[columns.caption], "names", None)):
         texts = [labels[index] if index is not None and index >= 0 else None for index in texts]
-    cells = {column: _describe(table.column(column), f"{name}: {column}") for column in columns.pictures}
+    cells = {column: _describe(table.column(column), f"{name}: {column}") for column in columns.images}
     listing.warnings += columns.warnings(texts, name)
     paths = [path for _, path in cells[columns.image]]
     others = {} if is_one_split else _rows_of_other_splits(table, paths, name, config, listing)
@@ -110,18 +111,18 @@ def _list(dataset: Any, name: object, kind: str, find: Finder, config: DataConfi
         if row in left_out:
             listing.left_out[left_out[row]].append(paths[row] or f"row {row + 1}")
             continue
-        pictures: list[Picture] = []
-        for column in columns.pictures:
+        images: list[StoredImage] = []
+        for column in columns.images:
             has_bytes, path = cells[column][row]
             if has_bytes:
-                pictures.append(Cell(table, stamp, column, row))
+                images.append(Cell(table, stamp, column, row))
             elif file := path and find(path, where):
-                pictures.append(PictureFile(file))
+                images.append(ImageFile(file))
             else:
                 listing.missing.append(f"{where} ({f'{path} is not there' if path else f'no {column}'})")
-        if len(pictures) == len(columns.pictures):
+        if len(images) == len(columns.images):
             captions = columns.captions({str(columns.caption): text}, where, config)
-            named.append((cells[columns.image][row][1] or "", Record(where, tuple(pictures), captions)))
+            named.append((cells[columns.image][row][1] or "", Record(where, tuple(images), captions)))
     if all(path for path, _ in named):
         named.sort(key=lambda pair: by_file_name(pair[0]))
     listing.records = [record for _, record in named]

@@ -43,7 +43,7 @@ class Columns:
     conditioning: str | None = None
 
     @property
-    def pictures(self) -> list[str]:
+    def images(self) -> list[str]:
         return [self.image, *filter(None, [self.conditioning])]
 
     @property

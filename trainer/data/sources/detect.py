@@ -131,7 +131,7 @@ def _list_files(key: str, tree: Tree, config: DataConfig, memo: Memo, folders: S
         return _list_shards(tree.root, in_parquet, config, memo, named_by_user=not folders)
     if parquet and not metadata and not tree.images:
         return _list_shards(tree.root, parquet, config, memo, tree=tree)
-    # img2dataset writes a log and its statistics beside each shard's folder of pictures.
+    # img2dataset writes a log and its statistics beside each shard's folder of images.
     beside = {name.removesuffix("_stats.json") for name in tree.with_suffix(".json") if name.endswith("_stats.json")}
     beside |= {home for name in tree.images if (home := name.rpartition("/")[0]).rpartition("/")[2].isdigit()}
     if not metadata and (rivals := shards or [name for name in parquet if stem(name) not in beside]):

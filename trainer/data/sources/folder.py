@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from trainer.config.schema import DataConfig
-from trainer.data.records import Listing, PictureFile, Record, by_file_name
+from trainer.data.records import ImageFile, Listing, Record, by_file_name
 from trainer.data.sources import kohya, side_files, tables
-from trainer.data.sources.listed import ListedPictures
+from trainer.data.sources.listed import ListedImages
 from trainer.data.sources.splits import SplitFolders
 from trainer.data.sources.tree import CAPTION_SUFFIXES, Tree, folded, stem
 from trainer.data.text import captions_of_file, check_caption_size, clean_captions
@@ -35,7 +35,7 @@ def list_folder(
     if rivals := [name for name in metadata if homes.count(posixpath.dirname(name)) > 1]:
         raise InputError(f"{tree.root} has {' and '.join(rivals)}. Point data.path at the one to use.")
     listing = Listing(", ".join(sorted({posixpath.basename(name) for name in metadata})) or "folder")
-    listed = [ListedPictures(tree, name, config, listing) for name in metadata]
+    listed = [ListedImages(tree, name, config, listing) for name in metadata]
     named = [pair for table in listed for pair in table.records(folders)]
     used = {name for table in listed for name in table.used}
     rest = [name for name in tree.images if name not in used]
@@ -85,7 +85,7 @@ def _list_sidecars(tree: Tree, names: list[str], config: DataConfig, listing: Li
         if len(texts) > 1:
             raise InputError(f"{file} has two different captions, in {' and '.join(found)}. Remove one.")
         captions = next(iter(texts), ()) or clean_captions([words], name, config)
-        yield name, Record(file, (PictureFile(file),), captions, repeats)
+        yield name, Record(file, (ImageFile(file),), captions, repeats)
     used = {file for files in caption_files.values() for file in files}
     orphans = [file for files in sidecars.values() for file in files if file not in used]
     if orphans := [file for file in orphans if not re.search(r"(^|/)(readme|licen[cs]e)[^/]*$", file.lower())]:
@@ -104,7 +104,7 @@ def pair_conditioning(listing: Listing, targets: Tree, conditioning: Tree) -> No
     paired = []
     for record in listing.records:
         if match := by_stem.get(folded(stem(record.name.removeprefix(f"{targets.root}/")))):
-            record.pictures = (record.pictures[0], PictureFile(f"{conditioning.root}/{match}"))
+            record.images = (record.images[0], ImageFile(f"{conditioning.root}/{match}"))
             paired.append(record)
         else:
             listing.missing.append(f"{record.name} (no image of that name in {conditioning.root})")

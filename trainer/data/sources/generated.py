@@ -1,18 +1,18 @@
-"""`shapes:<collection>`: pictures that are drawn when they are needed."""
+"""`shapes:<collection>`: images that are drawn when they are needed."""
 
 from dataclasses import dataclass
 
 from PIL import Image
 
 from trainer.data import shapes
-from trainer.data.records import Facts, Listing, Picture, Record
+from trainer.data.records import Facts, Listing, Record, StoredImage
 from trainer.errors import InputError, suggest
 
 PREFIX = "shapes:"
 
 
 @dataclass(frozen=True, slots=True)
-class Drawing(Picture):
+class Drawing(StoredImage):
     shape: shapes.Shape | shapes.Clutter
     side: int
     outline: bool = False
@@ -24,8 +24,8 @@ class Drawing(Picture):
         return repr(self)
 
     def decode(self, data: bytes, needed: tuple[int, int] | None = None) -> Image.Image:
-        picture = self.shape.draw(self.side)
-        return shapes.outline(picture) if self.outline else picture
+        image = self.shape.draw(self.side)
+        return shapes.outline(image) if self.outline else image
 
 
 def check_collection(path: str) -> str:

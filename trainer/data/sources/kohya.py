@@ -21,9 +21,9 @@ def parents(name: str) -> Iterator[str]:
     return ("/".join(parts[:end]) for end in range(1, len(parts)))
 
 
-def leave_out_regularisation(pictures: Sequence[str], listing: Listing) -> list[str]:
+def leave_out_regularisation(images: Sequence[str], listing: Listing) -> list[str]:
     """They show the class, so a model that took them for the subject would learn the wrong thing."""
-    folders = {parent for folder in set(map(posixpath.dirname, pictures)) for parent in parents(f"{folder}/")}
+    folders = {parent for folder in set(map(posixpath.dirname, images)) for parent in parents(f"{folder}/")}
     has_repeats = any(_LIKELY_REPEATS.fullmatch(posixpath.basename(folder)) for folder in folders)
     found = tuple(
         f"{folder}/"
@@ -31,21 +31,21 @@ def leave_out_regularisation(pictures: Sequence[str], listing: Listing) -> list[
         if (match := _REGULARISATION.fullmatch(posixpath.basename(folder)))
         and (has_repeats or match[2] or len(match[1]) > len("regs"))  # `reg` alone may be short for anything
     )
-    kept = [name for name in pictures if not name.startswith(found)]
+    kept = [name for name in images if not name.startswith(found)]
     if not found or not kept:
-        return list(pictures)
+        return list(images)
     listing.left_out["folder(s) of regularisation images, which DreamBooth takes as task.class_path"] += found
     return kept
 
 
 def repeat_folders(
-    pictures: Sequence[str], root: object, config: DataConfig, listing: Listing
+    images: Sequence[str], root: object, config: DataConfig, listing: Listing
 ) -> dict[str, tuple[int, str]]:
     """The repeats and the words of each such folder, at any depth."""
     if config.folder_repeats is False:
         return {}
     children: dict[str, set[str]] = defaultdict(set)
-    for folder in set(map(posixpath.dirname, pictures)):
+    for folder in set(map(posixpath.dirname, images)):
         parts = folder.split("/") if folder else []
         for depth, child in enumerate([*parts, "."]):
             children["/".join(parts[:depth])].add(child)
@@ -70,7 +70,7 @@ def repeat_folders(
             found |= {folder: (int(match[1]), match[2]) for folder, match in matches.items()}
     if unclear:
         listing.warnings.append(
-            f"{root}: {_unclear(unclear)}, so each picture counts once. Set data.folder_repeats=true or false"
+            f"{root}: {_unclear(unclear)}, so each image counts once. Set data.folder_repeats=true or false"
         )
     return found
 

@@ -1,17 +1,17 @@
-"""The pictures that the rows of a metadata file name."""
+"""The images that the rows of a metadata file name."""
 
 import posixpath
 from collections.abc import Iterator
 
 from trainer.config.schema import DataConfig
-from trainer.data.records import COLUMN_OPTIONS, Listing, PictureFile, Record
+from trainer.data.records import COLUMN_OPTIONS, ImageFile, Listing, Record
 from trainer.data.sources import annotations, splits, tables
 from trainer.data.sources.splits import SplitFolders
 from trainer.data.sources.tree import Tree
 from trainer.errors import InputError
 
 
-class ListedPictures:
+class ListedImages:
     def __init__(self, tree: Tree, name: str, config: DataConfig, listing: Listing) -> None:
         self._tree, self._file, self._config, self._listing = tree, tree.root / name, config, listing
         self._table = table = tables.read_table(self._file, config, listing.guessed_encodings)
@@ -37,8 +37,8 @@ class ListedPictures:
                 listing.left_out[f"row(s) {splits.reason(self._config.split)}"].append(path)
             elif self._table.is_annotation and not row.get(columns.image):
                 listing.left_out["conversation(s) with no image"].append(where)
-            elif len(found := self._find(row, where)) == len(columns.pictures):
-                files = tuple(PictureFile(f"{self._tree.root}/{name}") for name in found)
+            elif len(found := self._find(row, where)) == len(columns.images):
+                files = tuple(ImageFile(f"{self._tree.root}/{name}") for name in found)
                 yield found[0], Record(files[0].file, files, columns.captions(row, where, self._config))
         listing.warnings += columns.warnings([row.get(str(columns.caption)) for _, row in rows], self._file)
 
@@ -49,7 +49,7 @@ class ListedPictures:
         if column and (chosen := splits.of_rows([row.get(column) for _, row in rows], split, self._file)):
             self._listing.reading(split=True)
             return chosen
-        # The rows may show a split whose pictures were never downloaded, and the folders one that has no rows.
+        # The rows may show a split whose images were never downloaded, and the folders one that has no rows.
         seen = [*paths, *self._tree.images] if tree_splits else paths
         folders = SplitFolders(seen, split, self._file)
         self._listing.reading(split=bool(folders))
@@ -57,7 +57,7 @@ class ListedPictures:
 
     def _find(self, row: tables.Row, where: str) -> list[str]:
         found = []
-        for column in self._table.columns.pictures:
+        for column in self._table.columns.images:
             written = self._written(row, column, where)
             if name := written and self._tree.find(written, self.folder, where, follow_links=self._config.follow_links):
                 found.append(name)

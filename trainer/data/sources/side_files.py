@@ -1,4 +1,4 @@
-"""Finds the masks, depth maps and thumbnails that tools keep beside the pictures that they describe."""
+"""Finds the masks, depth maps and thumbnails that tools keep beside the images that they describe."""
 
 import posixpath
 import re
@@ -13,39 +13,39 @@ _FOLDER_KINDS = "pose|label|annotation|conditioning|control"
 _ONETRAINER = re.compile(r".+-(masklabel|condlabel)\d*")
 _NAMES = (re.compile(rf"(.+)[-_. ](?:{_KINDS})(?:[-_]?\d+)?"), re.compile(r"(?:mask|depth|thumb)[-_](.+)"))
 _SIDE_FOLDER = re.compile(rf"(?:(?:train|val|test)[-_ ])?(?:{_KINDS}|{_FOLDER_KINDS})s?(?:[-_ ]?(?:map|image)s?)?")
-_IMAGE_FOLDER = re.compile(r"(?:(?:train|val|test)[-_ ])?(?:image|img|photo|picture|rgb|target|original)s?|\d+_.*")
+_IMAGE_FOLDER = re.compile(r"(?:(?:train|val|test)[-_ ])?(?:image|img|photo|image|rgb|target|original)s?|\d+_.*")
 _HINT = re.compile(f"{_KINDS}|{_FOLDER_KINDS}")
 _REASON = "mask(s) or other side file(s) with no caption"
 
 
-def leave_out(pictures: Sequence[str], captioned: Collection[str], where: object, listing: Listing) -> list[str]:
-    """The real pictures. A name alone proves nothing: a side file has no caption, and its picture is there."""
-    if not any(map(_HINT.search, map(str.lower, pictures))):  # most data sets, at a fraction of the cost
-        return list(pictures)
-    places = {name: _place(name) for name in pictures}
-    stems = {spelling for name in pictures for spelling in (folded(name), folded(stem(name)))}
+def leave_out(images: Sequence[str], captioned: Collection[str], where: object, listing: Listing) -> list[str]:
+    """The real images. A name alone proves nothing: a side file has no caption, and its image is there."""
+    if not any(map(_HINT.search, map(str.lower, images))):  # most data sets, at a fraction of the cost
+        return list(images)
+    places = {name: _place(name) for name in images}
+    stems = {spelling for name in images for spelling in (folded(name), folded(stem(name)))}
     originals = {place for place, is_aside in places.values() if not is_aside}
     captioned_names = {posixpath.basename(places[name][0]) for name in captioned if not places[name][1]}
     kept, doubtful = [], []
     for name, (place, is_aside) in places.items():
         folder, own = posixpath.split(folded(stem(name)))
         subjects = [match[1] for pattern in _NAMES if (match := pattern.fullmatch(own))]
-        has_picture = any(posixpath.join(folder, subject) in stems for subject in subjects)
+        has_image = any(posixpath.join(folder, subject) in stems for subject in subjects)
         if is_aside:
-            has_picture = any(
+            has_image = any(
                 posixpath.join(posixpath.dirname(place), subject) in originals or subject in captioned_names
                 for subject in (own, *subjects)
             )
-        if _ONETRAINER.fullmatch(own) or (has_picture and name not in captioned):
+        if _ONETRAINER.fullmatch(own) or (has_image and name not in captioned):
             listing.left_out[_REASON].append(name)
             continue
         kept.append(name)
-        if has_picture or (is_aside and name not in captioned and originals and "mask" in folder):
+        if has_image or (is_aside and name not in captioned and originals and "mask" in folder):
             doubtful.append(name)
     if doubtful:
         listing.warnings.append(
             f"{len(doubtful)} image(s) in {where} are named like masks or other side files, and are trained on, "
-            f"since they have a caption or match no picture: {some_of(doubtful)}"
+            f"since they have a caption or match no image: {some_of(doubtful)}"
         )
     return kept
 

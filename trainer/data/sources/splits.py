@@ -79,7 +79,7 @@ class SplitFolders:
                 if subject in subjects and not any(_holds(path, [wrapper]) for wrapper in wrappers):
                     self._split_of.setdefault(folder, (path, spelling))
         found = {spelling for _, spelling in self._split_of.values()}
-        # Beside `val/` and `test/`, the training pictures may be in a folder of any name.
+        # Beside `val/` and `test/`, the training images may be in a folder of any name.
         found |= {_TRAIN} if folders - self._split_of.keys() else set()
         self._chosen = _chosen(found, split, where) if self._split_of else {None}
         self._doubtful = sorted(
@@ -108,10 +108,10 @@ class SplitFolders:
     def excludes(self, file: str) -> bool:
         return self._split_of.get(posixpath.dirname(file), (None, None))[1] not in self._chosen
 
-    def keep(self, pictures: Sequence[str], listing: Listing) -> list[str]:
+    def keep(self, images: Sequence[str], listing: Listing) -> list[str]:
         """Those to read. Notes the others, and any doubt, in the listing."""
-        kept = [name for name in pictures if not self.excludes(name)]
-        listing.left_out[f"image(s) {reason(self._split)}"] += filter(self.excludes, pictures)
+        kept = [name for name in images if not self.excludes(name)]
+        listing.left_out[f"image(s) {reason(self._split)}"] += filter(self.excludes, images)
         listing.reading(split=bool(self))
         if self and (outside := [name for name in kept if not self.folder_of(name)]):
             listing.warnings.append(f"{len(outside)} image(s) are in no split, and are read too: {some_of(outside, 3)}")

@@ -16,13 +16,14 @@ from trainer.config.schema import DataConfig
 from trainer.data import images
 from trainer.data.decoding import decode_text
 from trainer.data.memo import Memo
-from trainer.data.records import Listing, Picture, Record, by_file_name, file_stamp
+from trainer.data.records import Listing, Record, StoredImage, by_file_name
 from trainer.data.sources import side_files
 from trainer.data.sources.columns import choose_columns
 from trainer.data.sources.splits import SplitFolders
 from trainer.data.sources.tree import CAPTION_SUFFIXES, is_litter, stem, suffix
 from trainer.data.text import captions_of_file, check_caption_size
 from trainer.errors import InputError, some_of
+from trainer.files import file_stamp
 
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 NEEDS_OFFSETS = "Each rank reads its own samples by offset, so that the order is the same on any layout and on resume"
@@ -32,7 +33,7 @@ Parts = list[tarfile.TarInfo]
 
 
 @dataclass(frozen=True, slots=True)
-class Member(Picture):
+class Member(StoredImage):
     shard: str
     shard_stamp: str
     offset: int
@@ -92,10 +93,10 @@ def _index(shard: Path, config: DataConfig) -> dict[str, Any]:
 
 def _without_side_files(samples: Collection[Parts], shard: Path, notes: Listing) -> list[Parts]:
     names = [part.name for parts in samples for part in parts]
-    pictures = [name for name in names if suffix(name) in images.SUFFIXES]
+    image_files = [name for name in names if suffix(name) in images.SUFFIXES]
     described = {stem(name) for name in names if suffix(name) in (*CAPTION_SUFFIXES, ".json")}
-    captioned = {name for name in pictures if name in described or stem(name) in described}
-    aside = set(pictures) - set(side_files.leave_out(pictures, captioned, shard, notes))
+    captioned = {name for name in image_files if name in described or stem(name) in described}
+    aside = set(image_files) - set(side_files.leave_out(image_files, captioned, shard, notes))
     return list(filter(None, ([part for part in parts if part.name not in aside] for parts in samples)))
 
 
@@ -121,9 +122,9 @@ def _group(archive: tarfile.TarFile, shard: Path) -> dict[str, Parts]:
 def _sample(
     archive: tarfile.TarFile, shard: Path, parts: Parts, config: DataConfig, guesses: list[str]
 ) -> tuple[str, list[tuple[int, int]], tuple[str, ...]]:
-    pictures = [part for part in parts if suffix(part.name) in images.SUFFIXES]
-    conditioning = [part for part in pictures if ".conditioning" in part.name.lower()]
-    targets = [part for part in pictures if part not in conditioning]
+    image_files = [part for part in parts if suffix(part.name) in images.SUFFIXES]
+    conditioning = [part for part in image_files if ".conditioning" in part.name.lower()]
+    targets = [part for part in image_files if part not in conditioning]
     if len(targets) > 1:
         raise InputError(f"{shard}: {some_of([part.name for part in targets])} are one sample, which takes one image.")
     places = [(part.offset_data, part.size) for part in targets + conditioning[:1]] if targets else []

@@ -1,0 +1,33 @@
+"""Run folders that releases wrote. Never make these fixtures again: a new format gets a new one beside them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.compare import assert_close
+from tests.support.ranks import command, train
+from tests.support.reference import load, modules_of
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.mark.parametrize("name", ["format-1"])
+def test_resumes_and_exports(name, tmp_path):
+    """The fixture is a run stopped at step 3, with its base model, its data, and what the unbroken run gave."""
+    folder = shutil.copytree(FIXTURES / name, tmp_path / name)
+    unbroken = json.loads((folder / "unbroken.json").read_text())
+    command("export", folder / "run", f"pipeline.path={folder / 'model'}", "-o", tmp_path / "early")
+    assert (tmp_path / "early" / "pytorch_lora_weights.safetensors").is_file()
+    shutil.copytree(folder / "unbroken", folder / "run" / "export")
+    (folder / "run" / "export" / "notes.txt").write_text("kept")
+    places = f"pipeline.path={folder / 'model'}", f"data.path={folder / 'data'}", f"output_dir={folder / 'run'}"
+    run = train(*unbroken["settings"], *places, "export.merge_lora=true", ranks=3)
+    assert "Resuming from" in run.output
+    assert "reduced_decoding: false" in (run.folder / "config.yaml").read_text()
+    assert run.losses == pytest.approx(unbroken["losses"], abs=1e-5)
+    assert (run.folder / "export" / "notes.txt").read_text() == "kept"
+    exported = load(run.folder / "export")
+    for model, wanted in modules_of(load(folder / "unbroken")).items():
+        assert_close(getattr(exported, model), wanted)

@@ -1,0 +1,175 @@
+"""The real command, with its own launcher, under torchrun and under the scripts in launch/."""
+
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+from benchmarks import kills
+from tests.support.compare import assert_follows
+from tests.support.ranks import Run, config_of, train
+
+ROOT = Path(__file__).parents[2]
+ODD_SETTING = 'sample.prompts=it\'s $(touch x) a `cat`; "big"'
+
+
+@contextmanager
+def running(*arguments, log, **variables):
+    environment = (
+        os.environ | {"PYTHON": sys.executable, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"} | variables
+    )
+    with log.open("a") as output:
+        process = subprocess.Popen(arguments, stdout=output, stderr=output, env=environment, cwd=ROOT)
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                member.kill()
+        process.wait()
+
+
+def wait_for(condition, process, log):
+    while not condition():
+        assert process.poll() is None, log.read_text()
+        time.sleep(0.005)
+
+
+def steps_done(folder):
+    return (folder / "metrics.jsonl").read_bytes().count(b"\n") if (folder / "metrics.jsonl").exists() else 0
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return str(listener.getsockname()[1])
+
+
+def test_ctrl_c_saves_and_leaves_no_process_and_a_live_run_holds_its_folder(quick, tmp_path):
+    settings, log, folder = [*quick, "train.steps=100000", "data.workers=1"], tmp_path / "log", tmp_path / "run"
+    with running(sys.executable, "-m", "trainer", *settings, log=log) as launcher:
+        wait_for(lambda: steps_done(folder) > 1, launcher, log)
+        family = psutil.Process(launcher.pid).children(recursive=True)
+        assert "Another run is using" in train(*settings, status=2, ranks=1).output
+        launcher.send_signal(signal.SIGINT)
+        assert launcher.wait(60) == 75
+    assert len(family) == 4
+    psutil.wait_procs(family, timeout=2)
+    assert not any(map(kills.is_alive, family))
+    assert (folder / "checkpoints" / f"step-{steps_done(folder):08d}").is_dir()
+    assert "Traceback" not in log.read_text()
+
+
+def test_sigkill_inside_a_save_and_between_steps(tmp_path):
+    counts = kills.measure(tmp_path, 1, ["save", "step"], seed=0)
+    assert (counts["kills"], counts["runs that ended bit-identical"]) == (2, 1)
+
+
+def test_two_torchrun_nodes_survive_a_killed_worker(settings, expected, tmp_path):
+    folder, log = tmp_path / "job", tmp_path / "log"
+    node = {"JOB_ID": "job", "RUNS": str(tmp_path), "NODES": "2", "RANKS": "1", "PORT": free_port()}
+    node |= {"HEAD": "127.0.0.1", "ADDRESS": "127.0.0.1"}
+    script = "launch/torchrun.sh", *settings[:-1], "checkpoint.every=2", "train.micro_batch_size=1"
+    with running(*script, log=log, **node) as first, running(*script, log=log, **node) as second:
+        wait_for(lambda: any(folder.glob("checkpoints/step-*[0-9]")), first, log)
+        [worker] = psutil.Process(second.pid).children()
+        worker.kill()
+        assert (first.wait(200), second.wait(60)) == (0, 0), log.read_text()
+    assert "Resuming from" in log.read_text()
+    assert_follows(Run(0, "", folder), expected())
+
+
+def test_nodes_that_see_different_folders_are_refused(quick, tmp_path):
+    for rank in "01":
+        (tmp_path / rank).mkdir()
+    run = train(*quick, "output_dir=run", prepare=OwnDisk(tmp_path), status=2)
+    assert "output_dir: run is another folder on" in run.output
+
+
+class OwnDisk:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __call__(self, rank):
+        from trainer.backends import world
+
+        os.chdir(self.folder / str(rank))
+        world._NETWORK_DISK_SECONDS = 0.5
+
+
+FAKE_SRUN = """#!/bin/bash
+shift
+for task in 0 1; do SLURM_PROCID=$task SLURM_LOCALID=$task "$@" & tasks+=($!); done
+for task in "${tasks[@]}"; do wait "$task" || status=$?; done
+exit "${status:-0}"
+"""
+FAKE_SCONTROL = """#!/bin/bash
+if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > "$RUNS/scontrol-was-told"; fi
+"""
+
+
+def test_slurm_script_requeues_after_the_signal(quick, tmp_path):
+    """Stand-ins for srun and scontrol start real ranks."""
+    for name, text in (("srun", FAKE_SRUN), ("scontrol", FAKE_SCONTROL)):
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    job = {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_JOB_NODELIST": "here"}
+    job |= {"RUNS": str(tmp_path), "PORT": free_port(), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    settings, log = [s for s in quick if not s.startswith("output_dir")], tmp_path / "log"
+    with running("launch/slurm.sh", *settings, "train.steps=100000", log=log, **job) as script:
+        wait_for(lambda: steps_done(tmp_path / "77"), script, log)
+        for task in psutil.Process(script.pid).children()[0].children():
+            task.send_signal(signal.SIGUSR1)
+        assert script.wait(60) == 75, log.read_text()
+    assert (tmp_path / "scontrol-was-told").read_text() == "requeue 77\n"
+    assert any(tmp_path.glob("77/checkpoints/step-*"))
+
+
+def dry_run(*arguments, **variables):
+    environment = os.environ | {"DRY_RUN": "1"} | variables
+    return shlex.split(subprocess.check_output(arguments, env=environment, cwd=ROOT, text=True))
+
+
+def test_slurm_dry_run():
+    words = dry_run("launch/slurm.sh", "+experiment=vae", ODD_SETTING, SLURM_JOB_ID="5", RUNS="/my runs")
+    assert words[0] == "srun"
+    assert words[-5:] == ["-m", "trainer", "output_dir=/my runs/5", "+experiment=vae", ODD_SETTING]
+
+
+def test_tpu_dry_run_and_the_command_that_it_sends():
+    tpu = {"TPU": "pod", "ZONE": "zone", "JOB_ID": "5", "HOSTS": "127.0.0.1;127.0.0.2", "CHECKOUT": str(ROOT)}
+    words = dry_run("launch/tpu.sh", "+experiment=vae", ODD_SETTING, **tpu)
+    assert words[:-1] == ["gcloud", "compute", "tpus", "tpu-vm", "ssh", "pod", "--zone=zone", "--worker=all"]
+    on_host = dry_run("bash", "-c", words[-1].removeprefix("--command="))
+    assert {"--nnodes=2", "--nproc-per-node=1", "--rdzv-endpoint=127.0.0.1:29500"} <= set(on_host)
+    assert on_host[-4:] == ["output_dir=runs/5", "backend=xla", "+experiment=vae", ODD_SETTING]
+
+
+def test_kubernetes_job_agrees_with_itself():
+    service, job = yaml.safe_load_all((ROOT / "launch" / "kubernetes.yaml").read_text())
+    pod = job["spec"]["template"]["spec"]
+    [container] = pod["containers"]
+    variables = {entry["name"]: entry.get("value") for entry in container["env"]}
+    assert int(variables["NODES"]) == job["spec"]["completions"] == job["spec"]["parallelism"]
+    assert (
+        variables["HEAD"].endswith(f".{service['metadata']['name']}")
+        and pod["subdomain"] == service["metadata"]["name"]
+    )
+    assert config_of(*container["args"]).data.path == "/shared/photos"
+
+
+@pytest.mark.parametrize("script", ["torchrun.sh", "slurm.sh", "tpu.sh"])
+def test_a_script_without_its_variables_says_which(script):
+    result = subprocess.run(
+        [ROOT / "launch" / script], env={"PATH": os.environ["PATH"]}, capture_output=True, text=True
+    )
+    assert result.returncode != 0
+    assert "Set " in result.stderr or "sbatch" in result.stderr

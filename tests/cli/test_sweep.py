@@ -1,0 +1,71 @@
+"""`-m`, with real ranks for each job."""
+
+import csv
+from pathlib import Path
+
+import pytest
+
+from tests.support.ranks import command, read_metrics, train
+
+CONF = Path(__file__).parents[1] / "conf"
+
+
+def results(folder):
+    with (folder / "results.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def sweep(folder, *settings, status=0):
+    command("-m", "--config-dir", CONF, "+experiment=toy", f"output_dir={folder}", *settings, status=status)
+    return results(folder)
+
+
+def test_grid_goes_on_past_a_failed_job_and_resumes(toy, tmp_path, capfd):
+    """One job fails part of the way. The second sweep saves at other steps, and so lets it pass."""
+    folder = tmp_path / "my sweep (é)"
+    grid = (
+        "task._target_=tests.support.toys.Fragile",
+        "models.first.lr=0.01,0.02",
+        "seed=0,1",
+        "checkpoint.every=1",
+        "checkpoint.asynchronous=false",
+    )
+    rows = sweep(folder, *grid, status=1)
+    assert [row["status"] for row in rows] == ["finished"] * 3 + ["failed"]
+    assert (rows[-1]["models.first.lr"], rows[-1]["seed"]) == ("0.01", "1")
+    objectives = [read_metrics(folder / row["folder"])[-1]["validation_loss"] for row in rows[:3]]
+    assert objectives == sorted(objectives) == pytest.approx([float(row["objective"]) for row in rows[:3]], rel=1e-5)
+    alone = train(*toy, "models.first.lr=0.02", "seed=1", "validation.fraction=0.1")
+    assert [row["loss"] for row in read_metrics(folder / "models.first.lr=0.02,seed=1")] == alone.losses
+
+    capfd.readouterr()
+    rows = sweep(folder, grid[0], "models.first.lr=choice(0.01)", "seed=0,1", "checkpoint.every=2")
+    assert [row["status"] for row in rows] == ["finished"] * 2
+    output = capfd.readouterr().out
+    assert output.count("already finished") == output.count("Resuming from") == 1
+
+
+def test_optuna(tmp_path):
+    rows = sweep(
+        tmp_path,
+        "+sweeper=optuna",
+        "hydra.sweeper.n_trials=3",
+        "models.last.lr=tag(log,interval(1e-3,1e-1))",
+        "devices=1",
+    )
+    assert [row["status"] for row in rows] == ["finished"] * 3
+    assert len({row["objective"] for row in rows}) == 3
+    assert rows[0]["models.last.lr"] in (tmp_path / "optimization_results.yaml").read_text()
+
+
+def test_submitit_local(tmp_path):
+    rows = sweep(tmp_path, "+launcher=local", "models.last.optimizer=adam,adamw", "devices=1")
+    assert [row["status"] for row in rows] == ["finished"] * 2
+    assert all((tmp_path / row["folder"] / "export").is_dir() for row in rows)
+
+
+def test_a_typo_stops_a_sweep_before_any_job(tmp_path, capsys):
+    for setting, words in [("train.stpes=1,2", "train.steps"), ("precision=bf16,fp61", "'fp16'")]:
+        command("-m", "+experiment=vae", setting, f"output_dir={tmp_path / 'sweep'}", status=2)
+        assert words in capsys.readouterr().err
+    assert not (tmp_path / "sweep").exists()

@@ -1,0 +1,210 @@
+"""`plan` against real steps, and the figures that a run reports about its own work."""
+
+import functools
+import json
+import os
+import random
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests.support import tiny
+from tests.support.compare import assert_follows, assert_metrics
+from tests.support.faults import BeforeStep
+from tests.support.ranks import command, train
+from tests.support.toys import assert_exported, fit, start
+from trainer.models.pretrained import library_class
+from trainer.planning import published
+from trainer.planning.budget import cheapest_that_fits, ladder
+from trainer.training.flops import FlopCounter
+from trainer.training.step import Stepper
+
+
+def planned(capsys, *arguments, status=0):
+    capsys.readouterr()
+    command("plan", *arguments, "--json", status=status)
+    return json.loads(capsys.readouterr().out)
+
+
+def record_collectives(file, rank):
+    """Of the last step, where they leave the rank."""
+    calls, sizes = Counter(), Counter()
+
+    def counting(name, call, size_of):
+        def counted(*args, **kwargs):
+            calls[name] += size_of(*args, **kwargs) > 0
+            sizes[name] += size_of(*args, **kwargs)
+            return call(*args, **kwargs)
+
+        return counted
+
+    for name, function, key in (
+        ("all_gather", "all_gather_single", "output_tensor"),
+        ("reduce_scatter", "reduce_scatter_single", "input"),
+        ("all_reduce", "all_reduce", None),
+    ):
+        size_of = functools.partial(lambda *args, key, **kwargs: kwargs.get(key, args and args[0]).nbytes, key=key)
+        setattr(torch.distributed, function, counting(name, getattr(torch.distributed, function), size_of))
+
+    def step(stepper, batch, take_step=Stepper.step):
+        calls.clear()
+        sizes.clear()
+        metrics = take_step(stepper, batch)
+        if rank == 0:
+            file.write_text(json.dumps([calls, sizes]))
+        return metrics
+
+    Stepper.step = step
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        ["precision=bf16", "fsdp.small_params=0", "train.batch_size=13", "train.micro_batch_size=1"],
+        ["models.unet.strategy=grad_op", "models.text_encoder.strategy=replicate", "train.micro_batch_size=2"],
+    ],
+)
+def test_collectives_and_checkpoint_size_equal_a_real_run(layout, settings, tmp_path, capsys):
+    plan = planned(capsys, *settings, *layout, "devices=2")
+    run = train(*settings, *layout, "train.steps=2", prepare=functools.partial(record_collectives, tmp_path / "seen"))
+    assert [plan["collectives"], plan["communicated"]] == json.loads((tmp_path / "seen").read_text())
+    stored = torch.distributed.checkpoint.FileSystemReader(run.folder / "checkpoints" / "step-00000002").read_metadata()
+    assert plan["checkpoint"] == sum(4 * entry.size.numel() for entry in stored.state_dict_metadata.values())
+
+
+def test_budget_gives_overrides_that_fit_or_says_that_none_do(toy, capsys):
+    settings = "--config-dir", Path(__file__).parents[1] / "conf", *toy, "devices=3", "train.batch_size=3000"
+    roomy = planned(capsys, *settings, "--budget=1GB")
+    assert "models.first.strategy=replicate" in roomy["overrides"]
+    tight = planned(capsys, *settings, f"--budget={roomy['peak'] / 3e6:f}MB", "models.last.strategy=full")
+    assert tight["peak"] <= tight["budget"]
+    assert not any(override.startswith("models.last.strategy") for override in tight["overrides"])
+    assert planned(capsys, *settings, *tight["overrides"], "models.last.strategy=full")["peak"] == tight["peak"]
+    assert not planned(capsys, *settings, "--budget=0.00001MB", status=1)["fits"]
+
+
+def test_budget_search_finds_the_first_layout_and_its_largest_micro_batch():
+    rng = random.Random(0)
+    for _ in range(200):
+        names = "abc"[: rng.randint(1, 3)]
+        plans = {n: SimpleNamespace(parameters=rng.random(), trained=True, mode="train") for n in names}
+        rungs = ladder(plans, rng.choice([1, 8]), rng.randint(1, 9), fixed=())
+        costs = {key: rng.random() for key in rungs[-1]}
+
+        def estimate(layout, costs=costs):
+            held = {"replicate": 3, "grad_op": 2, "full": 1, True: 0, None: 20}
+            rows = layout["train.micro_batch_size"]
+            return SimpleNamespace(
+                peak=rows + sum(c * held[layout.get(k)] for k, c in costs.items() if "train" not in k)
+            )
+
+        budget = rng.uniform(0, 1.1) * estimate(rungs[0]).peak
+        layout, estimated = cheapest_that_fits(rungs, budget, estimate)
+        first = next((rung for rung in rungs if estimate(rung).peak <= budget), None)
+        sized = [first | {"train.micro_batch_size": rung["train.micro_batch_size"]} for rung in rungs] if first else []
+        assert layout == next((each for each in sized if estimate(each).peak <= budget), None)
+        assert estimated == estimate(layout or rungs[-1])
+
+
+def test_a_built_in_family_is_planned_offline(tmp_path):
+    arguments = (
+        "plan",
+        "+experiment=sd_unet_te",
+        "pipeline=sd15",
+        "devices=8",
+        "--nodes=8",
+        "data.cache=true",
+        "sample.every=0",
+        "--json",
+    )
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    plan = json.loads(subprocess.check_output([sys.executable, "-m", "trainer", *arguments], env=offline))
+    assert plan["models"].keys() == {"unet", "text_encoder"}
+    assert plan["device"]["optimizer"] == pytest.approx(8 * (859_520_964 + 123_060_480) / 64, rel=0.02)
+    assert plan["peak"] < 4 * 859_520_964, "no device holds a whole model"
+
+
+@pytest.mark.parametrize(
+    ("family", "model", "billions"),
+    [
+        ("sd15", "vae", 0.0837),
+        ("sd21", "unet", 0.866),
+        ("sdxl", "unet", 2.567),
+        ("sdxl", "text_encoder_2", 0.695),
+        ("sd3", "text_encoder_3", 4.762),
+        ("flux", "transformer", 11.90),
+    ],
+)
+def test_published_architectures_have_their_published_sizes(family, model, billions):
+    library, name, options = published.FAMILIES[family][1][model]
+    kind = library_class(library, name)
+    with torch.device("meta"):
+        built = kind(**options) if library == "diffusers" else kind(kind.config_class(**options))
+    assert sum(parameter.numel() for parameter in built.parameters()) / 1e9 == pytest.approx(billions, rel=2e-3)
+
+
+def test_flops_agree_with_torchs_counter():
+    unet, encoder = tiny.tiny_unet(), nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+
+    def loss():
+        return unet(torch.ones(2, 4, 4, 4), 5, encoder(torch.ones(2, 6, 8, requires_grad=True))).sample.sum()
+
+    with FlopCounter() as ours:
+        loss()
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), FlopCounterMode(display=False) as theirs:
+        loss().backward()
+    assert ours.total == theirs.get_total_flops()
+
+
+def test_profile_and_utilisation(toy):
+    run = train(*toy, "profile=2", "backend.peak_tflops=1e-6")
+    trace = json.loads((run.folder / "profile" / "step-00000002-rank-1.json").read_text())
+    assert {"first", "middle", "last"} <= {event.get("name") for event in trace["traceEvents"]}
+    row = run.metrics[1]
+    # Four 3x3 products a sample, with gradients of 1, 2, 1 and 2 of their operands.
+    assert row["flops_per_second"] / row["samples_per_second"] == pytest.approx(2 * 9 * (4 + 6))
+    assert row["utilisation"] == pytest.approx(row["flops_per_second"] / 2e6)
+
+
+def test_a_compiled_run_matches_an_eager_one(toy):
+    run = train(*toy, "models.first.compile=true", "models.first.activation_checkpointing=true", "profile=2")
+    assert_metrics(run, fit(models := start()))
+    assert_exported(run, models)
+    assert "Compiled" in (run.folder / "profile" / "step-00000002-rank-0.json").read_text()
+
+
+def test_fsdp_compile_reaches_every_model_on_one_device_in_bf16(toy):
+    """`middle` and `last` have no blocks, and are compiled whole."""
+    run = train(*toy, "fsdp.compile=true", "precision=bf16", "profile=2", ranks=1)
+    assert run.losses == pytest.approx([row["loss"] for row in fit(start())], rel=1e-2)
+    events = json.loads((run.folder / "profile" / "step-00000002-rank-0.json").read_text())["traceEvents"]
+    assert sum(event.get("name", "").startswith("Torch-Compiled Region") for event in events) == 4
+
+
+def check_layouts(stepper):
+    def check(convolution, args, output):
+        assert args[0].is_contiguous(memory_format=torch.channels_last)
+        assert not args[0].is_contiguous()
+        print("channels come last", flush=True)
+
+    stepper._engine.root["unet"].conv_out.register_forward_hook(check)
+
+
+def test_channels_last_changes_no_result(settings, expected):
+    layout = "backend.channels_last=true", "models.unet.activation_checkpointing=true", "models.vae.strategy=replicate"
+    run = train(*settings, *layout, "models.vae.mode=train", prepare=BeforeStep(10, 0, check_layouts))
+    assert "channels come last" in run.output
+    assert_follows(run, expected(trained=("unet", "text_encoder", "vae")))
+
+
+def test_the_optimizers_state_is_counted_once(capsys):
+    frugal = "backend=cpu", "devices=1", "train.batch_size=1", "fsdp.activation_checkpointing=true"
+    device = planned(capsys, "+experiment=sd_unet_te", *frugal)["device"]
+    assert device["activations"] < device["optimizer"] / 4

@@ -1,0 +1,101 @@
+"""The public API: a user's task, run from the user's folder or from Python."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+import trainer
+from tests.support.experiments import BUNDLED
+from tests.support.ranks import command, read_metrics, train
+
+ROOT = Path(__file__).parents[2]
+SCRIPT = """
+from dataclasses import dataclass
+import torch, trainer
+
+@dataclass
+class Double(trainer.Task):
+    def dataset(self):
+        return [1.0, 2.0, 3.0]
+    def prepare(self, example, draws):
+        return {"x": torch.tensor([example])}
+    def loss(self, models, batch, phase):
+        return (models["line"](batch["x"]) - 2 * batch["x"]).square()[:, 0]
+
+if __name__ == "__main__":
+    print(trainer.train(
+        "+experiment=custom", "task._target_=__main__.Double", "train.steps=30", "output_dir=run",
+        "+models.line={_target_: torch.nn.Linear, args: {in_features: 1, out_features: 1}, mode: train, lr: 0.1}",
+    ))
+"""
+
+
+def test_the_distillation_example(tmp_path):
+    example = ROOT / "examples" / "distil"
+    assert sum(len(file.read_text().splitlines()) for file in [*example.glob("*.py"), *example.glob("*/*.yaml")]) < 60
+    settings = "+experiment=distil", f"data.path={ROOT / 'LICENSE'}", "train.steps=8", "task.length=8", "backend=cpu"
+    command("--config-dir", example, *settings, "models.student.lr=2e-2", f"output_dir={tmp_path}")
+    losses = [row["loss"] for row in read_metrics(tmp_path)]
+    assert losses[-1] < 0.7 * losses[0]
+    student = AutoModelForCausalLM.from_pretrained(tmp_path / "export" / "student")
+    assert student.lm_head.weight is student.transformer.wte.weight
+    assert not (tmp_path / "export" / "teacher").exists()
+
+
+def test_a_task_defined_in_the_calling_script(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    output = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True)
+    losses = [row["loss"] for row in read_metrics(tmp_path / output.splitlines()[-1])]
+    assert losses[-1] < 0.1 * losses[0]
+
+
+def test_the_api_raises_on_a_bad_config():
+    assert all(hasattr(trainer, name) for name in trainer.__all__)
+    with pytest.raises(trainer.InputError, match=r"train\.steps"):
+        trainer.train("+experiment=vae", "train.stpes=1")
+
+
+def test_lora_on_a_language_model_exports_a_peft_adapter(tmp_path):
+    settings = "+experiment=llava", "data.path=shapes:rings", "train.steps=3", "sample.every=0", "train.batch_size=4"
+    run = train(*settings, "models.language_model.mode=lora", "models.language_model.lr=0.1", f"output_dir={tmp_path}")
+    command("export", tmp_path, "export.merge_lora=true", "-o", tmp_path / "merged")
+    ids, base = torch.arange(5)[None], AutoModelForCausalLM.from_pretrained(BUNDLED / "language_model")
+    before = base(ids).logits
+    adapted = PeftModel.from_pretrained(base, run.folder / "export" / "language_model_lora")(ids).logits
+    torch.testing.assert_close(
+        AutoModelForCausalLM.from_pretrained(tmp_path / "merged" / "language_model")(ids).logits, adapted
+    )
+    assert (adapted - before).abs().max() > 1e-2
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("models.last.args.bias_term=true", "cannot build torch.nn.Linear"),
+        ("models.last._target_=builtins.dict", "not an nn.Module"),
+        ("models.last.mode=lora", "is a new module"),
+        ("models.first.methods=[encdoe]", "has no method 'encdoe'"),
+        ("pipeline.path=somewhere", "does not apply"),
+        ("data.cache=true", "no encoder to cache"),
+    ],
+)
+def test_a_wrong_model_is_named(setting, words, toy):
+    assert words in train(*toy, setting, ranks=1, status=2).output
+
+
+def test_report_and_wandb(quick, tmp_path):
+    prompt = "<script>alert(1)</script> cat"
+    run = train(
+        *quick, "train.steps=2", "sample.every=1", "sample.steps=1", f"sample.prompts={prompt}", "wandb.project=p"
+    )
+    page = (run.folder / "report.html").read_text()
+    assert "<script" not in page
+    assert "&lt;script&gt;alert(1)" in page
+    assert (page.count("data:image/jpeg"), page.count("<polyline"), page.count("http")) == (3, 9, 0)
+    [record] = run.folder.glob(f"wandb/offline-run-*/run-{(run.folder / 'wandb_id').read_text()}.wandb")
+    assert b"grad_norm/unet" in record.read_bytes()

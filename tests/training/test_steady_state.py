@@ -1,0 +1,164 @@
+"""The host never waits for the device, and still learns everything about every step."""
+
+import functools
+import json
+import random
+
+import pytest
+import torch
+
+from tests.support import families, toys
+from tests.support.compare import assert_metrics
+from tests.support.faults import BeforeStep
+from tests.support.operators import WatchSteps
+from tests.support.ranks import train
+from trainer.config.compose import choices
+from trainer.optim.loss_scale import LossScale
+from trainer.optim.update_count import UpdateCount
+from trainer.training.step import Stepper
+
+DEFERRED_READ = "tolist in conclude"
+SHORT = "backend=cpu", "train.steps=5", "train.batch_size=2", "sample.every=0", "data.workers=1"
+
+
+def assert_steady(*settings, folder, ranks=1):
+    """Steps 2 to 4. With a worker, all that the rank does to tensors would be on the device."""
+    watch = WatchSteps(folder / "seen.json", range(2, 5))
+    train(*settings, *SHORT, f"output_dir={folder / 'run'}", ranks=ranks, prepare=watch)
+    steps = watch.read()
+    assert [read for step in steps for read in step["reads"] if read != DEFERRED_READ] == []
+    assert len(steps[0]["operators"]) > 100
+    return steps
+
+
+def without_the_loader(step):
+    """Its tensors arrive from the worker at their own pace."""
+    return [name for name in step["operators"] if not name.startswith(("aten.empty.", "aten.set_", "profiler"))]
+
+
+@pytest.mark.parametrize("name", sorted(set(choices("experiment")) - {"custom"}))
+def test_a_built_in_job_reads_nothing_and_repeats_its_operators(name, tmp_path):
+    options = ["task.class_images=2", "sample.steps=1"] * (name == "dreambooth")
+    first, *later = map(without_the_loader, assert_steady(f"+experiment={name}", *options, folder=tmp_path))
+    assert later == [first] * 2
+
+
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_a_family_reads_nothing_and_copies_no_constants(name, images, tmp_path):
+    families.FAMILIES[name][0]().save_pretrained(tmp_path / "model")
+    settings = f"pipeline={name}", f"pipeline.path={tmp_path / 'model'}", f"data.path={images}", "data.resolution=8"
+    steps = assert_steady("+experiment=sd_unet_te", *settings, "precision=bf16", folder=tmp_path)
+    first, *later = map(without_the_loader, steps)
+    assert later == [first] * 2
+    assert not [operator for operator in first if "meshgrid" in operator or "lift_fresh" in operator]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (2, ["models.text_encoder.strategy=replicate", "models.unet.ema=0.5", "precision=bf16"]),
+        (2, ["precision=fp16", "models.unet.ema=0.5", "fsdp.strategy=grad_op"]),
+        (1, ["precision=fp16", "optimizer=sgd", "optimizer.eps=null", "train.micro_batch_size=1"]),
+        (2, ["fsdp.engine=fsdp1"]),
+    ],
+)
+def test_no_layout_reads(ranks, layout, quick, tmp_path):
+    assert_steady(*quick, *layout, folder=tmp_path, ranks=ranks)
+
+
+def test_a_read_in_a_loss_would_be_found(toy, tmp_path):
+    watch = WatchSteps(tmp_path / "seen.json", range(2, 3))
+    train(*toy, "+task.kind=exact level", ranks=1, prepare=watch)
+    assert "tolist in forward" in watch.read()[0]["reads"]
+
+
+def record_lags(file, rank):
+    lags = []
+
+    def conclude(stepper, queued, conclude=Stepper.conclude):
+        lags.append(stepper.progress.step - queued.number)
+        file.write_text(json.dumps(lags))
+        return conclude(stepper, queued)
+
+    Stepper.conclude = conclude
+
+
+def test_every_step_is_logged_late(toy, tmp_path):
+    run = train(*toy, "train.steps=30", ranks=1, prepare=functools.partial(record_lags, tmp_path / "lags"))
+    assert [row["step"] for row in run.metrics] == list(range(1, 31))
+    *earlier, last = json.loads((tmp_path / "lags").read_text())
+    assert (min(earlier), last) == (1, 0)
+    assert max(earlier) <= 8
+
+
+def check_that_weights_are_finite(stepper):
+    engine = stepper._engine
+    assert all(engine.local(p).isfinite().all() for name in ("first", "last") for p in engine.trained_parameters(name))
+    print("the weights are finite", flush=True)
+
+
+@pytest.mark.parametrize("layout", [[], ["fsdp.strategy=replicate", "optimizer=sgd", "optimizer.eps=null"]])
+def test_a_step_that_is_not_finite_is_skipped_and_never_saved(layout, toy):
+    """The host is two steps on before it knows, and the save of step 3 may still be in flight."""
+    settings = *toy, *layout, "+task.kind=nan at 4", "checkpoint.every=3"
+    run = train(*settings, prepare=BeforeStep(5, None, check_that_weights_are_finite), status=1)
+    assert "the weights are finite" in run.output
+    assert "At step 4, loss" in run.output
+    assert [row["step"] for row in run.metrics] == [1, 2, 3]
+    assert [path.name for path in (run.folder / "checkpoints").iterdir()] == ["step-00000003"]
+
+
+def fail(stepper):
+    raise ValueError("on purpose")
+
+
+def test_a_failure_logs_the_steps_before_it(toy):
+    run = train(*toy, ranks=1, prepare=BeforeStep(5, None, fail), status=1)
+    assert_metrics(run, toys.fit(toys.start())[:4])
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        ["fsdp.strategy=replicate"],
+        ["fsdp.offload=true"],
+        ["optimizer._target_=torch.optim.RMSprop"],
+        ["optimizer=sgd", "optimizer.eps=null", "optimizer.momentum=0.9"],
+    ],
+)
+def test_an_overflow_holds_the_schedule_and_the_average_back(layout, toy, tmp_path):
+    """One run reads each step at once, since it saves, and the other reads none before its end."""
+    settings = *toy, *layout, "precision=fp16", "precision.initial_scale=64", "models.last.ema=0.5"
+    late = train(*settings, "+task.kind=overflows")
+    prompt = train(*settings, "+task.kind=overflows", "checkpoint.every=1", f"output_dir={tmp_path / 'prompt'}")
+    assert [row["skipped"] for row in late.metrics] == [False, True, False, False, False, False]
+    assert [row["lr/last"] * 300 for row in late.metrics] == pytest.approx([1, 2, 2, 3, 3, 2.25])
+    assert late.losses[2:] == prompt.losses[2:]
+    torch.testing.assert_close(late.weights, prompt.weights, atol=0, rtol=0)
+
+
+def test_the_device_finds_its_place_in_a_schedule_however_late_the_host_is():
+    rng = random.Random(0)
+    count, done, unread = UpdateCount(5, may_skip=True, device=torch.device("cpu")), 5, []
+    for _ in range(300):
+        unread.append(rng.random() < 0.3)
+        count.attempt(torch.tensor(unread[-1]))
+        done += not unread[-1]
+        for _ in range(rng.choice([0, 0, rng.randint(0, len(unread))])):
+            count.confirm(skipped=unread.pop(0))
+        assert count.look_up(lambda updates: 2.0 * updates) == 2 * done
+
+
+def test_the_loss_scale_moves_as_torchs_does():
+    rng, ours = random.Random(0), LossScale(1024, 0, 3, torch.device("cpu"))
+    theirs = torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=3)
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0)
+    for _ in range(100):
+        overflows = rng.random() < 0.2
+        optimizer.zero_grad()
+        theirs.scale(weight * (torch.inf if overflows else 1)).backward()
+        theirs.step(optimizer)
+        theirs.update()
+        ours.update(torch.tensor(overflows))
+        assert ours.scale == theirs.get_scale()

@@ -1,0 +1,166 @@
+"""The command line. Nothing heavy is imported until the config is known to be good."""
+
+import argparse
+import os
+import re
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import NoReturn
+
+import yaml
+
+from trainer import __version__
+from trainer.cli.job import Job, start, under_torchrun
+from trainer.config import overrides
+from trainer.config.compose import choices, compose
+from trainer.config.schema import DTYPES
+from trainer.config.targets import allow_imports
+from trainer.errors import EXIT_ABORTED, InputError, RunError
+from trainer.reporting.logs import quieten_before_imports
+
+_SAMPLE_KEYS = (
+    "seed",
+    "devices",
+    "export.ema",
+    "backend.name",
+    "precision.compute",
+    "data.path",
+    "data.resolution",
+    "train.micro_batch_size",
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    commands = {"train": _train, "export": _export, "sample": _sample, "plan": _plan}
+    command = commands[arguments.pop(0)] if arguments and arguments[0] in commands else _train
+    quieten_before_imports()
+    try:
+        return command(arguments)
+    except RunError as error:
+        if _is_silent_rank():
+            time.sleep(3)  # torchrun ends every rank when one exits, and rank 0 has the same error to print
+        else:
+            print(f"error: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return EXIT_ABORTED
+
+
+def _is_silent_rank() -> bool:
+    return under_torchrun() and os.environ.get("LOCAL_RANK", "0") != "0"
+
+
+def _train(arguments: list[str]) -> int:
+    parser = _Parser(prog="python -m trainer", add_help=False, allow_abbrev=False)
+    parser.add_argument("settings", nargs="*")
+    parser.add_argument("-h", "--help", action="store_true")
+    parser.add_argument("-m", "--multirun", action="store_true")
+    parser.add_argument("--version", action="version", version=f"fsdp-trainer {__version__}")
+    parser.add_argument("-c", "--cfg", choices=["job"])
+    parser.add_argument("--resolve", action="store_true")  # Hydra users add it to --cfg, which always resolves
+    parser.add_argument("-cd", "--config-dir", action="append", type=Path, default=[])
+    options = parser.parse_intermixed_args(arguments)
+    if options.help:
+        groups = {group: ", ".join(choices(group)) for group in ("experiment", "pipeline", "precision", "backend")}
+        print(Path(__file__).with_name("help.txt").read_text(encoding="utf-8").format(**groups), end="")
+        return 0
+    for folder in options.config_dir:
+        if not folder.is_dir():
+            raise InputError(f"--config-dir: {folder} is not a folder.")
+    settings = [overrides.parse(setting, sweep=options.multirun) for setting in options.settings]
+    if options.multirun:
+        from trainer.cli.sweep import sweep
+
+        if options.cfg:
+            raise InputError("--cfg prints the config of one run. Leave out -m.")
+        return sweep(settings, options.config_dir)
+    for setting in settings:
+        if setting.key in ("sweeper", "launcher") or (
+            setting.key.startswith("hydra") and "searchpath" not in setting.key
+        ):
+            raise InputError(f"{setting.key} applies only to a sweep, with -m. The run folder is output_dir.")
+    config = compose(settings, options.config_dir)
+    if options.cfg:
+        print(yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True), end="")
+        return 0
+    return start(Job(config, given=[setting.key for setting in settings]))
+
+
+def _gigabytes(text: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*) ?(GB?|GiB|MB|)", text, re.IGNORECASE)
+    if not match or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a size such as 24GB")
+    return float(match[1]) * {"gib": 2**30, "mb": 1e6}.get(match[2].lower(), 1e9)
+
+
+def _plan(arguments: list[str]) -> int:
+    description = "Estimate a run's memory and communication, with no devices and no weights."
+    parser = _Parser(prog="python -m trainer plan", description=description, allow_abbrev=False)
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="as for training; devices is for each node")
+    parser.add_argument("--nodes", type=int, default=1)
+    parser.add_argument("--budget", type=_gigabytes, help="find a layout that fits a card of this size, such as 24GB")
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("-cd", "--config-dir", action="append", type=Path, default=[])
+    options = parser.parse_intermixed_args(arguments)
+    if options.nodes < 1:
+        raise InputError("--nodes must be at least 1.")
+    settings = [overrides.parse(setting) for setting in options.settings]
+    config = compose(settings, options.config_dir)
+    allow_imports(config.import_paths)
+
+    from trainer.cli.plan import plan
+
+    return plan(config, options.nodes, options.budget, [setting.key for setting in settings], as_json=options.json)
+
+
+def _saved_run_parser(command: str, description: str) -> _Parser:
+    parser = _Parser(prog=f"python -m trainer {command}", description=description, allow_abbrev=False)
+    parser.add_argument("run", metavar="RUN_DIR", type=Path, help="a run folder, or one of its checkpoints")
+    parser.add_argument("--step", type=int, help="a kept step (default: the newest)")
+    return parser
+
+
+def _export(arguments: list[str]) -> int:
+    parser = _saved_run_parser("export", "Write a checkpoint as a folder that stock libraries load.")
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="export.* keys, or pipeline.path if it moved")
+    parser.add_argument("--dtype", choices=DTYPES, help="default: as trained, and frozen models as they came")
+    parser.add_argument("-o", "--output", type=Path, help="default: RUN_DIR/export")
+    options = parser.parse_intermixed_args(arguments)
+    settings = [*options.settings, *([f"export.dtype={options.dtype}"] if options.dtype else [])]
+
+    from trainer.cli.export import export_run
+    from trainer.cli.saved_run import open_saved_run
+
+    run = open_saved_run(options.run, options.step, [overrides.parse(s) for s in settings], ["export.*"])
+    export_run(run, options.output)
+    return 0
+
+
+def _sample(arguments: list[str]) -> int:
+    parser = _saved_run_parser("sample", "Make images with the weights of a checkpoint.")
+    parser.add_argument(
+        "words",
+        nargs="*",
+        metavar="PROMPT",
+        help=f"prompts (default: the run's), and KEY=VALUE for sample.*, {', '.join(_SAMPLE_KEYS)}",
+    )
+    parser.add_argument("-o", "--output", type=Path, help="default: RUN_DIR/samples")
+    options = parser.parse_intermixed_args(arguments)
+    settings = [overrides.parse(word) for word in options.words if overrides.is_setting(word)]
+    prompts = [word for word in options.words if not overrides.is_setting(word)]
+
+    from trainer.cli.saved_run import open_saved_run
+
+    run = open_saved_run(options.run, options.step, settings, ["sample.[!e]*", *_SAMPLE_KEYS])
+    run.config.sample.prompts = prompts or run.config.sample.prompts
+    paths = {"checkpoint": str(run.checkpoint), "output": str(options.output or run.folder / "samples")}
+    return start(Job(run.config, "sample", paths))

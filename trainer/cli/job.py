@@ -1,0 +1,43 @@
+"""A command that needs ranks: it joins those of torchrun, or starts this node's own."""
+
+import os
+from dataclasses import asdict, dataclass, field
+
+from trainer.backends.handover import hand_over
+from trainer.backends.signals import exit_with_parent
+from trainer.config.schema import Config
+from trainer.config.targets import allow_imports
+
+
+@dataclass
+class Job:
+    config: Config
+    command: str = "train"
+    paths: dict[str, str] = field(default_factory=dict)
+    given: list[str] = field(default_factory=list)
+    """The keys that the user typed."""
+    in_sweep: bool = False
+
+
+def under_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+
+
+def start(job: Job) -> int:
+    """Joins the ranks that torchrun started, or starts this node's own. Returns the exit status."""
+    allow_imports(job.config.import_paths)
+    if under_torchrun():
+        if "TORCHELASTIC_RUN_ID" in os.environ:  # a shell that set the variables by hand may rightly exit first
+            exit_with_parent(os.getppid())
+        from trainer.cli.rank import run_rank
+
+        return run_rank(job)
+
+    from trainer.backends.devices import local_ranks
+    from trainer.backends.launcher import launch
+    from trainer.cli.checks import check_before_launch, warn_of_unused
+
+    warn_of_unused(job.config, job.given)
+    check_before_launch(job.config, training=job.command == "train")
+    with hand_over(asdict(job) | {"given": []}, job.config) as file:
+        return launch(["-m", "trainer.cli.rank", file], local_ranks(job.config))

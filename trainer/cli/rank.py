@@ -1,0 +1,58 @@
+"""One rank of a job, whether our launcher or torchrun started it."""
+
+import gc
+import os
+import sys
+from pathlib import Path
+
+from trainer.backends.handover import take_over
+from trainer.backends.signals import StopRequest
+from trainer.cli.job import Job
+from trainer.config.schema import from_plain
+from trainer.config.targets import allow_imports
+from trainer.reporting.logs import capture_library_logs, quieten_before_imports
+
+
+def run_rank(job: Job) -> int:
+    stop = StopRequest()
+    allow_imports(job.config.import_paths)
+    gc.disable()  # until the libraries are imported: see `open_task`
+    quieten_before_imports()
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    from trainer.backends.failure import Failures
+    from trainer.backends.rendezvous import join_rendezvous
+    from trainer.backends.watchdog import Watchdog
+    from trainer.backends.world import World
+    from trainer.cli.checks import warn_of_unused
+    from trainer.cli.sample import sample
+    from trainer.cli.train import train
+    from trainer.data.workers import worker_count
+
+    capture_library_logs()
+    config, failures = job.config, Failures(int(os.environ["RANK"]))
+    try:
+        if os.environ["RANK"] == "0":
+            warn_of_unused(config, job.given)
+        rendezvous = join_rendezvous(config.backend.stall_seconds)
+        failures.store = rendezvous.side_channel()
+        watchdog = Watchdog(rendezvous, config.backend.stall_seconds, failures.end_job)
+        with watchdog.patient():
+            world = World(config, rendezvous, watchdog)
+        # Under torchrun each rank composed its own config, with its own clock in the default folder's name.
+        config.output_dir = world.from_main(lambda: config.output_dir)
+        config.data.workers = worker_count(config.data.workers, world)
+        if job.command == "sample":
+            status = sample(config, world, Path(job.paths["checkpoint"]), Path(job.paths["output"]))
+        else:
+            status = train(config, world, stop, in_sweep=job.in_sweep)
+        with stop.deferred():
+            world.close()
+    except BaseException as error:
+        failures.end_job(error)
+    gc.freeze()  # or the interpreter spends seconds collecting the libraries on its way out
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(run_rank(from_plain(Job, take_over(sys.argv[1]))))

@@ -1,0 +1,48 @@
+"""The `sample` command, as each rank runs it."""
+
+import itertools
+import os
+from pathlib import Path
+
+from trainer.backends.world import World
+from trainer.checkpoint import tensors
+from trainer.checkpoint.identity import check_base
+from trainer.checkpoint.state import read_state
+from trainer.config.schema import Config
+from trainer.errors import InputError
+from trainer.ownership import OwnedFolder
+from trainer.reporting.console import Console
+from trainer.reporting.grids import as_png, make_grid
+from trainer.reporting.logs import capture_library_logs
+from trainer.training.assembly import draft, micro_batch_rows, open_task
+from trainer.training.data import open_data
+from trainer.training.sampling import labelled, make_samples
+
+
+def sample(config: Config, world: World, checkpoint: Path, output: Path) -> int:
+    state = read_state(checkpoint)
+    saved_models = state.identity.saved_models
+    task, pipeline = open_task(config, world)
+    capture_library_logs()
+    world.from_main(lambda: check_base(state.identity, pipeline, allow_changes=config.checkpoint.allow_changes))
+    requests = task.sample_requests(None) or task.sample_requests(
+        open_data(task, world, Console(enabled=False)).training
+    )
+    if not requests:
+        raise InputError("The task of this run makes no samples.")
+    engine = draft(config, pipeline, world, task.models(), saved_models).shard()
+    with world.watchdog.patient():
+        restorer = tensors.Restorer(engine, checkpoint, {})
+        for name in saved_models:
+            restorer.load_weights(name, averaged=config.export.ema)
+    labels, images = labelled(requests, make_samples(task, engine, requests, micro_batch_rows(config.train, world)))
+    if world.is_main:
+        candidates = (output / f"step-{state.progress.step:08d}-{number}" for number in itertools.count(1))
+        folder = next(candidate for candidate in candidates if not os.path.lexists(candidate))
+        folder.mkdir(parents=True)
+        named = {f"{number:03d}.png": image for number, image in enumerate(images)}
+        owned = OwnedFolder(folder)  # its record also keeps these images out of any data set
+        for name, image in (named | {"grid.png": make_grid(labels, images)}).items():
+            owned.write(folder / name, as_png(image))
+        Console().say(f"Wrote {len(images)} image(s) and grid.png to {folder}")
+    return 0

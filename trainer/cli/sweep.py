@@ -1,0 +1,201 @@
+"""`-m`: Hydra's sweeper chooses the jobs and its launcher places them. Each has its own ranks and folder."""
+
+import contextlib
+import csv
+import hashlib
+import importlib.util
+import io
+import itertools
+import json
+import math
+import os
+import re
+import shlex
+import sys
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+
+from trainer.cli.job import Job, start, under_torchrun
+from trainer.config import overrides
+from trainer.config.compose import CONF_DIR, compose, hydra_arguments, is_group, peek, reworded_errors
+from trainer.config.overrides import Override
+from trainer.errors import EXIT_ABORTED, EXIT_BAD_INPUT, EXIT_FAILURE, EXIT_UNFINISHED, InputError, RunError
+from trainer.files import write_atomically
+from trainer.ownership import OwnedFolder, remove
+from trainer.reporting.console import Console
+from trainer.reporting.metrics import read_metrics
+from trainer.reporting.run_folder import RunFolder
+
+_PLUGINS = {"sweeper": ("hydra_optuna_sweeper", "optuna"), "launcher": ("hydra_submitit_launcher", "submitit")}
+_HELD_OUT = Override("", "validation.fraction", "0.1")
+_RESULTS = "results.csv"
+_LAST_STEPS = 20
+_LONGEST_NAME = 120
+
+
+@dataclass
+class Outcome:
+    values: dict[str, str]
+    folder: str
+    status: int
+    objective: float | None
+    refused: bool
+    """Its folder holds an earlier result, of other settings."""
+
+
+class _Interrupted(BaseException):
+    """Passes through Hydra, which catches a job's exceptions."""
+
+
+def sweep(settings: Sequence[Override], config_dirs: Sequence[Path]) -> int:
+    if under_torchrun():
+        raise InputError("-m starts the ranks of each job itself. Run it without torchrun.")
+    for group, (module, extra) in _PLUGINS.items():
+        if any(s.key == group for s in settings) and not _has_plugin(module):
+            raise InputError(f"+{group}= needs this package's `{extra}` extra: pip install {module.replace('_', '-')}")
+    hydra_arguments(settings, config_dirs)
+    varied = [s for s in settings if s.is_sweep]
+    fixed = [s for s in settings if not s.is_sweep and not s.key.startswith("hydra")]
+    if any(s.key == "output_dir" for s in varied):
+        raise InputError("output_dir cannot be swept: it is the folder that holds all jobs.")
+    first = peek(settings, config_dirs)
+    asked = next((s.value for s in settings if s.key == "hydra.sweep.dir"), None)
+    folder = Path(asked or first.output_dir).expanduser().resolve()
+    if RunFolder(folder).config.exists():
+        raise InputError(f"output_dir: {folder} holds a single run. Give the sweep a folder of its own.")
+    chose_validation = any(s.key in ("validation.path", "validation.fraction") for s in settings)
+    if not (chose_validation or first.validation.path or first.validation.fraction):
+        fixed.append(_HELD_OUT)
+    attempt, console = uuid.uuid4().hex, Console()
+
+    def run_job(_: Any) -> float:
+        own = [overrides.parse(text) for text in HydraConfig.get().overrides.task]
+        return _run_job(fixed, [o for o in own if o.key not in {s.key for s in fixed}], config_dirs, folder, attempt)
+
+    # Plug-ins rewrite the values that they are given, so Hydra sees only what it must choose from.
+    shown = [s for s in settings if s in varied or s.key.startswith("hydra") or is_group(s.key, config_dirs)]
+    quiet = ["hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.output_subdir=null", "hydra.sweep.subdir=."]
+    arguments = [
+        *quiet,
+        *hydra_arguments(shown, config_dirs, implied=False),
+        f"hydra.sweep.dir={overrides.quote(str(folder))}",
+    ]
+    owned = _claim(folder, optimises=any("sweeper" in setting.key for setting in settings))
+    with contextlib.suppress(_Interrupted), _command_line(arguments), reworded_errors():
+        hydra.main(str(CONF_DIR), "config", version_base="1.3")(run_job)()
+    files = sorted(folder.glob(f".jobs/{attempt}/*.json"))
+    outcomes = [Outcome(**json.loads(file.read_text())) for file in files]
+    remove(files, within=folder / ".jobs")
+    _report(outcomes, owned, console)
+    statuses = {outcome.status for outcome in outcomes} - {0}
+    return next(iter(statuses & {EXIT_UNFINISHED, EXIT_ABORTED}), EXIT_FAILURE if statuses else 0)
+
+
+def _claim(folder: Path, *, optimises: bool) -> OwnedFolder:
+    """Hydra and its sweepers write their two files themselves."""
+    by_hydra = [folder / "multirun.yaml", folder / "optimization_results.yaml"]
+    files, written = (*by_hydra, folder / _RESULTS), by_hydra[: 1 + optimises]
+    try:
+        owned = OwnedFolder(folder, lambda: files if (folder / ".jobs").is_dir() else ())
+        owned.require_free([*written, folder / _RESULTS], "set another output_dir")
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in written:
+            owned.record(file)
+        (folder / ".jobs").mkdir(exist_ok=True)
+    except OSError as error:
+        raise InputError(f"output_dir: cannot write to {folder}: {error.strerror}.") from None
+    return owned
+
+
+def _has_plugin(module: str) -> bool:
+    return bool(importlib.util.find_spec("hydra_plugins") and importlib.util.find_spec(f"hydra_plugins.{module}"))
+
+
+@contextlib.contextmanager
+def _command_line(arguments: list[str]) -> Iterator[None]:
+    """`hydra.main` is Hydra's only public way to sweep, and it reads the process's own arguments."""
+    before = sys.argv
+    sys.argv, os.environ["HYDRA_FULL_ERROR"] = [before[0], "--multirun", *arguments], "1"
+    try:
+        yield
+    finally:
+        sys.argv = before
+
+
+def _folder_name(values: dict[str, str]) -> str:
+    """From the job's values and not its number, so that a sweep that grows finds its earlier jobs."""
+    exact = ",".join(f"{key}={value}" for key, value in sorted(values.items())) or "job"
+    safe = re.sub(r"[^\w.,=+-]", "_", exact, flags=re.ASCII)[:_LONGEST_NAME]
+    return safe if safe == exact else f"{safe}-{hashlib.sha256(exact.encode()).hexdigest()[:8]}"
+
+
+def _run_job(
+    fixed: list[Override], own: list[Override], config_dirs: Sequence[Path], sweep: Path, attempt: str
+) -> float:
+    values = {setting.key: setting.text for setting in own}
+    folder = sweep / _folder_name(values)
+    Console().say(f"\nJob {folder.name}", "bold")
+    had_run = bool(read_metrics(RunFolder(folder).metrics))
+    try:
+        config = replace(compose([*fixed, *own], config_dirs), output_dir=str(folder))
+        status = start(Job(config, given=[setting.key for setting in (*fixed, *own)], in_sweep=True))
+    except RunError as error:
+        print(f"error: {error}", file=sys.stderr)
+        status = error.exit_status
+    objective = None if status else _objective(RunFolder(folder))
+    refused = status == EXIT_BAD_INPUT and had_run
+    outcome = Outcome(values, str(folder), status, objective, refused)
+    (sweep / ".jobs" / attempt).mkdir(exist_ok=True)
+    write_atomically(sweep / ".jobs" / attempt / f"{folder.name}.json", json.dumps(asdict(outcome)))
+    if status in (EXIT_UNFINISHED, EXIT_ABORTED):
+        raise _Interrupted
+    return math.inf if objective is None else objective
+
+
+def _objective(folder: RunFolder) -> float | None:
+    """The last validation loss or, with nothing held out, the mean of the last training losses."""
+    rows = read_metrics(folder.metrics)
+    validated = [row["validation_loss"] for row in rows if "validation_loss" in row]
+    losses = [row["loss"] for row in rows[-_LAST_STEPS:] if row["loss"] is not None]
+    return validated[-1] if validated else fmean(losses) if losses else None
+
+
+def _report(outcomes: list[Outcome], owned: OwnedFolder, console: Console) -> None:
+    keys = list(dict.fromkeys(key for outcome in outcomes for key in outcome.values))
+    words = {0: "finished", EXIT_UNFINISHED: "stopped", EXIT_ABORTED: "stopped"}
+    ranked = sorted(outcomes, key=lambda outcome: math.inf if outcome.objective is None else outcome.objective)
+    header = ["rank", "objective", "status", *keys, "folder"]
+    rows = [
+        [
+            *(("", "") if outcome.objective is None else (str(place), f"{outcome.objective:.6g}")),
+            "refused" if outcome.refused else words.get(outcome.status, "failed"),
+            *(outcome.values.get(key, "") for key in keys),
+            Path(outcome.folder).name,
+        ]
+        for place, outcome in enumerate(ranked, 1)
+    ]
+    table = io.StringIO()
+    csv.writer(table, lineterminator="\n").writerows([header, *([_as_text(cell) for cell in row] for row in rows)])
+    console.table(header, rows)
+    folder, file = owned.path, owned.path / _RESULTS
+    is_refused = any(outcome.refused for outcome in outcomes)
+    if file.exists() and (is_refused or not owned.is_free(file) or all(o.objective is None for o in outcomes)):
+        console.say(f"{file} is left as it was.")
+        file = next(f for n in itertools.count(2) if not os.path.lexists(f := folder / f"results-{n}.csv"))
+    owned.write(file, table.getvalue())
+    console.say(
+        f"The table is in {file}\n"
+        f"To skip finished jobs and resume the others, run the same command with output_dir={shlex.quote(str(folder))}"
+    )
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that looks like a formula."""
+    return f"'{cell}" if re.match(r"[=+@\t\r]|-(?![\d.e-]+$)", cell) else cell

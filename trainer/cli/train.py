@@ -1,0 +1,70 @@
+"""The `train` command, as each rank runs it."""
+
+import functools
+import shlex
+
+from trainer.backends.signals import StopRequest
+from trainer.backends.world import World
+from trainer.checkpoint.state import read_state
+from trainer.config.checks import chooses_micro_batch
+from trainer.config.schema import Config
+from trainer.errors import EXIT_UNFINISHED
+from trainer.export import writer
+from trainer.export.folder import ExportFolder
+from trainer.planning.auto import choose_micro_batch
+from trainer.training.fit import fit
+from trainer.training.run import Run, open_run
+
+
+def train(config: Config, world: World, stop: StopRequest, *, in_sweep: bool = False) -> int:
+    run = open_run(config, world, in_sweep=in_sweep)
+    if run.progress.step < run.last_step:
+        if run.last_step == run.total_steps:  # refused now, and not hours in
+            world.from_main(functools.partial(_export_folder, run))
+        if chooses_micro_batch(config, world.backend):
+            choose_micro_batch(config, world, run.console)
+        fit(run, stop)
+    elif run.progress.step >= run.total_steps:
+        run.console.say(f"This run is already finished, at step {run.progress.step}. Raise train.steps to extend it.")
+    if run.progress.step < run.total_steps:
+        return _report_stop(run)
+    world.from_main(functools.partial(_export, run))
+    _report_finish(run)
+    return 0
+
+
+def _export_folder(run: Run) -> ExportFolder:
+    return writer.checked_folder(run.folder.export, run.config, is_of_run=True)
+
+
+def _export(run: Run) -> None:
+    checkpoint = run.store.path(run.progress.step)
+    state, just_trained = read_state(checkpoint), checkpoint != run.start.checkpoint
+    if just_trained or not writer.is_current(run.folder.export, checkpoint, state, run.config.export):
+        allowed = run.config.checkpoint.allow_changes and not just_trained
+        writer.export(checkpoint, state, run.pipeline, _export_folder(run), allow_changes=allowed)
+
+
+def _report_stop(run: Run) -> int:
+    step = run.progress.step
+    was_asked = step >= run.last_step
+    run.console.say(
+        f"Stopped at step {step} of {run.total_steps}; the checkpoint is {run.store.path(step)}\n"
+        f"To continue, run the same command with output_dir={shlex.quote(str(run.folder.path))}"
+        + (" and a later train.stop_at, or none." if was_asked else "")
+    )
+    return 0 if was_asked else EXIT_UNFINISHED
+
+
+def _report_finish(run: Run) -> None:
+    step, folder = run.progress.step, run.folder
+    places = {
+        "metrics": folder.metrics,
+        "samples": folder.samples,
+        "report": folder.report,
+        "checkpoint": run.store.path(step),
+        "model": folder.export,
+    }
+    listing = [f"  {name:<11}{path}" for name, path in places.items() if path.exists()]
+    loading = [f"  {line}" for line in run.pipeline.how_to_load(folder.export).splitlines()]
+    run.console.say("\n".join([f"Finished {step} steps.", *listing, "Load the model with:", *loading]))

@@ -1,0 +1,34 @@
+"""The files and folders that a config reads, which no run may write to."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+
+from trainer.config.schema import Config, flatten
+from trainer.errors import InputError
+
+
+def paths_read(config: Config, relative_to: str | Path = "") -> dict[str, Path]:
+    """By config key. Any key whose name says that it is a path counts, a task's own too."""
+    named = {key: value for key, value in flatten(asdict(config)).items() if key.endswith(("path", "init_from"))}
+    paths = {key: Path(relative_to, Path(v).expanduser()) for key, v in named.items() if v and isinstance(v, str)}
+    return {key: path for key, path in paths.items() if os.path.exists(path)}  # noqa: PTH110 (text may be no path at all)
+
+
+def is_model_key(key: str) -> bool:
+    return key.startswith(("pipeline.", "models."))
+
+
+def refuse_to_write_inputs(places: Iterable[Path], reads: dict[str, Path], advice: str) -> None:
+    """`places` are folders whose files will be replaced or deleted."""
+    for key, path in reads.items():
+        # A model's folder may link to its parts elsewhere.
+        parts = (
+            [part for glob in ("*", "*/*") for part in path.glob(glob) if part.is_symlink()]
+            if is_model_key(key)
+            else []
+        )
+        for place in places:
+            if any(Path(os.path.realpath(each)).is_relative_to(place.resolve()) for each in (path, *parts)):
+                raise InputError(f"{key} reads {path}, so the run cannot write to {place}. {advice}")

@@ -1,0 +1,197 @@
+"""Turns a checkpoint into a folder that stock libraries load. One process, one output shard in memory at a time."""
+
+import functools
+import json
+import math
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from trainer.checkpoint.identity import check_base
+from trainer.checkpoint.state import RunState
+from trainer.checkpoint.store import content_digest
+from trainer.checkpoint.tensors import ema_key, reported, stored_tensors
+from trainer.config.schema import Config, ExportConfig
+from trainer.errors import RunError
+from trainer.export.folder import ExportFolder
+from trainer.export.model_card import CARD, model_card
+from trainer.files import EXPORT_MARKER
+from trainer.models.reader import WeightReader
+from trainer.models.spec import AdaptedSpec, ModelSpec
+from trainer.pipelines.base import Pipeline
+from trainer.sharding.precision import TORCH_DTYPES
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """One tensor of the export."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    checkpoint_key: str | None
+    """None for a tensor that comes from the base weights."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def _marker(checkpoint: Path, state: RunState, options: ExportConfig) -> dict[str, Any]:
+    return {"step": state.progress.step, "checkpoint": content_digest(checkpoint), **vars(options)}
+
+
+def is_current(folder: Path, checkpoint: Path, state: RunState, options: ExportConfig) -> bool:
+    wanted, found = _marker(checkpoint, state, options), ExportFolder(folder, ()).marker()
+    return {"checkpoint": wanted["checkpoint"]} | found == wanted  # version 0.1 did not name the checkpoint
+
+
+def checked_folder(folder: Path, config: Config, *, is_of_run: bool) -> ExportFolder:
+    has_adapters = any(model.mode == "lora" for model in config.models.values())
+    target = ExportFolder(folder, config.models)
+    target.check(adapters=has_adapters, single_file=config.export.single_file, is_of_run=is_of_run)
+    return target
+
+
+def export(checkpoint: Path, state: RunState, pipeline: Pipeline, target: ExportFolder, *, allow_changes: bool) -> None:
+    """Replaces an earlier export only once the new one is whole."""
+    options, advice = pipeline.config.export, " The checkpoint is whole; export it with `python -m trainer export`."
+    check_base(state.identity, pipeline, allow_changes=allow_changes)
+    with reported(f"Cannot export to {target.path}", advice), target.staged() as stage:
+        _write_all(_Saved(checkpoint, options), state, pipeline, stage)
+        (stage / EXPORT_MARKER).write_text(json.dumps(_marker(checkpoint, state, options), indent=1) + "\n")
+        check_base(state.identity, pipeline, allow_changes=allow_changes)  # it may have been replaced meanwhile
+
+
+class _Saved:
+    """The tensors of a checkpoint, with averages in place of the weights that have one."""
+
+    def __init__(self, checkpoint: Path, options: ExportConfig) -> None:
+        self._checkpoint, self.options = checkpoint, options
+        self.tensors = stored_tensors(checkpoint)
+
+    def key(self, model: str, name: str) -> str | None:
+        keys = [ema_key(model, name)] * self.options.ema + [f"{model}.{name}"]
+        return next((key for key in keys if key in self.tensors), None)
+
+    def dtype(self, natural: torch.dtype) -> torch.dtype:
+        return TORCH_DTYPES[self.options.dtype] if self.options.dtype and natural.is_floating_point else natural
+
+    def load(self, dtypes: Mapping[str, torch.dtype]) -> dict[str, torch.Tensor]:
+        tensors = {key: torch.empty(self.tensors[key].size, dtype=dtype) for key, dtype in dtypes.items()}
+        dcp.load(tensors, checkpoint_id=self._checkpoint, no_dist=True)
+        return tensors
+
+    def adapter(self, model: str, spec: ModelSpec) -> dict[str, torch.Tensor]:
+        trained = [name for name, parameter in spec.build_empty().named_parameters() if parameter.requires_grad]
+        keys = {name: str(self.key(model, name)) for name in trained}
+        loaded = self.load(dict.fromkeys(keys.values(), torch.float32))
+        return {name: loaded[key] for name, key in keys.items()}
+
+
+def _write_all(saved: _Saved, state: RunState, pipeline: Pipeline, folder: Path) -> None:
+    identity, options = state.identity, saved.options
+    adapted = {name: spec for name, spec in pipeline.specs.items() if isinstance(spec, AdaptedSpec)}
+    adapters = {name: saved.adapter(name, spec) for name, spec in adapted.items()}
+    merged = pipeline.merges_adapters
+    for name in pipeline.start_export(folder, identity.saved_models if merged else identity.whole_models):
+        spec = pipeline.specs[name]
+        own_names = WeightReader(spec, spec.build_empty()).own_name if name in identity.saved_models else {}
+        read_base: Callable[[str], torch.Tensor] = spec.weights.read
+        if merged and name in adapted:
+            read_base = functools.partial(_read_merged, adapted[name], own_names, adapters[name])
+        # The export has the tensor names of the base, so whatever read the base reads the export.
+        entries = []
+        for stored, shape in spec.weights.shapes.items():
+            key = saved.key(name, own_names[stored]) if stored in own_names else None
+            dtype = saved.dtype(saved.tensors[key].properties.dtype if key else spec.weights.dtype(stored))
+            entries.append(_Entry(stored, shape, dtype, key))
+        _write_model(spec, entries, read_base, saved, folder / name)
+        spec.weights.release()
+    if not merged:
+        dtype = saved.dtype(torch.float32)
+        cast = {m: {k: _finite(f"{m}.{k}", v, dtype) for k, v in own.items()} for m, own in adapters.items()}
+        pipeline.export_adapters(folder, cast)
+    pipeline.finish_export(folder)
+    (folder / CARD).write_text(model_card(state, pipeline, options, folder), encoding="utf-8")
+    for file in folder.rglob("*.safetensors"):  # safetensors makes its files private to their owner
+        shutil.copymode(folder / CARD, file)
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    return not tensor.is_floating_point() or tensor.itemsize < 2 or bool(tensor.isfinite().all())
+
+
+def _finite(name: str, exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if not _is_finite(exact):
+        raise RunError(
+            f"{name} is not finite in the checkpoint, so nothing is exported. The checkpoint stays. "
+            "Export an earlier one with `python -m trainer export RUN_DIR --step N`, or use lower learning rates."
+        )
+    if not _is_finite(cast := exact.to(dtype)):
+        raise RunError(
+            f"{name} overflows {str(dtype).removeprefix('torch.')}, so nothing is exported. The checkpoint is whole: "
+            "export it with `python -m trainer export RUN_DIR --dtype bf16`, or fp32."
+        )
+    return cast
+
+
+def _read_merged(
+    spec: AdaptedSpec, own_names: dict[str, str], adapter: dict[str, torch.Tensor], name: str
+) -> torch.Tensor:
+    return spec.merge(own_names.get(name, ""), spec.weights.read(name), adapter)
+
+
+def _shards(entries: list[_Entry], limit: float) -> Iterator[list[_Entry]]:
+    shard: list[_Entry] = []
+    size = 0
+    for entry in entries:
+        if shard and size + entry.size > limit:
+            yield shard
+            shard, size = [], 0
+        shard.append(entry)
+        size += entry.size
+    yield shard
+
+
+def _write_model(
+    spec: ModelSpec, entries: list[_Entry], read_base: Callable[[str], torch.Tensor], saved: _Saved, folder: Path
+) -> None:
+    folder.mkdir()
+    spec.export_config(folder, max(entries, key=lambda entry: entry.size).dtype)
+    shards, stem = list(_shards(entries, saved.options.shard_megabytes * 1e6)), spec.weights.stem
+    weight_map: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else f"{stem}.safetensors"
+        _write_shard(shard, spec, read_base, saved, folder / file)
+        weight_map |= {entry.name: file for entry in shard}
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": sum(entry.size for entry in entries)}, "weight_map": weight_map}
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _write_shard(
+    shard: list[_Entry], spec: ModelSpec, read_base: Callable[[str], torch.Tensor], saved: _Saved, file: Path
+) -> None:
+    trained = saved.load({entry.checkpoint_key: entry.dtype for entry in shard if entry.checkpoint_key})
+    tensors, taken = {}, set()
+    for entry in shard:
+        key = entry.checkpoint_key
+        tensor = trained[key].reshape(entry.shape) if key else read_base(entry.name).to(entry.dtype)
+        if not _is_finite(tensor) and (spec.weights.read(entry.name).isfinite() & ~tensor.isfinite()).any():
+            # The base's own infinities, as in a mask, are no fault. Find out whether the cast made these.
+            exact = saved.load({key: torch.float32})[key] if key else read_base(entry.name)
+            _finite(f"{file.parent.name}.{entry.name}", exact, entry.dtype)
+        tensors[entry.name] = tensor.clone() if key and key in taken else tensor  # a tied weight that is stored twice
+        taken.add(key)
+    try:
+        save_file(tensors, file, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise RunError(f"Cannot write {file}: {error}. The checkpoint is whole.") from None

@@ -1,0 +1,180 @@
+"""Stable Diffusion and SDXL as one `.safetensors` file in the original layout, which ComfyUI reads."""
+
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from trainer.config.schema import Config
+from trainer.errors import InputError
+from trainer.files import digest, file_stamp
+from trainer.models.pretrained import DiffusersSpec, TransformersSpec, library_class
+from trainer.models.weights import WeightFiles, read_header, read_json
+
+FILE = "single_file.safetensors"
+Tensors = dict[str, torch.Tensor]
+# The first of these that a tensor's name holds tells the family.
+_SIGNS = {
+    "double_blocks.": "FluxPipeline",
+    "joint_blocks.": "StableDiffusion3Pipeline",
+    "conditioner.embedders.1.": "StableDiffusionXLPipeline",
+    "cond_stage_model.": "StableDiffusionPipeline",
+}
+_UNET_ENDS = {
+    "time_embedding.linear_1": "time_embed.0",
+    "time_embedding.linear_2": "time_embed.2",
+    "add_embedding.linear_1": "label_emb.0.0",
+    "add_embedding.linear_2": "label_emb.0.2",
+    "conv_in": "input_blocks.0.0",
+    "conv_norm_out": "out.0",
+    "conv_out": "out.2",
+}
+_UNET_RESNET = {
+    "norm1": "in_layers.0",
+    "conv1": "in_layers.2",
+    "norm2": "out_layers.0",
+    "conv2": "out_layers.3",
+    "time_emb_proj": "emb_layers.1",
+    "conv_shortcut": "skip_connection",
+}
+_VAE_ATTENTION = {
+    "group_norm": "norm",
+    **{"to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "proj_out"},
+    **{"query": "q", "key": "k", "value": "v", "proj_attn": "proj_out"},
+}
+_OPEN_CLIP = {
+    "embeddings.token_embedding": "token_embedding",
+    "embeddings.position_embedding.weight": "positional_embedding",
+    "final_layer_norm": "ln_final",
+    "encoder.layers": "transformer.resblocks",
+    "layer_norm": "ln_",
+    "mlp.fc1": "mlp.c_fc",
+    "mlp.fc2": "mlp.c_proj",
+    "self_attn": "attn",
+}
+
+
+def stock_class_of(file: Path) -> str:
+    if file.suffix != ".safetensors":
+        raise InputError(f"pipeline.path: {file} is not a .safetensors file. Pickled .ckpt files are not read.")
+    names = read_header(file)[0]
+    for sign, stock_class in _SIGNS.items():
+        if any(sign in name and "lora" not in name for name in names):
+            return stock_class
+    raise InputError(f"pipeline.path: {file} does not hold a whole pipeline. For a LoRA, use models.<name>.lora.path.")
+
+
+def convert(file: Path, stock_class: str, config: Config) -> Path:
+    """A diffusers folder in the cache, made by diffusers itself the first time that the file is seen."""
+    layout = config.pipeline.config_path
+    beside = file.parent / "model_index.json"
+    layout = layout or (str(file.parent) if beside.is_file() else None)
+    folder = config.data.cache_root / "converted" / digest(f"{file_stamp(file.resolve())} {layout}")
+    if folder.is_dir():
+        return folder
+    partial = folder.with_name(f".{uuid.uuid4().hex}")
+    # Such a file says that it predicts velocity by holding a tensor of this name.
+    predicts_velocity = "v_pred" in read_header(file)[0]
+    try:
+        pipe = library_class("diffusers", stock_class).from_single_file(
+            str(file), config=layout, dtype=_main_dtype(file)
+        )
+        if predicts_velocity:
+            pipe.scheduler.register_to_config(prediction_type="v_prediction")
+        pipe.save_pretrained(partial)
+        if not folder.is_dir():  # another run may have been quicker
+            partial.rename(folder)
+    except Exception as error:  # diffusers and the hub client each have their own
+        raise InputError(
+            f"pipeline.path: cannot convert {file}: {' '.join(str(error).split())[:400]} Its configs and tokenizers "
+            "come from the hub, unless pipeline.config_path names a diffusers folder of the same architecture."
+        ) from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return folder
+
+
+def _main_dtype(file: Path) -> torch.dtype:
+    from safetensors import safe_open
+
+    shapes = read_header(file)[0]
+    with safe_open(file, "pt") as opened:
+        return opened.get_tensor(next(name for name in shapes if name.endswith("input_blocks.0.0.weight"))).dtype
+
+
+def write(folder: Path) -> None:
+    """From the diffusers pipeline in `folder`, and into it."""
+
+    def read(name: str) -> Tensors:
+        weights = WeightFiles(folder / name, TransformersSpec.stem if "text" in name else DiffusersSpec.stem)
+        return {key.removeprefix("text_model."): weights.read(key) for key in weights.shapes}
+
+    def config(name: str) -> dict:
+        return read_json(folder / name / "config.json")
+
+    is_xl = (folder / "text_encoder_2").is_dir()
+    tensors = {f"model.diffusion_model.{_unet_name(k, config('unet'))}": v for k, v in read("unet").items()}
+    tensors |= {f"first_stage_model.{k}": v for k, v in _vae(read("vae"), len(config("vae")["block_out_channels"]))}
+    if is_xl or config("text_encoder").get("hidden_act") != "gelu":
+        prefix = "conditioner.embedders.0" if is_xl else "cond_stage_model"
+        tensors |= {f"{prefix}.transformer.text_model.{k}": v for k, v in read("text_encoder").items()}
+    else:  # Stable Diffusion 2's text encoder is OpenCLIP's
+        tensors |= {f"cond_stage_model.model.{k}": v for k, v in _open_clip(read("text_encoder"))}
+    if is_xl:
+        tensors |= {f"conditioner.embedders.1.model.{k}": v for k, v in _open_clip(read("text_encoder_2"))}
+    if read_json(folder / "scheduler" / "scheduler_config.json").get("prediction_type") == "v_prediction":
+        tensors["v_pred"] = torch.zeros(0)
+    save_file({key: value.contiguous() for key, value in tensors.items()}, folder / FILE, metadata={"format": "pt"})
+
+
+def _unet_name(name: str, config: dict) -> str:
+    match = re.fullmatch(r"(down|mid|up)_blocks?(?:\.(\d+))?\.(\w+)\.(\d+)\.(.*)", name)
+    if not match:
+        module, _, leaf = name.rpartition(".")
+        return f"{_UNET_ENDS.get(module, module)}.{leaf}"
+    side, block, kind, index, rest = match[1], int(match[2] or 0), match[3], int(match[4]), match[5]
+    if kind == "resnets":
+        module, _, leaf = rest.partition(".")
+        rest = f"{_UNET_RESNET[module]}.{leaf}"
+    stride, place = config["layers_per_block"] + 1, int(kind == "attentions")
+    if side == "mid":
+        return f"middle_block.{place or 2 * index}.{rest}"
+    if kind == "downsamplers":
+        return f"input_blocks.{(block + 1) * stride}.0.op.{rest.removeprefix('conv.')}"
+    if kind == "upsamplers":
+        return f"output_blocks.{(block + 1) * stride - 1}.{1 + ('Attn' in config['up_block_types'][block])}.{rest}"
+    if side == "down":
+        return f"input_blocks.{1 + block * stride + index}.{place}.{rest}"
+    return f"output_blocks.{block * stride + index}.{place}.{rest}"
+
+
+def _vae(tensors: Tensors, levels: int) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, tensor in tensors.items():
+        if match := re.fullmatch(r"(\w+)\.mid_block\.attentions\.0\.(.*)\.(\w+)", name):
+            # The original attention is made of 1x1 convolutions.
+            yield (
+                f"{match[1]}.mid.attn_1.{_VAE_ATTENTION[match[2]]}.{match[3]}",
+                (tensor[..., None, None] if tensor.ndim == 2 else tensor),
+            )
+            continue
+        name = re.sub(r"mid_block\.resnets\.(\d)", lambda m: f"mid.block_{int(m[1]) + 1}", name)
+        name = re.sub(r"up_blocks\.(\d+)", lambda m: f"up.{levels - 1 - int(m[1])}", name)
+        name = re.sub(r"(up|down)samplers\.0", r"\1sample", name).replace("down_blocks", "down")
+        name = name.replace("resnets", "block").replace("conv_shortcut", "nin_shortcut")
+        yield name.replace("conv_norm_out", "norm_out"), tensor
+
+
+def _open_clip(tensors: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, tensor in tensors.items():
+        if name == "text_projection.weight":
+            yield "text_projection", tensor.T
+        elif not re.search(r"\.[kv]_proj\.|position_ids", name):
+            if ".q_proj." in name:
+                tensor = torch.cat([tensors[name.replace("q_proj", f"{part}_proj")] for part in "qkv"])
+            for own, original in (_OPEN_CLIP | {"q_proj.": "in_proj_"}).items():
+                name = name.replace(own, original)
+            yield name, tensor

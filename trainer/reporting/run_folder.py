@@ -1,0 +1,127 @@
+"""The folder of a run: what is in it, and who may write to it."""
+
+import errno
+import fcntl
+import functools
+import logging
+import os
+import re
+import socket
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+import yaml
+
+from trainer.config.paths import is_model_key, paths_read, refuse_to_write_inputs
+from trainer.config.schema import Config
+from trainer.errors import InputError
+from trainer.ownership import OwnedFolder, refuse_in_the_way
+
+CONFIG_HEADER = "# fsdp-trainer: the resolved config of this run\n"
+_LOCK_WAIT_SECONDS = 2.0  # the ranks of a killed launcher need a moment to notice
+_LOCK_TEXT = re.compile(rb"(process \d+ on \S* *)?")
+_STEP_FILE = re.compile(r"step-\d{8,}(\.png|-rank-\d+\.json)")
+_ELSEWHERE = "set another output_dir"
+
+log = logging.getLogger(__name__)
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.log = self.path / "train.log"
+        self.checkpoints = self.path / "checkpoints"
+        self.samples = self.path / "samples"
+        self.export = self.path / "export"
+        self.tensorboard = self.path / "tensorboard"
+        self.profile = self.path / "profile"
+        self.report = self.path / "report.html"
+        self.wandb_id = self.path / "wandb_id"
+        self._lock: int | None = None
+
+    @functools.cached_property
+    def owned(self) -> OwnedFolder:
+        return OwnedFolder(self.path, self._unrecorded)
+
+    def _is_run(self) -> bool:
+        return _starts_with(self.config, CONFIG_HEADER) or any(self.checkpoints.glob("step-*/manifest.json"))
+
+    def _step_files(self) -> list[Path]:
+        return [file for file in (*self.samples.glob("*"), *self.profile.glob("*")) if _STEP_FILE.fullmatch(file.name)]
+
+    def _unrecorded(self) -> Iterator[Path]:
+        if self._is_run():
+            yield from (self.metrics, self.log, self.wandb_id, *self._step_files())
+            if _starts_with(self.config, CONFIG_HEADER):
+                yield self.config
+            if self.report.is_file() and f"<h2>Config</h2><pre>{CONFIG_HEADER}".encode() in self.report.read_bytes():
+                yield self.report
+
+    def refuse_inputs_inside(self, config: Config) -> None:
+        reads = paths_read(config)
+        places = [self.checkpoints, self.export, self.samples]
+        refuse_to_write_inputs(places, reads, "Set another output_dir.")
+        for key in (key for key in reads if is_model_key(key) and reads[key].resolve() == self.path.resolve()):
+            raise InputError(f"output_dir is the folder that {key} reads, {self.path}. Set another output_dir.")
+
+    def claim(self) -> None:
+        """Takes a lock that the system releases when this process ends, however it ends."""
+        if self._lock is not None:
+            return
+        try:
+            self._refuse_another_kind_of_folder()
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._take_lock(self.path / ".lock")
+            files = self.config, self.metrics, self.log, self.report, self.wandb_id, *self._step_files()
+            self.owned.require_free(files, _ELSEWHERE)
+        except OSError as error:
+            raise InputError(f"output_dir: cannot write to {self.path}: {error.strerror}.") from None
+
+    def _refuse_another_kind_of_folder(self) -> None:
+        folders = self.checkpoints, self.samples, self.export, self.tensorboard, self.profile
+        refuse_in_the_way([folder for folder in folders if os.path.lexists(folder) and not folder.is_dir()], _ELSEWHERE)
+        for ours in () if self._is_run() else (self.config, self.metrics, self.checkpoints, self.export):
+            if ours.is_file() or any(entry.name != "lost+found" for entry in ours.glob("[!.]*")):
+                raise InputError(f"output_dir: {self.path} is not a run folder, and a run would overwrite {ours}.")
+
+    def _take_lock(self, file: Path) -> None:
+        refuse_in_the_way([file] if file.is_symlink() or (file.exists() and not file.is_file()) else [], _ELSEWHERE)
+        self._lock = os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
+        deadline = time.monotonic() + _LOCK_WAIT_SECONDS
+        while not _try_lock(self._lock):
+            if time.monotonic() > deadline:
+                owner = os.pread(self._lock, 200, 0).decode(errors="replace").strip()
+                raise InputError(f"Another run is using {self.path} ({owner}). Stop it, or {_ELSEWHERE}.")
+            time.sleep(0.1)
+        if _LOCK_TEXT.fullmatch(os.pread(self._lock, 201, 0)):  # another program's file serves as a lock unchanged
+            os.pwrite(self._lock, f"process {os.getpid()} on {socket.gethostname()}".ljust(200).encode(), 0)
+
+    def write_config(self, config: Config) -> None:
+        self.write(self.config, CONFIG_HEADER + yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True))
+        for growing in (self.metrics, self.log):
+            self.owned.record(growing)
+
+    def write(self, file: Path, content: str | bytes) -> None:
+        """A file that has come in the way since the start is kept, and is no reason to stop training."""
+        if not self.owned.write(file, content):
+            log.warning("%s is not written: a file that fsdp-trainer did not write is in its place.", file)
+
+
+def _starts_with(file: Path, text: str) -> bool:
+    return file.is_file() and file.read_bytes().startswith(text.encode())
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        # Unlike flock, a POSIX lock works over NFS and is not inherited by loader workers.
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            return False
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # a file system with no locks
+            raise
+    return True

@@ -1,0 +1,149 @@
+"""From a config to sharded models: meta device, root, plan, engine, weights."""
+
+import gc
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from trainer.backends import cuda_graphs
+from trainer.backends.devices import default_precision
+from trainer.backends.world import World
+from trainer.checkpoint.identity import base_weights
+from trainer.checkpoint.state import BaseWeights
+from trainer.config.schema import Config, TrainConfig
+from trainer.config.targets import instantiate
+from trainer.data.cache import Encoding
+from trainer.errors import InputError, suggest
+from trainer.models.composite import Composite
+from trainer.models.reader import WeightReader
+from trainer.pipelines.base import Pipeline, open_pipeline
+from trainer.sharding.engine import Engine
+from trainer.sharding.fsdp1 import Fsdp1Engine
+from trainer.sharding.fsdp2 import Fsdp2Engine
+from trainer.sharding.plan import ModelPlan, plan_model, shard_count
+from trainer.sharding.precision import Dtypes, resolve_dtypes
+from trainer.tasks.base import Task
+
+
+def open_task(config: Config, world: World) -> tuple[Task, Pipeline]:
+    with world.first_on_node():
+        pipeline = open_pipeline(config)
+    task = set_up_task(config, pipeline)
+    # The libraries are a million objects, and a collection that walks them stalls one rank, and so all.
+    gc.freeze()
+    gc.enable()
+    return task, pipeline
+
+
+def set_up_task(config: Config, pipeline: Pipeline) -> Task:
+    task = instantiate("task", config.task, Task)  # type: ignore[type-abstract]
+    task.setup(config, pipeline)
+    updated = {name for phase in task.phases() for name in phase.updates}
+    for name in {*task.models(), *updated} - config.models.keys():
+        raise InputError(f"The task uses a model '{name}', which is not in the config. {suggest(name, config.models)}")
+    for name in set(config.trained_models) - updated.intersection(task.models()):
+        raise InputError(f"models.{name}.mode={config.models[name].mode}, but this task does not train {name}.")
+    return task
+
+
+def fingerprint_bases(pipeline: Pipeline, world: World) -> dict[str, BaseWeights]:
+    """The ranks share the reading."""
+    with world.watchdog.patient():
+        own = list(pipeline.specs.items())[world.rank :: world.size]
+        parts = world.gather({name: base_weights(spec, pipeline.config) for name, spec in own})
+    return {name: parts[index % world.size][name] for index, name in enumerate(pipeline.specs)}
+
+
+def micro_batch_rows(train: TrainConfig, world: World) -> int:
+    """Samples that one rank computes at once. Until `auto` has chosen, that is its whole share."""
+    even_share, chosen = math.ceil(train.batch_size / world.device_count), train.micro_batch_size
+    return (min(chosen, even_share) if isinstance(chosen, int) else even_share) * world.devices_per_rank
+
+
+@dataclass
+class Blueprint:
+    """The models on the meta device with their plans. Everything is checked, and nothing is loaded."""
+
+    root: Composite
+    plans: dict[str, ModelPlan]
+    engine: Engine
+    readers: dict[str, WeightReader]
+
+    def shard(self) -> Engine:
+        with self.engine.world.watchdog.patient():
+            self.engine.shard(self.root, self.plans, self.readers)
+            self.engine.world.barrier()
+        return self.engine
+
+
+def uses_graphs(config: Config, world: World) -> bool:
+    return config.backend.cuda_graphs and cuda_graphs.are_available(world.device)
+
+
+def make_engine(config: Config, world: World) -> Engine:
+    if world.backend == "xla":
+        from trainer.sharding.xla import XlaEngine
+
+        return XlaEngine(world, config.fsdp)
+    if config.fsdp.engine == "fsdp1":
+        return Fsdp1Engine(world, config.fsdp)
+    return Fsdp2Engine(world, config.fsdp, static_gradients=uses_graphs(config, world))
+
+
+def model_dtypes(config: Config, pipeline: Pipeline, name: str, world: World, *, checkpointed: bool) -> Dtypes:
+    return resolve_dtypes(
+        config.precision,
+        config.models[name],
+        device_default=default_precision(world.device),
+        overflows_in_fp16=pipeline.specs[name].traits.overflows_in_fp16,
+        checkpointed=checkpointed or config.models[name].trained,
+    )
+
+
+def lay_out(
+    config: Config,
+    pipeline: Pipeline,
+    engine: Engine,
+    called: Collection[str],
+    from_checkpoint: Collection[str],
+    cached: Sequence[Encoding],
+) -> tuple[Composite, dict[str, ModelPlan]]:
+    """Models in `from_checkpoint` stay in the run even if they are not `called`."""
+    world, idle = engine.world, {encoding.model: encoding.parts for encoding in cached}
+    group_size = config.fsdp.group_size or world.local_size * world.devices_per_rank
+    models, plans = {}, {}
+    for name in config.models:
+        if (name in called and idle.get(name, ()) is not None) or name in from_checkpoint:
+            models[name] = pipeline.specs[name].build_empty()
+            for part in idle.get(name) or ():
+                setattr(models[name], part, None)
+    limits = (
+        config.fsdp.small_params,
+        engine.unit_limit(sum(parameter.numel() for model in models.values() for parameter in model.parameters())),
+    )
+    for name, model in models.items():
+        options = config.models[name]
+        dtypes = model_dtypes(config, pipeline, name, world, checkpointed=name in from_checkpoint)
+        shards = shard_count(options.strategy, world.device_count, group_size)
+        plan = plan_model(name, model, options, pipeline.specs[name].traits, dtypes, shards, *limits)
+        plans[name] = engine.adapt(replace(plan, channels_last=config.backend.channels_last))
+    root = Composite(models, config.trained_models, engine, world.devices_per_rank)
+    engine.check(root, plans)
+    return root, plans
+
+
+def draft(
+    config: Config,
+    pipeline: Pipeline,
+    world: World,
+    called: Collection[str],
+    from_checkpoint: Collection[str] = (),
+    cached: Sequence[Encoding] = (),
+) -> Blueprint:
+    """Models in `from_checkpoint` are left empty for it."""
+    with world.watchdog.patient():
+        engine = make_engine(config, world)
+        root, plans = lay_out(config, pipeline, engine, called, from_checkpoint, cached)
+        from_files = [name for name, plan in plans.items() if name not in from_checkpoint or plan.mode == "lora"]
+        readers = {name: WeightReader(pipeline.specs[name], root[name]) for name in from_files}
+    return Blueprint(root, plans, engine, readers)

@@ -1,0 +1,88 @@
+"""Fills the caches of frozen encoders, with all ranks, before the models that train are loaded."""
+
+import gc
+from collections.abc import Collection, Sequence
+
+import torch
+
+from trainer.backends.world import World
+from trainer.checkpoint.identity import encoder_identity
+from trainer.checkpoint.state import Identity
+from trainer.config.schema import Config
+from trainer.data.cache import Cache, CacheInput, Encoding
+from trainer.data.loader import WEIGHT, load_batches
+from trainer.data.order import rank_share, single_pass
+from trainer.errors import InputError
+from trainer.files import digest
+from trainer.pipelines.base import Pipeline
+from trainer.reporting.console import Console
+from trainer.training.assembly import draft, micro_batch_rows, model_dtypes
+from trainer.training.sampling import evaluating
+
+_FORMAT = 1
+
+
+def cacheable(encodings: Sequence[Encoding], changing: Collection[str], console: Console) -> list[Encoding]:
+    """Those whose cache cannot change the result. `changing` models are not their base weights."""
+    obstacles = {e.model: "it is trained" if e.model in changing else e.obstacle for e in encodings}
+    reasons = [f"{model} cannot be cached: {obstacle}" for model, obstacle in obstacles.items() if obstacle]
+    if len(reasons) == len(encodings):
+        listing = "".join(f"\n  {reason}" for reason in reasons) or " this task has no encoder to cache."
+        raise InputError(f"data.cache=true would change the result or do nothing:{listing}")
+    for reason in reasons:
+        console.say(f"{reason}.")
+    return [encoding for encoding in encodings if not obstacles[encoding.model]]
+
+
+def fill_cache(encoding: Encoding, identity: Identity, pipeline: Pipeline, world: World, console: Console) -> Cache:
+    config, model = identity.config, encoding.model
+    dtype = model_dtypes(config, pipeline, model, world, checkpointed=False).compute
+    made_by = digest(f"{_FORMAT} {encoder_identity(identity, model)} {dtype} {encoding.settings}")
+    cache = Cache(config.data.cache_root / "encoded" / f"{model}-{made_by}")
+    world.check_shared(cache.folder, "data.cache_dir")
+    with world.watchdog.patient():
+        inputs = list({entry.key: entry for entry in encoding.inputs()}.values())
+    # Another run may be filling the same cache, so one rank decides what is missing.
+    missing = world.from_main(lambda: [index for index, entry in enumerate(inputs) if entry.key not in cache])
+    if missing:
+        _encode(encoding, [inputs[index] for index in missing], cache, config, pipeline, world, console)
+        gc.collect()  # the sharded encoder is a reference cycle, and training needs its memory
+    console.say(f"{model}: {len(inputs) - len(missing)} of {len(inputs)} output(s) were cached, in {cache.folder}")
+    return cache
+
+
+def _encode(
+    encoding: Encoding,
+    inputs: list[CacheInput],
+    cache: Cache,
+    config: Config,
+    pipeline: Pipeline,
+    world: World,
+    console: Console,
+) -> None:
+    rows = micro_batch_rows(config.train, world)
+    batches = single_pass((entry.shape for entry in inputs), rows * world.size)
+    engine, done = draft(config, pipeline, world, [encoding.model]).shard(), 0
+    with evaluating(engine), console.progress(f"caching {encoding.model}", 0, len(inputs)) as update:
+        for batch in load_batches(batches, lambda slot: inputs[slot.index].load(), rows, config.data.workers, world):
+            [share], [micro_batch] = rank_share(batch.slots, rows, world.rank, world.size), batch.micro_batches
+            on_device = {key: engine.to_device(value) for key, value in micro_batch.items() if key != WEIGHT}
+            outputs = {key: engine.to_host(value) for key, value in engine.run(encoding.encode, on_device).items()}
+            for row, (slot, is_real) in enumerate(share):
+                if is_real:
+                    _store(
+                        cache,
+                        encoding.model,
+                        inputs[slot.index],
+                        {k: v[row].clone(memory_format=torch.contiguous_format) for k, v in outputs.items()},
+                    )
+            done += len(batch.slots)
+            update(done, "")
+            world.watchdog.tick()
+    world.barrier()
+
+
+def _store(cache: Cache, model: str, entry: CacheInput, tensors: dict[str, torch.Tensor]) -> None:
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise InputError(f"{model} gives values that are not finite for {entry.name}. Try models.{model}.dtype=fp32.")
+    cache.write(entry.key, tensors)

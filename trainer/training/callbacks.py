@@ -1,0 +1,167 @@
+"""What happens between steps. Callbacks that are due run in the order of their list, on every rank."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+
+from trainer.backends.world import World
+from trainer.checkpoint.saver import Saver
+from trainer.data.dataset import Dataset
+from trainer.reporting.reporter import Reporter
+from trainer.reporting.run_folder import RunFolder
+from trainer.tasks.base import SampleRequest, Task
+from trainer.training.sampling import labelled, make_samples
+from trainer.training.state import TrainingState
+from trainer.training.step import Metrics
+from trainer.training.validation import validation_loss
+
+
+@dataclass(frozen=True)
+class StepEnd:
+    """The same on all ranks."""
+
+    step: int
+    is_final: bool
+    """The run is finished."""
+    is_interrupted: bool
+    """A signal has asked the run to stop."""
+    is_last: bool
+    """No step follows in this process: the run is finished, interrupted, or at `train.stop_at`."""
+
+    def is_multiple_of(self, every: int) -> bool:
+        return every > 0 and self.step % every == 0
+
+
+class Callback:
+    needs_weights: ClassVar[bool] = True
+    """It runs right after its step, once all steps so far are known to be finite. Otherwise it may run steps late."""
+
+    def is_due(self, end: StepEnd) -> bool:
+        return False
+
+    def is_overdue(self) -> bool:
+        """By this rank's clock. The callback is due if any rank says so."""
+        return False
+
+    def run(self, end: StepEnd, metrics: Metrics) -> None:
+        """It may add to the step's metrics, for the callbacks after it."""
+
+    def before_training(self, steps_done: int) -> None:
+        pass
+
+    def around_training(self, steps_done: int) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def around_step(self, step: int) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+class Validation(Callback):
+    def __init__(self, every: int, task: Task, state: TrainingState, dataset: Dataset, rows: int, workers: int) -> None:
+        self._every, self._task, self._state = every, task, state
+        self._dataset, self._rows, self._workers = dataset, rows, workers
+
+    def is_due(self, end: StepEnd) -> bool:
+        return end.is_final or end.is_multiple_of(self._every)
+
+    def run(self, end: StepEnd, metrics: Metrics) -> None:
+        with self._state.evaluation_weights():
+            loss = validation_loss(self._task, self._state.engine, self._dataset, self._rows, self._workers)
+        metrics["validation_loss"] = loss
+
+
+class Reporting(Callback):
+    needs_weights = False
+
+    def __init__(self, reporter: Reporter, total_steps: int) -> None:
+        self._reporter, self._total_steps = reporter, total_steps
+
+    def around_training(self, steps_done: int) -> AbstractContextManager[None]:
+        return self._reporter.progress_bar(steps_done, self._total_steps)
+
+    def is_due(self, end: StepEnd) -> bool:
+        return True
+
+    def run(self, end: StepEnd, metrics: Metrics) -> None:
+        self._reporter.step(end.step, metrics)
+
+
+class Sampling(Callback):
+    def __init__(
+        self,
+        every: int,
+        task: Task,
+        state: TrainingState,
+        requests: Sequence[SampleRequest],
+        rows: int,
+        reporter: Reporter,
+    ) -> None:
+        self._every, self._task, self._state = every, task, state
+        self._requests, self._rows, self._reporter = requests, rows, reporter
+
+    def before_training(self, steps_done: int) -> None:
+        if steps_done == 0:
+            self._write(0)
+
+    def is_due(self, end: StepEnd) -> bool:
+        return end.is_final or (end.is_multiple_of(self._every) and not end.is_interrupted)
+
+    def run(self, end: StepEnd, metrics: Metrics) -> None:
+        self._write(end.step)
+
+    def _write(self, step: int) -> None:
+        with self._state.evaluation_weights():
+            samples = make_samples(self._task, self._state.engine, self._requests, self._rows)
+        self._reporter.samples(step, *labelled(self._requests, samples))
+
+
+class Saving(Callback):
+    def __init__(self, every: int, saver: Saver, state: TrainingState, reporter: Reporter) -> None:
+        self._every, self._saver, self._state, self._reporter = every, saver, state, reporter
+
+    @contextmanager
+    def around_training(self, steps_done: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self._saver.finish_after_failure()
+            raise
+
+    @contextmanager
+    def around_step(self, step: int) -> Iterator[None]:
+        yield
+        self._saver.raise_if_failed()
+
+    def is_due(self, end: StepEnd) -> bool:
+        return end.is_last or end.is_multiple_of(self._every)
+
+    def is_overdue(self) -> bool:
+        return self._saver.interval_has_passed()
+
+    def run(self, end: StepEnd, metrics: Metrics) -> None:
+        self._saver.save(self._state.progress, self._reporter.sync, background=not end.is_last, is_final=end.is_final)
+
+
+class Profiling(Callback):
+    def __init__(self, step: int, folder: RunFolder, world: World) -> None:
+        self._step, self._folder, self._world = step, folder, world
+
+    def around_step(self, step: int) -> AbstractContextManager[None]:
+        return self._profiled() if step == self._step else nullcontext()
+
+    @contextmanager
+    def _profiled(self) -> Iterator[None]:
+        with torch.profiler.profile() as profiler:
+            yield
+        with self._world.watchdog.patient(), tempfile.TemporaryDirectory() as scratch:
+            profiler.export_chrome_trace(str(trace := Path(scratch, "trace.json")))
+            for rank in range(self._world.size):  # in turn, since each adds to the folder's record
+                if rank == self._world.rank:
+                    file = self._folder.profile / f"step-{self._step:08d}-rank-{rank}.json"
+                    self._folder.write(file, trace.read_bytes())
+                self._world.barrier()

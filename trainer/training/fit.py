@@ -1,0 +1,139 @@
+"""Sets an open run up, step by step, and trains it."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import cast
+
+from trainer.backends.devices import peak_flops
+from trainer.backends.signals import StopRequest
+from trainer.checkpoint.saver import Saver
+from trainer.data.dataset import Dataset
+from trainer.data.loader import Batch, load_batches
+from trainer.data.order import Slot
+from trainer.optim.ema import Ema
+from trainer.optim.optimizers import OptimizerFactory, optimizer_factory
+from trainer.reporting import logs
+from trainer.reporting.console import Console
+from trainer.reporting.reporter import PLAN_COLUMNS, Reporter, RunReporter, plan_rows
+from trainer.reporting.run_folder import RunFolder
+from trainer.seeding import Draws
+from trainer.sharding.engine import Engine
+from trainer.sharding.fsdp2 import Fsdp2Engine
+from trainer.tasks.base import SampleRequest, Task
+from trainer.training import resume
+from trainer.training.assembly import Blueprint, draft, micro_batch_rows, uses_graphs
+from trainer.training.caching import fill_cache
+from trainer.training.callbacks import Callback, Profiling, Reporting, Sampling, Saving, Validation
+from trainer.training.graphs import Graphs
+from trainer.training.loop import Loop
+from trainer.training.run import Run
+from trainer.training.state import TrainingState
+from trainer.training.step import Stepper, StepSettings
+from trainer.training.tuning import check_tuning
+
+
+def fit(run: Run, stop: StopRequest) -> None:
+    config, world, task = run.config, run.world, run.task
+    rows, requests = micro_batch_rows(config.train, world), run.sample_requests()
+    cached = run.cached_encodings(requests)
+
+    # The last checks, on models that have no weights yet.
+    blueprint = draft(config, run.pipeline, world, task.models(), run.start.saved_models, cached)
+    check_tuning(config, world, blueprint.plans.values(), run.console)
+    factories = {
+        name: optimizer_factory(name, config.optimizer_for(name), config.models[name].lr or 0.0, blueprint.engine)
+        for name in config.trained_models
+    }
+
+    _open_folder(run)
+    _introduce(run, blueprint, rows)
+    for encoding in cached:
+        run.pipeline.caches[encoding.model] = fill_cache(encoding, run.identity, run.pipeline, world, run.console)
+
+    # Before the weights load: a forked worker would keep the old copy of all host memory that training changes.
+    prepare = functools.partial(_prepare, task, run.data.training, config.seed)
+    batches = load_batches(run.order.batches(run.progress.position), prepare, rows, config.data.workers, world)
+    state = _load_state(run, blueprint.shard(), factories)
+
+    reporter = _open_reporter(run, state.engine)
+    graphs = Graphs(cast(Fsdp2Engine, state.engine), task, Console().warn) if uses_graphs(config, world) else None
+    stepper = Stepper(StepSettings.of(config), task, state, run.total_steps, graphs)
+    callbacks, peak = _callbacks(run, state, reporter, requests, rows), peak_flops(world.device, config.backend)
+    Loop(world, stepper, callbacks, stop, peak and peak * world.device_count).run(batches, run.last_step)
+    world.from_main(reporter.close)
+    state.optimizers.clear()  # the export needs the memory
+
+
+def _prepare(task: Task, dataset: Dataset, seed: int, slot: Slot) -> Batch:
+    draws = Draws(seed, slot.position)
+    return task.prepare(dataset.example(slot.index, draws), draws)
+
+
+def _open_folder(run: Run) -> None:
+    run.world.from_main(run.folder.claim)
+    for folder in (run.folder.path, run.folder.checkpoints):
+        run.world.check_shared(folder, "output_dir")
+    run.world.from_main(functools.partial(_tidy_folder, run))
+    logs.log_to(run.folder.log, run.world.rank)
+
+
+def _tidy_folder(run: Run) -> None:
+    run.folder.write_config(run.config)
+    run.store.remove_leftovers()
+    for checkpoint in run.start.damaged:
+        run.console.say(f"The damaged checkpoint is set aside as {run.store.set_aside(checkpoint)}")
+
+
+def _introduce(run: Run, blueprint: Blueprint, rows: int) -> None:
+    world, console, batch_size = run.world, run.console, run.config.train.batch_size
+    if notice := run.pipeline.notice():
+        console.say(notice, "bold")
+    console.say(
+        f"{len(run.data.training)} samples, {run.total_steps} steps of {batch_size}: "
+        f"{world.device_count} {world.backend} device(s) x {rows // world.devices_per_rank} at once "
+        f"x {math.ceil(batch_size / (rows * world.size))} accumulation step(s), into {run.folder.path}"
+    )
+    if run.order.samples_per_epoch < batch_size:
+        console.warn(f"A step never spans two epochs, so each has only {run.order.samples_per_epoch} sample(s).")
+    console.table(PLAN_COLUMNS, plan_rows(blueprint.plans.values()))
+
+
+def _load_state(run: Run, engine: Engine, factories: Mapping[str, OptimizerFactory]) -> TrainingState:
+    optimizers = {name: build(engine.trained_parameters(name)) for name, build in factories.items()}
+    for optimizer in optimizers.values():
+        engine.prepare_optimizer(optimizer)
+    state = TrainingState(engine, optimizers, Ema(engine, run.config.ema_decays), run.progress)
+    with run.world.watchdog.patient():
+        resume.restore(state, run.start, run.config)
+        run.world.barrier()
+    if run.start.checkpoint:
+        run.console.say(
+            f"{'Resuming' if run.start.resumes else 'Starting with the weights'} from {run.start.checkpoint}"
+        )
+    return state
+
+
+def _open_reporter(run: Run, engine: Engine) -> Reporter:
+    reporter = Reporter()
+    with run.world.watchdog.patient():  # a tracker may wait for its server
+        if run.world.is_main:
+            reporter = RunReporter(run.folder, run.console, run.config, engine.plans, run.progress.step)
+        run.world.barrier()
+    return reporter
+
+
+def _callbacks(
+    run: Run, state: TrainingState, reporter: Reporter, requests: list[SampleRequest], rows: int
+) -> list[Callback]:
+    """Validation adds to the metrics that are reported. Samples precede the checkpoint, so a resume misses none."""
+    config, task, held_out = run.config, run.task, run.data.validation
+    saver = Saver(run.store, state.engine, state.optimizers, state.ema, run.identity)
+    callbacks = [
+        Validation(config.validation.every, task, state, held_out, rows, config.data.workers) if held_out else None,
+        Reporting(reporter, run.total_steps),
+        Sampling(config.sample.every, task, state, requests, rows, reporter) if requests else None,
+        Saving(config.checkpoint.every, saver, state, reporter),
+        Profiling(config.profile, RunFolder(run.folder.path), run.world) if config.profile else None,
+    ]
+    return [callback for callback in callbacks if callback]

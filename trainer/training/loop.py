@@ -1,0 +1,69 @@
+"""The one training loop. Everything that happens between two steps is a callback."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+
+from trainer.backends.devices import peak_memory_bytes
+from trainer.backends.signals import StopRequest
+from trainer.backends.streams import Mark
+from trainer.backends.world import World
+from trainer.data.loader import GlobalBatch
+from trainer.errors import SAME_CALLS, RunError
+from trainer.training.backlog import Backlog, Entry
+from trainer.training.callbacks import Callback, StepEnd
+from trainer.training.step import NotFinite, Stepper
+
+
+class Loop:
+    """`peak_flops` is of all devices together."""
+
+    def __init__(
+        self, world: World, stepper: Stepper, callbacks: Sequence[Callback], stop: StopRequest, peak_flops: float | None
+    ) -> None:
+        self.stepper, self._world, self._callbacks, self._stop = stepper, world, callbacks, stop
+        self._backlog = Backlog(stepper, peak_flops)
+
+    def run(self, batches: Iterator[GlobalBatch], last_step: int) -> None:
+        """Trains to `last_step` or a stop signal."""
+        for callback in self._callbacks:
+            callback.before_training(self.stepper.progress.step)
+        with self._stop.deferred(), ExitStack() as contexts:
+            for callback in self._callbacks:
+                contexts.enter_context(callback.around_training(self.stepper.progress.step))
+            try:
+                while self._step(batches, last_step):
+                    pass
+            except Exception as error:
+                if not isinstance(error, NotFinite):
+                    with suppress(OSError, RuntimeError):
+                        self._backlog.read_after_failure()
+                raise
+
+    def _step(self, batches: Iterator[GlobalBatch], last_step: int) -> bool:
+        """Returns whether to go on."""
+        device, number = self._world.device, self.stepper.progress.step + 1
+        started, asked = Mark(device), time.perf_counter()
+        batch = next(batches)
+        waited = time.perf_counter() - asked
+        with ExitStack() as contexts:
+            for callback in self._callbacks:
+                contexts.enter_context(callback.around_step(number))
+            queued = self.stepper.step(batch)
+
+        # A signal reaches one rank and clocks differ, so the ranks decide together.
+        own = [self._stop.requested, self._backlog.is_due(), peak_memory_bytes(device), waited]
+        own += [queued.checksum, -queued.checksum, *(callback.is_overdue() for callback in self._callbacks)]
+        stopping, reads, memory, waited, highest, negated_lowest, *overdue = self._world.largest(own)
+        if highest != -negated_lowest:
+            raise RunError(f"The ranks gave gradients to different parameters. {SAME_CALLS}")
+
+        end = StepEnd(number, number == self.stepper.total_steps, bool(stopping), bool(stopping) or number == last_step)
+        due = [each for each, is_late in zip(self._callbacks, overdue, strict=True) if is_late or each.is_due(end)]
+        flops = sum(self.stepper.flops_per_sample.values()) * len(batch.slots)
+        self._backlog.add(Entry(queued, end, due, started, Mark(device), len(batch.slots), flops, waited, int(memory)))
+        if end.is_last or any(callback.needs_weights for callback in due):
+            self._backlog.read_all()
+        elif reads:
+            self._backlog.read_older()
+        return not end.is_last

@@ -1,0 +1,111 @@
+"""Decides where a run starts, and reads its state from there."""
+
+import contextlib
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trainer.backends.world import World
+from trainer.checkpoint.identity import init_path
+from trainer.checkpoint.state import Identity, RunState, read_state
+from trainer.checkpoint.store import CheckpointStore, content_digest, find_damage, locate
+from trainer.checkpoint.tensors import Restorer
+from trainer.config.schema import Config
+from trainer.errors import InputError
+from trainer.files import EXPORT_MARKER
+from trainer.reporting.run_folder import RunFolder
+from trainer.training.state import TrainingState
+
+
+@dataclass
+class Start:
+    checkpoint: Path | None = None
+    state: RunState | None = None
+    resumes: bool = False
+    """False when only weights are taken."""
+    damaged: dict[Path, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def saved_models(self) -> list[str]:
+        return self.state.identity.saved_models if self.state else []
+
+    @property
+    def reduced_decoding(self) -> bool:
+        """The default of `data.reduced_decoding`: a resumed run keeps the pixels that it has been trained on."""
+        return bool(self.state.identity.config.data.reduced_decoding) if self.state and self.resumes else True
+
+
+def find_start(config: Config, folder: RunFolder, world: World) -> Start:
+    def verify(checkpoint: Path) -> list[str]:
+        with world.watchdog.patient():
+            return [
+                fault for faults in world.gather(find_damage(checkpoint, world.rank, world.size)) for fault in faults
+            ]
+
+    store = CheckpointStore(folder.checkpoints)
+    newest, damaged = store.newest_whole(world.from_main(store.committed), verify)
+    if newest:
+        return Start(newest, _checked_state(newest, config), resumes=True, damaged=damaged)
+    if (folder.export / EXPORT_MARKER).exists():
+        raise InputError(
+            f"{folder.path} has an export but no checkpoint, so it cannot be resumed. Set another output_dir; "
+            f"to train on from that export, add pipeline.path={folder.export}"
+        )
+    restarted = [f"{folder.path} has no checkpoint, so its run starts again."] if folder.metrics.exists() else []
+    if not config.checkpoint.init_from:
+        return Start(warnings=restarted)
+    source, warnings = locate(Path(config.checkpoint.init_from).expanduser(), verify=verify)
+    return Start(source, _checked_state(source, config), warnings=restarted + warnings)
+
+
+def _checked_state(checkpoint: Path, config: Config) -> RunState:
+    state = read_state(checkpoint)
+    for name in state.identity.saved_models:
+        if name not in config.models:
+            raise InputError(f"{checkpoint} holds a {name}, which this run does not have. Is it of another experiment?")
+        before, now = state.identity.config.models[name].mode, config.models[name].mode
+        if (before == "lora") != (now == "lora"):
+            raise InputError(
+                f"{checkpoint} was saved with models.{name}.mode={before}, which cannot become {now}. Export it, with "
+                "export.merge_lora=true if it has adapters, and start a new run from the export."
+            )
+    return state
+
+
+def start_digest(start: Start, config: Config) -> str | None:
+    """Of the checkpoint that `checkpoint.init_from` names. A resumed run does not need it to be there still."""
+    if not (path := config.checkpoint.init_from):
+        return None
+    if start.checkpoint and not start.resumes:
+        return content_digest(start.checkpoint)
+    source = Path(path).expanduser()
+    if start.state and init_path(start.state.identity) == os.path.realpath(source):
+        return start.state.identity.start
+    with contextlib.suppress(InputError, OSError):
+        return content_digest(locate(source, verify=lambda checkpoint: [])[0])
+    return None
+
+
+def restore(state: TrainingState, start: Start, config: Config) -> None:
+    engine, saved = state.engine, start.state
+    restorer = Restorer(engine, start.checkpoint, saved.optimizer_values) if start.checkpoint and saved else None
+    if restorer:
+        for name in start.saved_models:
+            restorer.load_weights(name)
+    for name in state.ema.state:
+        state.ema.start_from_weights(name)
+    if restorer and saved and start.resumes:
+        for name, optimizer in state.optimizers.items():
+            if _keeps_optimizer_state(saved.identity, config, name):
+                engine.set_optimizer_state(optimizer, restorer.read_state("optimizer", name))
+        for name in state.ema.state:
+            state.ema.restore(name, restorer.read_state("ema", name))
+
+
+def _keeps_optimizer_state(saved: Identity, config: Config, model: str) -> bool:
+    """One optimizer cannot read another's state."""
+    if model not in saved.config.trained_models:
+        return False
+    before, now = saved.config.optimizer_for(model), config.optimizer_for(model)
+    return (before._target_ or before.name, before.args) == (now._target_ or now.name, now.args)

@@ -1,0 +1,128 @@
+"""Opens a run and checks every input. Nothing here loads weights or changes the run folder."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer.backends.world import World
+from trainer.checkpoint import identity
+from trainer.checkpoint.state import Identity, Progress
+from trainer.checkpoint.store import CheckpointStore
+from trainer.config.schema import Config
+from trainer.data.cache import Encoding
+from trainer.data.contents import describe
+from trainer.data.order import Order
+from trainer.errors import InputError
+from trainer.pipelines.base import Pipeline
+from trainer.reporting import logs
+from trainer.reporting.console import Console
+from trainer.reporting.run_folder import RunFolder
+from trainer.reporting.trackers import check_trackers
+from trainer.tasks.base import SampleRequest, Task
+from trainer.training import resume
+from trainer.training.assembly import fingerprint_bases, open_task
+from trainer.training.caching import cacheable
+from trainer.training.data import RunData, open_data
+from trainer.training.generating import generate_missing_images
+
+
+@dataclass
+class Run:
+    config: Config
+    world: World
+    console: Console
+    folder: RunFolder
+    store: CheckpointStore
+    task: Task
+    pipeline: Pipeline
+    data: RunData
+    order: Order
+    start: resume.Start
+    identity: Identity
+    progress: Progress
+    total_steps: int
+
+    @property
+    def last_step(self) -> int:
+        """Of this process: the run's own last step, or `train.stop_at`."""
+        return min(self.total_steps, self.config.train.stop_at or self.total_steps)
+
+    def sample_requests(self) -> list[SampleRequest]:
+        return self.task.sample_requests(self.data.training) if self.config.sample.every else []
+
+    def cached_encodings(self, requests: list[SampleRequest]) -> list[Encoding]:
+        if not self.config.data.cache:
+            return []
+        return cacheable(self.task.encodings(self.data.parts, requests), self.identity.saved_models, self.console)
+
+
+def open_run(config: Config, world: World, *, in_sweep: bool = False) -> Run:
+    console, folder = Console(enabled=world.is_main), RunFolder(config.output_dir)
+    folder.refuse_inputs_inside(config)
+    world.from_main(lambda: folder.claim() if folder.path.exists() else None)
+    check_trackers(config)
+
+    task, pipeline = open_task(config, world)
+    logs.capture_library_logs()
+    start = resume.find_start(config, folder, world)
+    if config.data.reduced_decoding is None:
+        config.data.reduced_decoding = start.reduced_decoding
+
+    generate_missing_images(task, pipeline, world, console)
+    data = open_data(task, world, console)
+    order = Order(data.training.groups(), config.train.batch_size, config.seed)
+    total_steps = _total_steps(config, order)
+
+    current = _identify(config, world, pipeline, data, start)
+    progress = start.state.progress if start.state and start.resumes else Progress()
+    store = CheckpointStore(folder.checkpoints)
+    run = Run(config, world, console, folder, store, task, pipeline, data, order, start, current, progress, total_steps)
+    _check_start(run, in_sweep=in_sweep)
+    return run
+
+
+def _total_steps(config: Config, order: Order) -> int:
+    steps = config.train.epochs * order.steps_per_epoch if config.train.epochs else config.train.steps or 0
+    if all((config.models[name].stop_at or math.inf) < steps for name in config.trained_models):
+        raise InputError(f"Every trained model has a stop_at before the last step, {steps}.")
+    return steps
+
+
+def _identify(config: Config, world: World, pipeline: Pipeline, data: RunData, start: resume.Start) -> Identity:
+    held_out = data.validation
+    return Identity(
+        config,
+        fingerprint_bases(pipeline, world),
+        world.from_main(lambda: describe(data.training)),
+        [name for name, model in config.models.items() if model.trained or name in start.saved_models],
+        str(Path.cwd()),
+        task=identity.task_fields(config.task),
+        base_configs=identity.base_configs(pipeline),
+        start=resume.start_digest(start, config),
+        validation=world.from_main(lambda: describe(held_out)) if held_out else {},
+    )
+
+
+def _check_start(run: Run, *, in_sweep: bool) -> None:
+    start, changes = run.start, []
+    if start.state and start.resumes:
+        changes = identity.check_resumable(start.state.identity, run.identity)
+        if in_sweep:
+            _refuse_stale_score(run, start.state.identity, changes)
+    if run.progress.step < run.last_step:  # now, and not hours in
+        run.world.from_main(lambda: run.store.refuse_obstacles(after_step=run.progress.step))
+    for warning in [*start.warnings, *(f"Continuing with a change to {change}" for change in changes)]:
+        run.console.warn(warning)
+    for checkpoint, fault in start.damaged.items():
+        run.console.warn(f"{checkpoint} is damaged: {fault}.")
+
+
+def _refuse_stale_score(run: Run, saved: Identity, allowed_changes: list[str]) -> None:
+    step, differences = run.progress.step, identity.changed_validation(saved, run.identity)
+    differences += [f"steps: {step} -> {run.last_step}"] if step > run.last_step else []
+    differences += allowed_changes if step >= run.last_step else []
+    if differences:
+        raise InputError(
+            f"{run.folder.path} was scored under other settings, and cannot be ranked with new jobs:"
+            f"{identity.listed(differences)}\nGive the sweep another output_dir."
+        )
