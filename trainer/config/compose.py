@@ -91,6 +91,8 @@ def to_config(composed: DictConfig, config_dirs: Sequence[Path] = ()) -> Config:
         plain = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     config: Config = from_plain(Config, plain)
     config.import_paths = [str(Path(folder).resolve()) for folder in [*map(str, config_dirs), *config.import_paths]]
+    for model in config.models.values():
+        model.settle_mode()
     check_config(config)
     return config
 

@@ -12,6 +12,7 @@ DTYPES = ("bf16", "fp16", "fp32")
 MODES = ("train", "lora", "frozen")
 POLICIES = ("layer", "size", "whole")
 STRATEGIES = ("full", "grad_op", "hybrid", "replicate")
+REST = "_rest"
 _USUAL_EMA_DECAY = 0.9999
 T = TypeVar("T")
 
@@ -69,6 +70,16 @@ class LoraConfig:
 
 
 @dataclass
+class PartConfig:
+    """Settings left at null are the model's."""
+
+    match: list[str] = field(default_factory=list)
+    mode: str | None = one_of(None, *MODES)
+    lr: float | None = bounded(None, above=0)
+    weight_decay: float | None = bounded(None, least=0)
+
+
+@dataclass
 class ModelConfig:
     mode: str = one_of("frozen", *MODES)
     path: str | None = None
@@ -81,12 +92,20 @@ class ModelConfig:
     stop_at: int | None = bounded(None, least=1)
     ema: Any = False  # a bool or a decay; OmegaConf cannot merge a union here
     lora: LoraConfig = field(default_factory=LoraConfig)
+    parts: dict[str, PartConfig] = field(default_factory=dict)
     wrap: WrapConfig = field(default_factory=WrapConfig)
     strategy: str = one_of("${fsdp.strategy}", *STRATEGIES)
     dtype: str | None = one_of(None, *DTYPES)
     offload: bool = II("fsdp.offload")
     activation_checkpointing: bool | None = II("fsdp.activation_checkpointing")
     compile: bool = II("fsdp.compile")
+
+    def settle_mode(self) -> None:
+        """`mode` becomes that of the model as a whole, and the mode that it had goes to a first part for the rest."""
+        modes = {self.mode, *(part.mode for part in self.parts.values())}
+        whole = next(mode for mode in ("lora", "train", "frozen") if mode in modes)
+        if whole != self.mode:
+            self.mode, self.parts = whole, {REST: PartConfig(["*"], self.mode), **self.parts}
 
     @property
     def trained(self) -> bool:

@@ -15,6 +15,7 @@ from trainer.config.targets import instantiate
 from trainer.data.cache import Encoding
 from trainer.errors import InputError, suggest
 from trainer.models.composite import Composite
+from trainer.models.parts import apply_parts
 from trainer.models.reader import WeightReader
 from trainer.pipelines.base import Pipeline, open_pipeline
 from trainer.sharding.engine import Engine
@@ -115,6 +116,7 @@ def lay_out(
     for name in config.models:
         if (name in called and idle.get(name, ()) is not None) or name in from_checkpoint:
             models[name] = pipeline.specs[name].build_empty()
+            apply_parts(name, models[name], config.models[name].parts)
             for part in idle.get(name) or ():
                 setattr(models[name], part, None)
     limits = (
