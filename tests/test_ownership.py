@@ -125,7 +125,7 @@ def test_a_file_that_the_user_has_put_in_a_run_is_refused_before_training(name, 
 
 
 def write_report(stepper):
-    Path(stepper._config.output_dir, "report.html").write_text("mine")
+    Path(stepper._task.config.output_dir, "report.html").write_text("mine")
 
 
 def test_what_comes_in_the_way_later_is_kept_and_so_is_another_programs_lock(toy, tmp_path):

@@ -12,6 +12,8 @@ import xxhash
 
 RECORD = ".trainer-files"
 """Marks a folder that a run, an export or a sweep has written, and lists what it wrote there."""
+CONFIG_HEADER = "# fsdp-trainer: the resolved config of this run\n"
+"""The first line of a run's config.yaml."""
 EXPORT_MARKER = "trainer_export.json"
 """Written last into an export, which is whole only if it has one."""
 

@@ -1,5 +1,6 @@
 """Whatever goes wrong ends every rank with one message, and costs no checkpoint."""
 
+import dataclasses
 import functools
 import math
 import os
@@ -159,7 +160,8 @@ def test_a_save_in_flight_is_finished_when_a_later_step_fails(fault, toy):
 
 
 def overflow_the_update(stepper):
-    stepper._config.models["last"].lr = 1e39
+    models = stepper._settings.models
+    models["last"] = dataclasses.replace(models["last"], lr=1e39)
 
 
 @pytest.mark.parametrize(("step", "checkpoints"), [(6, [5, 6]), (4, [3])])

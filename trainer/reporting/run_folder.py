@@ -17,9 +17,9 @@ import yaml
 from trainer.config.paths import is_model_key, paths_read, refuse_to_write_inputs
 from trainer.config.schema import Config
 from trainer.errors import InputError
+from trainer.files import CONFIG_HEADER
 from trainer.ownership import OwnedFolder, refuse_in_the_way
 
-CONFIG_HEADER = "# fsdp-trainer: the resolved config of this run\n"
 _LOCK_WAIT_SECONDS = 2.0  # the ranks of a killed launcher need a moment to notice
 _LOCK_TEXT = re.compile(rb"(process \d+ on \S* *)?")
 _STEP_FILE = re.compile(r"step-\d{8,}(\.png|-rank-\d+\.json)")

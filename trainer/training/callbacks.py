@@ -163,5 +163,5 @@ class Profiling(Callback):
             for rank in range(self._world.size):  # in turn, since each adds to the folder's record
                 if rank == self._world.rank:
                     file = self._folder.profile / f"step-{self._step:08d}-rank-{rank}.json"
-                    self._folder.write(file, trace.read_bytes())
+                    RunFolder(self._folder.path).write(file, trace.read_bytes())
                 self._world.barrier()

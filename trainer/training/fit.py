@@ -16,7 +16,6 @@ from trainer.optim.optimizers import OptimizerFactory, optimizer_factory
 from trainer.reporting import logs
 from trainer.reporting.console import Console
 from trainer.reporting.reporter import PLAN_COLUMNS, Reporter, RunReporter, plan_rows
-from trainer.reporting.run_folder import RunFolder
 from trainer.seeding import Draws
 from trainer.sharding.engine import Engine
 from trainer.sharding.fsdp2 import Fsdp2Engine
@@ -108,9 +107,8 @@ def _load_state(run: Run, engine: Engine, factories: Mapping[str, OptimizerFacto
         resume.restore(state, run.start, run.config)
         run.world.barrier()
     if run.start.checkpoint:
-        run.console.say(
-            f"{'Resuming' if run.start.resumes else 'Starting with the weights'} from {run.start.checkpoint}"
-        )
+        verb = "Resuming" if run.start.resumes else "Starting with the weights"
+        run.console.say(f"{verb} from {run.start.checkpoint}")
     return state
 
 
@@ -134,6 +132,6 @@ def _callbacks(
         Reporting(reporter, run.total_steps),
         Sampling(config.sample.every, task, state, requests, rows, reporter) if requests else None,
         Saving(config.checkpoint.every, saver, state, reporter),
-        Profiling(config.profile, RunFolder(run.folder.path), run.world) if config.profile else None,
+        Profiling(config.profile, run.folder, run.world) if config.profile else None,
     ]
     return [callback for callback in callbacks if callback]

@@ -27,10 +27,8 @@ def generate_missing_images(task: Task, pipeline: Pipeline, world: World, consol
 def _generate(
     missing: dict[Path, SampleRequest], task: Task, pipeline: Pipeline, world: World, console: Console
 ) -> None:
-    engine, rows = (
-        draft(task.config, pipeline, world, task.models()).shard(),
-        micro_batch_rows(task.config.train, world),
-    )
+    engine = draft(task.config, pipeline, world, task.models()).shard()
+    rows = micro_batch_rows(task.config.train, world)
     files, at_once = list(missing), rows * world.size
     console.say(f"Generating {len(files)} image(s) in {files[0].parent}")
     with console.progress("generating", 0, len(files)) as update:

@@ -5,8 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from trainer.files import RECORD
-from trainer.reporting.run_folder import CONFIG_HEADER, RunFolder
+from trainer.files import CONFIG_HEADER, RECORD, RunFolder
 
 Reserved = Mapping[Path, str]
 """Real paths of folders that are not this source's data, each with the config key that names it."""
