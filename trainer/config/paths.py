@@ -1,4 +1,4 @@
-"""The files and folders that a config reads, which no run may write to."""
+"""The files and folders of a run: those that it writes, and those that it reads and may not write to."""
 
 import os
 from collections.abc import Iterable
@@ -7,6 +7,21 @@ from pathlib import Path
 
 from trainer.config.schema import Config, flatten
 from trainer.errors import InputError
+
+
+class RunPaths:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.log = self.path / "train.log"
+        self.checkpoints = self.path / "checkpoints"
+        self.samples = self.path / "samples"
+        self.export = self.path / "export"
+        self.tensorboard = self.path / "tensorboard"
+        self.profile = self.path / "profile"
+        self.report = self.path / "report.html"
+        self.wandb_id = self.path / "wandb_id"
 
 
 def paths_read(config: Config, relative_to: str | Path = "") -> dict[str, Path]:

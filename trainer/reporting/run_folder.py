@@ -14,7 +14,7 @@ from pathlib import Path
 
 import yaml
 
-from trainer.config.paths import is_model_key, paths_read, refuse_to_write_inputs
+from trainer.config.paths import RunPaths, is_model_key, paths_read, refuse_to_write_inputs
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.files import CONFIG_HEADER
@@ -28,19 +28,9 @@ _ELSEWHERE = "set another output_dir"
 log = logging.getLogger(__name__)
 
 
-class RunFolder:
+class RunFolder(RunPaths):
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
-        self.config = self.path / "config.yaml"
-        self.metrics = self.path / "metrics.jsonl"
-        self.log = self.path / "train.log"
-        self.checkpoints = self.path / "checkpoints"
-        self.samples = self.path / "samples"
-        self.export = self.path / "export"
-        self.tensorboard = self.path / "tensorboard"
-        self.profile = self.path / "profile"
-        self.report = self.path / "report.html"
-        self.wandb_id = self.path / "wandb_id"
+        super().__init__(path)
         self._lock: int | None = None
 
     @functools.cached_property

@@ -5,12 +5,13 @@ import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from trainer.files import CONFIG_HEADER, RECORD, RunFolder
+from trainer.config.paths import RunPaths
+from trainer.files import CONFIG_HEADER, EXPORT_MARKER, RECORD
 
 Reserved = Mapping[Path, str]
 """Real paths of folders that are not this source's data, each with the config key that names it."""
 OUTPUT = "the output of a run"
-_MARKS = (RECORD, "trainer_export.json", ".jobs")
+_MARKS = (RECORD, EXPORT_MARKER, ".jobs")
 _SAMPLE_FOLDER = re.compile(r"step-\d{8}-\d+")  # those of the first release have no record
 _CACHE_ENTRIES = ("index", "encoded", "datasets")
 
@@ -28,7 +29,7 @@ def own_entries(root: Path, entries: Collection[str], reserved: Reserved) -> set
     """The folder that the user named is data even if a run writes there too. These are the run's part of it."""
     own = set(_CACHE_ENTRIES) if reserved.get(root) == "data.cache_dir" else set()
     if _is_output(root, entries, reserved):
-        own |= {path.name for path in vars(RunFolder(root)).values() if isinstance(path, Path) and path != root}
+        own |= {path.name for path in vars(RunPaths(root)).values() if isinstance(path, Path) and path != root}
         own |= {"class_images", "wandb", "results.csv"}
     # A photo may have this name too, but not in a folder that `sample` has made.
     return own | {"grid.png"} if _SAMPLE_FOLDER.fullmatch(root.name) else own
