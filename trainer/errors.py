@@ -9,7 +9,8 @@ EXIT_BAD_INPUT = 2
 EXIT_UNFINISHED = 75  # EX_TEMPFAIL: schedulers read it as "run this again"
 EXIT_ABORTED = 130
 SAME_CALLS = (
-    "Every rank must call the same models in the same order and use the same parameters, whatever its batch holds."
+    "Every rank must call the same models in the same order and use the same parameters, whatever its batch holds. "
+    "For a model that does not, set models.<name>.find_unused_parameters=true."
 )
 # Control characters but for tab and newline, the marks that reorder text, and the bytes of an undecodable file name.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

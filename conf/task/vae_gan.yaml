@@ -5,3 +5,5 @@ defaults:
 _target_: trainer.tasks.vae_gan.VaeGan
 adversarial_weight: 0.1
 adversarial_from: 1
+adaptive_weight: false
+perceptual_weight: 1.0

@@ -61,7 +61,7 @@ class Failures:
             if self._is_first():
                 message = printable(describe(error, self._rank))
                 print(f"\nerror: {message}", file=sys.stderr, flush=True)
-                log.error("%s", message, exc_info=None if isinstance(error, RunError) else error)
+                log.error("%s", message, exc_info=error.__cause__ if isinstance(error, RunError) else error)
             else:
                 time.sleep(_YIELD_SECONDS)
         finally:

@@ -28,7 +28,7 @@ MAY_CHANGE = {
     "layout": (
         *("devices", "backend.*", "fsdp.*", "train.micro_batch_size", "data.workers", "data.cache", "data.cache_dir"),
         *("models.*.strategy", "models.*.wrap.*", "models.*.offload", "models.*.activation_checkpointing"),
-        *("models.*.compile", "models.*.methods"),
+        *("models.*.compile", "models.*.methods", "models.*.find_unused_parameters"),
     ),
     "precision": ("precision.*", "models.*.dtype"),
     "length": ("train.steps", "train.epochs", "train.stop_at"),

@@ -87,6 +87,8 @@ def _check_engine(config: Config) -> None:
             raise InputError(
                 f"models.{name}.offload needs fsdp.engine=fsdp2: FSDP1 cannot accumulate offloaded gradients."
             )
+        if model.find_unused_parameters:
+            raise InputError(f"models.{name}.find_unused_parameters needs fsdp.engine=fsdp2.")
         if model.compile:
             raise InputError(f"models.{name}.compile needs fsdp.engine=fsdp2.")
     if config.fsdp.engine == "fsdp1" and config.backend.cuda_graphs:

@@ -72,6 +72,7 @@ def hydra_arguments(
     first_choices = [str(o).split(",")[0] for o in groups if "(" not in str(o)]
     known = cast(dict[str, Any], OmegaConf.to_container(_compose([*search, *first_choices])))
     group_names = [group.name for group in CONF_DIR.iterdir() if choices(group.name) and group.name != "demo"]
+    values = _with_new_models_known(values, known)
     values = [_as_setting(o, [*flatten(known), *group_names], list(known["models"])) for o in values]
     leaves = [leaf for o in values for leaf in o.leaves()]
     # An experiment comes after these groups in Hydra's order, and must not beat the command line.
@@ -166,6 +167,8 @@ def _as_setting(override: Override, known_keys: list[str], models: list[str]) ->
     if parts[0] == "models" and len(parts) > 1 and parts[1] not in models:
         if override.prefix and type_at(key):  # a new model
             return replace(override, prefix="++")
+        if override.prefix:
+            raise InputError(f"Unknown key '{key}'. {suggest(parts[2], ModelConfig.__dataclass_fields__)}")
         raise InputError(f"{key}: there is no model '{parts[1]}'. {suggest(parts[1], models)}")
     if is_section(type_at(key)) and "${" not in override.text:
         raise not_a_mapping(key, override.text)
@@ -179,6 +182,16 @@ def _as_setting(override: Override, known_keys: list[str], models: list[str]) ->
         match = nearest(key, same_leaf) or nearest(key, [*known_keys, *beside]) or next(iter(same_leaf), None)
         raise InputError(f"Unknown key '{key}'. " + (f"Did you mean '{match}'?" if match else "See --help."))
     return replace(override, prefix="++" if is_free_form or override.mappings else "")
+
+
+def _with_new_models_known(values: Sequence[Override], known: dict[str, Any]) -> list[Override]:
+    """Once `+` has added a model, its other keys need none."""
+
+    def model_of(override: Override) -> str | None:
+        return override.key.split(".")[1] if override.key.startswith("models.") else None
+
+    added = {model_of(o) for o in values if o.prefix.startswith("+")} - {None, *known["models"]}
+    return [replace(o, prefix="+") if not o.prefix and model_of(o) in added else o for o in values]
 
 
 def _length_defaults(values: Sequence[Override]) -> list[str]:

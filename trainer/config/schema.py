@@ -99,6 +99,8 @@ class ModelConfig:
     offload: bool = II("fsdp.offload")
     activation_checkpointing: bool | None = II("fsdp.activation_checkpointing")
     compile: bool = II("fsdp.compile")
+    find_unused_parameters: bool | None = None
+    """Null detects LayerDrop and lists of experts."""
 
     def settle_mode(self) -> None:
         """`mode` becomes that of the model as a whole, and the mode that it had goes to a first part for the rest."""

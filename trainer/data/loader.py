@@ -24,9 +24,12 @@ class GlobalBatch:
     slots: list[Slot]
     micro_batches: list[Batch]
     """This rank's share."""
+    real_rows: list[int] | None = None
+    """How many rows of each are not padding, which comes last. None if there is no padding."""
 
     def pin_memory(self) -> "GlobalBatch":
-        return GlobalBatch(self.slots, [{k: v.pin_memory() for k, v in batch.items()} for batch in self.micro_batches])
+        pinned = [{key: value.pin_memory() for key, value in batch.items()} for batch in self.micro_batches]
+        return GlobalBatch(self.slots, pinned, self.real_rows)
 
 
 class _Shares(Dataset):
@@ -35,9 +38,9 @@ class _Shares(Dataset):
 
     def __getitem__(self, slots: list[Slot]) -> GlobalBatch | RunError:
         try:
-            return GlobalBatch(
-                slots, [self._stack(rows) for rows in rank_share(slots, self._rows, self._rank, self._ranks)]
-            )
+            shares = rank_share(slots, self._rows, self._rank, self._ranks)
+            real_rows = [sum(is_real for _, is_real in rows) for rows in shares]
+            return GlobalBatch(slots, [self._stack(rows) for rows in shares], real_rows)
         except RunError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
 

@@ -1,6 +1,7 @@
 """The root module. Every model is its child, and all computing goes through its `forward`."""
 
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -37,6 +38,9 @@ class Composite(nn.Module):
         self.local_devices = local_devices
         """How many devices this rank drives. The rows given to `to_device` must be a multiple of it."""
         self.to_device, self.to_host = transfers.to_device, transfers.to_host
+        self.total: Callable[[torch.Tensor], torch.Tensor] = lambda values: values
+        """Sums a tensor over all ranks and micro-steps of the global batch, without a gradient."""
+        self.around_loss: AbstractContextManager[Any] = nullcontext()
         for name, model in models.items():
             if not name.isidentifier() or name in _RESERVED_NAMES or hasattr(self, name):
                 raise InputError(f"'{name}' cannot be a model's name.")
@@ -59,4 +63,5 @@ class Composite(nn.Module):
         return self
 
     def forward(self, compute: Callable[..., Any], *arguments: Any) -> Any:
-        return compute(self, *arguments)
+        with self.around_loss:
+            return compute(self, *arguments)

@@ -119,6 +119,16 @@ class Bucket:
         self.used = tuple(map(or_, used, self.used or used))
         self._on_gradients(self, complete)
 
+    def usage(self) -> tuple[bool, ...]:
+        return self.used or (False,) * len(self._masters)
+
+    def assume_used(self, used: Sequence[bool]) -> None:
+        """Other ranks have given gradients to these. This rank adds zeros where it has none."""
+        if any(used):
+            self.used = tuple(used)
+            if self.total is None:
+                self.reserve_total()
+
     def wait_for_reduction(self) -> None:
         if self.reduction is not None:
             self.reduction.wait()

@@ -17,7 +17,9 @@ from trainer.models.composite import Composite
 from trainer.models.reader import WeightReader
 from trainer.models.spec import persistent_buffers
 from trainer.seeding import derive_seed
+from trainer.sharding.autocast import MixedOperands
 from trainer.sharding.buckets import for_each
+from trainer.sharding.buffers import Buffers
 from trainer.sharding.local_step import LocalStep, gradients_of, is_fused, local_shards, steps_locally
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
@@ -67,6 +69,10 @@ class Engine(ABC):
 
     def _adopt(self, root: Composite, plans: Mapping[str, ModelPlan]) -> None:
         self.root, self.plans = root, plans
+        root.total = lambda values: self.total(values.detach().to(torch.float32, copy=True))
+        if any(plan.autocast for plan in plans.values()):
+            root.around_loss = MixedOperands(self.world.device.type)
+        self.buffer_state = Buffers(self.world, root, plans if self.world.backend != "xla" else {})
         for name, model in root.named_children():
             root.compute_dtypes[name] = TORCH_DTYPES[plans[name].dtypes.compute]
             paths = {buffer: buffer.rpartition(".") for buffer in persistent_buffers(model)}
@@ -98,6 +104,9 @@ class Engine(ABC):
     def backward(self, loss: torch.Tensor) -> None:
         """`loss` is this rank's share of the global loss. FSDP averages gradients over ranks, where we want the sum."""
         (loss * self.world.size).backward()
+
+    def abandon(self) -> None:  # noqa: B027 (most keep nothing between the two passes)
+        """In place of `backward`, after a `forward` whose result is not used."""
 
     def finish_gradients(self) -> None:  # noqa: B027 (FSDP reduces them inside the backward pass)
         """Called after the last micro-step."""

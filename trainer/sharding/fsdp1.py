@@ -5,7 +5,7 @@ converts between the two, one tensor at a time.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -39,6 +39,10 @@ class _Piece:
 
 
 class Fsdp1Engine(Engine):
+    def adapt(self, plan: ModelPlan) -> ModelPlan:
+        """A flat tensor has one dtype."""
+        return replace(plan, uncast=(), fp32_modules=())
+
     def check(self, root: Composite, plans: Mapping[str, ModelPlan]) -> None:
         for name, plan in plans.items() if not self.config.use_orig_params else ():
             for path, members in _unit_members(root[name], plan).items():

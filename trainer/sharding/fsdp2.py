@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from contextlib import nullcontext
+from operator import attrgetter
 from typing import Any, cast
 
 import torch
@@ -15,8 +16,11 @@ from trainer.config.schema import FsdpConfig
 from trainer.models.reader import WeightReader
 from trainer.models.spec import move_buffers, replace_parameters
 from trainer.sharding import cpu_collectives
+from trainer.sharding.buckets import are_present
 from trainer.sharding.engine import Engine
+from trainer.sharding.fsdp2_unit import Fsdp2Unit
 from trainer.sharding.meshes import Meshes, own_rows
+from trainer.sharding.on_demand import OnDemand
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
 from trainer.sharding.prefetch import Prefetcher
@@ -34,7 +38,7 @@ def default_unit_params(*, on_cpu: bool) -> int:
 class Fsdp2Engine(Engine):
     def __init__(self, world: World, config: FsdpConfig, *, static_gradients: bool = False) -> None:
         super().__init__(world, config)
-        self.replicas = Replicas(world.size, static=static_gradients)
+        self.replicas = Replicas(world, static=static_gradients)
 
     def unit_limit(self, all_parameters: int) -> int:
         limit = self.config.unit_params
@@ -55,9 +59,10 @@ class Fsdp2Engine(Engine):
     def _shard_on_meta(self) -> None:
         self._meshes = Meshes(self.world)
         self._units: dict[FSDPModule, ModelPlan] = {}
+        self._groups: list[Fsdp2Unit] = []
         for name, plan in self.plans.items():
-            for parameter in self.root[name].parameters():
-                parameter.data = parameter.data.to(plan.storage_dtype(parameter))
+            for parameter_name, parameter in self.root[name].named_parameters():
+                parameter.data = parameter.data.to(plan.storage_dtype(parameter, parameter_name))
             transform(self.root, plan)
             if plan.wrapped:
                 self._wrap(self.root[name], plan)
@@ -68,7 +73,9 @@ class Fsdp2Engine(Engine):
             fully_shard(self.root, mesh=mesh, mp_policy=_policy(None), ignored_params=plain)
         if any(plan.trained and not plan.wrapped for plan in self.plans.values()):
             self.replicas.exchange = self._meshes.exchange(1)
-        self._prefetcher = Prefetcher(list(self._units), self.config.prefetch)
+        self._on_demand = OnDemand(self.root, self._groups, self.world.device)
+        in_order = [unit for unit, plan in self._units.items() if not plan.skips_modules]
+        self._prefetcher = Prefetcher(in_order, self.config.prefetch)
 
     def _wrap(self, model: nn.Module, plan: ModelPlan) -> None:
         exchange = self._meshes.exchange(plan.shards) if plan.shards > 1 else None
@@ -79,12 +86,19 @@ class Fsdp2Engine(Engine):
         }
         if plan.offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.world.device.type != "cpu")
+        names = {
+            (module, leaf): f"{path}.{leaf}".lstrip(".")
+            for path, module in model.named_modules()
+            for leaf, _ in module.named_parameters(recurse=False, remove_duplicate=False)
+        }
         for unit in plan.units:
             module: Any = model.get_submodule(unit.path)
             own_class = type(module)
             self._units[fully_shard(module, **options)] = plan
             # FSDP gives the module a subclass, and transformers finds a model's hidden states by how its class prints.
             type(module).__module__, type(module).__qualname__ = own_class.__module__, own_class.__qualname__
+            if Fsdp2Unit.has_parameters(module):
+                self._groups.append(Fsdp2Unit(module, plan, names))
             if exchange:
                 module.set_custom_all_gather(cpu_collectives.AllGather(exchange))
                 module.set_custom_reduce_scatter(cpu_collectives.ReduceScatter(exchange))
@@ -131,15 +145,20 @@ class Fsdp2Engine(Engine):
 
     def run(self, *arguments: Any) -> Any:
         self.replicas.lend_weights()
-        try:
-            return self.root(*arguments)
-        finally:
-            self.replicas.take_weights_back()
+        with self._on_demand.forward():
+            result = self.root(*arguments)
+        self.abandon()
+        return result
 
     def forward(self, *arguments: Any) -> Any:
         self.replicas.lend_weights(self.root.updating)  # until the end of `backward`, which may recompute
-        with self._prefetcher.during(tuple(self.root.updating)) if self.config.prefetch else nullcontext():
+        prefetching = self._prefetcher.during(tuple(self.root.updating)) if self.config.prefetch else nullcontext()
+        with prefetching, self._on_demand.forward():
             return self.root(*arguments)
+
+    def abandon(self) -> None:
+        self._on_demand.end_pass()
+        self.replicas.take_weights_back()
 
     def begin_micro_step(self, *, last: bool) -> None:
         self.replicas.is_last_pass = last
@@ -156,11 +175,24 @@ class Fsdp2Engine(Engine):
 
     def backward(self, loss: torch.Tensor) -> None:
         self.replicas.before_backward(loss, self.root.updating)
+        self._on_demand.before_backward(loss)
         super().backward(loss)
-        self.replicas.take_weights_back()
+        self.abandon()
 
     def finish_gradients(self) -> None:
-        self.usage_checksum = hash((self.usage_checksum, self.replicas.finish_gradients())) % 2**50
+        self._drop_gradients_that_no_rank_gave()
+        sharded = [self.trained_parameters(name) for name in self.root.updating if self.plans[name].wrapped]
+        present = tuple(are_present(map(attrgetter("grad"), parameters)) for parameters in sharded)
+        self.usage_checksum = hash((self.usage_checksum, self.replicas.finish_gradients(), present)) % 2**50
+
+    def _drop_gradients_that_no_rank_gave(self) -> None:
+        """They are zeros that stood in for missing ones. An optimizer leaves a parameter with no gradient alone."""
+        if units := [unit for unit in self._groups if unit.plan.unused_parameters]:
+            anywhere = self.world.largest([had for unit in units for had in unit.had_gradient])
+            for parameter, had in zip((p for unit in units for p in unit.sharded()), anywhere, strict=True):
+                parameter.grad = parameter.grad if had else None
+            for unit in units:
+                unit.had_gradient = [False] * len(unit.had_gradient)
 
     def end_inference(self) -> None:
         for unit in self._units:

@@ -8,11 +8,14 @@ import torch
 from torch import nn
 
 from trainer.config.schema import ModelConfig
-from trainer.errors import InputError, suggest
+from trainer.errors import InputError
+from trainer.models.parts import matches
 from trainer.models.spec import Traits
+from trainer.sharding.autocast import fp32_patterns, uncast_parameters
+from trainer.sharding.blocks import block_paths, can_be_called, expert_lists, has_layer_drop, is_inside, outermost
 from trainer.sharding.precision import TORCH_DTYPES, Dtypes
 
-# These read their children's weights without calling the children, so a child's unit would never be gathered.
+# These read their children's weights without calling the children, so a child's unit would have to stay gathered.
 # So do the layers of an adapter, which have a `base_layer`.
 _READ_THEIR_CHILDREN = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 _SMALL_SHARE = 128  # only blocks under 1/128 of their model count as small
@@ -52,6 +55,20 @@ class ModelPlan:
     channels_last: bool = False
     wrapped: bool = True
     """False if the parameters are plain tensors, which no unit gathers."""
+    device_type: str = "cpu"
+    autocast: bool = False
+    uncast: tuple[str, ...] = ()
+    """Names of the parameters that compute in the dtype that they are stored in: fp32, or an integer type."""
+    fp32_modules: tuple[str, ...] = ()
+    """Paths of the modules inside which autocast is off."""
+    unused_parameters: bool = False
+    """A rank may give a parameter no gradient while another does."""
+    skips_modules: bool = False
+    """The ranks may even call different units."""
+
+    @property
+    def is_of_family(self) -> bool:
+        return bool(self.traits.block_classes)
 
     @property
     def trained(self) -> bool:
@@ -65,8 +82,12 @@ class ModelPlan:
     def parameters(self) -> int:
         return sum(unit.parameters for unit in self.units)
 
-    def storage_dtype(self, parameter: nn.Parameter) -> torch.dtype:
+    def storage_dtype(self, parameter: nn.Parameter, name: str = "") -> torch.dtype:
         """The base of an adapter is frozen, so it needs no master weights."""
+        if not parameter.is_floating_point():
+            return parameter.dtype
+        if name in self.uncast:
+            return torch.float32
         is_base = self.mode == "lora" and not parameter.requires_grad
         return TORCH_DTYPES[self.dtypes.compute if is_base else self.dtypes.storage]
 
@@ -89,7 +110,7 @@ def plan_model(
 ) -> ModelPlan:
     policy = config.wrap.policy
     needs_blocks = policy == "layer" or config.activation_checkpointing or config.compile
-    blocks = _block_paths(name, model, config.wrap.classes if needs_blocks else None, traits)
+    blocks = block_paths(name, model, config.wrap.classes if needs_blocks else None, traits)
     if not blocks and config.activation_checkpointing:
         raise InputError(f"{name} has no repeated blocks to recompute. Name some in models.{name}.wrap.classes.")
     for method in traits.methods:
@@ -100,16 +121,34 @@ def plan_model(
         "size": lambda path, size: size >= config.wrap.min_params,
         "whole": lambda path, size: False,
     }
-    units = unmerged = _cut(model, rules[policy])
+    experts, has_own_rule = expert_lists(model), rules[policy]
+
+    def is_unit(path: str, size: int) -> bool:  # ranks call different experts, and so could not gather them together
+        return has_own_rule(path, size) and not any(is_inside(path, container) for container in experts)
+
+    units = unmerged = _cut(model, is_unit)
     if policy == "layer" and not config.wrap.classes and unit_limit:
-        units = _cut(model, _by_stage(model, traits.stage_classes, unit_limit, rules[policy]))
-    outermost = _outermost(blocks)
+        units = _cut(model, _by_stage(model, traits.stage_classes, unit_limit, is_unit))
+    outer_blocks = outermost(blocks)
+    autocast = dtypes.compute != "fp32" and not traits.block_classes
+    patterns = fp32_patterns(model, dtypes.compute) if autocast else []
+    kept = [p for p, m in model.named_modules() if can_be_called(m) and any(matches(each, p) for each in patterns)]
+    uncast = tuple(uncast_parameters(model, dtypes.compute, autocast=autocast))
+    if config.trained and dtypes.storage != "fp32":  # a unit's trained parameters have one dtype
+        uncast, kept = tuple(uncast_parameters(model, "fp32", autocast=False)), []
+    chosen = config.find_unused_parameters
+    skips_modules = config.trained and has_layer_drop(model) if chosen is None else chosen
     return ModelPlan(
         *(name, config.mode, policy, config.strategy, dtypes, units, traits, shards, config.offload),
-        recomputed=outermost if config.activation_checkpointing else (),
-        compiled=(outermost or ("",)) if config.compile else (),
-        blocks=outermost,
-        casting=tuple(dict.fromkeys(unit.path for unit in (*unmerged, *units) if unit.path)),
+        recomputed=outer_blocks if config.activation_checkpointing else (),
+        compiled=(outer_blocks or ("",)) if config.compile else (),
+        blocks=outer_blocks,
+        casting=tuple(dict.fromkeys(unit.path for unit in (*unmerged, *units) if unit.path and not autocast)),
+        autocast=autocast,
+        uncast=uncast,
+        fp32_modules=outermost(kept),
+        unused_parameters=config.trained and (skips_modules or (chosen is None and bool(experts))),
+        skips_modules=skips_modules,
     )
 
 
@@ -123,24 +162,12 @@ def _by_layer(model: nn.Module, blocks: Collection[str], small_params: int) -> R
 
 def _by_stage(model: nn.Module, classes: Collection[str], limit: int, elsewhere: Rule) -> Rule:
     """Each unit costs the host three collectives and their hooks, so a stage within the limit is one unit."""
-    stages = _outermost([p for p, m in model.named_modules() if type(m).__name__ in classes and _size(m) <= limit])
-    return lambda path, size: path in stages or (not any(_is_inside(path, s) for s in stages) and elsewhere(path, size))
-
-
-def _outermost(paths: Collection[str]) -> tuple[str, ...]:
-    return tuple(path for path in paths if not any(_is_inside(path, other) for other in paths))
+    stages = outermost([p for p, m in model.named_modules() if type(m).__name__ in classes and _size(m) <= limit])
+    return lambda path, size: path in stages or (not any(is_inside(path, s) for s in stages) and elsewhere(path, size))
 
 
 def _size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
-
-
-def _is_inside(path: str, outer: str) -> bool:
-    return path.startswith(f"{outer}.") if outer else bool(path)
-
-
-def _can_be_called(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
 
 
 def _cut(model: nn.Module, is_unit: Callable[[str, int], bool]) -> tuple[Unit, ...]:
@@ -157,31 +184,10 @@ def _cut(model: nn.Module, is_unit: Callable[[str, int], bool]) -> tuple[Unit, .
         own = [parameter for parameter in module.parameters() if parameter not in taken]
         size = sum(parameter.numel() for parameter in own)
         # Tied weights rise to the innermost unit that holds all their uses.
-        self_contained = all(_is_inside(name, path) for parameter in own for name in names[parameter])
-        if not path or (size and self_contained and _can_be_called(module) and is_unit(path, size)):
+        self_contained = all(is_inside(name, path) for parameter in own for name in names[parameter])
+        if not path or (size and self_contained and can_be_called(module) and is_unit(path, size)):
             units.append(Unit(path, size))
             taken.update(own)
 
     visit("", model)
     return tuple(units)
-
-
-def _block_paths(name: str, model: nn.Module, asked: Collection[str] | None, traits: Traits) -> list[str]:
-    modules = {path: module for path, module in model.named_modules() if path and _can_be_called(module)}
-    with_parameters = {type(m).__name__: m for m in modules.values() if next(m.parameters(), None) is not None}
-    for wanted in asked or ():
-        if wanted not in with_parameters:
-            blocks = [kind for kind, module in with_parameters.items() if list(module.children())]
-            raise InputError(
-                f"models.{name}.wrap.classes: {name} has no block of class '{wanted}'. "
-                f"{suggest(wanted, blocks or with_parameters)}"
-            )
-    classes = asked or with_parameters.keys() & traits.block_classes or _repeated_classes(model)
-    return [path for path, module in modules.items() if type(module).__name__ in classes]
-
-
-def _repeated_classes(module: nn.Module) -> set[str]:
-    """The classes in the outermost module lists: the layers of most architectures."""
-    if isinstance(module, nn.ModuleList | nn.Sequential):
-        return {type(child).__name__ for child in module if next(child.parameters(), None) is not None}
-    return {kind for child in module.children() for kind in _repeated_classes(child)}

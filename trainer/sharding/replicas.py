@@ -7,6 +7,8 @@ import torch.distributed as dist
 from torch import nn
 
 from trainer.backends.shared_memory import Exchange
+from trainer.backends.world import World
+from trainer.sharding.autograd_graph import nodes_from
 from trainer.sharding.buckets import Bucket, homes_of, in_buckets
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
@@ -15,8 +17,10 @@ from trainer.sharding.precision import TORCH_DTYPES
 class Replicas:
     """With `static`, gradients keep their addresses and the passes hold no collective, as a CUDA graph needs."""
 
-    def __init__(self, ranks: int, *, static: bool) -> None:
-        self._ranks, self._static = ranks, static
+    def __init__(self, world: World, *, static: bool) -> None:
+        self._world, self._ranks, self._static = world, world.size, static
+        self._uneven: list[Bucket] = []
+        """Those that may get other gradients on another rank, and so wait for the end of the last pass."""
         self._trained: dict[Bucket, str] = {}
         self._frozen: list[Bucket] = []
         self._inspected: set[tuple[str, ...]] = set()
@@ -36,13 +40,23 @@ class Replicas:
         summed_in = TORCH_DTYPES[plan.dtypes.reduce] if self._ranks > 1 else master
         homes = homes_of(model)
 
-        def buckets_of(parameters: list[nn.Parameter]) -> list[Bucket]:
-            return [Bucket(part, homes, compute, summed_in, self._on_gradients) for part in in_buckets(parameters)]
+        uncast = {p for name, p in model.named_parameters() if name in plan.uncast}
 
-        self._frozen += buckets_of([p for p in model.parameters() if not p.requires_grad and p.dtype != compute])
+        def buckets_of(parameters: list[nn.Parameter]) -> list[Bucket]:
+            by_dtype = {compute: [p for p in parameters if p not in uncast]}
+            by_dtype[torch.float32] = [*by_dtype.get(torch.float32, ()), *(p for p in parameters if p in uncast)]
+            return [
+                Bucket(part, homes, dtype, summed_in, self._on_gradients)
+                for dtype, own in by_dtype.items()
+                for part in in_buckets(own)
+            ]
+
+        frozen = [p for p in model.parameters() if not p.requires_grad]
+        self._frozen += buckets_of([p for p in frozen if p.dtype != compute and p not in uncast])
         if compute != master or self._ranks > 1 or self._static:
             for bucket in buckets_of([p for p in model.parameters() if p.requires_grad]):
                 self._trained[bucket] = plan.name
+                self._uneven += [bucket] if plan.unused_parameters and self._ranks > 1 else []
                 if self._static:
                     bucket.reserve_total()
 
@@ -59,7 +73,7 @@ class Replicas:
     def before_backward(self, loss: torch.Tensor, updating: Collection[str]) -> None:
         if self._trained and tuple(updating) not in self._inspected:
             self._inspected.add(tuple(updating))
-            self._is_reentrant |= _has_reentrant_checkpoint(loss)
+            self._is_reentrant |= any("Checkpoint" in node.name() for node in nodes_from([loss]))
 
     def _on_gradients(self, bucket: Bucket, complete: bool) -> None:
         if self._is_reentrant:  # a backward pass inside this one may still call the modules, and add gradients
@@ -67,7 +81,7 @@ class Replicas:
         if bucket.casts and complete:
             bucket.take_back()  # frees the copies as the gradients grow
         # The exchange blocks, so inside the pass each bucket would wait for the slowest rank.
-        if self.is_last_pass and not (self._static or self.exchange):
+        if self.is_last_pass and not (self._static or self.exchange or bucket in self._uneven):
             self._start_all_reduce(bucket)
 
     def _start_all_reduce(self, bucket: Bucket) -> None:
@@ -81,6 +95,10 @@ class Replicas:
     @torch.no_grad()
     def finish_gradients(self) -> int:
         """Averages them over the ranks. Returns a checksum of which parameters have one, and of their order."""
+        if self._uneven:
+            anywhere = iter(self._world.largest([had for bucket in self._uneven for had in bucket.usage()]))
+            for bucket in self._uneven:
+                bucket.assume_used([bool(next(anywhere)) for _ in bucket.usage()])
         used = [bucket for bucket in self._trained if bucket.used]
         for bucket in used:
             if bucket.reduction is None:
@@ -97,14 +115,3 @@ class Replicas:
             if bucket.used and bucket.total is not None:
                 bucket.total.zero_()
             bucket.used = ()
-
-
-def _has_reentrant_checkpoint(loss: torch.Tensor) -> bool:
-    seen, waiting = set(), [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            if "Checkpoint" in node.name():
-                return True
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return False

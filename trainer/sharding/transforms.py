@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,10 +10,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from trainer.models.composite import Composite
-from trainer.sharding.boundaries import Caller, cast_inputs, route_methods, skip_autograd, wrap_entries
+from trainer.sharding.autocast import is_in_the_loss
+from trainer.sharding.buffers import copies_of, replaced_by, state_buffers
+from trainer.sharding.entry import Caller, autocast_of, entry_of
 from trainer.sharding.plan import ModelPlan
 
 RunCheckpointed = Callable[[nn.Module, Caller, tuple[Any, ...], dict[str, Any]], Any]
+_CACHE_ARGUMENTS = ("past_key_values", "past_key_value", "layer_past")
 
 
 def checkpoint_eagerly(block: nn.Module, forward: Caller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -20,43 +24,34 @@ def checkpoint_eagerly(block: nn.Module, forward: Caller, args: tuple[Any, ...],
 
 
 def transform(root: Composite, plan: ModelPlan, run_checkpointed: RunCheckpointed = checkpoint_eagerly) -> None:
-    """Each wraps the ones before it. Adapters come first, when the model is built, and sharding comes last."""
+    """From the inside out. Adapters and quantisation come first, when the model is built, and sharding comes last."""
     model = root[plan.name]
+    keep_modules_in_fp32(model, plan)
+    use_channels_last(model, plan)
     compile_blocks(model, plan)
     recompute_blocks(model, plan, run_checkpointed)
-    use_channels_last(model, plan)
-    cast_inputs(model, plan)
-    skip_autograd(model, plan, is_idle=lambda: plan.name not in root.updating)
-    name_in_profiles(model, plan)
-    route_methods(model, plan, entry=lambda: root[plan.name])
+    entry = entry_of(model, plan)
+    entry.is_idle = lambda: plan.trained and plan.name not in root.updating
+    entry.outer = lambda: root[plan.name]
 
 
-def compile_blocks(model: nn.Module, plan: ModelPlan) -> None:
-    if plan.compiled:
-        import torch._dynamo
+def keep_modules_in_fp32(model: nn.Module, plan: ModelPlan) -> None:
+    """`_keep_in_fp32_modules`, whose operators autocast would otherwise cast back."""
 
-        # Blocks of one class share their code, and each width, bucket and mode of it is a version of its own.
-        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
-    for path in plan.compiled:
-        block = model.get_submodule(path)
-        block.forward = torch.compile(block.forward, dynamic=False)
+    def exact(value: Any) -> Any:
+        return value.float() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
 
-
-def recompute_blocks(model: nn.Module, plan: ModelPlan, run_checkpointed: RunCheckpointed) -> None:
-    """Activation checkpointing."""
-
-    def recomputing(block: nn.Module, forward: Caller) -> Caller:
+    def in_fp32(forward: Caller) -> Caller:
         @functools.wraps(forward)
         def call(*args: Any, **kwargs: Any) -> Any:
-            return (
-                run_checkpointed(block, forward, args, kwargs) if torch.is_grad_enabled() else forward(*args, **kwargs)
-            )
+            with torch.autocast(plan.device_type, enabled=False):
+                return forward(*map(exact, args), **{name: exact(value) for name, value in kwargs.items()})
 
         return call
 
-    for path in plan.recomputed:
-        block = model.get_submodule(path)
-        block.forward = recomputing(block, block.forward)
+    for path in plan.fp32_modules:
+        module = model.get_submodule(path)
+        module.forward = in_fp32(module.forward)
 
 
 def use_channels_last(model: nn.Module, plan: ModelPlan) -> None:
@@ -73,5 +68,56 @@ def use_channels_last(model: nn.Module, plan: ModelPlan) -> None:
             module.register_forward_pre_hook(convert)
 
 
-def name_in_profiles(model: nn.Module, plan: ModelPlan) -> None:
-    wrap_entries(model, plan, torch.profiler.record_function(plan.name))
+def compile_blocks(model: nn.Module, plan: ModelPlan) -> None:
+    if plan.compiled:
+        import torch._dynamo
+
+        # Blocks of one class share their code, and each width, bucket and mode of it is a version of its own.
+        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
+    for path in plan.compiled:
+        block = model.get_submodule(path)
+        block.forward = torch.compile(block.forward, dynamic=False)
+
+
+def recompute_blocks(model: nn.Module, plan: ModelPlan, run_checkpointed: RunCheckpointed = checkpoint_eagerly) -> None:
+    """Activation checkpointing."""
+
+    def recomputing(block: nn.Module, forward: Caller) -> Caller:
+        buffers = state_buffers(block)
+
+        @functools.wraps(forward)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not torch.is_grad_enabled():
+                return forward(*args, **kwargs)
+            repeatable = _with_the_same_buffers(forward, buffers) if buffers and block.training else forward
+            args = tuple(None if _is_empty_cache(value) else value for value in args)
+            kwargs |= {name: None for name in _CACHE_ARGUMENTS if _is_empty_cache(kwargs.get(name))}
+            # A recomputation remembers autocast, which a block that the loss calls itself does not have yet.
+            with autocast_of(plan) if is_in_the_loss() else nullcontext():
+                return run_checkpointed(block, repeatable, args, kwargs)
+
+        return call
+
+    for path in plan.recomputed:
+        block = model.get_submodule(path)
+        block.forward = recomputing(block, block.forward)
+
+
+def _with_the_same_buffers(forward: Caller, buffers: list[tuple[nn.Module, str]]) -> Caller:
+    """A recomputation starts from the buffers that the first call saw, and its changes to them are dropped."""
+    before, is_first = copies_of(buffers), True
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        nonlocal is_first
+        if is_first:
+            is_first = False
+            return forward(*args, **kwargs)
+        with replaced_by(before):
+            return forward(*args, **kwargs)
+
+    return call
+
+
+def _is_empty_cache(value: Any) -> bool:
+    """transformers hands each layer a key-value cache by default, to which a recomputation would add again."""
+    return hasattr(value, "get_seq_length") and not value.get_seq_length()

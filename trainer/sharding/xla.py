@@ -21,8 +21,8 @@ from trainer.backends.world import World
 from trainer.config.schema import FsdpConfig
 from trainer.models.reader import WeightReader
 from trainer.models.spec import move_buffers, replace_parameters
-from trainer.sharding.boundaries import Caller, tensors_in, wrap_entries
 from trainer.sharding.engine import Engine, LiveState, stock_step
+from trainer.sharding.entry import Caller, tensors_in
 from trainer.sharding.local_step import state_entries
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.transforms import transform
@@ -52,7 +52,6 @@ class XlaEngine(Engine):
             self._move(model, plan, readers.get(name))
             for unit in plan.units:
                 self._constrain(model.get_submodule(unit.path), barrier=plan.reshards_after_forward and bool(unit.path))
-            wrap_entries(model, plan, torch.autocast("xla", torch.bfloat16, enabled=plan.dtypes.compute == "bf16"))
             transform(self.root, plan, _checkpoint)
         self.flush()
 
@@ -62,7 +61,7 @@ class XlaEngine(Engine):
         for name, parameter in model.named_parameters():
             value = reader.read(name).reshape(parameter.shape) if reader else torch.zeros(parameter.shape)
             on_device = nn.Parameter(
-                value.to(plan.storage_dtype(parameter)).to(self.world.device), parameter.requires_grad
+                value.to(plan.storage_dtype(parameter, name)).to(self.world.device), parameter.requires_grad
             )
             # Shards of equal size need no padding. A tensor with no such dimension is small, and is replicated.
             even = next(

@@ -128,7 +128,9 @@ def lay_out(
         dtypes = model_dtypes(config, pipeline, name, world, checkpointed=name in from_checkpoint)
         shards = shard_count(options.strategy, world.device_count, group_size)
         plan = plan_model(name, model, options, pipeline.specs[name].traits, dtypes, shards, *limits)
-        plans[name] = engine.adapt(replace(plan, channels_last=config.backend.channels_last))
+        plans[name] = engine.adapt(
+            replace(plan, channels_last=config.backend.channels_last, device_type=world.device.type)
+        )
     root = Composite(models, config.trained_models, engine, world.devices_per_rank)
     engine.check(root, plans)
     return root, plans

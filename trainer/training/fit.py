@@ -26,6 +26,7 @@ from trainer.training.caching import fill_cache
 from trainer.training.callbacks import Callback, Profiling, Reporting, Sampling, Saving, Validation
 from trainer.training.graphs import Graphs
 from trainer.training.loop import Loop
+from trainer.training.notes import layout_notes
 from trainer.training.run import Run
 from trainer.training.state import TrainingState
 from trainer.training.step import Stepper, StepSettings
@@ -39,7 +40,7 @@ def fit(run: Run, stop: StopRequest) -> None:
 
     # The last checks, on models that have no weights yet.
     blueprint = draft(config, run.pipeline, world, task.models(), run.start.saved_models, cached)
-    check_tuning(config, world, blueprint.plans.values(), run.console)
+    check_tuning(config, world, blueprint, run.console)
     factories = {
         name: optimizer_factory(name, config.optimizer_for(name), config.models[name].lr or 0.0, blueprint.engine)
         for name in config.trained_models
@@ -96,6 +97,8 @@ def _introduce(run: Run, blueprint: Blueprint, rows: int) -> None:
     if run.order.samples_per_epoch < batch_size:
         console.warn(f"A step never spans two epochs, so each has only {run.order.samples_per_epoch} sample(s).")
     console.table(PLAN_COLUMNS, plan_rows(blueprint.plans.values()))
+    for note in layout_notes(blueprint.root, accumulates=batch_size > rows * world.size, pads=world.backend == "xla"):
+        console.say(f"note: {note}")
 
 
 def _load_state(run: Run, engine: Engine, factories: Mapping[str, OptimizerFactory]) -> TrainingState:

@@ -25,6 +25,11 @@ def on_device(batch: GlobalBatch, engine: Engine) -> list[Batch]:
     return [micro | {WEIGHT: micro[WEIGHT] / count} for micro in micro_batches]
 
 
+def without_padding(micro_batch: Batch, real_rows: int) -> Batch:
+    """For models that look across rows. A rank with no real row keeps one, since it must make the same calls."""
+    return {key: value[: max(real_rows, 1)] for key, value in micro_batch.items()}
+
+
 def loss_shares(models: Composite, task: Task, batch: Batch, phase: str) -> Batch:
     """This micro-batch's part of each term."""
     result = task.loss(models, batch, phase)

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 
@@ -16,10 +17,12 @@ from trainer.optim.loss_scale import LossScale
 from trainer.optim.schedules import lr_factor
 from trainer.optim.update_count import UpdateCount
 from trainer.seeding import derive_seed
+from trainer.sharding.explain import explained
 from trainer.tasks.base import Phase, Task
+from trainer.training.batch_totals import BatchTotals
 from trainer.training.flops import FlopCounter
 from trainer.training.graphs import Graphs
-from trainer.training.losses import loss_shares, on_device
+from trainer.training.losses import loss_shares, on_device, without_padding
 from trainer.training.state import TrainingState
 
 Metrics = dict[str, float]
@@ -103,11 +106,13 @@ class Stepper:
         self.flops_per_sample = {}
         rates = {name: count.look_up(functools.partial(self._lr, name)) for name, count in self._counts.items()}
         micro_batches, phases = on_device(batch, engine), self._phases()
+        if engine.buffer_state.has_batch_norm and batch.real_rows:
+            micro_batches = list(map(without_padding, micro_batches, batch.real_rows))
         measured: Batch = {}
         skips = []
         for phase in phases:
             engine.root.updating = phase.updates
-            measured |= self._measure(phase, self._accumulate(phase, micro_batches))
+            measured |= self._measure(phase, self._accumulate(phase, micro_batches, batch))
             norm = torch.stack([measured[f"grad_norm/{name}"] for name in phase.updates]).norm()
             skips.append(~norm.isfinite())
             self._update(phase, norm, skips[-1], rates)
@@ -141,30 +146,55 @@ class Stepper:
         own = self._settings.models[model]
         return own.lr * lr_factor(own.schedule, updates_done, self.total_steps)
 
-    def _accumulate(self, phase: Phase, micro_batches: list[Batch]) -> Batch:
-        passes: Callable[[Batch], Batch] = functools.partial(self._passes, phase)
+    def _accumulate(self, phase: Phase, micro_batches: list[Batch], whole: GlobalBatch) -> Batch:
+        engine, real_rows = self._engine, whole.real_rows or [len(batch[WEIGHT]) for batch in micro_batches]
+        sum_over_ranks, batch_totals = engine.root.total, BatchTotals(engine.total, len(micro_batches))
+        engine.root.total = batch_totals
+        passes: Callable[[Batch], Batch] = functools.partial(self._passes, phase, micro_batches, real_rows)
         if self._graphs:
             passes = self._graphs.fastest(_kind(phase, micro_batches[0]), passes, micro_batches[0])
         totals: Batch = {}
+        engine.buffer_state.begin_phase()
         for number, batch in enumerate(micro_batches, 1):
-            self._engine.begin_micro_step(last=number == len(micro_batches))
+            engine.begin_micro_step(last=number == len(micro_batches))
+            engine.buffer_state.begin_pass(is_padding=not real_rows[number - 1])
             kind = _kind(phase, batch)
-            for name, term in passes(batch).items():
+            with explained(engine.plans, engine.config.engine):
+                terms = passes(batch)
+            for name, term in terms.items():
                 totals[f"loss/{name}"] = term + totals.get(f"loss/{name}", 0.0)
             self.flops_per_sample[phase.name] = self._counted.get(kind, 0.0)
-            self._engine.flush()
-            self._engine.world.watchdog.tick()
-        self._engine.finish_gradients()
+            engine.flush()
+            engine.world.watchdog.tick()
+        engine.buffer_state.end_phase(sum(real_rows) / len(whole.slots))
+        engine.finish_gradients()
+        engine.root.total = sum_over_ranks
         return totals
 
-    def _passes(self, phase: Phase, batch: Batch) -> Batch:
-        with self._counting(phase, batch):
-            terms = self._engine.forward(loss_shares, self._task, batch, phase.name)
+    def _passes(self, phase: Phase, micro_batches: list[Batch], real_rows: list[int], batch: Batch) -> Batch:
+        engine, batch_totals = self._engine, cast(BatchTotals, self._engine.root.total)
+        terms = self._forward(phase, batch)
+        if batch_totals.is_incomplete:
+            for other, rows in zip(micro_batches[1:], real_rows[1:], strict=True):
+                terms.clear()  # frees the activations
+                engine.abandon()
+                engine.buffer_state.begin_pass(is_padding=not rows)
+                terms = self._forward(phase, other)
+            terms.clear()
+            engine.abandon()
+            batch_totals.complete()
+            engine.buffer_state.begin_pass(is_padding=not real_rows[0])
+            terms = self._forward(phase, batch)
         loss = torch.stack(list(terms.values())).sum()
         if not loss.requires_grad:
             raise _no_gradient(", ".join(phase.updates))
-        self._engine.backward(loss * self._scaling.scale if self._scaling else loss)
+        engine.backward(loss * self._scaling.scale if self._scaling else loss)
         return {name: term.detach() for name, term in terms.items()}
+
+    def _forward(self, phase: Phase, batch: Batch) -> Batch:
+        cast(BatchTotals, self._engine.root.total).begin_pass()
+        with self._counting(phase, batch):
+            return self._engine.forward(loss_shares, self._task, batch, phase.name)
 
     @contextmanager
     def _counting(self, phase: Phase, batch: Batch) -> Iterator[None]:

@@ -1,22 +1,27 @@
 """Checks the settings for speed against the devices and the plans, which the config alone does not tell."""
 
 import operator
-from collections.abc import Collection
 
 from trainer.backends.world import World
 from trainer.config.checks import CUDA_SWITCHES
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.reporting.console import Console
-from trainer.sharding.plan import ModelPlan
-from trainer.training.assembly import uses_graphs
+from trainer.sharding.batch_norm import batch_norms
+from trainer.training.assembly import Blueprint, uses_graphs
 
 
-def check_tuning(config: Config, world: World, plans: Collection[ModelPlan], console: Console) -> None:
+def check_tuning(config: Config, world: World, blueprint: Blueprint, console: Console) -> None:
+    root, plans = blueprint.root, blueprint.plans.values()
     if uses_graphs(config, world) and (wrapped := [plan.name for plan in plans if plan.wrapped]):
         raise InputError(
             f"backend.cuda_graphs cannot capture a model that is sharded or offloaded: {', '.join(wrapped)}. "
             "Set fsdp.strategy=replicate with no offload, or backend.cuda_graphs=false."
+        )
+    if uses_graphs(config, world) and world.size > 1 and (names := [n for n in root.trained if batch_norms(root[n])]):
+        raise InputError(
+            f"backend.cuda_graphs cannot capture BatchNorm across ranks, which {', '.join(names)} has. "
+            "Set backend.cuda_graphs=false."
         )
     if config.backend.memory_gb and config.train.micro_batch_size is None and config.backend.name == "auto":
         console.warn("backend.memory_gb has no effect: train.micro_batch_size is not auto.")

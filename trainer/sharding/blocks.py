@@ -1,0 +1,80 @@
+"""Which modules of a model are its blocks, and whether it uses the same ones for every batch."""
+
+from collections.abc import Collection
+
+from torch import nn
+
+from trainer.errors import InputError, suggest
+from trainer.models.spec import Traits
+
+_DECLARATIONS = ("_no_split_modules", "_repeated_blocks")
+
+
+def is_inside(path: str, outer: str) -> bool:
+    return path.startswith(f"{outer}.") if outer else bool(path)
+
+
+def outermost(paths: Collection[str]) -> tuple[str, ...]:
+    return tuple(path for path in paths if not any(is_inside(path, other) for other in paths))
+
+
+def can_be_called(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def block_paths(name: str, model: nn.Module, asked: Collection[str] | None, traits: Traits) -> list[str]:
+    modules = {path: module for path, module in model.named_modules() if path and can_be_called(module)}
+    with_parameters = {type(m).__name__: m for m in modules.values() if next(m.parameters(), None) is not None}
+    for wanted in asked or ():
+        if wanted not in with_parameters:
+            blocks = [kind for kind, module in with_parameters.items() if list(module.children())]
+            raise InputError(
+                f"models.{name}.wrap.classes: {name} has no block of class '{wanted}'. "
+                f"{suggest(wanted, blocks or with_parameters)}"
+            )
+
+    def of_classes(classes: Collection[str]) -> list[str]:
+        return [path for path, module in modules.items() if type(module).__name__ in classes]
+
+    if classes := asked or with_parameters.keys() & traits.block_classes:
+        return of_classes(classes)
+    # What the model's library declares is never cut, but may not cover all of the model.
+    declared = outermost(of_classes(with_parameters.keys() & _declared_classes(model)))
+    others = [
+        path
+        for path in of_classes(_repeated_classes(model))
+        if not any(is_inside(path, block) or is_inside(block, path) for block in declared)
+    ]
+    return [path for path in modules if path in declared or path in others]
+
+
+def _declared_classes(model: nn.Module) -> set[str]:
+    """A model that is made of others, such as a vision-language model, may leave it to them."""
+    return {
+        kind
+        for module in model.modules()
+        for declaration in _DECLARATIONS
+        for kind in getattr(module, declaration, None) or ()
+        if kind != type(module).__name__
+    }
+
+
+def _repeated_classes(module: nn.Module) -> set[str]:
+    """The classes in the outermost module lists: the layers of most architectures."""
+    if isinstance(module, nn.ModuleList | nn.Sequential):
+        return {type(child).__name__ for child in module if next(child.parameters(), None) is not None}
+    return {kind for child in module.children() for kind in _repeated_classes(child)}
+
+
+def expert_lists(model: nn.Module) -> list[str]:
+    """Paths of the containers whose children a router calls only for the tokens that it sends them."""
+    return [
+        path
+        for path, module in model.named_modules()
+        if "expert" in path.rpartition(".")[2].lower() and isinstance(module, nn.ModuleList | nn.ModuleDict)
+    ]
+
+
+def has_layer_drop(model: nn.Module) -> bool:
+    holders = (holder for module in model.modules() for holder in (module, getattr(module, "config", None)))
+    return any(getattr(holder, "layerdrop", 0) for holder in holders)

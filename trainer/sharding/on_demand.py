@@ -1,0 +1,211 @@
+"""Sharded weights are there whenever plain PyTorch would have them.
+
+FSDP gathers a unit when it is called, and again when the gradient of its output arrives. A unit that is needed at any
+other time is *held*: gathered at once, and neither freed nor reduced until the backward pass ends. That happens when
+
+- an operator meets one of its parameters outside its call (the module holds a `StandIn` then);
+- it returns a view of a parameter;
+- a backward pass enters it elsewhere than by its output, as for a loss on an inner feature;
+- a backward pass inside the loss goes through it, as for a gradient penalty.
+"""
+
+import bisect
+import functools
+import logging
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
+
+from trainer.sharding import autograd_graph
+from trainer.sharding.autocast import outside_the_loss
+from trainer.sharding.fsdp2_unit import Fsdp2Unit, unnoticed_by_fsdp
+from trainer.sharding.meshes import own_rows
+from trainer.sharding.stand_in import StandIn
+
+_MOST_KNOWN_GRAPHS = 256
+_PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Call:
+    """Of a unit. It made the autograd nodes from `first` to below `end`."""
+
+    unit: Fsdp2Unit
+    first: int
+    end: float = math.inf
+    outputs: tuple[int, ...] = ()
+    lives: tuple[Callable[[], object], ...] = ()
+
+    def last_of(self, numbers: Sequence[int]) -> int | None:
+        """Of its nodes among these ascending numbers, the one that runs first."""
+        at = bisect.bisect_left(numbers, self.end)
+        return numbers[at - 1] if at and numbers[at - 1] >= self.first else None
+
+
+class OnDemand:
+    def __init__(self, root: nn.Module, units: Sequence[Fsdp2Unit], device: torch.device) -> None:
+        self._root, self._units, self._device = root, units, device
+        self._stand_ins: dict[Fsdp2Unit, list[torch.Tensor]] = {}
+        self._shards: dict[Fsdp2Unit, list[nn.Parameter]] = {}
+        self._calls: list[_Call] = []
+        self._open_calls: list[_Call] = []
+        self._held: list[Fsdp2Unit] = []
+        self._handed_out: dict[Fsdp2Unit, None] = {}
+        self._is_in_pass = self._is_in_forward = False
+        self._plain_graphs: set[Hashable] = set()
+        self._has_met_inner_feature = False
+        self._reported: set[tuple[str, str]] = set()
+        for unit in units:
+            hooks = self._before_call, self._after_call, self._on_freed
+            unit.watch(*(functools.partial(hook, unit) for hook in hooks))
+        if units:  # after FSDP's own hook, whose first call looks at the shards
+            root.register_forward_pre_hook(self._start_pass)
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        """Around the root's call. `end_pass` must follow, after the backward pass if there is one."""
+        self._is_in_forward = True
+        try:
+            with autograd_graph.around_backward_passes(self._inner_backward) if self._units else nullcontext():
+                yield
+        finally:
+            self._is_in_forward = False
+        self._keep_changes()
+
+    def before_backward(self, loss: torch.Tensor) -> None:
+        if self._units:
+            self._hold_units_entered_inside(loss)
+            autograd_graph.at_end_of_backward(loss, self._release)
+
+    def end_pass(self) -> None:
+        for unit in self._release():
+            unit.free()
+        self._is_in_pass, self._calls, self._open_calls = False, [], []
+        for unit in self._units:
+            unit.show_own_tensors()
+
+    def _start_pass(self, root: nn.Module, arguments: Any) -> None:
+        self._is_in_pass = True
+        for unit in self._units:
+            if unit not in self._stand_ins:
+                self._make_stand_ins(unit)
+            if unit.plan.skips_modules:  # the ranks may call different units, which must then need no collective
+                self._hold(unit, "it may skip modules")
+            else:
+                unit.install(self._stand_ins[unit])
+
+    def _make_stand_ins(self, unit: Fsdp2Unit) -> None:
+        self._shards[unit] = unit.sharded()
+        self._stand_ins[unit] = [
+            StandIn.of(shard, dtype, self._device, functools.partial(self._gather, unit, index))
+            for index, (shard, dtype) in enumerate(zip(unit.sharded(), unit.compute_dtypes(), strict=True))
+        ]
+
+    def _on_freed(self, unit: Fsdp2Unit) -> None:
+        if self._is_in_pass:
+            unit.install(self._stand_ins[unit])
+
+    def _gather(self, unit: Fsdp2Unit, index: int) -> torch.Tensor:
+        if not self._is_in_pass:  # a task has kept the stand-in
+            return self._shards[unit][index]
+        self._hold(unit, "a parameter is used outside the call of its unit")
+        if self._is_in_forward:
+            self._handed_out[unit] = None
+        return unit.gathered(index)
+
+    def _hold(self, unit: Fsdp2Unit, reason: str) -> None:
+        if unit.is_held:
+            return
+        unit.hold()
+        self._held.append(unit)
+        if (unit.plan.name, reason) not in self._reported:
+            self._reported.add((unit.plan.name, reason))
+            log.info("Units of %s stay gathered until the end of the pass: %s", unit.plan.name, reason)
+
+    def _release(self) -> list[Fsdp2Unit]:
+        held, self._held = self._held, []
+        for unit in held:
+            unit.release()
+        return held
+
+    @torch.no_grad()
+    def _keep_changes(self) -> None:
+        """A loss may write to a parameter, as weight clipping does, and has then written to the gathered copy."""
+        handed_out, self._handed_out = self._handed_out, {}
+        for unit in handed_out:
+            for index, shard in enumerate(self._shards[unit]):
+                local, whole = cast(DTensor, shard).to_local(), unit.gathered(index)
+                if local.numel():
+                    rows = whole[own_rows(len(whole), cast(DTensor, shard).device_mesh)].to(local.device)
+                    torch.where(rows == local.to(rows.dtype), local, rows.to(local.dtype), out=local)
+
+    def _before_call(self, unit: Fsdp2Unit, gather: Callable[..., Any], *arguments: Any) -> Any:
+        with outside_the_loss():
+            inputs = gather(*arguments)
+        unit.show_own_tensors()
+        if self._is_in_forward:
+            self._open_calls.append(_Call(unit, autograd_graph.next_number()))
+        return inputs
+
+    def _after_call(self, unit: Fsdp2Unit, free: Callable[..., Any], *arguments: Any) -> Any:
+        with outside_the_loss():
+            if self._is_in_forward:
+                self._close_call(unit, [leaf for leaf in tree_leaves(arguments[-1]) if type(leaf) in _PLAIN_TENSORS])
+            output = free(*arguments)
+        # A unit that keeps its weights after its call may still free them in the middle of the backward pass.
+        if self._is_in_forward and not (unit.is_sharded or unit.is_held):
+            unit.install(self._stand_ins[unit])
+        return output
+
+    def _close_call(self, unit: Fsdp2Unit, outputs: list[torch.Tensor]) -> None:
+        if any(type(tensor) is nn.Parameter or type(tensor._base) is nn.Parameter for tensor in outputs):
+            self._hold(unit, "a unit returns a view of a parameter")
+        call = self._open_calls.pop()
+        while call.unit is not unit:  # an inner call raised an error that the model caught
+            call = self._open_calls.pop()
+        call.end = autograd_graph.next_number()
+        if call.end > call.first:
+            nodes = [tensor.grad_fn for tensor in outputs if tensor.grad_fn]
+            call.outputs = tuple(map(autograd_graph.number_of, nodes))
+            call.lives = tuple(map(autograd_graph.liveness, nodes))
+            self._calls.append(call)
+
+    @contextmanager
+    def _inner_backward(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Iterator[None]:
+        with outside_the_loss():
+            numbers = autograd_graph.numbers_run(outputs, inputs)
+            for call in (*self._calls, *self._open_calls):
+                if call.last_of(numbers) is not None:
+                    self._hold(call.unit, "the loss takes a gradient through them")
+            self._is_in_forward = False  # activation checkpointing may call units again
+            try:
+                with unnoticed_by_fsdp(self._root):
+                    yield
+            finally:
+                self._is_in_forward = True
+
+    def _hold_units_entered_inside(self, loss: torch.Tensor) -> None:
+        """Walking the graph takes milliseconds, so a job that has never needed this walks each kind of graph once."""
+        if not self._calls:
+            return
+        alive = tuple((call.unit, *(life() is None for life in call.lives)) for call in self._calls)
+        graph = autograd_graph.next_number() - self._calls[0].first, alive
+        if graph in self._plain_graphs and not self._has_met_inner_feature:
+            return
+        numbers = autograd_graph.numbers_run([loss])
+        for call in self._calls:
+            if (entry := call.last_of(numbers)) is not None and entry not in call.outputs:
+                self._hold(call.unit, "the loss reads a feature from inside them")
+                self._has_met_inner_feature = True
+        if len(self._plain_graphs) >= _MOST_KNOWN_GRAPHS:
+            self._plain_graphs.clear()
+        self._plain_graphs.add(graph)
