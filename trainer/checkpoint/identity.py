@@ -213,5 +213,6 @@ def check_resumable(saved: Identity, current: Identity) -> list[str]:
 def encoder_identity(identity: Identity, model: str) -> str:
     """All of a run that a frozen model's output depends on, besides its input and its dtype."""
     own = {key: value for key, value in (identity.base_configs or {}).items() if key.startswith(f"{model}/")}
-    built_by = identity.config.pipeline._target_, identity.config.models[model].args
+    options = identity.config.models[model]
+    built_by = identity.config.pipeline._target_, options.args, *filter(None, [options.quantize])
     return f"{identity.bases[model].fingerprint} {built_by} {json.dumps(own, sort_keys=True)}"

@@ -1,5 +1,6 @@
 """Checks of values, alone and across keys, that need neither torch nor a model."""
 
+import importlib.util
 import math
 import operator
 from dataclasses import fields, is_dataclass
@@ -64,6 +65,12 @@ def check_config(config: Config) -> None:
     for name, model in config.models.items():
         if model.wrap.classes == []:
             raise InputError(f"models.{name}.wrap.classes is empty. Use models.{name}.wrap.policy=whole for one unit.")
+        if model.quantize and model.mode == "train":
+            raise InputError(
+                f"models.{name}.quantize applies to frozen weights. Set models.{name}.mode=lora or frozen."
+            )
+        if model.quantize and not importlib.util.find_spec("torchao"):
+            raise InputError(f"models.{name}.quantize needs this package's `torchao` extra: pip install torchao")
         if model.lora.targets == []:
             raise InputError(f"models.{name}.lora.targets is empty.")
         if not (isinstance(model.ema, int | float | None) and 0 <= model.ema_decay < 1):
@@ -87,6 +94,8 @@ def _check_engine(config: Config) -> None:
             raise InputError(
                 f"models.{name}.offload needs fsdp.engine=fsdp2: FSDP1 cannot accumulate offloaded gradients."
             )
+        if model.quantize:
+            raise InputError(f"models.{name}.quantize needs fsdp.engine=fsdp2.")
         if model.find_unused_parameters:
             raise InputError(f"models.{name}.find_unused_parameters needs fsdp.engine=fsdp2.")
         if model.compile:
@@ -104,6 +113,7 @@ def check_for_xla(config: Config) -> None:
         refusals = {
             f"fp16 (for {name})": ((model.dtype or config.precision.compute) == "fp16", "TPUs have no fp16; use bf16"),
             f"models.{name}.offload": (model.offload, "XLA keeps every tensor on the device"),
+            f"models.{name}.quantize": (model.quantize, "it needs the FSDP2 engine"),
             f"models.{name}.compile": (model.compile, "XLA compiles every step already"),
             "backend.channels_last": (config.backend.channels_last, "XLA's compiler chooses the layouts"),
             "train.micro_batch_size=auto": (config.train.micro_batch_size == AUTO, "it estimates FSDP2's memory"),

@@ -96,6 +96,7 @@ class ModelConfig:
     wrap: WrapConfig = field(default_factory=WrapConfig)
     strategy: str = one_of("${fsdp.strategy}", *STRATEGIES)
     dtype: str | None = one_of(None, *DTYPES)
+    quantize: str | None = one_of(None, "int8", "nf4")
     offload: bool = II("fsdp.offload")
     activation_checkpointing: bool | None = II("fsdp.activation_checkpointing")
     compile: bool = II("fsdp.compile")

@@ -24,7 +24,13 @@ def plan_rows(plans: Iterable[ModelPlan]) -> list[tuple[object, ...]]:
         units = [unit.parameters for unit in plan.units if unit.parameters]
         layout = plan.policy, len(units), count(max(units, default=0)), plan.strategy + ", offload" * plan.offload
         shown = layout if plan.wrapped else ("-", "-", "-", "not sharded")
-        return plan.name, plan.mode, count(plan.parameters), *shown, plan.dtypes.compute
+        return (
+            plan.name,
+            plan.mode,
+            count(plan.parameters),
+            *shown,
+            ", ".join(filter(None, [plan.dtypes.compute, plan.quantize])),
+        )
 
     return [row(plan) for plan in plans]
 

@@ -24,6 +24,7 @@ from trainer.sharding.on_demand import OnDemand
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
 from trainer.sharding.prefetch import Prefetcher
+from trainer.sharding.quantization import PACKED, QuantizedLinear
 from trainer.sharding.replicas import Replicas
 from trainer.sharding.transforms import transform
 
@@ -138,7 +139,14 @@ class Fsdp2Engine(Engine):
                 else slice(0, len(parameter))
             )
             if rows.start < rows.stop:
-                self.local(parameter).copy_(reader.read(parameter_name, rows))
+                self.local(parameter).copy_(self._read(name, parameter_name, rows, reader))
+
+    def _read(self, model: str, name: str, rows: slice, reader: WeightReader) -> torch.Tensor:
+        if isinstance(
+            layer := self.root[model].get_submodule(name.rpartition(".")[0]), QuantizedLinear
+        ) and name.endswith(PACKED):
+            return layer.read_packed(reader, f"{name.removesuffix(PACKED)}weight", rows, self.world.device)
+        return reader.read(name, rows)
 
     def parameters(self, model: str) -> dict[str, nn.Parameter]:
         return self._parameters[model]  # during a pass, the modules hold other tensors

@@ -14,6 +14,7 @@ from trainer.models.spec import Traits
 from trainer.sharding.autocast import fp32_patterns, uncast_parameters
 from trainer.sharding.blocks import block_paths, can_be_called, expert_lists, has_layer_drop, is_inside, outermost
 from trainer.sharding.precision import TORCH_DTYPES, Dtypes
+from trainer.sharding.quantization import PACKED, quantizable_layers
 
 # These read their children's weights without calling the children, so a child's unit would have to stay gathered.
 # So do the layers of an adapter, which have a `base_layer`.
@@ -61,6 +62,9 @@ class ModelPlan:
     """Names of the parameters that compute in the dtype that they are stored in: fp32, or an integer type."""
     fp32_modules: tuple[str, ...] = ()
     """Paths of the modules inside which autocast is off."""
+    quantize: str | None = None
+    quantized: tuple[str, ...] = ()
+    """Paths of the layers that it applies to."""
     unused_parameters: bool = False
     """A rank may give a parameter no gradient while another does."""
     skips_modules: bool = False
@@ -136,6 +140,7 @@ def plan_model(
     uncast = tuple(uncast_parameters(model, dtypes.compute, autocast=autocast))
     if config.trained and dtypes.storage != "fp32":  # a unit's trained parameters have one dtype
         uncast, kept = tuple(uncast_parameters(model, "fp32", autocast=False)), []
+    quantized = _quantized_layers(name, model, config.quantize, uncast) if config.quantize else ()
     chosen = config.find_unused_parameters
     skips_modules = config.trained and has_layer_drop(model) if chosen is None else chosen
     return ModelPlan(
@@ -145,11 +150,19 @@ def plan_model(
         blocks=outer_blocks,
         casting=tuple(dict.fromkeys(unit.path for unit in (*unmerged, *units) if unit.path and not autocast)),
         autocast=autocast,
-        uncast=uncast,
+        uncast=(*uncast, *(f"{path}.{PACKED}".lstrip(".") for path in quantized)),
+        quantize=config.quantize,
+        quantized=quantized,
         fp32_modules=outermost(kept),
         unused_parameters=config.trained and (skips_modules or (chosen is None and bool(experts))),
         skips_modules=skips_modules,
     )
+
+
+def _quantized_layers(name: str, model: nn.Module, kind: str, uncast: Collection[str]) -> tuple[str, ...]:
+    if layers := tuple(path for path in quantizable_layers(model, kind) if f"{path}.weight" not in uncast):
+        return layers
+    raise InputError(f"models.{name}.quantize: {name} has no frozen nn.Linear layer to quantise. Leave it unset.")
 
 
 def _by_layer(model: nn.Module, blocks: Collection[str], small_params: int) -> Rule:

@@ -14,6 +14,8 @@ from trainer.sharding.autocast import is_in_the_loss
 from trainer.sharding.buffers import copies_of, replaced_by, state_buffers
 from trainer.sharding.entry import Caller, autocast_of, entry_of
 from trainer.sharding.plan import ModelPlan
+from trainer.sharding.precision import TORCH_DTYPES
+from trainer.sharding.quantization import QuantizedLinear, nf4_pairs
 
 RunCheckpointed = Callable[[nn.Module, Caller, tuple[Any, ...], dict[str, Any]], Any]
 _CACHE_ARGUMENTS = ("past_key_values", "past_key_value", "layer_past")
@@ -24,8 +26,9 @@ def checkpoint_eagerly(block: nn.Module, forward: Caller, args: tuple[Any, ...],
 
 
 def transform(root: Composite, plan: ModelPlan, run_checkpointed: RunCheckpointed = checkpoint_eagerly) -> None:
-    """From the inside out. Adapters and quantisation come first, when the model is built, and sharding comes last."""
+    """From the inside out. Adapters come first, when the model is built, and sharding comes last."""
     model = root[plan.name]
+    quantize_layers(model, plan)
     keep_modules_in_fp32(model, plan)
     use_channels_last(model, plan)
     compile_blocks(model, plan)
@@ -33,6 +36,13 @@ def transform(root: Composite, plan: ModelPlan, run_checkpointed: RunCheckpointe
     entry = entry_of(model, plan)
     entry.is_idle = lambda: plan.trained and plan.name not in root.updating
     entry.outer = lambda: root[plan.name]
+
+
+def quantize_layers(model: nn.Module, plan: ModelPlan) -> None:
+    for path in plan.quantized:
+        QuantizedLinear.convert(model.get_submodule(path), str(plan.quantize))
+    if plan.quantize == "nf4":  # now, since a step may be traced or captured
+        nf4_pairs(torch.empty(0, device=plan.device_type).device, TORCH_DTYPES[plan.dtypes.compute])
 
 
 def keep_modules_in_fp32(model: nn.Module, plan: ModelPlan) -> None:

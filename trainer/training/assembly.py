@@ -125,6 +125,12 @@ def lay_out(
     )
     for name, model in models.items():
         options = config.models[name]
+        if options.quantize and name in from_checkpoint and options.mode != "lora":
+            raise InputError(
+                f"models.{name}.quantize: the checkpoint holds {name} whole. Set models.{name}.path to its export."
+            )
+        if not options.trained:
+            model.requires_grad_(False)
         dtypes = model_dtypes(config, pipeline, name, world, checkpointed=name in from_checkpoint)
         shards = shard_count(options.strategy, world.device_count, group_size)
         plan = plan_model(name, model, options, pipeline.specs[name].traits, dtypes, shards, *limits)
