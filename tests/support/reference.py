@@ -1,6 +1,6 @@
 """The same training in plain PyTorch: one process, stock classes, and nothing imported from `trainer`.
 
-It follows the random streams as docs/architecture.md specifies them.
+It follows the random streams as docs/internals.md specifies them.
 """
 
 import hashlib
