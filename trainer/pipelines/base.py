@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 
@@ -18,6 +19,8 @@ Adapters = Mapping[str, Mapping[str, torch.Tensor]]
 class Pipeline(ABC):
     """Creating one finds or downloads its configs and checks them against the run's."""
 
+    description: ClassVar[str]
+    """What a task that needs this class asks the user for."""
     specs: dict[str, ModelSpec]
     """One for each model in `config.models`."""
 
@@ -25,6 +28,11 @@ class Pipeline(ABC):
         self.config = config
         self.caches: dict[str, Cache] = {}
         """By model: the outputs to read instead of calling it."""
+
+    @classmethod
+    def accepts(cls, pipeline: "Pipeline") -> bool:
+        """Whether a task that needs this class can run on `pipeline`."""
+        return isinstance(pipeline, cls)
 
     @property
     def size_multiple(self) -> int:

@@ -1,17 +1,16 @@
 """Flux: CLIP's pooled output, a T5, and a transformer over latents that are packed into 2x2 patches."""
 
-import functools
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from trainer.data.loader import Batch
-from trainer.models.composite import Composite
 from trainer.models.spec import Traits
+from trainer.pipelines.constants import position_ids
 from trainer.pipelines.flow_matching import ATTENTION_LAYERS, T5_TRAITS, FlowMatching
 from trainer.pipelines.latent_diffusion import CLIP_TRAITS, VAE_TRAITS
+from trainer.pipelines.noise_schedule import FlowSchedule, NoiseSchedule
 
 
 class Flux(FlowMatching):
@@ -42,21 +41,16 @@ class Flux(FlowMatching):
             inputs["guidance"] = batch.get("guidance", torch.ones(len(pooled), device=pooled.device))
         return inputs
 
-    def denoise(self, models: Composite, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch) -> torch.Tensor:
-        patches, transformer = pixel_unshuffle(noisy, 2), models["transformer"]
-        positions = _position_ids(*patches.shape[2:], prompts["encoder_hidden_states"].shape[1], noisy.device)
+    def call_denoiser(self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch) -> torch.Tensor:
+        patches, words = pixel_unshuffle(noisy, 2), prompts["encoder_hidden_states"].shape[1]
+        positions = {
+            "img_ids": position_ids((1, *patches.shape[2:]), noisy.device),
+            "txt_ids": position_ids((1, 1, 1), noisy.device).expand(words, 3),
+        }
         # The transformer rounds the timestep to its own dtype, so its embedding is handed the exact one.
-        with transformer.time_text_embed.register_forward_pre_hook(lambda _, args: (timesteps.float(), *args[1:])):
-            packed = transformer(patches.flatten(2).transpose(1, 2), timestep=timesteps / 1000, **prompts, **positions)
-        return pixel_shuffle(packed.sample.transpose(1, 2).reshape(patches.shape), 2).float()
+        with model.time_text_embed.register_forward_pre_hook(lambda _, args: (timesteps.float(), *args[1:])):
+            packed = model(patches.flatten(2).transpose(1, 2), timestep=timesteps / 1000, **prompts, **positions)
+        return pixel_shuffle(packed.sample.transpose(1, 2).reshape(patches.shape), 2)
 
-    def schedule_options(self, shape: tuple[int, ...]) -> dict[str, Any]:
-        steps = self.config.sample.steps
-        return super().schedule_options(shape) | {"sigmas": np.linspace(1.0, 1 / steps, steps)}
-
-
-@functools.cache
-def _position_ids(rows: int, columns: int, tokens: int, device: torch.device) -> Batch:
-    """Kept on the device for each shape: a copy from the host would make every step wait for the device."""
-    image = torch.cartesian_prod(*(torch.arange(size, dtype=torch.float32) for size in (1, rows, columns)))
-    return {"img_ids": image.to(device), "txt_ids": torch.zeros(tokens, 3).to(device)}
+    def make_noise_schedule(self) -> NoiseSchedule:
+        return FlowSchedule(self.scheduler, even_sigmas=True)

@@ -6,7 +6,6 @@ import torch
 from torch.nn.functional import pad
 
 from trainer.data.loader import Batch
-from trainer.models.composite import Composite
 from trainer.models.spec import Traits
 from trainer.pipelines.flow_matching import ATTENTION_LAYERS, T5_TRAITS, FlowMatching
 from trainer.pipelines.latent_diffusion import CLIP_TRAITS, VAE_TRAITS
@@ -38,5 +37,5 @@ class Sd3(FlowMatching):
         hidden = torch.cat([pad(clip, (0, t5.shape[-1] - clip.shape[-1])), t5], dim=1)
         return {"encoder_hidden_states": hidden, "pooled_projections": pooled}
 
-    def denoise(self, models: Composite, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch) -> torch.Tensor:
-        return models["transformer"](noisy, timestep=timesteps, **prompts).sample.float()
+    def call_denoiser(self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch) -> torch.Tensor:
+        return model(noisy, timestep=timesteps, **prompts).sample

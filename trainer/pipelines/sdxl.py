@@ -7,7 +7,16 @@ import torch
 
 from trainer.data.loader import Batch
 from trainer.pipelines.latent_diffusion import CLIP_TRAITS, VAE_TRAITS
+from trainer.pipelines.prompt_encoder import PromptEncoder
 from trainer.pipelines.stable_diffusion import UNET_TRAITS, StableDiffusion
+
+
+class SdxlPromptEncoder(PromptEncoder):
+    """The unconditional prompt is zeros, unless the pipeline's own config says otherwise."""
+
+    def inputs(self, caption: str | None) -> Batch:
+        zeroed = caption is None and self.family.index.get("force_zeros_for_empty_prompt", True)
+        return super().inputs(caption) | {"has_prompt": torch.tensor(not zeroed)}
 
 
 class Sdxl(StableDiffusion):
@@ -22,9 +31,8 @@ class Sdxl(StableDiffusion):
         "vae": VAE_TRAITS,
     }
 
-    def prompt_inputs(self, caption: str | None) -> Batch:
-        zeroed = caption is None and self.index.get("force_zeros_for_empty_prompt", True)
-        return super().prompt_inputs(caption) | {"has_prompt": torch.tensor(not zeroed)}
+    def make_prompt_encoder(self) -> PromptEncoder:
+        return SdxlPromptEncoder(self)
 
     def encode_text(self, model: Any, encoder: str, ids: torch.Tensor) -> Batch:
         output = model(ids, output_hidden_states=True)

@@ -11,12 +11,21 @@ from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.models.pretrained import LoadableSpec, TransformersSpec
 from trainer.models.weights import read_json
+from trainer.pipelines.base import Pipeline
 from trainer.pipelines.listed import ListedModels
 
 BUNDLED = Path(__file__).resolve().parent.parent / "mini"
 
 
 class VisionLanguage(ListedModels):
+    description = "a vision tower and a language model, such as pipeline=vlm"
+
+    @classmethod
+    def accepts(cls, pipeline: Pipeline) -> bool:
+        """A family of another class will do if it has the two things that a task uses."""
+        has_both = hasattr(pipeline, "tokenizer") and hasattr(pipeline, "normalised")
+        return super().accepts(pipeline) or (cls is VisionLanguage and has_both)
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         language, vision = self._pretrained("language_model"), self._pretrained("vision_tower")

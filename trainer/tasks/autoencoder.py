@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from PIL import Image
@@ -15,6 +14,7 @@ from trainer.data.images import to_images
 from trainer.data.loader import Batch
 from trainer.errors import InputError
 from trainer.models.composite import Composite
+from trainer.pipelines.latent_diffusion import LatentDiffusion
 from trainer.seeding import Draws
 from trainer.tasks.base import SampleRequest, Task, mean_per_sample
 
@@ -22,12 +22,12 @@ _SAMPLED_IMAGES = 8
 
 
 @dataclass
-class Autoencoder(Task):
+class Autoencoder(Task[LatentDiffusion]):
     needs_captions = samples_from_prompts = False
 
     kl_weight: float = bounded(1e-6, least=0)
 
-    def setup(self, config: Config, pipeline: Any) -> None:
+    def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
         super().setup(config, pipeline)
         if config.sample.prompts or config.data.caption_chunks > 1:
             raise InputError("sample.prompts and data.caption_chunks do not apply: this task reads no text.")
@@ -41,7 +41,7 @@ class Autoencoder(Task):
         return plain
 
     def prepare(self, example: Example, draws: Draws) -> Batch:
-        shape = self.pipeline.latent_shape(*example.size)
+        shape = self.pipeline.codec.latent_shape(*example.size)
         return {"pixels": example.pixels, "latent_noise": draws.normal("latent", shape)}
 
     def loss(self, models: Composite, batch: Batch, phase: str) -> Batch:
@@ -49,8 +49,8 @@ class Autoencoder(Task):
 
     def reconstruct(self, models: Composite, batch: Batch) -> tuple[torch.Tensor, Batch]:
         """The decoded images, and the terms of the loss."""
-        mean, deviation = self.pipeline.encode_images(models, batch).values()
-        decoded = self.pipeline.decode_latents(models, mean + deviation * batch["latent_noise"])
+        mean, deviation = self.pipeline.codec.encode(models, batch).values()
+        decoded = self.pipeline.codec.decode(models, mean + deviation * batch["latent_noise"])
         error = decoded - batch["pixels"]
         kl = 0.5 * (mean**2 + deviation**2 - 1 - 2 * deviation.log()).flatten(1).sum(1)
         return decoded, {"reconstruction": mean_per_sample(error.abs() + error**2), "kl": self.kl_weight * kl}
@@ -63,5 +63,5 @@ class Autoencoder(Task):
 
     def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> list[Image.Image]:
         pixels = torch.stack([request.input for request in requests])
-        mean, _ = self.pipeline.encode_images(models, {"pixels": models.to_device(pixels)}).values()
-        return to_images(torch.cat([pixels, models.to_host(self.pipeline.decode_latents(models, mean))], dim=2))
+        mean, _ = self.pipeline.codec.encode(models, {"pixels": models.to_device(pixels)}).values()
+        return to_images(torch.cat([pixels, models.to_host(self.pipeline.codec.decode(models, mean))], dim=2))

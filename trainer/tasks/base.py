@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple, get_args, get_origin
 
 import torch
 from PIL import Image
+from typing_extensions import TypeVar
 
 from trainer.compat import link_renamed
 from trainer.config.schema import Config
@@ -17,6 +18,7 @@ from trainer.data.inspection import ProgressBar, no_progress_bar
 from trainer.data.loader import Batch
 from trainer.errors import InputError
 from trainer.models.composite import Composite
+from trainer.pipelines.base import Pipeline
 from trainer.seeding import Draws
 
 _CAPTION_KEYS = ("caption_column", "caption_per_line", "default_caption", "shuffle_tags", "keep_tags")
@@ -55,19 +57,32 @@ class Captioned(_ImageAndText):
 
 
 Sample = Image.Image | Captioned
+Family = TypeVar("Family", bound=Pipeline, default=Any)
 
 
-class Task(ABC):
-    """Subclasses are dataclasses, whose fields are the `task.*` keys."""
+class Task(ABC, Generic[Family]):
+    """Subclasses are dataclasses, whose fields are the `task.*` keys.
+
+    `Task[LatentDiffusion]` gives `self.pipeline` that type, and refuses any other family. A plain `Task` takes any.
+    """
 
     needs_captions: ClassVar[bool] = True
     needs_conditioning: ClassVar[bool] = False
     samples_from_prompts: ClassVar[bool] = True
+    _family: ClassVar[type[Pipeline] | None] = None
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         link_renamed(cls, _RENAMED)
+        for base in vars(cls).get("__orig_bases__", ()):
+            for argument in get_args(base) if issubclass(get_origin(base) or base, Task) else ():
+                if isinstance(argument, type) and issubclass(argument, Pipeline):
+                    cls._family = argument
 
-    def setup(self, config: Config, pipeline: Any) -> None:
+    def setup(self, config: Config, pipeline: Family) -> None:
+        if self._family and not self._family.accepts(pipeline):
+            needed = vars(self._family).get("description", f"a pipeline of the class {self._family.__name__}")
+            raise InputError(f"This experiment needs {needed}. Its pipeline is a {type(pipeline).__name__}.")
         self.config, self.pipeline = config, pipeline
         self.progress_bar: ProgressBar = no_progress_bar
         self.step = 0

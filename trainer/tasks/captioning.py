@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 from unittest import mock
 
 import torch
@@ -15,6 +14,7 @@ from trainer.data.images import to_images
 from trainer.data.loader import COUNT, Batch
 from trainer.errors import InputError
 from trainer.models.composite import Composite
+from trainer.pipelines.vision_language import VisionLanguage
 from trainer.seeding import Draws
 from trainer.tasks.base import Captioned, SampleRequest, Task
 
@@ -22,13 +22,13 @@ _SAMPLED_IMAGES = 12
 
 
 @dataclass
-class Captioning(Task):
+class Captioning(Task[VisionLanguage]):
     samples_from_prompts = False
 
     max_tokens: int = bounded(64, least=2)
     """Of a caption with its end token. Every sample is padded to it, so that all shapes are fixed."""
 
-    def setup(self, config: Config, pipeline: Any) -> None:
+    def setup(self, config: Config, pipeline: VisionLanguage) -> None:
         super().setup(config, pipeline)
         if config.sample.prompts or config.data.caption_chunks > 1:
             raise InputError("sample.prompts and data.caption_chunks do not apply: this task captions images.")

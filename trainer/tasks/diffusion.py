@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from PIL import Image
@@ -17,6 +16,7 @@ from trainer.data.images import to_images
 from trainer.data.loader import Batch
 from trainer.errors import InputError
 from trainer.models.composite import Composite
+from trainer.pipelines.latent_diffusion import LatentDiffusion
 from trainer.seeding import Draws
 from trainer.tasks.base import SampleRequest, Task, mean_per_sample
 
@@ -24,17 +24,15 @@ _DEFAULT_PROMPTS = 6
 
 
 @dataclass
-class Diffusion(Task):
+class Diffusion(Task[LatentDiffusion]):
     min_snr_gamma: float | None = bounded(None, above=0)
     noise_offset: float = bounded(0.0, least=0)
     caption_dropout: float = bounded(0.0, least=0, most=1)
     reconstruction_weight: float = bounded(1.0, least=0)
     """Used when the VAE is trained: the denoising loss alone is lowest when all latents are equal."""
 
-    def setup(self, config: Config, pipeline: Any) -> None:
+    def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
         super().setup(config, pipeline)
-        if not hasattr(pipeline, "denoiser"):
-            raise InputError("This experiment needs a diffusion family, such as pipeline=sd15.")
         if self.min_snr_gamma and pipeline.denoiser != "unet":
             raise InputError(
                 "task.min_snr_gamma does not apply to flow matching, which weights timesteps by drawing them."
@@ -46,7 +44,7 @@ class Diffusion(Task):
         return super().why_unused(key)
 
     def check_data(self, dataset: ImageDataset) -> list[str]:
-        return self.pipeline.cut_captions(dataset.captions())
+        return self.pipeline.prompt_encoder.cut_captions(dataset.captions())
 
     def encodings(self, datasets: Sequence[ImageDataset], requests: Sequence[SampleRequest]) -> list[Encoding]:
         return self.pipeline.encodings(datasets, [request.label for request in requests])
@@ -57,30 +55,29 @@ class Diffusion(Task):
         return plain
 
     def prepare(self, example: Example, draws: Draws) -> Batch:
-        shape = self.pipeline.latent_shape(*example.size)
+        pipeline = self.pipeline
+        shape = pipeline.codec.latent_shape(*example.size)
         dropped = draws.random("caption_dropout").random() < self.caption_dropout
         return {
             "latent_noise": draws.normal("latent", shape),
             "noise": draws.normal("noise", shape) + self.noise_offset * draws.normal("offset", (shape[0], 1, 1)),
-            **self.pipeline.image_inputs(example),
-            **self.pipeline.size_inputs(example.original_size, example.crop, example.size),
-            **self.pipeline.prompt_inputs(None if dropped else example.caption),
-            **self.pipeline.draw_noise_level(draws, shape, self.min_snr_gamma),
+            **pipeline.codec.inputs(example),
+            **pipeline.size_inputs(example.original_size, example.crop, example.size),
+            **pipeline.prompt_encoder.inputs(None if dropped else example.caption),
+            **pipeline.noise_schedule.draw(draws, shape, self.min_snr_gamma),
         }
 
     def loss(self, models: Composite, batch: Batch, phase: str) -> Batch:
-        encoded = self.pipeline.encode_images(models, batch)
+        codec, schedule = self.pipeline.codec, self.pipeline.noise_schedule
+        encoded = codec.encode(models, batch)
         unscaled = encoded["latent_mean"] + encoded["latent_deviation"] * batch["latent_noise"]
-        latents = self.pipeline.scale_latents(unscaled)
-
-        def mix(factors: torch.Tensor) -> torch.Tensor:
-            return factors[:, 0, None, None, None] * latents + factors[:, 1, None, None, None] * batch["noise"]
-
-        prompts = self.pipeline.encode_prompts(models, batch)
-        prediction = self.denoise(models, mix(batch["input_mix"]), batch["timestep"], prompts, batch)
-        terms = {"denoising": batch["loss_weight"] * mean_per_sample((prediction - mix(batch["target_mix"])) ** 2)}
+        latents, noise = codec.scale(unscaled), batch["noise"]
+        prompts = self.pipeline.prompt_encoder.encode(models, batch)
+        prediction = self.denoise(models, schedule.add_noise(latents, noise, batch), batch["timestep"], prompts, batch)
+        error = prediction - schedule.target(latents, noise, batch)
+        terms = {"denoising": batch["loss_weight"] * mean_per_sample(error**2)}
         if "vae" in models.trained and self.reconstruction_weight:
-            error = self.pipeline.decode_latents(models, unscaled) - batch["pixels"]
+            error = codec.decode(models, unscaled) - batch["pixels"]
             terms["reconstruction"] = self.reconstruction_weight * mean_per_sample(error**2)
         return terms
 

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from trainer.config.schema import Config, bounded
 from trainer.data.example import Example
@@ -13,6 +12,7 @@ from trainer.data.loader import Batch
 from trainer.data.sources.tree import Tree
 from trainer.errors import InputError
 from trainer.files import digest
+from trainer.pipelines.latent_diffusion import LatentDiffusion
 from trainer.seeding import Draws, derive_seed
 from trainer.tasks.base import SampleRequest
 from trainer.tasks.diffusion import Diffusion
@@ -33,7 +33,7 @@ class DreamBooth(Diffusion):
         if self.class_path and not self.class_prompt:
             raise InputError("task.class_path needs task.class_prompt, such as 'a photo of a dog'.")
 
-    def setup(self, config: Config, pipeline: Any) -> None:
+    def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
         super().setup(config, pipeline)
         self._class_folder = Path(self.class_path or Path(config.output_dir, "class_images")).expanduser()
 
