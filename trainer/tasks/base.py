@@ -67,7 +67,7 @@ class Task(ABC, Generic[Family]):
     """
 
     needs_captions: ClassVar[bool] = True
-    needs_conditioning: ClassVar[bool] = False
+    needs_conditioning: bool = False
     samples_from_prompts: ClassVar[bool] = True
     _family: ClassVar[type[Pipeline] | None] = None
 
@@ -78,6 +78,8 @@ class Task(ABC, Generic[Family]):
             for argument in get_args(base) if issubclass(get_origin(base) or base, Task) else ():
                 if isinstance(argument, type) and issubclass(argument, Pipeline):
                     cls._family = argument
+        if "__orig_bases__" in vars(cls):  # OmegaConf would take its type arguments for those of a dict
+            delattr(cls, "__orig_bases__")
 
     def setup(self, config: Config, pipeline: Family) -> None:
         if self._family and not self._family.accepts(pipeline):
