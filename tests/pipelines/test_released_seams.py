@@ -9,13 +9,15 @@ from diffusers import DDPMScheduler
 import trainer
 from tests.support import reference
 from tests.support.compare import assert_follows
+from tests.support.on_host import PlainModels
 from tests.support.ranks import config_of, train
-from trainer.models.composite import Composite
 from trainer.pipelines.base import open_pipeline
 from trainer.pipelines.latent_diffusion import LatentDiffusion
 from trainer.pipelines.listed import ListedModels
 from trainer.pipelines.sdxl import Sdxl
 from trainer.pipelines.stable_diffusion import StableDiffusion
+from trainer.tasks.autoencoder import Autoencoder
+from trainer.tasks.diffusion import Diffusion
 from trainer.training.assembly import set_up_task
 
 
@@ -76,7 +78,7 @@ class FromScratch(LatentDiffusion):
 
 
 @dataclass
-class OldTask(trainer.Task):
+class OldTask(Diffusion):
     def prepare(self, example, draws):
         shape = self.pipeline.latent_shape(*example.size)
         noises = {"latent_noise": draws.normal("latent", shape), "noise": draws.normal("noise", shape)}
@@ -103,25 +105,18 @@ def overridden_loss(pipe, pixels, captions, positions, **options):
 
 @pytest.mark.parametrize(("family", "task"), [("Overriding", None), ("FromScratch", None), ("Overriding", "OldTask")])
 def test_overrides_take_effect(family, task, quick, expected):
-    if task:
-        quick = [setting for setting in quick if not setting.startswith("+experiment")]
-        quick += [f"+task._target_={__name__}.{task}", "roles.denoiser=train", "roles.text_encoders=train"]
+    quick += [f"task._target_={__name__}.{task}"] if task else []
     run = train(*quick, f"pipeline._target_={__name__}.{family}", "train.steps=4", ranks=1)
     assert_follows(run, expected(steps=4, loss=overridden_loss))
-
-
-class OnTheHost:
-    to_device = to_host = staticmethod(lambda tensor: tensor)
 
 
 @pytest.mark.parametrize("family", ["StableDiffusion", "Overriding", "FromScratch"])
 @torch.no_grad()
 def test_denoise_and_generate_call_the_named_model(family, base, settings):
     pipeline = open_pipeline(config_of(*settings, f"pipeline._target_={__name__}.{family}", "sample.steps=2"))
-    parts, critic = reference.modules_of(reference.load(base)), reference.load(base).unet
+    pipe, critic = reference.load(base), reference.load(base).unet
     critic.conv_out.bias += 1
-    both, swapped = (Composite(parts | more, (), OnTheHost()) for more in ({"critic": critic}, {"unet": critic}))
-    both.compute_dtypes = dict.fromkeys([*parts, "critic"], torch.float32)
+    both, swapped = PlainModels(pipe, critic=critic), PlainModels(pipe, unet=critic)
     batch = {key: value[None] for key, value in pipeline.prompt_encoder.inputs("cat").items()}
     inputs = torch.randn(1, 4, 4, 4), torch.tensor([500]), pipeline.prompt_encoder.encode(both, batch)
     for call, arguments in ((pipeline.denoise, inputs), (pipeline.generate, (["cat"], [0]))):
@@ -155,5 +150,5 @@ def test_a_task_takes_only_its_family(settings):
         OnlySdxl().setup(config := config_of(*settings), open_pipeline(config))
     config = config_of("+experiment=vae", "pipeline=vlm_mini", "data.path=shapes:rings")
     config.models = {}
-    (task := trainer.tasks.autoencoder.Autoencoder()).setup(config, Lookalike(config))
+    (task := Autoencoder()).setup(config, Lookalike(config))
     assert task.pipeline.codec.latent_shape(2, 3) == (7, 3, 2)

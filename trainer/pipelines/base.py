@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
@@ -21,6 +21,8 @@ class Pipeline(ABC):
 
     description: ClassVar[str]
     """What a task that needs this class asks the user for."""
+    published: ClassVar[Mapping[str, Mapping[str, tuple[str, str, dict[str, Any]]]]] = {}
+    """For `plan` without a download. By hub id, then by model: its library, its class and its config."""
     specs: dict[str, ModelSpec]
     """One for each model in `config.models`."""
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -11,14 +11,32 @@ from trainer.data.cache import Cache, CacheInput
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.loader import Batch
+from trainer.errors import InputError
 from trainer.models.composite import Composite
+from trainer.pipelines.constants import kept_on
 
 
 class Codec:
     """The VAE's own latents are unscaled. The denoiser works on scaled ones, whose variance is about 1."""
 
+    default_scaling_factor: ClassVar[float] = 0.18215
+
     def __init__(self, config: Mapping[str, Any], downscale: int, caches: Mapping[str, Cache]) -> None:
         self.config, self.downscale, self._caches = config, downscale, caches
+        self._scaling_factor: float = config.get("scaling_factor", self.default_scaling_factor)
+        self._shift: float = config.get("shift_factor") or 0.0
+        self._statistics: torch.Tensor | None = None
+        mean, std = config.get("latents_mean"), config.get("latents_std")
+        if mean is not None or std is not None:
+            self.set_statistics(*(torch.tensor(values or [], dtype=torch.float32) for values in (mean, std)))
+
+    def set_statistics(self, mean: torch.Tensor, std: torch.Tensor) -> None:
+        """Those of each channel of the unscaled latents. They take the place of `shift_factor`."""
+        if not mean.numel() == std.numel() == self.channels:
+            raise InputError(
+                f"The VAE has {mean.numel()} latents_mean and {std.numel()} latents_std, for {self.channels} channels."
+            )
+        self._statistics = torch.stack([mean, std]).view(2, -1, 1, 1)
 
     @staticmethod
     def downscale_of(config: Mapping[str, Any]) -> int:
@@ -52,10 +70,16 @@ class Codec:
         return models["vae"].decode(unscaled).sample.float()
 
     def scale(self, unscaled: torch.Tensor) -> torch.Tensor:
-        return (unscaled - (self.config.get("shift_factor") or 0.0)) * self.config.get("scaling_factor", 0.18215)
+        if self._statistics is None:
+            return (unscaled - self._shift) * self._scaling_factor
+        mean, std = kept_on(unscaled.device, self._statistics)
+        return (unscaled - mean) * self._scaling_factor / std
 
     def unscale(self, latents: torch.Tensor) -> torch.Tensor:
-        return latents / self.config.get("scaling_factor", 0.18215) + (self.config.get("shift_factor") or 0.0)
+        if self._statistics is None:
+            return latents / self._scaling_factor + self._shift
+        mean, std = kept_on(latents.device, self._statistics)
+        return latents * std / self._scaling_factor + mean
 
     def cache_inputs(self, datasets: Sequence[ImageDataset]) -> Iterator[CacheInput]:
         for view in (view for dataset in datasets for view in dataset.views()):

@@ -1,11 +1,12 @@
-"""What SD3 and Flux share: a transformer that predicts velocity on the straight path from latents to noise, and T5."""
+"""A transformer that predicts velocity on the straight path from latents to noise, and the T5 of SD3 and Flux."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from trainer.errors import InputError
 from trainer.models.pretrained import LoadableSpec
 from trainer.models.spec import Traits
-from trainer.pipelines.latent_diffusion import LatentDiffusion
+from trainer.pipelines.latent_diffusion import NO_LATENT_STATISTICS, LatentDiffusion
 from trainer.pipelines.noise_schedule import FlowSchedule, NoiseSchedule
 from trainer.pipelines.prompts import PromptTokenizer
 
@@ -16,6 +17,7 @@ ATTENTION_LAYERS = ("to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_pro
 class FlowMatching(LatentDiffusion):
     denoiser = "transformer"
     options = (*LatentDiffusion.options, "t5_tokens")
+    supported_config: ClassVar[Mapping[str, Any]] = {"vae": NO_LATENT_STATISTICS}
     t5: ClassVar[str]
 
     @property

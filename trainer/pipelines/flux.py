@@ -3,7 +3,6 @@
 from typing import Any, ClassVar
 
 import torch
-from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from trainer.data.loader import Batch
 from trainer.models.spec import Traits
@@ -11,6 +10,7 @@ from trainer.pipelines.constants import position_ids
 from trainer.pipelines.flow_matching import ATTENTION_LAYERS, T5_TRAITS, FlowMatching
 from trainer.pipelines.latent_diffusion import CLIP_TRAITS, VAE_TRAITS
 from trainer.pipelines.noise_schedule import FlowSchedule, NoiseSchedule
+from trainer.pipelines.patches import from_tokens, to_tokens
 
 
 class Flux(FlowMatching):
@@ -29,6 +29,7 @@ class Flux(FlowMatching):
         "vae": VAE_TRAITS,
     }
     embeds_guidance = True
+    latents_per_token = 4
 
     def encode_text(self, model: Any, encoder: str, ids: torch.Tensor) -> Batch:
         return {"hidden": model(ids)[0]} if encoder == self.t5 else {"pooled": model(ids).pooler_output}
@@ -42,15 +43,19 @@ class Flux(FlowMatching):
         return inputs
 
     def call_denoiser(self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch) -> torch.Tensor:
-        patches, words = pixel_unshuffle(noisy, 2), prompts["encoder_hidden_states"].shape[1]
+        (height, width), words = noisy.shape[2:], prompts["encoder_hidden_states"].shape[1]
         positions = {
-            "img_ids": position_ids((1, *patches.shape[2:]), noisy.device),
+            "img_ids": position_ids((1, height // 2, width // 2), noisy.device),
             "txt_ids": position_ids((1, 1, 1), noisy.device).expand(words, 3),
         }
         # The transformer rounds the timestep to its own dtype, so its embedding is handed the exact one.
         with model.time_text_embed.register_forward_pre_hook(lambda _, args: (timesteps.float(), *args[1:])):
-            packed = model(patches.flatten(2).transpose(1, 2), timestep=timesteps / 1000, **prompts, **positions)
-        return pixel_shuffle(packed.sample.transpose(1, 2).reshape(patches.shape), 2)
+            packed = model(to_tokens(noisy), timestep=timesteps / 1000, **prompts, **positions)
+        return from_tokens(packed.sample, noisy)
 
     def make_noise_schedule(self) -> NoiseSchedule:
         return FlowSchedule(self.scheduler, even_sigmas=True)
+
+    def notice(self) -> str | None:
+        embeds = self.model_config("transformer").get("guidance_embeds")
+        return None if embeds else "This transformer takes no guidance scale, so sample.guidance has no effect."

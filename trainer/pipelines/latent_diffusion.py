@@ -3,13 +3,14 @@
 import functools
 import json
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 
 from trainer.config.schema import Config
 from trainer.data.cache import Encoding
+from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.loader import Batch
 from trainer.errors import InputError
@@ -17,8 +18,9 @@ from trainer.models.composite import Composite
 from trainer.models.spec import Traits
 from trainer.pipelines.codec import Codec
 from trainer.pipelines.diffusers_folder import DiffusersFolder
-from trainer.pipelines.noise_schedule import DdpmSchedule, NoiseSchedule
-from trainer.pipelines.prompt_encoder import PromptEncoder
+from trainer.pipelines.model_configs import check_channels, check_fields
+from trainer.pipelines.noise_schedule import NoiseSchedule, schedule_for
+from trainer.pipelines.prompt_encoder import Edit, PromptEncoder
 from trainer.pipelines.prompts import PromptTokenizer
 from trainer.pipelines.released import ReleasedMethods
 from trainer.pipelines.sampler import sample_latents
@@ -34,6 +36,8 @@ CLIP_TRAITS = Traits(
     lora_targets=("q_proj", "k_proj", "v_proj", "out_proj"),
     stage_classes=("CLIPTextModel", "CLIPTextModelWithProjection"),
 )
+NO_LATENT_STATISTICS = {"latents_mean": [None], "latents_std": [None]}
+"""For a family whose stock pipeline ignores them, and so would decode an export's latents wrongly."""
 
 
 class LatentDiffusion(ReleasedMethods, DiffusersFolder):
@@ -48,6 +52,14 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
     codec_class: ClassVar[type[Codec]] = Codec
     embeds_guidance: ClassVar[bool] = False
     """The denoiser takes the guidance scale as an input, instead of running twice."""
+    unguided_scale: ClassVar[float] = 1.0
+    """The stock pipeline's guidance scale that gives the prompted prediction as it is."""
+    edits_images: ClassVar[bool] = False
+    """Each prompt comes with a source image: the conditioning image of its example."""
+    latents_per_token: ClassVar[int] = 1
+    """How many latents `call_denoiser` packs into the channels of the denoiser's input."""
+    supported_config: ClassVar[Mapping[str, Mapping[str, Sequence[Any]]]] = {}
+    """By model (or `model_index`), then by a field of its config: the values that the family obeys."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -80,7 +92,7 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
         return PromptEncoder(self)
 
     def make_noise_schedule(self) -> NoiseSchedule:
-        return DdpmSchedule(self.scheduler)
+        return schedule_for(self.scheduler)
 
     def prompt_tokenizer(self, encoder: str) -> PromptTokenizer:
         tokenizer = self.load(encoder.replace("text_encoder", "tokenizer"))
@@ -103,7 +115,25 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
         """The prediction of `model`, in the shape of `noisy`."""
         raise NotImplementedError(f"{type(self).__name__} has no `call_denoiser`.")
 
+    def is_guided(self, scale: float) -> bool:
+        """Whether a sample also needs the unconditional prediction."""
+        return scale > self.unguided_scale and not self.embeds_guidance
+
+    def guide(self, unconditional: torch.Tensor, prompted: torch.Tensor, scale: float) -> torch.Tensor:
+        """Classifier-free guidance, as the stock pipeline applies it."""
+        return unconditional + (scale + (1 - self.unguided_scale)) * (prompted - unconditional)
+
     # What a task calls
+
+    def check_model_configs(self) -> None:
+        """Refuses models that ask for more than `denoise` gives them. A task that gives more skips this."""
+        for name, supported in self.supported_config.items():
+            if name == "model_index":
+                check_fields(self.path(), self.index, supported)
+            else:
+                check_fields(self.bases[name].origin, self.model_config(name), supported)
+        channels = self.codec.channels * self.latents_per_token
+        check_channels(self.bases[self.denoiser].origin, self.model_config(self.denoiser), channels)
 
     def denoise(
         self, models: Composite, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch, model: str | None = None
@@ -121,18 +151,21 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
         size: tuple[int, int] | None = None,
         *,
         model: str | None = None,
+        sources: Sequence[Example] | None = None,
     ) -> torch.Tensor:
         """The images that the stock pipeline makes from `torch.Generator().manual_seed(seed)`, on the host.
 
         They are those of `model`, or of a task's own `denoise`, which also takes the batch and finds `extras` in it.
+        A family that edits images takes one of `sources` for each prompt.
         """
         if model and denoise:
             raise ValueError("Give `model` or `denoise`, not both.")
         options, size = self.config.sample, size or (self.config.data.resolution,) * 2
-        passes = 2 if options.guidance > 1 and not self.embeds_guidance else 1
+        passes = 2 if self.is_guided(options.guidance) else 1
         shared = self.size_inputs(size, (0, 0), size) | {"guidance": torch.tensor(options.guidance)}
         captions = [*[None] * len(prompts) * (passes - 1), *prompts]
-        rows = [self.prompt_encoder.inputs(caption) | shared for caption in captions]
+        examples = [*(sources or [None] * len(prompts))] * passes
+        rows = [self.prompt_encoder.inputs_for(*pair) | shared for pair in zip(captions, examples, strict=True)]
         on_host = {key: torch.stack([row[key] for row in rows]) for key in rows[0]}
         on_host |= {key: torch.cat([value] * passes) for key, value in (extras or {}).items()}
         batch = {key: models.to_device(value) for key, value in on_host.items()}
@@ -155,14 +188,15 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
         parts = self.codec.unscale(latents).split(models.local_devices)
         return torch.cat([models.to_host(self.codec.decode(models, models.to_device(part))) for part in parts])
 
-    def guide(self, unconditional: torch.Tensor, prompted: torch.Tensor, scale: float) -> torch.Tensor:
-        """Classifier-free guidance, as the stock pipeline applies it."""
-        return unconditional + scale * (prompted - unconditional)
-
     # Caches
 
-    def encodings(self, datasets: Sequence[ImageDataset], prompts: Sequence[str]) -> list[Encoding]:
-        """`prompts` are encoded with the captions, so that sampling needs no text encoder either."""
+    def encodings(
+        self, datasets: Sequence[ImageDataset], prompts: Sequence[str], edits: Sequence[Edit] = ()
+    ) -> list[Encoding]:
+        """`prompts` are encoded with the captions, so that sampling needs no text encoder either.
+
+        A family that edits images encodes `edits` instead of both.
+        """
         data, text = self.config.data, self.prompt_encoder
         cropped = "data.crop=random gives it new pixels at every step" if data.crop == "random" else None
         shuffled = "data.shuffle_tags gives it new captions at every step" if data.shuffle_tags else None

@@ -1,20 +1,23 @@
 """How latents are noised for training, and what the denoiser is to predict."""
 
+import inspect
 import math
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from diffusers import DDPMScheduler
+from diffusers.schedulers.scheduling_ddim import rescale_zero_terminal_snr
 
 from trainer.data.loader import Batch
 from trainer.errors import InputError
 from trainer.pipelines.constants import kept_on
+from trainer.pipelines.model_configs import check_fields
 from trainer.seeding import Draws
 
 NoiseLevel = Batch | torch.Tensor
 """A batch that holds what `draw` gave for each sample, or a timestep for each sample."""
+_PREDICTIONS = ("epsilon", "v_prediction")
 
 
 class NoiseSchedule(ABC):
@@ -24,8 +27,16 @@ class NoiseSchedule(ABC):
     noise, v and flow prediction. All but `draw` work on batches on any device, and read nothing back from it.
     """
 
+    samplers: ClassVar[tuple[str, ...]] = ()
+    """The stock schedulers that sample a model trained on this schedule, less the word `Scheduler`."""
+    takes_min_snr: ClassVar[bool] = False
+
     def __init__(self, scheduler: Any) -> None:
         self.config = scheduler.config
+
+    @classmethod
+    def fits(cls, scheduler: Any) -> bool:
+        return any(kind.__name__.removesuffix("Scheduler") in cls.samplers for kind in type(scheduler).__mro__)
 
     @abstractmethod
     def draw(self, draws: Draws, shape: tuple[int, ...], min_snr_gamma: float | None = None) -> Batch:
@@ -72,16 +83,26 @@ class NoiseSchedule(ABC):
 class DdpmSchedule(NoiseSchedule):
     """Discrete timesteps, drawn uniformly, with noise or v prediction."""
 
+    samplers = (
+        *("DDPM", "DDPMParallel", "DDIM", "DDIMParallel", "PNDM", "LMSDiscrete", "LCM", "TCD", "SASolver"),
+        *("EulerDiscrete", "EulerAncestralDiscrete", "HeunDiscrete", "KDPM2Discrete", "KDPM2AncestralDiscrete"),
+        *("DPMSolverMultistep", "DPMSolverSinglestep", "DPMSolverSDE", "DEISMultistep", "UniPCMultistep"),
+    )
+    takes_min_snr = True
+
     def __init__(self, scheduler: Any) -> None:
         super().__init__(scheduler)
-        # A pipeline names the sampler that it prefers; training needs only the noise levels that they all share.
-        noising = DDPMScheduler.from_config(scheduler.config)
-        self.alphas_cumprod: torch.Tensor = noising.alphas_cumprod
-        self.prediction_type: str = noising.config.prediction_type
-        if self.prediction_type not in ("epsilon", "v_prediction"):
-            raise InputError(
-                f"The scheduler's prediction_type is '{self.prediction_type}', not epsilon or v_prediction."
-            )
+        check_fields(
+            "the scheduler",
+            self.config,
+            {"prediction_type": _PREDICTIONS, "use_flow_sigmas": [False], "timestep_type": ["discrete"]},
+        )
+        self.prediction_type: str = self.config.prediction_type
+        # Not the scheduler's own alphas_cumprod: at zero SNR, some samplers move the last away from 0.
+        betas = scheduler.betas
+        if self.config.get("rescale_betas_zero_snr") and not can_rescale_betas(scheduler):
+            betas = rescale_zero_terminal_snr(betas)
+        self.alphas_cumprod: torch.Tensor = torch.cumprod(1 - betas, dim=0)
         self._alphas_cumprod: list[float] = self.alphas_cumprod.tolist()
         exact = self.alphas_cumprod.double()
         signal, noise = exact.sqrt(), (1 - exact).sqrt()
@@ -103,9 +124,9 @@ class DdpmSchedule(NoiseSchedule):
     def min_snr_weight(self, timestep: int, gamma: float) -> float:
         """Hang et al. 2023, "Efficient Diffusion Training via Min-SNR Weighting Strategy"."""
         snr = self._alphas_cumprod[timestep] / (1 - self._alphas_cumprod[timestep])
-        if not snr:
-            return 1.0
-        return min(snr, gamma) / (snr if self.prediction_type == "epsilon" else snr + 1)
+        if self.prediction_type == "v_prediction":
+            return min(snr, gamma) / (snr + 1)
+        return gamma / snr if snr > gamma else 1.0
 
     def at(self, timesteps: torch.Tensor) -> Batch:
         """A fractional timestep takes the nearest level."""
@@ -114,24 +135,65 @@ class DdpmSchedule(NoiseSchedule):
         return {"timestep": timesteps, "input_mix": mixes[:, :2], "target_mix": mixes[:, 2:]}
 
 
+class EdmSchedule(NoiseSchedule):
+    """Karras et al. 2022, "Elucidating the Design Space of Diffusion-Based Generative Models".
+
+    Sigma is drawn uniformly from the scheduler's own. The denoiser's raw output is trained, whose loss weight is 1.
+    """
+
+    samplers = ("EDMEuler", "EDMDPMSolverMultistep")
+
+    def __init__(self, scheduler: Any) -> None:
+        super().__init__(scheduler)
+        check_fields("the scheduler", self.config, {"prediction_type": _PREDICTIONS})
+        self._timesteps = scheduler.timesteps.float()
+
+    def draw(self, draws: Draws, shape: tuple[int, ...], min_snr_gamma: float | None = None) -> Batch:
+        level = self.at(self._timesteps[draws.below("timestep", len(self._timesteps))][None].clone())
+        return {key: value[0] for key, value in level.items()} | {"loss_weight": torch.tensor(1.0)}
+
+    def at(self, timesteps: torch.Tensor) -> Batch:
+        """A timestep is ln(sigma) / 4. The target is `(latents - c_skip * (latents + sigma * noise)) / c_out`."""
+        sigma, sigma_data = (4 * timesteps.flatten().float()).exp(), self.config.sigma_data
+        c_in = (sigma**2 + sigma_data**2).rsqrt()
+        sign = 1 if self.config.prediction_type == "epsilon" else -1
+        return {
+            "timestep": timesteps,
+            "input_mix": torch.stack([c_in, c_in * sigma], dim=1),
+            "target_mix": sign * torch.stack([c_in * sigma / sigma_data, -c_in * sigma_data], dim=1),
+        }
+
+
 class FlowSchedule(NoiseSchedule):
     """Flow matching: the denoiser predicts the velocity on the straight path from the latents to the noise."""
+
+    samplers = ("FlowMatchEulerDiscrete", "FlowMatchHeunDiscrete", "FlowMatchLCM")
 
     def __init__(self, scheduler: Any, patch: int = 2, *, even_sigmas: bool = False) -> None:
         """A token is `patch` latents a side. With `even_sigmas`, samples take sigmas from 1 to 1/steps, unshifted."""
         super().__init__(scheduler)
+        if not self.fits(scheduler):
+            raise InputError(
+                f"The pipeline's scheduler is a {type(scheduler).__name__}, and this family trains by flow matching, "
+                "with the shift of a FlowMatchEulerDiscreteScheduler."
+            )
+        check_fields("the scheduler", self.config, {"invert_sigmas": [False]})
         self.patch, self._even_sigmas = patch, even_sigmas
 
     def tokens(self, shape: tuple[int, ...]) -> int:
         return shape[-2] * shape[-1] // self.patch**2
 
-    def log_shift(self, shape: tuple[int, ...]) -> float:
-        """Larger images need more noise to lose their content."""
+    def dynamic_shift(self, shape: tuple[int, ...], steps: int | None = None) -> float:
+        """The scheduler's `mu`: larger images need more noise to lose their content. Training has no `steps`."""
         config = self.config
-        if not config.get("use_dynamic_shifting"):
-            return math.log(config.get("shift", 1.0))
         slope = (config.max_shift - config.base_shift) / (config.max_image_seq_len - config.base_image_seq_len)
         return config.base_shift + slope * (self.tokens(shape) - config.base_image_seq_len)
+
+    def log_shift(self, shape: tuple[int, ...]) -> float:
+        if not self.config.get("use_dynamic_shifting"):
+            return math.log(self.config.get("shift", 1.0))
+        mu = self.dynamic_shift(shape)
+        return math.log(mu) if self.config.get("time_shift_type") == "linear" else mu
 
     def draw(self, draws: Draws, shape: tuple[int, ...], min_snr_gamma: float | None = None) -> Batch:
         """Logit-normal (Esser et al. 2024), under the shift that the family's sampler uses."""
@@ -153,7 +215,24 @@ class FlowSchedule(NoiseSchedule):
         }
 
     def sampler_options(self, shape: tuple[int, ...], steps: int) -> dict[str, Any]:
-        options: dict[str, Any] = {"mu": self.log_shift(shape)} if self.config.get("use_dynamic_shifting") else {}
+        options: dict[str, Any] = {}
+        if self.config.get("use_dynamic_shifting"):
+            options["mu"] = self.dynamic_shift(shape, steps)
         if self._even_sigmas:
             options["sigmas"] = np.linspace(1.0, 1 / steps, steps)
         return options
+
+
+def schedule_for(scheduler: Any) -> NoiseSchedule:
+    """The one that a stock scheduler's class stands for."""
+    for kind in (DdpmSchedule, EdmSchedule, FlowSchedule):
+        if kind.fits(scheduler):
+            return kind(scheduler)
+    raise InputError(
+        f"The pipeline's scheduler is a {type(scheduler).__name__}, whose noise levels the trainer does not know. "
+        "It knows those of DDPM and its samplers, of EDM and of flow matching."
+    )
+
+
+def can_rescale_betas(scheduler: Any) -> bool:
+    return "rescale_betas_zero_snr" in inspect.signature(type(scheduler)).parameters

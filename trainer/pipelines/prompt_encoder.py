@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from trainer.data.cache import CacheInput
+from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.loader import Batch
 from trainer.models.composite import Composite
@@ -11,6 +12,8 @@ from trainer.models.composite import Composite
 if TYPE_CHECKING:
     from trainer.pipelines.latent_diffusion import LatentDiffusion
 
+Edit = tuple[str, Example]
+"""A caption, and the example whose conditioning image it changes."""
 _SHOWN_CHARACTERS = 60
 
 
@@ -29,6 +32,10 @@ class PromptEncoder:
             ids = tokenizer(caption or "")
             inputs |= prefixed(encoder, caches[encoder].read(str(ids.tolist())) if encoder in caches else {"ids": ids})
         return inputs
+
+    def inputs_for(self, caption: str | None, example: Example | None) -> Batch:
+        """As `inputs`. A family that edits images also reads the example's conditioning image."""
+        return self.inputs(caption)
 
     def encode(self, models: Composite, batch: Batch) -> dict[str, Any]:
         """The `prompts` that `denoise` takes, from a batch of `inputs`."""

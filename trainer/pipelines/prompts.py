@@ -1,10 +1,14 @@
 """Turns captions into the token ids of one text encoder, always of the same length."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from trainer.errors import InputError
+
+PADDING = -1
+"""Stands for the pad token in ids that also serve as their own mask."""
 _COUNTED_AT_ONCE = 2048
 
 
@@ -38,3 +42,21 @@ class PromptTokenizer:
 
     def _plain(self, captions: Sequence[str]) -> list[list[int]]:
         return self._tokenizer(list(captions), add_special_tokens=False, verbose=False).input_ids
+
+
+class TemplateTokenizer(PromptTokenizer):
+    """For a language model: the caption in a template, cut to `length`, then `suffix`, then `PADDING`."""
+
+    def __init__(self, tokenizer: Any, template: Callable[[str], str], length: int, suffix: str = "") -> None:
+        self._suffix: list[int] = tokenizer(suffix).input_ids if suffix else []
+        super().__init__(tokenizer, length + len(self._suffix))
+        self._template, self._room = template, length
+        self.limit = length - len(tokenizer(template(""), verbose=False).input_ids)
+        if self.limit < 1:
+            raise InputError(
+                f"pipeline.prompt_tokens leaves no room for a caption in the template. Add at least {1 - self.limit}."
+            )
+
+    def __call__(self, caption: str) -> torch.Tensor:
+        ids = self._tokenizer(self._template(caption), truncation=True, max_length=self._room).input_ids + self._suffix
+        return torch.tensor(ids + [PADDING] * (self.length - len(ids)))

@@ -38,6 +38,8 @@ class ReleasedMethods:
         for part in _MOVED:
             if _overrides(cls, part):
                 setattr(cls, f"make_{part}", _with_overrides(part, getattr(cls, f"make_{part}")))
+        if _changes_the_denoisers_inputs(cls) and "supported_config" not in vars(cls):
+            cls.check_model_configs = _no_check  # type: ignore[attr-defined]
         for name in ("denoise", "generate"):
             if "model" not in inspect.signature(getattr(cls, name)).parameters:
                 setattr(cls, name, _taking_model(getattr(cls, name)))
@@ -66,7 +68,18 @@ class ReleasedMethods:
             ("noise_schedule", _FamilysOwnSchedule),
         ):
             setattr(pipeline, part, _override(object.__new__(kind), part, pipeline))
+        pipeline.edits_images, pipeline.check_model_configs = False, _no_check
         return True
+
+
+def _changes_the_denoisers_inputs(family: type) -> bool:
+    """Such a family, if it is not one of ours, may obey fields of its models' configs that its parent does not."""
+    names = ("denoise", "encode_text", "join_prompts", *_MOVED["codec"], *_MOVED["prompt_encoder"])
+    return not family.__module__.startswith("trainer.") and any(name in vars(family) for name in names)
+
+
+def _no_check(pipeline: Any = None) -> None:
+    pass
 
 
 def _forwarding(part: str, name: str) -> Callable[..., Any]:
@@ -113,6 +126,8 @@ def _with_overrides(part: str, make: Callable[[Any], Any]) -> Callable[[Any], An
 
 class _FamilysOwnSchedule(NoiseSchedule):
     """Of a scheduler that only the family's `draw_noise_level` knows."""
+
+    takes_min_snr = True
 
     def draw(self, *args: Any, **kwargs: Any) -> Batch:
         raise InputError("This family's scheduler is not one that the trainer can draw noise levels for.")

@@ -8,7 +8,7 @@ import torch
 from trainer.data.loader import Batch
 from trainer.pipelines.latent_diffusion import CLIP_TRAITS, VAE_TRAITS
 from trainer.pipelines.prompt_encoder import PromptEncoder
-from trainer.pipelines.stable_diffusion import UNET_TRAITS, StableDiffusion
+from trainer.pipelines.stable_diffusion import UNET_CONFIG, UNET_TRAITS, StableDiffusion
 
 
 class SdxlPromptEncoder(PromptEncoder):
@@ -30,6 +30,7 @@ class Sdxl(StableDiffusion):
         "text_encoder_2": CLIP_TRAITS,
         "vae": VAE_TRAITS,
     }
+    supported_config: ClassVar = {"unet": UNET_CONFIG | {"addition_embed_type": ["text_time"]}}
 
     def make_prompt_encoder(self) -> PromptEncoder:
         return SdxlPromptEncoder(self)

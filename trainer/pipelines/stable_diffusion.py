@@ -10,7 +10,8 @@ from trainer.errors import InputError
 from trainer.models.controlnet import NewControlNet
 from trainer.models.pretrained import LoadableSpec
 from trainer.models.spec import Traits
-from trainer.pipelines.latent_diffusion import CLIP_TRAITS, VAE_TRAITS, LatentDiffusion
+from trainer.pipelines.latent_diffusion import CLIP_TRAITS, NO_LATENT_STATISTICS, VAE_TRAITS, LatentDiffusion
+from trainer.pipelines.noise_schedule import DdpmSchedule
 
 UNET_TRAITS = Traits(
     block_classes=("ResnetBlock2D", "Transformer2DModel"),
@@ -20,6 +21,12 @@ UNET_TRAITS = Traits(
         "Transformer2DModel",
     ),
 )
+UNET_CONFIG = {
+    "time_cond_proj_dim": [None],  # a guidance-distilled UNet, such as an LCM, embeds the guidance scale
+    "class_embed_type": [None],
+    "num_class_embeds": [None],
+    "encoder_hid_dim_type": [None, "text_proj"],
+}
 
 
 class StableDiffusion(LatentDiffusion):
@@ -29,11 +36,23 @@ class StableDiffusion(LatentDiffusion):
     stock_lora_models: ClassVar[tuple[str, ...]] = ("unet", "text_encoder")
     has_single_file = True
     traits: ClassVar = {"unet": UNET_TRAITS, "text_encoder": CLIP_TRAITS, "vae": VAE_TRAITS}
+    supported_config: ClassVar[dict[str, Any]] = {
+        "unet": UNET_CONFIG | {"addition_embed_type": [None, "text"]},
+        "text_encoder": {"use_attention_mask": [False, None]},
+        "vae": NO_LATENT_STATISTICS,
+    }
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         if config.sample.steps > (most := self.scheduler.config.num_train_timesteps):
             raise InputError(f"sample.steps={config.sample.steps} must be at most {most}.")
+        if config.export.single_file and (
+            not DdpmSchedule.fits(self.scheduler) or self.codec.config.get("latents_std")
+        ):
+            raise InputError(
+                "export.single_file: the original layout has no place for latents_mean and latents_std, or for a "
+                "scheduler other than DDPM's, so this pipeline's file would be sampled wrongly."
+            )
 
     def base_spec(self, name: str, arguments: dict[str, Any] | None = None) -> LoadableSpec:
         model = self.config.models[name]

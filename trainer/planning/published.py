@@ -1,11 +1,18 @@
 """The architectures of the built-in families, from their published configs, for planning without a download."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from trainer.config.schema import PipelineConfig
+from trainer.config.targets import find_class
+from trainer.pipelines.base import Pipeline
+
 Component = tuple[str, str, dict[str, Any]]
 """Library, class, and the options that differ from the class's defaults."""
+Architecture = tuple[str, Mapping[str, Component]]
+"""The stock pipeline's class, and its models."""
 
 
 def _clip(class_name: str, width: int, layers: int, heads: int, activation: str) -> Component:
@@ -45,7 +52,37 @@ _SD35_MEDIUM = {
     **{"num_layers": 24, "num_attention_heads": 24, "caption_projection_dim": 1536, "pos_embed_max_size": 384},
     **{"qk_norm": "rms_norm", "dual_attention_layers": list(range(13))},
 }
-FAMILIES: dict[str, tuple[str, dict[str, Component]]] = {
+_QWEN_VL_TEXT = {
+    **{"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064},
+    **{"num_attention_heads": 28, "num_key_value_heads": 4},
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
+}
+_QWEN_VL_VISION = {"hidden_size": 1280, "intermediate_size": 3420, "depth": 32, "out_hidden_size": 3584}
+_QWEN_IMAGE: dict[str, Component] = {
+    "transformer": ("diffusers", "QwenImageTransformer2DModel", {}),
+    "text_encoder": (
+        "transformers",
+        "Qwen2_5_VLForConditionalGeneration",
+        {"text_config": _QWEN_VL_TEXT, "vision_config": _QWEN_VL_VISION},
+    ),
+    "vae": ("diffusers", "AutoencoderKLQwenImage", {"z_dim": 16, "temperal_downsample": [False, True, True]}),
+}
+_QWEN3 = {"num_hidden_layers": 36, "num_key_value_heads": 8}
+_QWEN3_4B = {**_QWEN3, "hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True}
+_QWEN3_8B = {**_QWEN3, "hidden_size": 4096, "intermediate_size": 12288}
+
+
+def _klein(double_blocks: int, single_blocks: int, heads: int, qwen3: dict[str, Any]) -> Architecture:
+    sizes = {"num_layers": double_blocks, "num_single_layers": single_blocks, "num_attention_heads": heads}
+    options = {**sizes, "joint_attention_dim": 3 * qwen3["hidden_size"], "guidance_embeds": False}
+    return "Flux2KleinPipeline", {
+        "transformer": ("diffusers", "Flux2Transformer2DModel", options),
+        "text_encoder": ("transformers", "Qwen3ForCausalLM", qwen3),
+        "vae": ("diffusers", "AutoencoderKLFlux2", {"block_out_channels": [128, 256, 512, 512]}),
+    }
+
+
+FAMILIES: dict[str, Architecture] = {
     "sd15": (
         "StableDiffusionPipeline",
         {"unet": _unet(cross_attention_dim=768), "text_encoder": _CLIP_L, "vae": _vae(4)},
@@ -81,6 +118,18 @@ FAMILIES: dict[str, tuple[str, dict[str, Component]]] = {
             "vae": _FLOW_VAE,
         },
     ),
+    "qwen_image": ("QwenImagePipeline", _QWEN_IMAGE),
+    "qwen_image_edit": ("QwenImageEditPlusPipeline", _QWEN_IMAGE),
+    "flux2_klein": _klein(5, 20, 24, _QWEN3_4B),
+    "flux2_klein_9b": _klein(8, 24, 32, _QWEN3_8B),
+    "z_image": (
+        "ZImagePipeline",
+        {
+            "transformer": ("diffusers", "ZImageTransformer2DModel", {}),
+            "text_encoder": ("transformers", "Qwen3Model", _QWEN3_4B),
+            "vae": _FLOW_VAE,
+        },
+    ),
 }
 HUB_IDS = {
     "stable-diffusion-v1-5/stable-diffusion-v1-5": "sd15",
@@ -88,31 +137,70 @@ HUB_IDS = {
     "stabilityai/stable-diffusion-xl-base-1.0": "sdxl",
     "stabilityai/stable-diffusion-3.5-medium": "sd3",
     "black-forest-labs/FLUX.1-dev": "flux",
+    "Qwen/Qwen-Image": "qwen_image",
+    "Qwen/Qwen-Image-Edit-2509": "qwen_image_edit",
+    "black-forest-labs/FLUX.2-klein-base-4B": "flux2_klein",
+    "black-forest-labs/FLUX.2-klein-4B": "flux2_klein",
+    "black-forest-labs/FLUX.2-klein-base-9B": "flux2_klein_9b",
+    "black-forest-labs/FLUX.2-klein-9B": "flux2_klein_9b",
+    "Tongyi-MAI/Z-Image": "z_image",
+    "Tongyi-MAI/Z-Image-Turbo": "z_image",
 }
+_CHAT_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>")
 
 
-def skeleton(family: str, folder: Path) -> dict[str, tuple[str, str]]:
+def of_own_family(options: PipelineConfig) -> Architecture | None:
+    """A family outside the package lists its architectures in `published`."""
+    family: Any = find_class("pipeline._target_", options._target_, Pipeline)  # type: ignore[type-abstract]
+    if options.path in family.published and not Path(str(options.path)).exists():
+        return family.stock_class, family.published[options.path]
+    return None
+
+
+def skeleton(family: str | Architecture, folder: Path) -> dict[str, tuple[str, str]]:
     """Writes a diffusers folder with no weights, whose tokenizers have the right length but not the real words."""
     import diffusers
-    from tokenizers.pre_tokenizers import ByteLevel
-    from transformers import CLIPTokenizer
+    import transformers
 
-    stock_class, components = FAMILIES[family]
+    stock_class, components = FAMILIES[family] if isinstance(family, str) else family
     index: dict[str, Any] = {"_class_name": stock_class}
-    letters = sorted(ByteLevel.alphabet())
-    tokens = [*letters, *(f"{letter}</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
-    tokenizer = CLIPTokenizer(vocab={token: at for at, token in enumerate(tokens)}, merges=[], model_max_length=77)
     for name, (library, class_name, options) in components.items():
         index[name] = [library, class_name]
         (folder / name).mkdir(parents=True, exist_ok=True)
-        named = {"_class_name": class_name} if library == "diffusers" else {}
-        (folder / name / "config.json").write_text(json.dumps(options | named))
+        added: dict[str, Any] = {"_class_name": class_name} if library == "diffusers" else {}
         if name.startswith("text_encoder"):
-            index[name.replace("text_encoder", "tokenizer")] = ["transformers", "CLIPTokenizer"]
+            tokenizer = _clip_tokenizer() if class_name.startswith(("CLIP", "T5")) else _chat_tokenizer()
+            index[name.replace("text_encoder", "tokenizer")] = ["transformers", type(tokenizer).__name__]
             tokenizer.save_pretrained(folder / name.replace("text_encoder", "tokenizer"))
+            if "vision_config" in options:
+                added["image_token_id"] = tokenizer.convert_tokens_to_ids("<|image_pad|>")
+        (folder / name / "config.json").write_text(json.dumps(options | added))
+    if stock_class == "QwenImageEditPlusPipeline":
+        transformers.Qwen2VLImageProcessorPil().save_pretrained(folder / "processor")
     scheduler = "DDPMScheduler" if "unet" in components else "FlowMatchEulerDiscreteScheduler"
     getattr(diffusers, scheduler)().save_pretrained(folder / "scheduler")
     index["scheduler"] = ["diffusers", scheduler]
     index |= {"safety_checker": [None, None], "feature_extractor": [None, None]} if family in ("sd15", "sd21") else {}
     (folder / "model_index.json").write_text(json.dumps(index))
     return {name: (library, class_name) for name, (library, class_name, _) in components.items()}
+
+
+def _clip_tokenizer() -> Any:
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import CLIPTokenizer
+
+    letters = sorted(ByteLevel.alphabet())
+    tokens = [*letters, *(f"{letter}</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
+    return CLIPTokenizer(vocab={token: at for at, token in enumerate(tokens)}, merges=[], model_max_length=77)
+
+
+def _chat_tokenizer() -> Any:
+    """A token for each word, so that a template takes about as much of a prompt as it really does."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({"word": 0}, unk_token="word"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    words.add_special_tokens(list(_CHAT_TOKENS))
+    template = "<|im_start|>user {{ messages[0].content }}<|im_end|>"
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token=_CHAT_TOKENS[0], chat_template=template)

@@ -1,26 +1,31 @@
 """ControlNet (Zhang et al. 2023): a copy of half the UNet learns to steer it by a conditioning image."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from PIL import Image
 
+from trainer.config.schema import Config
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.images import to_images
 from trainer.data.loader import Batch
 from trainer.models.composite import Composite
+from trainer.pipelines.latent_diffusion import LatentDiffusion
 from trainer.seeding import Draws
 from trainer.tasks.base import SampleRequest
 from trainer.tasks.diffusion import Diffusion
-
-_SAMPLED_CONDITIONS = 6
 
 
 @dataclass
 class ControlNet(Diffusion):
     needs_conditioning = True
+
+    def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
+        super().setup(config, pipeline)
+        if type(self).denoise is ControlNet.denoise:
+            pipeline.check_model_configs()
 
     def prepare(self, example: Example, draws: Draws) -> Batch:
         return super().prepare(example, draws) | {"conditioning": example.conditioning}
@@ -38,17 +43,7 @@ class ControlNet(Diffusion):
         return self.pipeline.denoise(models, noisy, timesteps, prompts | steering)
 
     def sample_requests(self, dataset: ImageDataset | None) -> list[SampleRequest]:
-        """Conditioning images of the data, under their own captions or `sample.prompts` in turn."""
-        if dataset is None:
-            return []
-        prompts = self.config.sample.prompts or []
-        examples = dataset.showcase(max(len(prompts), _SAMPLED_CONDITIONS))
-        pairs = [examples[at % len(examples)] for at in range(len(prompts) or len(examples))]
-        labels = prompts or [example.caption for example in pairs]
-        cells = [cell for cell in zip(labels, pairs, strict=True) for _ in range(self.config.sample.per_prompt)]
-        return [
-            SampleRequest(label, self.config.seed + at, pair.conditioning) for at, (label, pair) in enumerate(cells)
-        ]
+        return [replace(request, input=request.input.conditioning) for request in self.conditioned_requests(dataset)]
 
     def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> list[Image.Image]:
         conditions = torch.stack([request.input for request in requests])

@@ -17,6 +17,7 @@ from trainer.data.loader import Batch
 from trainer.errors import InputError
 from trainer.models.composite import Composite
 from trainer.pipelines.latent_diffusion import LatentDiffusion
+from trainer.pipelines.prompt_encoder import Edit
 from trainer.seeding import Draws
 from trainer.tasks.base import SampleRequest, Task, mean_per_sample
 
@@ -33,10 +34,16 @@ class Diffusion(Task[LatentDiffusion]):
 
     def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
         super().setup(config, pipeline)
-        if self.min_snr_gamma and pipeline.denoiser != "unet":
+        schedule = pipeline.noise_schedule
+        if self.min_snr_gamma and not (pipeline.denoiser == "unet" and schedule.takes_min_snr):
             raise InputError(
-                "task.min_snr_gamma does not apply to flow matching, which weights timesteps by drawing them."
+                "task.min_snr_gamma does not apply to flow matching or EDM, which weight timesteps by drawing them."
             )
+        # A subclass that calls the denoiser its own way may give it more, such as an inpainting mask.
+        if type(self).denoise is Diffusion.denoise and type(self).loss is Diffusion.loss:
+            pipeline.check_model_configs()
+        if pipeline.edits_images:
+            self.needs_conditioning = True
 
     def why_unused(self, key: str) -> str | None:
         if key == "task.reconstruction_weight" and "vae" not in self.config.trained_models:
@@ -47,7 +54,17 @@ class Diffusion(Task[LatentDiffusion]):
         return self.pipeline.prompt_encoder.cut_captions(dataset.captions())
 
     def encodings(self, datasets: Sequence[ImageDataset], requests: Sequence[SampleRequest]) -> list[Encoding]:
-        return self.pipeline.encodings(datasets, [request.label for request in requests])
+        prompts = [request.label for request in requests]
+        if self.pipeline.edits_images:
+            return self.pipeline.encodings(datasets, prompts, self._edits(datasets, requests))
+        return self.pipeline.encodings(datasets, prompts)
+
+    def _edits(self, datasets: Sequence[ImageDataset], requests: Sequence[SampleRequest]) -> list[Edit]:
+        """Every caption with every source image that it can meet, in training or in a sample."""
+        dropped = [""] if self.caption_dropout else []
+        views = [view for dataset in datasets for view in dataset.views()]
+        trained = [(caption, view) for view in views for caption in (*view.record.captions, *dropped)]
+        return trained + [(caption, r.input) for r in requests if r.input for caption in (r.label, "")]
 
     def for_validation(self) -> Task:
         plain = copy.copy(self)
@@ -63,7 +80,7 @@ class Diffusion(Task[LatentDiffusion]):
             "noise": draws.normal("noise", shape) + self.noise_offset * draws.normal("offset", (shape[0], 1, 1)),
             **pipeline.codec.inputs(example),
             **pipeline.size_inputs(example.original_size, example.crop, example.size),
-            **pipeline.prompt_encoder.inputs(None if dropped else example.caption),
+            **pipeline.prompt_encoder.inputs_for(None if dropped else example.caption, example),
             **pipeline.noise_schedule.draw(draws, shape, self.min_snr_gamma),
         }
 
@@ -91,11 +108,27 @@ class Diffusion(Task[LatentDiffusion]):
         return [captions[index] for index in spread(len(captions), _DEFAULT_PROMPTS)]
 
     def sample_requests(self, dataset: ImageDataset | None) -> list[SampleRequest]:
+        if self.pipeline.edits_images:
+            return self.conditioned_requests(dataset)
         prompts = self.config.sample.prompts or self.default_prompts(dataset)
         cells = [prompt for prompt in prompts for _ in range(self.config.sample.per_prompt)]
         return [SampleRequest(prompt, self.config.seed + index) for index, prompt in enumerate(cells)]
 
+    def conditioned_requests(self, dataset: ImageDataset | None) -> list[SampleRequest]:
+        """Each holds an example of the data, under its own caption or under `sample.prompts` in turn."""
+        if dataset is None:
+            return []
+        prompts = self.config.sample.prompts or []
+        examples = dataset.showcase(max(len(prompts), _DEFAULT_PROMPTS))
+        shown = [examples[at % len(examples)] for at in range(len(prompts) or len(examples))]
+        labels = prompts or [example.caption for example in shown]
+        cells = [cell for cell in zip(labels, shown, strict=True) for _ in range(self.config.sample.per_prompt)]
+        return [SampleRequest(label, self.config.seed + at, example) for at, (label, example) in enumerate(cells)]
+
     def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> list[Image.Image]:
-        return to_images(
-            self.pipeline.generate(models, [r.label for r in requests], [r.seed for r in requests], self.denoise)
-        )
+        prompts, seeds = [request.label for request in requests], [request.seed for request in requests]
+        if not self.pipeline.edits_images:
+            return to_images(self.pipeline.generate(models, prompts, seeds, self.denoise))
+        sources = [request.input for request in requests]
+        edited = self.pipeline.generate(models, prompts, seeds, self.denoise, size=sources[0].size, sources=sources)
+        return to_images(torch.cat([torch.stack([source.conditioning for source in sources]), edited], dim=2))

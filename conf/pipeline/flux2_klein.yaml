@@ -1,0 +1,12 @@
+# @package _global_
+defaults:
+  - _language_model
+  - _self_
+
+pipeline:
+  _target_: trainer.pipelines.flux2_klein.Flux2Klein
+  path: black-forest-labs/FLUX.2-klein-base-4B
+
+sample:
+  steps: 50
+  guidance: 4.0

@@ -1,0 +1,12 @@
+# @package _global_
+defaults:
+  - _language_model
+  - _self_
+
+pipeline:
+  _target_: trainer.pipelines.qwen_image.QwenImage
+  path: Qwen/Qwen-Image
+
+sample:
+  steps: 50
+  guidance: 4.0

@@ -1,0 +1,12 @@
+# @package _global_
+defaults:
+  - _language_model
+  - _self_
+
+pipeline:
+  _target_: trainer.pipelines.qwen_image_edit.QwenImageEdit
+  path: Qwen/Qwen-Image-Edit-2509
+
+sample:
+  steps: 40
+  guidance: 4.0

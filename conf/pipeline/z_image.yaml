@@ -1,0 +1,12 @@
+# @package _global_
+defaults:
+  - _language_model
+  - _self_
+
+pipeline:
+  _target_: trainer.pipelines.z_image.ZImage
+  path: Tongyi-MAI/Z-Image
+
+sample:
+  steps: 50
+  guidance: 4.0

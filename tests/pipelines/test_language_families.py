@@ -1,0 +1,239 @@
+"""The families whose text encoder is a language model, each against its stock diffusers pipeline."""
+
+import functools
+import json
+import shutil
+
+import pytest
+import torch
+from peft import PeftModel
+from PIL import Image
+
+from tests.support import reference, tiny
+from tests.support.compare import assert_close, assert_metrics, difference
+from tests.support.language_families import EXAMPLE, FAMILIES, PROMPT_TOKENS
+from tests.support.on_host import PlainModels, stacked
+from tests.support.operators import WatchSteps
+from tests.support.ranks import command, run_job, sample
+from tests.training.test_steady_state import DEFERRED_READ
+from trainer.cli.job import Job
+from trainer.config.compose import compose
+from trainer.config.overrides import parse
+from trainer.config.targets import allow_imports
+from trainer.data.images import to_images
+from trainer.errors import InputError
+from trainer.models.pretrained import library_class
+from trainer.pipelines.base import open_pipeline
+from trainer.planning import published
+from trainer.training.assembly import set_up_task
+
+PROMPT = "big red owl"
+SAMPLING = f"sample.prompts={PROMPT}", "sample.per_prompt=1", "sample.steps=3", "sample.guidance=4"
+SQUARE = tiny.SIDE, tiny.SIDE
+
+
+def names(*always):
+    """All of them, and only `always` outside the wide suite."""
+    return [name if name in always else pytest.param(name, marks=pytest.mark.wide) for name in FAMILIES]
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    allow_imports([str(EXAMPLE)])
+    return functools.cache(lambda name, **options: FAMILIES[name].save(tmp_path_factory.mktemp(name), **options))
+
+
+@pytest.fixture(scope="module")
+def pairs(images, tmp_path_factory):
+    """Targets, whose captions differ in length, and sources of the same names."""
+    targets = shutil.copytree(images, tmp_path_factory.mktemp("pairs") / "targets")
+    for index, file in enumerate(sorted(targets.glob("*.txt"))):
+        file.write_text(" ".join([file.read_text()] * (1, 3, 10)[index % 3]))
+    return targets, tiny.write_images(targets.with_name("sources"), 14)
+
+
+@pytest.fixture
+def configure(name, folder_of, pairs, settings):
+    def make(*more, folder=None):
+        kept = [setting for setting in settings if not setting.startswith(("pipeline", "models"))]
+        own = [f"pipeline={name}", f"pipeline.path={folder or folder_of(name)}", f"data.path={pairs[0]}"]
+        own += [f"data.conditioning_path={pairs[1]}"] * (name == "qwen_image_edit")
+        own += [f"pipeline.prompt_tokens={PROMPT_TOKENS}", "train.steps=3"]
+        own += [f"models.{model}.lr=1e-3" for model in FAMILIES[name].trained]
+        return compose([parse(setting) for setting in (*kept, *own, *more)], [EXAMPLE])
+
+    return make
+
+
+def sources_in(folder):
+    return [Image.open(file) for file in sorted(folder.glob("*.png"))]
+
+
+def fit(name, folder, pairs, trained):
+    family = FAMILIES[name]
+    pipe, (pixels, captions), sources = (
+        family.load(folder, trained),
+        reference.read_folder(pairs[0]),
+        sources_in(pairs[1]),
+    )
+
+    def loss(positions, indices):
+        texts, shown = ([items[index] for index in indices] for items in (captions, sources))
+        return family.loss(pipe, pixels[indices], texts, positions, shown)
+
+    rates, steps = dict.fromkeys(trained, 1e-3), reference.batches(13, 6, 3)
+    return reference.Result(reference.fit(reference.modules_of(pipe), rates, [(trained, loss)], steps), pipe)
+
+
+def first_sample(run, *settings):
+    """An edit is shown below its source."""
+    [image] = sample(run, *SAMPLING, *settings, ranks=1)
+    return image.crop((0, image.height - tiny.SIDE, tiny.SIDE, image.height))
+
+
+def source_of_first_sample(config):
+    task = set_up_task(config, open_pipeline(config))
+    return to_images(task.dataset().showcase(6)[0].conditioning[None])[0] if task.needs_conditioning else None
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [*((name, {}) for name in FAMILIES), *((name, {"is_distilled": True}) for name in ("flux2_klein", "krea2"))],
+)
+@torch.no_grad()
+def test_a_padded_batch_equals_the_stock_pipeline_on_each_sample(name, options, configure, folder_of):
+    """Of an image that is not square. One caption is short, one over 32 tokens, and one is cut."""
+    family, folder, size = FAMILIES[name], folder_of(name, **options), (16, 8)
+    config = configure(*SAMPLING, folder=folder)
+    pipeline, pipe = open_pipeline(config), family.load(folder)
+    dataset, models = set_up_task(config, pipeline).dataset(), PlainModels(pipe)
+    examples = [type(e)(e.record, e.caption, size, (0, 3)) for e in map(dataset.example, range(3))]
+    sources = to_images(torch.stack([e.conditioning for e in examples])) if pipeline.edits_images else [None] * 3
+    # The stock pipeline for editing cuts nothing.
+    captions = ["cat", "red dog " * 14, "owl" if pipeline.edits_images else "big cat owl " * 20]
+    assert len(pipeline.prompt_encoder.cut_captions(captions)) == (not pipeline.edits_images)
+
+    batch = stacked([pipeline.prompt_encoder.inputs_for(*pair) for pair in zip(captions, examples, strict=True)])
+    noisy, timesteps = torch.randn(3, *pipeline.codec.latent_shape(*size)), torch.tensor([997.0, 503.5, 20.0])
+    made = pipeline.denoise(models, noisy, timesteps, pipeline.prompt_encoder.encode(models, batch))
+    rows = zip(noisy, timesteps, captions, [size] * 3, sources, strict=True)
+    wanted = torch.cat([family.predict(pipe, *row) for row in rows])
+    torch.testing.assert_close(family.packed(pipe, made), wanted, atol=2e-5, rtol=1e-4)
+
+    images = to_images(pipeline.generate(models, captions, [0, 1, 2], size=size, sources=examples))
+    for seed, (image, caption, source) in enumerate(zip(images, captions, sources, strict=True)):
+        assert difference(image, family.draw(pipe, caption, size, source, seed)) <= 1
+
+
+@pytest.mark.parametrize("name", names("qwen_image_edit", "z_image"))
+def test_parity_resume_and_export_on_two_ranks(name, configure, folder_of, pairs):
+    family = FAMILIES[name]
+    run_job(Job(configure("train.stop_at=2", "fsdp.activation_checkpointing=true")), 2)
+    run = run_job(Job(config := configure("fsdp.wrap_policy=size", "fsdp.min_params=2000")), 2)
+    expected, exported = fit(name, folder_of(name), pairs, family.trained), family.load(run.folder / "export")
+    assert_metrics(run, expected.rows)
+    for model, wanted in reference.modules_of(expected.pipe).items():
+        assert_close(getattr(exported, model), wanted, 1e-4)
+    image, source = first_sample(run), source_of_first_sample(config)
+    assert difference(image, family.draw(exported, PROMPT, source=source)) <= 1
+    assert difference(image, family.draw(family.load(folder_of(name)), PROMPT, source=source)) > 1
+
+
+@pytest.mark.parametrize("name", names("qwen_image", "flux2_klein"))
+def test_a_lora_has_the_same_effect_in_stock_diffusers(name, configure, folder_of):
+    family = FAMILIES[name]
+    options = [f"models.{m}.{option}" for m in family.trained for option in ("lora.rank=2", "lora.alpha=8", "lr=5e-2")]
+    config = configure("roles.denoiser=lora", "roles.text_encoders=lora", "fsdp.wrap_policy=whole", *options)
+    run, pipe, source = run_job(Job(config), 2), family.load(folder_of(name)), source_of_first_sample(config)
+    image = first_sample(run)
+    assert difference(image, family.draw(pipe, PROMPT, source=source)) > 1
+    pipe.load_lora_weights(run.folder / "export", weight_name="pytorch_lora_weights.safetensors")
+    PeftModel.from_pretrained(pipe.text_encoder, run.folder / "export" / "text_encoder_lora")
+    assert difference(image, family.draw(pipe, PROMPT, source=source)) <= 1
+
+
+@pytest.mark.parametrize("name", names("qwen_image_edit", "krea2"))
+def test_caches_change_nothing(name, configure, folder_of, pairs):
+    config = configure("roles.text_encoders=frozen", "data.cache=true", *SAMPLING, "sample.every=3")
+    run = run_job(Job(config), 1)
+    assert_metrics(run, fit(name, folder_of(name), pairs, ["transformer"]).rows)
+    assert run.output.count("output(s) were cached") == 2
+    assert list(run.folder.glob("samples/**/*.png"))
+
+
+@pytest.mark.parametrize("name", names("qwen_image_edit"))
+def test_buckets_with_flips_dropout_and_caches(name, configure, tmp_path):
+    for folder in ("targets", "sources"):
+        tiny.write_images(tmp_path / folder, 4, (24, 12))
+        tiny.write_images(tmp_path / folder / "tall", 3, (12, 24))
+    data = [f"data.path={tmp_path / 'targets'}", "data.buckets=true", "data.resolution=16", "data.bucket_step=4"]
+    data += [f"data.conditioning_path={tmp_path / 'sources'}"] * (name == "qwen_image_edit")
+    data += ["data.flip=true", "task.caption_dropout=0.5", "roles.text_encoders=frozen"]
+    plain = run_job(Job(configure(*data)), 1)
+    cached = run_job(Job(configure(*data, "data.cache=true", f"output_dir={tmp_path / 'cached'}")), 2)
+    assert "2 bucket(s)" in plain.output
+    assert cached.losses == pytest.approx(plain.losses, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", names("qwen_image", "z_image"))
+def test_a_bf16_step_reads_nothing_back(name, configure, tmp_path):
+    """The vision tower of the family that edits reads its image's size, unless its outputs are cached."""
+    watch, cached = WatchSteps(tmp_path / "seen.json", range(2, 4)), ["roles.text_encoders=frozen", "data.cache=true"]
+    config = configure("precision=bf16", "data.workers=1", "train.steps=4", *cached * (name == "qwen_image_edit"))
+    run_job(Job(config), 1, prepare=watch)
+    steps = watch.read()
+    assert len(steps[0]["operators"]) > 100
+    assert [read for step in steps for read in step["reads"] if read != DEFERRED_READ] == []
+
+
+@pytest.mark.parametrize("name", ["qwen_image"])
+def test_a_video_vae_trains_under_activation_checkpointing(name, configure, folder_of, pairs):
+    frozen = ["roles.denoiser=frozen", "roles.text_encoders=frozen", "roles.autoencoder=train", "models.vae.lr=1e-3"]
+    run = run_job(Job(configure(*frozen, "fsdp.activation_checkpointing=true", "task.reconstruction_weight=0")), 2)
+    assert_metrics(run, fit(name, folder_of(name), pairs, ["vae"]).rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "reason"),
+    [
+        ("z_image", "pipeline.prompt_tokens=2000", "must be at most 992"),
+        ("flux2_klein", "pipeline.prompt_tokens=4", "no room for a caption"),
+        ("qwen_image", "pipeline.t5_tokens=8", "does not apply"),
+        ("qwen_image", "data.caption_chunks=2", "pipeline.prompt_tokens"),
+        ("qwen_image", "task.min_snr_gamma=5", "flow matching"),
+        ("qwen_image_edit", "data.conditioning_path=null", "have no conditioning image"),
+    ],
+)
+def test_bad_settings_are_refused(name, setting, reason, configure):
+    with pytest.raises(InputError, match=reason):
+        set_up_task(config := configure(setting), open_pipeline(config)).dataset()
+
+
+@pytest.mark.parametrize(
+    ("family", "model", "billions"),
+    [
+        ("qwen_image", "transformer", 20.43),
+        ("qwen_image", "text_encoder", 8.29),
+        ("flux2_klein", "transformer", 3.876),
+        ("flux2_klein", "text_encoder", 4.022),
+        ("flux2_klein_9b", "transformer", 9.079),
+        ("flux2_klein_9b", "text_encoder", 8.19),
+        ("z_image", "transformer", 6.155),
+    ],
+)
+def test_published_architectures_have_their_published_sizes(family, model, billions):
+    library, class_name, options = published.FAMILIES[family][1][model]
+    kind = library_class(library, class_name)
+    with torch.device("meta"):
+        built = kind(**options) if library == "diffusers" else kind(kind.config_class(**options))
+    assert sum(parameter.numel() for parameter in built.parameters()) / 1e9 == pytest.approx(billions, rel=2e-3)
+
+
+@pytest.mark.parametrize("name", names())
+def test_plan_needs_no_download(name, capsys, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    settings = "+experiment=sd_unet_te", f"pipeline={name}", "roles.denoiser=lora", "roles.text_encoders=frozen"
+    command("plan", "--json", "--config-dir", EXAMPLE, *settings, "train.batch_size=1", "devices=1")
+    estimate = json.loads(capsys.readouterr().out)
+    weights = sum(unit["parameters"] for model in estimate["models"].values() for unit in model["units"])
+    assert estimate["peak"] > 2 * weights > 15e9
