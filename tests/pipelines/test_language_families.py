@@ -186,6 +186,14 @@ def test_a_bf16_step_reads_nothing_back(name, configure, tmp_path):
     assert [read for step in steps for read in step["reads"] if read != DEFERRED_READ] == []
 
 
+@pytest.mark.parametrize("name", names())
+def test_fsdp1_and_sharded_bf16(name, configure, folder_of, pairs, tmp_path):
+    expected = fit(name, folder_of(name), pairs, FAMILIES[name].trained)
+    halved = run_job(Job(configure("precision=bf16", f"output_dir={tmp_path / 'bf16'}")), 2)
+    assert halved.losses == pytest.approx(expected.losses, rel=0.02)
+    assert_metrics(run_job(Job(configure("fsdp.engine=fsdp1")), 2), expected.rows)
+
+
 @pytest.mark.parametrize("name", ["qwen_image"])
 def test_a_video_vae_trains_under_activation_checkpointing(name, configure, folder_of, pairs):
     frozen = ["roles.denoiser=frozen", "roles.text_encoders=frozen", "roles.autoencoder=train", "models.vae.lr=1e-3"]
@@ -233,7 +241,16 @@ def test_published_architectures_have_their_published_sizes(family, model, billi
 def test_plan_needs_no_download(name, capsys, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     settings = "+experiment=sd_unet_te", f"pipeline={name}", "roles.denoiser=lora", "roles.text_encoders=frozen"
-    command("plan", "--json", "--config-dir", EXAMPLE, *settings, "train.batch_size=1", "devices=1")
+    command(
+        "plan",
+        "--json",
+        "--config-dir",
+        EXAMPLE,
+        *settings,
+        "train.batch_size=32",
+        "train.micro_batch_size=32",
+        "devices=1",
+    )
     estimate = json.loads(capsys.readouterr().out)
     weights = sum(unit["parameters"] for model in estimate["models"].values() for unit in model["units"])
     assert estimate["peak"] > 2 * weights > 15e9

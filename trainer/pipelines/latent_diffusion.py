@@ -164,7 +164,7 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
         passes = 2 if self.is_guided(options.guidance) else 1
         shared = self.size_inputs(size, (0, 0), size) | {"guidance": torch.tensor(options.guidance)}
         captions = [*[None] * len(prompts) * (passes - 1), *prompts]
-        examples = [*(sources or [None] * len(prompts))] * passes
+        examples: Sequence[Example | None] = [*sources] * passes if sources else [None] * len(captions)
         rows = [self.prompt_encoder.inputs_for(*pair) | shared for pair in zip(captions, examples, strict=True)]
         on_host = {key: torch.stack([row[key] for row in rows]) for key in rows[0]}
         on_host |= {key: torch.cat([value] * passes) for key, value in (extras or {}).items()}

@@ -5,10 +5,12 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus as stock_module
 from transformers import Qwen2VLImageProcessorPil
+from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl
 
 from trainer.data.cache import CacheInput, Encoding
 from trainer.data.example import Example
@@ -61,7 +63,10 @@ class EditEncoder(PromptEncoder):
 
     def run_encoder(self, encoder: str, models: Composite, batch: Batch) -> Batch:
         images = {"pixel_values": batch["patches"].flatten(0, 1), "image_grid_thw": batch["grid"]}
-        return self.family.encode_text(models[encoder], encoder, batch["ids"], **images)
+        # `_tokenize` gives each image its number of tokens. transformers would count them again on the device, and
+        # find none under `plan`, whose large tensors have no values.
+        with mock.patch.object(modeling_qwen2_5_vl, "torch_compilable_check", lambda *_: None, create=True):
+            return self.family.encode_text(models[encoder], encoder, batch["ids"], **images)
 
     def encode(self, models: Composite, batch: Batch) -> dict[str, Any]:
         codec = self.family.codec
