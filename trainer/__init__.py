@@ -11,6 +11,15 @@ if TYPE_CHECKING:
     from trainer.data.loader import COUNT, Batch
     from trainer.errors import InputError, RunError
     from trainer.models.composite import Composite
+    from trainer.models.spec import Traits
+    from trainer.pipelines.codec import Codec
+    from trainer.pipelines.language_model import LanguageModelFamily
+    from trainer.pipelines.latent_diffusion import LatentDiffusion
+    from trainer.pipelines.noise_schedule import FlowSchedule, NoiseSchedule
+    from trainer.pipelines.patches import from_tokens, to_tokens
+    from trainer.pipelines.prompt_encoder import PromptEncoder
+    from trainer.pipelines.prompts import TemplateTokenizer
+    from trainer.pipelines.video_codec import VideoCodec
     from trainer.seeding import Draws
     from trainer.tasks.base import Captioned, Phase, SampleRequest, Task
 
@@ -19,17 +28,31 @@ __all__ = [
     "COUNT",
     "Batch",
     "Captioned",
+    "Codec",
     "Composite",
     "Draws",
     "Example",
+    "FlowSchedule",
     "InputError",
+    "LanguageModelFamily",
+    "LatentDiffusion",
+    "NoiseSchedule",
     "Phase",
+    "PromptEncoder",
     "RunError",
     "SampleRequest",
     "Task",
+    "TemplateTokenizer",
+    "Traits",
+    "VideoCodec",
+    "from_tokens",
+    "to_tokens",
     "train",
 ]
-_HOMES = ("errors", "cli.api", "seeding", "models.composite", "data.loader", "data.example", "tasks.base")
+_HOMES = (
+    *("errors", "cli.api", "seeding", "models.composite", "data.loader", "data.example", "tasks.base"),
+    *("pipelines.patches", "pipelines.video_codec", "pipelines.latent_diffusion", "pipelines.language_model"),
+)
 
 keep_moved_modules()
 

@@ -137,6 +137,7 @@ class PipelineConfig:
     variant: str | None = None
     config_path: str | None = None
     t5_tokens: int | None = bounded(None, least=2)
+    prompt_tokens: int | None = bounded(None, least=2, most=2048)
 
 
 @dataclass

@@ -19,6 +19,10 @@ _FAMILIES = {
     "StableDiffusionXLPipeline": "pipeline=sdxl",
     "StableDiffusion3Pipeline": "pipeline=sd3",
     "FluxPipeline": "pipeline=flux",
+    "Flux2KleinPipeline": "pipeline=flux2_klein",
+    "QwenImagePipeline": "pipeline=qwen_image",
+    "QwenImageEditPlusPipeline": "pipeline=qwen_image_edit",
+    "ZImagePipeline": "pipeline=z_image",
 }
 
 
@@ -72,8 +76,8 @@ class DiffusersFolder(ListedModels):
             advice = f"Use {_FAMILIES[found]}." if found in _FAMILIES else "No pipeline= trains that."
             raise InputError(f"pipeline.path: {self.path()} is a {found}, not a {self.stock_class}. {advice}")
 
-    def load(self, component: str) -> Any:
-        kind = library_class(*self._entry(component))
+    def load(self, component: str, kind: Any = None) -> Any:
+        kind = kind or library_class(*self._entry(component))
         try:
             return kind.from_pretrained(self._location.root / component)
         except (OSError, ValueError) as error:

@@ -87,7 +87,7 @@ def open_planner(config: Config, devices: int, nodes: int) -> Iterator[Planner]:
     if config.fsdp.unit_params is None:
         config.fsdp.unit_params = default_unit_params(on_cpu=config.backend.name == "cpu")
     with tempfile.TemporaryDirectory() as folder, fake_world(devices, nodes) as world:
-        if family := _published_family(config.pipeline.path):
+        if family := _published_family(config.pipeline.path) or published.of_own_family(config.pipeline):
             published.skeleton(family, Path(folder))
             config.pipeline.path, config.pipeline.revision, config.pipeline.config_path = folder, None, None
         pipeline = open_pipeline(config, with_weights=False)
