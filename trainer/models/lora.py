@@ -1,164 +1,240 @@
 """LoRA through PEFT, as a mode of any pretrained model."""
 
-import json
+import functools
 import math
 import re
-from collections.abc import Mapping
+import statistics
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import nn
 
-from trainer.config.schema import LoraConfig
-from trainer.errors import InputError, some_of, suggest
-from trainer.models.spec import AdaptedSpec, ModelSpec, parameters_on_meta
-from trainer.models.weights import Weights, read_header, read_json
+from trainer.config.schema import LoraConfig, PartConfig
+from trainer.errors import InputError, some_of
+from trainer.models.lora_files import (
+    DIFFUSERS_FILE,
+    OUR_METADATA,
+    PEFT_FILE,
+    PEFT_PREFIX,
+    LowRank,
+    find_adapter_file,
+    read_lora,
+)
+from trainer.models.lora_names import KnownNames
+from trainer.models.lora_start import LoraStart, start_from
+from trainer.models.lora_targets import adaptable_layers, is_transposed, takes_adapter, targeted_layers
+from trainer.models.parts import ADAPTER_NAME, base_name, part_of, paths_by_parameter
+from trainer.models.reader import WeightReader
+from trainer.models.spec import AdaptedSpec, ModelSpec, canonical_names, parameters_on_meta
+from trainer.models.weights import Weights
 from trainer.seeding import derive_seed
 
-DIFFUSERS_FILE, PEFT_FILE = "pytorch_lora_weights.safetensors", "adapter_model.safetensors"
-_PEFT_PREFIX = "base_model.model."
-_ADAPTER_NAME = re.compile(r"(.*)\.(lora_[AB])(?:\.default)?\.weight")
+DEFAULT_RANK = 16
 
 
-def find_adapter_file(path: str) -> Path | None:
-    local = Path(path).expanduser()
-    if local.is_file() and local.suffix == ".safetensors":
-        return local if any("lora" in name for name in read_header(local)[0]) else None
-    if (
-        any((local / marker).is_file() for marker in ("config.json", "model_index.json"))
-        and not (local / DIFFUSERS_FILE).is_file()
-    ):
-        return None
-    return next((local / name for name in (DIFFUSERS_FILE, PEFT_FILE) if (local / name).is_file()), None)
-
-
-def _is_transposed(module: nn.Module) -> bool:
-    return type(module).__name__ == "Conv1D"  # GPT-2's linear layers
+class Size(NamedTuple):
+    rank: int
+    alpha: float
 
 
 class LoraSpec(AdaptedSpec):
-    def __init__(self, name: str, base: ModelSpec, options: LoraConfig, seed: int) -> None:
-        self._name, self._options, self._seed = name, options, seed
+    def __init__(
+        self,
+        name: str,
+        base: ModelSpec,
+        options: LoraConfig,
+        seed: int,
+        parts: Mapping[str, PartConfig] | None = None,
+        known_names: KnownNames | None = None,
+    ) -> None:
+        self._name, self._options, self._seed, self._parts = name, options, seed, parts or {}
+        self._known_names = known_names or KnownNames()
         self.base, self.origin, self.traits = base, base.origin, base.traits
-        self._alpha = options.alpha or options.rank
-        self._plain = base.build_empty()
-        self._layers = self._choose_layers(self._plain)
-        self._earlier = self._read_earlier(options.path) if options.path else {}
+        self.plain = base.build_empty()
+        """The model without adapters, on the meta device."""
+        self.trained_whole = {
+            paths[0]
+            for parameter, paths in paths_by_parameter(self.plain).items()
+            if parameter.requires_grad and part_of(self._parts, *paths).mode == "train"
+        }
+        self.recorded_sizes = self._recorded_sizes()
+        """Empty unless they come from a file. The config keeps them, since a checkpoint must open without that file."""
+        self.sizes = self.recorded_sizes or self._configured_sizes()
+        """Of each layer that has an adapter."""
+        self.usual = statistics.mode(self.sizes.values())
 
     def find_weights(self) -> Weights:
         return self.base.weights
 
-    def _choose_layers(self, model: Any) -> dict[str, nn.Module]:
-        uses = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]
-        unseen = {id(m.out_proj) for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
-        layers = {
-            path: module
-            for path, module in model.named_modules()
-            if (isinstance(module, nn.Linear | nn.Conv2d) or _is_transposed(module))
-            # Merging into a tied weight would change its other uses too.
-            and uses.count(id(module.weight)) == 1
-            and id(module) not in unseen
-        }
+    @functools.cached_property
+    def start(self) -> LoraStart | None:
+        if not (path := self._options.path):
+            return None
+        if not (file := find_adapter_file(path, self._name)):
+            raise InputError(
+                f"models.{self._name}.lora.path: {path} is not a LoRA in a .safetensors file, "
+                f"or a folder with {DIFFUSERS_FILE} or {PEFT_FILE}."
+            )
+        return start_from(read_lora(file), self._name, self.plain, self._known_names)
 
-        def named(target: str) -> set[str]:
-            return {path for path in layers if f".{path}".endswith(f".{target}")}
+    def _configured_sizes(self, rank: int = DEFAULT_RANK, alpha: float | None = None) -> dict[str, Size]:
+        options = self._options
+        size = Size(options.rank or rank, options.alpha or alpha or options.rank or rank)
+        return dict.fromkeys(
+            targeted_layers(self._name, self.plain, options.targets, self.traits.lora_targets, self._parts), size
+        )
 
-        for target in self._options.targets or ():
-            if not named(target):
-                leaves = {re.sub(r".*?(\w+(\.\d+)?)$", r"\1", path) for path in layers}
-                raise InputError(
-                    f"models.{self._name}.lora.targets: no layer is named '{target}'. {suggest(target, leaves)}"
-                )
-        chosen = set().union(*map(named, self._options.targets or self.traits.lora_targets))
-        head = getattr(model, "get_output_embeddings", lambda: None)()
-        chosen = chosen or {path for path, m in layers.items() if not isinstance(m, nn.Conv2d) and m is not head}
-        return {path: module for path, module in layers.items() if path in chosen}
+    def _recorded_sizes(self) -> dict[str, Size]:
+        key, layers = f"models.{self._name}.lora.layers", self._options.layers
+        if unknown := sorted(layers.keys() - adaptable_layers(self.plain).keys()):
+            raise InputError(f"{key}: {self._name} has no layer {some_of(unknown, 3)}.")
+        if layers:
+            return {path: Size(int(rank), alpha) for path, (rank, alpha) in layers.items()}
+        return self._sizes_in(self.start) if self.start and not self._is_continued_as_configured(self.start) else {}
+
+    def _is_continued_as_configured(self, start: LoraStart) -> bool:
+        """Version 0.1 read such files, and trained them on under the run's own alpha and targets."""
+        sizes = self._configured_sizes()
+        fits = all(path in sizes and sizes[path].rank == layer.rank for path, layer in start.layers.items())
+        prefixes = PEFT_PREFIX, f"{self._name}."
+        return fits and all(name in start.file.uniform_layers and name.startswith(prefixes) for name in start.taken)
+
+    def _sizes_in(self, start: LoraStart) -> dict[str, Size]:
+        key, options, file = f"models.{self._name}", self._options, start.file.path
+        sizes = {path: Size(layer.rank, options.alpha or layer.alpha) for path, layer in start.layers.items()}
+        ranks = sorted({size.rank for size in sizes.values()})
+        if options.rank and ranks != [options.rank]:
+            if len(ranks) > 1:
+                raise InputError(f"{file} has the ranks {some_of(ranks)}. Leave {key}.lora.rank unset.")
+            raise InputError(f"{file} has rank {ranks[0]}. Set {key}.lora.rank={ranks[0]}, or leave it unset.")
+        if excluded := sorted(path for path in sizes if not takes_adapter(self._parts, path)):
+            raise InputError(f"{file} also adapts {some_of(excluded, 3)}, to which {key}.parts give another mode.")
+        if options.targets or any(part.mode == "lora" for part in self._parts.values()):
+            targeted = self._configured_sizes(*statistics.mode(sizes.values()))
+            if options.targets and (extra := sorted(sizes.keys() - targeted.keys())):
+                raise InputError(f"{file} also adapts {some_of(extra, 3)}. Add them to {key}.lora.targets.")
+            sizes = targeted | sizes
+        return {path: sizes[path] for path in adaptable_layers(self.plain) if path in sizes}
 
     def peft_config(self) -> Any:
         import peft
 
+        def exceptions(field: str) -> dict[str, Any]:
+            """One expression for each value: PEFT tries every expression on every layer."""
+            paths: dict[float, list[str]] = {}
+            for path, size in self.sizes.items():
+                paths.setdefault(getattr(size, field), []).append(path)
+            return {_exactly(own): value for value, own in paths.items() if value != getattr(self.usual, field)}
+
+        # PEFT takes a list as endings of names, so `proj_out` would also mean that layer of every block.
+        others = [path for path, _ in self.plain.named_modules() if path not in self.sizes]
+        endings = tuple(f".{path}" for path in self.sizes)
         return peft.LoraConfig(
-            r=self._options.rank,
-            lora_alpha=self._alpha,
-            target_modules=list(self._layers),
-            fan_in_fan_out=any(map(_is_transposed, self._layers.values())),
+            r=self.usual.rank,
+            lora_alpha=self.usual.alpha,
+            rank_pattern=exceptions("rank"),
+            alpha_pattern=exceptions("alpha"),
+            lora_dropout=self._options.dropout,
+            target_modules=_exactly(self.sizes) if any(p.endswith(endings) for p in others) else list(self.sizes),
+            fan_in_fan_out=any(is_transposed(self.plain.get_submodule(path)) for path in self.sizes),
         )
 
     def construct(self) -> nn.Module:
         import peft
 
         config = self.peft_config()
-        config.target_modules = "|".join(map(re.escape, self._layers))  # PEFT takes a list as endings of names
+        config.target_modules = _exactly(self.sizes)
         with parameters_on_meta():
-            return peft.inject_adapter_in_model(config, self.base.construct())
+            model = peft.inject_adapter_in_model(config, self.base.construct())
+        for name, parameter in model.named_parameters():
+            if base_name(name) in self.trained_whole:
+                parameter.requires_grad_(True)
+        return model
 
     def stored_names(self, model: nn.Module) -> dict[str, str]:
-        plain = {name: name.replace(".base_layer.", ".") for name in model.state_dict()}
-        stored = self.base.stored_names(self._plain)
+        plain = {name: base_name(name) for name in model.state_dict() if not ADAPTER_NAME.fullmatch(name)}
+        stored = self.base.stored_names(self.plain)
         return {name: stored[base] for name, base in plain.items() if base in stored}
 
     def added_weights(self, model: nn.Module) -> dict[str, torch.Tensor]:
         """PEFT's own start, A uniform and B zero, but seeded for each layer."""
-        added = {}
+        added, earlier = self._replaced_weights(model), self.start.layers if self.start else {}
         for name, parameter in model.named_parameters():
-            if match := _ADAPTER_NAME.fullmatch(name):
-                added[name] = torch.zeros(parameter.shape)
-                if match.groups() in self._earlier:
-                    if self._earlier[match.groups()].shape != parameter.shape:
-                        raise InputError(f"{self._options.path} is an adapter for another model: {match[1]} differs.")
-                    added[name].copy_(self._earlier[match.groups()])
-                elif match[2] == "lora_A":
-                    generator = torch.Generator().manual_seed(derive_seed(self._seed, "init", self._name, match[1]))
-                    nn.init.kaiming_uniform_(added[name], a=math.sqrt(5), generator=generator)
+            if not (match := ADAPTER_NAME.fullmatch(name)):
+                continue
+            layer, side = match.groups()
+            added[name] = torch.zeros(parameter.shape)
+            if layer in earlier and earlier[layer].rank == self.sizes[layer].rank:
+                factors = earlier[layer].with_alpha(self.sizes[layer].alpha)
+                added[name].copy_((factors.down if side == "lora_A" else factors.up).reshape(parameter.shape))
+            elif layer in earlier:
+                raise InputError(f"{self._options.path} has another rank for {layer} than this run.")
+            elif side == "lora_A":
+                generator = torch.Generator().manual_seed(derive_seed(self._seed, "init", self._name, layer))
+                nn.init.kaiming_uniform_(added[name], a=math.sqrt(5), generator=generator)
         return added
 
-    def _read_earlier(self, path: str) -> dict[tuple[str, ...], torch.Tensor]:
-        key, file = f"models.{self._name}.lora", find_adapter_file(path)
-        if not file:
+    def _replaced_weights(self, model: nn.Module) -> dict[str, torch.Tensor]:
+        """A checkpoint holds no frozen parameter, so the file may change only those that are trained."""
+        if not (self.start and self.start.weights):
+            return {}
+        canonical, base = canonical_names(self.plain), WeightReader(self.base, self.plain)
+        weights = {canonical[name]: tensor for name, tensor in self.start.weights.items()}
+        frozen = (weights.keys() & dict(self.plain.named_parameters()).keys()) - self.trained_whole
+        if changed := sorted(n for n in frozen if not torch.equal(base.read(n).to(weights[n].dtype), weights[n])):
             raise InputError(
-                f"{key}.path: {path} is not a LoRA file, or a folder with {DIFFUSERS_FILE} or {PEFT_FILE}."
+                f"{self.start.file.path} also holds trained weights: {some_of(changed, 3)}. "
+                f"Match them in a part of models.{self._name}.parts with mode=train."
             )
-        if file.name == PEFT_FILE:
-            prefix, settings = _PEFT_PREFIX, read_json(file.with_name("adapter_config.json"))
-        else:
-            prefix = f"{self._name}."
-            metadata = json.loads(read_header(file)[1].get("lora_adapter_metadata", "{}"))
-            settings = {name.removeprefix(prefix): value for name, value in metadata.items() if name.startswith(prefix)}
-        own = {name.removeprefix(prefix): t.float() for name, t in load_file(file).items() if name.startswith(prefix)}
-        varied = any(settings.get(option) for option in ("use_dora", "use_rslora", "alpha_pattern"))
-        if not own or varied or not all(map(_ADAPTER_NAME.fullmatch, own)):
-            raise InputError(f"{key}.path: {file} has no plain LoRA for {self._name} in the form of diffusers or PEFT.")
-        earlier = {}
-        for name, tensor in own.items():
-            layer, side = _ADAPTER_NAME.fullmatch(name).groups()  # type: ignore[union-attr]
-            layer = layer if layer in self._layers else layer.removeprefix("text_model.")
-            if (rank := tensor.shape[side == "lora_B"]) != self._options.rank:
-                raise InputError(f"{file} has rank {rank}. Set {key}.rank={rank}.")
-            # Under another alpha, the adapter still starts as the same function.
-            earlier[layer, side] = (
-                tensor * settings.get("lora_alpha", rank) / self._alpha if side == "lora_B" else tensor
-            )
-        if extra := sorted({layer for layer, _ in earlier} - self._layers.keys()):
-            raise InputError(f"{file} also adapts {some_of(extra, 3)}. Add them to {key}.targets.")
-        return dict(earlier.items())
+        names = [name for name in model.state_dict() if not ADAPTER_NAME.fullmatch(name)]
+        return {name: weights[base_name(name)] for name in names if base_name(name) in weights.keys() - frozen}
+
+    def factors(self, adapter: Mapping[str, torch.Tensor], layer: str) -> LowRank:
+        down, up = (adapter[f"{layer}.lora_{side}.default.weight"] for side in "AB")
+        return LowRank(down, up, self.sizes[layer].alpha)
 
     def merge(self, own_name: str, weight: torch.Tensor, adapter: Mapping[str, torch.Tensor]) -> torch.Tensor:
         layer = own_name.removesuffix(".base_layer.weight")
-        if layer not in self._layers:
+        if layer not in self.sizes:
             return weight
-        down, up = (adapter[f"{layer}.lora_{side}.default.weight"].flatten(1) for side in "AB")
-        change = up @ down * (self._alpha / self._options.rank)
-        return weight.float() + (change.T if _is_transposed(self._layers[layer]) else change).reshape(weight.shape)
+        factors = self.factors(adapter, layer)
+        change = factors.up.flatten(1) @ factors.down.flatten(1) * (factors.alpha / factors.rank)
+        change = change.T if is_transposed(self.plain.get_submodule(layer)) else change
+        return weight.float() + change.reshape(weight.shape)
 
     def export_adapter(self, adapter: Mapping[str, torch.Tensor], folder: Path) -> None:
-        self.peft_config().save_pretrained(folder)
-        save_file(stored_form(adapter, _PEFT_PREFIX), folder / PEFT_FILE, metadata={"format": "pt"})
+        config = self.peft_config()
+        config.modules_to_save = self._modules_to_save() or None
+        config.save_pretrained(folder)
+        save_file(stored_form(adapter, PEFT_PREFIX), folder / PEFT_FILE, metadata=OUR_METADATA)
+
+    def _modules_to_save(self) -> list[str]:
+        """The layers that PEFT can keep a trained copy of. It loads the file's other tensors over the base's."""
+        modules = dict(self.plain.named_modules(remove_duplicate=False))
+        untied = {paths[0] for paths in paths_by_parameter(self.plain).values() if len(paths) == 1}
+        return [
+            path
+            for path in sorted({name.rpartition(".")[0] for name in self.trained_whole} - {""})
+            if {f"{path}.{leaf}" for leaf in modules[path].state_dict()} <= self.trained_whole & untied
+            and isinstance(modules[path], nn.Linear | nn.Conv2d | nn.Embedding | nn.LayerNorm)
+            and not any(other.endswith(f".{path}") for other in modules)  # PEFT takes these as endings too
+        ]
 
     def export_config(self, folder: Path, dtype: torch.dtype) -> None:
         self.base.export_config(folder, dtype)
 
 
+def _exactly(paths: Collection[str]) -> str:
+    return "|".join(f"^{re.escape(path)}" for path in paths)
+
+
+def is_plain_lora(adapter: Collection[str]) -> bool:
+    """It has no trained part and no changed buffer, which only PEFT's own files can hold."""
+    return all(map(ADAPTER_NAME.fullmatch, adapter))
+
+
 def stored_form(adapter: Mapping[str, torch.Tensor], prefix: str = "") -> dict[str, torch.Tensor]:
-    return {prefix + name.replace(".default.", "."): tensor for name, tensor in adapter.items()}
+    return {prefix + ADAPTER_NAME.sub(r"\1.\2.weight", name): tensor for name, tensor in adapter.items()}

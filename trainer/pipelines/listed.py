@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from trainer.config.schema import Config, ModelConfig
-from trainer.errors import InputError
+from trainer.errors import InputError, some_of
 from trainer.models.hub import Location
 from trainer.models.lora import LoraSpec
+from trainer.models.lora_files import find_adapter_file
+from trainer.models.lora_names import KnownNames
 from trainer.models.new_modules import TargetSpec
 from trainer.models.pretrained import LoadableSpec, PretrainedSpec, pretrained_spec
 from trainer.models.spec import AdaptedSpec, ModelSpec, Traits
@@ -53,6 +55,10 @@ class ListedModels(Pipeline):
 
     def spec_of(self, name: str, model: ModelConfig, arguments: dict[str, Any] | None = None) -> LoadableSpec:
         traits = self.traits_of(name)
+        if model.path and find_adapter_file(model.path) and not Path(model.path, name).expanduser().is_dir():
+            raise InputError(
+                f"models.{name}.path: {model.path} is a LoRA. Give it as models.{name}.lora.path, and its base here."
+            )
         location = Location(f"models.{name}.path", model.path) if model.path else None
         if location and (spec := pretrained_spec(name, location, model._target_, traits)):
             if model.args:
@@ -70,8 +76,28 @@ class ListedModels(Pipeline):
     def _adapted(self, name: str) -> ModelSpec:
         if self.bases[name].is_new:
             raise InputError(f"models.{name}.mode=lora needs pretrained weights, and {name} is a new module.")
-        options = dataclasses.replace(self.config.models[name].lora, path=self.adapter_path(name))
-        return LoraSpec(name, self.bases[name], options, self.config.seed)
+        model = self.config.models[name]
+        options = dataclasses.replace(model.lora, path=self.adapter_path(name))
+        spec = LoraSpec(name, self.bases[name], options, self.config.seed, model.parts, self.known_lora_names(name))
+        layers = {path: [size.rank, size.alpha] for path, size in spec.recorded_sizes.items()}
+        model.lora = dataclasses.replace(model.lora, rank=spec.usual.rank, layers=layers)
+        return spec
+
+    def known_lora_names(self, name: str) -> KnownNames:
+        return KnownNames()
+
+    def warnings(self) -> list[str]:
+        """Of what is in a LoRA file, and taken by none of the models that start from it."""
+        starts = [spec.start for spec in self.specs.values() if isinstance(spec, LoraSpec) and spec.start]
+        left = {start.file.path.resolve(): {*start.file.layers, *start.file.others} for start in starts}
+        for start in starts:
+            left[start.file.path.resolve()] -= start.taken
+        return [
+            f"{len(names)} layer(s) of {file} are left out, such as {some_of(sorted(names), 2)}. To keep them, give "
+            "the model that they are for mode=lora and the same path."
+            for file, names in left.items()
+            if names
+        ]
 
     def hub_ids(self) -> list[str]:
         locations = [spec.location for spec in self.bases.values() if isinstance(spec, PretrainedSpec)]

@@ -1,0 +1,162 @@
+"""Starting from LoRA files that other programs wrote."""
+
+import re
+
+import pytest
+import torch
+from diffusers import StableDiffusionPipeline
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, inject_adapter_in_model
+from safetensors.torch import save_file
+
+from tests.support import families, loras, reference
+from tests.support.ranks import config_of
+from trainer import InputError
+from trainer.pipelines.base import open_pipeline
+
+VARIED = {
+    "r": 2,
+    "lora_alpha": 6,
+    "target_modules": ["attn1.to_q", "attn2.to_out.0", "conv1", "proj_in"],
+    "rank_pattern": {"conv1": 3},
+    "alpha_pattern": {"proj_in": 1},
+}
+TO_Q = "mid_block.attentions.0.transformer_blocks.0.attn1.to_q"
+
+
+@pytest.fixture
+def opened(shared_settings):
+    def open_from(file, *settings, model="unet"):
+        return open_pipeline(
+            config_of(*shared_settings, f"models.{model}.mode=lora", f"models.{model}.path={file}", *settings)
+        )
+
+    return open_from
+
+
+def adapted(model, **options):
+    return inject_adapter_in_model(LoraConfig(init_lora_weights=False, **options), model)
+
+
+def assert_starts_as(pipeline, name, wanted):
+    torch.testing.assert_close(loras.changes_of(pipeline.specs[name], loras.start_weights(pipeline)[name]), wanted)
+
+
+def saved(tensors, folder):
+    save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, folder / "lora.safetensors")
+    return folder / "lora.safetensors"
+
+
+@pytest.mark.parametrize("form", ["kohya", "diffusers", "peft", "rslora"])
+def test_ranks_alphas_and_targets_that_differ_by_layer(form, opened, base, tmp_path):
+    unet, path = reference.load(base).unet, tmp_path
+    model = get_peft_model(unet, LoraConfig(init_lora_weights=False, use_rslora=form == "rslora", **VARIED))
+    if form == "kohya":
+        tensors = {}
+        for name, layer in ((name, layer) for name, layer in unet.named_modules() if hasattr(layer, "lora_A")):
+            own = {"lora_down.weight": layer.lora_A["default"].weight, "lora_up.weight": layer.lora_B["default"].weight}
+            own["alpha"] = torch.tensor(layer.lora_alpha["default"])
+            tensors |= {f"lora_unet_{name.replace('.', '_')}.{key}": value.detach() for key, value in own.items()}
+        path = saved(tensors, tmp_path)
+    elif form == "diffusers":
+        layers = {key.removeprefix("base_model.model."): t for key, t in get_peft_model_state_dict(model).items()}
+        StableDiffusionPipeline.save_lora_weights(tmp_path, layers, unet_lora_adapter_metadata=VARIED)
+    else:
+        model.save_pretrained(tmp_path)
+    pipeline = opened(path)
+    assert_starts_as(pipeline, "unet", loras.changes(unet))
+    assert pipeline.specs["unet"].sizes[TO_Q] == pytest.approx((2, 6 * 2**0.5 if form == "rslora" else 6))
+    assert_starts_as(
+        opened(path, "models.unet.lora.alpha=5", "models.unet.lora.targets=*"), "unet", loras.changes(unet)
+    )
+    export = loras.write(pipeline, loras.start_weights(pipeline), tmp_path / "export")
+    # From a kohya file, diffusers gives every attention layer the commonest alpha, which here is the convolutions'.
+    for file in [loras.DIFFUSERS] if form == "rslora" else [loras.DIFFUSERS, loras.KOHYA]:
+        (pipe := reference.load(base)).load_lora_weights(export / file)
+        torch.testing.assert_close(loras.changes(pipe.unet), loras.changes(unet))
+
+
+@pytest.mark.parametrize(
+    ("model", "prefix", "pattern", "old_form"),
+    [
+        ("unet", "unet.", r"\.lora_[AB]", ".lora.{}"),
+        ("unet", "", r"\.(to_q|to_out)(\.0)?\.lora_[AB]", r".processor.\1_lora.{}"),
+        ("text_encoder", "text_encoder.text_model.", r"\.lora_[AB]", ".lora_linear_layer.{}"),
+        ("text_encoder", "text_encoder.text_model.", r"\.(q|out)_proj\.lora_[AB]", r".to_\1_lora.{}"),
+    ],
+)
+def test_the_older_forms_of_diffusers(model, prefix, pattern, old_form, opened, base, tmp_path):
+    targets = ["to_q", "to_out.0", "q_proj", "out_proj"]
+    stock = adapted(getattr(reference.load(base), model), r=3, lora_alpha=3, target_modules=targets)
+    tensors = {
+        prefix + re.sub(pattern, old_form.format("down" if "lora_A" in key else "up"), key): tensor
+        for key, tensor in get_peft_model_state_dict(stock).items()
+    }
+    assert_starts_as(opened(saved(tensors, tmp_path), model=model), model, loras.changes(stock))
+
+
+def test_a_file_that_the_first_release_read_keeps_the_runs_alpha_and_targets(opened, base, tmp_path):
+    unet = reference.load(base).unet
+    get_peft_model(
+        unet, LoraConfig(r=16, lora_alpha=4, target_modules=["to_q"], init_lora_weights=False)
+    ).save_pretrained(tmp_path)
+    pipeline = opened(tmp_path)
+    assert_starts_as(pipeline, "unet", loras.changes(unet))
+    assert list(pipeline.specs["unet"].sizes.values()) == [(16, 16)] * 8
+
+
+@pytest.mark.parametrize(
+    ("family", "fused"),
+    [
+        (
+            "flux",
+            {
+                "double_blocks_0_txt_attn_qkv": [f"transformer_blocks.0.attn.add_{x}_proj" for x in "qkv"],
+                "single_blocks_0_linear1": [
+                    f"single_transformer_blocks.0.{x}" for x in ("attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp")
+                ],
+                "final_layer_adaLN_modulation_1": ["norm_out.linear"],
+            },
+        ),
+        ("sd3", {"joint_blocks_1_x_block_attn_qkv": [f"transformer_blocks.1.attn.to_{x}" for x in "qkv"]}),
+    ],
+)
+def test_the_fused_layers_of_kohya(family, fused, tmp_path):
+    (pipe := families.FAMILIES[family][0]()).save_pretrained(tmp_path / "base")
+    tensors, wanted = {}, {}
+    for name, paths in fused.items():
+        layers = [pipe.transformer.get_submodule(path) for path in paths]
+        rows = [layer.out_features for layer in layers]
+        down, up = torch.randn(12, layers[0].in_features), torch.randn(sum(rows), 12)
+        own = {"lora_down.weight": down, "lora_up.weight": up, "alpha": torch.tensor(3.0)}
+        tensors |= {f"lora_unet_{name}.{key}": tensor for key, tensor in own.items()}
+        change = up @ down / 4
+        wanted |= zip(paths, (torch.cat(change.chunk(2)[::-1]) if "final" in name else change).split(rows), strict=True)
+    settings = f"pipeline={family}", f"pipeline.path={tmp_path / 'base'}", "roles.denoiser=lora"
+    config = config_of("+experiment=sd_unet_te", *settings, f"models.transformer.path={saved(tensors, tmp_path)}")
+    assert_starts_as(open_pipeline(config), "transformer", wanted)
+
+
+KOHYA_TO_Q = f"lora_unet_{TO_Q.replace('.', '_')}"
+PLAIN = {f"{KOHYA_TO_Q}.lora_down.weight": torch.ones(2, 8), f"{KOHYA_TO_Q}.lora_up.weight": torch.ones(8, 2)}
+
+
+@pytest.mark.parametrize(
+    ("tensors", "setting", "words"),
+    [
+        (PLAIN | {f"{KOHYA_TO_Q}.dora_scale": torch.ones(8)}, "seed=0", "is a DoRA"),
+        ({f"{KOHYA_TO_Q}.hada_w1_a": torch.ones(8)}, "seed=0", "LyCORIS LoHa"),
+        ({"lycoris_mid_block.lokr_w1": torch.ones(8)}, "seed=0", "LyCORIS LoKr"),
+        (dict([*PLAIN.items()][:1]), "seed=0", "only one of the two"),
+        (PLAIN | {f"{KOHYA_TO_Q}.lora_down.weight": torch.ones(2, 9)}, "seed=0", "for another model"),
+        (PLAIN | {f"{KOHYA_TO_Q}.alpha": torch.tensor(torch.nan)}, "seed=0", "not above 0"),
+        ({key.replace("mid", "top"): value for key, value in PLAIN.items()}, "seed=0", "no place for lora_unet_top"),
+        ({key.replace("unet", "te"): value for key, value in PLAIN.items()}, "seed=0", "no plain LoRA for unet"),
+        (PLAIN, "models.unet.lora.rank=16", "Set models.unet.lora.rank=2"),
+        (PLAIN, "models.unet.lora.targets=to_k", "Add them to models.unet.lora.targets"),
+        (PLAIN, "models.unet.parts.a={match: [attn1], mode: train}", "give another mode"),
+        (PLAIN, "models.unet.mode=train", "add models.unet.mode=lora"),
+    ],
+)
+def test_what_cannot_be_trained_on_is_named(tensors, setting, words, opened, tmp_path):
+    with pytest.raises(InputError, match=words):
+        opened(saved(tensors, tmp_path), setting)

@@ -1,0 +1,49 @@
+"""LoRAs with random weights, exported and read again without a run."""
+
+from types import SimpleNamespace
+
+import torch
+from safetensors.torch import save_file
+
+from trainer.export.kohya import kohya_metadata, kohya_tensors
+from trainer.models.lora import LoraSpec
+
+DIFFUSERS, KOHYA = "pytorch_lora_weights.safetensors", "lora_kohya.safetensors"
+
+
+def lora_specs(pipeline):
+    return {name: spec for name, spec in pipeline.specs.items() if isinstance(spec, LoraSpec)}
+
+
+def start_weights(pipeline):
+    return {name: spec.added_weights(spec.build_empty()) for name, spec in lora_specs(pipeline).items()}
+
+
+def random_weights(pipeline):
+    generator = torch.Generator().manual_seed(0)
+    return {
+        name: {key: 0.2 * torch.randn(tensor.shape, generator=generator) for key, tensor in own.items()}
+        for name, own in start_weights(pipeline).items()
+    }
+
+
+def write(pipeline, adapters, folder):
+    folder.mkdir()
+    pipeline.export_adapters(folder, adapters)
+    identity = SimpleNamespace(config=pipeline.config, data={"samples": 1})
+    metadata = kohya_metadata(pipeline, SimpleNamespace(identity=identity, progress=SimpleNamespace(step=1)))
+    save_file(kohya_tensors(pipeline, adapters), folder / KOHYA, metadata)
+    return folder
+
+
+def changes(model):
+    """What PEFT adds to the weight of each layer."""
+    layers = {path: layer for path, layer in model.named_modules() if hasattr(layer, "lora_A")}
+    found = {path: layer.get_delta_weight(*layer.lora_A).detach() for path, layer in layers.items()}
+    return {path: change for path, change in found.items() if change.any()}
+
+
+def changes_of(spec, adapter):
+    model = spec.build_empty().to_empty(device="cpu")
+    assert not model.load_state_dict(adapter, strict=False).unexpected_keys
+    return changes(model)
