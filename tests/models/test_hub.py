@@ -5,13 +5,23 @@ import hashlib
 import http.server
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import threading
 import urllib.parse
+from pathlib import Path
 
-from tests.support import sources
+import pytest
+import torch
+from diffusers import StableDiffusionPipeline
+from huggingface_hub import constants
+
+from tests.support import reference, sources, tiny
+from tests.support.ranks import command, config_of, train
+from trainer import InputError
+from trainer.pipelines.base import open_pipeline
 
 PROGRAM = """
 import sys
@@ -70,9 +80,12 @@ class DataHub(Hub):
     folder = None
     COMMIT = "a" * 40
 
+    def files(self):
+        return {f"data/{file.name}": file.read_bytes() for file in self.folder.glob("data/*")}
+
     def do_GET(self):
         path = urllib.parse.unquote(self.path.split("?")[0])
-        files = {f"data/{file.name}": file.read_bytes() for file in self.folder.glob("data/*")}
+        files = self.files()
         entries = [{"type": "file", "path": name, "size": len(data), "oid": "b" * 40} for name, data in files.items()]
         entries.append({"type": "directory", "path": "data", "oid": "c" * 40})
         if "/resolve/" in path:
@@ -109,3 +122,87 @@ def test_a_hub_data_set_is_the_same_data(images, tmp_path):
     program += "from tests.support.sources import read; print(read('someone/images').fingerprint())"
     with serving(DataHub) as port:
         assert messages(port, tmp_path, program=program) == [sources.read(images).fingerprint()]
+
+
+class ModelHub(DataHub):
+    """Serves the files of one folder as any model."""
+
+    def files(self):
+        return {
+            str(file.relative_to(self.folder)): file.read_bytes() for file in self.folder.rglob("*") if file.is_file()
+        }
+
+
+@pytest.fixture
+def with_variants(base, tmp_path):
+    """As on the hub: each model also in fp16, the UNet alone without its EMA, and files that diffusers never reads."""
+    folder = shutil.copytree(base, tmp_path / "served")
+    tiny.tiny_pipeline(seed=1).unet.save_pretrained(folder / "unet", variant="non_ema")
+    for name, model in reference.modules_of(reference.load(base)).items():
+        model.to(torch.float16).save_pretrained(tmp_path / name, variant="fp16")
+        shutil.copy(*(tmp_path / name).glob("*.safetensors"), folder / name)
+    shutil.copytree(folder / "vae", folder / "vae_decoder")
+    (folder / "notes.txt").write_text("about this model")
+    return folder
+
+
+def weight_files(*settings):
+    pipeline = open_pipeline(config_of("+experiment=sd_unet_te", "pipeline=sd15", *settings))
+    return " ".join(spec.weights.files[0].name.partition(".")[2] for spec in pipeline.specs.values())
+
+
+def test_a_component_without_the_variant_has_its_usual_weights(with_variants):
+    path = f"pipeline.path={with_variants}"
+    assert weight_files(path, "pipeline.variant=non_ema") == "non_ema.safetensors safetensors safetensors"
+    with pytest.raises(InputError, match="has weights of a variant 'nonema'"):
+        weight_files(path, "pipeline.variant=nonema")
+
+
+def test_a_safety_checker_that_was_never_cached_is_left_out_of_the_export(base, tmp_path):
+    index = shutil.copytree(base, tmp_path / "model") / "model_index.json"
+    checker = {"safety_checker": ["stable_diffusion", "StableDiffusionSafetyChecker"]}
+    index.write_text(json.dumps(json.loads(index.read_text()) | checker))
+    pipeline = open_pipeline(config_of("+experiment=vae", "pipeline=sd15", f"pipeline.path={index.parent}"))
+    (export := tmp_path / "export").mkdir()
+    for name in pipeline.start_export(export, ["vae"]):
+        shutil.copytree(base / name, export / name)
+    assert StableDiffusionPipeline.from_pretrained(export).safety_checker is None
+
+
+def use_the_hub(images, run):
+    """Runs in a process whose hub is the test's. Each model name has its own cache."""
+
+    def downloaded(name):
+        return sorted(file.parent.name for file in Path(constants.HF_HUB_CACHE).glob(f"*--{name}/**/*.safetensors"))
+
+    settings = "+experiment=vae", "pipeline=sd15", "pipeline.path=someone/vae", f"data.path={images}", "data.workers=0"
+    settings = *settings, f"data.resolution={tiny.SIDE}", "sample.every=0", "train.steps=2", f"output_dir={run}"
+    train(*settings, "train.stop_at=1", ranks=2)
+    output = train(*settings, ranks=1).output
+    command("export", run, "--dtype=bf16")
+    assert downloaded("vae") == ["vae"]
+    exec("\n".join(line.strip() for line in output.partition("Load the model with:")[2].splitlines()), scope := {})
+    assert scope["pipe"].vae.config._name_or_path == f"{run}/export/vae"
+
+    assert weight_files("pipeline.path=someone/raw", "pipeline.variant=non_ema").split()[:2] == [
+        "non_ema.safetensors",
+        "safetensors",
+    ]
+    assert downloaded("raw") == ["text_encoder", "unet", "vae"]
+
+    StableDiffusionPipeline.download("someone/plain")
+    StableDiffusionPipeline.download("someone/half", variant="fp16")
+    constants.HF_HUB_OFFLINE = True
+    assert weight_files("pipeline.path=someone/plain").split() == ["safetensors"] * 3
+    assert weight_files("pipeline.path=someone/half").split() == ["fp16.safetensors"] * 3
+    next(Path(constants.HF_HUB_CACHE).glob("*--plain/**/unet/*.safetensors")).unlink()
+    with pytest.raises(InputError, match="not cached"):
+        weight_files("pipeline.path=someone/plain")
+    print("all held")
+
+
+def test_only_what_a_run_needs_is_downloaded_and_the_cache_of_diffusers_serves_offline(with_variants, images, tmp_path):
+    ModelHub.folder = with_variants
+    program = "import sys; from tests.models.test_hub import use_the_hub; use_the_hub(*sys.argv[1:])"
+    with serving(ModelHub) as port:
+        assert messages(port, tmp_path / "home", images, tmp_path / "run", program=program)[-1] == "all held"

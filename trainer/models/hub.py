@@ -1,10 +1,12 @@
 """Finds a model's folder: on disk, or in the cache of the Hugging Face Hub, fetching only the files asked for."""
 
+import contextlib
+import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, list_repo_files, snapshot_download
 
 from trainer.errors import InputError
 from trainer.models.weights import file_patterns, find_files, variants_to_try
@@ -26,25 +28,46 @@ class Location:
             raise InputError(f"{key}: {path} is a file. Give a folder that save_pretrained wrote, or a hub id.")
         if revision and not self.on_hub:
             raise InputError(f"pipeline.revision applies to a hub id, but {path} is a folder.")
+        self._unreachable: Exception | None = None
         self.fetch(CONFIG_FILES)
 
     def fetch(self, patterns: Sequence[str]) -> None:
+        """Without the hub, a part of those files will do: the stock loaders cache only the ones that they read."""
         if not self.on_hub:
             return
         try:
             self.root = Path(snapshot_download(self.path, revision=self._revision, allow_patterns=list(patterns)))
         except Exception as error:  # the HTTP client's own errors come through as they are
-            raise InputError(
-                f"{self.key}: cannot get {self.path} from the Hugging Face Hub. {self._why(error)}"
-            ) from None
+            if not (cached := getattr(error, "snapshot_path", None)):
+                raise self._refusal(error) from None
+            self.root, self._unreachable = Path(cached), error
+
+    def _refusal(self, error: Exception) -> InputError:
+        return InputError(f"{self.key}: cannot get {self.path} from the Hugging Face Hub. {self._why(error)}")
+
+    @functools.cached_property
+    def _files(self) -> set[str]:
+        """On disk, and on the hub if it answers."""
+        files = {file.relative_to(self.root).as_posix() for file in self.root.glob("*/*")}
+        if self.on_hub and not self._unreachable:
+            with contextlib.suppress(Exception):  # `fetch` says what is wrong, once a file is missed
+                files.update(list_repo_files(self.path, revision=self._revision))
+        return files
+
+    def has_variant(self, subfolder: str, variant: str) -> bool:
+        pattern = re.compile(rf"{re.escape(subfolder)}/[^/]+\.{re.escape(variant)}[.-][^/]+")
+        return any(map(pattern.fullmatch, self._files))
 
     def fetch_weights(self, subfolder: str, stem: str, variant: str | None) -> Path:
         """A repository may hold several variants of each model. Stops at the first that it has."""
+        self._unreachable = None
         for candidate in variants_to_try(variant):
             self.fetch([str(Path(subfolder, pattern)) for pattern in file_patterns(stem, candidate)])
             files = find_files(self.root / subfolder, stem, variant)
             if files and all(file.is_file() for file in files):
-                break
+                return self.root / subfolder
+        if self._unreachable:
+            raise self._refusal(self._unreachable)
         return self.root / subfolder
 
     def _why(self, error: Exception) -> str:

@@ -1,15 +1,22 @@
 """A pipeline that is stored as diffusers stores one: `model_index.json`, and a folder for each component."""
 
+import json
 import shutil
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, ClassVar
 
+from safetensors.torch import save_file
+
 from trainer.errors import InputError
+from trainer.files import EXPORT_MARKER
 from trainer.models import single_file
 from trainer.models.hub import CONFIG_FILES, Location
-from trainer.models.lora import DIFFUSERS_FILE, LoraSpec, find_adapter_file, stored_form
+from trainer.models.lora import LoraSpec, is_plain_lora, stored_form
+from trainer.models.lora_files import DIFFUSERS_FILE, DIFFUSERS_SETTINGS, KOHYA_FILE, OUR_METADATA, find_adapter_file
+from trainer.models.lora_names import KnownNames, KohyaNaming, usual_naming
 from trainer.models.pretrained import SPECS, LoadableSpec, library_class
+from trainer.models.sd3_transformer import Sd3TransformerSpec
 from trainer.models.weights import file_patterns, read_json
 from trainer.pipelines.base import Adapters
 from trainer.pipelines.listed import ListedModels
@@ -31,6 +38,8 @@ class DiffusersFolder(ListedModels):
     options: ClassVar[tuple[str, ...]] = ("path", "revision", "variant", "config_path")
     stock_lora_models: ClassVar[tuple[str, ...]]
     """Those whose adapters the stock `load_lora_weights` reads."""
+    kohya_naming: ClassVar[KohyaNaming | None] = None
+    """For `lora_kohya.safetensors`. None is the usual one for the denoiser's class."""
 
     def path(self) -> str:
         if not self.config.pipeline.path:
@@ -57,11 +66,25 @@ class DiffusersFolder(ListedModels):
         self._refuse_other_family(str(index.get("_class_name")))
         self._components = {name: entry for name, entry in index.items() if isinstance(entry, list) and entry[0]}
 
+    def skip_all_but(self, used: Collection[str]) -> None:
+        """A run that leaves the denoiser alone does not download it only to copy it into the export."""
+        is_idle = self.denoiser_name() in self.traits and self.denoiser_name() not in used
+        if is_idle and self._location.on_hub and not self.config.export.single_file:
+            self.skipped = {name for name in self.traits if name not in used and not self._replacement(name)}
+
     def fetch(self) -> None:
+        variant = self.config.pipeline.variant
+        if variant and not any(map(self._variant, self.traits)):
+            raise InputError(f"pipeline.variant: no model of {self.path()} has weights of a variant '{variant}'.")
         super().fetch()
-        for name in self._other_components():
+        for name in () if self.skipped else self._other_components():
             if (self._location.root / name / "config.json").is_file():
                 self._location.fetch_weights(name, "model", None)
+
+    def _variant(self, name: str) -> str | None:
+        """As in diffusers, a component that lacks the variant loads its usual weights."""
+        variant = self.config.pipeline.variant
+        return variant if variant and self._location.has_variant(name, variant) else None
 
     def config_files(self) -> dict[str, Path]:
         root = self._location.root
@@ -91,10 +114,41 @@ class DiffusersFolder(ListedModels):
             raise InputError(f"pipeline.path: {self.path()} has no {component}.")
         return self._components[component]
 
+    def class_name(self, component: str) -> str:
+        return self._entry(component)[1]
+
+    def denoiser_name(self) -> str:
+        return getattr(self, "denoiser", "unet" if "unet" in self.traits else "transformer")
+
+    def naming(self) -> KohyaNaming:
+        denoiser = self.denoiser_name()
+        if self.kohya_naming or denoiser not in self.traits:
+            return self.kohya_naming or KohyaNaming()
+        return usual_naming(self.class_name(denoiser), self.model_config(denoiser))
+
+    def kohya_models(self) -> dict[str, LoraSpec]:
+        """The denoiser and the text encoders, as far as they have a LoRA."""
+        named = [name for name in self.traits if name == self.denoiser_name() or name.startswith("text_encoder")]
+        return {name: spec for name in named if isinstance(spec := self.specs.get(name), LoraSpec)}
+
+    def known_lora_names(self, name: str) -> KnownNames:
+        if name in self.traits and name.startswith("text_encoder"):
+            return KnownNames.of_text_encoder(name, self.class_name(name))
+        return KnownNames.of_denoiser(self.naming()) if name == self.denoiser_name() else KnownNames()
+
+    def warnings(self) -> list[str]:
+        return super().warnings() + [
+            f"{name} has a trained part beside its LoRA, which only PEFT's form can hold: the export will have "
+            f"{name}_lora/, and no {KOHYA_FILE}. For ComfyUI or a web UI, add export.merge_lora=true."
+            for name, spec in self.kohya_models().items()
+            if spec.trained_whole and not self.config.export.merge_lora
+        ]
+
     def adapter_path(self, name: str) -> str | None:
         model = self.config.models[name]
-        is_adapter = name in self.traits and model.path and model.mode == "lora" and find_adapter_file(model.path)
-        return model.lora.path or (model.path if is_adapter else None)
+        if model.lora.path or not (name in self.traits and model.path and model.mode == "lora"):
+            return model.lora.path
+        return model.path if find_adapter_file(model.path, name) and not _is_merged_export(model.path) else None
 
     def _replacement(self, name: str) -> str | None:
         path = self.config.models[name].path
@@ -107,17 +161,18 @@ class DiffusersFolder(ListedModels):
             raise InputError(f"models.{name} is the pipeline's own, and takes no _target_ or args. It takes a path.")
         (library, class_name), traits = self._entry(name), self.traits_of(name)
         library_class(library, class_name)
+        kind = Sd3TransformerSpec if class_name == "SD3Transformer2DModel" else SPECS[library]
         if not (replacement := self._replacement(name)):
-            return SPECS[library](class_name, self._location, name, self.config.pipeline.variant, traits)
+            return kind(class_name, self._location, name, self._variant(name), traits)
         # The model's own folder, or a pipeline to take it from.
         local = Path(replacement).expanduser()
-        if find_adapter_file(replacement) and not (local / name).is_dir():
+        if find_adapter_file(replacement, name) and not (local / name).is_dir():
             raise InputError(
                 f"models.{name}.path: {replacement} is a LoRA. To train it on, add models.{name}.mode=lora."
             )
         location = Location(f"models.{name}.path", replacement)
         subfolder = name if (location.root / name / "config.json").is_file() else ""
-        spec = SPECS[library](class_name, location, subfolder, None, traits)
+        spec = kind(class_name, location, subfolder, None, traits)
         held = spec.config.get("_class_name") or (spec.config.get("architectures") or [class_name])[0]
         if held != class_name:
             raise InputError(f"models.{name}.path: {replacement} holds a {held}, not a {class_name}.")
@@ -129,13 +184,17 @@ class DiffusersFolder(ListedModels):
     def start_export(self, folder: Path, changed: Collection[str]) -> list[str]:
         """The pipeline is written whole, unless it is still exactly its base."""
         added = [name for name in super().start_export(folder, changed) if name not in self.traits]
-        if not (
-            self.config.export.single_file or any(name in changed or self._replacement(name) for name in self.traits)
-        ):
-            return added
+        own = [name for name in self.traits if name in changed or self._replacement(name)]
+        if self.skipped or not (own or self.config.export.single_file):
+            return [*own, *added]
         root = self._location.root
         shutil.copyfile(root / "model_index.json", folder / "model_index.json")
-        for name in self._other_components():
+        # A cache that diffusers filled lacks what its user switched off, such as the safety checker.
+        absent = [name for name in self._other_components() if not (root / name).is_dir()]
+        if absent:
+            index = self.index | {name: [None, None] for name in absent}
+            (folder / "model_index.json").write_text(json.dumps(index, indent=2) + "\n")
+        for name in (name for name in self._other_components() if name not in absent):
             (folder / name).mkdir()
             for file in (root / name).glob("*.*"):
                 shutil.copyfile(file, folder / name / file.name)
@@ -146,16 +205,17 @@ class DiffusersFolder(ListedModels):
         return [*self.traits, *added]
 
     def export_adapters(self, folder: Path, adapters: Adapters) -> None:
-        stock: dict[str, Any] = {}
+        tensors, settings, others = {}, {}, dict(adapters)
         for name, spec in self.specs.items():
-            if isinstance(spec, LoraSpec) and name in self.stock_lora_models:
-                stock[f"{name}_lora_layers"] = stored_form(adapters[name])
-                stock[f"{name}_lora_adapter_metadata"] = spec.peft_config().to_dict()
-        if stock:
-            library_class("diffusers", self.stock_class).save_lora_weights(folder, **stock)
-        super().export_adapters(
-            folder, {name: own for name, own in adapters.items() if name not in self.stock_lora_models}
-        )
+            if isinstance(spec, LoraSpec) and name in self.stock_lora_models and is_plain_lora(adapters[name]):
+                tensors |= stored_form(others.pop(name), f"{name}.")
+                # Dropout is a setting of training, and this file is loaded to generate.
+                fields = spec.peft_config().to_dict() | {"lora_dropout": 0.0}
+                settings |= {f"{name}.{field}": value for field, value in fields.items()}
+        if tensors:
+            metadata = OUR_METADATA | {DIFFUSERS_SETTINGS: json.dumps(settings, default=sorted, sort_keys=True)}
+            save_file(tensors, folder / DIFFUSERS_FILE, metadata=metadata)
+        super().export_adapters(folder, others)
 
     def finish_export(self, folder: Path) -> None:
         if self.config.export.single_file:
@@ -168,13 +228,24 @@ class DiffusersFolder(ListedModels):
             opener = "from_single_file" if self._is_single_file else opener
         else:
             base = shown
-        lines = [f"from diffusers import {self.stock_class}", f"pipe = {self.stock_class}.{opener}({base!r})"]
-        if (folder / DIFFUSERS_FILE).is_file():
+        alone = [name for name in self.traits if (folder / name).is_dir() and base != shown]
+        arguments = ", ".join([repr(base), *(f"{name}={name}" for name in alone)])
+        lines = self.loading_lines(alone, folder, shown_as)
+        lines += [f"from diffusers import {self.stock_class}", f"pipe = {self.stock_class}.{opener}({arguments})"]
+        is_merged = self.merges_adapters and base == shown  # the LoRA files beside it are for the base
+        if (folder / DIFFUSERS_FILE).is_file() and not is_merged:
             lines.append(f"pipe.load_lora_weights({shown!r}, weight_name={DIFFUSERS_FILE!r})")
-        for name in (name for name in self.traits if (folder / f"{name}_lora").is_dir()):
+        for name in (name for name in self.traits if (folder / f"{name}_lora").is_dir() and not is_merged):
             lines += [
                 "from peft import PeftModel",
                 f"PeftModel.from_pretrained(pipe.{name}, {f'{shown}/{name}_lora'!r})",
             ]
         lines += self.loading_lines([name for name in self.bases if name not in self.traits], folder, shown_as)
         return "\n".join(dict.fromkeys(lines))
+
+
+def _is_merged_export(path: str) -> bool:
+    """With `export.single_file`, a pipeline has its LoRA merged in, and also beside it."""
+    folder = Path(path).expanduser()
+    is_export = (folder / EXPORT_MARKER).is_file() and (folder / "model_index.json").is_file()
+    return is_export and bool(read_json(folder / EXPORT_MARKER).get("single_file"))
