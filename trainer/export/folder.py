@@ -14,6 +14,7 @@ from typing import Any
 from trainer.errors import InputError
 from trainer.export.model_card import CARD, is_unedited
 from trainer.files import EXPORT_MARKER, RECORD, sync
+from trainer.models.lora_files import KOHYA_FILE
 from trainer.ownership import OwnedFolder, refuse_in_the_way, remove
 
 _INDEX, _ADAPTERS, _SINGLE_FILE = "model_index.json", "pytorch_lora_weights.safetensors", "single_file.safetensors"
@@ -58,7 +59,8 @@ class ExportFolder:
         visible = [entry for entry in self.path.glob("[!.]*") if entry.name != "lost+found"]
         if visible and not (is_of_run or self.marker() or (self.path / RECORD).exists()):
             raise InputError(f"{self.path} exists and is not an export of fsdp-trainer. Choose another folder.")
-        self._owned().require_free(self._usual_files(adapters=adapters, single_file=single_file), _ELSEWHERE)
+        files = self._usual_files(adapters=adapters, single_file=single_file) + [self.path / KOHYA_FILE] * adapters
+        self._owned().require_free(files, _ELSEWHERE)
         refuse_in_the_way(self._blocked_folders(self.path / model for model in self._models), _ELSEWHERE)
 
     def _blocked_folders(self, folders: Iterable[Path]) -> list[Path]:

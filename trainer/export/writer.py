@@ -21,11 +21,15 @@ from trainer.checkpoint.tensors import ema_key, reported, stored_tensors
 from trainer.config.schema import Config, ExportConfig
 from trainer.errors import RunError
 from trainer.export.folder import ExportFolder
+from trainer.export.kohya import kohya_metadata, kohya_tensors
 from trainer.export.model_card import CARD, model_card
 from trainer.files import EXPORT_MARKER
+from trainer.models.lora_files import KOHYA_FILE
+from trainer.models.parts import base_name
 from trainer.models.reader import WeightReader
-from trainer.models.spec import AdaptedSpec, ModelSpec
-from trainer.pipelines.base import Pipeline
+from trainer.models.spec import AdaptedSpec, ModelSpec, persistent_buffers
+from trainer.pipelines.base import Adapters, Pipeline
+from trainer.pipelines.diffusers_folder import DiffusersFolder
 from trainer.sharding.precision import TORCH_DTYPES
 
 
@@ -45,7 +49,8 @@ class _Entry:
 
 
 def _marker(checkpoint: Path, state: RunState, options: ExportConfig) -> dict[str, Any]:
-    return {"step": state.progress.step, "checkpoint": content_digest(checkpoint), **vars(options)}
+    own = {key: value for key, value in vars(options).items() if key != "every_checkpoint"}
+    return {"step": state.progress.step, "checkpoint": content_digest(checkpoint), **own}
 
 
 def is_current(folder: Path, checkpoint: Path, state: RunState, options: ExportConfig) -> bool:
@@ -60,12 +65,20 @@ def checked_folder(folder: Path, config: Config, *, is_of_run: bool) -> ExportFo
     return target
 
 
-def export(checkpoint: Path, state: RunState, pipeline: Pipeline, target: ExportFolder, *, allow_changes: bool) -> None:
+def export(
+    checkpoint: Path,
+    state: RunState,
+    pipeline: Pipeline,
+    target: ExportFolder,
+    *,
+    allow_changes: bool,
+    only_adapters: bool = False,
+) -> None:
     """Replaces an earlier export only once the new one is whole."""
     options, advice = pipeline.config.export, " The checkpoint is whole; export it with `python -m trainer export`."
     check_base(state.identity, pipeline, allow_changes=allow_changes)
     with reported(f"Cannot export to {target.path}", advice), target.staged() as stage:
-        _write_all(_Saved(checkpoint, options), state, pipeline, stage)
+        _write_all(_Saved(checkpoint, options), state, pipeline, stage, only_adapters=only_adapters)
         (stage / EXPORT_MARKER).write_text(json.dumps(_marker(checkpoint, state, options), indent=1) + "\n")
         check_base(state.identity, pipeline, allow_changes=allow_changes)  # it may have been replaced meanwhile
 
@@ -89,24 +102,51 @@ class _Saved:
         dcp.load(tensors, checkpoint_id=self._checkpoint, no_dist=True)
         return tensors
 
-    def adapter(self, model: str, spec: ModelSpec) -> dict[str, torch.Tensor]:
-        trained = [name for name, parameter in spec.build_empty().named_parameters() if parameter.requires_grad]
-        keys = {name: str(self.key(model, name)) for name in trained}
+    def adapter(self, model: str, spec: AdaptedSpec) -> dict[str, torch.Tensor]:
+        """All that training has changed."""
+        empty = spec.build_empty()
+        keys = {name: str(self.key(model, name)) for name, weight in empty.named_parameters() if weight.requires_grad}
         loaded = self.load(dict.fromkeys(keys.values(), torch.float32))
-        return {name: loaded[key] for name, key in keys.items()}
+        buffers = [name for name in persistent_buffers(empty) if name not in spec.traits.constant_buffers]
+        return {name: loaded[key] for name, key in keys.items()} | self._changed_buffers(model, spec.base, buffers)
+
+    def _changed_buffers(self, model: str, base: ModelSpec, names: list[str]) -> dict[str, torch.Tensor]:
+        """Such as batch statistics."""
+        if not (keys := {name: key for name in names if (key := self.key(model, name))}):
+            return {}
+        before = base.build_empty()
+        WeightReader(base, before).load_buffers(before)
+        now = self.load({key: self.tensors[key].properties.dtype for key in keys.values()})
+        return {
+            name: now[key]
+            for name, key in keys.items()
+            if not torch.equal(now[key], before.get_buffer(base_name(name)).to(now[key].dtype))
+        }
 
 
-def _write_all(saved: _Saved, state: RunState, pipeline: Pipeline, folder: Path) -> None:
-    identity, options = state.identity, saved.options
-    adapted = {name: spec for name, spec in pipeline.specs.items() if isinstance(spec, AdaptedSpec)}
-    adapters = {name: saved.adapter(name, spec) for name, spec in adapted.items()}
-    merged = pipeline.merges_adapters
+def _write_all(saved: _Saved, state: RunState, pipeline: Pipeline, folder: Path, *, only_adapters: bool) -> None:
+    adapters = {
+        name: saved.adapter(name, spec) for name, spec in pipeline.specs.items() if isinstance(spec, AdaptedSpec)
+    }
+    if not only_adapters:
+        _write_models(saved, state, pipeline, adapters, folder)
+    if only_adapters or not saved.options.merge_lora:
+        _write_adapters(saved, state, pipeline, adapters, folder)
+    if not only_adapters:
+        pipeline.finish_export(folder)
+    (folder / CARD).write_text(model_card(state, pipeline, saved.options, folder), encoding="utf-8")
+    for file in folder.rglob("*.safetensors"):  # safetensors makes its files private to their owner
+        shutil.copymode(folder / CARD, file)
+
+
+def _write_models(saved: _Saved, state: RunState, pipeline: Pipeline, adapters: Adapters, folder: Path) -> None:
+    identity, merged = state.identity, pipeline.merges_adapters
     for name in pipeline.start_export(folder, identity.saved_models if merged else identity.whole_models):
         spec = pipeline.specs[name]
         own_names = WeightReader(spec, spec.build_empty()).own_name if name in identity.saved_models else {}
         read_base: Callable[[str], torch.Tensor] = spec.weights.read
-        if merged and name in adapted:
-            read_base = functools.partial(_read_merged, adapted[name], own_names, adapters[name])
+        if merged and isinstance(spec, AdaptedSpec):
+            read_base = functools.partial(_read_merged, spec, own_names, adapters[name])
         # The export has the tensor names of the base, so whatever read the base reads the export.
         entries = []
         for stored, shape in spec.weights.shapes.items():
@@ -115,14 +155,19 @@ def _write_all(saved: _Saved, state: RunState, pipeline: Pipeline, folder: Path)
             entries.append(_Entry(stored, shape, dtype, key))
         _write_model(spec, entries, read_base, saved, folder / name)
         spec.weights.release()
-    if not merged:
-        dtype = saved.dtype(torch.float32)
-        cast = {m: {k: _finite(f"{m}.{k}", v, dtype) for k, v in own.items()} for m, own in adapters.items()}
-        pipeline.export_adapters(folder, cast)
-    pipeline.finish_export(folder)
-    (folder / CARD).write_text(model_card(state, pipeline, options, folder), encoding="utf-8")
-    for file in folder.rglob("*.safetensors"):  # safetensors makes its files private to their owner
-        shutil.copymode(folder / CARD, file)
+
+
+def _write_adapters(saved: _Saved, state: RunState, pipeline: Pipeline, adapters: Adapters, folder: Path) -> None:
+    def cast(tensors: Mapping[str, torch.Tensor], prefix: str = "") -> dict[str, torch.Tensor]:
+        return {name: _finite(prefix + name, tensor, saved.dtype(tensor.dtype)) for name, tensor in tensors.items()}
+
+    try:
+        pipeline.export_adapters(folder, {model: cast(own, f"{model}.") for model, own in adapters.items()})
+        if isinstance(pipeline, DiffusersFolder) and (tensors := kohya_tensors(pipeline, adapters)):
+            alphas = {name: tensor for name, tensor in tensors.items() if name.endswith(".alpha")}  # never rounded
+            save_file(cast(tensors) | alphas, folder / KOHYA_FILE, metadata=kohya_metadata(pipeline, state))
+    except SafetensorError as error:
+        raise RunError(f"Cannot write the adapters: {error}. The checkpoint is whole.") from None
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
@@ -144,7 +189,7 @@ def _finite(name: str, exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _read_merged(
-    spec: AdaptedSpec, own_names: dict[str, str], adapter: dict[str, torch.Tensor], name: str
+    spec: AdaptedSpec, own_names: dict[str, str], adapter: Mapping[str, torch.Tensor], name: str
 ) -> torch.Tensor:
     return spec.merge(own_names.get(name, ""), spec.weights.read(name), adapter)
 
