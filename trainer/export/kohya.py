@@ -22,7 +22,8 @@ def kohya_tensors(pipeline: DiffusersFolder, adapters: Adapters) -> dict[str, to
     specs = pipeline.kohya_models()
     if not specs or not all(is_plain_lora(adapters[name]) for name in specs):
         return {}
-    naming, tensors = _naming(pipeline), {}
+    naming = _naming(pipeline)
+    tensors: dict[str, torch.Tensor] = {}
     for name, spec in specs.items():
         layers = {path: spec.factors(adapters[name], path) for path in spec.sizes}
         is_denoiser = name == pipeline.denoiser_name()

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 from safetensors.torch import save_file
 
 from trainer.errors import InputError
@@ -205,7 +206,9 @@ class DiffusersFolder(ListedModels):
         return [*self.traits, *added]
 
     def export_adapters(self, folder: Path, adapters: Adapters) -> None:
-        tensors, settings, others = {}, {}, dict(adapters)
+        tensors: dict[str, torch.Tensor] = {}
+        settings: dict[str, Any] = {}
+        others = dict(adapters)
         for name, spec in self.specs.items():
             if isinstance(spec, LoraSpec) and name in self.stock_lora_models and is_plain_lora(adapters[name]):
                 tensors |= stored_form(others.pop(name), f"{name}.")
