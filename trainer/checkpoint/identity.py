@@ -91,7 +91,8 @@ def _settings(identity: Identity) -> dict[str, Any]:
     for name, model in config.models.items():
         own = plain["models"][name]
         own |= {"optimizer": asdict(config.optimizer_for(name)), "schedule": asdict(config.schedule_for(name))}
-        own |= {"ema": model.ema_decay, "base weights": identity.bases[name].fingerprint[:12]}
+        own |= {"ema": model.ema_decay, "order of parts": list(model.parts)}
+        own |= {"base weights": identity.bases[name].fingerprint[:12]} if name in identity.bases else {}
         for unused in ["lr", "optimizer", "schedule", "ema", "stop_at"] * (not model.trained):
             del own[unused]
         if model.mode != "lora":
@@ -121,6 +122,7 @@ def _changed_settings(saved: Identity, current: Identity) -> list[str]:
     # A new mode, or a model more or less, brings keys of its own that say nothing more.
     modes = [key for key in before | now if key.endswith(".mode") and before.get(key) != now.get(key)]
     implied = [k for k in before.keys() ^ now.keys() for m in modes if k != m and k.startswith(m.removesuffix("mode"))]
+    implied += [key for key in before.keys() ^ now.keys() if key.endswith(".base weights")]  # of a skipped model
     return _differences(*({key: value for key, value in side.items() if key not in implied} for side in (before, now)))
 
 
@@ -190,7 +192,7 @@ def check_frozen_weights(saved: Identity, bases: dict[str, BaseWeights]) -> None
 
 def check_base(saved: Identity, pipeline: Pipeline, *, allow_changes: bool) -> None:
     """For the commands that use a checkpoint with the files of its base, as they are now."""
-    frozen = {name: spec for name, spec in pipeline.specs.items() if name not in saved.whole_models}
+    frozen = {name: spec for name, spec in pipeline.used_specs().items() if name not in saved.whole_models}
     check_frozen_weights(saved, {name: base_weights(spec, pipeline.config) for name, spec in frozen.items()})
     if not allow_changes and (lines := _changed_configs(saved, base_configs(pipeline))):
         raise InputError(

@@ -136,6 +136,8 @@ def _export(arguments: list[str]) -> int:
     parser.add_argument("-o", "--output", type=Path, help="default: RUN_DIR/export")
     options = parser.parse_intermixed_args(arguments)
     settings = [*options.settings, *([f"export.dtype={options.dtype}"] if options.dtype else [])]
+    if any(overrides.parse(setting).key == "export.every_checkpoint" for setting in settings):
+        raise InputError("export.every_checkpoint is a setting of training. Export one kept step with --step.")
 
     from trainer.cli.export import export_run
     from trainer.cli.saved_run import open_saved_run

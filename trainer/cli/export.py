@@ -20,7 +20,9 @@ def export_run(run: SavedRun, output: Path | None) -> None:
             if folder.resolve().is_relative_to(reads[key].resolve()):
                 raise InputError(f"{folder} is inside {reads[key]}, which {key} reads. Choose another folder with -o.")
     target = checked_folder(folder, run.config, is_of_run=is_of_run)
-    pipeline = open_pipeline(run.config)
+    pipeline = open_pipeline(run.config, with_weights=False)
+    pipeline.skip_all_but([*identity.bases, *identity.saved_models])
+    pipeline.fetch()
     capture_library_logs()
     export(run.checkpoint, run.state, pipeline, target, allow_changes=run.config.checkpoint.allow_changes)
     Console().say(f"Exported step {run.state.progress.step} to {folder}. Load it with:\n{pipeline.how_to_load(folder)}")

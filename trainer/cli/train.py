@@ -10,20 +10,23 @@ from trainer.config.checks import chooses_micro_batch
 from trainer.config.schema import Config
 from trainer.errors import EXIT_UNFINISHED
 from trainer.export import writer
+from trainer.export.every_checkpoint import LoraExports
 from trainer.export.folder import ExportFolder
 from trainer.planning.auto import choose_micro_batch
+from trainer.training.callbacks import OnCheckpoint
 from trainer.training.fit import fit
 from trainer.training.run import Run, open_run
 
 
 def train(config: Config, world: World, stop: StopRequest, *, in_sweep: bool = False) -> int:
     run = open_run(config, world, in_sweep=in_sweep)
+    export_lora = _lora_exports(run)
     if run.progress.step < run.last_step:
         if run.last_step == run.total_steps:  # refused now, and not hours in
             world.from_main(functools.partial(_export_folder, run))
         if chooses_micro_batch(config, world.backend):
             choose_micro_batch(config, world, run.console)
-        fit(run, stop)
+        fit(run, stop, export_lora)
     elif run.progress.step >= run.total_steps:
         run.console.say(f"This run is already finished, at step {run.progress.step}. Raise train.steps to extend it.")
     if run.progress.step < run.total_steps:
@@ -31,6 +34,20 @@ def train(config: Config, world: World, stop: StopRequest, *, in_sweep: bool = F
     world.from_main(functools.partial(_export, run))
     _report_finish(run)
     return 0
+
+
+def _lora_exports(run: Run) -> OnCheckpoint:
+    if not (run.config.export.every_checkpoint and any(model.mode == "lora" for model in run.config.models.values())):
+        return None
+    exports = LoraExports(run.pipeline, run.folder, run.store, run.console)
+
+    def export_lora(step: int) -> None:
+        run.world.from_main(functools.partial(exports.write, step))
+
+    run.world.from_main(exports.check)
+    if run.start.resumes:  # the run may have been killed between that checkpoint and its export
+        export_lora(run.progress.step)
+    return export_lora
 
 
 def _export_folder(run: Run) -> ExportFolder:
@@ -63,6 +80,7 @@ def _report_finish(run: Run) -> None:
         "samples": folder.samples,
         "report": folder.report,
         "checkpoint": run.store.path(step),
+        "LoRAs": folder.loras,
         "model": folder.export,
     }
     listing = [f"  {name:<11}{path}" for name, path in places.items() if path.exists()]

@@ -73,6 +73,14 @@ def check_config(config: Config) -> None:
             raise InputError(f"models.{name}.quantize needs this package's `torchao` extra: pip install torchao")
         if model.lora.targets == []:
             raise InputError(f"models.{name}.lora.targets is empty.")
+        for layer, size in model.lora.layers.items():
+            if not (len(size) == 2 and size[0] >= 1 and size[1] > 0):
+                raise InputError(f"models.{name}.lora.layers: {layer} needs [rank, alpha], both above 0.")
+        for label, part in model.parts.items():
+            if not (part.match and all(part.match)):
+                raise InputError(f"models.{name}.parts.{label}.match is empty. Give it patterns of module paths.")
+            if not (part.mode or part.lr or part.weight_decay is not None):
+                raise InputError(f"models.{name}.parts.{label} changes nothing. Set its mode, lr or weight_decay.")
         if not (isinstance(model.ema, int | float | None) and 0 <= model.ema_decay < 1):
             raise InputError(f"models.{name}.ema={model.ema} is not valid: it must be true, false or a decay below 1.")
     _check_engine(config)
@@ -200,13 +208,13 @@ def why_unused(config: Config, key: str) -> str | None:
         return "no model's wrap policy is size"
     if key == "export.ema" and not any(model.ema for model in models):
         return "no model has an EMA"
-    if key == "export.merge_lora" and not any(model.mode == "lora" for model in models):
+    if key in ("export.merge_lora", "export.every_checkpoint") and not any(model.mode == "lora" for model in models):
         return "no model's mode is lora"
     name, _, option = rest.partition(".")
     if section != "models" or name not in config.models:
         return None
     model = config.models[name]
-    if option.startswith(_TRAINING_KEYS) and not model.trained:
+    if option.startswith((*_TRAINING_KEYS, "parts")) and not model.trained:
         return f"{name} is frozen"
     if option.startswith("lora.") and model.mode != "lora":
         return f"the mode of {name} is {model.mode}"

@@ -24,7 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.checks import check_config
 from trainer.config.overrides import Override, is_section, not_a_mapping
-from trainer.config.schema import Config, ModelConfig, SourceConfig, flatten, from_plain, type_at
+from trainer.config.schema import Config, ModelConfig, PartConfig, SourceConfig, flatten, from_plain, type_at
 from trainer.config.yaml_files import SCHEME, YamlFiles
 from trainer.errors import InputError, nearest, suggest
 
@@ -36,8 +36,16 @@ GROUP_KEYS = {"backend": "backend.name", "precision": "precision.compute"}
 ConfigStore.instance().store(name="schema", node=Config)
 ConfigStore.instance().store(group="blank", name="model", node=ModelConfig)
 ConfigStore.instance().store(group="blank", name="source", node=SourceConfig)
-# ${by_mode:${.mode},1e-5,1e-4}: adapters need a higher learning rate than whole models.
-OmegaConf.register_new_resolver("by_mode", lambda mode, whole, lora: lora if mode == "lora" else whole, replace=True)
+ConfigStore.instance().store(group="blank", name="part", node=PartConfig)
+
+
+def _by_mode(mode: str, whole: float, lora: float, *, _parent_: Any) -> float:
+    """${by_mode:${.mode},1e-5,1e-4}: adapters need a higher learning rate than whole models."""
+    parts = _parent_.parts.values() if "parts" in _parent_ else ()
+    return lora if mode == "lora" or (mode == "frozen" and any(part.mode == "lora" for part in parts)) else whole
+
+
+OmegaConf.register_new_resolver("by_mode", _by_mode, replace=True)
 
 
 class _OwnFolder(SearchPathPlugin):
@@ -174,11 +182,13 @@ def _as_setting(override: Override, known_keys: list[str], models: list[str]) ->
         raise not_a_mapping(key, override.text)
     # The task checks its own options, so `+` may add one that its YAML file leaves out.
     is_free_form = type_at(key) is Any and (bool(override.prefix) or "args" in parts)
-    is_free_form |= key.startswith("data.sources") and type_at(key) is not None
+    is_free_form |= (key.startswith("data.sources") or parts[2:3] == ["parts"]) and type_at(key) is not None
     if not is_free_form and not any(known == key or known.startswith(f"{key}.") for known in known_keys):
         same_leaf = [known for known in known_keys if known.endswith(f".{parts[-1]}")]
         section = key.rpartition(".")[0]  # it may be a source or a model that is new, and so has no known keys
         beside = [f"{section}.{name}" for name in getattr(type_at(section), "__dataclass_fields__", ())]
+        as_part = ".".join([*parts[:2], "parts", *parts[3:]])
+        same_leaf = [as_part] if parts[0] == "models" and len(parts) == 5 and type_at(as_part) else same_leaf
         match = nearest(key, same_leaf) or nearest(key, [*known_keys, *beside]) or next(iter(same_leaf), None)
         raise InputError(f"Unknown key '{key}'. " + (f"Did you mean '{match}'?" if match else "See --help."))
     return replace(override, prefix="++" if is_free_form or override.mappings else "")
@@ -204,8 +214,10 @@ def _length_defaults(values: Sequence[Override]) -> list[str]:
 
 
 def _new_entries(values: Sequence[Override], known: dict[str, Any]) -> list[str]:
-    """A model or source that only the command line names needs a typed node for its keys to go in."""
+    """A model, part or source that only the command line names needs a typed node for its keys to go in."""
     sections = {"models": ("model", known["models"]), "data.sources": ("source", known["data"]["sources"])}
+    for model in dict.fromkeys(o.key.split(".")[1] for o in values if o.key.startswith("models.")):
+        sections[f"models.{model}.parts"] = "part", known["models"].get(model, {}).get("parts", {})
     return [
         f"+blank@{section}.{name}={kind}"
         for section, (kind, present) in sections.items()

@@ -18,6 +18,7 @@ class RunPaths:
         self.checkpoints = self.path / "checkpoints"
         self.samples = self.path / "samples"
         self.export = self.path / "export"
+        self.loras = self.path / "loras"
         self.tensorboard = self.path / "tensorboard"
         self.profile = self.path / "profile"
         self.report = self.path / "report.html"

@@ -63,10 +63,14 @@ class WrapConfig:
 
 @dataclass
 class LoraConfig:
-    rank: int = bounded(16, least=1)
+    rank: int | None = bounded(None, least=1)
+    """Null is that of the file in `path`, or 16. Opening the pipeline fills it in."""
     alpha: float | None = bounded(None, above=0)
     targets: list[str] | None = None
+    dropout: float = bounded(0.0, least=0, most=0.99)
     path: str | None = None
+    layers: dict[str, list[float]] = field(default_factory=dict)
+    """The rank and alpha of each layer, where they were read from a file. Opening the pipeline fills it in."""
 
 
 @dataclass
@@ -280,6 +284,7 @@ class ExportConfig:
     ema: bool = True
     merge_lora: bool = False
     single_file: bool = False
+    every_checkpoint: bool = False
 
 
 @dataclass

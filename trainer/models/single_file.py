@@ -164,7 +164,7 @@ def write(folder: Path) -> None:
         return read_json(folder / name / "config.json")
 
     is_xl = (folder / "text_encoder_2").is_dir()
-    tensors = {f"model.diffusion_model.{_unet_name(k, config('unet'))}": v for k, v in read("unet").items()}
+    tensors = {f"model.diffusion_model.{unet_name(k, config('unet'))}": v for k, v in read("unet").items()}
     tensors |= {f"first_stage_model.{k}": v for k, v in _vae(read("vae"), len(config("vae")["block_out_channels"]))}
     if is_xl or config("text_encoder").get("hidden_act") != "gelu":
         prefix = "conditioner.embedders.0" if is_xl else "cond_stage_model"
@@ -181,7 +181,7 @@ def write(folder: Path) -> None:
     save_file({key: value.contiguous() for key, value in tensors.items()}, folder / FILE, metadata={"format": "pt"})
 
 
-def _unet_name(name: str, config: dict) -> str:
+def unet_name(name: str, config: dict) -> str:
     match = re.fullmatch(r"(down|mid|up)_blocks?(?:\.(\d+))?\.(\w+)\.(\d+)\.(.*)", name)
     if not match:
         module, _, leaf = name.rpartition(".")

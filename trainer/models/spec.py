@@ -32,6 +32,8 @@ class Traits:
 
     Each must be called as a whole, and return everything of it that a loss may read.
     """
+    constant_buffers: tuple[str, ...] = ()
+    """Buffers that training never changes. The checkpoint of a LoRA leaves them to the base's files."""
 
 
 class ModelSpec(ABC):

@@ -25,6 +25,8 @@ class Pipeline(ABC):
     """For `plan` without a download. By hub id, then by model: its library, its class and its config."""
     specs: dict[str, ModelSpec]
     """One for each model in `config.models`."""
+    skipped: Collection[str] = ()
+    """Models whose weights neither the run nor its export needs."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -45,9 +47,15 @@ class Pipeline(ABC):
     def merges_adapters(self) -> bool:
         return self.config.export.merge_lora or self.config.export.single_file
 
+    def skip_all_but(self, used: Collection[str]) -> None:  # noqa: B027 (most exports need every model)
+        """Called before `fetch`. It may set `skipped`."""
+
+    def used_specs(self) -> dict[str, ModelSpec]:
+        return {name: spec for name, spec in self.specs.items() if name not in self.skipped}
+
     def fetch(self) -> None:
         """Finds or downloads every weight file, so that nothing later in a long run needs the network."""
-        for spec in self.specs.values():
+        for spec in self.used_specs().values():
             spec.weights  # noqa: B018 (found on first use)
 
     def config_files(self) -> dict[str, Path]:
@@ -57,6 +65,10 @@ class Pipeline(ABC):
     def notice(self) -> str | None:
         """Shown when a run starts."""
         return None
+
+    def warnings(self) -> list[str]:
+        """Shown when a run starts."""
+        return []
 
     @abstractmethod
     def hub_ids(self) -> list[str]:

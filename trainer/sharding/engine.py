@@ -75,7 +75,8 @@ class Engine(ABC):
         self.buffer_state = Buffers(self.world, root, plans if self.world.backend != "xla" else {})
         for name, model in root.named_children():
             root.compute_dtypes[name] = TORCH_DTYPES[plans[name].dtypes.compute]
-            paths = {buffer: buffer.rpartition(".") for buffer in persistent_buffers(model)}
+            in_base = plans[name].traits.constant_buffers if plans[name].mode == "lora" else ()
+            paths = {buffer: buffer.rpartition(".") for buffer in persistent_buffers(model) if buffer not in in_base}
             self._buffer_homes[name] = {
                 key: (model.get_submodule(path), leaf) for key, (path, _, leaf) in paths.items()
             }

@@ -28,8 +28,12 @@ from trainer.tasks.base import Task
 
 def open_task(config: Config, world: World) -> tuple[Task, Pipeline]:
     with world.first_on_node():
-        pipeline = open_pipeline(config)
+        pipeline = open_pipeline(config, with_weights=False)
     task = set_up_task(config, pipeline)
+    if not config.checkpoint.init_from:  # whose weights may be of any model
+        pipeline.skip_all_but(task.models())
+    with world.first_on_node():
+        pipeline.fetch()
     # The libraries are a million objects, and a collection that walks them stalls one rank, and so all.
     gc.freeze()
     gc.enable()
@@ -50,9 +54,9 @@ def set_up_task(config: Config, pipeline: Pipeline) -> Task:
 def fingerprint_bases(pipeline: Pipeline, world: World) -> dict[str, BaseWeights]:
     """The ranks share the reading."""
     with world.watchdog.patient():
-        own = list(pipeline.specs.items())[world.rank :: world.size]
+        own = list(pipeline.used_specs().items())[world.rank :: world.size]
         parts = world.gather({name: base_weights(spec, pipeline.config) for name, spec in own})
-    return {name: parts[index % world.size][name] for index, name in enumerate(pipeline.specs)}
+    return {name: parts[index % world.size][name] for index, name in enumerate(pipeline.used_specs())}
 
 
 def micro_batch_rows(train: TrainConfig, world: World) -> int:

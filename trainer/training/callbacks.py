@@ -1,7 +1,7 @@
 """What happens between steps. Callbacks that are due run in the order of their list, on every rank."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,8 @@ from trainer.training.sampling import labelled, make_samples
 from trainer.training.state import TrainingState
 from trainer.training.step import Metrics
 from trainer.training.validation import validation_loss
+
+OnCheckpoint = Callable[[int], None] | None
 
 
 @dataclass(frozen=True)
@@ -121,8 +123,13 @@ class Sampling(Callback):
 
 
 class Saving(Callback):
-    def __init__(self, every: int, saver: Saver, state: TrainingState, reporter: Reporter) -> None:
+    """`on_checkpoint` is called with the step, once its checkpoint is committed and before it can be pruned."""
+
+    def __init__(
+        self, every: int, saver: Saver, state: TrainingState, reporter: Reporter, on_checkpoint: OnCheckpoint = None
+    ) -> None:
         self._every, self._saver, self._state, self._reporter = every, saver, state, reporter
+        self._on_checkpoint = on_checkpoint
 
     @contextmanager
     def around_training(self, steps_done: int) -> Iterator[None]:
@@ -145,6 +152,9 @@ class Saving(Callback):
 
     def run(self, end: StepEnd, metrics: Metrics) -> None:
         self._saver.save(self._state.progress, self._reporter.sync, background=not end.is_last, is_final=end.is_final)
+        if self._on_checkpoint:
+            self._saver.wait()
+            self._on_checkpoint(end.step)
 
 
 class Profiling(Callback):

@@ -23,7 +23,7 @@ from trainer.tasks.base import SampleRequest, Task
 from trainer.training import resume
 from trainer.training.assembly import Blueprint, draft, micro_batch_rows, uses_graphs
 from trainer.training.caching import fill_cache
-from trainer.training.callbacks import Callback, Profiling, Reporting, Sampling, Saving, Validation
+from trainer.training.callbacks import Callback, OnCheckpoint, Profiling, Reporting, Sampling, Saving, Validation
 from trainer.training.graphs import Graphs
 from trainer.training.loop import Loop
 from trainer.training.notes import layout_notes
@@ -33,7 +33,7 @@ from trainer.training.step import Stepper, StepSettings
 from trainer.training.tuning import check_tuning
 
 
-def fit(run: Run, stop: StopRequest) -> None:
+def fit(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -> None:
     config, world, task = run.config, run.world, run.task
     rows, requests = micro_batch_rows(config.train, world), run.sample_requests()
     cached = run.cached_encodings(requests)
@@ -59,7 +59,8 @@ def fit(run: Run, stop: StopRequest) -> None:
     reporter = _open_reporter(run, state.engine)
     graphs = Graphs(cast(Fsdp2Engine, state.engine), task, Console().warn) if uses_graphs(config, world) else None
     stepper = Stepper(StepSettings.of(config), task, state, run.total_steps, graphs)
-    callbacks, peak = _callbacks(run, state, reporter, requests, rows), peak_flops(world.device, config.backend)
+    callbacks = _callbacks(run, state, reporter, requests, rows, on_checkpoint)
+    peak = peak_flops(world.device, config.backend)
     Loop(world, stepper, callbacks, stop, peak and peak * world.device_count).run(batches, run.last_step)
     world.from_main(reporter.close)
     state.optimizers.clear()  # the export needs the memory
@@ -125,7 +126,12 @@ def _open_reporter(run: Run, engine: Engine) -> Reporter:
 
 
 def _callbacks(
-    run: Run, state: TrainingState, reporter: Reporter, requests: list[SampleRequest], rows: int
+    run: Run,
+    state: TrainingState,
+    reporter: Reporter,
+    requests: list[SampleRequest],
+    rows: int,
+    on_checkpoint: OnCheckpoint,
 ) -> list[Callback]:
     """Validation adds to the metrics that are reported. Samples precede the checkpoint, so a resume misses none."""
     config, task, held_out = run.config, run.task, run.data.validation
@@ -134,7 +140,7 @@ def _callbacks(
         Validation(config.validation.every, task, state, held_out, rows, config.data.workers) if held_out else None,
         Reporting(reporter, run.total_steps),
         Sampling(config.sample.every, task, state, requests, rows, reporter) if requests else None,
-        Saving(config.checkpoint.every, saver, state, reporter),
+        Saving(config.checkpoint.every, saver, state, reporter, on_checkpoint),
         Profiling(config.profile, run.folder, run.world) if config.profile else None,
     ]
     return [callback for callback in callbacks if callback]

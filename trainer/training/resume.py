@@ -70,6 +70,20 @@ def _checked_state(checkpoint: Path, config: Config) -> RunState:
                 f"{checkpoint} was saved with models.{name}.mode={before}, which cannot become {now}. Export it, with "
                 "export.merge_lora=true if it has adapters, and start a new run from the export."
             )
+        modes = [
+            [(p.match, p.mode) for p in c.models[name].parts.values() if p.mode]
+            for c in (state.identity.config, config)
+        ]
+        if now == "lora" and modes[0] != modes[1]:
+            raise InputError(
+                f"{checkpoint} holds only what was trained of {name}, so the modes in models.{name}.parts cannot "
+                "change. Export it with export.merge_lora=true, and start a new run from the export."
+            )
+        if (layers := state.identity.config.models[name].lora.layers) and layers != config.models[name].lora.layers:
+            raise InputError(
+                f"The adapters of {name} in {checkpoint} took their ranks and alphas from a file, and this run has "
+                f"others. Set models.{name}.lora.path to that file, or to that run's export."
+            )
     return state
 
 

@@ -111,7 +111,11 @@ def _check_start(run: Run, *, in_sweep: bool) -> None:
             _refuse_stale_score(run, start.state.identity, changes)
     if run.progress.step < run.last_step:  # now, and not hours in
         run.world.from_main(lambda: run.store.refuse_obstacles(after_step=run.progress.step))
-    for warning in [*start.warnings, *(f"Continuing with a change to {change}" for change in changes)]:
+    for warning in [
+        *start.warnings,
+        *run.pipeline.warnings(),
+        *(f"Continuing with a change to {change}" for change in changes),
+    ]:
         run.console.warn(warning)
     for checkpoint, fault in start.damaged.items():
         run.console.warn(f"{checkpoint} is damaged: {fault}.")
