@@ -62,7 +62,7 @@ class RunState:
     progress: Progress
     identity: Identity
     optimizer_values: dict[str, Any] = field(default_factory=dict)
-    """Optimizer state that is a plain number, under the key that it would have as a tensor."""
+    """Optimizer state that is not a tensor, under the key that it would have as a tensor."""
     versions: dict[str, str] = field(default_factory=dict)
     format: int = FORMAT
 

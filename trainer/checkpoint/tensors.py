@@ -2,6 +2,8 @@
 
 <model>.<parameter or buffer>
 optimizer.<model>.<parameter>.<entry>
+optimizer.<model>/<section>.<entry>
+optimizer.<model>/evaluation.<parameter>
 ema.<model>.<parameter>.average
 """
 
@@ -17,13 +19,27 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from trainer.errors import InputError, RunError, some_of
 from trainer.optim.ema import ENTRY
+from trainer.optim.evaluation import evaluation_mode, has_modes
+from trainer.optim.saved_state import Entries, OptimizerState, put_state, take_state
 from trainer.sharding.engine import Engine, LiveState, SavedState
 
 Optimizers = Mapping[str, torch.optim.Optimizer]
+_EVALUATION = "evaluation"
 
 
 def ema_key(model: str, parameter: str) -> str:
     return f"ema.{model}.{parameter}.{ENTRY}"
+
+
+def evaluation_key(model: str, parameter: str) -> str:
+    """Of the weights that an optimizer's `eval()` gives."""
+    return f"optimizer.{model}/{_EVALUATION}.{parameter}"
+
+
+def result_key(stored: Collection[str], model: str, name: str, *, averaged: bool) -> str | None:
+    """Where the value of a parameter or buffer is that samples and exports use."""
+    keys = [ema_key(model, name)] * averaged + [evaluation_key(model, name), f"{model}.{name}"]
+    return next((key for key in keys if key in stored), None)
 
 
 def collect(
@@ -35,13 +51,33 @@ def collect(
         # Buffers such as batch statistics differ between ranks; rank 0's are the ones that are kept.
         own = engine.weights(model) | (engine.buffers(model) if engine.world.is_main else {})
         entries |= {f"{model}.{name}": tensor for name, tensor in own.items()}
-    states = {"optimizer": {model: optimizer.state for model, optimizer in optimizers.items()}, "ema": ema}
-    for kind, by_model in states.items():
-        for model, live in by_model.items():
-            for name, state in engine.to_saved(model, live).items():
-                entries |= {f"{kind}.{model}.{name}.{entry}": value for entry, value in state.items()}
+    for model, optimizer in optimizers.items():
+        entries |= _evaluation_weights(engine, model, optimizer)
+        state = take_state(optimizer, _names(engine, model))
+        entries |= _under(f"optimizer.{model}.", engine.to_saved(model, state.by_parameter))
+        entries |= _under(f"optimizer.{model}/", state.sections)
+    for model, averages in ema.items():
+        entries |= _under(f"ema.{model}.", engine.to_saved(model, averages))
     tensors = {key: value for key, value in entries.items() if isinstance(value, torch.Tensor)}
     return tensors, {key: value for key, value in entries.items() if key not in tensors}
+
+
+def _under(prefix: str, state: SavedState) -> dict[str, Any]:
+    return {f"{prefix}{name}.{entry}": value for name, entries in state.items() for entry, value in entries.items()}
+
+
+def _names(engine: Engine, model: str) -> dict[torch.Tensor, str]:
+    return {parameter: name for name, parameter in engine.parameters(model).items()}
+
+
+def _evaluation_weights(engine: Engine, model: str, optimizer: torch.optim.Optimizer) -> dict[str, torch.Tensor]:
+    """They are saved beside the training weights, since neither gives the other back exactly."""
+    if not has_modes(optimizer):
+        return {}
+    with evaluation_mode(engine, [optimizer]):
+        frozen = {name for name, parameter in engine.parameters(model).items() if not parameter.requires_grad}
+        weights = engine.weights(model).items()
+        return engine.snapshot({evaluation_key(model, name): tensor for name, tensor in weights if name not in frozen})
 
 
 def stored_tensors(checkpoint: Path) -> dict[str, TensorStorageMetadata]:
@@ -57,12 +93,13 @@ class Restorer:
         self._stored = stored_tensors(checkpoint)
 
     @torch.no_grad()
-    def load_weights(self, model: str, *, averaged: bool = False) -> None:
+    def load_weights(self, model: str, *, averaged: bool = False, for_optimizer: bool = False) -> None:
+        """`for_optimizer` takes the weights that the saved optimizer goes on from, and not its evaluation weights."""
         weights, stored = self._engine.weights(model), self._stored
-        targets = {
-            ema_key(model, name) if averaged and ema_key(model, name) in stored else f"{model}.{name}": tensor
-            for name, tensor in (weights | self._engine.buffers(model)).items()
-        }
+        targets = {}
+        for name, tensor in (weights | self._engine.buffers(model)).items():
+            key = None if for_optimizer else result_key(stored, model, name, averaged=averaged)
+            targets[key or f"{model}.{name}"] = tensor
         if unfit := [key for key, tensor in targets.items() if key not in stored or stored[key].size != tensor.shape]:
             raise InputError(
                 f"{self._checkpoint} is of another {model}: it lacks, or has another shape for, {some_of(unfit)}."
@@ -90,6 +127,32 @@ class Restorer:
                 state.setdefault(name, {})[entry] = targets[key] if key in stored else self._values[key]
         self._load(targets)
         return self._engine.to_live(model, state)
+
+    def load_optimizer(self, model: str, optimizer: torch.optim.Optimizer, *, settings_changed: bool) -> None:
+        saved = OptimizerState(self.read_state("optimizer", model), self._read_sections(model))
+        names = _names(self._engine, model)
+        dtype = self._stored[f"{model}.{names[self._engine.trained_parameters(model)[0]]}"].properties.dtype
+        put_state(self._engine, optimizer, names, saved, saved_dtype=dtype, settings_changed=settings_changed)
+
+    @torch.no_grad()
+    def _read_sections(self, model: str) -> dict[str, Entries]:
+        """A tensor here has no parameter of its own. If it has the shape of one, it is sharded as that one is."""
+        prefix, stored = f"optimizer.{model}/", self._stored
+        by_shape = {p.shape: p for p in self._engine.trained_parameters(model) if p.numel() > 1}
+        sections: dict[str, Entries] = {}
+        targets = {}
+        for key in (*stored, *self._values):
+            section, _, entry = key.removeprefix(prefix).partition(".")
+            if not key.startswith(prefix) or section == _EVALUATION:
+                continue
+            if key in stored:
+                size, dtype = stored[key].size, stored[key].properties.dtype
+                like = by_shape.get(size)
+                targets[key] = torch.zeros(size, dtype=dtype) if like is None else self._engine.empty_like(like, dtype)
+            sections.setdefault(section, {})[entry] = targets[key] if key in stored else self._values[key]
+        if targets:
+            self._load(targets)
+        return sections
 
     def _load(self, targets: dict[str, torch.Tensor]) -> None:
         with reported(f"Cannot read {self._checkpoint}"):

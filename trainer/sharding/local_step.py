@@ -4,7 +4,8 @@
 sharding of every tensor in its lists. The optimizer still owns the settings and the state, which checkpoints use.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import compress
 from operator import attrgetter
 from typing import Any
@@ -16,7 +17,12 @@ from torch.optim.sgd import sgd
 
 from trainer.sharding.buckets import are_present
 
+Group = dict[str, Any]
+LR_RATIO = "lr_ratio"
+"""The key of a parameter group that holds its learning rate, as a multiple of its model's."""
+
 _GRADIENT, _LOCAL = attrgetter("grad"), attrgetter("_local_tensor")
+_ELEMENT_WISE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 _ADAM_OPTIONS = ("amsgrad", "capturable", "decoupled_weight_decay", "eps", "maximize", "weight_decay")
 _SGD_OPTIONS = ("dampening", "maximize", "momentum", "nesterov", "weight_decay")
 
@@ -26,6 +32,16 @@ def local_shards(tensors: Sequence[Any]) -> list[torch.Tensor]:
     return list(map(_LOCAL, tensors) if tensors and isinstance(tensors[0], DTensor) else tensors)
 
 
+def sharded_like(parameter: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
+    """As FSDP wraps its gradients. `DTensor.from_local` would move offloaded state to the device."""
+    if not isinstance(parameter, DTensor):
+        return shard
+    spec = parameter._spec
+    if shard.dtype != parameter.dtype and spec.tensor_meta:
+        spec = spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(dtype=shard.dtype))
+    return DTensor(shard, spec, requires_grad=False)
+
+
 def gradients_of(parameters: Sequence[torch.Tensor]) -> tuple[tuple[bool, ...], list[torch.Tensor]]:
     """Which parameters have a gradient, and this rank's shards of those gradients."""
     gradients = list(map(_GRADIENT, parameters))
@@ -33,47 +49,87 @@ def gradients_of(parameters: Sequence[torch.Tensor]) -> tuple[tuple[bool, ...], 
     return present, local_shards(list(compress(gradients, present)))
 
 
-def state_entries(optimizer: torch.optim.Optimizer) -> list[str]:
-    """What Adam, AdamW or SGD keeps for each parameter in the parameter's shape."""
-    [group] = optimizer.param_groups
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def state_entries(optimizer: torch.optim.Optimizer, group: Group | None = None) -> list[str]:
+    """What Adam, AdamW or SGD keeps for each parameter in the parameter's shape. The default group is the first."""
+    group = group or optimizer.param_groups[0]
     if isinstance(optimizer, torch.optim.SGD):
         return ["momentum_buffer"] * bool(group["momentum"])
     return ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
 
 
 def steps_locally(optimizer: torch.optim.Optimizer) -> bool:
-    """Dampened SGD does not start from a momentum of zero, and is left to make its own state."""
-    is_element_wise = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
-    return is_element_wise and not optimizer.param_groups[0].get("dampening")
+    """Hooks need `step` to be called. Dampened SGD does not start from a momentum of zero, and makes its own state."""
+    if type(optimizer) not in _ELEMENT_WISE or "step" in vars(optimizer):
+        return False
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return False
+    return type(optimizer) is not torch.optim.SGD or not any(group["dampening"] for group in optimizer.param_groups)
 
 
 def is_fused(optimizer: torch.optim.Optimizer) -> bool:
     """A fused step takes its learning rate as a tensor, and is skipped by the tensor `optimizer.found_inf`."""
-    if not steps_locally(optimizer):
-        return False
-    [group] = optimizer.param_groups
+    return steps_locally(optimizer) and all(_is_fused_group(optimizer, group) for group in optimizer.param_groups)
+
+
+def _is_fused_group(optimizer: torch.optim.Optimizer, group: Group) -> bool:
     if isinstance(optimizer, torch.optim.SGD) and group["fused"] is None:
-        return group["params"][0].dtype == torch.float32  # in bf16, torch's CPU kernel leaves most elements unchanged
+        # In bf16, torch's CPU kernel leaves most elements unchanged.
+        return all(parameter.dtype == torch.float32 for parameter in group["params"][:1])
     return bool(group["fused"])
+
+
+def stock_step(optimizer: torch.optim.Optimizer, lr: float | torch.Tensor) -> None:
+    """`optimizer.step()`, with each group at its own multiple of `lr`."""
+    rates = {}
+    for at, group in enumerate(optimizer.param_groups):
+        if isinstance(group.get("lr"), torch.Tensor):  # compiled and captured steps keep reading the same tensor
+            group["lr"].fill_(lr * group.get(LR_RATIO, 1.0))
+        elif group.get("lr") is not None:
+            group["lr"] = rates[at] = lr * group.get(LR_RATIO, 1.0)
+    optimizer.step()
+    for at, rate in rates.items():
+        group = optimizer.param_groups[at]
+        if group["lr"] is not rate and lr:  # the optimizer adapts its own rate, and the schedule scales that one
+            group[LR_RATIO] = float(group["lr"] / lr)
+
+
+@contextmanager
+def same_draws_on_all_ranks(seed: int, device: torch.device) -> Iterator[None]:
+    """An optimizer that adds noise, or rounds at random, would otherwise move the copies of a model apart."""
+    accelerators = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
+        torch.default_generator.manual_seed(seed)
+        if accelerators:
+            torch.get_device_module(device).manual_seed(seed)
+        yield
 
 
 class LocalStep:
     """For one optimizer, whose state must be restored before the first call."""
 
     def __init__(self) -> None:
-        self._lists: dict[tuple[bool, ...], dict[str, list[Any]]] = {}
+        self._lists: dict[int, dict[tuple[bool, ...], dict[str, list[Any]]]] = {}
+
+    def __call__(self, optimizer: torch.optim.Optimizer, lr: Any) -> None:
+        for at, group in enumerate(optimizer.param_groups):
+            ratio = group.get(LR_RATIO, 1.0)
+            self.step_group(optimizer, at, lr if ratio == 1 else lr * ratio)
 
     @torch.no_grad()
-    def __call__(self, optimizer: torch.optim.Optimizer, lr: Any) -> None:
-        [group], fused = optimizer.param_groups, is_fused(optimizer)
+    def step_group(self, optimizer: torch.optim.Optimizer, at: int, lr: Any) -> None:
+        group, known = optimizer.param_groups[at], self._lists.setdefault(at, {})
         present, gradients = gradients_of(group["params"])
         if not gradients:
             return
-        if present not in self._lists:
-            if len(self._lists) > 1:  # a mixture of experts uses other parameters at every step
-                self._lists.clear()
-            self._lists[present] = _local_lists(optimizer, list(compress(group["params"], present)))
-        lists = self._lists[present]
+        if present not in known:
+            if len(known) > 1:  # a mixture of experts uses other parameters at every step
+                known.clear()
+            known[present] = _local_lists(optimizer, group, list(compress(group["params"], present)))
+        lists, fused = known[present], _is_fused_group(optimizer, group)
         options: dict[str, Any] = {"lr": lr, "fused": fused or None, "foreach": False if fused else group["foreach"]}
         options["found_inf"] = getattr(optimizer, "found_inf", None) if fused else None
         if isinstance(optimizer, torch.optim.SGD):
@@ -86,20 +142,17 @@ class LocalStep:
             adam(lists["weights"], gradients, *moments, lists["step"], **options)
 
 
-def _local_lists(optimizer: torch.optim.Optimizer, parameters: list[torch.Tensor]) -> dict[str, list[Any]]:
+def _local_lists(
+    optimizer: torch.optim.Optimizer, group: Group, parameters: list[torch.Tensor]
+) -> dict[str, list[Any]]:
     """Also starts the state of those parameters that have none."""
-    [group], entries, weights = optimizer.param_groups, state_entries(optimizer), local_shards(parameters)
+    entries, weights = state_entries(optimizer, group), local_shards(parameters)
     counted = [] if isinstance(optimizer, torch.optim.SGD) else ["step"]
     step_device = weights[0].device if group["fused"] or group.get("capturable") else "cpu"
     for parameter, weight in zip(parameters, weights, strict=True):
         if entries and not optimizer.state.get(parameter):
             state = {entry: torch.zeros((), device=step_device) for entry in counted}
-            state |= {entry: _sharded_like(parameter, torch.zeros_like(weight)) for entry in entries}
+            state |= {entry: sharded_like(parameter, torch.zeros_like(weight)) for entry in entries}
             optimizer.state[parameter] = state
     lists = {entry: local_shards([optimizer.state[p][entry] for p in parameters]) for entry in (*counted, *entries)}
     return lists | {"weights": weights}
-
-
-def _sharded_like(parameter: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
-    """As FSDP wraps its gradients. `DTensor.from_local` would move offloaded state to the device."""
-    return DTensor(shard, parameter._spec, requires_grad=False) if isinstance(parameter, DTensor) else shard

@@ -8,6 +8,7 @@ import torch
 
 from trainer.checkpoint.state import Progress
 from trainer.optim.ema import Ema
+from trainer.optim.evaluation import evaluation_mode
 from trainer.sharding.engine import Engine
 
 
@@ -21,5 +22,6 @@ class TrainingState:
     @contextmanager
     def evaluation_weights(self) -> Iterator[None]:
         """Inside, the models hold the weights that samples and validation use."""
-        with self.ema.applied():
+        without_ema = [optimizer for name, optimizer in self.optimizers.items() if name not in self.ema.state]
+        with evaluation_mode(self.engine, without_ema), self.ema.applied():
             yield

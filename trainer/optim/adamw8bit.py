@@ -1,0 +1,172 @@
+"""AdamW with 8-bit moments, through torchao's step and quantisation.
+
+torchao's own class leaves a shard in fp32 unless it is a whole number of blocks, and cannot load its state on another
+number of ranks. Here each shard is padded to whole blocks, and the state is ordinary tensors:
+
+    <moment>        the codes, in the parameter's shape
+    <moment>_scale  one row for each shard, with the scale of each of its blocks
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.nn.functional import pad
+from torchao.optim.adam import single_param_adam
+from torchao.optim.quant_utils import create_dynamic_map, dequant_with_qmap, quantize_8bit_with_qmap, scale_tensor
+
+from trainer.optim.shards import ShardedOptimizer, local, zeros_like
+from trainer.sharding.local_step import Group, parameters_of, sharded_like
+
+_BLOCK = 256
+_LEAST_QUANTIZED = 4096
+_BLOCKS_AT_ONCE = 1 << 15  # bounds the temporaries of a step that is not compiled
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class AdamW8bit(ShardedOptimizer):
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+    ) -> None:
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        self._device = local(parameters_of(self)[0]).device
+        self._maps = {moment: _code_values(moment).to(self._device) for moment in _MOMENTS}
+        self._codes: dict[tuple[torch.Tensor, str], torch.Tensor] = {}
+        """In blocks, with the padding. The state holds views of these."""
+        # A GPU would launch a hundred kernels for each tensor. On a CPU, compiling costs more than it saves.
+        self._step_blocks: Callable[..., None] = _step_blocks if self._device.type == "cpu" else _compiled_step
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group, parameter in self.with_gradients():
+            state = self.state[parameter]
+            if not state:
+                self._start(parameter)
+            state["step"] += 1
+            weight, gradient, settings = local(parameter), local(parameter.grad), _settings(group, state["step"])
+            if not _is_quantized(parameter):
+                _step_floats(weight, gradient, [local(state[moment]) for moment in _MOMENTS], *settings)
+            elif weight.numel():
+                self._step_quantized(parameter, weight, gradient, settings)
+
+    def _step_quantized(
+        self, parameter: torch.Tensor, weight: torch.Tensor, gradient: torch.Tensor, settings: tuple[Any, ...]
+    ) -> None:
+        weights, gradients = _in_blocks(weight.detach()), _in_blocks(gradient)
+        scales = {moment: local(self.state[parameter][f"{moment}_scale"])[0] for moment in _MOMENTS}
+        for start in range(0, len(weights), _BLOCKS_AT_ONCE):
+            some = slice(start, min(start + _BLOCKS_AT_ONCE, len(weights)))
+            moments = [(self._codes[parameter, m][some], self._maps[m], scales[m][some]) for m in _MOMENTS]
+            self._step_blocks(weights[some], gradients[some], moments, *settings)
+        if weights.numel() != weight.numel() or not weight.is_contiguous():  # the blocks are a copy
+            weight.copy_(weights.flatten()[: weight.numel()].view(weight.shape))
+
+    def _start(self, parameter: torch.Tensor) -> None:
+        self.state[parameter]["step"] = 0
+        for moment in _MOMENTS:
+            if _is_quantized(parameter):
+                self._allocate(parameter, moment)
+            else:
+                self.state[parameter][moment] = zeros_like(parameter)
+
+    def _allocate(self, parameter: torch.Tensor, moment: str) -> None:
+        """Every shard has room for as many blocks as the first, so that the scales are one matrix."""
+        weight, state = local(parameter), self.state[parameter]
+        blocks = math.ceil(len(self.shards.rows(parameter, 0)) * math.prod(parameter.shape[1:]) / _BLOCK)
+        codes = weight.new_full((blocks, _BLOCK), _code_of_zero(moment), dtype=torch.uint8)
+        self._codes[parameter, moment] = codes
+        state[moment] = sharded_like(parameter, codes.flatten()[: weight.numel()].view(weight.shape))
+        scales = weight.new_zeros((1, blocks), dtype=torch.float32)
+        if isinstance(parameter, DTensor):
+            scales = DTensor.from_local(scales, parameter.device_mesh, parameter.placements).to(weight.device)
+        state[f"{moment}_scale"] = scales
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes this rank's rows of the codes, and the scales of all the ranks that saved them."""
+        parameters = parameters_of(self)
+        for index, saved in state_dict["state"].items():
+            self._start(parameter := parameters[index])
+            state = self.state[parameter]
+            state["step"] = saved["step"]
+            for moment in _MOMENTS:
+                local(state[moment]).copy_(local(saved[moment]))
+                if _is_quantized(parameter) and local(parameter).numel():
+                    self._load_scales(parameter, moment, saved[f"{moment}_scale"].to(self._device))
+
+    def _load_scales(self, parameter: torch.Tensor, moment: str, saved: torch.Tensor) -> None:
+        state = self.state[parameter]
+        own_scales = local(state[f"{moment}_scale"])[0]
+        if len(saved) == self.shards.count:
+            own_scales.copy_(saved[self.shards.index])
+            return
+        # Blocks start anew in each shard, so on another number of ranks they hold other elements.
+        width, rows = math.prod(parameter.shape[1:]), self.shards.rows(parameter)
+        saved_shard_size = math.ceil(len(parameter) / len(saved)) * width
+        elements = torch.arange(rows.start * width, rows.stop * width, device=self._device)
+        scales = saved[elements // saved_shard_size, elements % saved_shard_size // _BLOCK]
+        values = _in_blocks(self._maps[moment][local(state[moment]).flatten().int()] * scales)
+        _quantize(values, self._codes[parameter, moment][: len(values)], self._maps[moment], own_scales[: len(values)])
+
+
+def _is_quantized(parameter: torch.Tensor) -> bool:
+    """torchao's rule, applied to the whole tensor so that every layout agrees."""
+    return parameter.numel() >= _LEAST_QUANTIZED and parameter.numel() % _BLOCK == 0
+
+
+@functools.cache
+def _code_list(moment: str) -> list[float]:
+    return create_dynamic_map(signed=moment == "exp_avg")
+
+
+def _code_values(moment: str) -> torch.Tensor:
+    return torch.tensor(_code_list(moment), dtype=torch.float32)
+
+
+def _code_of_zero(moment: str) -> int:
+    return _code_list(moment).index(0)
+
+
+def _in_blocks(tensor: torch.Tensor) -> torch.Tensor:
+    flat, missing = tensor.flatten(), -tensor.numel() % _BLOCK
+    return (pad(flat, (0, missing)) if missing else flat).view(-1, _BLOCK)
+
+
+def _settings(group: Group, step: int) -> tuple[Any, ...]:
+    """What changes from step to step is a tensor on the host, so that a compiled step is compiled once."""
+    return torch.tensor(float(step)), torch.tensor(group["lr"]), *group["betas"], group["weight_decay"], group["eps"]
+
+
+def _step_floats(
+    weight: torch.Tensor, gradient: torch.Tensor, moments: list[torch.Tensor], step: torch.Tensor, *settings: Any
+) -> None:
+    single_param_adam(weight, gradient, step, *moments, None, *settings, IS_ADAMW=True, BF16_STOCHASTIC_ROUND=False)
+
+
+def _step_blocks(
+    weights: torch.Tensor, gradients: torch.Tensor, moments: list[tuple[torch.Tensor, ...]], *settings: Any
+) -> None:
+    """Each of `moments` is its codes, the values that codes stand for, and its scales."""
+    floats = [dequant_with_qmap(*moment) for moment in moments]
+    _step_floats(weights, gradients, floats, *settings)
+    for values, moment in zip(floats, moments, strict=True):
+        _quantize(values, *moment)
+
+
+def _quantize(values: torch.Tensor, codes: torch.Tensor, code_values: torch.Tensor, scales: torch.Tensor) -> None:
+    scaled, new_scales = scale_tensor(values, _BLOCK)
+    codes.copy_(quantize_8bit_with_qmap(scaled, code_values))
+    scales.copy_(new_scales)
+
+
+def _compiled_step(*arguments: Any) -> None:
+    with torch._dynamo.utils.disable_cache_limit():  # it compiles once for each size, as in torchao
+        torch.compile(_step_blocks, fullgraph=True, dynamic=False)(*arguments)

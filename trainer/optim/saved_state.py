@@ -1,0 +1,159 @@
+"""Turns any optimizer's `state_dict` into flat entries, which are tensors or JSON values, and back.
+
+What belongs to one parameter stays with it. The rest is in sections: `state` for what `optimizer.state` holds under
+other keys, `group<n>` for each parameter group, and `rest` for whatever else the class puts in its `state_dict`.
+"""
+
+import base64
+import io
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from trainer.optim.shards import ShardedOptimizer
+from trainer.sharding.engine import Engine, LiveState
+from trainer.sharding.local_step import LR_RATIO, Group, parameters_of, steps_locally
+
+Entries = dict[str, Any]
+_PICKLED = "_pickled"
+_TENSORS = (torch.Tensor, torch.nn.Parameter, DTensor)  # a subclass, such as torchao's, is pickled around its tensors
+_NUMBERS = (bool, int, float, type(None))
+_FROM_CONFIG = ("lr", LR_RATIO, "betas", "eps", "momentum", "weight_decay")
+
+
+@dataclass
+class OptimizerState:
+    by_parameter: LiveState
+    sections: dict[str, Entries]
+
+
+def take_state(optimizer: torch.optim.Optimizer, names: Mapping[torch.Tensor, str]) -> OptimizerState:
+    rest = dict(optimizer.state_dict())
+    if not _is_standard(rest):
+        return OptimizerState({}, {"rest": _flatten(rest)})
+    state, groups = dict(rest.pop("state")), rest.pop("param_groups")
+    indices = [index for group in groups for index in group["params"]]
+    parameters = dict(zip(indices, parameters_of(optimizer), strict=True))
+    by_parameter = {p: _flatten(state.pop(index)) for index, p in parameters.items() if index in state}
+    sections = {"state": state, "rest": rest}
+    if not (steps_locally(optimizer) or isinstance(optimizer, ShardedOptimizer)):
+        for at, group in enumerate(groups):
+            sections[f"group{at}"] = group | {"params": " ".join(names[parameters[i]] for i in group["params"])}
+    return OptimizerState(by_parameter, {section: _flatten(values) for section, values in sections.items()})
+
+
+def put_state(
+    engine: Engine,
+    optimizer: torch.optim.Optimizer,
+    names: Mapping[torch.Tensor, str],
+    saved: OptimizerState,
+    *,
+    saved_dtype: torch.dtype,
+    settings_changed: bool,
+) -> None:
+    """`saved_dtype` is that of the weights in the checkpoint."""
+    device, fresh = parameters_of(optimizer)[0].device, optimizer.state_dict()
+    sections = {section: _unflatten(entries, device, move=True) for section, entries in saved.sections.items()}
+    rest, shared = sections.get("rest", {}), sections.get("state", {})
+    if not _is_standard(fresh):
+        optimizer.load_state_dict(rest or fresh)
+        return
+    state = {p: _unflatten(entries, device) for p, entries in saved.by_parameter.items()}
+    groups = _saved_groups(optimizer, names, sections, _FROM_CONFIG if settings_changed else ())
+    if rest or type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict:
+        indices = [index for group in fresh["param_groups"] for index in group["params"]]
+        by_index = {index: state[p] for index, p in zip(indices, parameters_of(optimizer), strict=True) if p in state}
+        groups = [group | values for group, values in zip(fresh["param_groups"], groups, strict=True)]
+        optimizer.load_state_dict(fresh | rest | {"state": by_index | shared, "param_groups": groups})
+    else:
+        _load_exactly(engine, optimizer, state, saved_dtype)
+        optimizer.state.update(shared)
+        for group, values in zip(optimizer.param_groups, groups, strict=True):
+            group.update(values)
+
+
+def _is_standard(state_dict: Mapping[str, Any]) -> bool:
+    return "state" in state_dict and "param_groups" in state_dict
+
+
+def _load_exactly(engine: Engine, optimizer: torch.optim.Optimizer, state: LiveState, saved_dtype: torch.dtype) -> None:
+    """torch's `load_state_dict` casts every tensor to its parameter's dtype, and garbles text, arrays and deques."""
+    safe = (*_TENSORS, *_NUMBERS)
+    engine.set_optimizer_state(
+        optimizer, {p: {key: value for key, value in own.items() if type(value) in safe} for p, own in state.items()}
+    )
+    for parameter, own in state.items():
+        loaded = optimizer.state[parameter]
+        for key, value in own.items():
+            if type(value) not in safe:
+                loaded[key] = value
+            elif type(value) in _TENSORS and value.dtype not in (saved_dtype, loaded[key].dtype):
+                loaded[key] = value.to(loaded[key].device)
+
+
+def _saved_groups(
+    optimizer: torch.optim.Optimizer,
+    names: Mapping[torch.Tensor, str],
+    sections: Mapping[str, Entries],
+    left_out: tuple[str, ...],
+) -> list[Group]:
+    """Other `parts` make other groups, so each takes after the saved group that held its first parameter."""
+    homes = {name: saved for key, saved in sections.items() if key[:5] == "group" for name in saved["params"].split()}
+    groups = []
+    for at, group in enumerate(optimizer.param_groups):
+        first = names[group["params"][0]] if group["params"] else None
+        saved = homes.get(first) or sections.get(f"group{at}", {})
+        groups.append({key: value for key, value in saved.items() if key not in ("params", "param_names", *left_out)})
+    return groups
+
+
+def _flatten(values: Mapping[Any, Any]) -> Entries:
+    """Whatever is neither a tensor nor a JSON scalar goes into one pickle, whose tensors become entries too."""
+    entries: Entries = {}
+    others: dict[Any, Any] = {}
+    for key, value in values.items():
+        if isinstance(key, str) and "." not in key and type(value) in (*_TENSORS, *_NUMBERS, str):
+            entries[key] = _storable(value) if type(value) in _TENSORS else value
+        else:
+            others[key] = value
+    keys: dict[int, str] = {}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: Any) -> str | None:
+            if type(value) not in _TENSORS:
+                return None
+            key = keys.setdefault(id(value), f"{_PICKLED}/{len(keys)}")
+            entries[key] = _storable(value)
+            return key
+
+    if others:
+        Pickler(file := io.BytesIO()).dump(others)
+        entries[_PICKLED] = base64.b64encode(file.getvalue()).decode()
+    return entries
+
+
+def _storable(tensor: torch.Tensor) -> torch.Tensor:
+    """A reduction over shards, such as a norm, may not have been carried out yet."""
+    if isinstance(tensor, DTensor) and any(placement.is_partial() for placement in tensor.placements):
+        return tensor.full_tensor()
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _unflatten(entries: Entries, device: torch.device, *, move: bool = False) -> dict[Any, Any]:
+    """Tensors inside the pickle go to `device`. With `move`, so do the others."""
+    values = {key: value for key, value in entries.items() if not key.startswith(_PICKLED)}
+    if move:
+        values = {key: value.to(device) if isinstance(value, torch.Tensor) else value for key, value in values.items()}
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: str) -> torch.Tensor:
+            entries[key] = entries[key].to(device)
+            return entries[key]
+
+    if _PICKLED in entries:
+        values |= Unpickler(io.BytesIO(base64.b64decode(entries[_PICKLED]))).load()
+    return values

@@ -1,0 +1,75 @@
+"""What the presets that work on shards have in common. A model's parameters are all plain, or all sharded by rows."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from trainer.sharding.local_step import Group, local_shards, parameters_of, sharded_like
+
+_LONGEST_KERNEL = 32
+
+
+def local(tensor: Any) -> torch.Tensor:
+    return local_shards([tensor])[0]
+
+
+def zeros_like(parameter: torch.Tensor) -> torch.Tensor:
+    return sharded_like(parameter, torch.zeros_like(local(parameter)))
+
+
+def is_stack(parameter: torch.Tensor) -> bool:
+    """Whether it is a stack of matrices, as fused experts are, and not the filters of a 1-D convolution."""
+    return parameter.ndim == 3 and parameter.shape[-1] > _LONGEST_KERNEL
+
+
+class Shards:
+    """The ranks that hold one copy of a model between them. Under HSDP, each copy steps by itself."""
+
+    def __init__(self, parameter: torch.Tensor) -> None:
+        self.count, self.index, self.group, self.device = 1, 0, None, parameter.device
+        if isinstance(parameter, DTensor):
+            mesh, axis = parameter.device_mesh, parameter.device_mesh.ndim - 1
+            self.count, self.index, self.group = mesh.size(axis), mesh.get_local_rank(axis), mesh.get_group(axis)
+            self.device = torch.device(mesh.device_type)  # offloaded shards are elsewhere
+
+    def rows(self, parameter: torch.Tensor, index: int | None = None) -> range:
+        """Those of one rank, by default this one. As in `torch.chunk`, the last ranks may hold fewer, or none."""
+        size = math.ceil(len(parameter) / self.count)
+        start = min(size * (self.index if index is None else index), len(parameter))
+        return range(start, min(start + size, len(parameter)))
+
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        if self.count == 1:
+            return values
+        dist.all_reduce(total := values.to(self.device), group=self.group)
+        return total.to(values.device)
+
+    def all_to_all(self, pieces: list[torch.Tensor], incoming_sizes: list[int]) -> torch.Tensor:
+        """Sends one piece to each rank. Returns the pieces that arrive, flat and in the order of the ranks."""
+        outgoing = torch.cat([piece.flatten() for piece in pieces]).to(self.device)
+        if self.count == 1:
+            return outgoing
+        incoming = outgoing.new_empty(sum(incoming_sizes))
+        dist.all_to_all_single(incoming, outgoing, incoming_sizes, [piece.numel() for piece in pieces], self.group)
+        return incoming
+
+
+class ShardedOptimizer(torch.optim.Optimizer):
+    """Its groups hold settings and no state. A step may overwrite the gradients."""
+
+    def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
+        super().__init__(params, defaults)
+        self.shards = Shards(parameters_of(self)[0])
+
+    def with_gradients(self) -> list[tuple[Group, torch.Tensor]]:
+        """The same on all ranks: one that holds no rows of a parameter has an empty gradient for it."""
+        return [(group, p) for group in self.param_groups for p in group["params"] if p.grad is not None]
+
+
+def require(holds: bool, rule: str) -> None:
+    if not holds:
+        raise ValueError(rule)
