@@ -20,8 +20,8 @@ _ENDS_OF_A_MODEL = {"conv_in", "conv_out", "lm_head", "head", "classifier"}
 
 def settings_by_path(config: Config, name: str, model: nn.Module) -> dict[str, Group]:
     """For each trained parameter, the settings in which it differs from its model."""
-    parts, settings = config.models[name].parts, {}
-    optimizer = config.optimizer_for(name)
+    parts, optimizer = config.models[name].parts, config.optimizer_for(name)
+    settings: dict[str, Group] = {}
     is_muon = optimizer.name == "muon" and not optimizer._target_
     for parameter, paths in paths_by_parameter(model).items():
         if parameter.requires_grad:

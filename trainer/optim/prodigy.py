@@ -88,7 +88,7 @@ class Prodigy(ShardedOptimizer):
                 batches[-1].append(parameter)
                 size += weight.numel()
         for batch in filter(None, batches):
-            lists = [batch, [p.grad for p in batch]]
+            lists: list[list[Any]] = [batch, [p.grad for p in batch]]
             lists += [[self.state[p][entry] for p in batch] for entry in ("p0", "s", "exp_avg", "exp_avg_sq")]
             yield _Chunk(group, *map(local_shards, lists))
 
