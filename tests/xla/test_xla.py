@@ -86,6 +86,13 @@ def test_bf16_with_caches_samples_and_validation(settings, tmp_path):
     assert max(map(difference, drawn, sample(plain))) <= 1
 
 
+def test_parts_have_their_own_rates(toy, tmp_path):
+    settings = *toy, "models.first.parts={slow: {match: [scale, bias], lr: 1e-3, weight_decay: 1.0}}"
+    on_xla(*settings, "train.stop_at=3")
+    on_cpu = train(*settings, f"output_dir={tmp_path / 'cpu'}", ranks=1)
+    torch.testing.assert_close(on_xla(*settings).weights, on_cpu.weights, atol=1e-5, rtol=0)
+
+
 def test_resume_is_bit_identical(toy, tmp_path):
     settings = *toy, "models.first.ema=0.5", "optimizer=sgd", "optimizer.eps=null", "optimizer.momentum=0.9"
     hybrid = *settings, "models.first.strategy=hybrid", "fsdp.group_size=3"

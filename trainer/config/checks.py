@@ -6,15 +6,11 @@ import operator
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+from trainer.config.optimizer_rules import LEAST_PRODIGY_LR, PRESET_OPTIONS, XLA_PRESETS, check_support, replaces_lr
 from trainer.config.schema import AUTO, Config, OptimizerConfig
 from trainer.errors import InputError, suggest
 
 _LIMITS = {"least": (operator.ge, "at least"), "above": (operator.gt, "above"), "most": (operator.le, "at most")}
-_PRESET_OPTIONS = {
-    "adamw": {"betas", "eps", "weight_decay"},
-    "adam": {"betas", "eps", "weight_decay"},
-    "sgd": {"momentum", "weight_decay"},
-}
 _SWITCHES = {
     "data.bucket_step": "data.buckets",
     "data.max_aspect_ratio": "data.buckets",
@@ -90,6 +86,7 @@ def check_config(config: Config) -> None:
         if config.models[name].lr is None:
             raise InputError(f"models.{name}.lr is not set.")
         _check_optimizer(name, config.optimizer_for(name))
+        check_support(config, name)
 
 
 def _check_engine(config: Config) -> None:
@@ -129,6 +126,10 @@ def check_for_xla(config: Config) -> None:
                 model.trained and config.optimizer_for(name)._target_,
                 "its state cannot be sharded before the first step; use adamw, adam or sgd",
             ),
+            f"optimizer={config.optimizer_for(name).name} (for {name})": (
+                model.trained and config.optimizer_for(name).name not in XLA_PRESETS,
+                "its state cannot be sharded before the first step; use adamw, adam or sgd",
+            ),
         }
         for setting, (is_set, reason) in refusals.items():
             if is_set:
@@ -155,7 +156,7 @@ def _check_optimizer(model: str, optimizer: OptimizerConfig) -> None:
         return
     if betas is not None and not (len(betas) == 2 and all(0 <= beta < 1 for beta in betas)):
         raise InputError(f"optimizer.betas={betas} (for {model}) must be two numbers from 0 to below 1.")
-    takes = _PRESET_OPTIONS[str(optimizer.name)]
+    takes = PRESET_OPTIONS[str(optimizer.name)]
     for option in ("betas", "eps", "momentum"):
         if getattr(optimizer, option) is not None and option not in takes:
             raise InputError(
@@ -216,6 +217,8 @@ def why_unused(config: Config, key: str) -> str | None:
     model = config.models[name]
     if option.startswith((*_TRAINING_KEYS, "parts")) and not model.trained:
         return f"{name} is frozen"
+    if option == "lr" and replaces_lr(config, name):
+        return f"Prodigy finds the step size itself, and takes a rate below {LEAST_PRODIGY_LR} as 1"
     if option.startswith("lora.") and model.mode != "lora":
         return f"the mode of {name} is {model.mode}"
     if option == "schedule.final_ratio" and config.schedule_for(name).name == "constant":

@@ -38,7 +38,9 @@ def _as_count(value: Any) -> Any:
 class OptimizerConfig:
     """Options left at null take the optimizer's own default."""
 
-    name: str | None = one_of(None, "adamw", "adam", "sgd")
+    name: str | None = one_of(
+        None, "adamw", "adam", "sgd", "adafactor", "prodigy", "muon", "schedule_free", "adamw8bit"
+    )
     _target_: str | None = None
     betas: list[float] | None = None
     eps: float | None = bounded(None, above=0)

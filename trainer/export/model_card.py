@@ -6,6 +6,7 @@ from pathlib import Path
 import yaml
 
 from trainer.checkpoint.state import RunState
+from trainer.config.optimizer_rules import learning_rate
 from trainer.config.schema import ExportConfig
 from trainer.pipelines.base import Pipeline
 
@@ -29,7 +30,7 @@ def model_card(state: RunState, pipeline: Pipeline, options: ExportConfig, folde
     uses_lora = any(model.mode == "lora" for model in config.models.values())
     header = {"tags": ["fsdp-trainer", *["lora"] * uses_lora], **({"base_model": bases} if bases else {})}
     rows = [
-        f"| `{name}` | {model.mode} | {f'{model.lr:g}' if model.trained else ''} | "
+        f"| `{name}` | {model.mode} | {f'{learning_rate(config, name):g}' if model.trained else ''} | "
         f"{f'{model.ema_decay:g}' if model.trained and model.ema and options.ema else ''} |"
         for name, model in config.models.items()
     ]

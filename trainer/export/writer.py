@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from trainer.checkpoint.identity import check_base
 from trainer.checkpoint.state import RunState
 from trainer.checkpoint.store import content_digest
-from trainer.checkpoint.tensors import ema_key, reported, stored_tensors
+from trainer.checkpoint.tensors import reported, result_key, stored_tensors
 from trainer.config.schema import Config, ExportConfig
 from trainer.errors import RunError
 from trainer.export.folder import ExportFolder
@@ -91,8 +91,7 @@ class _Saved:
         self.tensors = stored_tensors(checkpoint)
 
     def key(self, model: str, name: str) -> str | None:
-        keys = [ema_key(model, name)] * self.options.ema + [f"{model}.{name}"]
-        return next((key for key in keys if key in self.tensors), None)
+        return result_key(self.tensors, model, name, averaged=self.options.ema)
 
     def dtype(self, natural: torch.dtype) -> torch.dtype:
         return TORCH_DTYPES[self.options.dtype] if self.options.dtype and natural.is_floating_point else natural

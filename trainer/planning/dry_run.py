@@ -154,4 +154,6 @@ def _without_transfer(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return empty
 
     given = tree_map_only(Tensor, emptied, args)
+    if func is torch.ops.c10d.alltoall_base_.default:  # its split sizes must add up to the tensors' own
+        given = (*given[:3], [], [], *given[5:])
     return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), func(*given, **kwargs))

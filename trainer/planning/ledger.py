@@ -17,7 +17,12 @@ from trainer.planning.dry_run import DryRun, Runner, tensors_among
 from trainer.sharding import buckets
 
 KINDS = ("weights", "gradients", "optimizer", "ema", "gathered", "activations")
-_COLLECTIVES = {"_allgather_base_": "all_gather", "_reduce_scatter_base_": "reduce_scatter", "allreduce_": "all_reduce"}
+_COLLECTIVES = {
+    "_allgather_base_": "all_gather",
+    "_reduce_scatter_base_": "reduce_scatter",
+    "allreduce_": "all_reduce",
+    "alltoall_base_": "all_to_all",
+}
 _ALLOCATIONS = ("empty", "zeros", "_to_copy")
 _END_OF_SEARCH = ("torch.nn.modules", "torch.autograd.graph", "torch.optim")
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE

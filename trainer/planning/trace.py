@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._pytree import tree_leaves
 
 from trainer.backends.watchdog import Watchdog
 from trainer.backends.world import World
@@ -23,7 +24,7 @@ from trainer.data.image_dataset import Source
 from trainer.data.loader import WEIGHT, Batch, GlobalBatch
 from trainer.data.order import Slot
 from trainer.optim.ema import Ema
-from trainer.optim.optimizers import optimizer_builder
+from trainer.optim.optimizers import OptimizerFactory
 from trainer.pipelines.base import Pipeline
 from trainer.planning.dry_run import DryRun
 from trainer.planning.ledger import Ledger
@@ -130,7 +131,7 @@ class _Setup:
                 "optimizer": self.optimizers[name].state if name in self.optimizers else {},
                 "ema": self.ema.state.get(name, {}),
             }
-            held = {kind: [t for entries in state.values() for t in entries.values()] for kind, state in states.items()}
+            held = {kind: tree_leaves(list(state.values())) for kind, state in states.items()}
             for kind, tensors in (held | {"weights": list(self.engine.parameters(name).values())}).items():
                 local = [self.engine.local(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)]
                 self.ledger.mark(local, kind, on_host=name in self.engine.offloaded, lasting=True)
@@ -208,9 +209,7 @@ class Tracer:
             engine.ledger = ledger
             with ledger:
                 optimizers = {
-                    name: optimizer_builder(name, config.optimizer_for(name), 1e-5, engine)(
-                        engine.trained_parameters(name)
-                    )
+                    name: OptimizerFactory(config, name, engine.root[name], engine).build()
                     for name in config.trained_models
                 }
                 ema = Ema(engine, config.ema_decays)
@@ -242,7 +241,8 @@ class Tracer:
         device = ledger.peak(on_host=False)
         if config.backend.cuda_graphs:  # the graphs keep theirs while a new shape, or a sample, runs eagerly
             device["activations"] *= 2
-        saved = setup.saved_tensors(config.trained_models)
+        with Ledger(self._dry_run):  # an optimizer's evaluation weights are computed for the checkpoint
+            saved = setup.saved_tensors(config.trained_models)
         return Estimate(
             plans={
                 name: dataclasses.replace(plan, offload=name in engine.offloaded) for name, plan in engine.plans.items()

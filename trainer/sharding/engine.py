@@ -20,7 +20,16 @@ from trainer.seeding import derive_seed
 from trainer.sharding.autocast import MixedOperands
 from trainer.sharding.buckets import for_each
 from trainer.sharding.buffers import Buffers
-from trainer.sharding.local_step import LocalStep, gradients_of, is_fused, local_shards, steps_locally
+from trainer.sharding.local_step import (
+    LocalStep,
+    gradients_of,
+    is_fused,
+    local_shards,
+    parameters_of,
+    same_draws_on_all_ranks,
+    steps_locally,
+    stock_step,
+)
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
 
@@ -44,6 +53,7 @@ class Engine(ABC):
         self._buffer_homes: dict[str, dict[str, tuple[nn.Module, str]]] = {}
         self._trained: dict[str, list[nn.Parameter]] = {}
         self._local_steps: WeakKeyDictionary[torch.optim.Optimizer, LocalStep] = WeakKeyDictionary()
+        self._shared_seed = 0
         self.usage_checksum = 0
         """Differs between ranks that gave gradients to different parameters, where no collective would notice."""
 
@@ -131,6 +141,7 @@ class Engine(ABC):
         return torch.stack(list(scalars)).to("cpu", non_blocking=True)
 
     def seed(self, seed: int) -> None:
+        self._shared_seed = seed
         # `torch.manual_seed` formats a stack trace for each kind of accelerator that has not been started.
         torch.default_generator.manual_seed(own := derive_seed(seed, self.world.rank))
         if self.world.device.type != "cpu":
@@ -199,7 +210,9 @@ class Engine(ABC):
         if steps_locally(optimizer):
             self._local_steps.setdefault(optimizer, LocalStep())(optimizer, lr)
         else:
-            stock_step(optimizer, lr)
+            self._shared_seed = derive_seed(self._shared_seed, "optimizer")
+            with same_draws_on_all_ranks(self._shared_seed, self.world.device):
+                stock_step(optimizer, lr)
 
     # Checkpoints. These tensors have their global shapes and the model's own names, whatever the engine holds.
 
@@ -226,7 +239,7 @@ class Engine(ABC):
         return {p: state[name] for name, p in self.parameters(model).items() if name in state}
 
     def set_optimizer_state(self, optimizer: torch.optim.Optimizer, state: LiveState) -> None:
-        by_index = {index: state[p] for index, p in enumerate(optimizer.param_groups[0]["params"]) if p in state}
+        by_index = {index: state[p] for index, p in enumerate(parameters_of(optimizer)) if p in state}
         # The optimizer knows which device each kind of entry belongs on.
         optimizer.load_state_dict({"state": by_index, "param_groups": optimizer.state_dict()["param_groups"]})
 
@@ -243,9 +256,3 @@ class Engine(ABC):
 
     def load_planner(self) -> LoadPlanner | None:
         return None
-
-
-def stock_step(optimizer: torch.optim.Optimizer, lr: float | torch.Tensor) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = lr
-    optimizer.step()

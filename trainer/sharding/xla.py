@@ -21,9 +21,9 @@ from trainer.backends.world import World
 from trainer.config.schema import FsdpConfig
 from trainer.models.reader import WeightReader
 from trainer.models.spec import move_buffers, replace_parameters
-from trainer.sharding.engine import Engine, LiveState, stock_step
+from trainer.sharding.engine import Engine, LiveState
 from trainer.sharding.entry import Caller, tensors_in
-from trainer.sharding.local_step import state_entries
+from trainer.sharding.local_step import parameters_of, state_entries, stock_step
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.transforms import transform
 
@@ -162,7 +162,7 @@ class XlaEngine(Engine):
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """State that the first step made would not be sharded, and would give that step a graph of its own."""
-        for parameter in optimizer.param_groups[0]["params"]:
+        for parameter in parameters_of(optimizer):
             state = {} if isinstance(optimizer, torch.optim.SGD) else {"step": torch.zeros(())}
             optimizer.state[parameter] = state | {
                 entry: self.empty_like(parameter, parameter.dtype) for entry in state_entries(optimizer)

@@ -8,11 +8,12 @@ from typing import cast
 from trainer.backends.devices import peak_flops
 from trainer.backends.signals import StopRequest
 from trainer.checkpoint.saver import Saver
+from trainer.config.optimizer_rules import replaces_lr
 from trainer.data.dataset import Dataset
 from trainer.data.loader import Batch, load_batches
 from trainer.data.order import Slot
 from trainer.optim.ema import Ema
-from trainer.optim.optimizers import OptimizerFactory, optimizer_factory
+from trainer.optim.optimizers import OptimizerFactory
 from trainer.reporting import logs
 from trainer.reporting.console import Console
 from trainer.reporting.reporter import PLAN_COLUMNS, Reporter, RunReporter, plan_rows
@@ -41,10 +42,9 @@ def fit(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -> None
     # The last checks, on models that have no weights yet.
     blueprint = draft(config, run.pipeline, world, task.models(), run.start.saved_models, cached)
     check_tuning(config, world, blueprint, run.console)
-    factories = {
-        name: optimizer_factory(name, config.optimizer_for(name), config.models[name].lr or 0.0, blueprint.engine)
-        for name in config.trained_models
-    }
+    factories = {n: OptimizerFactory(config, n, blueprint.root[n], blueprint.engine) for n in config.trained_models}
+    for name, factory in factories.items():
+        factory.check(blueprint.plans[name], resumes=run.start.resumes)
 
     _open_folder(run)
     _introduce(run, blueprint, rows)
@@ -97,13 +97,15 @@ def _introduce(run: Run, blueprint: Blueprint, rows: int) -> None:
     )
     if run.order.samples_per_epoch < batch_size:
         console.warn(f"A step never spans two epochs, so each has only {run.order.samples_per_epoch} sample(s).")
+    for name in (name for name in run.config.trained_models if replaces_lr(run.config, name)):
+        console.say(f"Prodigy finds the step size of {name}, so it runs at lr=1, not {run.config.models[name].lr:g}.")
     console.table(PLAN_COLUMNS, plan_rows(blueprint.plans.values()))
     for note in layout_notes(blueprint.root, accumulates=batch_size > rows * world.size, pads=world.backend == "xla"):
         console.say(f"note: {note}")
 
 
 def _load_state(run: Run, engine: Engine, factories: Mapping[str, OptimizerFactory]) -> TrainingState:
-    optimizers = {name: build(engine.trained_parameters(name)) for name, build in factories.items()}
+    optimizers = {name: factory.build() for name, factory in factories.items()}
     for optimizer in optimizers.values():
         engine.prepare_optimizer(optimizer)
     state = TrainingState(engine, optimizers, Ema(engine, run.config.ema_decays), run.progress)

@@ -10,6 +10,7 @@ from trainer.checkpoint.identity import init_path
 from trainer.checkpoint.state import Identity, RunState, read_state
 from trainer.checkpoint.store import CheckpointStore, content_digest, find_damage, locate
 from trainer.checkpoint.tensors import Restorer
+from trainer.config.optimizer_rules import optimizer_settings
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.files import EXPORT_MARKER
@@ -104,15 +105,18 @@ def start_digest(start: Start, config: Config) -> str | None:
 def restore(state: TrainingState, start: Start, config: Config) -> None:
     engine, saved = state.engine, start.state
     restorer = Restorer(engine, start.checkpoint, saved.optimizer_values) if start.checkpoint and saved else None
+    continued = [
+        n for n in state.optimizers if saved and start.resumes and _keeps_optimizer_state(saved.identity, config, n)
+    ]
     if restorer:
         for name in start.saved_models:
-            restorer.load_weights(name)
+            restorer.load_weights(name, for_optimizer=name in continued)
     for name in state.ema.state:
         state.ema.start_from_weights(name)
     if restorer and saved and start.resumes:
-        for name, optimizer in state.optimizers.items():
-            if _keeps_optimizer_state(saved.identity, config, name):
-                engine.set_optimizer_state(optimizer, restorer.read_state("optimizer", name))
+        for name in continued:
+            before, now = (optimizer_settings(each, name) for each in (saved.identity.config, config))
+            restorer.load_optimizer(name, state.optimizers[name], settings_changed=before != now)
         for name in state.ema.state:
             state.ema.restore(name, restorer.read_state("ema", name))
 

@@ -10,6 +10,7 @@ from typing import cast
 
 import torch
 
+from trainer.config.optimizer_rules import learning_rate
 from trainer.config.schema import Config, PrecisionConfig, ScheduleConfig
 from trainer.data.loader import WEIGHT, Batch, GlobalBatch
 from trainer.errors import RunError
@@ -67,7 +68,7 @@ class StepSettings:
     @classmethod
     def of(cls, config: Config) -> "StepSettings":
         models = {
-            name: UpdateSettings(model.lr or 0.0, config.schedule_for(name), model.stop_at)
+            name: UpdateSettings(learning_rate(config, name), config.schedule_for(name), model.stop_at)
             for name, model in config.models.items()
             if model.trained
         }
