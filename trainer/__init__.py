@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from trainer.pipelines.prompts import TemplateTokenizer
     from trainer.pipelines.video_codec import VideoCodec
     from trainer.seeding import Draws
-    from trainer.tasks.base import Captioned, Phase, SampleRequest, Task
+    from trainer.tasks.base import Captioned, Metric, Phase, SampleRequest, Task
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "InputError",
     "LanguageModelFamily",
     "LatentDiffusion",
+    "Metric",
     "NoiseSchedule",
     "Phase",
     "PromptEncoder",

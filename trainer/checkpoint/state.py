@@ -20,9 +20,14 @@ class Progress:
     position: int = 0
     """Samples taken from the stream."""
     updates: dict[str, int] = field(default_factory=dict)
-    """Where each model is in its schedule. A step that overflowed fp16 is no update."""
+    """How many each model has had. A step that overflowed fp16 is no update."""
     loss_scale: float | None = None
     clean_steps: int = 0
+    schedule_steps: dict[str, int] = field(default_factory=dict)
+    """Where each model is in its schedule: the steps so far, less those that overflowed."""
+
+    def schedule_step(self, model: str) -> int:
+        return self.schedule_steps.get(model, min(self.updates.get(model, 0), self.step))  # version 0.1 had only these
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Prepares this rank's share of each global batch, in worker processes that run ahead of the step."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 from trainer.backends.world import World
 from trainer.data.order import Slot, rank_share
 from trainer.data.workers import from_workers, pickled, start_worker
-from trainer.errors import RunError
+from trainer.errors import RunError, some_of
 
 Batch = dict[str, torch.Tensor]
 WEIGHT = "sample_weight"
@@ -24,29 +24,52 @@ class GlobalBatch:
     slots: list[Slot]
     micro_batches: list[Batch]
     """This rank's share."""
-    real_rows: list[int] | None = None
-    """How many rows of each are not padding, which comes last. None if there is no padding."""
+    redrawn: dict[str, list[Batch]] = field(default_factory=dict)
+    """The same samples with other random numbers, by the name of the phase that asked for them."""
 
     def pin_memory(self) -> "GlobalBatch":
-        pinned = [{key: value.pin_memory() for key, value in batch.items()} for batch in self.micro_batches]
-        return GlobalBatch(self.slots, pinned, self.real_rows)
+        def pinned(batches: list[Batch]) -> list[Batch]:
+            return [{key: value.pin_memory() for key, value in batch.items()} for batch in batches]
+
+        redrawn = {phase: pinned(batches) for phase, batches in self.redrawn.items()}
+        return GlobalBatch(self.slots, pinned(self.micro_batches), redrawn)
+
+
+Prepare = Callable[[Slot], Batch]
+Collate = Callable[[list[Batch]], Batch]
+
+
+def stack_samples(samples: list[Batch]) -> Batch:
+    for key in samples[0]:
+        if len(shapes := {tuple(sample[key].shape) for sample in samples}) > 1:
+            raise RunError(
+                f"The samples' '{key}' has the shapes {some_of(sorted(shapes), 3)}. Pad it in the task's `prepare`, "
+                "or give the task a `collate`."
+            )
+    return {key: torch.stack([sample[key] for sample in samples]) for key in samples[0]}
 
 
 class _Shares(Dataset):
-    def __init__(self, prepare: Callable[[Slot], Batch], rows: int, world: World) -> None:
+    def __init__(
+        self, prepare: Prepare, rows: int, world: World, collate: Collate, redraws: Mapping[str, Prepare]
+    ) -> None:
         self._prepare, self._rows, self._rank, self._ranks = prepare, rows, world.rank, world.size
+        self._collate, self._redraws = collate, redraws
 
     def __getitem__(self, slots: list[Slot]) -> GlobalBatch | RunError:
+        shares = rank_share(slots, self._rows, self._rank, self._ranks)
         try:
-            shares = rank_share(slots, self._rows, self._rank, self._ranks)
-            real_rows = [sum(is_real for _, is_real in rows) for rows in shares]
-            return GlobalBatch(slots, [self._stack(rows) for rows in shares], real_rows)
+            redrawn = {phase: self._batches(shares, prepare) for phase, prepare in self._redraws.items()}
+            return GlobalBatch(slots, self._batches(shares, self._prepare), redrawn)
         except RunError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
 
-    def _stack(self, rows: list[tuple[Slot, bool]]) -> Batch:
-        samples = [self._prepare(slot) | {WEIGHT: torch.tensor(float(is_real))} for slot, is_real in rows]
-        return {key: torch.stack([sample[key] for sample in samples]) for key in samples[0]}
+    def _batches(self, shares: list[list[tuple[Slot, bool]]], prepare: Prepare) -> list[Batch]:
+        return [
+            dict(self._collate([prepare(slot) for slot, _ in rows]))
+            | {WEIGHT: torch.tensor([float(is_real) for _, is_real in rows])}
+            for rows in shares
+        ]
 
 
 def _unchanged(batch: Any) -> Any:
@@ -54,10 +77,16 @@ def _unchanged(batch: Any) -> Any:
 
 
 def load_batches(
-    batches: Iterable[list[Slot]], prepare: Callable[[Slot], Batch], rows: int, workers: int, world: World
+    batches: Iterable[list[Slot]],
+    prepare: Prepare,
+    rows: int,
+    workers: int,
+    world: World,
+    collate: Collate = stack_samples,
+    redraws: Mapping[str, Prepare] | None = None,
 ) -> Iterator[GlobalBatch]:
     loader = DataLoader(
-        _Shares(prepare, rows, world),
+        _Shares(prepare, rows, world, collate, redraws or {}),
         sampler=batches,
         batch_size=None,
         collate_fn=cast(Any, pickled) if workers else _unchanged,

@@ -1,13 +1,14 @@
 """The root module. Every model is its child, and all computing goes through its `forward`."""
 
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
+import functools
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from trainer.errors import InputError
+from trainer.errors import InputError, RunError, nearest, some_of
 
 # Checkpoint keys start with a model's name or with one of these.
 _RESERVED_NAMES = ("optimizer", "ema")
@@ -19,6 +20,14 @@ class Transfers(Protocol):
 
     def to_host(self, batch: torch.Tensor) -> torch.Tensor:
         """Fetches this rank's rows of a batch."""
+
+
+class AcrossTheBatch(Protocol):
+    was_called: bool
+
+    def gather(self, rows: torch.Tensor) -> torch.Tensor: ...
+
+    def total(self, values: torch.Tensor) -> torch.Tensor: ...
 
 
 class Composite(nn.Module):
@@ -38,8 +47,7 @@ class Composite(nn.Module):
         self.local_devices = local_devices
         """How many devices this rank drives. The rows given to `to_device` must be a multiple of it."""
         self.to_device, self.to_host = transfers.to_device, transfers.to_host
-        self.total: Callable[[torch.Tensor], torch.Tensor] = lambda values: values
-        """Sums a tensor over all ranks and micro-steps of the global batch, without a gradient."""
+        self.whole_batch: AcrossTheBatch | None = None
         self.around_loss: AbstractContextManager[Any] = nullcontext()
         for name, model in models.items():
             if not name.isidentifier() or name in _RESERVED_NAMES or hasattr(self, name):
@@ -55,6 +63,41 @@ class Composite(nn.Module):
         """`compute(model, *arguments)`, with the weights of the model that are in none of its blocks gathered."""
         return self[name](*arguments, _method=compute)[0].value
 
+    def gather(self, rows: torch.Tensor) -> torch.Tensor:
+        """From one row for each sample of this micro-batch, the rows of the whole global batch.
+
+        They are in order, without padding, and differentiable.
+        """
+        return self._in_loss("gather").gather(rows)
+
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        """The sum of a tensor over all ranks and micro-batches of the global batch, in fp32 and with no gradient."""
+        return self._in_loss("total").total(values)
+
+    def _in_loss(self, method: str) -> AcrossTheBatch:
+        if self.whole_batch is None:
+            raise RunError(f"models.{method} can be called only in a task's loss.")
+        return self.whole_batch
+
+    @contextmanager
+    def tap(self, name: str, *paths: str) -> Iterator[dict[str, Any]]:
+        """Yields a dict that gets the output of each of these modules of a model, by path, as they are called."""
+        outputs: dict[str, Any] = {}
+        with ExitStack() as hooks:
+            for path in paths:
+                try:
+                    module = self[name].get_submodule(path)
+                except AttributeError:
+                    nearby = nearest(path, dict(self[name].named_modules()))
+                    raise InputError(f"{name} has no module '{path}'. The nearest is '{nearby}'.") from None
+                hooks.enter_context(module.register_forward_hook(functools.partial(_keep_output, outputs, path)))
+            yield outputs
+        if missed := [path for path in paths if path not in outputs]:
+            raise RunError(
+                f"{some_of(missed)} of {name} was not called inside models.tap. A module inside a compiled block "
+                f"needs models.{name}.compile=false."
+            )
+
     def train(self, mode: bool = True) -> "Composite":
         """Frozen and stopped models always stay in evaluation mode."""
         self.training = mode
@@ -65,3 +108,7 @@ class Composite(nn.Module):
     def forward(self, compute: Callable[..., Any], *arguments: Any) -> Any:
         with self.around_loss:
             return compute(self, *arguments)
+
+
+def _keep_output(outputs: dict[str, Any], path: str, module: nn.Module, inputs: Any, output: Any) -> None:
+    outputs[path] = output

@@ -1,4 +1,4 @@
-"""How many updates a model has had, which places it in its learning-rate schedule and its EMA's warm-up."""
+"""A count of a model's updates or steps, which places it in its EMA's warm-up or its learning-rate schedule."""
 
 from collections.abc import Callable
 
@@ -12,10 +12,10 @@ class UpdateCount:
         self.confirmed, self._unconfirmed = done, 0
         self._on_device = torch.tensor([done], device=device) if may_skip else None
 
-    def attempt(self, skipped: torch.Tensor) -> None:
+    def attempt(self, skipped: torch.Tensor | None) -> None:
         self._unconfirmed += 1
         if self._on_device is not None:
-            self._on_device += ~skipped
+            self._on_device += 1 if skipped is None else ~skipped
 
     def confirm(self, *, skipped: bool) -> None:
         """The oldest attempt."""

@@ -32,7 +32,7 @@ from trainer.reporting.console import Console
 from trainer.seeding import Draws
 from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.plan import ModelPlan
-from trainer.tasks.base import Phase, SampleRequest, Task
+from trainer.tasks.base import SampleRequest, Task
 from trainer.training.assembly import lay_out, micro_batch_rows
 from trainer.training.caching import cacheable
 from trainer.training.state import TrainingState
@@ -109,11 +109,6 @@ def _whole_bytes(tensors: Iterable[Any]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors if isinstance(tensor, torch.Tensor))
 
 
-class _UncountedStepper(Stepper):
-    def _counting(self, phase: Phase, batch: Batch) -> Any:
-        return nullcontext()
-
-
 @dataclass
 class _Setup:
     layout: dict[str, ModelConfig]
@@ -122,6 +117,13 @@ class _Setup:
     optimizers: dict[str, torch.optim.Optimizer]
     ema: Ema
     stepper: Stepper
+    period: int
+    """Every phase runs at the multiples of this step."""
+
+    def step_with_every_phase(self, batch: GlobalBatch) -> None:
+        progress = self.stepper.progress
+        progress.step += -(progress.step + 1) % self.period
+        self.stepper.step(batch)
 
     def mark_lasting_tensors(self) -> dict[str, int]:
         """Returns their whole sizes, by model."""
@@ -187,7 +189,7 @@ class Tracer:
             engine, ledger = self._sharded(config, [encoding.model], ())
             with ledger, torch.no_grad():
                 pipeline.caches[encoding.model] = _Zeros(engine.run(encoding.encode, inputs))
-        self._sample = task.prepare(example, Draws(0)) | {WEIGHT: torch.tensor(1.0)}
+        self._sample = task.prepare(example, Draws(0))
         self._last: _Setup | None = None
 
     def _sharded(self, config: Config, called: list[str], cached: Sequence[Encoding]) -> tuple[_FakeEngine, Ledger]:
@@ -214,8 +216,9 @@ class Tracer:
                 }
                 ema = Ema(engine, config.ema_decays)
                 state = TrainingState(engine, optimizers, ema, Progress())
-                stepper = _UncountedStepper(StepSettings.of(config), self._task, state, 1)
-            self._last = _Setup(layout, engine, ledger, optimizers, ema, stepper)
+                stepper = Stepper(StepSettings.of(config), self._task, state, 1, counts_flops=False)
+            period = math.lcm(*(phase.every for phase in self._task.phases()))
+            self._last = _Setup(layout, engine, ledger, optimizers, ema, stepper, period)
         return self._last
 
     def estimate(self, config: Config) -> Estimate:
@@ -226,12 +229,14 @@ class Tracer:
         traced = min(accumulation, 3 if world.size > 1 else 2)
         with ledger, nullcontext() if config.backend.name == "cpu" else _attention_as_on_a_gpu():
             micro_batches = [
-                {key: torch.stack([value] * rows) for key, value in self._sample.items()} for _ in range(accumulation)
+                dict(self._task.collate([self._sample] * rows)) | {WEIGHT: torch.ones(rows)}
+                for _ in range(accumulation)
             ]
+            slots = [Slot(0, 0)] * rows * world.size
             if config.fsdp.prefetch:  # the first step has no order to prefetch in
-                setup.stepper.step(GlobalBatch([Slot(0, 0)], micro_batches[:1]))
+                setup.step_with_every_phase(GlobalBatch(slots, micro_batches[:1]))
             ledger.start_step()
-            setup.stepper.step(GlobalBatch([Slot(0, 0)], micro_batches[:traced]))
+            setup.step_with_every_phase(GlobalBatch(slots * traced, micro_batches[:traced]))
         whole_state = setup.mark_lasting_tensors()
         for first in range(0, len(ledger.after_backward), traced) if accumulation > traced else ():
             for total, before, after in zip(

@@ -51,7 +51,7 @@ def numbers_run(outputs: Iterable[Root], inputs: Sequence[Root] = ()) -> list[in
     return sorted(number for number in map(number_of, nodes) if number >= first)
 
 
-def at_end_of_backward(loss: torch.Tensor, callback: Callable[[], object]) -> None:
+def at_end_of_backward(loss: torch.Tensor, callback: Callable[[], Any]) -> None:
     """Before any callback that a node of the pass queues, such as FSDP's."""
     loss.register_hook(lambda gradient: torch.autograd.Variable._execution_engine.queue_callback(callback))
 

@@ -5,25 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from trainer.sharding.collectives import sum_over_ranks
+
 
 def batch_norms(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, _BatchNorm)]
-
-
-class _SumOverRanks(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, values: Tensor) -> Tensor:
-        dist.all_reduce(total := values.clone(memory_format=torch.contiguous_format))
-        return total
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
-        return _SumOverRanks.apply(gradient)
 
 
 class GlobalBatchNorm(TorchFunctionMode):
@@ -80,7 +70,7 @@ class GlobalBatchNorm(TorchFunctionMode):
         """From each rank's own mean and variance, since a sum of squares would lose digits."""
         own = torch.stack([torch.full_like(mean, 0 if self.is_padding else count), mean, variance])
         table = nn.functional.pad(own[None], (0, 0, 0, 0, self._rank, self._ranks - 1 - self._rank))
-        counts, means, variances = (_SumOverRanks.apply(table) if self._ranks > 1 else table).unbind(1)
+        counts, means, variances = (sum_over_ranks(table) if self._ranks > 1 else table).unbind(1)
         if self.is_padding:  # it takes part in the backward pass's all-reduce, and adds nothing to it
             means, variances = (each.detach() + 0 * each for each in (means, variances))
         total = counts.detach().sum(0)

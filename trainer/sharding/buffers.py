@@ -60,6 +60,8 @@ class Buffers:
         self._vectors_before: Values = []
         self._averaged_before: Values = []
         self.has_batch_norm = False
+        self.changing: list[Home] = []
+        """Those that the data may change."""
         for name, plan in plans.items():
             norms = batch_norms(root[name])
             for module in norms if plan.trained or plan.dtypes.compute != "fp32" else ():
@@ -73,8 +75,12 @@ class Buffers:
             is_saved = name not in module._non_persistent_buffers_set
             if _is_power_iteration(module, name):
                 self._vectors.append((module, name))
-            elif is_saved and getattr(module, name).is_floating_point() and module not in norms and not is_of_family:
-                self._averaged += [(module, name)] * (self._world.size > 1)
+            elif module in norms:
+                self.changing.append((module, name))
+            elif is_saved and not is_of_family:
+                self.changing.append((module, name))
+                if self._world.size > 1 and getattr(module, name).is_floating_point():
+                    self._averaged.append((module, name))
 
     def begin_phase(self) -> None:
         self._vectors_before, self._averaged_before = copies_of(self._vectors), copies_of(self._averaged)

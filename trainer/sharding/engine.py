@@ -79,7 +79,6 @@ class Engine(ABC):
 
     def _adopt(self, root: Composite, plans: Mapping[str, ModelPlan]) -> None:
         self.root, self.plans = root, plans
-        root.total = lambda values: self.total(values.detach().to(torch.float32, copy=True))
         if any(plan.autocast for plan in plans.values()):
             root.around_loss = MixedOperands(self.world.device.type)
         self.buffer_state = Buffers(self.world, root, plans if self.world.backend != "xla" else {})

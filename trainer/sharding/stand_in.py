@@ -22,15 +22,15 @@ class StandIn(Tensor):
     """It has the gathered parameter's shape and dtype, and no memory. An operator on it gets the real one instead."""
 
     _is_param = True  # makes it an instance of nn.Parameter
-    shard: nn.Parameter
-    gather: Callable[[], Tensor]
+    _shard: nn.Parameter
+    _fetch: Callable[[], Tensor]
 
     @classmethod
     def of(cls, shard: nn.Parameter, dtype: torch.dtype, device: torch.device, gather: Callable[[], Tensor]) -> Tensor:
         # NaN, so that an extension which reads its memory directly cannot go unnoticed.
         filler = torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device)
         stand_in: Any = Tensor._make_subclass(cls, filler.expand(shard.shape), shard.requires_grad)
-        stand_in.shard, stand_in.gather = shard, gather
+        stand_in._shard, stand_in._fetch = shard, gather
         if shard.requires_grad:
             with torch._C.DisableTorchFunctionSubclass():
                 stand_in.register_post_accumulate_grad_hook(_pass_gradient_on)
@@ -40,16 +40,16 @@ class StandIn(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _SET_REQUIRES_GRAD:
-            args[0].shard.requires_grad_(*args[1:], **kwargs)
+            args[0]._shard.requires_grad_(*args[1:], **kwargs)
         elif func not in _NEED_NO_VALUES:
-            args, kwargs = tree_map_only(StandIn, lambda stand_in: stand_in.gather(), (args, kwargs))
+            args, kwargs = tree_map_only(StandIn, lambda stand_in: stand_in._fetch(), (args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
 
 def _pass_gradient_on(stand_in: Any) -> None:
     """A custom autograd function is given the stand-in itself, which so gets the gradient."""
-    parameter = stand_in.gather()
+    parameter = stand_in._fetch()
     with torch._C.DisableTorchFunctionSubclass():
         gradient, stand_in.grad = stand_in.grad, None
     parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient

@@ -1,7 +1,7 @@
 """The seam between the training loop and what is being learned."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, get_args, get_origin
@@ -15,7 +15,7 @@ from trainer.config.schema import Config
 from trainer.data.cache import Encoding
 from trainer.data.image_dataset import ImageDataset, Needs, Source, configured_sources
 from trainer.data.inspection import ProgressBar, no_progress_bar
-from trainer.data.loader import Batch
+from trainer.data.loader import Batch, stack_samples
 from trainer.errors import InputError
 from trainer.models.composite import Composite
 from trainer.pipelines.base import Pipeline
@@ -31,6 +31,21 @@ class Phase:
 
     name: str
     updates: tuple[str, ...]
+    every: int = 1
+    """It runs at the steps that are multiples of this."""
+    fresh_draws: bool = False
+    """Its samples are prepared again, with random numbers of their own."""
+
+    def __post_init__(self) -> None:
+        if type(self.every) is not int or self.every < 1:
+            raise InputError(f"The phase '{self.name}' has every={self.every}, which must be a whole number from 1.")
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A term of the loss's result that is logged, and not added to the loss."""
+
+    values: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -98,6 +113,11 @@ class Task(ABC, Generic[Family]):
     @step.setter
     def step(self, step: int) -> None:
         self._current_step, self.has_read_step = step, False
+
+    @property
+    def step_draws(self) -> Draws:
+        """Random numbers that are the same for the whole step, on every rank, so they may choose what is called."""
+        return Draws(self.config.seed, "step", self.step)
 
     def graph_key(self) -> Hashable:
         """For `backend.cuda_graphs`: the Python values that change what `loss` computes from step to step.
@@ -170,8 +190,12 @@ class Task(ABC, Generic[Family]):
     def prepare(self, example: Any, draws: Draws) -> Batch:
         """The tensors of one sample, made on the host. All randomness must come from `draws`."""
 
+    def collate(self, samples: list[Batch]) -> Batch:
+        """One micro-batch from what `prepare` gave. Override it for samples of different shapes."""
+        return stack_samples(samples)
+
     @abstractmethod
-    def loss(self, models: Composite, batch: Batch, phase: str) -> torch.Tensor | Batch:
+    def loss(self, models: Composite, batch: Batch, phase: str) -> torch.Tensor | Mapping[str, torch.Tensor | Metric]:
         """One loss for each sample, or named terms of that shape to be added.
 
         Every rank must call the same models in the same order, whatever its batch holds.

@@ -43,6 +43,11 @@ def open_task(config: Config, world: World) -> tuple[Task, Pipeline]:
 def set_up_task(config: Config, pipeline: Pipeline) -> Task:
     task = instantiate("task", config.task, Task)  # type: ignore[type-abstract]
     task.setup(config, pipeline)
+    if not any(phase.every == 1 for phase in task.phases()):
+        raise InputError("One of the task's phases must have every=1, so that each step has something to do.")
+    fresh = [phase.name for phase in task.phases() if phase.fresh_draws]
+    if len(set(fresh)) < len(fresh):
+        raise InputError("Phases with fresh_draws need different names, from which their random numbers come.")
     updated = {name for phase in task.phases() for name in phase.updates}
     for name in {*task.models(), *updated} - config.models.keys():
         raise InputError(f"The task uses a model '{name}', which is not in the config. {suggest(name, config.models)}")

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from trainer.backends.streams import Mark
 from trainer.training.callbacks import Callback, StepEnd
-from trainer.training.step import Metrics, QueuedStep, Stepper
+from trainer.training.step import QueuedStep, Stepper
+from trainer.training.step_metrics import Metrics
 
 _MOST_STEPS = 8
 _MOST_SECONDS = 3.0  # so that the progress bar of a slow run still moves

@@ -17,7 +17,7 @@ from trainer.reporting.run_folder import RunFolder
 from trainer.tasks.base import SampleRequest, Task
 from trainer.training.sampling import labelled, make_samples
 from trainer.training.state import TrainingState
-from trainer.training.step import Metrics
+from trainer.training.step_metrics import Metrics
 from trainer.training.validation import validation_loss
 
 OnCheckpoint = Callable[[int], None] | None

@@ -2,15 +2,14 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import cast
 
 from trainer.backends.devices import peak_flops
 from trainer.backends.signals import StopRequest
 from trainer.checkpoint.saver import Saver
 from trainer.config.optimizer_rules import replaces_lr
-from trainer.data.dataset import Dataset
-from trainer.data.loader import Batch, load_batches
+from trainer.data.loader import Batch, GlobalBatch, load_batches
 from trainer.data.order import Slot
 from trainer.optim.ema import Ema
 from trainer.optim.optimizers import OptimizerFactory
@@ -20,7 +19,7 @@ from trainer.reporting.reporter import PLAN_COLUMNS, Reporter, RunReporter, plan
 from trainer.seeding import Draws
 from trainer.sharding.engine import Engine
 from trainer.sharding.fsdp2 import Fsdp2Engine
-from trainer.tasks.base import SampleRequest, Task
+from trainer.tasks.base import SampleRequest
 from trainer.training import resume
 from trainer.training.assembly import Blueprint, draft, micro_batch_rows, uses_graphs
 from trainer.training.caching import fill_cache
@@ -52,8 +51,7 @@ def fit(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -> None
         run.pipeline.caches[encoding.model] = fill_cache(encoding, run.identity, run.pipeline, world, run.console)
 
     # Before the weights load: a forked worker would keep the old copy of all host memory that training changes.
-    prepare = functools.partial(_prepare, task, run.data.training, config.seed)
-    batches = load_batches(run.order.batches(run.progress.position), prepare, rows, config.data.workers, world)
+    batches = _start_loading(run, rows)
     state = _load_state(run, blueprint.shard(), factories)
 
     reporter = _open_reporter(run, state.engine)
@@ -66,9 +64,16 @@ def fit(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -> None
     state.optimizers.clear()  # the export needs the memory
 
 
-def _prepare(task: Task, dataset: Dataset, seed: int, slot: Slot) -> Batch:
-    draws = Draws(seed, slot.position)
-    return task.prepare(dataset.example(slot.index, draws), draws)
+def _start_loading(run: Run, rows: int) -> Iterator[GlobalBatch]:
+    task, dataset, seed = run.task, run.data.training, run.config.seed
+
+    def prepare(slot: Slot, *phase: str) -> Batch:
+        example = dataset.example(slot.index, Draws(seed, slot.position))
+        return task.prepare(example, Draws(seed, slot.position, *phase))
+
+    redraws = {p.name: lambda slot, name=p.name: prepare(slot, name) for p in task.phases() if p.fresh_draws}
+    slots = run.order.batches(run.progress.position)
+    return load_batches(slots, prepare, rows, run.config.data.workers, run.world, task.collate, redraws)
 
 
 def _open_folder(run: Run) -> None:

@@ -87,8 +87,8 @@ class Graphs:
             raise _CannotReplay(
                 f"{type(task).__name__} reads self.step, which a graph would freeze. Give it a graph_key"
             )
-        if getattr(root.total, "was_called", False):
-            raise _CannotReplay("the loss calls models.total, which looks beyond one micro-batch")
+        if root.whole_batch and root.whole_batch.was_called:
+            raise _CannotReplay("the loss calls models.gather or models.total, which look beyond one micro-batch")
         # On a CPU, torch's generator is the device's.
         if _host_generators()[self._on_cpu :] != generators[self._on_cpu :]:
             raise _CannotReplay("the task or a model draws random numbers on the host, which a graph would freeze")

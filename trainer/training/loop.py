@@ -60,7 +60,7 @@ class Loop:
 
         end = StepEnd(number, number == self.stepper.total_steps, bool(stopping), bool(stopping) or number == last_step)
         due = [each for each, is_late in zip(self._callbacks, overdue, strict=True) if is_late or each.is_due(end)]
-        flops = sum(self.stepper.flops_per_sample.values()) * len(batch.slots)
+        flops = self.stepper.flops_per_sample * len(batch.slots)
         self._backlog.add(Entry(queued, end, due, started, Mark(device), len(batch.slots), flops, waited, int(memory)))
         if end.is_last or any(callback.needs_weights for callback in due):
             self._backlog.read_all()

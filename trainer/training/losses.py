@@ -1,13 +1,17 @@
 """Weights each sample's loss, so that the ranks' sums add up to the mean over the global batch on any layout."""
 
+from collections.abc import Mapping
+
 import torch
 
 from trainer.backends.streams import copy_ahead
+from trainer.backends.world import World
 from trainer.data.loader import COUNT, WEIGHT, Batch, GlobalBatch
 from trainer.errors import RunError
 from trainer.models.composite import Composite
 from trainer.sharding.engine import Engine
-from trainer.tasks.base import Task
+from trainer.tasks.base import Metric, Task
+from trainer.training.whole_batch import BatchLayout
 
 
 def loss_count(micro_batches: list[Batch], samples: int, engine: Engine) -> torch.Tensor | int:
@@ -18,23 +22,42 @@ def loss_count(micro_batches: list[Batch], samples: int, engine: Engine) -> torc
     return engine.total(own.float()).clamp(min=1.0)
 
 
-def on_device(batch: GlobalBatch, engine: Engine) -> list[Batch]:
-    """This rank's micro-batches, with the weights of their samples in the mean."""
-    micro_batches = copy_ahead(batch.micro_batches, engine.to_device, engine.world.device)
+def layout_of(batch: GlobalBatch, world: World) -> BatchLayout:
+    rows = len(batch.micro_batches[0][WEIGHT])
+    if world.backend == "xla":  # its tensors hold the rows of all hosts
+        return BatchLayout(len(batch.slots), rows * world.size, 0, 1, len(batch.micro_batches))
+    return BatchLayout(len(batch.slots), rows, world.rank, world.size, len(batch.micro_batches))
+
+
+def on_device(batch: GlobalBatch, layout: BatchLayout, engine: Engine, phase: str | None = None) -> list[Batch]:
+    """This rank's micro-batches, with the weights of their samples in the mean. With `phase`, of its own draws."""
+    on_host = batch.redrawn.get(phase or "", batch.micro_batches)
+    micro_batches = copy_ahead(on_host, engine.to_device, engine.world.device)
     count = loss_count(micro_batches, len(batch.slots), engine)
-    return [micro | {WEIGHT: micro[WEIGHT] / count} for micro in micro_batches]
+    weighted = [micro | {WEIGHT: micro[WEIGHT] / count} for micro in micro_batches]
+    if engine.buffer_state.has_batch_norm:
+        return [_without_padding(micro, len(layout.span(at))) for at, micro in enumerate(weighted)]
+    return weighted
 
 
-def without_padding(micro_batch: Batch, real_rows: int) -> Batch:
+def _without_padding(micro_batch: Batch, real_rows: int) -> Batch:
     """For models that look across rows. A rank with no real row keeps one, since it must make the same calls."""
-    return {key: value[: max(real_rows, 1)] for key, value in micro_batch.items()}
+    rows = micro_batch[WEIGHT].shape
+    return {key: value[: max(real_rows, 1)] if value.shape[:1] == rows else value for key, value in micro_batch.items()}
 
 
 def loss_shares(models: Composite, task: Task, batch: Batch, phase: str) -> Batch:
-    """This micro-batch's part of each term."""
-    result = task.loss(models, batch, phase)
-    terms = result if isinstance(result, dict) else {phase: result}
-    for name, term in terms.items():
-        if term.shape != batch[WEIGHT].shape:
-            raise RunError(f"The loss '{name}' must have one value for each sample, not shape {list(term.shape)}.")
-    return {name: (term.float() * batch[WEIGHT]).sum() for name, term in terms.items()}
+    """This micro-batch's part of each `loss/<term>` and `metric/<name>`."""
+    result, shares = task.loss(models, batch, phase), {}
+    for name, term in (result if isinstance(result, Mapping) else {phase: result}).items():
+        kind, values = ("metric", term.values.detach()) if isinstance(term, Metric) else ("loss", term)
+        if values.shape != batch[WEIGHT].shape:
+            raise RunError(f"The {kind} '{name}' must have one value for each sample, not shape {list(values.shape)}.")
+        shares[f"{kind}/{name}"] = (values.float() * batch[WEIGHT]).sum()
+    if not any(key.startswith("loss/") for key in shares):
+        raise RunError(f"The loss of the phase '{phase}' has no term that is not a Metric.")
+    return shares
+
+
+def total_loss(shares: Batch) -> torch.Tensor:
+    return torch.stack([share for key, share in shares.items() if key.startswith("loss/")]).sum()

@@ -1,0 +1,21 @@
+"""Collectives that autograd can differentiate, any number of times."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+class _AllReduce(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(total := values.clone(memory_format=torch.contiguous_format))
+        return total
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        return _AllReduce.apply(gradient)
+
+
+def sum_over_ranks(values: torch.Tensor) -> torch.Tensor:
+    return _AllReduce.apply(values)

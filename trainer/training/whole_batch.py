@@ -1,0 +1,126 @@
+"""`models.gather` and `models.total`: values of the whole global batch, of which one pass sees only a part.
+
+With one micro-step, a collective is enough. Under accumulation the loss is computed several times, as in gradient
+caching (Gao et al. 2021): to collect the values, to find the loss's gradient with respect to them, and to train.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from trainer.errors import RunError
+from trainer.sharding.collectives import sum_over_ranks
+
+
+@dataclass(frozen=True)
+class BatchLayout:
+    """The global batch is in the order of the micro-steps, then of the ranks. Padding comes last."""
+
+    samples: int
+    rows: int
+    """Of one rank in one micro-step."""
+    rank: int
+    ranks: int
+    micro_steps: int
+
+    def span(self, micro_step: int) -> range:
+        """The indices in the global batch of this rank's real rows."""
+        start = (micro_step * self.ranks + self.rank) * self.rows
+        return range(min(start, self.samples), min(start + self.rows, self.samples))
+
+
+@dataclass
+class _Call:
+    """One place in the loss that gathers or sums."""
+
+    is_differentiable: bool
+    value: Tensor | None = None
+    """As of the last round. None until there has been one."""
+    gradient: Tensor | None = None
+    """Of the whole batch's loss, with respect to `value`."""
+    collected: Tensor | float = 0
+    collected_gradient: Tensor | float = 0
+
+
+@dataclass
+class WholeBatch:
+    """For one phase of one step."""
+
+    layout: BatchLayout
+    micro_step: int = 0
+    calls: list[_Call] = field(default_factory=list)
+    was_called: bool = False
+    _is_collecting: bool = True
+    _next_call: int = 0
+    _leaves: list[tuple[_Call, Tensor]] = field(default_factory=list)
+    _surrogates: list[Tensor] = field(default_factory=list)
+
+    def gather(self, rows: Tensor) -> Tensor:
+        span = self.layout.span(self.micro_step)
+        if len(rows) < len(span) or len(rows) > self.layout.rows:
+            raise RunError(f"models.gather takes one row for each sample, not shape {list(rows.shape)}.")
+        exact = rows.float() if rows.is_floating_point() else rows.long()
+        margins = [0, 0] * (rows.ndim - 1) + [span.start, self.layout.samples - span.stop]
+        return self._sum(pad(exact[: len(span)], margins)).to(rows.dtype)
+
+    def total(self, values: Tensor) -> Tensor:
+        return self._sum(values.detach().float())
+
+    def _over_ranks(self, values: Tensor) -> Tensor:
+        return sum_over_ranks(values) if self.layout.ranks > 1 else values
+
+    def _sum(self, own: Tensor) -> Tensor:
+        self.was_called = True
+        if self.layout.micro_steps == 1:
+            return self._over_ranks(own)
+        if self._next_call == len(self.calls):
+            if self.micro_step or not self._is_collecting:
+                raise RunError("The loss must call models.gather and models.total alike for every micro-batch.")
+            self.calls.append(_Call(own.requires_grad))
+        call, self._next_call = self.calls[self._next_call], self._next_call + 1
+        if self._is_collecting:
+            call.collected = call.collected + own.detach()
+        if call.gradient is not None:  # its gradient with respect to `own` is the true loss's
+            self._surrogates.append((own * call.gradient).sum())
+        if call.value is None:  # NaN marks whatever is computed from it
+            return torch.full_like(own, torch.nan if own.is_floating_point() else 0) + 0 * own
+        leaf = call.value.detach().requires_grad_(call.is_differentiable)
+        self._leaves += [(call, leaf)] * call.is_differentiable
+        return leaf
+
+    def begin_pass(self, micro_step: int) -> None:
+        self.micro_step, self._next_call, self._leaves, self._surrogates = micro_step, 0, [], []
+
+    def with_surrogates(self, loss: Tensor) -> Tensor:
+        """A loss whose gradient also has what the other micro-batches' losses owe to this one's rows."""
+        return sum(self._surrogates, loss)
+
+    def collect_values(self, run_all: Callable[[], None], rounds: int | None) -> int:
+        """A value that depends on another needs a further round. Unless `rounds` is known, the device is asked."""
+        for done in range(1, len(self.calls) + 1):
+            for call in self.calls:
+                call.collected = 0
+            run_all()
+            for call in self.calls:
+                call.value = self._over_ranks(torch.as_tensor(call.collected))
+            if done == rounds or (rounds is None and not any(c.value.isnan().any() for c in self.calls)):  # type: ignore[union-attr]
+                break
+        self._is_collecting = False
+        return done
+
+    def add_gradients(self, loss: Tensor, scale: Tensor | float) -> None:
+        """Of one micro-batch's loss, with respect to the gathered values."""
+        leaves = [leaf for _, leaf in self._leaves]
+        gradients = torch.autograd.grad(self.with_surrogates(loss) * scale, leaves, materialize_grads=True)
+        for (call, _), gradient in zip(self._leaves, gradients, strict=True):
+            call.collected_gradient = call.collected_gradient + gradient / scale
+
+    def collect_gradients(self, run_all: Callable[[], None], rounds: int) -> None:
+        differentiable = [call for call in self.calls if call.is_differentiable]
+        for _ in range(rounds if differentiable else 0):
+            run_all()
+            for call in differentiable:
+                call.gradient, call.collected_gradient = self._over_ranks(torch.as_tensor(call.collected_gradient)), 0
