@@ -17,6 +17,8 @@ def quieten_before_imports() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads do not survive the fork of a loader worker
     for library in ("TRANSFORMERS", "DIFFUSERS"):
         os.environ.setdefault(f"{library}_VERBOSITY", "error")  # until `capture_library_logs` takes their output
+    # diffusers imports torchao wherever that is installed, which makes torch warn on its own handler.
+    logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
     logging.captureWarnings(True)
     logging.getLogger("trainer").setLevel(logging.INFO)
     # Held back until there is a run folder to write them to.
