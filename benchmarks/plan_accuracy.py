@@ -10,13 +10,17 @@ from typing import Any
 import torch
 
 from benchmarks.ranks import answer, on_ranks, read_order
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORK, WORKLOADS
 
-MID = WORKLOADS["mid"]
+MID, MID_FLUX = WORKLOADS["mid"], WORKLOADS["mid-flux"]
 _STEP = "training step"
 _DEMO = ["+experiment=sd_unet_te", "train.batch_size=48", "sample.every=0"]
 _HALF = [*_DEMO, "train.batch_size=8", "precision=bf16"]
+_QUANTIZED = [*MID_FLUX.settings(1), "roles.denoiser=lora", "roles.text_encoders=frozen", "pipeline.t5_tokens=64"]
+_QUANTIZED += ["data.cache=true", f"data.cache_dir={WORK / 'cache'}", "fsdp.activation_checkpointing=true"]
 RUNS = {
+    "mid Flux, NF4 LoRA, cached, checkpointing, 1 rank": (1, [*_QUANTIZED, "models.transformer.quantize=nf4"]),
+    "mid Flux, int8 LoRA, cached, checkpointing, 1 rank": (1, [*_QUANTIZED, "models.transformer.quantize=int8"]),
     "mid, full, 2 ranks": (2, [*MID.settings(2), "precision=bf16"]),
     "miniature, bf16, 1 rank, accumulation": (1, [*_HALF, "train.micro_batch_size=4"]),
     "miniature, bf16, 1 rank, LoRA, checkpointing": (
@@ -70,10 +74,12 @@ def peak_of_steps(events: list[Any]) -> int:
     return max(total for (at, _), total in zip(changes, totals, strict=True) if first <= at <= last)
 
 
-def compare() -> None:
+def compare(word: str = "") -> None:
+    """Only the runs whose names hold `word`."""
     MID.prepare()
+    MID_FLUX.prepare()
     print("| Run | Estimated MB | Measured MB | Error |\n|---|---|---|---|")
-    for name, (devices, settings) in RUNS.items():
+    for name, (devices, settings) in (run for run in RUNS.items() if word in run[0]):
         command = [sys.executable, "-m", "trainer", "plan", *settings, f"devices={devices}", "--json"]
         command += [] if torch.cuda.is_available() else ["backend=cpu"]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as planning:
@@ -84,4 +90,4 @@ def compare() -> None:
 
 
 if __name__ == "__main__":
-    measure_rank() if "RANK" in os.environ else compare()
+    measure_rank() if "RANK" in os.environ else compare(*sys.argv[1:])

@@ -59,6 +59,7 @@ WORKLOADS = {
     for workload in (
         Workload("thin", "sd15", 16, 1),
         Workload("mid", "sd15", 128, 4),
+        Workload("mid-flux", "flux", 128, 4),
         Workload("sd15", "sd15", 512, 4),
         Workload("sd15-256", "sd15", 256, 1),
         Workload("sdxl", "sdxl", 1024, 1),
@@ -92,7 +93,16 @@ _THIN = {
         "up_block_types": ["UpDecoderBlock2D"] * 2,
     },
 }
-_SIZES = {"mid": _MID, "thin": _THIN}
+_MID_FLUX = {
+    "transformer": {
+        **{"num_layers": 2, "num_single_layers": 4, "num_attention_heads": 12, "attention_head_dim": 64},
+        **{"axes_dims_rope": [16, 24, 24], "joint_attention_dim": 128, "pooled_projection_dim": 256},
+    },
+    "text_encoder": _MID["text_encoder"] | {"num_hidden_layers": 1},
+    "text_encoder_2": {"d_model": 128, "d_ff": 256, "num_heads": 2, "num_layers": 1, "vocab_size": 600},
+    "vae": {"block_out_channels": [32, 32, 32, 32], "layers_per_block": 1},
+}
+_SIZES = {"mid": _MID, "mid-flux": _MID_FLUX, "thin": _THIN}
 
 
 def _write_model(workload: Workload) -> None:
