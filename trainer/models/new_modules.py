@@ -1,4 +1,4 @@
-"""Models that a `_target_` builds: new modules, and users' own classes with weights from a folder."""
+"""Models that a `_target_` builds: new modules, those that load their own weights, and those with a `path`."""
 
 import json
 from collections.abc import Callable
@@ -11,56 +11,102 @@ from torch import nn
 from trainer.config.schema import ModelConfig
 from trainer.config.targets import find
 from trainer.errors import InputError
+from trainer.models.building import seeded
 from trainer.models.hub import Location
-from trainer.models.pretrained import DiffusersSpec, LoadableSpec, stock_loading_lines
+from trainer.models.pretrained import DiffusersSpec, LoadableSpec, converted_weights, stock_loading_lines
 from trainer.models.spec import Traits, canonical_names
-from trainer.models.weights import MadeWeights, WeightFiles, Weights
+from trainer.models.weights import MadeWeights, WeightFiles, Weights, WeightsView
 from trainer.seeding import derive_seed
+
+# torch's newer weight norm loads the names of the older one.
+_OLD_WEIGHT_NORM = {"parametrizations.weight.original0": "weight_g", "parametrizations.weight.original1": "weight_v"}
 
 
 def seeded_weights(construct: Callable[[], nn.Module], seed: int, name: str) -> dict[str, torch.Tensor]:
     """Every rank builds the same whole module and takes its rows, so the start is the same on any layout."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(seed, "init", name))
-        module = construct()
+    with seeded(derive_seed(seed, "init", name)):
+        return _weights_of(construct())
+
+
+def _weights_of(module: nn.Module) -> dict[str, torch.Tensor]:
     state = module.state_dict()
-    return {key: state[key] for key in canonical_names(module).values()}
+    return {key: state[key] for key in canonical_names(module).values() if isinstance(state[key], torch.Tensor)}
+
+
+def _is_of_transformers(module: nn.Module) -> bool:
+    return hasattr(module, "base_model_prefix") and hasattr(getattr(module, "config", None), "save_pretrained")
 
 
 class TargetSpec(LoadableSpec):
-    def __init__(self, name: str, config: ModelConfig, seed: int, traits: Traits, location: Location | None) -> None:
+    def __init__(
+        self, name: str, config: ModelConfig, seed: int, traits: Traits, location: Location | Path | None
+    ) -> None:
+        """`location` is a folder or a hub repository with the weights, or their one file."""
         self._name, self._target, self._arguments = name, str(config._target_), config.args
         self.traits, self.is_new = traits, location is None
-        self.origin = location.path if location else self._target
-        self._empty: Any = self.build_empty()
-        self._location, self._seed, self._is_trained = location, seed, config.trained
+        self.origin = location.path if isinstance(location, Location) else str(location or self._target)
+        self._location, self._seed, self._is_saved_whole = location, seed, config.mode == "train"
+        try:
+            self._empty: Any = self.build_empty()
+        except InputError as error:
+            message = str(error)
+            raise InputError(message if message.startswith("models.") else f"models.{name}: {message}") from None
 
     def find_weights(self) -> Weights:
         stem = DiffusersSpec.stem if hasattr(self._empty, "save_config") else "model"
-        if self._location:
-            return WeightFiles(self._location.fetch_weights("", stem, None), stem)
+        if location := self._location:
+            files = WeightFiles(
+                location if isinstance(location, Path) else location.fetch_weights("", stem, None), stem
+            )
+            return converted_weights(files, self._empty) if _is_of_transformers(self._empty) else files
         # A checkpoint holds a trained module whole, so its start need not be the same bits on another machine.
-        recipe = f"{self._target} {sorted(self._arguments.items())}" if self._is_trained else None
-        return MadeWeights(lambda: seeded_weights(self.construct, self._seed, self._name), stem, recipe)
+        recipe = f"{self._target} {sorted(self._arguments.items())}" if self._is_saved_whole else None
+        return MadeWeights(lambda: _weights_of(self.construct()), stem, recipe)
 
     def construct(self) -> nn.Module:
+        return self._construct(self._seed)
+
+    def _construct(self, seed: int) -> nn.Module:
         key, kind = f"models.{self._name}", find(f"models.{self._name}._target_", self._target)
         try:
             takes_config = getattr(kind, "config_class", None)  # transformers
-            module = kind(takes_config(**self._arguments)) if takes_config else kind(**self._arguments)
-        except (TypeError, ValueError, OSError) as error:
+            with seeded(derive_seed(seed, "init", self._name)):
+                module = kind(takes_config(**self._arguments)) if takes_config else kind(**self._arguments)
+        except (TypeError, ValueError, OSError, RuntimeError, KeyError, ImportError) as error:
             raise InputError(f"{key}: cannot build {self._target} from {key}.args: {error}") from None
         if not isinstance(module, nn.Module):
             raise InputError(f"{key}._target_={self._target} gives a {type(module).__name__}, not an nn.Module.")
+        # `from_pretrained` turns on kernels from the hub. They are remote code, and fail on the meta device.
+        for part in module.modules():
+            if _is_of_transformers(part) and getattr(part, "use_kernels", False):
+                part.use_kernels = False  # type: ignore[assignment]
         return module
 
+    def is_pretrained(self) -> bool:
+        """A function may load weights in any way. If it does, another seed gives the same matrices."""
+        if self._location:
+            return True
+
+        def corners(seed: int) -> list[torch.Tensor]:
+            return [p.detach().flatten()[:64].clone() for p in self._construct(seed).parameters() if p.ndim > 1]
+
+        pairs = zip(corners(self._seed), corners(self._seed + 1), strict=False)
+        return any(torch.equal(first, second) and len(first.unique()) > 2 for first, second in pairs)
+
     def stored_names(self, model: nn.Module) -> dict[str, str]:
-        return {name: name for name in model.state_dict() if name in self.weights.shapes}
+        if isinstance(self.weights, WeightsView):
+            return self.weights.stored_names
+        names = {}
+        for own in model.state_dict():
+            spellings = [own, *(own.replace(new, old) for new, old in _OLD_WEIGHT_NORM.items())]
+            if stored := next((name for name in spellings if name in self.weights.shapes), None):
+                names[own] = stored
+        return names
 
     def export_config(self, folder: Path, dtype: torch.dtype) -> None:
         if hasattr(self._empty, "save_config"):
             self._empty.save_config(folder)
-        elif hasattr(self._empty, "save_pretrained"):
+        elif _is_of_transformers(self._empty):
             self._empty.config.architectures, self._empty.config.dtype = [type(self._empty).__name__], dtype
             self._empty.config.save_pretrained(folder)
         else:
@@ -70,13 +116,14 @@ class TargetSpec(LoadableSpec):
 
     def loading_lines(self, variable: str, path: str) -> list[str]:
         kind = type(self._empty)
-        if hasattr(kind, "from_pretrained"):
+        if hasattr(kind, "save_config") or _is_of_transformers(self._empty):
             return stock_loading_lines(kind.__module__, kind.__name__, variable, path)
         module, _, name = self._target.rpartition(".")
         arguments = ", ".join(f"{key}={value!r}" for key, value in self._arguments.items())
-        return [
-            "from safetensors.torch import load_model",
-            f"from {module} import {name}",
-            f"{variable} = {name}({arguments})",
-            f"load_model({variable}, {f'{path}/model.safetensors'!r})",
-        ]
+        is_base_file = isinstance(self._location, Path) and path == self.origin
+        if is_base_file and not path.endswith(".safetensors"):
+            loading = ["import torch", f"{variable}.load_state_dict(torch.load({path!r}))"]
+        else:
+            file = path if is_base_file else f"{path}/model.safetensors"
+            loading = ["from safetensors.torch import load_model", f"load_model({variable}, {file!r})"]
+        return [loading[0], f"from {module} import {name}", f"{variable} = {name}({arguments})", loading[1]]

@@ -2,15 +2,16 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from trainer.models.building import build_without_weights
+from trainer.models.building import parameters_on_meta as parameters_on_meta
+from trainer.models.building import replace_parameters as replace_parameters
 from trainer.models.weights import Weights
 
 
@@ -69,13 +70,12 @@ class ModelSpec(ABC):
         """Start values, by the model's own names, of the parameters that `weights` does not have."""
         return {}
 
+    def notices(self) -> list[str]:
+        """What a run says about these weights when it starts."""
+        return []
+
     def build_empty(self) -> nn.Module:
-        with parameters_on_meta():
-            model = self.construct()
-        for parameter in model.parameters():
-            if not parameter.ndim:  # FSDP shards rows, and a scalar has none
-                parameter.data = parameter.data.reshape(1)
-        return model
+        return build_without_weights(self.construct)
 
 
 class AdaptedSpec(ModelSpec):
@@ -86,29 +86,15 @@ class AdaptedSpec(ModelSpec):
     def config_files(self) -> list[Path]:
         return self.base.config_files()
 
+    def notices(self) -> list[str]:
+        return self.base.notices()
+
     @abstractmethod
     def merge(self, own_name: str, weight: torch.Tensor, adapter: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """A base weight with the adapter's change added."""
 
     @abstractmethod
     def export_adapter(self, adapter: Mapping[str, torch.Tensor], folder: Path) -> None: ...
-
-
-@contextmanager
-def parameters_on_meta() -> Iterator[None]:
-    """Unlike `torch.device("meta")`, keeps buffers real: position ids and rotary tables are in no weight file."""
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
-        # A parameter that is on meta already is being tied, and must keep its identity.
-        if parameter is None or parameter.is_meta:
-            return None
-        return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
-
-    handle = register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        handle.remove()
 
 
 def persistent_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -120,13 +106,6 @@ def canonical_names(model: nn.Module) -> dict[str, str]:
     """Maps every state-dict name to the first name of its tensor; the two differ only for tied weights."""
     first: dict[int, str] = {}
     return {name: first.setdefault(id(tensor), name) for name, tensor in model.state_dict(keep_vars=True).items()}
-
-
-def replace_parameters(model: nn.Module, replacements: Mapping[nn.Parameter, nn.Parameter]) -> None:
-    """Tied weights stay tied."""
-    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
-        path, _, leaf = name.rpartition(".")
-        setattr(model.get_submodule(path), leaf, replacements[parameter])
 
 
 def move_buffers(model: nn.Module, device: torch.device, values: Mapping[str, torch.Tensor] | None = None) -> None:

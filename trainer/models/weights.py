@@ -4,7 +4,7 @@ import functools
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -12,6 +12,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from trainer.errors import InputError
+from trainer.models.pickles import PickleReader
 
 _FALLBACK_VARIANTS = (None, "fp16", "bf16")
 
@@ -20,20 +21,30 @@ def variants_to_try(variant: str | None) -> tuple[str | None, ...]:
     return (variant,) if variant else _FALLBACK_VARIANTS
 
 
-def file_patterns(stem: str, variant: str | None) -> list[str]:
-    """The single file, the index and the shards of one variant, as diffusers and transformers name them."""
-    tag = f".{variant}" if variant else ""
-    return [f"{stem}{tag}.safetensors", f"{stem}.safetensors.index{tag}.json", f"{stem}{tag}-*-of-?????.safetensors"]
+def file_patterns(stem: str, variant: str | None, *, pickled: bool = False) -> list[str]:
+    """The single file, the index and the shards of one variant, as diffusers and transformers name them.
+
+    The last two are how early versions of diffusers named the index and the shards of a variant.
+    """
+    tag, suffix = f".{variant}" if variant else "", "bin" if pickled else "safetensors"
+    stem = "pytorch_model" if pickled and stem == "model" else stem
+    patterns = [f"{stem}{tag}.{suffix}", f"{stem}.{suffix}.index{tag}.json", f"{stem}{tag}-*-of-?????.{suffix}"]
+    return patterns + [f"{stem}.{suffix}{tag}.index.json", f"{stem}-*-of-?????{tag}.{suffix}"] * bool(variant)
+
+
+def patterns_to_try(stem: str, variant: str | None) -> list[list[str]]:
+    """The `file_patterns` of each form that the weights may have, the best first."""
+    return [file_patterns(stem, tag, pickled=pickled) for pickled in (False, True) for tag in variants_to_try(variant)]
 
 
 def find_files(folder: Path, stem: str, variant: str | None) -> list[Path]:
-    for candidate in variants_to_try(variant):
-        single, index = (folder / name for name in file_patterns(stem, candidate)[:2])
-        if index.is_file():
-            return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
-        if single.is_file():
-            return [single]
-    return []
+    """On the hub, the indexes of all forms arrive with the configs, so an index counts most if its shards are there."""
+    forms = []
+    for single, *others in patterns_to_try(stem, variant):
+        for index in (folder / name for name in others if name.endswith(".json") and (folder / name).is_file()):
+            forms.append([folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))])
+        forms += [[folder / single]] * (folder / single).is_file()
+    return next((files for files in forms if any(file.is_file() for file in files)), forms[0] if forms else [])
 
 
 def read_json(file: Path) -> dict:
@@ -50,6 +61,8 @@ class Weights(ABC):
     """What its stock loader calls the weight file."""
     files: Sequence[Path] = ()
     """Those that hold all of it, if any do."""
+    needs_one_file = False
+    """True if its stock loader could not read these tensors from several files."""
 
     @property
     @abstractmethod
@@ -76,18 +89,46 @@ class Weights(ABC):
             digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
+    def as_stored(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """For an export: turns tensors like those that `read` gives into what a file would hold."""
+        return dict(tensors)
+
+    def joins_previous(self, name: str) -> bool:
+        """Whether an export must put this tensor in one file with the one before it in `shapes`."""
+        return self.needs_one_file
+
+
+class WeightsView(Weights):
+    """Other weights as one model needs them. The files and the fingerprint remain theirs."""
+
+    def __init__(self, base: Weights) -> None:
+        self.base, self.stem, self.files = base, base.stem, base.files
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self.stored_names: dict[str, str] = {}
+        """Maps the model's own names to the names here."""
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return self._shapes
+
+    def release(self) -> None:
+        self.base.release()
+
+    def fingerprint(self) -> str:
+        return self.base.fingerprint()
+
 
 class WeightFiles(Weights):
-    """In one safetensors file or several."""
+    """In one file or several, of safetensors or of `torch.save`. `folder` may also be the one file itself."""
 
     def __init__(self, folder: Path, stem: str, variant: str | None = None) -> None:
         self.stem = stem
-        self.files = files = find_files(folder, stem, variant)
+        self.files = files = [folder] if folder.is_file() else find_files(folder, stem, variant)
         if not files:
-            pickles = " Pickled .bin weights are not read: save the model again with save_pretrained."
-            hint = pickles if any(folder.glob("*.bin")) else ""
-            raise InputError(f"{folder} has no {file_patterns(stem, variant)[0]}.{hint}")
-        by_file = {file: read_header(file)[0] for file in files}
+            usual, pickled = (file_patterns(stem, variant, pickled=pickled)[0] for pickled in (False, True))
+            raise InputError(f"{folder} has no {usual} or {pickled}.")
+        self._pickles = None if files[0].suffix == ".safetensors" else PickleReader()
+        by_file = {file: self._pickles.shapes(file) if self._pickles else read_header(file)[0] for file in files}
         self._files = {name: file for file, shapes in by_file.items() for name in shapes}
         self._shapes = {name: by_file[file][name] for name, file in self._files.items()}
 
@@ -96,11 +137,23 @@ class WeightFiles(Weights):
         return self._shapes
 
     def read(self, name: str, rows: slice | None = None) -> torch.Tensor:
+        if self._pickles:
+            return self._pickles.read(self._files[name], name, rows)
         # Opened for each tensor: pages of a mapped file count as this process's memory until it is closed.
         with safe_open(self._files[name], "pt") as opened:
             if rows is None or not self._shapes[name]:
                 return opened.get_tensor(name).clone()
             return opened.get_slice(name)[rows].clone()
+
+    def release(self) -> None:
+        if self._pickles:
+            self._pickles.close()
+
+    def fingerprint(self) -> str:
+        try:
+            return super().fingerprint()
+        finally:
+            self.release()
 
 
 class MadeWeights(Weights):
@@ -115,7 +168,7 @@ class MadeWeights(Weights):
 
     def read(self, name: str, rows: slice | None = None) -> torch.Tensor:
         tensor = self._make()[name]
-        return (tensor[rows] if rows and tensor.ndim else tensor).clone()
+        return (tensor[rows] if rows and tensor.ndim else tensor).clone(memory_format=torch.contiguous_format)
 
     def release(self) -> None:
         self._make.cache_clear()

@@ -1,0 +1,145 @@
+"""Reads files by transformers' own rules for renaming, fusing and splitting tensors, and writes them back so.
+
+The only file that knows how those rules are run.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import core_model_loading as library
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from trainer.errors import InputError, some_of
+from trainer.models.weights import Weights, WeightsView
+
+
+def _run(
+    rule: Any, first_name: str, inputs: list[tuple[str, str, torch.Tensor]], model: Any
+) -> dict[str, torch.Tensor]:
+    """Each input is a name, the pattern of the rule that matched it, and its tensor."""
+    rule = copy.deepcopy(rule)
+    for name, pattern, tensor in inputs:
+        rule.add_tensor(first_name, name, pattern, tensor)
+    results = rule.convert(first_name, model=model, config=model.config)
+    return {name: result[0] if isinstance(result, list) else result for name, result in results.items()}
+
+
+@dataclass
+class _Conversion:
+    """One use of a rule: some stored tensors become some of the model's own."""
+
+    rule: Any
+    model: Any
+    first_name: str
+    sources: dict[str, list[str]] = field(default_factory=dict)
+    """The stored names, by the pattern that matched them."""
+    renamed: dict[str, str] = field(default_factory=dict)
+    """The stored names, by what the rules that only rename made of them."""
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """Of the results."""
+
+    def convert(self, read: Callable[[str], torch.Tensor], part: slice = slice(None)) -> dict[str, torch.Tensor]:
+        inputs = [(name, pattern, read(name)) for pattern, names in self.sources.items() for name in names[part]]
+        return _run(self.rule, self.first_name, inputs, self.model)
+
+    @property
+    def stacks_rows(self) -> bool:
+        """Whether each stored tensor goes into one row, as an expert does. A rank then reads only its own experts."""
+        first, *later = self.rule.operations
+        keep_rows = all(type(operation) is library.Concatenate and operation.dim > 0 for operation in later)
+        return type(first) is library.MergeModulelist and first.dim == 0 and keep_rows
+
+    def revert(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Where the library cannot get the stored names back, the model's own stay, and it loads those as well."""
+        try:
+            rule = self.rule.reverse_transform()
+        except NotImplementedError:
+            return tensors
+        matches = {name: rule.rename_source_key(name) for name in sorted(tensors, key=library.dot_natural_key)}
+        first_names = {first_name for first_name, _ in matches.values()}
+        if len(first_names) > 1 or not all(pattern for _, pattern in matches.values()):
+            return tensors
+        inputs = [(name, pattern, tensors[name]) for name, (_, pattern) in matches.items()]
+        results = _run(rule, first_names.pop(), inputs, self.model)
+        prefix = f"{self.model.base_model_prefix}."
+        stored = {}
+        for name, tensor in results.items():
+            spellings = (name, name.removeprefix(prefix), prefix + name)
+            stored[next((self.renamed[s] for s in spellings if s in self.renamed), name)] = tensor
+        if stored.keys() != set(self.renamed.values()):
+            return tensors
+        # The parts of a split tensor are views of it, which safetensors refuses.
+        return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in stored.items()}
+
+
+class ConvertedWeights(WeightsView):
+    """A tensor that is only renamed keeps its stored name here. A converted one has the model's own."""
+
+    def __init__(self, base: Weights, model: Any) -> None:
+        super().__init__(base)
+        self._conversions: dict[str, _Conversion] = {}
+        sources: dict[str, _Conversion] = {}
+        for conversion in self._match(model):
+            self._measure(conversion)
+            sources |= dict.fromkeys(conversion.renamed.values(), conversion)
+            self._conversions |= dict.fromkeys(conversion.shapes, conversion)
+        self.stored_names |= {name: name for name in self._conversions}
+        for name, shape in base.shapes.items():
+            self._shapes |= sources[name].shapes if name in sources else {name: shape}
+
+    def _match(self, model: Any) -> list[_Conversion]:
+        """In the library's order, which some rules depend on."""
+        rules = get_model_conversion_mapping(model)
+        renamings = [rule for rule in rules if isinstance(rule, library.WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, library.WeightConverter)]
+        by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+        own_tensors, conversions = model.state_dict(), {}
+        for stored in sorted(self.base.shapes, key=library.dot_natural_key):
+            renamed = library.apply_renamings(stored, renamings)
+            own, pattern = library.rename_source_key(renamed, [], converters, model.base_model_prefix, own_tensors)
+            if own not in own_tensors and stored in own_tensors:
+                own, pattern = stored, None
+            if own in own_tensors and pattern is None:
+                self.stored_names[own] = stored
+            elif own in own_tensors:
+                if own not in conversions:
+                    conversions[own] = _Conversion(by_pattern[pattern], model, own)
+                conversions[own].sources.setdefault(pattern, []).append(stored)
+                conversions[own].renamed[renamed] = stored
+        return list(conversions.values())
+
+    def _measure(self, conversion: _Conversion) -> None:
+        try:
+            results = conversion.convert(lambda name: torch.empty(self.base.shapes[name], device="meta"))
+        except (RuntimeError, ValueError, KeyError) as error:
+            sources = some_of(list(conversion.renamed.values()), 3)
+            raise InputError(
+                f"The weights do not fit {type(conversion.model).__name__}: {conversion.first_name} cannot be made "
+                f"from {sources}: {error}"
+            ) from None
+        conversion.shapes = {name: tuple(tensor.shape) for name, tensor in results.items()}
+
+    def read(self, name: str, rows: slice | None = None) -> torch.Tensor:
+        if not (conversion := self._conversions.get(name)):
+            return self.base.read(name, rows)
+        if rows and conversion.stacks_rows:
+            return conversion.convert(self.base.read, rows)[name]
+        tensor = conversion.convert(self.base.read)[name]
+        return (tensor[rows] if rows and tensor.ndim else tensor).clone(memory_format=torch.contiguous_format)
+
+    def dtype(self, name: str) -> torch.dtype:
+        conversion = self._conversions.get(name)
+        return self.base.dtype(next(iter(conversion.renamed.values())) if conversion else name)
+
+    def joins_previous(self, name: str) -> bool:
+        return name in self._conversions and name != next(iter(self._conversions[name].shapes))
+
+    def as_stored(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        stored = {name: tensor for name, tensor in tensors.items() if name not in self._conversions}
+        for conversion in {id(c): c for name, c in self._conversions.items() if name in tensors}.values():
+            own = {name: tensors[name] for name in conversion.shapes if name in tensors}
+            stored |= conversion.revert(own) if len(own) == len(conversion.shapes) else own
+        return stored
