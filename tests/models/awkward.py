@@ -57,6 +57,7 @@ class Mixed(nn.Module):
         self.scale = nn.Parameter(torch.tensor(1.5))
         self.left = self.right = nn.Parameter(torch.randn(3))
         self.order = nn.Parameter(torch.tensor([2, 0, 1]), requires_grad=False)
+        self.optional = nn.ModuleList([None])
         self.never_read = [self.first.weight]
 
     def forward(self, points):

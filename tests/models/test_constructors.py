@@ -79,10 +79,10 @@ def test_the_export_keeps_scalars_and_integers(run):
     assert exported["order"].dtype == torch.int64
 
 
-def test_the_norms_train_in_bf16(entrants, tmp_path):
-    chosen = [entrants[name.lower()] for name in NEW[:5]]
+def test_they_train_in_bf16(entrants, tmp_path):
+    chosen = [entrants[name.lower()] for name in NEW]
     run = train_together(chosen, tmp_path, "precision=bf16")
-    assert max(entrant.loss_gap(run) for entrant in chosen) < 0.05
+    assert max(entrant.loss_gap(entrant.losses_in(run)) for entrant in chosen) < 0.05
 
 
 def test_plan_builds_them_all(entrants, tmp_path, capsys):

@@ -10,6 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from tests.models.test_hub import DataHub, messages, serving
 from tests.support.ranks import config_of
 from tests.support.together import Entrant, Inputs, flow, normal, stock_loader, tokens, train_together
 from trainer.errors import InputError
@@ -180,6 +181,20 @@ def test_a_rank_reads_only_its_own_experts(saved, monkeypatch):
     monkeypatch.setattr(WeightFiles, "read", lambda self, name, rows=None: names.append(name) or read(self, name, rows))
     assert weights.read("model.layers.0.mlp.experts.gate_up_proj", slice(2, 3)).shape == (1, 16, 16)
     assert sorted(names) == [f"model.layers.0.mlp.experts.2.{part}_proj.weight" for part in ("gate", "up")]
+
+
+def test_the_hub_gives_pickles_only_where_it_has_no_safetensors(saved, tmp_path):
+    DataHub.folder = tmp_path / "served"
+    program = """
+from trainer.models.hub import Location
+folder = Location("path", "someone/images").fetch_weights("data", "model", None)
+print(*sorted(file.suffix for file in folder.iterdir() if file.suffix != ".json"))
+"""
+    with serving(DataHub) as port:
+        shutil.copytree(saved / "pickled_experts", DataHub.folder / "data")
+        assert messages(port, tmp_path / "first", program=program) == [".bin .bin .bin"]
+        shutil.copy(saved / "experts" / "model.safetensors", DataHub.folder / "data")
+        assert messages(port, tmp_path / "second", program=program) == [".safetensors"]
 
 
 def without(name):

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,9 +15,7 @@ from tests.support.ranks import train
 from trainer import Task
 
 SAMPLES, STEPS = 4, 3
-STEP_LENGTH = 0.02
-"""The norm of a model's first update, which sets its learning rate."""
-LOSS_TOLERANCE, WEIGHT_TOLERANCE = 1e-4, 1e-2
+TOLERANCES = 1e-4, 1e-3
 """Shares of the loss, and of how far training moved the weights."""
 
 
@@ -91,10 +90,14 @@ class Entrant:
     inputs: Inputs
     load: Callable[[Path], nn.Module]
     """Opens the export as a user would."""
+    step_length: float = 0.02
+    """The norm of the first update, which sets the learning rate unless that is given."""
+    lr: float | None = None
+    tolerances: tuple = TOLERANCES
 
     def __post_init__(self):
         self.start = {key: value.clone() for key, value in self.model.state_dict().items()}
-        self.losses, self.lr = [], None
+        self.losses = []
         parameters = [parameter for parameter in self.model.train().parameters() if parameter.requires_grad]
         for _ in range(STEPS):
             loss = per_sample_loss(self.model, self.inputs, self.inputs.rows).mean()
@@ -102,37 +105,37 @@ class Entrant:
             if parameters:
                 loss.backward()
                 norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None]).item()
-                self.lr = self.lr or float(f"{STEP_LENGTH / norm:.3g}")
+                self.lr = self.lr or float(f"{self.step_length / norm:.3g}")
                 torch.optim.SGD(parameters, self.lr).step()
                 self.model.zero_grad()
 
     def override(self):
         return f"+models.{self.name}={flow(({'mode': 'train', 'lr': self.lr} if self.lr else {}) | self.settings)}"
 
-    def loss_gap(self, run):
-        losses = [row[f"loss/{self.name}"] for row in run.metrics]
+    def loss_gap(self, losses):
         return max(abs(got - wanted) / wanted for got, wanted in zip(losses, self.losses, strict=True))
 
-    def weight_gap(self, run):
+    def weight_gap(self, model):
         """The larger of the parameters' and the buffers', which move much further."""
-        got, wanted = self.load(run.folder / "export" / self.name).state_dict(), self.model.state_dict()
+        got, wanted = model.state_dict(), self.model.state_dict()
         assert {key: value.shape for key, value in got.items()} == {key: value.shape for key, value in wanted.items()}
         parameters = wanted.keys() & dict(self.model.named_parameters(remove_duplicate=False)).keys()
 
         def distance(other, keys):
-            return (
-                sum((other[key].double() - wanted[key].double()).nan_to_num(1e9).square().sum() for key in keys) ** 0.5
-            )
+            return math.hypot(*((other[key].double() - wanted[key].double()).nan_to_num(1e9).norm() for key in keys))
 
-        gaps = [
-            distance(got, keys) / (distance(self.start, keys) + 1e-6)
-            for keys in (parameters, wanted.keys() - parameters)
-        ]
-        return float(max(gaps))
+        groups = parameters, wanted.keys() - parameters
+        return max(distance(got, keys) / (distance(self.start, keys) + 1e-6) for keys in groups)
+
+    def losses_in(self, run):
+        return [row.get(f"loss/{self.name}", row["loss"]) for row in run.metrics]  # a lone term has no name
 
     def assert_matched(self, run):
-        assert (gap := self.loss_gap(run)) < LOSS_TOLERANCE, f"the loss differs by {gap:.2g} of itself"
-        assert (gap := self.weight_gap(run)) < WEIGHT_TOLERANCE, f"the weights differ by {gap:.2g} of their update"
+        loss_gap = self.loss_gap(self.losses_in(run))
+        weight_gap = self.weight_gap(self.load(run.folder / "export" / self.name))
+        assert loss_gap < self.tolerances[0], f"the loss differs by {loss_gap:.2g} of itself"
+        assert weight_gap < self.tolerances[1], f"the weights differ by {weight_gap:.2g} of their update"
+        return loss_gap, weight_gap
 
 
 def flow(value):

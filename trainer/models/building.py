@@ -49,7 +49,7 @@ def parameters_on_meta() -> Iterator[None]:
     awaiting_values: set[tuple[nn.Module, str]] = set()
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
-        if _keeps_values.get() or type(parameter) is not nn.Parameter or not parameter.is_floating_point():
+        if _keeps_values.get() or type(parameter) is not nn.Parameter:
             return None
         if parameter.is_meta:
             if torch.get_default_device().type == "meta":
@@ -162,12 +162,6 @@ def _unusable(tensor: torch.Tensor, where: str) -> torch.Tensor:
 
 
 def _drop_values(model: nn.Module) -> None:
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            # Integers never train, and must not be cast with the weights around them.
-            if not parameter.is_meta and not parameter.is_floating_point():
-                delattr(module, name)
-                module.register_buffer(name, parameter.data)
     replace_parameters(model, {p: _on_meta(p) for p in model.parameters() if not p.is_meta})
     for parameter in model.parameters():
         if not parameter.ndim:  # FSDP shards rows, and a scalar has none

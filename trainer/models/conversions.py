@@ -106,7 +106,11 @@ class ConvertedWeights(WeightsView):
                 self.stored_names[own] = stored
             elif own in own_tensors:
                 if own not in conversions:
-                    conversions[own] = _Conversion(by_pattern[pattern], model, own)
+                    # Rules for different parts of a model may share a pattern. Reverting needs the right part's scope.
+                    rule = copy.deepcopy(by_pattern[pattern])
+                    matched = next(each for each in converters if each.rename_source_key(renamed)[1])
+                    rule.scope_prefix, rule.base_model_prefix = matched.scope_prefix, matched.base_model_prefix
+                    conversions[own] = _Conversion(rule, model, own)
                 conversions[own].sources.setdefault(pattern, []).append(stored)
                 conversions[own].renamed[renamed] = stored
         return list(conversions.values())
