@@ -35,8 +35,7 @@ def drawn(kind: str, seed: int, folder: Path, results: Results) -> dict[str, Any
 
 def report(kind: str, seed: int, verdicts: Results, results: Results) -> None:
     for name, verdict in verdicts.items():
-        first_try = results.get(f"{kind}/{name}", {}).get("first_try", "fault" not in verdict)
-        results[f"{kind}/{name}"] = {"seed": seed, "first_try": first_try, **verdict}
+        results[f"{kind}/{name}"] = {"seed": seed, **verdict}
         gaps = "loss {loss_gap:.1e} of {tolerances[0]:.1e}, weights {weight_gap:.1e} of {tolerances[1]:.1e}"
         outcome = verdict.get("fault") or gaps.format(**verdict)
         print(f"{kind:16} {name:44} {'FAILED: ' * ('fault' in verdict)}{outcome}", flush=True)

@@ -93,6 +93,8 @@ def _trained(name, settings, model, given, load):
         )
         if entrant.tolerances == TOLERANCES:
             break
+    if any(gap > tolerance for gap, tolerance in zip(own_gaps, entrant.tolerances, strict=True)):
+        raise PassedOver(f"two plain runs that only round differently disagree by {own_gaps[1]:.0%} of their update")
     return entrant
 
 

@@ -86,9 +86,6 @@ class AdaptedSpec(ModelSpec):
     def config_files(self) -> list[Path]:
         return self.base.config_files()
 
-    def notices(self) -> list[str]:
-        return self.base.notices()
-
     @abstractmethod
     def merge(self, own_name: str, weight: torch.Tensor, adapter: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """A base weight with the adapter's change added."""
