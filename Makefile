@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-xla lint
+.PHONY: run test test-xla zoo lint
 
 run: .venv/.ready
 	$(BIN)/python -m trainer +experiment=sd_unet_te $(ARGS)
@@ -11,6 +11,9 @@ test: .venv/.ready
 
 test-xla: .venv-xla/.ready
 	.venv-xla/bin/python -m pytest -n 2 tests/xla $(ARGS)
+
+zoo: .venv-zoo/.ready
+	.venv-zoo/bin/python -m benchmarks.zoo $(ARGS)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
@@ -27,4 +30,10 @@ lint: .venv/.ready
 .venv-xla/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-xla
 	.venv-xla/bin/pip install --quiet --editable '.[xla,test]'
+	touch $@
+
+# torchvision needs the very torch that it was built for.
+.venv-zoo/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-zoo
+	.venv-zoo/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 timm --editable '.[test]'
 	touch $@

@@ -193,11 +193,11 @@ def _read_merged(
     return spec.merge(own_names.get(name, ""), spec.weights.read(name), adapter)
 
 
-def _shards(entries: list[_Entry], limit: float) -> Iterator[list[_Entry]]:
+def _shards(entries: list[_Entry], limit: float, joins_previous: Callable[[str], bool]) -> Iterator[list[_Entry]]:
     shard: list[_Entry] = []
     size = 0
     for entry in entries:
-        if shard and size + entry.size > limit:
+        if shard and size + entry.size > limit and not joins_previous(entry.name):
             yield shard
             shard, size = [], 0
         shard.append(entry)
@@ -210,12 +210,12 @@ def _write_model(
 ) -> None:
     folder.mkdir()
     spec.export_config(folder, max(entries, key=lambda entry: entry.size).dtype)
-    shards, stem = list(_shards(entries, saved.options.shard_megabytes * 1e6)), spec.weights.stem
+    stem = spec.weights.stem
+    shards = list(_shards(entries, saved.options.shard_megabytes * 1e6, spec.weights.joins_previous))
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else f"{stem}.safetensors"
-        _write_shard(shard, spec, read_base, saved, folder / file)
-        weight_map |= {entry.name: file for entry in shard}
+        weight_map |= dict.fromkeys(_write_shard(shard, spec, read_base, saved, folder / file), file)
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(entry.size for entry in entries)}, "weight_map": weight_map}
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
@@ -223,7 +223,8 @@ def _write_model(
 
 def _write_shard(
     shard: list[_Entry], spec: ModelSpec, read_base: Callable[[str], torch.Tensor], saved: _Saved, file: Path
-) -> None:
+) -> list[str]:
+    """Returns the names in the file."""
     trained = saved.load({entry.checkpoint_key: entry.dtype for entry in shard if entry.checkpoint_key})
     tensors, taken = {}, set()
     for entry in shard:
@@ -235,7 +236,9 @@ def _write_shard(
             _finite(f"{file.parent.name}.{entry.name}", exact, entry.dtype)
         tensors[entry.name] = tensor.clone() if key and key in taken else tensor  # a tied weight that is stored twice
         taken.add(key)
+    tensors = spec.weights.as_stored(tensors)
     try:
         save_file(tensors, file, metadata={"format": "pt"})
     except SafetensorError as error:
         raise RunError(f"Cannot write {file}: {error}. The checkpoint is whole.") from None
+    return list(tensors)

@@ -9,7 +9,7 @@ from pathlib import Path
 from huggingface_hub import errors, list_repo_files, snapshot_download
 
 from trainer.errors import InputError
-from trainer.models.weights import file_patterns, find_files, variants_to_try
+from trainer.models.weights import find_files, patterns_to_try
 
 CONFIG_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -61,8 +61,8 @@ class Location:
     def fetch_weights(self, subfolder: str, stem: str, variant: str | None) -> Path:
         """A repository may hold several variants of each model. Stops at the first that it has."""
         self._unreachable = None
-        for candidate in variants_to_try(variant):
-            self.fetch([str(Path(subfolder, pattern)) for pattern in file_patterns(stem, candidate)])
+        for patterns in patterns_to_try(stem, variant):
+            self.fetch([str(Path(subfolder, pattern)) for pattern in patterns])
             files = find_files(self.root / subfolder, stem, variant)
             if files and all(file.is_file() for file in files):
                 return self.root / subfolder

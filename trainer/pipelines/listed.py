@@ -59,22 +59,22 @@ class ListedModels(Pipeline):
             raise InputError(
                 f"models.{name}.path: {model.path} is a LoRA. Give it as models.{name}.lora.path, and its base here."
             )
-        location = Location(f"models.{name}.path", model.path) if model.path else None
-        if location and (spec := pretrained_spec(name, location, model._target_, traits)):
-            if model.args:
-                raise InputError(f"models.{name}.args does not apply to a pretrained model, which has its own config.")
+        file = Path(model.path or "").expanduser()
+        weight_file = file if model._target_ and file.is_file() else None
+        location = Location(f"models.{name}.path", model.path) if model.path and not weight_file else None
+        if location and (spec := pretrained_spec(name, location, model._target_, traits, model.args, self.config.seed)):
             return spec
         if not model._target_:
             found = f"{model.path} is not a diffusers or transformers model" if model.path else "it has no path"
             raise InputError(f"models.{name}._target_ is not set, and {found}.")
         model = dataclasses.replace(model, args=(arguments or {}) | model.args)
-        return TargetSpec(name, model, self.config.seed, traits, location)
+        return TargetSpec(name, model, self.config.seed, traits, location or weight_file)
 
     def adapter_path(self, name: str) -> str | None:
         return self.config.models[name].lora.path
 
     def _adapted(self, name: str) -> ModelSpec:
-        if self.bases[name].is_new:
+        if not self.bases[name].is_pretrained():
             raise InputError(f"models.{name}.mode=lora needs pretrained weights, and {name} is a new module.")
         model = self.config.models[name]
         options = dataclasses.replace(model.lora, path=self.adapter_path(name))
@@ -87,6 +87,9 @@ class ListedModels(Pipeline):
         return KnownNames()
 
     def warnings(self) -> list[str]:
+        return [*(line for spec in self.bases.values() for line in spec.notices()), *self._unused_lora_layers()]
+
+    def _unused_lora_layers(self) -> list[str]:
         """Of what is in a LoRA file, and taken by none of the models that start from it."""
         starts = [spec.start for spec in self.specs.values() if isinstance(spec, LoraSpec) and spec.start]
         left = {start.file.path.resolve(): {*start.file.layers, *start.file.others} for start in starts}
@@ -125,6 +128,7 @@ class ListedModels(Pipeline):
             elif (folder / f"{name}_lora").is_dir():
                 is_public = isinstance(spec, PretrainedSpec) and spec.location.on_hub
                 lines += spec.loading_lines(name, "THE_BASE_MODEL" if shown_as and not is_public else spec.origin)
+            if (folder / f"{name}_lora").is_dir():
                 adapter = str(shown / f"{name}_lora")
                 lines += ["from peft import PeftModel", f"{name} = PeftModel.from_pretrained({name}, {adapter!r})"]
         return lines

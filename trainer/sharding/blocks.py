@@ -62,7 +62,7 @@ def _declared_classes(model: nn.Module) -> set[str]:
 def _repeated_classes(module: nn.Module) -> set[str]:
     """The classes in the outermost module lists: the layers of most architectures."""
     if isinstance(module, nn.ModuleList | nn.Sequential):
-        return {type(child).__name__ for child in module if next(child.parameters(), None) is not None}
+        return {type(child).__name__ for child in module.children() if next(child.parameters(), None) is not None}
     return {kind for child in module.children() for kind in _repeated_classes(child)}
 
 
