@@ -216,7 +216,7 @@ JOBS = {
     "branching": (Branching, plain),
     "batch_norm": (batch_norm, twice_the_rows),
     "penalised_batch_norm": (batch_norm, gradient_penalty),
-    # "spectral_norm": (spectral_norm, gradient_penalty),
+    "spectral_norm": (spectral_norm, gradient_penalty),
     "buffered": (Buffered, with_times),
     "running_mean": (RunningMean, plain),
 }

@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from trainer.errors import InputError, RunError, some_of
+from trainer.models.spec import ModelSpec
 from trainer.optim.ema import ENTRY
 from trainer.optim.evaluation import evaluation_mode, has_modes
 from trainer.optim.saved_state import Entries, OptimizerState, put_state, take_state
@@ -83,6 +84,12 @@ def _evaluation_weights(engine: Engine, model: str, optimizer: torch.optim.Optim
 def stored_tensors(checkpoint: Path) -> dict[str, TensorStorageMetadata]:
     entries = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
     return {key: entry for key, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}
+
+
+def follow_checkpoint(specs: Mapping[str, ModelSpec], checkpoint: Path, whole_models: Collection[str]) -> None:
+    keys = stored_tensors(checkpoint)
+    for model in whole_models:
+        specs[model].follow_checkpoint({key.removeprefix(f"{model}.") for key in keys if key.startswith(f"{model}.")})
 
 
 class Restorer:

@@ -25,6 +25,7 @@ def sample(config: Config, world: World, checkpoint: Path, output: Path) -> int:
     task, pipeline = open_task(config, world)
     capture_library_logs()
     world.from_main(lambda: check_base(state.identity, pipeline, allow_changes=config.checkpoint.allow_changes))
+    tensors.follow_checkpoint(pipeline.specs, checkpoint, state.identity.whole_models)
     requests = task.sample_requests(None) or task.sample_requests(
         open_data(task, world, Console(enabled=False)).training
     )

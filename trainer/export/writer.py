@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from trainer.checkpoint.identity import check_base
 from trainer.checkpoint.state import RunState
 from trainer.checkpoint.store import content_digest
-from trainer.checkpoint.tensors import reported, result_key, stored_tensors
+from trainer.checkpoint.tensors import follow_checkpoint, reported, result_key, stored_tensors
 from trainer.config.schema import Config, ExportConfig
 from trainer.errors import RunError
 from trainer.export.folder import ExportFolder
@@ -77,6 +77,7 @@ def export(
     """Replaces an earlier export only once the new one is whole."""
     options, advice = pipeline.config.export, " The checkpoint is whole; export it with `python -m trainer export`."
     check_base(state.identity, pipeline, allow_changes=allow_changes)
+    follow_checkpoint(pipeline.specs, checkpoint, state.identity.whole_models)
     with reported(f"Cannot export to {target.path}", advice), target.staged() as stage:
         _write_all(_Saved(checkpoint, options), state, pipeline, stage, only_adapters=only_adapters)
         (stage / EXPORT_MARKER).write_text(json.dumps(_marker(checkpoint, state, options), indent=1) + "\n")

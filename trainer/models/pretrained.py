@@ -8,7 +8,7 @@ import json
 import re
 import shutil
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -288,6 +288,11 @@ class TransformersSpec(PretrainedSpec):
         if self.is_new:
             self.config["architectures"] = [type(model).__name__]
         return complete
+
+    def follow_checkpoint(self, names: Collection[str]) -> None:
+        """Version 0.1 tied whatever the config ties, even where the files hold two different tensors."""
+        if self.weights:  # finding them decides what is untied
+            self._untied = tuple(name for name in self._untied if name in names)
 
     def _of_tower(self, files: Weights, found: WeightsView, tower: nn.Module) -> WeightsView:
         """The library finds CLIP's towers by itself, but not those of most vision-language models."""

@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -69,6 +69,9 @@ class ModelSpec(ABC):
     def added_weights(self, model: nn.Module) -> dict[str, torch.Tensor]:
         """Start values, by the model's own names, of the parameters that `weights` does not have."""
         return {}
+
+    def follow_checkpoint(self, names: Collection[str]) -> None:  # noqa: B027 (most are built in one way only)
+        """From now on, builds the model as the version did that saved these parameters and buffers."""
 
     def notices(self) -> list[str]:
         """What a run says about these weights when it starts."""

@@ -8,6 +8,7 @@ from trainer.backends.world import World
 from trainer.checkpoint import identity
 from trainer.checkpoint.state import Identity, Progress
 from trainer.checkpoint.store import CheckpointStore
+from trainer.checkpoint.tensors import follow_checkpoint
 from trainer.config.schema import Config
 from trainer.data.cache import Encoding
 from trainer.data.contents import describe
@@ -65,6 +66,8 @@ def open_run(config: Config, world: World, *, in_sweep: bool = False) -> Run:
     task, pipeline = open_task(config, world)
     logs.capture_library_logs()
     start = resume.find_start(config, folder, world)
+    if start.checkpoint and start.state:
+        follow_checkpoint(pipeline.specs, start.checkpoint, start.state.identity.whole_models)
     if config.data.reduced_decoding is None:
         config.data.reduced_decoding = start.reduced_decoding
 
