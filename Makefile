@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: run test test-xla zoo lint
+.PHONY: run test-quick test test-all test-xla zoo lint
 
 run: .venv/.ready
 	$(BIN)/python -m trainer +experiment=sd_unet_te $(ARGS)
 
+test-quick: .venv/.ready
+	$(PYTEST) -m "not wide" --smoke $(ARGS)
+
 test: .venv/.ready
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not wide" $(ARGS)
+
+test-all: .venv/.ready
+	$(PYTEST) $(ARGS)
 
 test-xla: .venv-xla/.ready
 	.venv-xla/bin/python -m pytest -n 2 tests/xla $(ARGS)

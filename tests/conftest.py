@@ -1,3 +1,5 @@
+"""The libraries are imported inside the fixtures, since xdist's controller reads this file too and needs none."""
+
 import functools
 import os
 
@@ -11,7 +13,28 @@ os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and the ranks need t
 os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import reference, tiny  # noqa: E402
+
+def pytest_addoption(parser):
+    parser.addoption("--smoke", action="store_true", help="of each file, the tests marked smoke, or else the first")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "smoke: stands for its file in `make test-quick`")
+
+
+@pytest.hookimpl(trylast=True)  # after -m and -k
+def pytest_collection_modifyitems(config, items):
+    """A new file is in `make test-quick` without anyone having to list it."""
+    if not config.getoption("smoke"):
+        return
+    by_file = {}
+    for item in items:
+        by_file.setdefault(item.path, []).append(item)
+    chosen = []
+    for tests in by_file.values():
+        chosen += [test for test in tests if test.get_closest_marker("smoke")] or tests[:1]
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = chosen
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -21,6 +44,8 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def base(tmp_path_factory):
+    from tests.support import tiny
+
     folder = tmp_path_factory.mktemp("base")
     tiny.tiny_pipeline().save_pretrained(folder)
     return folder
@@ -29,12 +54,16 @@ def base(tmp_path_factory):
 @pytest.fixture(scope="session")
 def images(tmp_path_factory):
     """Thirteen, so that an epoch ends with a short batch and ten steps cross several epochs."""
+    from tests.support import tiny
+
     return tiny.write_images(tmp_path_factory.mktemp("images"), 13)
 
 
 @pytest.fixture(scope="session")
 def shared_settings(base, images):
     """The run that `reference.train` repeats."""
+    from tests.support import reference, tiny
+
     return [
         "+experiment=sd_unet_te",
         "pipeline=sd15",
@@ -63,6 +92,8 @@ def settings(shared_settings, tmp_path):
 @pytest.fixture
 def quick(settings):
     """For tests that are not about sharding: one unit a model is the fastest on gloo."""
+    from tests.support import reference
+
     return [*settings, *(f"models.{name}.wrap.policy=whole" for name in reference.RATES)]
 
 
@@ -73,4 +104,14 @@ def toy(tmp_path):
 
 @pytest.fixture(scope="session")
 def expected(base, images):
+    from tests.support import reference
+
     return functools.cache(functools.partial(reference.train, base, images))
+
+
+@pytest.fixture
+def forked_ranks(monkeypatch):
+    """For tests of a command that are not about the launcher: each of its ranks is spared 10 s of imports."""
+    from tests.support.ranks import launch_forked
+
+    monkeypatch.setattr("trainer.backends.launcher.launch", launch_forked)

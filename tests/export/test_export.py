@@ -29,7 +29,7 @@ def stock_image(folder, prompt, seed):
     return pipe(prompt, num_inference_steps=3, generator=torch.Generator().manual_seed(seed)).images[0]
 
 
-def test_stock_pipeline_draws_what_the_sharded_models_draw(finished, base, tmp_path):
+def test_stock_pipeline_draws_what_the_sharded_models_draw(finished, base, tmp_path, forked_ranks):
     command("sample", finished.folder, *PROMPTS, "red owl", "devices=2", "-o", tmp_path)
     for seed, prompt in enumerate([*PROMPTS, "red owl"]):
         sharded = Image.open(tmp_path / "step-00000010-1" / f"{seed:03d}.png")

@@ -1,13 +1,16 @@
 """Real gloo ranks for tests, forked from a process that has imported the libraries once."""
 
+import functools
 import json
 import multiprocessing
+import multiprocessing.connection
 import os
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import torch
 from PIL import Image
@@ -18,9 +21,11 @@ from trainer.backends.launcher import local_rendezvous
 from trainer.cli.job import Job
 from trainer.cli.rank import run_rank
 from trainer.cli.saved_run import open_saved_run
-from trainer.config.compose import compose
+from trainer.config import compose as composing
 from trainer.config.overrides import parse
+from trainer.config.schema import from_plain
 
+CONF = Path(__file__).parents[1] / "conf"
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
@@ -54,30 +59,37 @@ def exported_weights(folder):
     return {f"{file.parent.name}.{key}": value for file in files for key, value in load_file(file).items()}
 
 
-def config_of(*settings):
-    return compose([parse(str(setting)) for setting in settings], [Path(__file__).parent.parent / "conf"])
+@functools.lru_cache(64)
+def _compose_once(*arguments, compose=composing._compose):
+    return compose(list(arguments))
 
 
-def _rank(job, environment, log, prepare):
+def config_of(*settings, config_dir=CONF):
+    """Hydra composes twice, and the first time, which only finds the valid keys, is the same for most tests."""
+    overrides = [parse(str(setting)) for setting in settings]
+    with mock.patch.object(composing, "_compose", lambda arguments: _compose_once(*arguments)):
+        return composing.compose(overrides, [config_dir])
+
+
+def _rank(job, environment, logs, prepare):
     os.environ.clear()
     os.environ.update(environment)
-    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
-    os.dup2(descriptor, 1)
-    os.dup2(descriptor, 2)
+    for descriptor, log in enumerate(logs, 1):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
     torch.set_num_threads(1)
     if prepare:
         prepare(int(environment["RANK"]))
     sys.exit(run_rank(job))
 
 
-def run_job(job, ranks, *, prepare=None, status=0, seconds=240, environment=None):
-    """`prepare(rank)` runs first in each rank: it is where a test plants a fault or a probe."""
-    with local_rendezvous(ranks) as environments, tempfile.NamedTemporaryFile("r") as log:
+def _run_ranks(job, ranks, logs, *, prepare=None, seconds=240, environment=None):
+    """Returns the exit status. `logs` name the files for stdout and stderr."""
+    with local_rendezvous(ranks) as environments:
         inherited = os.environ | (environment or {})
         # The libraries that the fork server has imported may have started CUDA, which does not survive a fork.
         context = multiprocessing.get_context("spawn") if job.config.backend.name == "cuda" else CONTEXT
         processes = [
-            context.Process(target=_rank, args=(job, inherited | environments[rank], log.name, prepare))
+            context.Process(target=_rank, args=(job, inherited | environments[rank], logs, prepare))
             for rank in range(ranks)
         ]
         for process in processes:
@@ -89,16 +101,34 @@ def run_job(job, ranks, *, prepare=None, status=0, seconds=240, environment=None
                 failed = [code for code in codes if code not in (None, 0, 75)]
                 if failed or None not in codes:
                     break
-                assert time.monotonic() < deadline, f"The ranks hung.\n{log.read()}"
-                time.sleep(0.02)
+                assert time.monotonic() < deadline, f"The ranks hung.\n{Path(logs[0]).read_text()}"
+                running = [process.sentinel for process, code in zip(processes, codes, strict=True) if code is None]
+                multiprocessing.connection.wait(running, timeout=1)
         finally:
             for process in processes:
                 process.kill()
                 process.join()
-        assert failed or len(set(codes)) == 1
-        run = Run((failed or codes)[0], log.read(), Path(job.config.output_dir))
+    assert failed or len(set(codes)) == 1
+    return (failed or codes)[0]
+
+
+def run_job(job, ranks, *, prepare=None, status=0, seconds=240, environment=None):
+    """`prepare(rank)` runs first in each rank: it is where a test plants a fault or a probe."""
+    with tempfile.NamedTemporaryFile("r") as log:
+        found = _run_ranks(job, ranks, [log.name] * 2, prepare=prepare, seconds=seconds, environment=environment)
+        run = Run(found, log.read(), Path(job.config.output_dir))
     assert run.status == status, run.output
     return run
+
+
+def launch_forked(arguments, ranks):
+    """Takes the place of the launcher, under the fixture `forked_ranks`."""
+    job = from_plain(Job, json.loads(Path(arguments[-1]).read_text())["work"])
+    with tempfile.NamedTemporaryFile() as stdout, tempfile.NamedTemporaryFile() as stderr:
+        status = _run_ranks(job, ranks, [stdout.name, stderr.name])
+        os.write(1, stdout.read())
+        os.write(2, stderr.read())
+    return status
 
 
 def sample(run, *settings, ranks=2, **options):
@@ -110,9 +140,9 @@ def sample(run, *settings, ranks=2, **options):
 
 
 def command(*arguments, status=0):
-    """The command line, in this process. Any ranks that it starts are real ones."""
+    """The command line, in this process. Its ranks are new Python processes, unless the test has `forked_ranks`."""
     assert cli.main([str(argument) for argument in arguments]) == status
 
 
-def train(*settings, ranks=2, **options):
-    return run_job(Job(config_of(*settings)), ranks, **options)
+def train(*settings, ranks=2, config_dir=CONF, **options):
+    return run_job(Job(config_of(*settings, config_dir=config_dir)), ranks, **options)

@@ -18,8 +18,8 @@ _MOST_CHAOS = 0.1
 _CLEAR_LEAD = 0.05
 
 
-def decode_text(data: bytes, name: object, encoding: str | None, guesses: list[str]) -> str:
-    """Unicode, else `encoding`, else the one code page that fits, which is then noted in `guesses`."""
+def decode_text(data: bytes, name: object, encoding: str | None, guesses: list[str] | None = None) -> str:
+    """Unicode, else `encoding`, else the one code page that fits, if there are `guesses` to note it in."""
     readings: list[CharsetMatch] = []
     # Given all at once, the library stops at the first family that fits, and takes 'über' for Chinese.
     for family in (_UNICODE, _UNMARKED_UTF16, _MULTI_BYTE, _SINGLE_BYTE):
@@ -34,7 +34,7 @@ def decode_text(data: bytes, name: object, encoding: str | None, guesses: list[s
             if _is_text(text := data.decode(encoding)):
                 return text
     rivals = [] if is_marked else _likeliest(sorted(readings))
-    if len(rivals) == 1 and not encoding:
+    if len(rivals) == 1 and not encoding and guesses is not None:
         guesses.append(f"{name} as {_quote(rivals)[0]}")
         return str(rivals[0])
     line = re.split("[\0\ufffd]", data.decode(errors="replace"))[0].count("\n") + 1

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 from PIL import Image
 
-from trainer.compat import link_renamed
+from trainer.compat import adapt_decode, link_renamed, with_old_keywords
 from trainer.data import images
 from trainer.files import digest, file_stamp, read_regular
 
@@ -31,6 +31,9 @@ class Facts:
 
 class StoredImage(ABC):
     __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        adapt_decode(cls)
 
     @abstractmethod
     def read(self) -> bytes:
@@ -71,6 +74,7 @@ class Record:
 # Their names in version 0.1.
 Picture, PictureFile = StoredImage, ImageFile
 link_renamed(Record, {"pictures": "images"})
+Record.__init__ = with_old_keywords(Record.__init__, {"pictures": "images"})  # type: ignore[method-assign]
 
 
 @dataclass

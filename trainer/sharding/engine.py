@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint import LoadPlanner, SavePlanner
 
+from trainer import compat
 from trainer.backends.world import World
 from trainer.config.schema import FsdpConfig
 from trainer.models.composite import Composite
@@ -130,6 +131,8 @@ class Engine(ABC):
         if self.world.size > 1:
             dist.all_reduce(values)
         return values
+
+    host_total = compat.host_total
 
     def read(self, scalars: Sequence[torch.Tensor]) -> list[float]:
         """Waits for the device."""

@@ -46,6 +46,8 @@ class Columns:
     def images(self) -> list[str]:
         return [self.image, *filter(None, [self.conditioning])]
 
+    pictures = images  # its name in version 0.1
+
     @property
     def is_chat(self) -> bool:
         return _plain(self.caption or "") in _CHAT_COLUMNS

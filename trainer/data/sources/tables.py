@@ -33,7 +33,7 @@ class Table:
     """COCO's or LLaVA's, whose paths start at a folder that the file does not name."""
 
 
-def read_table(file: Path, config: DataConfig, guesses: list[str]) -> Table:
+def read_table(file: Path, config: DataConfig, guesses: list[str] | None = None) -> Table:
     text = decode_text(read_bytes(file), file, config.encoding, guesses).lstrip("\ufeff")
     if file.suffix.lower() in (".csv", ".tsv"):
         return Table(*_read_csv(text, file, config))
