@@ -1,11 +1,16 @@
 """Keeps the import paths and names of earlier releases working. New code has no use for any of them."""
 
+import functools
 import importlib
+import inspect
 import sys
+from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _IN_TRAINING = ("assembly", "caching", "flops", "generating", "loop", "sampling", "step", "validation")
 MOVED_MODULES = {
@@ -48,3 +53,24 @@ def link_renamed(kind: type, renamed: dict[str, str]) -> None:
             defined = vars(kind)[old if old in vars(kind) else new]
             setattr(kind, old, defined)
             setattr(kind, new, defined)
+
+
+def with_old_keywords(function: Function, renamed: dict[str, str]) -> Function:
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return function(*arguments, **{renamed.get(name, name): value for name, value in keywords.items()})
+
+    call.renamed_keywords = renamed  # type: ignore[attr-defined]
+    return call  # type: ignore[return-value]
+
+
+def adapt_decode(kind: type) -> None:
+    """A stored image's `decode` took only the bytes. One that still does decodes at full size."""
+    decode = vars(kind).get("decode")
+    if decode and len(inspect.signature(decode).parameters) == 2:
+        kind.decode = lambda self, data, needed=None: decode(self, data)  # type: ignore[attr-defined]
+
+
+def host_total(engine: Any, values: Sequence[Any]) -> float:
+    """`Engine.host_total`: the sum of every rank's scalars, which are on the host."""
+    return sum(engine.world.gather(sum(map(float, values))))

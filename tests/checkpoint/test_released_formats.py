@@ -2,15 +2,13 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
 from tests.support.compare import assert_close
 from tests.support.ranks import command, train
 from tests.support.reference import load, modules_of
-
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+from tests.support.released import FIXTURES, RELEASE, repeat_run
 
 
 @pytest.mark.parametrize("name", ["format-1"])
@@ -31,3 +29,11 @@ def test_resumes_and_exports(name, tmp_path):
     exported = load(run.folder / "export")
     for model, wanted in modules_of(load(folder / "unbroken")).items():
         assert_close(getattr(exported, model), wanted)
+
+
+@pytest.mark.parametrize("name", ["lora_with_ema", "vae_gan", "llava_on_fsdp1", "own_task"])
+def test_a_run_stopped_under_the_release_ends_as_its_unbroken_run_did(name, tmp_path, monkeypatch):
+    shutil.copytree(RELEASE / "runs" / name / "stopped", tmp_path / "run")
+    run = repeat_run(name, tmp_path, monkeypatch)
+    assert "Resuming from run/checkpoints/step-00000003" in run.output
+    assert "Continuing with a change" not in run.output
