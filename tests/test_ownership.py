@@ -13,6 +13,7 @@ from tests.cli.test_sweep import sweep
 from tests.support import tiny
 from tests.support.compare import assert_identical
 from tests.support.faults import BeforeStep
+from tests.support.marks import wide
 from tests.support.ranks import command, exported_weights, train
 from trainer.checkpoint.store import CheckpointStore, find_damage
 from trainer.files import RECORD
@@ -61,8 +62,8 @@ class Scatter:
         assert [path.name for path in self.outside.iterdir()] == ["config.json"]
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_foreign_files_survive_every_command(seed, quick, tmp_path):
+@pytest.mark.parametrize("seed", [wide(0), 1])
+def test_foreign_files_survive_every_command(seed, quick, tmp_path, forked_ranks):
     run, other, scatter = tmp_path / "run", tmp_path / "other", Scatter(seed, tmp_path / "outside")
     settings = *quick, "checkpoint.every=1", "checkpoint.keep=2", "sample.every=2", "sample.steps=1", "data.cache=true"
     settings = *settings, "schedule=constant", "sample.prompts=cat", f"data.cache_dir={tmp_path / 'cache'}"
@@ -87,7 +88,7 @@ def test_foreign_files_survive_every_command(seed, quick, tmp_path):
     assert StableDiffusionPipeline.from_pretrained(run / "export").unet.dtype.itemsize == 4
 
 
-def test_foreign_files_survive_a_sweep(tmp_path):
+def test_foreign_files_survive_a_sweep(tmp_path, forked_ranks):
     folder, scatter = tmp_path / "sweep", Scatter(0, tmp_path / "outside")
     settings = "devices=1", "seed=choice(0)", "checkpoint.keep=1"
     sweep(folder, *settings, "train.steps=2")
@@ -164,6 +165,7 @@ def test_what_a_run_reads_is_never_written(first, quick, tmp_path, capsys):
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.smoke
 def test_an_export_keeps_photos_a_run_and_an_edited_card(first, tmp_path):
     export = first / "export"
     tiny.write_images(export / "photos", 2)

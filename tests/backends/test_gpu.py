@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from tests.support import faults
-from tests.support.compare import assert_follows
+from tests.support import faults, reference
+from tests.support.compare import assert_follows, assert_same_updates, weights_of
 from tests.support.faults import BeforeStep
-from tests.support.ranks import train
+from tests.support.ranks import exported_weights, train
 from trainer.training.step import Stepper
 
 GPUS = min(torch.cuda.device_count(), 4)
@@ -45,11 +45,12 @@ def test_matches_plain_pytorch_across_a_background_save(layout, settings, expect
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
-def test_half_precision_and_the_set_up(precision, settings, expected):
+def test_half_precision_and_the_set_up(precision, settings, expected, base):
     run = on_gpus(
         *settings, f"precision={precision}", "precision.initial_scale=1024", prepare=BeforeStep(1, None, check_set_up)
     )
     assert run.losses == pytest.approx(expected().losses, rel=2e-2)
+    assert_same_updates(run.weights, weights_of(reference.modules_of(expected().pipe)), exported_weights(base), 0.3)
     assert 0 < run.metrics[-1]["peak_memory_bytes"] < 1e9
 
 

@@ -24,6 +24,7 @@ def read_rows(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
+@pytest.mark.wide
 def test_tiny_run_measures_every_contender(tmp_path):
     output = tmp_path / "results.jsonl"
     command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", f"--output={output}"]
@@ -131,6 +132,7 @@ def test_nothing_starts_after_the_deadline(tmp_path):
     assert [row["status"] for row in race([[contender("late")]], 0, tmp_path)] == ["not run"]
 
 
+@pytest.mark.smoke
 def test_heats_fit_the_device_and_keep_eager_from_tuned():
     sizes = {"a": 30, "b": 50, "c": 90, "d": 10}
     contenders = [*(contender(name, gigabytes=size) for name, size in sizes.items()), contender("e", tuned=True)]

@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.cli.test_sweep import CONF, results, sweep
 from tests.support import toys
+from tests.support.compare import assert_identical
 from tests.support.ranks import command, config_of, train
 from trainer.checkpoint import identity
 from trainer.checkpoint.state import read_state
@@ -31,15 +32,11 @@ MAY_CHANGE = [pattern for patterns in identity.MAY_CHANGE.values() for pattern i
 
 @pytest.fixture(scope="module")
 def stopped(shared_settings, base, images, tmp_path_factory):
-    """Settings with a model of each mode, the run stopped at step 2, and the losses of the unbroken run."""
+    """Settings with a model of each mode, the run stopped at step 2, and the unbroken run."""
     folder = tmp_path_factory.mktemp("stopped")
     settings = [*shared_settings, "train.steps=4", "models.text_encoder.mode=lora"]
     unbroken = train(*settings, f"output_dir={folder / 'unbroken'}", ranks=1)
-    return (
-        settings,
-        train(*settings, "train.stop_at=2", f"output_dir={folder / 'run'}", ranks=1).folder,
-        unbroken.losses,
-    )
+    return (settings, train(*settings, "train.stop_at=2", f"output_dir={folder / 'run'}", ranks=1).folder, unbroken)
 
 
 @pytest.fixture
@@ -129,7 +126,9 @@ def test_every_config_key_is_named_or_may_change_or_is_known_to_be_harmless(save
 def test_the_harmless_keys_leave_the_losses_or_are_refused_by_what_they_lead_to(resume, stopped, base, tmp_path):
     harmless = [f"{key}={value}" for key, value in HARMLESS.items() if value is not None and key != "data.weight"]
     harmless += ["models.unet.lora.rank=3", "models.vae.optimizer=sgd", f"models.vae.path={base / 'vae'}"]
-    assert resume(*harmless).losses == stopped[2]
+    resumed = resume(*harmless)
+    assert resumed.losses == stopped[2].losses
+    assert_identical(resumed.weights, stopped[2].weights)
     for change, words in [
         ("roles.denoiser=frozen", "models.unet.mode: train -> frozen"),
         ("validation.fraction=0.2", "the data's samples: 13 -> 10"),
@@ -201,7 +200,7 @@ def test_a_changed_file_is_named(words, resume, stopped, base, images, tmp_path)
     assert ("checkpoint.allow_changes=true" in output) != ("frozen" in words)
 
 
-def test_export_and_sample_ask_too(stopped, base, tmp_path, capfd):
+def test_export_and_sample_ask_too(stopped, base, tmp_path, capfd, forked_ranks):
     model = shutil.copytree(base, tmp_path / "model")
     edit_json(model / "scheduler" / "scheduler_config.json", beta_end=0.02)
     for name in ("export", "sample"):
@@ -230,6 +229,7 @@ def test_a_task_field_that_the_yaml_does_not_list(toy, saved):
     assert identity.changes(replace(saved, task={}, base_configs=None), saved) == []
 
 
+@pytest.mark.smoke
 def test_other_tensors_of_the_same_length(toy, tmp_path):
     torch.save(toys.POINTS, tmp_path / "points")
     settings = *toy, "task._target_=tests.support.toys.FromFiles", f"data.path={tmp_path / 'points'}"
@@ -273,7 +273,7 @@ def test_init_from(toy, tmp_path):
 
 
 @pytest.mark.parametrize("change", ["validation.path", "train.steps"])
-def test_a_sweep_never_ranks_old_scores_with_new_ones(change, tmp_path, capfd):
+def test_a_sweep_never_ranks_old_scores_with_new_ones(change, tmp_path, capfd, forked_ranks):
     for name, points in (("points", toys.POINTS), ("held out", toys.POINTS + 1), ("other", toys.POINTS + 2)):
         torch.save(points, tmp_path / name)
     folder, settings = tmp_path / "sweep", ["devices=1", "task._target_=tests.support.toys.FromFiles"]

@@ -8,6 +8,7 @@ import torch
 
 from tests.support import reference, tiny
 from tests.support.compare import assert_follows, assert_identical, without_timings
+from tests.support.marks import wide
 from tests.support.ranks import exported_weights, train
 from trainer.checkpoint.tensors import stored_tensors
 
@@ -16,7 +17,7 @@ def steps_kept(run):
     return sorted(path.name for path in (run.folder / "checkpoints").iterdir())
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("precision", [wide("fp32"), wide("bf16"), "fp16"])
 def test_resume_is_bit_identical(precision, quick, tmp_path):
     """Step 4 is inside the second epoch. The UNet has dropout, and the fp16 scale both falls and grows."""
     tiny.tiny_pipeline(dropout=0.2).save_pretrained(tmp_path / "model")
@@ -56,8 +57,9 @@ def test_checkpoint_holds_trained_models_under_their_own_names(quick, base):
     assert max(sizes) < 1.5 * min(sizes)
 
 
-def test_finished_run_says_so_and_can_be_extended(quick, tmp_path):
-    settings = [*quick, "schedule=constant", "checkpoint.every=1", "checkpoint.keep=2"]
+@pytest.mark.smoke
+def test_finished_run_says_so_and_can_be_extended(toy, tmp_path):
+    settings = [*toy, "schedule=constant", "checkpoint.every=1", "checkpoint.keep=2"]
     finished = train(*settings, "train.steps=3")
     written = (finished.folder / "metrics.jsonl").read_bytes()
     assert "already finished" in train(*settings, "train.steps=3").output
@@ -102,8 +104,8 @@ def test_init_from_takes_only_the_weights(quick, images, tmp_path, base):
     assert exported_weights(base).keys() == second.weights.keys()
 
 
-def test_saves_by_the_clock(quick):
-    run = train(*quick, "train.steps=3", "checkpoint.every=0", "checkpoint.every_minutes=1e-6", "checkpoint.keep=null")
+def test_saves_by_the_clock(toy):
+    run = train(*toy, "train.steps=3", "checkpoint.every=0", "checkpoint.every_minutes=1e-6", "checkpoint.keep=null")
     assert len(steps_kept(run)) == 3
 
 

@@ -68,6 +68,7 @@ def test_ctrl_c_saves_and_leaves_no_process_and_a_live_run_holds_its_folder(quic
     assert "Traceback" not in log.read_text()
 
 
+@pytest.mark.wide
 def test_sigkill_inside_a_save_and_between_steps(tmp_path):
     counts = kills.measure(tmp_path, 1, ["save", "step"], seed=0)
     assert (counts["kills"], counts["runs that ended bit-identical"]) == (2, 1)
@@ -138,6 +139,7 @@ def dry_run(*arguments, **variables):
     return shlex.split(subprocess.check_output(arguments, env=environment, cwd=ROOT, text=True))
 
 
+@pytest.mark.smoke
 def test_slurm_dry_run():
     words = dry_run("launch/slurm.sh", "+experiment=vae", ODD_SETTING, SLURM_JOB_ID="5", RUNS="/my runs")
     assert words[0] == "srun"

@@ -1,11 +1,13 @@
-"""`-m`, with real ranks for each job."""
+"""`-m`, with ranks of its own for each job."""
 
 import csv
 from pathlib import Path
 
 import pytest
 
-from tests.support.ranks import command, read_metrics, train
+from tests.support.compare import assert_identical
+from tests.support.marks import wide
+from tests.support.ranks import command, exported_weights, read_metrics, train
 
 CONF = Path(__file__).parents[1] / "conf"
 
@@ -20,7 +22,7 @@ def sweep(folder, *settings, status=0):
     return results(folder)
 
 
-def test_grid_goes_on_past_a_failed_job_and_resumes(toy, tmp_path, capfd):
+def test_grid_goes_on_past_a_failed_job_and_resumes(toy, tmp_path, capfd, forked_ranks):
     """One job fails part of the way. The second sweep saves at other steps, and so lets it pass."""
     folder = tmp_path / "my sweep (é)"
     grid = (
@@ -37,6 +39,7 @@ def test_grid_goes_on_past_a_failed_job_and_resumes(toy, tmp_path, capfd):
     assert objectives == sorted(objectives) == pytest.approx([float(row["objective"]) for row in rows[:3]], rel=1e-5)
     alone = train(*toy, "models.first.lr=0.02", "seed=1", "validation.fraction=0.1")
     assert [row["loss"] for row in read_metrics(folder / "models.first.lr=0.02,seed=1")] == alone.losses
+    assert_identical(exported_weights(folder / "models.first.lr=0.02,seed=1" / "export"), alone.weights)
 
     capfd.readouterr()
     rows = sweep(folder, grid[0], "models.first.lr=choice(0.01)", "seed=0,1", "checkpoint.every=2")
@@ -45,7 +48,8 @@ def test_grid_goes_on_past_a_failed_job_and_resumes(toy, tmp_path, capfd):
     assert output.count("already finished") == output.count("Resuming from") == 1
 
 
-def test_optuna(tmp_path):
+@pytest.mark.smoke
+def test_optuna(tmp_path, forked_ranks):
     rows = sweep(
         tmp_path,
         "+sweeper=optuna",
@@ -58,9 +62,10 @@ def test_optuna(tmp_path):
     assert rows[0]["models.last.lr"] in (tmp_path / "optimization_results.yaml").read_text()
 
 
-def test_submitit_local(tmp_path):
-    rows = sweep(tmp_path, "+launcher=local", "models.last.optimizer=adam,adamw", "devices=1")
-    assert [row["status"] for row in rows] == ["finished"] * 2
+@pytest.mark.parametrize(("optimizers", "jobs"), [("choice(adam)", 1), wide("adam,adamw", 2)])
+def test_submitit_local(optimizers, jobs, tmp_path):
+    rows = sweep(tmp_path, "+launcher=local", f"models.last.optimizer={optimizers}", "devices=1")
+    assert [row["status"] for row in rows] == ["finished"] * jobs
     assert all((tmp_path / row["folder"] / "export").is_dir() for row in rows)
 
 

@@ -12,6 +12,8 @@ from trainer.errors import InputError
 from trainer.files import RECORD
 from trainer.reporting.run_folder import RunFolder
 
+pytestmark = pytest.mark.smoke  # the whole file takes a second or two
+
 
 def said(dataset):
     return "\n".join([*dataset.summary, *dataset.warnings])

@@ -18,6 +18,8 @@ from trainer.errors import InputError
 from trainer.mini.recipe import make_tokenizer
 from trainer.pipelines.prompts import PromptTokenizer
 
+pytestmark = pytest.mark.smoke  # the whole file takes a second or two
+
 
 def palette():
     image = Image.new("P", (4, 4), 1)

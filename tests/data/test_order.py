@@ -9,6 +9,8 @@ import pytest
 
 from trainer.data.order import Group, Order, rank_share
 
+pytestmark = pytest.mark.smoke  # the whole file takes a second or two
+
 
 def random_order(rng):
     groups, first = [], 0

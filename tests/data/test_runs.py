@@ -5,16 +5,18 @@ import os
 import random
 
 import pytest
+import torch
 from PIL import Image
 
 from tests.support import experiments, sources, tiny
 from tests.support.compare import assert_follows, assert_metrics
 from tests.support.faults import BeforeStep
+from tests.support.marks import wide
 from tests.support.ranks import train
 from trainer.data.image_dataset import ImageDataset
 
 
-@pytest.mark.parametrize(("form", "workers"), [("jsonl", 0), ("csv_table", 2), ("parquet", 2), ("shards", 2)])
+@pytest.mark.parametrize(("form", "workers"), [wide("jsonl", 0), wide("csv_table", 2), ("parquet", 2), ("shards", 2)])
 def test_every_form_gives_the_same_losses(form, workers, quick, images, expected, tmp_path):
     sources.FORMS[form](sources.rows_of(images), tmp_path / "data")
     assert_follows(train(*quick, f"data.path={tmp_path / 'data'}", f"data.workers={workers}"), expected())
@@ -47,6 +49,7 @@ def test_bucketed_shards_resume_on_other_ranks_with_no_sample_repeated_or_missed
     train(*settings, "train.stop_at=5", prepare=probe)
     resumed = train(*settings, "train.micro_batch_size=1", ranks=3, prepare=probe)
     assert resumed.losses == pytest.approx(whole.losses, abs=1e-5)
+    torch.testing.assert_close(resumed.weights, whole.weights, atol=2e-5, rtol=0)
     seen = dict(sorted({tuple(map(int, line.split())) for line in (tmp_path / "seen").read_text().splitlines()}))
     assert list(seen) == list(range(24))
     assert sorted(list(seen.values())[:12]) == sorted(list(seen.values())[12:]) == list(range(12))
@@ -126,6 +129,7 @@ def test_a_cache_is_never_stale(quick, tmp_path):
             for cache in (True, False)
         )
         assert_metrics(cached, [{"loss": loss} for loss in plain.losses])
+        torch.testing.assert_close(cached.weights, plain.weights, atol=2e-5, rtol=0)
 
 
 def test_a_cache_that_would_change_the_result_is_refused(quick):

@@ -21,6 +21,8 @@ from trainer.data.order import Order
 from trainer.errors import InputError
 from trainer.seeding import Draws
 
+pytestmark = pytest.mark.smoke  # the whole file takes a second or two
+
 AWKWARD = ["NA", "007", 'a "big", café cat; sitting', "=1+1", "null"]
 
 

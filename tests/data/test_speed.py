@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.support.compare import assert_identical
 from tests.support.ranks import config_of, train
 from trainer.config.schema import DataConfig
 from trainer.data import images, workers
@@ -67,7 +68,9 @@ def test_a_resumed_run_keeps_its_pixels(quick, tmp_path):
     assert train(*settings, f"output_dir={tmp_path / 'new'}", ranks=1).losses[0] != full.losses[0]
     train(*settings, "data.reduced_decoding=false", "train.stop_at=1", ranks=1)
     assert "data.reduced_decoding: False -> True" in train(*settings, "data.reduced_decoding=true", status=2).output
-    assert train(*settings, ranks=1).losses == full.losses
+    resumed = train(*settings, ranks=1)
+    assert resumed.losses == full.losses
+    assert_identical(resumed.weights, full.weights)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ from trainer.errors import InputError
 from trainer.reporting import logs
 from trainer.reporting.console import Console
 
+pytestmark = pytest.mark.smoke  # the whole file takes a second or two
+
 SHORT = ["a", "007", "café", "猫", "кот", "고양이", "قطة", "😀😀", ">_<, ^_^", "\x1b[31mred", "# coding: cp1251 é", ""]
 
 

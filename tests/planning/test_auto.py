@@ -9,6 +9,7 @@ import yaml
 from tests.planning.test_planning import planned
 from tests.support import toys
 from tests.support.compare import assert_follows, assert_metrics
+from tests.support.marks import wide
 from tests.support.ranks import command, config_of, train
 from trainer.config.checks import chooses_micro_batch
 from trainer.planning import budget
@@ -47,32 +48,33 @@ def test_it_picks_the_largest_that_fits_and_changes_no_result(settings, expected
 
 
 @pytest.fixture
-def wide(capsys, tmp_path):
+def crowded(capsys, tmp_path):
     """A run whose activations outweigh its weights, on a device that one sample just does not fit."""
     settings = "+experiment=sd_unet_te", "backend=cpu", "devices=1", "train.batch_size=2", "data.resolution=128"
     settings = *settings, "sample.every=0", "train.steps=1", "roles.denoiser=lora", f"output_dir={tmp_path / 'run'}"
     return *settings, AUTO, just_room_for(0.9 * planned(capsys, *settings, "train.micro_batch_size=1")["peak"])
 
 
-def test_it_recomputes_where_one_sample_does_not_fit(wide):
-    run = train(*wide, ranks=1)
+def test_it_recomputes_where_one_sample_does_not_fit(crowded):
+    run = train(*crowded, ranks=1)
     assert "models.unet.activation_checkpointing=true" in run.output
     models = yaml.safe_load((run.folder / "config.yaml").read_text())["models"]
     assert [models[name]["activation_checkpointing"] for name in ("unet", "text_encoder")] == [True, None]
 
 
-def test_it_obeys_the_user_and_names_what_would_fit(wide, tmp_path, capsys):
-    run = train(*wide, "fsdp.activation_checkpointing=false", ranks=1, status=2)
+def test_it_obeys_the_user_and_names_what_would_fit(crowded, tmp_path, capsys):
+    run = train(*crowded, "fsdp.activation_checkpointing=false", ranks=1, status=2)
     assert "does not fit" in run.output
     assert not (tmp_path / "run").exists()
     [advice] = [line.split() for line in run.output.splitlines() if "activation_checkpointing=true" in line]
-    assert planned(capsys, *wide, *advice)["peak"] <= budget.room_for_tensors(planned(capsys, *wide)["budget"])
+    assert planned(capsys, *crowded, *advice)["peak"] <= budget.room_for_tensors(planned(capsys, *crowded)["budget"])
 
 
 def test_a_task_that_cannot_be_estimated_still_trains(toy):
     run = train(*toy, AUTO, "+task.kind=needs real ranks")
     assert "cannot be estimated (AssertionError" in run.output
-    assert_metrics(run, toys.fit(toys.start()))
+    assert_metrics(run, toys.fit(models := toys.start()))
+    toys.assert_exported(run, models)
 
 
 @pytest.mark.parametrize("other", ["fsdp.engine=fsdp1", "backend=xla"])
@@ -98,8 +100,8 @@ def test_the_bound_that_skips_layouts_is_below_their_estimates(settings):
     ("card", "settings"),
     [
         (8, ["pipeline=sd15", "roles.denoiser=lora", "roles.text_encoders=frozen"]),
-        (80, ["pipeline=sdxl"]),
-        (48, ["pipeline=flux", "roles.denoiser=lora", "roles.text_encoders=frozen"]),
+        wide(80, ["pipeline=sdxl"]),
+        wide(48, ["pipeline=flux", "roles.denoiser=lora", "roles.text_encoders=frozen"]),
     ],
 )
 def test_the_defaults_fit_the_usual_cards(card, settings, capsys):

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support import tiny
-from tests.support.compare import assert_follows, assert_metrics
+from tests.support.compare import assert_follows, assert_metrics, assert_same_updates, weights_of
 from tests.support.faults import BeforeStep
 from tests.support.ranks import command, train
 from tests.support.toys import assert_exported, fit, start
@@ -79,6 +79,7 @@ def test_collectives_and_checkpoint_size_equal_a_real_run(layout, settings, tmp_
     assert plan["checkpoint"] == sum(4 * entry.size.numel() for entry in stored.state_dict_metadata.values())
 
 
+@pytest.mark.smoke
 def test_budget_gives_overrides_that_fit_or_says_that_none_do(toy, capsys):
     settings = "--config-dir", Path(__file__).parents[1] / "conf", *toy, "devices=3", "train.batch_size=3000"
     roomy = planned(capsys, *settings, "--budget=1GB")
@@ -183,7 +184,9 @@ def test_a_compiled_run_matches_an_eager_one(toy):
 def test_fsdp_compile_reaches_every_model_on_one_device_in_bf16(toy):
     """`middle` and `last` have no blocks, and are compiled whole."""
     run = train(*toy, "fsdp.compile=true", "precision=bf16", "profile=2", ranks=1)
-    assert run.losses == pytest.approx([row["loss"] for row in fit(start())], rel=1e-2)
+    rows = fit(models := start())
+    assert run.losses == pytest.approx([row["loss"] for row in rows], rel=1e-2)
+    assert_same_updates(run.weights, weights_of(models), weights_of(start()), 0.03)
     events = json.loads((run.folder / "profile" / "step-00000002-rank-0.json").read_text())["traceEvents"]
     assert sum(event.get("name", "").startswith("Torch-Compiled Region") for event in events) == 4
 

@@ -13,6 +13,8 @@ from trainer.reporting.charts import line_chart, step_ticks, value_ticks
 from trainer.reporting.report import write_report
 from trainer.reporting.run_folder import RunFolder
 
+pytestmark = pytest.mark.smoke  # the whole file takes a second or two
+
 MFU = "Model FLOPs utilisation (MFU)"
 
 

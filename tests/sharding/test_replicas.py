@@ -9,9 +9,9 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from tests.support import toys
-from tests.support.compare import assert_follows, assert_metrics
+from tests.support.compare import assert_follows, assert_metrics, assert_same_updates, weights_of
 from tests.support.faults import BeforeStep
-from tests.support.ranks import train
+from tests.support.ranks import exported_weights, train
 from trainer.sharding import buckets
 from trainer.sharding.engine import Engine
 
@@ -69,7 +69,7 @@ def test_the_all_reduce_overlaps_the_last_backward_pass(settings, expected):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_half_precision_equals_fsdps(precision, settings, tmp_path):
+def test_half_precision_equals_fsdps(precision, settings, base, tmp_path):
     """The same casts, products and fp32 sums. FSDP's hooks only reorder the sums of activations' gradients."""
     settings = *settings, f"precision={precision}", "precision.initial_scale=256", "train.steps=2"
     settings = *settings, "train.micro_batch_size=2", "fsdp.activation_checkpointing=true", "models.vae.mode=train"
@@ -78,6 +78,9 @@ def test_half_precision_equals_fsdps(precision, settings, tmp_path):
     assert replicated.losses[0] == sharded.losses[0]
     assert replicated.metrics[0]["grad_norm"] == pytest.approx(sharded.metrics[0]["grad_norm"], rel=2e-4)
     assert replicated.losses == pytest.approx(sharded.losses, rel=1e-3)
+    assert_same_updates(
+        replicated.weights, sharded.weights, exported_weights(base), {"bf16": 0.1, "fp16": 0.02}[precision]
+    )
 
 
 @pytest.mark.parametrize(("ranks", "layout"), [(1, []), (3, ["fsdp.strategy=replicate", "train.micro_batch_size=1"])])
@@ -92,7 +95,9 @@ def test_tied_and_unused_parameters(ranks, layout, toy):
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 3e-2)])
 def test_a_task_that_recomputes_by_reentrant_checkpoints(precision, tolerance, toy):
     run = train(*toy, "fsdp.strategy=replicate", "+task.kind=reentrant", f"precision={precision}")
-    assert run.losses == pytest.approx([row["loss"] for row in toys.fit(toys.start(), toys.twice_loss)], rel=tolerance)
+    rows = toys.fit(models := toys.start(), toys.twice_loss)
+    assert run.losses == pytest.approx([row["loss"] for row in rows], rel=tolerance)
+    assert_same_updates(run.weights, weights_of(models), weights_of(toys.start()), 5 * tolerance)
 
 
 def test_a_model_may_change_its_weights_in_place():

@@ -10,7 +10,7 @@ from safetensors.torch import load_model
 from torch.distributed.tensor import DTensor
 
 from tests.support import reference, toys
-from tests.support.compare import assert_metrics
+from tests.support.compare import assert_identical, assert_metrics, assert_same_updates, weights_of
 from tests.support.ranks import train
 from tests.support.toys import assert_exported, fit, start
 from trainer.sharding.engine import Engine
@@ -64,7 +64,9 @@ def test_fsdp1_says_when_it_loses_gradients(toy):
 def test_a_float_timestep_and_buffers_are_not_rounded_to_bf16(engine, toy):
     """The model itself asserts what it is given."""
     run = train(*toy, engine, "precision=bf16", "+task.kind=exact level")
-    assert run.losses == pytest.approx([row["loss"] for row in fit(start())], rel=5e-3)
+    rows = fit(models := start())
+    assert run.losses == pytest.approx([row["loss"] for row in rows], rel=5e-3)
+    assert_same_updates(run.weights, weights_of(models), weights_of(start()), 0.03)
 
 
 def test_one_clip_over_a_sharded_and_a_replicated_model(toy):
@@ -101,6 +103,7 @@ def test_validation_uses_the_average_and_leaves_training_alone(toy):
     run = train(*settings, "validation.every=2", "train.micro_batch_size=1")
     once = train(*settings, f"output_dir={run.folder}-once", ranks=1)
     assert run.losses == pytest.approx(once.losses, abs=1e-6)
+    torch.testing.assert_close(run.weights, once.weights, atol=2e-5, rtol=0)
     assert [row["step"] for row in run.metrics if "validation_loss" in row] == [2, 4, 6]
     models = start()
     for name, model in models.items():
@@ -124,6 +127,7 @@ def test_any_optimizer_that_passes_the_probe_trains_and_resumes(toy):
     train(*settings, "train.stop_at=2")
     resumed, unbroken = train(*settings, ranks=3), train(*settings, f"{toy[1]}-once", ranks=1)
     assert resumed.losses == pytest.approx(unbroken.losses, abs=1e-5)
+    torch.testing.assert_close(resumed.weights, unbroken.weights, atol=2e-5, rtol=0)
     assert resumed.losses != pytest.approx([row["loss"] for row in fit(start())], abs=1e-3)
 
 
@@ -158,6 +162,7 @@ def test_prefetching_crosses_models_and_changes_nothing(toy):
     plain = train(*settings, f"output_dir={run.folder}-plain")
     for key in ("loss", "validation_loss"):
         assert [row[key] for row in run.metrics] == [row[key] for row in plain.metrics]
+    assert_identical(run.weights, plain.weights)
     events = json.loads((run.folder / "profile" / "step-00000002-rank-0.json").read_text())["traceEvents"]
     starts = {event["name"]: event["ts"] for event in sorted(events, key=lambda event: -event.get("ts", 0))}
     assert starts["FSDP::forward_prefetch for last"] < starts["middle"]

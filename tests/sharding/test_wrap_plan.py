@@ -13,6 +13,8 @@ from trainer.pipelines.stable_diffusion import UNET_TRAITS
 from trainer.sharding.plan import plan_model
 from trainer.sharding.precision import Dtypes
 
+pytestmark = pytest.mark.smoke  # the whole file takes a second or two
+
 
 def plan(model, traits=None, unit_limit=0, **wrap):
     return plan_model(

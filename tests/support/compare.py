@@ -24,6 +24,26 @@ def assert_follows(run, expected, *, tolerance=1e-5):
         assert_close(getattr(exported, name), model, 2 * tolerance)
 
 
+def weights_of(models):
+    """By the names that `Run.weights` has."""
+    return {f"{name}.{key}": value for name, model in models.items() for key, value in model.state_dict().items()}
+
+
+def assert_same_updates(found, wanted, start, tolerance):
+    """For half precision: each model ends within `tolerance` of the distance that training moved it.
+
+    Adam takes a full step whatever the size of a gradient, so rounding can send a single weight the other way.
+    A model that did not train at all is off by 1.
+    """
+    moved = {key.partition(".")[0] for key in wanted if not torch.equal(wanted[key], start[key])}
+    assert moved
+    for model in moved | {key.partition(".")[0] for key in found}:
+        keys = [key for key in found if key.startswith(f"{model}.")]
+        assert keys, f"{model} was not exported"
+        ours, theirs, before = (torch.cat([each[key].flatten() for key in keys]) for each in (found, wanted, start))
+        assert ours.dist(theirs) <= tolerance * theirs.dist(before), model
+
+
 def difference(first, second):
     """Between two images, in levels."""
     return np.abs(np.asarray(first, dtype=int) - np.asarray(second, dtype=int)).max()

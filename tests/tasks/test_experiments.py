@@ -1,19 +1,38 @@
 """Every experiment against its plain-PyTorch version, on two layouts joined by a checkpoint."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
-from tests.support import experiments, tiny
-from tests.support.compare import assert_metrics
+from tests.support import experiments, reference, tiny
+from tests.support.compare import assert_metrics, assert_same_updates, weights_of
 from tests.support.experiments import CASES, settings_of
-from tests.support.ranks import train
+from tests.support.ranks import exported_weights, train
 from trainer.config.compose import choices
 
 
 @pytest.fixture
 def case_of(base, images, tmp_path):
     return lambda name: CASES[name](base, images, tmp_path / "data")
+
+
+def final_weights(case):
+    added = {name: model for name, (model, _) in case.added.items()}
+    return weights_of(added | (reference.modules_of(case.pipe) if case.pipe else {}))
+
+
+@pytest.fixture
+def start_of(base, images, tmp_path):
+    """The weights of a case that takes no step."""
+
+    def start(name):
+        with mock.patch.object(experiments, "fit"):
+            return final_weights(CASES[name](base, images, tmp_path / "start"))
+
+    return start
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -30,12 +49,13 @@ def test_matches_plain_pytorch_under_fsdp1(name, case_of, settings):
     case.check(train(*settings_of(case, settings), "fsdp.engine=fsdp1", "fsdp.wrap_policy=whole"))
 
 
-def test_a_model_called_twice_under_grad_op(case_of, settings, tmp_path):
+def test_a_model_called_twice_under_grad_op(case_of, start_of, settings, tmp_path):
     case = case_of("llava")
     settings = [*settings_of(case, settings), "fsdp.strategy=grad_op", "train.micro_batch_size=2"]
     case.check(train(*settings))
     half = train(*settings, "precision=bf16", "precision.reduce=bf16", f"output_dir={tmp_path / 'half'}")
     assert_metrics(half, case.rows, tolerance=5e-3)
+    assert_same_updates(half.weights, final_weights(case), start_of("llava"), 0.2)
 
 
 def test_phases_leak_no_gradients_that_wait_for_the_last_micro_step(case_of, settings):
@@ -68,6 +88,7 @@ def test_no_model_stays_gathered_while_its_ema_is_swapped_in_or_out(layout, aver
     for key in ("loss", "validation_loss"):
         found, wanted = ([row[key] for row in each.metrics if key in row] for each in (run, alone))
         assert found == pytest.approx(wanted, rel=1e-5), key
+    torch.testing.assert_close(run.weights, alone.weights, atol=2e-5, rtol=0)
     for name in ("step-00000002.png", "step-00000004.png"):
         found, wanted = (np.asarray(Image.open(each.folder / "samples" / name), int) for each in (run, alone))
         assert abs(found - wanted).max() <= 1
@@ -82,15 +103,16 @@ def test_flat_parameters_are_refused_for_a_unit_that_is_partly_frozen(quick):
     ("name", "precision"),
     [("vae_gan", "bf16"), ("vae_gan", "fp16"), ("lora_and_ema", "bf16"), ("controlnet", "bf16"), ("llava", "bf16")],
 )
-def test_half_precision(name, precision, case_of, settings):
+def test_half_precision(name, precision, case_of, start_of, settings):
     case = case_of(name)
     run = train(
         *settings_of(case, settings), f"precision={precision}", "precision.initial_scale=256", "fsdp.wrap_policy=whole"
     )
     assert run.losses == pytest.approx([row["loss"] for row in case.rows], rel=2e-2)
+    assert_same_updates(run.weights, final_weights(case), start_of(name), 0.3)
 
 
-def test_dreambooth_with_every_memory_saving_at_once(quick, tmp_path):
+def test_dreambooth_with_every_memory_saving_at_once(quick, base, tmp_path):
     """It also generates the class images that are missing, across the ranks, and keeps those that are there."""
     own = (tiny.write_images(tmp_path / "class", 2) / "000.png").read_bytes()
     settings = ["+experiment=dreambooth", *quick[1:], "task.instance_prompt=big cat", "task.class_prompt=cat"]
@@ -105,6 +127,7 @@ def test_dreambooth_with_every_memory_saving_at_once(quick, tmp_path):
     plain = train(*settings, f"output_dir={tmp_path / 'plain'}", ranks=1)
     assert "Generating" not in plain.output
     assert run.losses == pytest.approx(plain.losses, rel=3e-3)
+    assert_same_updates(run.weights, plain.weights, exported_weights(base), 0.1)
 
 
 @pytest.mark.parametrize("name", sorted(set(choices("experiment")) - {"custom"}))

@@ -35,7 +35,7 @@ if __name__ == "__main__":
 """
 
 
-def test_the_distillation_example(tmp_path):
+def test_the_distillation_example(tmp_path, forked_ranks):
     example = ROOT / "examples" / "distil"
     assert sum(len(file.read_text().splitlines()) for file in [*example.glob("*.py"), *example.glob("*/*.yaml")]) < 60
     settings = "+experiment=distil", f"data.path={ROOT / 'LICENSE'}", "train.steps=8", "task.length=8", "backend=cpu"
@@ -60,6 +60,7 @@ def test_the_api_raises_on_a_bad_config():
         trainer.train("+experiment=vae", "train.stpes=1")
 
 
+@pytest.mark.smoke
 def test_lora_on_a_language_model_exports_a_peft_adapter(tmp_path):
     settings = "+experiment=llava", "data.path=shapes:rings", "train.steps=3", "sample.every=0", "train.batch_size=4"
     run = train(*settings, "models.language_model.mode=lora", "models.language_model.lr=0.1", f"output_dir={tmp_path}")

@@ -9,10 +9,12 @@ import signal
 import time
 
 import pytest
+from torch.distributed.checkpoint import FileSystemWriter
 
-from tests.support import faults
-from tests.support.compare import assert_follows
+from tests.support import faults, toys
+from tests.support.compare import assert_follows, assert_metrics
 from tests.support.faults import BeforeStep, Send
+from tests.support.marks import wide
 from tests.support.ranks import command, config_of, run_job, train
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.store import find_damage
@@ -54,8 +56,8 @@ def flip_bit(file):
 @pytest.mark.parametrize(
     ("damage", "name", "words"),
     [
-        (truncate, "__1_0.distcp", "bytes, not"),
-        (os.remove, "__0_0.distcp", "missing"),
+        wide(truncate, "__1_0.distcp", "bytes, not"),
+        wide(os.remove, "__0_0.distcp", "missing"),
         (flip_bit, "__1_0.distcp", "checksum"),
     ],
 )
@@ -106,23 +108,26 @@ def test_unwritable_folder_is_refused_before_training(folder, checkpoints, quick
     assert kept(run.folder) == {"step-00000002": [], "step-00000004": []}
 
 
-def test_a_signal_to_one_rank_saves_and_stops_all(quick, expected):
+@pytest.mark.smoke
+def test_a_signal_to_one_rank_saves_and_stops_all(toy):
     for step, rank, number in [(2, 1, signal.SIGTERM), (4, 0, signal.SIGUSR1), (5, 1, signal.SIGINT)]:
-        run = train(*quick, prepare=BeforeStep(step, rank, Send(number)), status=75)
-        assert f"Stopped at step {step} of 10" in run.output
-    assert_follows(train(*quick), expected())
+        run = train(*toy, prepare=BeforeStep(step, rank, Send(number)), status=75)
+        assert f"Stopped at step {step} of 6" in run.output
+    run = train(*toy)
+    assert_metrics(run, toys.fit(models := toys.start()))
+    toys.assert_exported(run, models)
 
 
 @pytest.mark.parametrize(
     ("fault", "words"), [(faults.stall, "Rank 1 has stalled"), (Send(signal.SIGSTOP), "Rank 1 has not answered")]
 )
-def test_stalled_rank_is_named(fault, words, quick):
-    run = train(*quick, "backend.stall_seconds=8", ranks=3, prepare=BeforeStep(2, 1, fault), status=1, seconds=90)
+def test_stalled_rank_is_named(fault, words, toy):
+    run = train(*toy, "backend.stall_seconds=8", ranks=3, prepare=BeforeStep(2, 1, fault), status=1, seconds=90)
     assert words in only_error(run)
 
 
-def test_out_of_memory_lists_what_helps(quick):
-    message = only_error(train(*quick, prepare=BeforeStep(2, 1, faults.exhaust_memory), status=1))
+def test_out_of_memory_lists_what_helps(toy):
+    message = only_error(train(*toy, prepare=BeforeStep(2, 1, faults.exhaust_memory), status=1))
     assert "Rank 1 ran out of memory" in message
     assert "train.micro_batch_size" in message
 
@@ -159,6 +164,26 @@ def test_a_save_in_flight_is_finished_when_a_later_step_fails(fault, toy):
     assert kept(run.folder) == {"step-00000002": []}
 
 
+def die_inside_the_second_save(rank):
+    def write_data(writer, *arguments, write_data=FileSystemWriter.write_data):
+        written = write_data(writer, *arguments)
+        if rank == 1 and "step-00000004" in str(writer.path):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return written
+
+    FileSystemWriter.write_data = write_data
+
+
+def test_sigkill_inside_a_save_costs_only_that_save(toy):
+    settings = *toy, "checkpoint.every=2", "checkpoint.keep=1"
+    train(*settings, prepare=die_inside_the_second_save, status=-signal.SIGKILL)
+    run = train(*settings)
+    assert "step-00000002" in run.output
+    assert_metrics(run, toys.fit(models := toys.start()))
+    toys.assert_exported(run, models)
+    assert kept(run.folder) == {"step-00000006": []}
+
+
 def overflow_the_update(stepper):
     models = stepper._settings.models
     models["last"] = dataclasses.replace(models["last"], lr=1e39)
@@ -184,8 +209,8 @@ def test_an_export_whose_dtype_overflows_leaves_the_last_one(mode, quick, capsys
     assert {file: file.read_bytes() for file in (run.folder / "export").rglob("*") if file.is_file()} == before
 
 
-def test_ranks_that_start_late_with_their_own_default_share_one_folder(quick, tmp_path):
-    job = Job(config_of(*quick, "train.steps=1"))
+def test_ranks_that_start_late_with_their_own_default_share_one_folder(toy, tmp_path):
+    job = Job(config_of(*toy, "train.steps=1"))
     run_job(job, 2, prepare=OwnFolder(job))
     assert [path.name for path in tmp_path.iterdir()] == ["run0"]
 

@@ -75,4 +75,5 @@ def test_settings_of_cuda_are_reported_elsewhere(toy):
     keys = "backend.cuda_graphs", "backend.cudnn_benchmark", "checkpoint.pinned_staging"
     run = train(*toy, *(f"{key}=true" for key in keys), "checkpoint.every=2")
     assert all(f"{key} has no effect" in run.output for key in keys)
-    assert_metrics(run, toys.fit(toys.start()))
+    assert_metrics(run, toys.fit(models := toys.start()))
+    toys.assert_exported(run, models)

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from tests.support import reference, tiny
-from tests.support.compare import assert_follows, assert_identical
+from tests.support.compare import assert_follows, assert_identical, assert_same_updates, weights_of
+from tests.support.marks import wide
 from tests.support.ranks import exported_weights, train
 
 MODELS = ("unet", "text_encoder", "vae")
@@ -57,9 +58,16 @@ LAYOUTS = {
     "activation checkpointing": (2, 6, [*MIXED, *every_model("activation_checkpointing=true")]),
     "sampling and loader workers": (2, 6, [*MIXED, "sample.every=4", "sample.steps=2", "data.workers=2"]),
 }
+# Each policy, strategy and engine in these is also in one of the others.
+WIDE_LAYOUTS = (
+    *("layer, grad_op, batch 5", "layer, replicate, accumulation", "size, grad_op, accumulation"),
+    *("size, replicate, 3 ranks", "whole, grad_op, 3 ranks", "whole, replicate", "fsdp1, mixed, 3 ranks, batch 5"),
+)
+SUBSETS = [subset for size in (1, 2, 3) for subset in itertools.combinations(MODELS, size)]
+USUAL_SUBSETS = [("unet",), ("text_encoder", "vae")]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [wide(name) if name in WIDE_LAYOUTS else name for name in LAYOUTS])
 def test_layout_matches_plain_pytorch(layout, settings, expected):
     ranks, batch_size, changes = LAYOUTS[layout]
     run = train(*settings, *changes, f"train.batch_size={batch_size}", ranks=ranks)
@@ -67,7 +75,7 @@ def test_layout_matches_plain_pytorch(layout, settings, expected):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 2e-2), ("fp16", 3e-3)])
-def test_half_precision_follows_fp32(precision, tolerance, settings, expected):
+def test_half_precision_follows_fp32(precision, tolerance, settings, expected, base):
     run = train(*settings, f"precision={precision}", "precision.initial_scale=1024", "models.vae.mode=train")
     wanted = expected(trained=MODELS)
     assert run.losses == pytest.approx(wanted.losses, rel=tolerance)
@@ -76,9 +84,11 @@ def test_half_precision_follows_fp32(precision, tolerance, settings, expected):
         [r["grad_norm"] for r in wanted.rows], rel=10 * tolerance
     )
     assert {weight.dtype for weight in run.weights.values()} == {torch.float32}
+    trained = weights_of(reference.modules_of(wanted.pipe))
+    assert_same_updates(run.weights, trained, exported_weights(base), 5 * tolerance)
 
 
-@pytest.mark.parametrize("trained", [c for n in (1, 2, 3) for c in itertools.combinations(MODELS, n)], ids="+".join)
+@pytest.mark.parametrize("trained", [each if each in USUAL_SUBSETS else wide(each) for each in SUBSETS], ids="+".join)
 def test_any_subset_trains_and_the_rest_is_unchanged(trained, settings, expected, base):
     """Includes a frozen UNet between a trained text encoder and a trained VAE."""
     modes = [f"models.{name}.mode={'train' if name in trained else 'frozen'}" for name in MODELS]
@@ -93,6 +103,7 @@ def test_any_subset_trains_and_the_rest_is_unchanged(trained, settings, expected
             assert_identical({key: after[key] for key in keys}, {key: before[key] for key in keys})
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("prediction", ["epsilon", "v_prediction"])
 def test_loss_options(prediction, quick, images, tmp_path):
     """At this dropout, some steps drop all the captions of one rank."""

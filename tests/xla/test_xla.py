@@ -7,9 +7,9 @@ import shutil
 import pytest
 import torch
 
-from tests.support.compare import assert_follows, assert_identical, difference
+from tests.support.compare import assert_follows, assert_identical, assert_same_updates, difference
 from tests.support.experiments import CASES, settings_of
-from tests.support.ranks import command, sample, train
+from tests.support.ranks import command, exported_weights, sample, train
 from trainer.training.step import Stepper
 
 UNOPTIMISED = {"XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"}
@@ -74,12 +74,13 @@ def test_every_experiment(name, settings, base, images, tmp_path):
     case.check(on_xla(*settings_of(case, settings), recomputing, devices=2), tolerance=1e-4)
 
 
-def test_bf16_with_caches_samples_and_validation(settings, tmp_path):
+def test_bf16_with_caches_samples_and_validation(settings, base, tmp_path):
     settings = [*settings, "train.steps=2", "data.cache=true", "validation.fraction=0.2", "models.unet.ema=0.5"]
     settings += ["sample.every=2", "sample.steps=2", "sample.prompts=red cat", "models.text_encoder.mode=frozen"]
     run, plain = on_xla(*settings, "precision=bf16", devices=2), train(*settings, f"output_dir={tmp_path / 'plain'}")
     assert run.losses == pytest.approx(plain.losses, rel=2e-2)
     assert run.losses != pytest.approx(plain.losses, rel=1e-6)
+    assert_same_updates(run.weights, plain.weights, exported_weights(base), 0.5)
     assert run.metrics[-1]["validation_loss"] == pytest.approx(plain.metrics[-1]["validation_loss"], rel=2e-2)
     assert len(list(run.folder.glob("samples/*.png"))) == 2
     drawn = sample(plain, "backend=xla", "devices=2", ranks=1, environment=UNOPTIMISED)
@@ -99,7 +100,9 @@ def test_resume_is_bit_identical(toy, tmp_path):
     on_xla(*hybrid, "train.stop_at=3", devices=6)
     resumed, unbroken = on_xla(*hybrid, devices=6), on_xla(*hybrid, f"output_dir={tmp_path / 'once'}", devices=6)
     assert_identical(resumed.weights, unbroken.weights)
-    assert resumed.losses == pytest.approx(train(*settings, f"output_dir={tmp_path / 'cpu'}").losses, abs=1e-5)
+    on_cpu = train(*settings, f"output_dir={tmp_path / 'cpu'}")
+    assert resumed.losses == pytest.approx(on_cpu.losses, abs=1e-5)
+    torch.testing.assert_close(resumed.weights, on_cpu.weights, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
