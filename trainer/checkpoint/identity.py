@@ -40,7 +40,7 @@ _BY_CONTENT = (
     *("data.path", "data.weight", "data.sources.*", "data.conditioning_path", "data.split", "data.subset"),
     *("data.*_column", "data.encoding", "data.caption_per_line", "data.default_caption", "data.folder_repeats"),
     *("data.follow_links", "data.skip_unreadable", "data.max_megapixels", "data.max_caption_length", "validation.*"),
-    *("roles.*", "optimizer.*", "schedule.*", "task.*"),
+    *("data.mask_path", "roles.*", "optimizer.*", "schedule.*", "task.*"),
 )
 _NOT_COMPARED = (*_BY_CONTENT, *(pattern for patterns in MAY_CHANGE.values() for pattern in patterns))
 _LARGEST_LISTED_CONFIG = 32_000  # bytes; a vocabulary is compared as a whole

@@ -24,6 +24,8 @@ def sample(config: Config, world: World, checkpoint: Path, output: Path) -> int:
     saved_models = state.identity.saved_models
     task, pipeline = open_task(config, world)
     capture_library_logs()
+    for warning in pipeline.sample_warnings():
+        Console(enabled=world.is_main).warn(warning)
     world.from_main(lambda: check_base(state.identity, pipeline, allow_changes=config.checkpoint.allow_changes))
     tensors.follow_checkpoint(pipeline.specs, checkpoint, state.identity.whole_models)
     requests = task.sample_requests(None) or task.sample_requests(

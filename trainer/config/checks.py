@@ -144,6 +144,11 @@ def _check_data(config: Config) -> None:
         b"a".decode(data.encoding or "utf-8", "replace")
     except LookupError:
         raise InputError(f"data.encoding={data.encoding} is not an encoding. Western Windows uses cp1252.") from None
+    sides = data.resolutions
+    if sides is not None and not (sides and min(sides) > 0 and len(set(sides)) == len(sides)):
+        raise InputError(f"data.resolutions={sides} must list different sizes above 0, such as [512,768].")
+    if [data.mask == "alpha", bool(data.mask_path), bool(data.mask_column)].count(True) > 1:
+        raise InputError("Set only one of data.mask=alpha, data.mask_path and data.mask_column.")
     if validation.path and validation.fraction:
         raise InputError("Set validation.path or validation.fraction, not both.")
     if validation.every and not (validation.path or validation.fraction):

@@ -144,6 +144,10 @@ class PipelineConfig:
     config_path: str | None = None
     t5_tokens: int | None = bounded(None, least=2)
     prompt_tokens: int | None = bounded(None, least=2, most=2048)
+    clip_skip: int | None = bounded(None, least=1)
+    new_tokens: list[str] | None = None
+    token_init: list[str] | None = None
+    token_vectors: int | None = bounded(None, least=1)
 
 
 @dataclass
@@ -203,6 +207,9 @@ class DataConfig(SourceConfig):
     image_column: str | None = None
     caption_column: str | None = None
     conditioning_column: str | None = None
+    mask: str | None = one_of(None, "files", "alpha")
+    mask_path: str | None = None
+    mask_column: str | None = None
     encoding: str | None = None
     caption_per_line: bool = False
     default_caption: str | None = None
@@ -213,6 +220,7 @@ class DataConfig(SourceConfig):
     max_caption_length: int = bounded(100_000, least=1)
 
     resolution: int = bounded(512, least=1)
+    resolutions: list[int] | None = None
     buckets: bool = False
     bucket_step: int | None = bounded(None, least=1)
     max_aspect_ratio: float = bounded(2.0, least=1)
@@ -230,6 +238,19 @@ class DataConfig(SourceConfig):
 
     def __post_init__(self) -> None:
         self.workers = _as_count(self.workers)
+
+    @property
+    def has_mask_files(self) -> bool:
+        return self.mask == "files" or bool(self.mask_path or self.mask_column)
+
+    @property
+    def has_masks(self) -> bool:
+        return self.has_mask_files or self.mask == "alpha"
+
+    @property
+    def trained_resolutions(self) -> list[int]:
+        """The largest first."""
+        return sorted(self.resolutions or [self.resolution], reverse=True)
 
     @property
     def cache_root(self) -> Path:
@@ -277,6 +298,8 @@ class SampleConfig:
     per_prompt: int = bounded(2, least=1)
     steps: int = bounded(25, least=1)
     guidance: float = bounded(7.5, least=0)
+    negative_prompt: str | None = None
+    true_cfg: float = bounded(1.0, least=1)
 
 
 @dataclass

@@ -11,9 +11,9 @@ Size = tuple[int, int]
 _LARGEST_DEFAULT_STEP = 64
 
 
-def bucket_sizes(config: DataConfig, multiple: int) -> tuple[Size, ...]:
+def bucket_sizes(config: DataConfig, multiple: int, resolution: int | None = None) -> tuple[Size, ...]:
     """Depends on the config alone. `multiple` is what the models need each side to be a multiple of."""
-    side = config.resolution
+    side = resolution or config.resolution
     if not config.buckets:
         return ((side, side),)
     step = config.bucket_step or max(1, min(side // 8, _LARGEST_DEFAULT_STEP) // multiple) * multiple

@@ -35,6 +35,8 @@ def _of_images(dataset: ImageDataset) -> dict[str, Any]:
         "captions": [ascii(record.captions) for record in records],
         "repeats": [str(record.repeats) for record in records],
     }
+    if any(record.mask for record in records):
+        parts["masks"] = [record.mask.digest if record.mask else "" for record in records]
     if len(records) > _MOST_NAMED_RECORDS:
         return {part: digest("\n".join(rows)) for part, rows in parts.items()}
     return {part: [digest(row)[:8] for row in rows] for part, rows in parts.items()} | {

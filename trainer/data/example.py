@@ -1,15 +1,18 @@
 """One captioned image, as a task is given it: cropped, flipped, and not decoded until it is used."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from PIL import Image
 
 from trainer.data import images
 from trainer.data.buckets import Size
 from trainer.data.inspection import reason
-from trainer.data.records import Record
+from trainer.data.records import Record, StoredImage
 from trainer.errors import InputError
 from trainer.files import digest
 
@@ -52,19 +55,36 @@ class Example:
         """The conditioning image, under the same crop and flip."""
         return self._view(1)
 
+    @cached_property
+    def mask(self) -> torch.Tensor:
+        """One channel from 0 to 1, under the same crop and flip. All ones for an image that has no mask."""
+        if not (mask := self.record.mask):
+            return torch.ones(1, *self.size[::-1])
+        with self._reading(mask.stored, mask.digest, "the mask of") as data:
+            levels = images.decode_mask(data, of_alpha=mask.is_alpha)
+        assert levels is not None
+        return torch.from_numpy(np.array(self._cropped(levels, Image.Resampling.BILINEAR)))[None] / 255
+
     def _view(self, which: int) -> torch.Tensor:
-        stored = self.record.images[which]
-        scaled, (left, top) = covering_size(*self.original_size, self.size), self.crop
-        try:
-            data = stored.read()
-            if digest(data) != self.record.facts[which].digest:
-                raise ValueError("it has changed since the run started")
+        stored, scaled = self.record.images[which], covering_size(*self.original_size, self.size)
+        with self._reading(stored, self.record.facts[which].digest, "the image") as data:
             image = stored.decode(data, scaled) if self.reduced else stored.decode(data)
+        return images.to_tensor(self._cropped(image, Image.Resampling.LANCZOS))
+
+    @contextmanager
+    def _reading(self, stored: StoredImage, checked_digest: str, what: str) -> Iterator[bytes]:
+        try:
+            if digest(data := stored.read()) != checked_digest:
+                raise ValueError("it has changed since the run started")
+            yield data
         except images.ERRORS as error:
-            raise InputError(f"Cannot read the image {self.record.name}: {reason(error)}.") from None
+            raise InputError(f"Cannot read {what} {self.record.name}: {reason(error)}.") from None
+
+    def _cropped(self, image: Image.Image, resampling: Image.Resampling) -> Image.Image:
+        scaled, (left, top) = covering_size(*self.original_size, self.size), self.crop
         if self.flipped:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         # Only the crop is scaled: the whole of a long thin image could fill the memory.
         x, y = image.width / scaled[0], image.height / scaled[1]
         right, bottom = min((left + self.size[0]) * x, image.width), min((top + self.size[1]) * y, image.height)
-        return images.to_tensor(image.resize(self.size, Image.Resampling.LANCZOS, (left * x, top * y, right, bottom)))
+        return image.resize(self.size, resampling, (left * x, top * y, right, bottom))

@@ -16,6 +16,7 @@ from trainer.data.buckets import Size, bucket_sizes, nearest_bucket
 from trainer.data.dataset import Dataset, spread
 from trainer.data.example import Example, covering_size
 from trainer.data.inspection import ProgressBar, inspect, no_progress_bar
+from trainer.data.masks import inspect_masks
 from trainer.data.memo import Memo
 from trainer.data.mixing import passes_per_epoch
 from trainer.data.order import Group
@@ -47,6 +48,8 @@ class Needs:
     captions: bool = True
     conditioning: bool = False
     size_multiple: int = 1
+    masks: bool = False
+    """Whether it can use them."""
 
 
 def configured_sources(config: DataConfig) -> list[Source]:
@@ -61,6 +64,7 @@ def configured_sources(config: DataConfig) -> list[Source]:
 def _reserved_folders(sources: Sequence[Source], config: DataConfig, elsewhere: Mapping[str, str | None]) -> Reserved:
     named = {source.key: source.path for source in sources if not source.key.startswith("data.")}
     paths = {**named, "data.conditioning_path": config.conditioning_path, "data.cache_dir": config.cache_root}
+    paths["data.mask_path"] = config.mask_path
     return {
         Path(os.path.realpath(Path(path).expanduser())): key for key, path in {**paths, **elsewhere}.items() if path
     }
@@ -71,7 +75,19 @@ def _left_out(listing: Listing) -> list[str]:
     return [f"Left out: {'; '.join(parts)}"] if parts else []
 
 
+def _with_masks_of(source: Source, config: DataConfig, *, is_first: bool) -> DataConfig:
+    """`data.mask_path` is of the first source, since the others may use the same file names. Validation has no masks."""
+    if source.key == "validation.path":
+        return replace(config, mask=None, mask_path=None, mask_column=None)
+    if is_first or not config.has_mask_files:
+        return config
+    column = config.mask_column if source.key.startswith("data.") else None
+    return replace(config, mask="files", mask_path=None, mask_column=column)
+
+
 class ImageDataset(Dataset):
+    """An index below `len` is an image at the largest resolution. Each further `len` is the next resolution."""
+
     def __init__(
         self,
         sources: Sequence[Source],
@@ -84,8 +100,12 @@ class ImageDataset(Dataset):
         super().__init__()
         if not needs.conditioning and (config.conditioning_path or config.conditioning_column):
             raise InputError("data.conditioning_path and data.conditioning_column do not apply to this experiment.")
+        if config.has_masks and not needs.masks:
+            raise InputError("data.mask, data.mask_path and data.mask_column do not apply: this loss takes no mask.")
+        if any(side % needs.size_multiple for side in config.resolutions or ()):
+            raise InputError(f"data.resolutions={config.resolutions} must be multiples of {needs.size_multiple}.")
         self._config, self._sources = config, list(sources)
-        self._sizes = bucket_sizes(config, needs.size_multiple)
+        self._sizes = [bucket_sizes(config, needs.size_multiple, side) for side in config.trained_resolutions]
         self.records: list[Record] = []
         self._options_read: set[str] = set()
         reserved = _reserved_folders(sources, config, elsewhere or {})
@@ -96,13 +116,13 @@ class ImageDataset(Dataset):
         for option in sorted(FORM_OPTIONS - self._options_read) if sources[0].key.startswith("data") else ():
             if getattr(config, option) != getattr(DataConfig, option):
                 self.warnings.append(f"data.{option} has no effect: this data has nothing for it to choose.")
-        if config.buckets:
-            counts = Counter(map(self.shape_of, range(len(self))))
+        if config.buckets or config.resolutions:
+            counts = Counter(map(self.shape_of, self._all_indices()))
             listing = [f"{width}x{height} ({count})" for (width, height), count in counts.most_common()]
             self.summary.append(f"{len(counts)} bucket(s): {some_of(listing, 8)}")
 
     def _read(self, source: Source, needs: Needs, reserved: Reserved, progress_bar: ProgressBar) -> list[Record]:
-        config = self._config
+        config = _with_masks_of(source, self._config, is_first=source is self._sources[0])
         memo = Memo(source.path, config)
         seeks_captions = needs.captions and source.caption is None
         listing = list_source(source.key, source.path, config, memo, reserved, seeks_captions=seeks_captions)
@@ -126,7 +146,12 @@ class ImageDataset(Dataset):
         if not listing.records:
             message = f"{source.key}: there are no readable images in {source.path}."
             raise InputError("\n".join([message, *_left_out(listing)]))
-        self.summary.append(f"{len(listing.records)} image(s) in {source.path} ({listing.kind})")
+        if config.has_masks:
+            # Images that a task adds, such as class images, may have been generated.
+            memo = Memo(f"{source.path} masks", config)
+            inspect_masks(listing, config, memo, required=source.key.startswith("data."))
+        masked = f", {sum(bool(r.mask) for r in listing.records)} with a mask" if config.has_masks else ""
+        self.summary.append(f"{len(listing.records)} image(s) in {source.path} ({listing.kind}){masked}")
         self.summary += _left_out(listing)
         if guesses := listing.guessed_encodings:
             listing.warnings.append(
@@ -155,7 +180,8 @@ class ImageDataset(Dataset):
     def fingerprint(self) -> str:
         """Of the content alone, so the files may move or change their format."""
         rows = (f"{[f.digest for f in r.facts]} {r.captions!a} {r.repeats} {r.source}" for r in self.records)
-        return digest("\n".join([*rows, str([source.weight for source in self._sources])]))
+        masks = (f"mask {index} {r.mask.digest}" for index, r in enumerate(self.records) if r.mask)
+        return digest("\n".join([*rows, *masks, str([source.weight for source in self._sources])]))
 
     def subset(self, indices: Sequence[int]) -> Self:
         part = copy.copy(self)
@@ -172,23 +198,31 @@ class ImageDataset(Dataset):
 
         return sorted((i for i, record in enumerate(self.records) if self._sources[record.source].validates), key=rank)
 
+    def _all_indices(self) -> range:
+        return range(len(self) * len(self._sizes))
+
+    def _record_at(self, index: int) -> Record:
+        return self.records[index % len(self)]
+
     def shape_of(self, index: int) -> Size:
-        facts = self.records[index].facts[0]
-        return nearest_bucket(facts.width, facts.height, self._sizes)
+        facts = self._record_at(index).facts[0]
+        return nearest_bucket(facts.width, facts.height, self._sizes[index // len(self)])
 
     def groups(self) -> list[Group]:
         weights, keys = [source.weight for source in self._sources], [source.key for source in self._sources]
         passes = passes_per_epoch(self.records, weights, keys)
         members: dict[tuple[int, Size], list[int]] = defaultdict(list)
-        for index, record in enumerate(self.records):
+        for index in self._all_indices():
+            record = self._record_at(index)
             members[record.source, self.shape_of(index)] += [index] * record.repeats
+        buckets = [size for sizes in self._sizes for size in sizes]
         return [
-            Group(np.array(indices), math.floor(len(indices) * passes[source] + 0.5), self._sizes.index(size))
+            Group(np.array(indices), math.floor(len(indices) * passes[source] + 0.5), buckets.index(size))
             for (source, size), indices in sorted(members.items())
         ]
 
     def example(self, index: int, draws: Draws | None = None) -> Example:
-        record, size, config = self.records[index], self.shape_of(index), self._config
+        record, size, config = self._record_at(index), self.shape_of(index), self._config
         scaled = covering_size(record.facts[0].width, record.facts[0].height, size)
         spare = scaled[0] - size[0], scaled[1] - size[1]
         captions, crop = record.captions or ("",), (spare[0] // 2, spare[1] // 2)
@@ -204,7 +238,7 @@ class ImageDataset(Dataset):
 
     def views(self) -> Iterator[Example]:
         """Every way in which an image can appear, unless crops are random."""
-        for index in range(len(self)):
+        for index in self._all_indices():
             plain = self.example(index)
             yield plain
             if self._config.flip:

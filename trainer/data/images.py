@@ -1,6 +1,7 @@
 """Decodes an image to what an image viewer shows, and turns images into tensors and back."""
 
 import contextlib
+import functools
 import importlib
 import io
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 import PIL
 import torch
-from PIL import Image, ImageCms, UnidentifiedImageError
+from PIL import Image, ImageChops, ImageCms, UnidentifiedImageError
 
 _EXTENSIONS = "apng avif bmp gif heic heif jfif jp2 jpe jpeg jpg jxl pbm pgm png ppm tga tif tiff webp"
 SUFFIXES = frozenset(f".{extension}" for extension in _EXTENSIONS.split())
@@ -66,6 +67,19 @@ def decode(data: bytes, needed: tuple[int, int] | None = None) -> Image.Image:
     """A JPEG of at least twice the upright size `needed` comes back at that size, several times sooner."""
     with _open(data) as image:
         return _decode(image, needed)
+
+
+def decode_mask(data: bytes, *, of_alpha: bool) -> Image.Image | None:
+    """Upright grey levels: the alpha channel, if there is one, or else the brightest channel, on black."""
+    with _open(data) as image:
+        _scale_colour_key(image)
+        image.load()
+        turn = _TO_UPRIGHT.get(_orientation(image))
+        colours, mask = _split_alpha(image)
+        if not of_alpha:
+            levels = functools.reduce(ImageChops.lighter, colours.convert("RGB").split())
+            mask = levels if mask is None else ImageChops.multiply(levels, mask)
+        return mask if mask is None or turn is None else mask.transpose(turn)
 
 
 def _decode(opened: Image.Image, needed: tuple[int, int] | None) -> Image.Image:

@@ -13,7 +13,7 @@ from trainer.errors import InputError, some_of
 
 ProgressBar = Callable[[str, int, int], AbstractContextManager[Callable[[int, str], None]]]
 _CHUNK = 256
-_MOST_THREADS = 16
+MOST_THREADS = 16
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def inspect(listing: Listing, config: DataConfig, memo: Memo, progress_bar: Prog
     bar = progress_bar if len(pending) > _CHUNK else no_progress_bar
     with (
         bar("checking images", 0, len(pending)) as update,
-        ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool,
+        ThreadPoolExecutor(min(usable_cores(), MOST_THREADS)) as pool,
     ):
         chunks = [pending[start : start + _CHUNK] for start in range(0, len(pending), _CHUNK)]
         for number, found in enumerate(pool.map(lambda chunk: list(map(examine, chunk)), chunks), 1):

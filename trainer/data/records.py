@@ -11,7 +11,7 @@ from trainer.compat import adapt_decode, link_renamed, with_old_keywords
 from trainer.data import images
 from trainer.files import digest, file_stamp, read_regular
 
-COLUMN_OPTIONS = {"image_column", "caption_column", "conditioning_column"}
+COLUMN_OPTIONS = {"image_column", "caption_column", "conditioning_column", "mask_column"}
 FORM_OPTIONS = {*COLUMN_OPTIONS, "split", "subset", "folder_repeats", "caption_per_line"}
 """The `data.*` keys that only some kinds of source have."""
 
@@ -59,6 +59,16 @@ class ImageFile(StoredImage):
         return file_stamp(self.file)
 
 
+@dataclass(frozen=True, slots=True)
+class Mask:
+    """How much each part of an image counts in the loss."""
+
+    stored: StoredImage
+    is_alpha: bool = False
+    digest: str = ""
+    """Known once it has been checked."""
+
+
 @dataclass(slots=True)
 class Record:
     name: str
@@ -69,6 +79,7 @@ class Record:
     repeats: int = 1
     facts: tuple[Facts, ...] = ()
     source: int = 0
+    mask: Mask | None = None
 
 
 # Their names in version 0.1.

@@ -80,7 +80,7 @@ def _of_text_encoder(pipeline: DiffusersFolder, name: str, layers: Mapping[str, 
 def kohya_metadata(pipeline: DiffusersFolder, state: RunState) -> dict[str, str]:
     """What the UIs show about a LoRA. It names no local path, and holds nothing of the data but its size."""
     config, naming, specs = state.identity.config, _naming(pipeline), pipeline.kohya_models()
-    denoiser, side = pipeline.denoiser_name(), config.data.resolution
+    denoiser, side = pipeline.denoiser_name(), config.data.trained_resolutions[0]
     usual = specs.get(denoiser, next(iter(specs.values()))).usual
     rates = {
         "ss_unet_lr" if name == denoiser else "ss_text_encoder_lr": config.models[name].lr for name in reversed(specs)
@@ -96,6 +96,7 @@ def kohya_metadata(pipeline: DiffusersFolder, state: RunState) -> dict[str, str]
         "ss_total_batch_size": config.train.batch_size,
         "ss_num_train_images": state.identity.data["samples"],
         "ss_resolution": (side, side),
+        "ss_clip_skip": config.pipeline.clip_skip,
         "ss_seed": config.seed,
         **rates,
     }

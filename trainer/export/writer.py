@@ -28,8 +28,11 @@ from trainer.models.lora_files import KOHYA_FILE
 from trainer.models.parts import base_name
 from trainer.models.reader import WeightReader
 from trainer.models.spec import AdaptedSpec, ModelSpec, persistent_buffers
+from trainer.pipelines import new_tokens
 from trainer.pipelines.base import Adapters, Pipeline
 from trainer.pipelines.diffusers_folder import DiffusersFolder
+from trainer.pipelines.latent_diffusion import LatentDiffusion
+from trainer.pipelines.new_tokens import NewTokens
 from trainer.sharding.precision import TORCH_DTYPES
 
 
@@ -132,6 +135,8 @@ def _write_all(saved: _Saved, state: RunState, pipeline: Pipeline, folder: Path,
         _write_models(saved, state, pipeline, adapters, folder)
     if only_adapters or not saved.options.merge_lora:
         _write_adapters(saved, state, pipeline, adapters, folder)
+    if isinstance(pipeline, LatentDiffusion) and (tokens := pipeline.prompt_encoder.new_tokens):
+        _write_tokens(saved, tokens, pipeline.specs[new_tokens.MODEL], folder)
     if not only_adapters:
         pipeline.finish_export(folder)
     (folder / CARD).write_text(model_card(state, pipeline, saved.options, folder), encoding="utf-8")
@@ -168,6 +173,20 @@ def _write_adapters(saved: _Saved, state: RunState, pipeline: Pipeline, adapters
             save_file(cast(tensors) | alphas, folder / KOHYA_FILE, metadata=kohya_metadata(pipeline, state))
     except SafetensorError as error:
         raise RunError(f"Cannot write the adapters: {error}. The checkpoint is whole.") from None
+
+
+def _write_tokens(saved: _Saved, tokens: NewTokens, spec: ModelSpec, folder: Path) -> None:
+    vectors = {}
+    for name in spec.weights.shapes:
+        key = saved.key(new_tokens.MODEL, name)
+        exact = saved.load({key: torch.float32})[key] if key else spec.weights.read(name)
+        vectors[name] = _finite(f"{new_tokens.MODEL}.{name}", exact, saved.dtype(exact.dtype))
+    (folder / new_tokens.FOLDER).mkdir()
+    for file, tensors in tokens.files(vectors).items():
+        try:
+            save_file(tensors, folder / file, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise RunError(f"Cannot write {file}: {error}. The checkpoint is whole.") from None
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:

@@ -70,6 +70,10 @@ class Pipeline(ABC):
         """Shown when a run starts."""
         return []
 
+    def sample_warnings(self) -> list[str]:
+        """Of `sample.*` settings that this family, with these models, cannot obey."""
+        return []
+
     @abstractmethod
     def hub_ids(self) -> list[str]:
         """The base models that came from the hub."""

@@ -6,6 +6,7 @@ import torch
 
 from trainer.data.loader import Batch
 from trainer.models.spec import Traits
+from trainer.pipelines import new_tokens
 from trainer.pipelines.constants import position_ids
 from trainer.pipelines.flow_matching import ATTENTION_LAYERS, T5_TRAITS, FlowMatching
 from trainer.pipelines.latent_diffusion import CLIP_TRAITS, VAE_TRAITS
@@ -18,6 +19,8 @@ class Flux(FlowMatching):
     t5 = "text_encoder_2"
     text_encoders = ("text_encoder", t5)
     stock_lora_models = ("transformer", "text_encoder")
+    options = (*FlowMatching.options, *new_tokens.OPTIONS)
+    token_file_keys: ClassVar = {"text_encoder": "clip_l", t5: "t5xxl"}
     traits: ClassVar = {
         "transformer": Traits(
             block_classes=("FluxTransformerBlock", "FluxSingleTransformerBlock"),

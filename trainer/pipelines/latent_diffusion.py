@@ -3,7 +3,8 @@
 import functools
 import json
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -15,7 +16,10 @@ from trainer.data.image_dataset import ImageDataset
 from trainer.data.loader import Batch
 from trainer.errors import InputError
 from trainer.models.composite import Composite
+from trainer.models.pretrained import LoadableSpec
 from trainer.models.spec import Traits
+from trainer.pipelines import new_tokens
+from trainer.pipelines.clip_skip import check_clip_skip
 from trainer.pipelines.codec import Codec
 from trainer.pipelines.diffusers_folder import DiffusersFolder
 from trainer.pipelines.model_configs import check_channels, check_fields
@@ -60,15 +64,40 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
     """How many latents `call_denoiser` packs into the channels of the denoiser's input."""
     supported_config: ClassVar[Mapping[str, Mapping[str, Sequence[Any]]]] = {}
     """By model (or `model_index`), then by a field of its config: the values that the family obeys."""
+    clip_encoders: ClassVar[tuple[str, ...]] = ()
+    """Those that obey `pipeline.clip_skip`."""
+    usual_clip_skip: ClassVar[int] = 1
+    """The layer that the stock pipeline reads, from which it counts its own `clip_skip`."""
+    token_file_keys: ClassVar[Mapping[str, str]] = {}
+    """What the UIs call each text encoder in a new token's file, if there are several."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
+        if config.pipeline.clip_skip:
+            check_clip_skip(self, config.pipeline.clip_skip)
+        if config.sample.true_cfg > 1 and not self.embeds_guidance:
+            raise InputError(
+                "sample.true_cfg is for Flux. In this family, sample.guidance is classifier-free guidance."
+            )
         self.prompt_encoder = self.make_prompt_encoder()
         self.scheduler = self.load("scheduler")
         """The stock one, which makes samples."""
         self.codec = self.make_codec()
         if config.data.resolution % self.size_multiple:
             raise InputError(f"data.resolution={config.data.resolution} must be a multiple of {self.size_multiple}.")
+
+    def why_no_option(self, key: str) -> str:
+        if key in new_tokens.OPTIONS:
+            return " Its stock pipeline cannot load new tokens; those of sd15, sd21, sdxl and flux can."
+        return " Its denoiser reads no hidden layer of a CLIP." if key == "clip_skip" else ""
+
+    def base_spec(self, name: str, arguments: dict[str, Any] | None = None) -> LoadableSpec:
+        if name != new_tokens.MODEL:
+            return super().base_spec(name, arguments)
+        if "new_tokens" not in self.options:
+            raise InputError(f"models.{name} does not apply to this pipeline.{self.why_no_option('new_tokens')}")
+        self.config.models[name].activation_checkpointing = False  # whatever the default: it has no blocks
+        return new_tokens.NewTokensSpec(self)
 
     @functools.cached_property
     def noise_schedule(self) -> NoiseSchedule:
@@ -123,6 +152,22 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
         """Classifier-free guidance, as the stock pipeline applies it."""
         return unconditional + (scale + (1 - self.unguided_scale)) * (prompted - unconditional)
 
+    def sample_guidance(self) -> float | None:
+        """The scale of classifier-free guidance in samples, if they use it."""
+        options = self.config.sample
+        if options.true_cfg > 1:
+            return options.true_cfg
+        return options.guidance if self.is_guided(options.guidance) else None
+
+    def sample_warnings(self) -> list[str]:
+        if not self.config.sample.negative_prompt or self.sample_guidance() is not None:
+            return []
+        advice = " Set sample.true_cfg above 1." if self.embeds_guidance else ""
+        return [f"sample.negative_prompt has no effect: these samples use no classifier-free guidance.{advice}"]
+
+    def warnings(self) -> list[str]:
+        return super().warnings() + self.sample_warnings()
+
     # What a task calls
 
     def check_model_configs(self) -> None:
@@ -161,11 +206,16 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
         if model and denoise:
             raise ValueError("Give `model` or `denoise`, not both.")
         options, size = self.config.sample, size or (self.config.data.resolution,) * 2
-        passes = 2 if self.is_guided(options.guidance) else 1
+        scale = self.sample_guidance()
+        passes = 1 if scale is None else 2
         shared = self.size_inputs(size, (0, 0), size) | {"guidance": torch.tensor(options.guidance)}
-        captions = [*[None] * len(prompts) * (passes - 1), *prompts]
+        negatives = [options.negative_prompt] * len(prompts) * (passes - 1)
+        captions = [*negatives, *prompts]
         examples: Sequence[Example | None] = [*sources] * passes if sources else [None] * len(captions)
-        rows = [self.prompt_encoder.inputs_for(*pair) | shared for pair in zip(captions, examples, strict=True)]
+        rows = [
+            self.prompt_encoder.sample_inputs(caption, example, is_negative=at < len(negatives)) | shared
+            for at, (caption, example) in enumerate(zip(captions, examples, strict=True))
+        ]
         on_host = {key: torch.stack([row[key] for row in rows]) for key in rows[0]}
         on_host |= {key: torch.cat([value] * passes) for key, value in (extras or {}).items()}
         batch = {key: models.to_device(value) for key, value in on_host.items()}
@@ -177,16 +227,33 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
                 prediction = models.to_host(denoise(models, noisy, timesteps, encoded, batch))
             else:
                 prediction = models.to_host(self.denoise(models, noisy, timesteps, encoded, model=model))
-            if passes == 1:
+            if scale is None:
                 return prediction
             unconditional, prompted = prediction.chunk(2)
-            return self.guide(unconditional, prompted, options.guidance)
+            return self.guide(unconditional, prompted, scale)
 
         sampler_options = self.noise_schedule.sampler_options(shape, options.steps)
         latents = sample_latents(self.scheduler, options.steps, sampler_options, shape, seeds, predict)
         # One image a device at a time: decoding a whole batch can take more memory than training on it.
         parts = self.codec.unscale(latents).split(models.local_devices)
         return torch.cat([models.to_host(self.codec.decode(models, models.to_device(part))) for part in parts])
+
+    # Exports
+
+    def start_export(self, folder: Path, changed: Collection[str]) -> list[str]:
+        """New tokens have files of their own."""
+        return [name for name in super().start_export(folder, changed) if name != new_tokens.MODEL]
+
+    def how_to_load(self, folder: Path, shown_as: str | None = None) -> str:
+        lines = [super().how_to_load(folder, shown_as)]
+        if tokens := self.prompt_encoder.new_tokens:
+            lines += tokens.loading_lines(shown_as or str(folder))
+        if (skip := self.config.pipeline.clip_skip) and skip != self.usual_clip_skip:
+            lines.append(
+                f"# Trained at clip skip {skip}, as kohya and the web UIs count. "
+                f"In diffusers that is pipe(prompt, clip_skip={skip - self.usual_clip_skip})"
+            )
+        return "\n".join(lines)
 
     # Caches
 
@@ -199,7 +266,9 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
         """
         data, text = self.config.data, self.prompt_encoder
         cropped = "data.crop=random gives it new pixels at every step" if data.crop == "random" else None
-        shuffled = "data.shuffle_tags gives it new captions at every step" if data.shuffle_tags else None
+        changing = "data.shuffle_tags gives it new captions at every step" if data.shuffle_tags else None
+        if text.new_tokens:
+            changing = "the new tokens pass through it"
         idle = ("encoder", "quant_conv") if prompts else None  # sampling still decodes
         images = functools.partial(self.codec.cache_inputs, datasets)
         return [Encoding("vae", self.cache_settings("vae"), images, self.codec.encode, cropped, idle)] + [
@@ -208,7 +277,7 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
                 self.cache_settings(name),
                 functools.partial(text.cache_inputs, name, datasets, prompts),
                 functools.partial(text.run_encoder, name),
-                shuffled,
+                changing,
             )
             for name in self.text_encoders
         ]
@@ -217,4 +286,5 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
         """Whatever decides a model's cached outputs, besides its input, weights and dtype."""
         config = {key: value for key, value in self.model_config(model).items() if not key.startswith("_")}
         chunks = self.prompt_encoder.tokenizers[model].chunks if model in self.text_encoders else None
-        return f"{self.stock_class} {chunks} {json.dumps(config, sort_keys=True)}"
+        skip = self.config.pipeline.clip_skip if model in self.clip_encoders else None
+        return f"{self.stock_class} {chunks} {json.dumps(config, sort_keys=True)}" + (f" skip {skip}" if skip else "")

@@ -27,7 +27,7 @@ class ListedModels(Pipeline):
         super().__init__(config)
         for key, value in vars(config.pipeline).items():
             if value is not None and key not in ("_target_", *self.options):
-                raise InputError(f"pipeline.{key} does not apply to this pipeline.")
+                raise InputError(f"pipeline.{key} does not apply to this pipeline.{self.why_no_option(key)}")
         if config.export.single_file and not self.has_single_file:
             raise InputError("export.single_file applies to the pipelines sd15, sd21 and sdxl.")
         self.open()
@@ -36,6 +36,10 @@ class ListedModels(Pipeline):
         for name in config.models:
             self.bases[name] = self.base_spec(name)
             self.specs[name] = self._adapted(name) if config.models[name].mode == "lora" else self.bases[name]
+
+    def why_no_option(self, key: str) -> str:
+        """A sentence, after a space, for a `pipeline.*` key that is not among `options`."""
+        return ""
 
     def open(self) -> None:
         """Finds the files that `base_spec` needs."""

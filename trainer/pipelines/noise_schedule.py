@@ -1,9 +1,11 @@
 """How latents are noised for training, and what the denoiser is to predict."""
 
+import copy
 import inspect
 import math
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from statistics import NormalDist
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -30,6 +32,8 @@ class NoiseSchedule(ABC):
     samplers: ClassVar[tuple[str, ...]] = ()
     """The stock schedulers that sample a model trained on this schedule, less the word `Scheduler`."""
     takes_min_snr: ClassVar[bool] = False
+    limits: tuple[int, int] | None = None
+    """See `between`."""
 
     def __init__(self, scheduler: Any) -> None:
         self.config = scheduler.config
@@ -45,6 +49,17 @@ class NoiseSchedule(ABC):
     @abstractmethod
     def at(self, timesteps: torch.Tensor) -> Batch:
         """The `timestep`, `input_mix` and `target_mix` of given timesteps."""
+
+    def between(self, low: int, high: int | None) -> Self:
+        """A copy that draws from `low` to below `high`, where 0 is clean and `num_train_timesteps` is noise."""
+        if self.draw.__module__ != __name__:
+            raise InputError("task.min_timestep and task.max_timestep do not apply to a family that draws its own.")
+        most = self.config.num_train_timesteps
+        if not low < (high or most) <= most:
+            raise InputError(f"task.min_timestep={low} must be below task.max_timestep, which is at most {most}.")
+        narrowed = copy.copy(self)
+        narrowed.limits = low, high or most
+        return narrowed
 
     def sampler_options(self, shape: tuple[int, ...], steps: int) -> dict[str, Any]:
         """For the scheduler's `set_timesteps`."""
@@ -111,7 +126,8 @@ class DdpmSchedule(NoiseSchedule):
         self._mixes = torch.stack([signal, noise, *target], dim=1).float()
 
     def draw(self, draws: Draws, shape: tuple[int, ...], min_snr_gamma: float | None = None) -> Batch:
-        timestep = draws.below("timestep", len(self._alphas_cumprod))
+        low, high = self.limits or (0, len(self._alphas_cumprod))
+        timestep = low + draws.below("timestep", high - low)
         weight = self.min_snr_weight(timestep, min_snr_gamma) if min_snr_gamma else 1.0
         input_mix, target_mix = self._mixes[timestep].clone().chunk(2)
         return {
@@ -149,7 +165,9 @@ class EdmSchedule(NoiseSchedule):
         self._timesteps = scheduler.timesteps.float()
 
     def draw(self, draws: Draws, shape: tuple[int, ...], min_snr_gamma: float | None = None) -> Batch:
-        level = self.at(self._timesteps[draws.below("timestep", len(self._timesteps))][None].clone())
+        low, high = self.limits or (0, len(self._timesteps))
+        index = len(self._timesteps) - high + draws.below("timestep", high - low)  # the noisiest comes first
+        level = self.at(self._timesteps[index][None].clone())
         return {key: value[0] for key, value in level.items()} | {"loss_weight": torch.tensor(1.0)}
 
     def at(self, timesteps: torch.Tensor) -> Batch:
@@ -197,13 +215,23 @@ class FlowSchedule(NoiseSchedule):
 
     def draw(self, draws: Draws, shape: tuple[int, ...], min_snr_gamma: float | None = None) -> Batch:
         """Logit-normal (Esser et al. 2024), under the shift that the family's sampler uses."""
-        sigma = 1 / (1 + math.exp(-draws.normal("timestep", ()).item() - self.log_shift(shape)))
+        normal, shift = draws.normal("timestep", ()).item(), self.log_shift(shape)
+        if self.limits:
+            normal = self._within_limits(normal, shift, self.limits)
+        sigma = 1 / (1 + math.exp(-normal - shift))
         return {
             "timestep": torch.tensor(sigma * self.config.num_train_timesteps),
             "input_mix": torch.tensor([1 - sigma, sigma]),
             "target_mix": torch.tensor([-1.0, 1.0]),
             "loss_weight": torch.tensor(1.0),
         }
+
+    def _within_limits(self, normal: float, shift: float, limits: tuple[int, int]) -> float:
+        """The same quantile of the distribution that is cut off at the limits."""
+        gauss, sigmas = NormalDist(), torch.tensor(limits, dtype=torch.float64) / self.config.num_train_timesteps
+        low, high = (gauss.cdf(logit - shift) for logit in sigmas.logit().tolist())
+        quantile = low + (high - low) * gauss.cdf(normal)
+        return gauss.inv_cdf(min(max(quantile, math.ulp(0)), 1 - math.ulp(1)))
 
     def at(self, timesteps: torch.Tensor) -> Batch:
         sigma = timesteps.flatten().float() / self.config.num_train_timesteps

@@ -1,13 +1,18 @@
 """Captions to the keyword arguments of the denoiser, through a family's tokenizers and text encoders."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from trainer.data.cache import CacheInput
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.loader import Batch
 from trainer.models.composite import Composite
+from trainer.pipelines import new_tokens
+from trainer.pipelines.new_tokens import NewTokens
 
 if TYPE_CHECKING:
     from trainer.pipelines.latent_diffusion import LatentDiffusion
@@ -20,9 +25,14 @@ _SHOWN_CHARACTERS = 60
 class PromptEncoder:
     """The family says what to read of each text encoder (`encode_text`) and how to combine it (`join_prompts`)."""
 
+    new_tokens: NewTokens | None = None
+
     def __init__(self, family: "LatentDiffusion") -> None:
         self.family = family
         self.tokenizers = {name: family.prompt_tokenizer(name) for name in family.text_encoders}
+        config = family.config
+        if new_tokens.MODEL in config.models or any(getattr(config.pipeline, key) for key in new_tokens.OPTIONS):
+            self.new_tokens = NewTokens(family, self.tokenizers)
 
     def inputs(self, caption: str | None) -> Batch:
         """For a task's `prepare`: each text encoder's ids or cached outputs. None is the unconditional prompt."""
@@ -37,6 +47,24 @@ class PromptEncoder:
         """As `inputs`. A family that edits images also reads the example's conditioning image."""
         return self.inputs(caption)
 
+    def sample_inputs(self, caption: str | None, example: Example | None, *, is_negative: bool) -> Batch:
+        """As `inputs_for`, but a negative prompt ignores `pipeline.clip_skip`, as in the stock pipelines."""
+        inputs = self.inputs_for(caption, example)
+        for encoder in self._skipping():
+            if encoder not in self.family.caches:
+                inputs |= prefixed(encoder, {"unskipped": torch.tensor(is_negative)})
+            elif is_negative:
+                inputs |= prefixed(encoder, self.family.caches[encoder].read(self._unskipped(encoder, caption).key))
+        return inputs
+
+    def _skipping(self) -> tuple[str, ...]:
+        return self.family.clip_encoders if self.family.config.pipeline.clip_skip else ()
+
+    def _unskipped(self, encoder: str, caption: str | None) -> CacheInput:
+        ids = self.tokenizers[encoder](caption or "")
+        inputs = {"ids": ids, "unskipped": torch.tensor(True)}
+        return CacheInput(f"{ids.tolist()} unskipped", f"'{caption or ''}'", inputs.copy, shape="unskipped")
+
     def encode(self, models: Composite, batch: Batch) -> dict[str, Any]:
         """The `prompts` that `denoise` takes, from a batch of `inputs`."""
         encoded = {}
@@ -48,7 +76,11 @@ class PromptEncoder:
     def run_encoder(self, encoder: str, models: Composite, batch: Batch) -> Batch:
         """Each chunk of a long caption is encoded as a prompt of its own."""
         ids, chunks = batch["ids"], self.tokenizers[encoder].chunks
-        outputs = self.family.encode_text(models[encoder], encoder, ids.reshape(len(ids) * chunks, -1))
+        rows, options = ids.reshape(len(ids) * chunks, -1), {}
+        if "unskipped" in batch:
+            options["unskipped"] = batch["unskipped"][:, None].expand(-1, chunks).flatten()
+        with self.new_tokens.embedded(models, encoder, rows) if self.new_tokens else nullcontext(rows) as known_ids:
+            outputs = self.family.encode_text(models[encoder], encoder, known_ids, **options)
         by_chunk = {key: value.unflatten(0, (len(ids), chunks)) for key, value in outputs.items()}
         return {key: value[:, 0] if key == "pooled" else value.flatten(1, 2) for key, value in by_chunk.items()}
 
@@ -64,9 +96,13 @@ class PromptEncoder:
     def cache_inputs(
         self, encoder: str, datasets: Sequence[ImageDataset], prompts: Sequence[str]
     ) -> Iterator[CacheInput]:
-        for text in dict.fromkeys(["", *prompts, *(text for dataset in datasets for text in dataset.captions())]):
+        negative = self.family.config.sample.negative_prompt or ""
+        sampled = [*prompts, negative] if prompts else []
+        for text in dict.fromkeys(["", *sampled, *(text for dataset in datasets for text in dataset.captions())]):
             ids = self.tokenizers[encoder](text)
             yield CacheInput(str(ids.tolist()), f"'{text}'", {"ids": ids}.copy)
+        if prompts and encoder in self._skipping():
+            yield self._unskipped(encoder, negative)
 
 
 def prefixed(name: str, batch: Batch) -> Batch:

@@ -19,14 +19,19 @@ class PromptTokenizer:
         self._tokenizer, self.length, self.chunks = tokenizer, length, chunks
         self.limit = chunks * (length - tokenizer.num_special_tokens_to_add())
         """The most tokens of a caption that are kept."""
+        self.expand: Callable[[str], str] = str
+        """Writes out the new tokens that have several vectors."""
+
+    @property
+    def stock(self) -> Any:
+        return self._tokenizer
 
     def __call__(self, caption: str) -> torch.Tensor:
         tokenizer = self._tokenizer
         if self.chunks == 1:
-            return torch.tensor(
-                tokenizer(caption, padding="max_length", truncation=True, max_length=self.length).input_ids
-            )
-        tokens, room, ids = self._plain([caption])[0], self.limit // self.chunks, []
+            options = {"padding": "max_length", "truncation": True, "max_length": self.length}
+            return torch.tensor(tokenizer(self.expand(caption), **options).input_ids)
+        tokens, room, ids = self.plain_ids([caption])[0], self.limit // self.chunks, []
         for start in range(0, self.limit, room):
             chunk = [tokenizer.bos_token_id, *tokens[start : start + room], tokenizer.eos_token_id]
             ids += chunk + [tokenizer.pad_token_id] * (self.length - len(chunk))
@@ -34,14 +39,14 @@ class PromptTokenizer:
 
     def too_long(self, captions: Sequence[str]) -> list[str]:
         # A token is at least a byte, so most captions need no tokenizing.
-        long = [caption for caption in captions if len(caption.encode()) >= self.limit]
+        long = [caption for caption in captions if len(self.expand(caption).encode()) >= self.limit]
         groups = (long[start : start + _COUNTED_AT_ONCE] for start in range(0, len(long), _COUNTED_AT_ONCE))
         return [
-            c for group in groups for c, ids in zip(group, self._plain(group), strict=True) if len(ids) > self.limit
+            c for group in groups for c, ids in zip(group, self.plain_ids(group), strict=True) if len(ids) > self.limit
         ]
 
-    def _plain(self, captions: Sequence[str]) -> list[list[int]]:
-        return self._tokenizer(list(captions), add_special_tokens=False, verbose=False).input_ids
+    def plain_ids(self, captions: Sequence[str]) -> list[list[int]]:
+        return self._tokenizer(list(map(self.expand, captions)), add_special_tokens=False, verbose=False).input_ids
 
 
 class TemplateTokenizer(PromptTokenizer):

@@ -7,6 +7,7 @@ from torch.nn.functional import pad
 
 from trainer.data.loader import Batch
 from trainer.models.spec import Traits
+from trainer.pipelines.clip_skip import chosen_layer
 from trainer.pipelines.flow_matching import ATTENTION_LAYERS, T5_TRAITS, FlowMatching
 from trainer.pipelines.latent_diffusion import CLIP_TRAITS, VAE_TRAITS
 
@@ -18,6 +19,9 @@ class Sd3(FlowMatching):
     t5 = "text_encoder_3"
     text_encoders = (*_CLIPS, t5)
     stock_lora_models = ("transformer", *_CLIPS)
+    clip_encoders = _CLIPS
+    usual_clip_skip = 2
+    options = (*FlowMatching.options, "clip_skip")
     traits: ClassVar = {
         "transformer": Traits(block_classes=("JointTransformerBlock",), lora_targets=ATTENTION_LAYERS),
         **dict.fromkeys(_CLIPS, CLIP_TRAITS),
@@ -25,11 +29,12 @@ class Sd3(FlowMatching):
         "vae": VAE_TRAITS,
     }
 
-    def encode_text(self, model: Any, encoder: str, ids: torch.Tensor) -> Batch:
+    def encode_text(self, model: Any, encoder: str, ids: torch.Tensor, unskipped: torch.Tensor | None = None) -> Batch:
         if encoder == self.t5:
             return {"hidden": model(ids)[0]}
         output = model(ids, output_hidden_states=True)
-        return {"hidden": output.hidden_states[-2], "pooled": output.text_embeds}
+        hidden = chosen_layer(output.hidden_states, self.config.pipeline.clip_skip, unskipped)
+        return {"hidden": hidden, "pooled": output.text_embeds}
 
     def join_prompts(self, encoded: dict[str, Batch], batch: Batch) -> dict[str, Any]:
         clip, pooled = (torch.cat([encoded[name][part] for name in _CLIPS], dim=-1) for part in ("hidden", "pooled"))

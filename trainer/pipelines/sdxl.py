@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 
 from trainer.data.loader import Batch
+from trainer.pipelines.clip_skip import chosen_layer
 from trainer.pipelines.latent_diffusion import CLIP_TRAITS, VAE_TRAITS
 from trainer.pipelines.prompt_encoder import PromptEncoder
 from trainer.pipelines.stable_diffusion import UNET_CONFIG, UNET_TRAITS, StableDiffusion
@@ -23,6 +24,9 @@ class Sdxl(StableDiffusion):
     stock_class = "StableDiffusionXLPipeline"
     text_encoders = ("text_encoder", "text_encoder_2")
     stock_lora_models = ("unet", *text_encoders)
+    clip_encoders = text_encoders
+    usual_clip_skip = 2
+    token_file_keys: ClassVar = {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}
     traits: ClassVar = {
         # One of its Transformer2DModels holds ten layers, which is too large a unit.
         "unet": dataclasses.replace(UNET_TRAITS, block_classes=("ResnetBlock2D", "BasicTransformerBlock")),
@@ -35,10 +39,10 @@ class Sdxl(StableDiffusion):
     def make_prompt_encoder(self) -> PromptEncoder:
         return SdxlPromptEncoder(self)
 
-    def encode_text(self, model: Any, encoder: str, ids: torch.Tensor) -> Batch:
+    def encode_text(self, model: Any, encoder: str, ids: torch.Tensor, unskipped: torch.Tensor | None = None) -> Batch:
         output = model(ids, output_hidden_states=True)
         pooled = {"pooled": output.text_embeds} if encoder == "text_encoder_2" else {}
-        return {"hidden": output.hidden_states[-2], **pooled}
+        return {"hidden": chosen_layer(output.hidden_states, self.config.pipeline.clip_skip, unskipped), **pooled}
 
     def size_inputs(self, original: tuple[int, int], crop: tuple[int, int], size: tuple[int, int]) -> Batch:
         return {"time_ids": torch.tensor([*original[::-1], *crop[::-1], *size[::-1]], dtype=torch.float32)}

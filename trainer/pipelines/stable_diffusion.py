@@ -10,6 +10,8 @@ from trainer.errors import InputError
 from trainer.models.controlnet import NewControlNet
 from trainer.models.pretrained import LoadableSpec
 from trainer.models.spec import Traits
+from trainer.pipelines import new_tokens
+from trainer.pipelines.clip_skip import normalising_layer
 from trainer.pipelines.latent_diffusion import CLIP_TRAITS, NO_LATENT_STATISTICS, VAE_TRAITS, LatentDiffusion
 from trainer.pipelines.noise_schedule import DdpmSchedule
 
@@ -34,6 +36,8 @@ class StableDiffusion(LatentDiffusion):
     denoiser = "unet"
     text_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
     stock_lora_models: ClassVar[tuple[str, ...]] = ("unet", "text_encoder")
+    clip_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
+    options = (*LatentDiffusion.options, "clip_skip", *new_tokens.OPTIONS)
     has_single_file = True
     traits: ClassVar = {"unet": UNET_TRAITS, "text_encoder": CLIP_TRAITS, "vae": VAE_TRAITS}
     supported_config: ClassVar[dict[str, Any]] = {
@@ -63,8 +67,9 @@ class StableDiffusion(LatentDiffusion):
     def built_in_traits(self, name: str) -> Traits:
         return super().built_in_traits("unet" if name == "controlnet" else name)
 
-    def encode_text(self, model: Any, encoder: str, ids: torch.Tensor) -> Batch:
-        return {"hidden": model(ids)[0]}
+    def encode_text(self, model: Any, encoder: str, ids: torch.Tensor, unskipped: torch.Tensor | None = None) -> Batch:
+        with normalising_layer(model, self.config.pipeline.clip_skip, unskipped):
+            return {"hidden": model(ids)[0]}
 
     def join_prompts(self, encoded: dict[str, Batch], batch: Batch) -> dict[str, Any]:
         return {"encoder_hidden_states": encoded["text_encoder"]["hidden"]}

@@ -22,6 +22,7 @@ from trainer.pipelines.base import Pipeline
 from trainer.seeding import Draws
 
 _CAPTION_KEYS = ("caption_column", "caption_per_line", "default_caption", "shuffle_tags", "keep_tags")
+_PROMPT_KEYS = ("steps", "guidance", "per_prompt", "negative_prompt", "true_cfg")
 _RENAMED = {f"{verb}_pictures": f"{verb}_images" for verb in ("read", "reads", "missing")}
 
 
@@ -137,6 +138,11 @@ class Task(ABC, Generic[Family]):
     def reads_images(self) -> bool:
         return type(self).dataset is Task.dataset
 
+    @property
+    def reads_masks(self) -> bool:
+        """Whether the loss obeys `example.mask`. If not, `data.mask` is refused."""
+        return False
+
     def dataset(self) -> Any:
         """Anything with `len` and indexing that can be pickled. By default, the images of `sources`."""
         return self.read_images(self.sources())
@@ -151,7 +157,7 @@ class Task(ABC, Generic[Family]):
         return self.read_images([Source("validation.path", path)])
 
     def read_images(self, sources: Sequence[Source]) -> ImageDataset:
-        needs = Needs(self.needs_captions, self.needs_conditioning, self.pipeline.size_multiple)
+        needs = Needs(self.needs_captions, self.needs_conditioning, self.pipeline.size_multiple, self.reads_masks)
         elsewhere = {"validation.path": self.config.validation.path, "output_dir": self.config.output_dir}
         return ImageDataset(sources, self.config.data, needs, self.progress_bar, elsewhere)
 
@@ -168,7 +174,7 @@ class Task(ABC, Generic[Family]):
             return "this task reads no text"
         if section == "sample" and type(self).sample is Task.sample and rest != "every":
             return "this task makes no samples"
-        if rest in ("steps", "guidance", "per_prompt") and section == "sample" and not self.samples_from_prompts:
+        if rest in _PROMPT_KEYS and section == "sample" and not self.samples_from_prompts:
             return "this task's samples are not drawn from prompts"
         if section == "models" and not rest.endswith(".path") and (name := rest.split(".")[0]) not in self.models():
             return f"this task does not use {name}"

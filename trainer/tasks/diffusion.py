@@ -2,10 +2,11 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from PIL import Image
+from torch.nn.functional import adaptive_avg_pool2d
 
 from trainer.config.schema import Config, bounded
 from trainer.data.cache import Encoding
@@ -17,6 +18,7 @@ from trainer.data.loader import Batch
 from trainer.errors import InputError
 from trainer.models.composite import Composite
 from trainer.pipelines.latent_diffusion import LatentDiffusion
+from trainer.pipelines.noise_schedule import NoiseSchedule
 from trainer.pipelines.prompt_encoder import Edit
 from trainer.seeding import Draws
 from trainer.tasks.base import SampleRequest, Task, mean_per_sample
@@ -31,10 +33,16 @@ class Diffusion(Task[LatentDiffusion]):
     caption_dropout: float = bounded(0.0, least=0, most=1)
     reconstruction_weight: float = bounded(1.0, least=0)
     """Used when the VAE is trained: the denoising loss alone is lowest when all latents are equal."""
+    min_timestep: int = field(default=0, kw_only=True, metadata={"least": 0})
+    max_timestep: int | None = field(default=None, kw_only=True, metadata={"least": 1})
+    """The first that is not drawn."""
+
+    _is_masked = False
 
     def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
         super().setup(config, pipeline)
-        schedule = pipeline.noise_schedule
+        self._is_masked = config.data.has_masks
+        schedule = self.training_schedule()
         if self.min_snr_gamma and not (pipeline.denoiser == "unet" and schedule.takes_min_snr):
             raise InputError(
                 "task.min_snr_gamma does not apply to flow matching or EDM, which weight timesteps by drawing them."
@@ -45,13 +53,25 @@ class Diffusion(Task[LatentDiffusion]):
         if pipeline.edits_images:
             self.needs_conditioning = True
 
+    def training_schedule(self) -> NoiseSchedule:
+        """The pipeline's, which draws only from this task's range of timesteps."""
+        schedule = self.pipeline.noise_schedule
+        is_narrowed = self.min_timestep or self.max_timestep
+        return schedule.between(self.min_timestep, self.max_timestep) if is_narrowed else schedule
+
+    @property
+    def reads_masks(self) -> bool:
+        """A subclass whose own loss obeys `loss_mask`, or calls this one, says so."""
+        return type(self).loss is Diffusion.loss
+
     def why_unused(self, key: str) -> str | None:
         if key == "task.reconstruction_weight" and "vae" not in self.config.trained_models:
             return "the VAE is frozen"
         return super().why_unused(key)
 
     def check_data(self, dataset: ImageDataset) -> list[str]:
-        return self.pipeline.prompt_encoder.cut_captions(dataset.captions())
+        encoder, captions = self.pipeline.prompt_encoder, dataset.captions()
+        return encoder.cut_captions(captions) + (encoder.new_tokens.unused(captions) if encoder.new_tokens else [])
 
     def encodings(self, datasets: Sequence[ImageDataset], requests: Sequence[SampleRequest]) -> list[Encoding]:
         prompts = [request.label for request in requests]
@@ -64,11 +84,13 @@ class Diffusion(Task[LatentDiffusion]):
         dropped = [""] if self.caption_dropout else []
         views = [view for dataset in datasets for view in dataset.views()]
         trained = [(caption, view) for view in views for caption in (*view.record.captions, *dropped)]
-        return trained + [(caption, r.input) for r in requests if r.input for caption in (r.label, "")]
+        negative = self.config.sample.negative_prompt or ""
+        return trained + [(caption, r.input) for r in requests if r.input for caption in (r.label, negative)]
 
     def for_validation(self) -> Task:
         plain = copy.copy(self)
         plain.min_snr_gamma, plain.noise_offset, plain.caption_dropout, plain.reconstruction_weight = None, 0, 0, 1
+        plain.min_timestep, plain.max_timestep, plain._is_masked = 0, None, False
         return plain
 
     def prepare(self, example: Example, draws: Draws) -> Batch:
@@ -81,7 +103,8 @@ class Diffusion(Task[LatentDiffusion]):
             **pipeline.codec.inputs(example),
             **pipeline.size_inputs(example.original_size, example.crop, example.size),
             **pipeline.prompt_encoder.inputs_for(None if dropped else example.caption, example),
-            **pipeline.noise_schedule.draw(draws, shape, self.min_snr_gamma),
+            **self.training_schedule().draw(draws, shape, self.min_snr_gamma),
+            **({"loss_mask": adaptive_avg_pool2d(example.mask, (shape[1], shape[2]))} if self._is_masked else {}),
         }
 
     def loss(self, models: Composite, batch: Batch, phase: str) -> Batch:
@@ -92,7 +115,8 @@ class Diffusion(Task[LatentDiffusion]):
         prompts = self.pipeline.prompt_encoder.encode(models, batch)
         prediction = self.denoise(models, schedule.add_noise(latents, noise, batch), batch["timestep"], prompts, batch)
         error = prediction - schedule.target(latents, noise, batch)
-        terms = {"denoising": batch["loss_weight"] * mean_per_sample(error**2)}
+        squares = error**2 * batch["loss_mask"] if "loss_mask" in batch else error**2
+        terms = {"denoising": batch["loss_weight"] * mean_per_sample(squares)}
         if "vae" in models.trained and self.reconstruction_weight:
             error = codec.decode(models, unscaled) - batch["pixels"]
             terms["reconstruction"] = self.reconstruction_weight * mean_per_sample(error**2)

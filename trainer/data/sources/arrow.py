@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.schema import DataConfig
-from trainer.data.records import COLUMN_OPTIONS, ImageFile, Listing, Record, StoredImage, by_file_name
+from trainer.data.records import COLUMN_OPTIONS, ImageFile, Listing, StoredImage, by_file_name
 from trainer.data.sources import splits
 from trainer.data.sources.columns import choose_columns
 from trainer.data.sources.tree import Tree
@@ -122,7 +122,7 @@ def _list(dataset: Any, name: object, kind: str, find: Finder, config: DataConfi
                 listing.missing.append(f"{where} ({f'{path} is not there' if path else f'no {column}'})")
         if len(images) == len(columns.images):
             captions = columns.captions({str(columns.caption): text}, where, config)
-            named.append((cells[columns.image][row][1] or "", Record(where, tuple(images), captions)))
+            named.append((cells[columns.image][row][1] or "", columns.record(where, images, captions)))
     if all(path for path, _ in named):
         named.sort(key=lambda pair: by_file_name(pair[0]))
     listing.records = [record for _, record in named]

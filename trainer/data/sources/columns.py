@@ -1,11 +1,12 @@
-"""Tells which columns of a table hold the image, the caption and the conditioning image."""
+"""Tells which columns of a table hold the image, the caption, the conditioning image and the mask."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from trainer.config.schema import DataConfig
+from trainer.data.records import Mask, Record, StoredImage
 from trainer.data.sources.annotations import answers, is_turns
 from trainer.data.text import clean_captions
 from trainer.errors import InputError, suggest
@@ -15,6 +16,7 @@ _CHAT_COLUMNS = ("conversations", "messages")
 _USUAL = {
     "image": (("filename", "image", "imagepath", "imagefile", "imagefilename", "filepath"), ("file", "path", "img")),
     "caption": (("text", "caption", "captions", "prompt"), ("txt", "description", "tags"), _CHAT_COLUMNS),
+    "mask": (("mask", "maskimage", "maskfilename", "maskimagefilename", "maskpath"),),
     "conditioning": (("conditioningimage", "conditioningimagefilename", "conditioningfilename", "conditioning"),),
 }
 _IMAGE_SUFFIX_COLUMNS = ("jpg", "jpeg", "png", "webp")  # tar shards that the hub has converted
@@ -41,10 +43,17 @@ class Columns:
     image: str = ""
     caption: str | None = None
     conditioning: str | None = None
+    mask: str | None = None
 
     @property
     def images(self) -> list[str]:
-        return [self.image, *filter(None, [self.conditioning])]
+        return [self.image, *filter(None, [self.conditioning, self.mask])]
+
+    def record(self, name: str, cells: Sequence[StoredImage], captions: tuple[str, ...]) -> Record:
+        """`cells` are those of `images`."""
+        if self.mask:
+            return Record(name, tuple(cells[:-1]), captions, mask=Mask(cells[-1]))
+        return Record(name, tuple(cells), captions)
 
     pictures = images  # its name in version 0.1
 
@@ -72,6 +81,8 @@ def choose_columns(names: Iterable[str], where: object, config: DataConfig, role
     names = list(names)
     chosen: dict[str, str] = {}
     for role in roles:
+        if role == "mask" and (config.mask_path or not config.has_mask_files):
+            continue
         found, asked = _candidates(role, names, config), getattr(config, f"{role}_column")
         if len(found) > 1:
             raise InputError(f"{where}: {' and '.join(found)} could each be the {role}. Set data.{role}_column.")

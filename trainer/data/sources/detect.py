@@ -63,7 +63,7 @@ def list_source(
     if config.conditioning_path and not Path(path).expanduser().is_dir():
         raise InputError(f"data.conditioning_path pairs two folders, but {path} is not a folder.")
     if path.startswith(generated.PREFIX):
-        return generated.list_generated(path, config.resolution)
+        return generated.list_generated(path, config.trained_resolutions[0])
     local = Path(path).expanduser().absolute()
     if local.is_dir():
         tree = Tree(local, reserved)

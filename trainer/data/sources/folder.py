@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from trainer.config.schema import DataConfig
 from trainer.data.records import ImageFile, Listing, Record, by_file_name
-from trainer.data.sources import kohya, side_files, tables
+from trainer.data.sources import kohya, mask_files, side_files, tables
 from trainer.data.sources.listed import ListedImages
 from trainer.data.sources.splits import SplitFolders
 from trainer.data.sources.tree import CAPTION_SUFFIXES, Tree, folded, stem
@@ -38,6 +38,8 @@ def list_folder(
     listed = [ListedImages(tree, name, config, listing) for name in metadata]
     named = [pair for table in listed for pair in table.records(folders)]
     used = {name for table in listed for name in table.used}
+    if config.has_mask_files and named:
+        used |= set(mask_files.beside([name for name, _ in named], sorted({*tree.images} - used)).values())
     rest = [name for name in tree.images if name not in used]
     if folders is not None:
         rest = folders.keep(rest, listing)
@@ -52,6 +54,8 @@ def list_folder(
     elif loose:
         named += _list_sidecars(tree, loose, config, listing)
     listing.records = [record for _, record in sorted(named, key=lambda pair: by_file_name(pair[0]))]
+    if config.has_mask_files:
+        mask_files.pair_masks(listing, tree, config)
     return listing
 
 

@@ -39,7 +39,7 @@ class ListedImages:
                 listing.left_out["conversation(s) with no image"].append(where)
             elif len(found := self._find(row, where)) == len(columns.images):
                 files = tuple(ImageFile(f"{self._tree.root}/{name}") for name in found)
-                yield found[0], Record(files[0].file, files, columns.captions(row, where, self._config))
+                yield found[0], columns.record(files[0].file, files, columns.captions(row, where, self._config))
         listing.warnings += columns.warnings([row.get(str(columns.caption)) for _, row in rows], self._file)
 
     def _in_split(self, paths: list[str], tree_splits: SplitFolders | None) -> list[bool]:

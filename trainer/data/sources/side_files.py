@@ -22,7 +22,7 @@ def leave_out(images: Sequence[str], captioned: Collection[str], where: object, 
     """The real images. A name alone proves nothing: a side file has no caption, and its image is there."""
     if not any(map(_HINT.search, map(str.lower, images))):  # most data sets, at a fraction of the cost
         return list(images)
-    places = {name: _place(name) for name in images}
+    places = {name: place_of(name) for name in images}
     stems = {spelling for name in images for spelling in (folded(name), folded(stem(name)))}
     originals = {place for place, is_aside in places.values() if not is_aside}
     captioned_names = {posixpath.basename(places[name][0]) for name in captioned if not places[name][1]}
@@ -50,7 +50,7 @@ def leave_out(images: Sequence[str], captioned: Collection[str], where: object, 
     return kept
 
 
-def _place(name: str) -> tuple[str, bool]:
+def place_of(name: str) -> tuple[str, bool]:
     """A path that `images/a.jpg` and `masks/a.png` share, and whether it is in a folder of side files."""
     *folders, own = folded(stem(name)).split("/")
     rest = [part for part in folders if not (_SIDE_FOLDER.fullmatch(part) or _IMAGE_FOLDER.fullmatch(part))]

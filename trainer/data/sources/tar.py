@@ -16,8 +16,8 @@ from trainer.config.schema import DataConfig
 from trainer.data import images
 from trainer.data.decoding import decode_text
 from trainer.data.memo import Memo
-from trainer.data.records import Listing, Record, StoredImage, by_file_name
-from trainer.data.sources import side_files
+from trainer.data.records import Listing, Mask, Record, StoredImage, by_file_name
+from trainer.data.sources import mask_files, side_files
 from trainer.data.sources.columns import choose_columns
 from trainer.data.sources.splits import SplitFolders
 from trainer.data.sources.tree import CAPTION_SUFFIXES, is_litter, stem, suffix
@@ -59,7 +59,9 @@ def list_shards(shards: Sequence[Path], config: DataConfig, memo: Memo) -> Listi
     options = (config.encoding, config.caption_column, config.caption_per_line, config.max_caption_length)
     for shard in shards:
         stamp, file = file_stamp(shard), str(shard)
-        index = memo.get(f"{stamp} {options}", functools.partial(_index, shard, config))
+        index = memo.get(
+            f"{stamp} {options}{' masks' * config.has_mask_files}", functools.partial(_index, shard, config)
+        )
         listing.warnings += index["warnings"]
         listing.guessed_encodings += index["guessed_encodings"]
         for reason, names in index["left_out"].items():
@@ -67,7 +69,8 @@ def list_shards(shards: Sequence[Path], config: DataConfig, memo: Memo) -> Listi
         for name, places, captions in index["samples"]:
             if places:
                 members = tuple(Member(file, stamp, offset, size) for offset, size in places)
-                named.append((name, Record(f"{shard}/{name}", members, tuple(captions))))
+                mask = Mask(Member(file, stamp, *at)) if (at := index.get("masks", {}).get(name)) else None
+                named.append((name, Record(f"{shard}/{name}", members, tuple(captions), mask=mask)))
             else:
                 listing.missing.append(f"{shard}/{name} (no image)")
     names = [name for name, _ in named]
@@ -85,10 +88,19 @@ def _index(shard: Path, config: DataConfig) -> dict[str, Any]:
                 raise refuse_compressed(shard)
             groups = _without_side_files(_group(archive, shard).values(), shard, notes)
             samples = [_sample(archive, shard, parts, config, notes.guessed_encodings) for parts in groups]
+            masks = _masks(archive, [name for name, _, _ in samples]) if config.has_mask_files else {}
     except (OSError, EOFError, zlib.error, tarfile.TarError) as error:
         reason = "it is compressed, or damaged at its start" if "\n" in str(error) else error  # a line for each format
         raise InputError(f"{shard} is not a whole tar file: {reason}.") from None
-    return {"samples": samples} | {key: getattr(notes, key) for key in ("warnings", "guessed_encodings", "left_out")}
+    remarks = {key: getattr(notes, key) for key in ("warnings", "guessed_encodings", "left_out")}
+    return {"samples": samples, "masks": masks, **remarks}
+
+
+def _masks(archive: tarfile.TarFile, samples: list[str]) -> dict[str, tuple[int, int]]:
+    """The offset and size of each sample's mask."""
+    places = {m.name: (m.offset_data, m.size) for m in archive if m.isreg() and suffix(m.name) in images.SUFFIXES}
+    found = mask_files.beside(samples, sorted(places.keys() - set(samples)))
+    return {name: places[mask] for name, mask in found.items()}
 
 
 def _without_side_files(samples: Collection[Parts], shard: Path, notes: Listing) -> list[Parts]:

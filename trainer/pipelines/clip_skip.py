@@ -1,0 +1,53 @@
+"""`pipeline.clip_skip`: which layer of CLIP the denoiser reads, counted from the end and from 1, as kohya does.
+
+The stock pipelines skip no layer of a negative prompt. So in samples, `unskipped` marks the rows that skip none.
+"""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from trainer.errors import InputError
+
+if TYPE_CHECKING:
+    from trainer.pipelines.latent_diffusion import LatentDiffusion
+
+_DEFAULT_LAYERS = 12
+
+
+def check_clip_skip(family: "LatentDiffusion", skip: int) -> None:
+    if "unskipped" not in inspect.signature(family.encode_text).parameters:
+        raise InputError(
+            f"pipeline.clip_skip does not apply to {type(family).__name__}, which has its own encode_text."
+        )
+    for name in family.clip_encoders:
+        if skip > (layers := family.model_config(name).get("num_hidden_layers", _DEFAULT_LAYERS)):
+            raise InputError(f"pipeline.clip_skip={skip} must be at most {layers}, the number of layers of {name}.")
+
+
+def chosen_layer(
+    hidden_states: Sequence[torch.Tensor], skip: int | None, unskipped: torch.Tensor | None
+) -> torch.Tensor:
+    """For SDXL and SD3, which read the last layer but one by default, without the final norm."""
+    return _unless(unskipped, hidden_states[-(skip or 2)], hidden_states[-2])
+
+
+@contextmanager
+def normalising_layer(model: Any, skip: int | None, unskipped: torch.Tensor | None) -> Iterator[None]:
+    """For SD 1 and 2. The final norm is handed the earlier layer inside the model's call, where it has its weights."""
+    if not skip:
+        yield
+        return
+    outputs: list[torch.Tensor] = []
+    with (
+        model.encoder.layers[-skip].register_forward_hook(lambda _, args, output: outputs.append(output)),
+        model.final_layer_norm.register_forward_pre_hook(lambda _, args: _unless(unskipped, outputs.pop(), args[0])),
+    ):
+        yield
+
+
+def _unless(unskipped: torch.Tensor | None, skipped: torch.Tensor, usual: torch.Tensor) -> torch.Tensor:
+    return skipped if unskipped is None else torch.where(unskipped[:, None, None], usual, skipped)
