@@ -7,6 +7,7 @@ from trainer.compat import keep_moved_modules
 
 if TYPE_CHECKING:
     from trainer.cli.api import train
+    from trainer.config.schema import Config, bounded
     from trainer.data.example import Example
     from trainer.data.loader import COUNT, Batch
     from trainer.errors import InputError, RunError
@@ -21,7 +22,9 @@ if TYPE_CHECKING:
     from trainer.pipelines.prompts import TemplateTokenizer
     from trainer.pipelines.video_codec import VideoCodec
     from trainer.seeding import Draws
-    from trainer.tasks.base import Captioned, Metric, Phase, SampleRequest, Task
+    from trainer.tasks.base import Captioned, Metric, Phase, SampleRequest, Task, mean_per_sample
+    from trainer.tasks.diffusion import Diffusion
+    from trainer.tasks.text_to_image import TextToImage
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,6 +33,8 @@ __all__ = [
     "Captioned",
     "Codec",
     "Composite",
+    "Config",
+    "Diffusion",
     "Draws",
     "Example",
     "FlowSchedule",
@@ -44,15 +49,19 @@ __all__ = [
     "SampleRequest",
     "Task",
     "TemplateTokenizer",
+    "TextToImage",
     "Traits",
     "VideoCodec",
+    "bounded",
     "from_tokens",
+    "mean_per_sample",
     "to_tokens",
     "train",
 ]
 _HOMES = (
     *("errors", "cli.api", "seeding", "models.composite", "data.loader", "data.example", "tasks.base"),
     *("pipelines.patches", "pipelines.video_codec", "pipelines.latent_diffusion", "pipelines.language_model"),
+    *("tasks.diffusion", "config.schema"),
 )
 
 keep_moved_modules()

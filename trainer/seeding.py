@@ -18,6 +18,10 @@ class Draws:
     def __init__(self, *identity: int | str) -> None:
         self._identity = identity
 
+    def branch(self, name: str) -> "Draws":
+        """Independent streams of the same names, such as for a second timestep."""
+        return Draws(*self._identity, name)
+
     def random(self, name: str) -> random.Random:
         return random.Random(derive_seed(*self._identity, name))
 

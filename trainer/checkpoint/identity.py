@@ -32,7 +32,10 @@ MAY_CHANGE = {
     ),
     "precision": ("precision.*", "models.*.dtype"),
     "length": ("train.steps", "train.epochs", "train.stop_at"),
-    "output": ("output_dir", "profile", "import_paths", "checkpoint.*", "sample.*", "export.*", "wandb.*"),
+    "output": (
+        *("output_dir", "profile", "import_paths", "checkpoint.*", "sample.*", "wandb.*"),
+        *("export.*", "models.*.export"),
+    ),
 }
 # These say where something is, or how to read it. What they lead to is compared instead.
 _BY_CONTENT = (
@@ -40,7 +43,7 @@ _BY_CONTENT = (
     *("data.path", "data.weight", "data.sources.*", "data.conditioning_path", "data.split", "data.subset"),
     *("data.*_column", "data.encoding", "data.caption_per_line", "data.default_caption", "data.folder_repeats"),
     *("data.follow_links", "data.skip_unreadable", "data.max_megapixels", "data.max_caption_length", "validation.*"),
-    *("data.mask_path", "roles.*", "optimizer.*", "schedule.*", "task.*"),
+    *("data.mask_path", "data.rejected_path", "roles.*", "optimizer.*", "schedule.*", "task.*"),
 )
 _NOT_COMPARED = (*_BY_CONTENT, *(pattern for patterns in MAY_CHANGE.values() for pattern in patterns))
 _LARGEST_LISTED_CONFIG = 32_000  # bytes; a vocabulary is compared as a whole
@@ -93,7 +96,9 @@ def _settings(identity: Identity) -> dict[str, Any]:
         own |= {"optimizer": asdict(config.optimizer_for(name)), "schedule": asdict(config.schedule_for(name))}
         own |= {"ema": model.ema_decay, "order of parts": list(model.parts)}
         own |= {"base weights": identity.bases[name].fingerprint[:12]} if name in identity.bases else {}
-        for unused in ["lr", "optimizer", "schedule", "ema", "stop_at"] * (not model.trained):
+        for unused in (
+            [] if model.trained else ["lr", "optimizer", "schedule", "stop_at", *["ema"] * (not model.ema_of)]
+        ):
             del own[unused]
         if model.mode != "lora":
             del own["lora"]

@@ -6,6 +6,7 @@ import operator
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+from trainer.config.copies import MIRRORED, check_copies
 from trainer.config.optimizer_rules import LEAST_PRODIGY_LR, PRESET_OPTIONS, XLA_PRESETS, check_support, replaces_lr
 from trainer.config.schema import AUTO, Config, OptimizerConfig
 from trainer.errors import InputError, suggest
@@ -16,6 +17,8 @@ _SWITCHES = {
     "data.max_aspect_ratio": "data.buckets",
     "data.keep_tags": "data.shuffle_tags",
     "data.weight": "data.sources",
+    "data.rejected_path": "data.pairs",
+    "data.rejected_column": "data.pairs",
     "checkpoint.pinned_staging": "checkpoint.asynchronous",
     "wandb.entity": "wandb.project",
     "wandb.name": "wandb.project",
@@ -52,6 +55,7 @@ def check_config(config: Config) -> None:
     if config.train.steps is None and config.train.epochs is None:
         raise InputError("Set train.steps or train.epochs.")
     _check_data(config)
+    check_copies(config)
     if not config.trained_models:
         raise InputError(f"Every model is frozen. Set models.<name>.mode=train for one of: {', '.join(config.models)}.")
     if config.sample.prompts == []:
@@ -179,6 +183,8 @@ def why_unused(config: Config, key: str) -> str | None:
     section, _, rest = key.partition(".")
     if section == "sample" and rest != "every" and not config.sample.every:
         return "sample.every is 0"
+    if key in ("sample.negative_prompt", "sample.true_cfg") and config.pipeline.few_step:
+        return "a few-step student samples without guidance"
     if (switch := _SWITCHES.get(key)) and not operator.attrgetter(switch)(config):
         return f"{switch} is not set"
     if key == "validation.max_samples" and not (config.validation.path or config.validation.fraction):
@@ -212,7 +218,7 @@ def why_unused(config: Config, key: str) -> str | None:
         return "the run ends before that step"
     if key == "fsdp.min_params" and not any(model.wrap.policy == "size" for model in models):
         return "no model's wrap policy is size"
-    if key == "export.ema" and not any(model.ema for model in models):
+    if key == "export.ema" and not config.ema_decays:
         return "no model has an EMA"
     if key in ("export.merge_lora", "export.every_checkpoint") and not any(model.mode == "lora" for model in models):
         return "no model's mode is lora"
@@ -220,6 +226,9 @@ def why_unused(config: Config, key: str) -> str | None:
     if section != "models" or name not in config.models:
         return None
     model = config.models[name]
+    if model.ema_of:
+        is_its_own = option == "ema" or not option.startswith((*MIRRORED, *_TRAINING_KEYS))
+        return None if is_its_own else f"{name} follows {model.ema_of}"
     if option.startswith((*_TRAINING_KEYS, "parts")) and not model.trained:
         return f"{name} is frozen"
     if option == "lr" and replaces_lr(config, name):

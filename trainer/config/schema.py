@@ -108,6 +108,9 @@ class ModelConfig:
     compile: bool = II("fsdp.compile")
     find_unused_parameters: bool | None = None
     """Null detects LayerDrop and lists of experts."""
+    copy_of: str | None = None
+    ema_of: str | None = None
+    export: bool = True
 
     def settle_mode(self) -> None:
         """`mode` becomes that of the model as a whole, and the mode that it had goes to a first part for the rest."""
@@ -118,7 +121,12 @@ class ModelConfig:
 
     @property
     def trained(self) -> bool:
-        return self.mode != "frozen"
+        return self.mode != "frozen" and not self.ema_of
+
+    @property
+    def source(self) -> str | None:
+        """The model that this one takes its class and its base weights from."""
+        return self.copy_of or self.ema_of
 
     @property
     def ema_decay(self) -> float:
@@ -148,6 +156,7 @@ class PipelineConfig:
     new_tokens: list[str] | None = None
     token_init: list[str] | None = None
     token_vectors: int | None = bounded(None, least=1)
+    few_step: bool | None = None
 
 
 @dataclass
@@ -207,6 +216,9 @@ class DataConfig(SourceConfig):
     image_column: str | None = None
     caption_column: str | None = None
     conditioning_column: str | None = None
+    pairs: bool = False
+    rejected_path: str | None = None
+    rejected_column: str | None = None
     mask: str | None = one_of(None, "files", "alpha")
     mask_path: str | None = None
     mask_column: str | None = None
@@ -238,6 +250,11 @@ class DataConfig(SourceConfig):
 
     def __post_init__(self) -> None:
         self.workers = _as_count(self.workers)
+
+    @property
+    def paired_path(self) -> str | None:
+        """The folder that holds each image's second image, under the same name."""
+        return self.rejected_path if self.pairs else self.conditioning_path
 
     @property
     def has_mask_files(self) -> bool:
@@ -346,6 +363,16 @@ class Config:
     @property
     def trained_models(self) -> list[str]:
         return [name for name, model in self.models.items() if model.trained]
+
+    @property
+    def ema_models(self) -> dict[str, str]:
+        """Those with `ema_of`, and the model that each follows."""
+        return {name: model.ema_of for name, model in self.models.items() if model.ema_of}
+
+    def origin_of(self, model: str) -> str:
+        """The model whose files hold this one's base weights."""
+        source = self.models[model].source
+        return self.origin_of(source) if source else model
 
     @property
     def ema_decays(self) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -54,6 +54,18 @@ class Example:
     def conditioning(self) -> torch.Tensor:
         """The conditioning image, under the same crop and flip."""
         return self._view(1)
+
+    @property
+    def rejected(self) -> "Example":
+        """Under `data.pairs`, the other image of the pair. Its crop lies as far along its own spare room."""
+        other = replace(self.record, images=self.record.images[::-1], facts=self.record.facts[::-1], mask=None)
+        own, its = (covering_size(facts.width, facts.height, self.size) for facts in self.record.facts)
+
+        def start(axis: int) -> int:
+            own_room, its_room = own[axis] - self.size[axis], its[axis] - self.size[axis]
+            return self.crop[axis] * its_room // own_room if own_room else its_room // 2
+
+        return replace(self, record=other, crop=(start(0), start(1)))
 
     @cached_property
     def mask(self) -> torch.Tensor:

@@ -21,6 +21,7 @@ from trainer.data.memo import Memo
 from trainer.data.mixing import passes_per_epoch
 from trainer.data.order import Group
 from trainer.data.records import FORM_OPTIONS, Listing, Record
+from trainer.data.sources import pairs, prompts
 from trainer.data.sources.detect import list_source
 from trainer.data.sources.own_folders import Reserved
 from trainer.errors import InputError, some_of
@@ -50,6 +51,8 @@ class Needs:
     size_multiple: int = 1
     masks: bool = False
     """Whether it can use them."""
+    pixels: bool = True
+    """If not, a file of prompts will do."""
 
 
 def configured_sources(config: DataConfig) -> list[Source]:
@@ -64,7 +67,7 @@ def configured_sources(config: DataConfig) -> list[Source]:
 def _reserved_folders(sources: Sequence[Source], config: DataConfig, elsewhere: Mapping[str, str | None]) -> Reserved:
     named = {source.key: source.path for source in sources if not source.key.startswith("data.")}
     paths = {**named, "data.conditioning_path": config.conditioning_path, "data.cache_dir": config.cache_root}
-    paths["data.mask_path"] = config.mask_path
+    paths |= {"data.mask_path": config.mask_path, "data.rejected_path": config.rejected_path}
     return {
         Path(os.path.realpath(Path(path).expanduser())): key for key, path in {**paths, **elsewhere}.items() if path
     }
@@ -76,7 +79,7 @@ def _left_out(listing: Listing) -> list[str]:
 
 
 def _with_masks_of(source: Source, config: DataConfig, *, is_first: bool) -> DataConfig:
-    """`data.mask_path` is of the first source, since the others may use the same file names. Validation has no masks."""
+    """`data.mask_path` is of the first source, since others may use the same file names. Validation has no masks."""
     if source.key == "validation.path":
         return replace(config, mask=None, mask_path=None, mask_column=None)
     if is_first or not config.has_mask_files:
@@ -100,6 +103,8 @@ class ImageDataset(Dataset):
         super().__init__()
         if not needs.conditioning and (config.conditioning_path or config.conditioning_column):
             raise InputError("data.conditioning_path and data.conditioning_column do not apply to this experiment.")
+        if config.pairs and (needs.conditioning or config.has_masks):
+            raise InputError("data.pairs cannot be combined with conditioning images, source images or masks.")
         if config.has_masks and not needs.masks:
             raise InputError("data.mask, data.mask_path and data.mask_column do not apply: this loss takes no mask.")
         if any(side % needs.size_multiple for side in config.resolutions or ()):
@@ -123,14 +128,23 @@ class ImageDataset(Dataset):
 
     def _read(self, source: Source, needs: Needs, reserved: Reserved, progress_bar: ProgressBar) -> list[Record]:
         config = _with_masks_of(source, self._config, is_first=source is self._sources[0])
+        if needs.pixels and prompts.is_prompt_file(source.path):
+            raise InputError(f"{source.key}: {source.path} holds only text, and this experiment trains on images.")
         memo = Memo(source.path, config)
         seeks_captions = needs.captions and source.caption is None
         listing = list_source(source.key, source.path, config, memo, reserved, seeks_captions=seeks_captions)
         self._options_read |= listing.options
-        listing.records, wanted = listing.records[: source.limit], 2 if needs.conditioning else 1
+        listing.records, wanted = listing.records[: source.limit], 2 if needs.conditioning or config.pairs else 1
         for record in listing.records:
             record.images, record.facts = record.images[:wanted], record.facts[:wanted]
-        if lacking := [record.name for record in listing.records if len(record.images) < wanted]:
+        lacking = [record.name for record in listing.records if len(record.images) < wanted]
+        if lacking and config.pairs:
+            raise InputError(
+                f"{len(lacking)} image(s) have no rejected image: {some_of(lacking)}. Give data.path the chosen images "
+                "and data.rejected_path a folder of images with the same names, or use the columns chosen and "
+                "rejected, or jpg_0, jpg_1 and label_0."
+            )
+        if lacking:
             raise InputError(
                 f"{len(lacking)} image(s) have no conditioning image: {some_of(lacking)}. Add a conditioning_image "
                 "column to the metadata, or set data.conditioning_path to a folder of images with the same names."
@@ -143,6 +157,8 @@ class ImageDataset(Dataset):
                 f"{len(bare)} image(s) have no caption, unlike the rest, and are trained on too: {some_of(bare)}"
             )
         inspect(listing, config, memo, progress_bar)
+        if config.pairs:
+            pairs.leave_out_twins(listing)
         if not listing.records:
             message = f"{source.key}: there are no readable images in {source.path}."
             raise InputError("\n".join([message, *_left_out(listing)]))
@@ -151,7 +167,8 @@ class ImageDataset(Dataset):
             memo = Memo(f"{source.path} masks", config)
             inspect_masks(listing, config, memo, required=source.key.startswith("data."))
         masked = f", {sum(bool(r.mask) for r in listing.records)} with a mask" if config.has_masks else ""
-        self.summary.append(f"{len(listing.records)} image(s) in {source.path} ({listing.kind}){masked}")
+        unit = "pair" if config.pairs else "prompt" if listing.kind == "prompts" else "image"
+        self.summary.append(f"{len(listing.records)} {unit}(s) in {source.path} ({listing.kind}){masked}")
         self.summary += _left_out(listing)
         if guesses := listing.guessed_encodings:
             listing.warnings.append(
@@ -240,9 +257,10 @@ class ImageDataset(Dataset):
         """Every way in which an image can appear, unless crops are random."""
         for index in self._all_indices():
             plain = self.example(index)
-            yield plain
-            if self._config.flip:
-                yield replace(plain, flipped=True)
+            for view in [plain, plain.rejected] if self._config.pairs else [plain]:
+                yield view
+                if self._config.flip:
+                    yield replace(view, flipped=True)
 
     def showcase(self, count: int) -> list[Example]:
         """An even spread of the images that share the first one's shape, so that they fit in one batch."""

@@ -37,7 +37,8 @@ def inspect(listing: Listing, config: DataConfig, memo: Memo, progress_bar: Prog
                 stamp = f"{stored.stamp()} {config.max_megapixels} {images.DECODERS}"
                 facts.append(Facts(*memo.get(stamp, lambda: learn(stored))))  # noqa: B023 (called at once)
             except images.ERRORS as error:
-                return f"{record.name} ({'its conditioning image: ' if index else ''}{reason(error)})"
+                second = "its rejected image: " if config.pairs else "its conditioning image: "
+                return f"{record.name} ({second if index else ''}{reason(error)})"
         record.facts = tuple(facts)
         return None
 

@@ -11,7 +11,7 @@ from trainer.compat import adapt_decode, link_renamed, with_old_keywords
 from trainer.data import images
 from trainer.files import digest, file_stamp, read_regular
 
-COLUMN_OPTIONS = {"image_column", "caption_column", "conditioning_column", "mask_column"}
+COLUMN_OPTIONS = {"image_column", "caption_column", "conditioning_column", "rejected_column", "mask_column"}
 FORM_OPTIONS = {*COLUMN_OPTIONS, "split", "subset", "folder_repeats", "caption_per_line"}
 """The `data.*` keys that only some kinds of source have."""
 
@@ -74,7 +74,7 @@ class Record:
     name: str
     """How messages name it."""
     images: tuple[StoredImage, ...]
-    """The image, then its conditioning image if it has one."""
+    """The image, then its conditioning image or the rejected one of its pair, if it has one."""
     captions: tuple[str, ...]
     repeats: int = 1
     facts: tuple[Facts, ...] = ()

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from PIL import Image, ImageChops, ImageDraw, ImageFilter
 
+from trainer.errors import InputError
+
 COLOURS = {
     "red": (220, 45, 45),
     "green": (40, 170, 70),
@@ -20,6 +22,9 @@ BACKGROUND = (245, 245, 245)
 _KINDS = {"basic": ("circle", "square", "triangle", "cross"), "rings": ("ring",), "subject": ("ring",)}
 KINDS = (*_KINDS["basic"], "ring")
 COLLECTIONS = {"basic": 19200, "rings": 480, "subject": 8, "held_out": 240, "clutter": 24000}
+COLLECTIONS["prompts"] = 4000
+HELD_OUT_PROMPTS = (("circle", "blue"), ("square", "yellow"), ("triangle", "red"), ("cross", "purple"))
+"""`prompts` is `basic` without these."""
 _SUPERSAMPLING = 4
 _INK_LEVEL = 90
 Ink = tuple[int, int, int]
@@ -86,6 +91,20 @@ def _draw(layers: list[tuple[Shape, Ink]], side: int) -> Image.Image:
     return image.reduce(_SUPERSAMPLING)
 
 
+def larger_and_smaller(shape: Shape | Clutter, seed: int) -> tuple[Shape, Shape]:
+    """A preference pair: two of the same kind and colour, of which the larger is preferred."""
+    if not isinstance(shape, Shape):
+        raise InputError("shapes:clutter has no preference pairs.")
+    rng = random.Random(f"{shape} {seed}")
+
+    def sized(low: float, high: float) -> Shape:
+        radius = rng.uniform(low, high)
+        x, y = (rng.uniform(radius + 0.03, 0.97 - radius) for _ in range(2))
+        return Shape(shape.kind, shape.colour, x, y, radius)
+
+    return sized(0.38, 0.42), sized(0.30, 0.34)
+
+
 def silhouette(image: Image.Image) -> Image.Image:
     """White where the image is not background."""
     red, green, blue = ImageChops.difference(image, Image.new("RGB", image.size, BACKGROUND)).split()
@@ -105,6 +124,7 @@ def collection(name: str) -> Sequence[Shape | Clutter]:
     rng = random.Random(name)
     colours = ["green"] if name == "subject" else COLOURS
     pairs = [(kind, colour) for kind in _KINDS.get(name, _KINDS["basic"]) for colour in colours]
+    pairs = [pair for pair in pairs if name != "prompts" or pair not in HELD_OUT_PROMPTS]
     shapes = []
     for index in range(COLLECTIONS[name]):
         radius = rng.uniform(0.30, 0.42)

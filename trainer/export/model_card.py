@@ -30,7 +30,8 @@ def model_card(state: RunState, pipeline: Pipeline, options: ExportConfig, folde
     uses_lora = any(model.mode == "lora" for model in config.models.values())
     header = {"tags": ["fsdp-trainer", *["lora"] * uses_lora], **({"base_model": bases} if bases else {})}
     rows = [
-        f"| `{name}` | {model.mode} | {f'{learning_rate(config, name):g}' if model.trained else ''} | "
+        f"| `{name}` | {'EMA' if model.ema_of else model.mode} | "
+        f"{f'{learning_rate(config, name):g}' if model.trained else ''} | "
         f"{f'{model.ema_decay:g}' if model.trained and model.ema and options.ema else ''} |"
         for name, model in config.models.items()
     ]

@@ -128,9 +128,8 @@ class _Saved:
 
 
 def _write_all(saved: _Saved, state: RunState, pipeline: Pipeline, folder: Path, *, only_adapters: bool) -> None:
-    adapters = {
-        name: saved.adapter(name, spec) for name, spec in pipeline.specs.items() if isinstance(spec, AdaptedSpec)
-    }
+    exported = {name: spec for name, spec in pipeline.specs.items() if pipeline.config.models[name].export}
+    adapters = {name: saved.adapter(name, spec) for name, spec in exported.items() if isinstance(spec, AdaptedSpec)}
     if not only_adapters:
         _write_models(saved, state, pipeline, adapters, folder)
     if only_adapters or not saved.options.merge_lora:
@@ -147,6 +146,8 @@ def _write_all(saved: _Saved, state: RunState, pipeline: Pipeline, folder: Path,
 def _write_models(saved: _Saved, state: RunState, pipeline: Pipeline, adapters: Adapters, folder: Path) -> None:
     identity, merged = state.identity, pipeline.merges_adapters
     for name in pipeline.start_export(folder, identity.saved_models if merged else identity.whole_models):
+        if not pipeline.config.models[name].export:
+            continue
         spec = pipeline.specs[name]
         own_names = WeightReader(spec, spec.build_empty()).own_name if name in identity.saved_models else {}
         read_base: Callable[[str], torch.Tensor] = spec.weights.read

@@ -20,6 +20,7 @@ _LEAST_OVERLAP = 0.7
 _LEAST_INK = 0.05
 _FURTHEST_COLOUR = 70
 _TEMPLATE_SIDE = 128
+_FAINTEST_COVER = 0.1
 
 
 def _cropped_ink(image: Image.Image, size: tuple[int, int] | None = None) -> np.ndarray:
@@ -42,6 +43,26 @@ def recognise(image: Image.Image) -> tuple[str, str] | None:
         overlaps[kind] = (found & template).sum() / (found | template).sum()
     colour, kind = min(distances, key=distances.__getitem__), max(overlaps, key=overlaps.__getitem__)
     return (colour, kind) if distances[colour] <= _FURTHEST_COLOUR and overlaps[kind] >= _LEAST_OVERLAP else None
+
+
+def _centre_and_area(image: Image.Image) -> tuple[float, float, float]:
+    """Of the ink, as fractions of the image. A pixel that is partly covered counts in part."""
+    distance = np.linalg.norm(np.asarray(image, float) - shapes.BACKGROUND, axis=2)
+    inked = np.asarray(shapes.silhouette(image)) > 0
+    cover = (distance / np.median(distance[inked] if inked.any() else 255)).clip(max=1)
+    cover[cover < _FAINTEST_COVER] = 0
+    along, total = (np.arange(image.width) + 0.5) / image.width, max(cover.sum(), 1e-6)
+    return cover.sum(0) @ along / total, cover.sum(1) @ along / total, total / cover.size
+
+
+def fit(image: Image.Image, kind: str, colour: str) -> tuple[shapes.Shape, float]:
+    """The true shape whose ink has the same centre and area, and the image's RMS distance from it, in levels."""
+    usual = shapes.Shape(kind, colour, 0.5, 0.5, 0.4)
+    (x, y, area), (_, usual_y, usual_area) = _centre_and_area(image), _centre_and_area(usual.draw(_TEMPLATE_SIDE))
+    scale = (area / usual_area) ** 0.5
+    shape = shapes.Shape(kind, colour, x, y - (usual_y - usual.y) * scale, usual.radius * scale)
+    difference = np.asarray(image, float) - np.asarray(shape.draw(image.width), float)
+    return shape, float(np.sqrt(np.mean(difference**2)))
 
 
 def draw(folder: Path, prompt: str) -> list[tuple[str, Image.Image]]:

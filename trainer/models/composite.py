@@ -34,10 +34,17 @@ class Composite(nn.Module):
     """Named models, trained or frozen. Tasks reach them as `models["name"]`."""
 
     def __init__(
-        self, models: dict[str, nn.Module], trained: Collection[str], transfers: Transfers, local_devices: int = 1
+        self,
+        models: dict[str, nn.Module],
+        trained: Collection[str],
+        transfers: Transfers,
+        local_devices: int = 1,
+        averages: Collection[str] = (),
     ) -> None:
         super().__init__()
         self.trained = tuple(trained)
+        self.averages = tuple(averages)
+        """The models with `ema_of`. They are laid out like their sources, and no phase ever updates them."""
         self.compute_dtypes: dict[str, torch.dtype] = {}
         """Tensors that a model is given inside a list or a dict are not cast for it."""
         self.updating: Collection[str] = ()
@@ -53,7 +60,7 @@ class Composite(nn.Module):
             if not name.isidentifier() or name in _RESERVED_NAMES or hasattr(self, name):
                 raise InputError(f"'{name}' cannot be a model's name.")
             # Parameters that a trained model fixes itself, such as sinusoidal tables, stay fixed.
-            self.add_module(name, model if name in trained else model.requires_grad_(False))
+            self.add_module(name, model if name in (*trained, *averages) else model.requires_grad_(False))
         self.train()
 
     def __getitem__(self, name: str) -> Any:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
+from trainer.config.schema import ModelConfig
 from trainer.optim.update_count import UpdateCount
 from trainer.sharding.engine import Engine, LiveState
 from trainer.sharding.local_step import local_shards
@@ -14,11 +15,15 @@ ENTRY = "average"
 
 
 class Ema:
-    def __init__(self, engine: Engine, decays: Mapping[str, float]) -> None:
-        self._engine, self._decays = engine, decays
+    """Updates a trained model's own average, which is `state`, and the models that are its `ema_of`."""
+
+    def __init__(self, engine: Engine, models: Mapping[str, ModelConfig]) -> None:
+        self._engine = engine
+        self._decays = {name: model.ema_decay for name, model in models.items()}
         self.state: dict[str, LiveState] = {
             model: {p: {ENTRY: engine.empty_like(p, torch.float32)} for p in engine.trained_parameters(model)}
-            for model in decays
+            for model, options in models.items()
+            if options.trained and options.ema
         }
         self._local: dict[str, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
 
@@ -42,17 +47,27 @@ class Ema:
     @torch.no_grad()
     def update(self, model: str, count: UpdateCount, skipped: torch.Tensor) -> None:
         """Call it once the gradients are freed, since it may need as much memory."""
-        if model not in self.state:
-            return
-        averages, weights = self._shards(model)
-        weights = list(map(torch.Tensor.float, weights))
-        share = count.look_up(functools.partial(self._share_of_weights, model))
-        if isinstance(share, torch.Tensor):  # a fused lerp takes only numbers
-            changes = torch._foreach_sub(weights, averages)
-            torch._foreach_mul_(changes, (share * ~skipped).to(averages[0].device))
-            torch._foreach_add_(averages, changes)
-        else:
-            torch._foreach_lerp_(averages, weights, share)
+        if model in self.state:
+            _move(*self._shards(model), count.look_up(functools.partial(self._share_of_weights, model)), skipped)
+        for name in (name for name in self._engine.root.averages if self._engine.plans[name].ema_of == model):
+            share = count.look_up(lambda _: 1 - self._decays[name])  # noqa: B023 (called at once)
+            _move(*self._beside_source(name), share, skipped)
+            self._copy_buffers(name)
+
+    @torch.no_grad()
+    def start_from_source(self, name: str) -> None:
+        _copy(*self._beside_source(name))
+        self._copy_buffers(name)
+        self._engine.flush()
+
+    def _beside_source(self, name: str) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """This rank's part of an `ema_of` model, and of the model that it follows."""
+        engine, source = self._engine, str(self._engine.plans[name].ema_of)
+        return local_shards(engine.trained_parameters(name)), local_shards(engine.trained_parameters(source))
+
+    def _copy_buffers(self, name: str) -> None:
+        own, source = (self._engine.buffers(model) for model in (name, str(self._engine.plans[name].ema_of)))
+        _copy(list(own.values()), list(source.values()))
 
     def _share_of_weights(self, model: str, updates_done: int) -> float:
         """The decay rises to its limit as in diffusers' EMAModel, so that a short run is not held to its start."""
@@ -73,6 +88,18 @@ class Ema:
             for model, originals in kept.items():
                 _copy(self._shards(model)[1], originals)
         self._engine.flush()
+
+
+def _move(
+    averages: list[torch.Tensor], weights: list[torch.Tensor], share: float | torch.Tensor, skipped: torch.Tensor
+) -> None:
+    weights = list(map(torch.Tensor.float, weights))
+    if isinstance(share, torch.Tensor):  # a fused lerp takes only numbers
+        changes = torch._foreach_sub(weights, averages)
+        torch._foreach_mul_(changes, (share * ~skipped).to(averages[0].device))
+        torch._foreach_add_(averages, changes)
+    else:
+        torch._foreach_lerp_(averages, weights, share)
 
 
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

@@ -65,6 +65,10 @@ class DiffusersFolder(ListedModels):
             raise InputError(f"pipeline.path: {path} is not a diffusers pipeline: it has no model_index.json.")
         self.index = index = read_json(index_file)
         self._refuse_other_family(str(index.get("_class_name")))
+        if withheld := [
+            name for name in self.traits if name in self.config.models and not self.config.models[name].export
+        ]:
+            raise InputError(f"models.{withheld[0]}.export=false does not apply: a pipeline needs all its own models.")
         self._components = {name: entry for name, entry in index.items() if isinstance(entry, list) and entry[0]}
 
     def skip_all_but(self, used: Collection[str]) -> None:
@@ -224,6 +228,10 @@ class DiffusersFolder(ListedModels):
         if self.config.export.single_file:
             single_file.write(folder)
 
+    def lines_for_base(self) -> list[str]:
+        """Python that gives the base `pipe` the settings that a whole export holds itself."""
+        return []
+
     def how_to_load(self, folder: Path, shown_as: str | None = None) -> str:
         shown, opener = shown_as or str(folder), "from_pretrained"
         if not (folder / "model_index.json").is_file():
@@ -236,6 +244,7 @@ class DiffusersFolder(ListedModels):
         lines = self.loading_lines(alone, folder, shown_as)
         lines += [f"from diffusers import {self.stock_class}", f"pipe = {self.stock_class}.{opener}({arguments})"]
         is_merged = self.merges_adapters and base == shown  # the LoRA files beside it are for the base
+        lines += self.lines_for_base() if base != shown else []
         if (folder / DIFFUSERS_FILE).is_file() and not is_merged:
             lines.append(f"pipe.load_lora_weights({shown!r}, weight_name={DIFFUSERS_FILE!r})")
         for name in (name for name in self.traits if (folder / f"{name}_lora").is_dir() and not is_merged):

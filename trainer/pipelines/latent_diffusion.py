@@ -18,7 +18,8 @@ from trainer.errors import InputError
 from trainer.models.composite import Composite
 from trainer.models.pretrained import LoadableSpec
 from trainer.models.spec import Traits
-from trainer.pipelines import new_tokens
+from trainer.models.weights import read_json
+from trainer.pipelines import features, new_tokens
 from trainer.pipelines.clip_skip import check_clip_skip
 from trainer.pipelines.codec import Codec
 from trainer.pipelines.diffusers_folder import DiffusersFolder
@@ -54,6 +55,9 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
     denoiser: ClassVar[str]
     text_encoders: ClassVar[tuple[str, ...]]
     codec_class: ClassVar[type[Codec]] = Codec
+    options: ClassVar[tuple[str, ...]] = (*DiffusersFolder.options, "few_step")
+    image_tokens_first: ClassVar[bool] = False
+    """In a block that holds the image and the text as one sequence."""
     embeds_guidance: ClassVar[bool] = False
     """The denoiser takes the guidance scale as an input, instead of running twice."""
     unguided_scale: ClassVar[float] = 1.0
@@ -81,10 +85,12 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
             )
         self.prompt_encoder = self.make_prompt_encoder()
         self.scheduler = self.load("scheduler")
-        """The stock one, which makes samples."""
+        """The stock one, which makes samples unless `pipeline.few_step` is set."""
         self.codec = self.make_codec()
         if config.data.resolution % self.size_multiple:
             raise InputError(f"data.resolution={config.data.resolution} must be a multiple of {self.size_multiple}.")
+        if config.pipeline.few_step:  # refuses now what sampling or the export would refuse later
+            self.noise_schedule.timesteps(config.sample.steps, self.codec.latent_shape(*[config.data.resolution] * 2))
 
     def why_no_option(self, key: str) -> str:
         if key in new_tokens.OPTIONS:
@@ -103,6 +109,15 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
     def noise_schedule(self) -> NoiseSchedule:
         """Made on first use, so that a job on the VAE alone takes any scheduler."""
         return self.make_noise_schedule()
+
+    @functools.cached_property
+    def feature_layer(self) -> str:
+        """The path of the denoiser's module that a head usually reads. It has `width_of` the denoiser."""
+        return features.usual_layer(self.bases[self.denoiser].build_empty())
+
+    def width_of(self, name: str) -> int:
+        is_denoiser = self.config.origin_of(name) == self.denoiser
+        return (is_denoiser and features.usual_width(self.bases[name].build_empty().config)) or super().width_of(name)
 
     @property
     def downscale(self) -> int:
@@ -155,6 +170,8 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
     def sample_guidance(self) -> float | None:
         """The scale of classifier-free guidance in samples, if they use it."""
         options = self.config.sample
+        if self.config.pipeline.few_step:
+            return None
         if options.true_cfg > 1:
             return options.true_cfg
         return options.guidance if self.is_guided(options.guidance) else None
@@ -185,6 +202,12 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
     ) -> torch.Tensor:
         """The prediction, in fp32, of the family's denoiser or of another `model` of the same class."""
         return self.call_denoiser(models[model or self.denoiser], noisy, timesteps, prompts).float()
+
+    def feature_map(self, output: Any, latents: torch.Tensor) -> torch.Tensor:
+        """What `models.tap` took from a block of the denoiser, as (batch, channels, height, width)."""
+        patch = self.size_multiple // self.downscale
+        grid = latents.shape[2] // patch, latents.shape[3] // patch
+        return features.as_map(output, grid, image_first=self.image_tokens_first)
 
     def generate(
         self,
@@ -233,7 +256,8 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
             return self.guide(unconditional, prompted, scale)
 
         sampler_options = self.noise_schedule.sampler_options(shape, options.steps)
-        latents = sample_latents(self.scheduler, options.steps, sampler_options, shape, seeds, predict)
+        scheduler = self.noise_schedule.few_step_scheduler() if self.config.pipeline.few_step else self.scheduler
+        latents = sample_latents(scheduler, options.steps, sampler_options, shape, seeds, predict)
         # One image a device at a time: decoding a whole batch can take more memory than training on it.
         parts = self.codec.unscale(latents).split(models.local_devices)
         return torch.cat([models.to_host(self.codec.decode(models, models.to_device(part))) for part in parts])
@@ -242,7 +266,23 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
 
     def start_export(self, folder: Path, changed: Collection[str]) -> list[str]:
         """New tokens have files of their own."""
-        return [name for name in super().start_export(folder, changed) if name != new_tokens.MODEL]
+        names = [name for name in super().start_export(folder, changed) if name != new_tokens.MODEL]
+        if self.config.pipeline.few_step and (index := folder / "model_index.json").is_file():
+            scheduler = self.noise_schedule.few_step_scheduler()
+            scheduler.save_pretrained(folder / "scheduler")
+            entries = read_json(index) | {"scheduler": ["diffusers", type(scheduler).__name__]}
+            index.write_text(json.dumps(entries, indent=2) + "\n")
+        return names
+
+    def lines_for_base(self) -> list[str]:
+        if not (self.config.pipeline.few_step and self.noise_schedule.few_step):
+            return []
+        kind, changes = self.noise_schedule.few_step
+        arguments = "".join(f", {key}={value!r}" for key, value in changes.items())
+        return [
+            f"from diffusers import {kind.__name__}",
+            f"pipe.scheduler = {kind.__name__}.from_config(pipe.scheduler.config{arguments})",
+        ]
 
     def how_to_load(self, folder: Path, shown_as: str | None = None) -> str:
         lines = [super().how_to_load(folder, shown_as)]
@@ -253,6 +293,10 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
                 f"# Trained at clip skip {skip}, as kohya and the web UIs count. "
                 f"In diffusers that is pipe(prompt, clip_skip={skip - self.usual_clip_skip})"
             )
+        if self.config.pipeline.few_step:
+            steps, scale = self.config.sample.steps, self.config.sample.guidance
+            scale = scale if self.embeds_guidance else self.unguided_scale
+            lines.append(f"# Distilled: call pipe(prompt, num_inference_steps={steps}, guidance_scale={scale:g})")
         return "\n".join(lines)
 
     # Caches

@@ -5,8 +5,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, ClassVar
 
+from trainer.config.copies import DENOISER, inherit, resolve_sources
 from trainer.config.schema import Config, ModelConfig
-from trainer.errors import InputError, some_of
+from trainer.errors import InputError, some_of, suggest
 from trainer.models.hub import Location
 from trainer.models.lora import LoraSpec
 from trainer.models.lora_files import find_adapter_file
@@ -15,6 +16,8 @@ from trainer.models.new_modules import TargetSpec
 from trainer.models.pretrained import LoadableSpec, PretrainedSpec, pretrained_spec
 from trainer.models.spec import AdaptedSpec, ModelSpec, Traits
 from trainer.pipelines.base import Adapters, Pipeline
+
+_WIDTH_OF = "width_of:"
 
 
 class ListedModels(Pipeline):
@@ -33,9 +36,46 @@ class ListedModels(Pipeline):
         self.open()
         self.bases: dict[str, LoadableSpec] = {}
         self.specs = {}
+        resolve_sources(config, getattr(self, "denoiser", None))
         for name in config.models:
-            self.bases[name] = self.base_spec(name)
-            self.specs[name] = self._adapted(name) if config.models[name].mode == "lora" else self.bases[name]
+            self._add(name)
+
+    def _add(self, name: str, waiting: tuple[str, ...] = ()) -> None:
+        """After the models that it refers to."""
+        if name in waiting:
+            raise InputError(f"models.{name}.args need the width of {name} itself.")
+        if name in self.specs:
+            return
+        model = self.config.models[name]
+        for other in filter(None, [model.source, *self._width_references(name).values()]):
+            self._add(other, (*waiting, name))
+        if model.source:
+            inherit(name, model, self.config.models[model.source])
+        self.bases[name] = self.bases[model.source] if model.source else self.base_spec(name)
+        if model.ema_of:
+            self.specs[name] = self.specs[model.ema_of]
+        else:
+            self.specs[name] = self._adapted(name) if model.mode == "lora" else self.bases[name]
+
+    def _width_references(self, name: str) -> dict[str, str]:
+        """The arguments of a model that are written `width_of:<model>`, with those models."""
+        references = {}
+        for key, value in self.config.models[name].args.items():
+            if isinstance(value, str) and value.startswith(_WIDTH_OF):
+                other = value.removeprefix(_WIDTH_OF)
+                other = getattr(self, "denoiser", other) if other == DENOISER else other
+                if other not in self.config.models:
+                    known = suggest(other, self.config.models)
+                    raise InputError(f"models.{name}.args.{key}: there is no model '{other}'. {known}")
+                references[key] = other
+        return references
+
+    def width_of(self, name: str) -> int:
+        """The channels of a model's features."""
+        config = getattr(self.bases[name].build_empty(), "config", None)
+        if not isinstance(width := getattr(config, "hidden_size", None), int):
+            raise InputError(f"width_of:{name} is not known, since {name} has no config.hidden_size. Give a number.")
+        return width
 
     def why_no_option(self, key: str) -> str:
         """A sentence, after a space, for a `pipeline.*` key that is not among `options`."""
@@ -71,7 +111,8 @@ class ListedModels(Pipeline):
         if not model._target_:
             found = f"{model.path} is not a diffusers or transformers model" if model.path else "it has no path"
             raise InputError(f"models.{name}._target_ is not set, and {found}.")
-        model = dataclasses.replace(model, args=(arguments or {}) | model.args)
+        widths = {key: self.width_of(other) for key, other in self._width_references(name).items()}
+        model = dataclasses.replace(model, args=(arguments or {}) | model.args | widths)
         return TargetSpec(name, model, self.config.seed, traits, location or weight_file)
 
     def adapter_path(self, name: str) -> str | None:
@@ -82,7 +123,8 @@ class ListedModels(Pipeline):
             raise InputError(f"models.{name}.mode=lora needs pretrained weights, and {name} is a new module.")
         model = self.config.models[name]
         options = dataclasses.replace(model.lora, path=self.adapter_path(name))
-        spec = LoraSpec(name, self.bases[name], options, self.config.seed, model.parts, self.known_lora_names(name))
+        known_names = self.known_lora_names(self.config.origin_of(name))
+        spec = LoraSpec(name, self.bases[name], options, self.config.seed, model.parts, known_names)
         layers = {path: [size.rank, size.alpha] for path, size in spec.recorded_sizes.items()}
         model.lora = dataclasses.replace(model.lora, rank=spec.usual.rank, layers=layers)
         return spec
@@ -91,7 +133,8 @@ class ListedModels(Pipeline):
         return KnownNames()
 
     def warnings(self) -> list[str]:
-        return [*(line for spec in self.bases.values() for line in spec.notices()), *self._unused_lora_layers()]
+        notices = dict.fromkeys(line for spec in self.bases.values() for line in spec.notices())
+        return [*notices, *self._unused_lora_layers()]
 
     def _unused_lora_layers(self) -> list[str]:
         """Of what is in a LoRA file, and taken by none of the models that start from it."""

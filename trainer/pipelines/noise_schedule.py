@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
+from diffusers import FlowMatchEulerDiscreteScheduler, LCMScheduler
 from diffusers.schedulers.scheduling_ddim import rescale_zero_terminal_snr
 
 from trainer.data.loader import Batch
@@ -32,11 +33,14 @@ class NoiseSchedule(ABC):
     samplers: ClassVar[tuple[str, ...]] = ()
     """The stock schedulers that sample a model trained on this schedule, less the word `Scheduler`."""
     takes_min_snr: ClassVar[bool] = False
+    few_step: ClassVar[tuple[Any, dict[str, Any]] | None] = None
+    """The class of `few_step_scheduler`, and its settings."""
     limits: tuple[int, int] | None = None
     """See `between`."""
 
     def __init__(self, scheduler: Any) -> None:
         self.config = scheduler.config
+        self._grids: dict[tuple[int, tuple[int, ...]], torch.Tensor] = {}
 
     @classmethod
     def fits(cls, scheduler: Any) -> bool:
@@ -65,6 +69,26 @@ class NoiseSchedule(ABC):
         """For the scheduler's `set_timesteps`."""
         return {}
 
+    def few_step_scheduler(self) -> Any:
+        """The stock one for a distilled model: each step predicts the clean latents and adds fresh noise to them."""
+        if not self.few_step:
+            raise InputError(
+                "No stock scheduler samples this model in few steps. It needs DDPM's noise levels or a flow."
+            )
+        kind, changes = self.few_step
+        # `from_config` would put the new class's defaults in place of those that the old one had filled in.
+        return kind.from_config({key: value for key, value in self.config.items() if key[0] != "_"}, **changes)
+
+    def timesteps(self, steps: int, shape: tuple[int, ...]) -> torch.Tensor:
+        """On the host: those of `few_step_scheduler` for latents of this shape, from the noisiest."""
+        if (steps, shape) not in self._grids:
+            scheduler = self.few_step_scheduler()
+            if steps > (most := scheduler.config.get("original_inference_steps", steps)):
+                raise InputError(f"{type(scheduler).__name__} takes at most {most} steps, not {steps}.")
+            scheduler.set_timesteps(steps, **self.sampler_options(shape, steps))
+            self._grids[steps, shape] = scheduler.timesteps
+        return self._grids[steps, shape].clone()
+
     def add_noise(self, latents: torch.Tensor, noise: torch.Tensor, level: NoiseLevel) -> torch.Tensor:
         """The denoiser's input."""
         of_latents, of_noise = self._weights(level, "input_mix", latents)
@@ -82,6 +106,13 @@ class NoiseSchedule(ABC):
     def predicted_noise(self, prediction: torch.Tensor, noisy: torch.Tensor, level: NoiseLevel) -> torch.Tensor:
         """The noise (epsilon) that a prediction implies."""
         return self._unmix(prediction, noisy, level)[1]
+
+    def solver_step(
+        self, prediction: torch.Tensor, noisy: torch.Tensor, level: NoiseLevel, next_level: NoiseLevel
+    ) -> torch.Tensor:
+        """The denoiser's input at `next_level`, by one deterministic step: DDIM's, which for a flow is Euler's."""
+        latents, noise = self._unmix(prediction, noisy, level)
+        return self.add_noise(latents, noise, next_level)
 
     def _unmix(self, prediction: torch.Tensor, noisy: torch.Tensor, level: NoiseLevel) -> tuple[torch.Tensor, ...]:
         """Solves `noisy = a * latents + b * noise` and `prediction = c * latents + d * noise`."""
@@ -104,6 +135,7 @@ class DdpmSchedule(NoiseSchedule):
         *("DPMSolverMultistep", "DPMSolverSinglestep", "DPMSolverSDE", "DEISMultistep", "UniPCMultistep"),
     )
     takes_min_snr = True
+    few_step = LCMScheduler, {"clip_sample": False, "thresholding": False}
 
     def __init__(self, scheduler: Any) -> None:
         super().__init__(scheduler)
@@ -186,6 +218,7 @@ class FlowSchedule(NoiseSchedule):
     """Flow matching: the denoiser predicts the velocity on the straight path from the latents to the noise."""
 
     samplers = ("FlowMatchEulerDiscrete", "FlowMatchHeunDiscrete", "FlowMatchLCM")
+    few_step = FlowMatchEulerDiscreteScheduler, {"stochastic_sampling": True}
 
     def __init__(self, scheduler: Any, patch: int = 2, *, even_sigmas: bool = False) -> None:
         """A token is `patch` latents a side. With `even_sigmas`, samples take sigmas from 1 to 1/steps, unshifted."""

@@ -20,6 +20,7 @@ from trainer.pipelines.prompts import TemplateTokenizer
 class ZImage(LanguageModelFamily):
     stock_class = "ZImagePipeline"
     unguided_scale = 0.0
+    image_tokens_first = True
     traits: ClassVar = {
         "transformer": Traits(
             block_classes=("ZImageTransformerBlock",),

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from trainer.config.copies import mirror
 from trainer.config.schema import Config
 from trainer.planning.trace import Estimate
 from trainer.sharding.plan import ModelPlan
@@ -26,24 +27,29 @@ def micro_batch_sizes(share: int) -> list[int]:
 
 def ladder(plans: Mapping[str, ModelPlan], devices: int, share: int, fixed: Collection[str]) -> list[Layout]:
     """From the fastest layout to the most frugal, one model at a time, the largest first. `fixed` keys stay."""
-    names = sorted(plans, key=lambda name: -plans[name].parameters)
-    trained = [name for name in names if plans[name].trained]
-    fastest: Layout = {MICRO_BATCH: share}
-    fastest |= {f"models.{name}.strategy": "replicate" for name in names} if devices > 1 else {}
-    moves: list[tuple[str, Any]] = []
+    names = sorted((name for name in plans if not plans[name].ema_of), key=lambda name: -plans[name].parameters)
+
+    def together(name: str, option: str, value: Any) -> Layout:
+        """Copies that share their frozen weights must hold them in the same way."""
+        sharing = [other for other in names if plans[name].base_holder == plans[other].base_holder is not None]
+        return {f"models.{each}.{option}": value for each in sharing or [name]}
+
+    fastest: list[Layout] = [{MICRO_BATCH: share}]
+    moves: list[Layout] = []
     if devices > 1:
-        moves += [(f"models.{name}.strategy", "grad_op") for name in trained if plans[name].mode == "train"]
-        moves += [(f"models.{name}.strategy", "full") for name in names]
-    moves += [(MICRO_BATCH, size) for size in micro_batch_sizes(share)[1:]]
-    moves += [(f"models.{name}.activation_checkpointing", True) for name in names]
-    moves += [(f"models.{name}.offload", True) for name in names]
+        fastest += [together(name, "strategy", "replicate") for name in names]
+        moves += [together(name, "strategy", "grad_op") for name in names if plans[name].mode == "train"]
+        moves += [together(name, "strategy", "full") for name in names]
+    moves += [{MICRO_BATCH: size} for size in micro_batch_sizes(share)[1:]]
+    moves += [{f"models.{name}.activation_checkpointing": True} for name in names]
+    moves += [together(name, "offload", True) for name in names]
 
-    def is_free(key: str) -> bool:
-        return key not in fixed and f"fsdp.{key.rpartition('.')[2]}" not in fixed
+    def is_free(move: Layout) -> bool:
+        return not any(key in fixed or f"fsdp.{key.rpartition('.')[2]}" in fixed for key in move)
 
-    rungs = [{key: value for key, value in fastest.items() if is_free(key)}]
-    for key, value in moves:
-        rungs += [rungs[-1] | {key: value}] if is_free(key) else []
+    rungs = [{key: value for move in filter(is_free, fastest) for key, value in move.items()}]
+    for move in filter(is_free, moves):
+        rungs += [rungs[-1] | move] if rungs[-1] | move != rungs[-1] else []
     return rungs
 
 
@@ -55,6 +61,8 @@ def _holder(config: Config, key: str) -> tuple[Any, str]:
 def apply_layout(config: Config, layout: Layout) -> Config:
     for key, value in layout.items():
         setattr(*_holder(config, key), value)
+    for name, source in config.ema_models.items():
+        mirror(config.models[name], config.models[source])
     return config
 
 

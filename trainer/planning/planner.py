@@ -84,6 +84,7 @@ class Planner:
 def open_planner(config: Config, devices: int, nodes: int) -> Iterator[Planner]:
     """Points `config` at stand-ins for its models' files and its images."""
     config.data.conditioning_path = config.data.conditioning_column = None  # the images are generated ones
+    config.data.rejected_path = config.data.rejected_column = None
     config.data.mask = config.data.mask_path = config.data.mask_column = None
     if config.fsdp.unit_params is None:
         config.fsdp.unit_params = default_unit_params(on_cpu=config.backend.name == "cpu")

@@ -134,7 +134,8 @@ class _Setup:
                 "ema": self.ema.state.get(name, {}),
             }
             held = {kind: tree_leaves(list(state.values())) for kind, state in states.items()}
-            for kind, tensors in (held | {"weights": list(self.engine.parameters(name).values())}).items():
+            own = [p for key, p in self.engine.parameters(name).items() if key not in self.engine.borrowed[name]]
+            for kind, tensors in (held | {"ema" if name in self.engine.root.averages else "weights": own}).items():
                 local = [self.engine.local(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)]
                 self.ledger.mark(local, kind, on_host=name in self.engine.offloaded, lasting=True)
                 sizes[name] += _whole_bytes(tensors)
@@ -214,7 +215,7 @@ class Tracer:
                     name: OptimizerFactory(config, name, engine.root[name], engine).build()
                     for name in config.trained_models
                 }
-                ema = Ema(engine, config.ema_decays)
+                ema = Ema(engine, config.models)
                 state = TrainingState(engine, optimizers, ema, Progress())
                 stepper = Stepper(StepSettings.of(config), self._task, state, 1, counts_flops=False)
             period = math.lcm(*(phase.every for phase in self._task.phases()))
@@ -247,7 +248,7 @@ class Tracer:
         if config.backend.cuda_graphs:  # the graphs keep theirs while a new shape, or a sample, runs eagerly
             device["activations"] *= 2
         with Ledger(self._dry_run):  # an optimizer's evaluation weights are computed for the checkpoint
-            saved = setup.saved_tensors(config.trained_models)
+            saved = setup.saved_tensors([*config.trained_models, *config.ema_models])
         return Estimate(
             plans={
                 name: dataclasses.replace(plan, offload=name in engine.offloaded) for name, plan in engine.plans.items()

@@ -26,7 +26,7 @@ def plan_rows(plans: Iterable[ModelPlan]) -> list[tuple[object, ...]]:
         shown = layout if plan.wrapped else ("-", "-", "-", "not sharded")
         return (
             plan.name,
-            plan.mode,
+            (f"EMA of {plan.ema_of}" if plan.ema_of else plan.mode) + f", on {plan.base_holder}" * plan.borrows_base,
             count(plan.parameters),
             *shown,
             ", ".join(filter(None, [plan.dtypes.compute, plan.quantize])),

@@ -48,6 +48,8 @@ class Engine(ABC):
 
     root: Composite
     plans: Mapping[str, ModelPlan]
+    shares_bases = False
+    """Whether it obeys `ModelPlan.base_holder`."""
 
     def __init__(self, world: World, config: FsdpConfig) -> None:
         self.world, self.config = world, config
@@ -194,7 +196,7 @@ class Engine(ABC):
 
     def zero_gradients(self) -> None:
         """Of all models: a phase also leaves gradients in those that it uses but does not update."""
-        for model in self.root.trained:
+        for model in (*self.root.trained, *self.root.averages):
             for_each(setattr, self.trained_parameters(model), repeat("grad"), repeat(None))
 
     def preset_options(self, preset: str) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from trainer.sharding.precision import TORCH_DTYPES
 from trainer.sharding.prefetch import Prefetcher
 from trainer.sharding.quantization import PACKED, QuantizedLinear
 from trainer.sharding.replicas import Replicas
+from trainer.sharding.shared_bases import shared_parameters
 from trainer.sharding.transforms import transform
 
 _LARGEST_SHARE = 8  # a merged unit holds at most 1/8 of all the models' parameters
@@ -37,6 +38,8 @@ def default_unit_params(*, on_cpu: bool) -> int:
 
 
 class Fsdp2Engine(Engine):
+    shares_bases = True
+
     def __init__(self, world: World, config: FsdpConfig, *, static_gradients: bool = False) -> None:
         super().__init__(world, config)
         self.replicas = Replicas(world, static=static_gradients)
@@ -49,7 +52,7 @@ class Fsdp2Engine(Engine):
     def adapt(self, plan: ModelPlan) -> ModelPlan:
         # A frozen model that would stay gathered takes less memory as plain tensors than with a shard beside them.
         stays_gathered = plan.parameters < self.config.small_params or not plan.reshards_after_forward
-        is_constant = not plan.trained and plan.dtypes.storage == plan.dtypes.compute
+        is_constant = not plan.trained and plan.dtypes.storage == plan.dtypes.compute and not plan.base_holder
         is_plain = not plan.offload and (plan.shards == 1 or (is_constant and stays_gathered))
         return dataclasses.replace(plan, shards=1, wrapped=False) if is_plain else plan
 
@@ -108,25 +111,37 @@ class Fsdp2Engine(Engine):
 
     def _materialise(self, readers: Mapping[str, WeightReader]) -> None:
         self._parameters: dict[str, dict[str, nn.Parameter]] = {}
+        self.borrowed: dict[str, set[str]] = {}
+        """By model, the names of the parameters whose memory is that of its `base_holder`."""
         for name, plan in self.plans.items():
-            self._allocate(self.root[name], plan)
-            self._parameters[name] = dict(self.root[name].named_parameters())
+            model = self.root[name]
+            lent = shared_parameters(model, self.root[str(plan.base_holder)]) if plan.borrows_base else {}
+            self.borrowed[name] = {own for own, parameter in model.named_parameters() if parameter in lent}
+            self._allocate(model, plan, lent)
+            self._parameters[name] = dict(model.named_parameters())
             if name in readers:
                 self._fill(name, readers[name])
             if not plan.wrapped:
-                self.replicas.add(self.root[name], plan)
+                self.replicas.add(model, plan)
 
-    def _allocate(self, model: nn.Module, plan: ModelPlan) -> None:
-        # `to_empty` would wipe the buffers, which were built with their real values.
+    def _allocate(self, model: nn.Module, plan: ModelPlan, lent: Mapping[Any, nn.Parameter]) -> None:
+        """The parameters in `lent` become views of another model's, and the others are empty."""
+        device = "cpu" if plan.offload else self.world.device
+
+        def allocated(tensor: torch.Tensor) -> torch.Tensor:
+            return lent[tensor].detach() if tensor in lent else torch.empty_like(tensor, device=device)
+
+        # `_apply` would wipe the buffers, which were built with their real values.
         buffers = dict(model.named_buffers(remove_duplicate=False))
         if plan.wrapped:
-            model.to_empty(device="cpu" if plan.offload else self.world.device)
-        else:  # `to_empty` would untie tied weights
-            empty = {
-                p: nn.Parameter(torch.empty(p.shape, dtype=p.dtype, device=self.world.device), p.requires_grad)
-                for p in model.parameters()
-            }
-            replace_parameters(model, empty)
+            padded = {p: shard for unit in self._groups if lent for p, shard in unit.padded_shards().items()}
+            shards = {own: padded[other] for own, other in lent.items()}
+            for unit in self._groups:
+                unit.use_padded_shards(shards)
+            model._apply(allocated)
+        else:  # `_apply` would untie tied weights
+            own = {p: nn.Parameter(allocated(p).contiguous(), p.requires_grad) for p in model.parameters()}
+            replace_parameters(model, own)
         move_buffers(model, self.world.device, buffers)
 
     @torch.no_grad()
@@ -138,7 +153,7 @@ class Fsdp2Engine(Engine):
                 if is_sharded
                 else slice(0, len(parameter))
             )
-            if rows.start < rows.stop:
+            if rows.start < rows.stop and parameter_name not in self.borrowed[name]:
                 self.local(parameter).copy_(self._read(name, parameter_name, rows, reader))
 
     def _read(self, model: str, name: str, rows: slice, reader: WeightReader) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """One FSDP2 unit, with the few changes that we make to how it behaves. FSDP2's private API is used only here."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import attrgetter, setitem
 from typing import Any
@@ -82,6 +82,14 @@ class Fsdp2Unit:
 
     def sharded(self) -> list[nn.Parameter]:
         return [parameter.sharded_param for parameter in self._parameters]
+
+    def padded_shards(self) -> dict[nn.Parameter, torch.Tensor]:
+        return {parameter.sharded_param: parameter._sharded_param_data for parameter in self._parameters}
+
+    def use_padded_shards(self, shards: Mapping[nn.Parameter, torch.Tensor]) -> None:
+        """FSDP would otherwise copy each shard that it is given and that is short of rows, to pad it."""
+        for parameter in self._parameters:
+            parameter._sharded_param_data = shards.get(parameter.sharded_param, parameter._sharded_param_data)
 
     def gathered(self, index: int) -> nn.Parameter:
         return self._parameters[index].unsharded_param

@@ -69,6 +69,9 @@ class ModelPlan:
     """A rank may give a parameter no gradient while another does."""
     skips_modules: bool = False
     """The ranks may even call different units."""
+    base_holder: str | None = None
+    """Of the copies that share one set of frozen weights, the one that loads them. It may be this model."""
+    ema_of: str | None = None
 
     @property
     def is_of_family(self) -> bool:
@@ -77,6 +80,10 @@ class ModelPlan:
     @property
     def trained(self) -> bool:
         return self.mode != "frozen"
+
+    @property
+    def borrows_base(self) -> bool:
+        return self.base_holder not in (None, self.name)
 
     @property
     def reshards_after_forward(self) -> bool:
@@ -138,7 +145,7 @@ def plan_model(
     patterns = fp32_patterns(model, dtypes.compute) if autocast else []
     kept = [p for p, m in model.named_modules() if can_be_called(m) and any(matches(each, p) for each in patterns)]
     uncast = tuple(uncast_parameters(model, dtypes.compute, autocast=autocast))
-    if config.trained and dtypes.storage != "fp32":  # a unit's trained parameters have one dtype
+    if config.mode != "frozen" and dtypes.storage != "fp32":  # a unit's trained parameters have one dtype
         uncast, kept = tuple(uncast_parameters(model, "fp32", autocast=False)), []
     quantized = _quantized_layers(name, model, config.quantize, uncast) if config.quantize else ()
     chosen = config.find_unused_parameters
@@ -156,6 +163,7 @@ def plan_model(
         fp32_modules=outermost(kept),
         unused_parameters=config.trained and (skips_modules or (chosen is None and bool(experts))),
         skips_modules=skips_modules,
+        ema_of=config.ema_of,
     )
 
 

@@ -22,4 +22,5 @@ def resolve_dtypes(
     """`checkpointed` models keep master weights, whatever their files hold, so no gradient is ever stored in fp16."""
     shared = device_default if policy.compute == "auto" else policy.compute
     compute = model.dtype or ("fp32" if shared == "fp16" and overflows_in_fp16 else shared)
-    return Dtypes(compute, storage=policy.master if checkpointed else compute, reduce=policy.reduce)
+    master = "fp32" if model.ema_of else policy.master  # an EMA's steps are too small for half precision
+    return Dtypes(compute, storage=master if checkpointed else compute, reduce=policy.reduce)

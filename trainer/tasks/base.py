@@ -84,6 +84,8 @@ class Task(ABC, Generic[Family]):
 
     needs_captions: ClassVar[bool] = True
     needs_conditioning: bool = False
+    needs_pixels: bool = True
+    """If not, `data.path` may be a text file of prompts."""
     samples_from_prompts: ClassVar[bool] = True
     _family: ClassVar[type[Pipeline] | None] = None
 
@@ -157,7 +159,8 @@ class Task(ABC, Generic[Family]):
         return self.read_images([Source("validation.path", path)])
 
     def read_images(self, sources: Sequence[Source]) -> ImageDataset:
-        needs = Needs(self.needs_captions, self.needs_conditioning, self.pipeline.size_multiple, self.reads_masks)
+        multiple, pixels = self.pipeline.size_multiple, self.needs_pixels or self.needs_conditioning
+        needs = Needs(self.needs_captions, self.needs_conditioning, multiple, self.reads_masks, pixels)
         elsewhere = {"validation.path": self.config.validation.path, "output_dir": self.config.output_dir}
         return ImageDataset(sources, self.config.data, needs, self.progress_bar, elsewhere)
 

@@ -3,7 +3,10 @@
 import itertools
 import math
 
+import torch
 from torch import nn
+
+from trainer.errors import InputError
 
 
 def patch_discriminator(width: int = 64, layers: int = 3) -> nn.Module:
@@ -17,6 +20,36 @@ def patch_discriminator(width: int = 64, layers: int = 3) -> nn.Module:
         norm = nn.GroupNorm(math.gcd(outputs // 2, 8), outputs)
         blocks.append(nn.Sequential(nn.Conv2d(inputs, outputs, 4, stride=2, padding=1), norm, nn.LeakyReLU(0.2)))
     return nn.Sequential(*blocks, nn.Sequential(nn.Conv2d(widths[-1], 1, 3, padding=1)))
+
+
+class FeatureHead(nn.Sequential):
+    """Reads a map of a denoiser's features, with `inputs` channels."""
+
+    def __init__(self, inputs: int, *layers: nn.Module) -> None:
+        super().__init__(*layers)
+        self.inputs = inputs
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        if (found := features.shape[1]) != self.inputs:
+            raise InputError(f"That layer has {found} channels, not {self.inputs}. Set its head's args.inputs={found}.")
+        return super().forward(features)
+
+
+def feature_discriminator(inputs: int, width: int = 512) -> nn.Module:
+    """A logit for each place of the map."""
+
+    def block(channels: int) -> nn.Module:
+        return nn.Sequential(
+            nn.Conv2d(channels, width, 3, padding=1), nn.GroupNorm(math.gcd(width // 2, 32), width), nn.SiLU()
+        )
+
+    return FeatureHead(inputs, block(inputs), block(width), nn.Conv2d(width, 1, 1))
+
+
+def feature_projector(inputs: int, outputs: int, width: int = 2048) -> nn.Module:
+    """A three-layer MLP on each place of the map."""
+    first, second, third = (nn.Conv2d(*sizes, 1) for sizes in itertools.pairwise([inputs, width, width, outputs]))
+    return FeatureHead(inputs, first, nn.SiLU(), second, nn.SiLU(), third)
 
 
 def projector(inputs: int, outputs: int) -> nn.Module:

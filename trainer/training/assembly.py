@@ -23,6 +23,7 @@ from trainer.sharding.fsdp1 import Fsdp1Engine
 from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.plan import ModelPlan, plan_model, shard_count
 from trainer.sharding.precision import Dtypes, resolve_dtypes
+from trainer.sharding.shared_bases import share_bases
 from trainer.tasks.base import Task
 
 
@@ -31,7 +32,7 @@ def open_task(config: Config, world: World) -> tuple[Task, Pipeline]:
         pipeline = open_pipeline(config, with_weights=False)
     task = set_up_task(config, pipeline)
     if not config.checkpoint.init_from:  # whose weights may be of any model
-        pipeline.skip_all_but(task.models())
+        pipeline.skip_all_but([*task.models(), *map(config.origin_of, task.models())])
     with world.first_on_node():
         pipeline.fetch()
     # The libraries are a million objects, and a collection that walks them stalls one rank, and so all.
@@ -53,6 +54,13 @@ def set_up_task(config: Config, pipeline: Pipeline) -> Task:
         raise InputError(f"The task uses a model '{name}', which is not in the config. {suggest(name, config.models)}")
     for name in set(config.trained_models) - updated.intersection(task.models()):
         raise InputError(f"models.{name}.mode={config.models[name].mode}, but this task does not train {name}.")
+    for name, source in config.ema_models.items():
+        if name not in task.models():
+            raise InputError(
+                f"This task does not use {name}. For an EMA to sample and export, set models.{source}.ema."
+            )
+        if name in updated:
+            raise InputError(f"A phase updates {name}, which is an EMA. Update {source} instead.")
     return task
 
 
@@ -106,7 +114,7 @@ def model_dtypes(config: Config, pipeline: Pipeline, name: str, world: World, *,
         config.models[name],
         device_default=default_precision(world.device),
         overflows_in_fp16=pipeline.specs[name].traits.overflows_in_fp16,
-        checkpointed=checkpointed or config.models[name].trained,
+        checkpointed=checkpointed or config.models[name].mode != "frozen",
     )
 
 
@@ -138,15 +146,20 @@ def lay_out(
             raise InputError(
                 f"models.{name}.quantize: the checkpoint holds {name} whole. Set models.{name}.path to its export."
             )
-        if not options.trained:
+        if options.mode == "frozen":
             model.requires_grad_(False)
         dtypes = model_dtypes(config, pipeline, name, world, checkpointed=name in from_checkpoint)
         shards = shard_count(options.strategy, world.device_count, group_size)
         plan = plan_model(name, model, options, pipeline.specs[name].traits, dtypes, shards, *limits)
-        plans[name] = engine.adapt(
-            replace(plan, channels_last=config.backend.channels_last, device_type=world.device.type)
-        )
-    root = Composite(models, config.trained_models, engine, world.devices_per_rank)
+        plans[name] = replace(plan, channels_last=config.backend.channels_last, device_type=world.device.type)
+    if engine.shares_bases:
+        unchanged = [
+            n for n, plan in plans.items() if plan.mode == "lora" or not (plan.trained or n in from_checkpoint)
+        ]
+        plans = share_bases(plans, {name: config.origin_of(name) for name in unchanged})
+    plans = {name: engine.adapt(plan) for name, plan in plans.items()}
+    averages = [name for name in config.ema_models if name in models]
+    root = Composite(models, config.trained_models, engine, world.devices_per_rank, averages)
     engine.check(root, plans)
     return root, plans
 

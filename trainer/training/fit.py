@@ -26,7 +26,7 @@ from trainer.training.caching import fill_cache
 from trainer.training.callbacks import Callback, OnCheckpoint, Profiling, Reporting, Sampling, Saving, Validation
 from trainer.training.graphs import Graphs
 from trainer.training.loop import Loop
-from trainer.training.notes import layout_notes
+from trainer.training.notes import layout_notes, sharing_notes
 from trainer.training.run import Run
 from trainer.training.state import TrainingState
 from trainer.training.step import Stepper, StepSettings
@@ -105,6 +105,8 @@ def _introduce(run: Run, blueprint: Blueprint, rows: int) -> None:
     for name in (name for name in run.config.trained_models if replaces_lr(run.config, name)):
         console.say(f"Prodigy finds the step size of {name}, so it runs at lr=1, not {run.config.models[name].lr:g}.")
     console.table(PLAN_COLUMNS, plan_rows(blueprint.plans.values()))
+    for note in sharing_notes(run.config, blueprint.plans, blueprint.engine):
+        console.say(f"note: {note}")
     for note in layout_notes(blueprint.root, accumulates=batch_size > rows * world.size, pads=world.backend == "xla"):
         console.say(f"note: {note}")
 
@@ -113,7 +115,7 @@ def _load_state(run: Run, engine: Engine, factories: Mapping[str, OptimizerFacto
     optimizers = {name: factory.build() for name, factory in factories.items()}
     for optimizer in optimizers.values():
         engine.prepare_optimizer(optimizer)
-    state = TrainingState(engine, optimizers, Ema(engine, run.config.ema_decays), run.progress)
+    state = TrainingState(engine, optimizers, Ema(engine, run.config.models), run.progress)
     with run.world.watchdog.patient():
         resume.restore(state, run.start, run.config)
         run.world.barrier()

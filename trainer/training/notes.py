@@ -1,11 +1,14 @@
-"""The cases in which the layout changes a run's result by more than rounding. A run that has one says so."""
+"""What a run says at its start if the layout changes its result by more than rounding, or costs it a copy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from torch import nn
 
+from trainer.config.schema import Config
 from trainer.models.composite import Composite
 from trainer.sharding.batch_norm import batch_norms
+from trainer.sharding.engine import Engine
+from trainer.sharding.plan import ModelPlan
 
 _RANDOM_RATES = ("dropout", "drop_prob", "drop_path", "layerdrop")
 
@@ -22,6 +25,16 @@ def layout_notes(root: Composite, *, accumulates: bool, pads: bool) -> Iterator[
         )
     if names and pads:
         yield f"BatchNorm in {', '.join(names)} also counts the rows that pad a short batch on this backend."
+
+
+def sharing_notes(config: Config, plans: Mapping[str, ModelPlan], engine: Engine) -> Iterator[str]:
+    holders: dict[str, str] = {}
+    for name, plan in plans.items():
+        if plan.mode == "train" or plan.borrows_base:
+            continue
+        if (first := holders.setdefault(config.origin_of(name), name)) != name:
+            needs = "the same dtype, quantize, strategy and offload" if engine.shares_bases else "the FSDP2 engine"
+            yield f"{name} and {first} each hold the same frozen weights. Holding them once needs {needs}."
 
 
 def _has_dropout(module: nn.Module) -> bool:

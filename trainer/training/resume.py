@@ -113,6 +113,8 @@ def restore(state: TrainingState, start: Start, config: Config) -> None:
             restorer.load_weights(name, for_optimizer=name in continued)
     for name in state.ema.state:
         state.ema.start_from_weights(name)
+    for name in (name for name in engine.root.averages if name not in start.saved_models):
+        state.ema.start_from_source(name)
     if restorer and saved and start.resumes:
         for name in continued:
             before, now = (optimizer_settings(each, name) for each in (saved.identity.config, config))

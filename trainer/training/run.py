@@ -97,7 +97,7 @@ def _identify(config: Config, world: World, pipeline: Pipeline, data: RunData, s
         config,
         fingerprint_bases(pipeline, world),
         world.from_main(lambda: describe(data.training)),
-        [name for name, model in config.models.items() if model.trained or name in start.saved_models],
+        [name for name, model in config.models.items() if model.mode != "frozen" or name in start.saved_models],
         str(Path.cwd()),
         task=identity.task_fields(config.task),
         base_configs=identity.base_configs(pipeline),

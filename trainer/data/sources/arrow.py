@@ -9,7 +9,7 @@ from typing import Any
 
 from trainer.config.schema import DataConfig
 from trainer.data.records import COLUMN_OPTIONS, ImageFile, Listing, StoredImage, by_file_name
-from trainer.data.sources import splits
+from trainer.data.sources import pairs, splits
 from trainer.data.sources.columns import choose_columns
 from trainer.data.sources.tree import Tree
 from trainer.errors import InputError, suggest
@@ -98,14 +98,16 @@ def _list(dataset: Any, name: object, kind: str, find: Finder, config: DataConfi
     stamp = " ".join(file_stamp(file["filename"]) for file in dataset.cache_files) or str(name)
     table, listing, named = dataset.data, Listing(kind, options={*COLUMN_OPTIONS}), []
     texts = table.column(columns.caption).to_pylist() if columns.caption else [None] * len(table)
-    if columns.caption and (labels := getattr(dataset.features[columns.caption], "names", None)):
-        texts = [labels[index] if index is not None and index >= 0 else None for index in texts]
+    if columns.caption and (classes := getattr(dataset.features[columns.caption], "names", None)):
+        texts = [classes[index] if index is not None and index >= 0 else None for index in texts]
     cells = {column: _describe(table.column(column), f"{name}: {column}") for column in columns.images}
     listing.warnings += columns.warnings(texts, name)
     paths = [path for _, path in cells[columns.image]]
     others = {} if is_one_split else _rows_of_other_splits(table, paths, name, config, listing)
     left_out = others | _failed_downloads(table)
     listing.reading(split=is_one_split)
+    judged = [column for column in (columns.label, pairs.HAS_LABEL) if columns.label and column in table.column_names]
+    labels = table.select(judged).to_pylist() if judged else []
     for row, text in enumerate(texts):
         where = f"{name}, row {row + 1}"
         if row in left_out:
@@ -122,7 +124,9 @@ def _list(dataset: Any, name: object, kind: str, find: Finder, config: DataConfi
                 listing.missing.append(f"{where} ({f'{path} is not there' if path else f'no {column}'})")
         if len(images) == len(columns.images):
             captions = columns.captions({str(columns.caption): text}, where, config)
-            named.append((cells[columns.image][row][1] or "", columns.record(where, images, captions)))
+            record = columns.record(where, images, captions)
+            if not columns.label or pairs.put_chosen_first(record, labels[row], columns.label, where, listing):
+                named.append((cells[columns.image][row][1] or "", record))
     if all(path for path, _ in named):
         named.sort(key=lambda pair: by_file_name(pair[0]))
     listing.records = [record for _, record in named]

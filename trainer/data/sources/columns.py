@@ -1,4 +1,4 @@
-"""Tells which columns of a table hold the image, the caption, the conditioning image and the mask."""
+"""Tells which columns of a table hold the image, the caption, a second image and the mask."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,6 +19,10 @@ _USUAL = {
     "mask": (("mask", "maskimage", "maskfilename", "maskimagefilename", "maskpath"),),
     "conditioning": (("conditioningimage", "conditioningimagefilename", "conditioningfilename", "conditioning"),),
 }
+_OF_PAIRS = {
+    "image": (("chosen", "chosenimage", "chosenfilename"), ("jpg0", "image0")),
+    "rejected": (("rejected", "rejectedimage", "rejectedfilename"), ("jpg1", "image1")),
+}
 _IMAGE_SUFFIX_COLUMNS = ("jpg", "jpeg", "png", "webp")  # tar shards that the hub has converted
 
 
@@ -30,7 +34,8 @@ def _candidates(role: str, names: Iterable[str], config: DataConfig) -> list[str
     names, asked = list(names), getattr(config, f"{role}_column")
     if asked in names:
         return [name for name in names if name == asked]
-    groups = [(_plain(asked),)] if asked else [*_USUAL[role], _IMAGE_SUFFIX_COLUMNS if role == "image" else ()]
+    usual = [*_OF_PAIRS.get(role, ())] * config.pairs + [*_USUAL.get(role, ())]
+    groups = [(_plain(asked),)] if asked else [*usual, _IMAGE_SUFFIX_COLUMNS if role == "image" else ()]
     return next((found for group in groups if (found := [name for name in names if _plain(name) in group])), [])
 
 
@@ -44,10 +49,13 @@ class Columns:
     caption: str | None = None
     conditioning: str | None = None
     mask: str | None = None
+    rejected: str | None = None
+    label: str | None = None
+    """Says which of `image` and `rejected` is preferred, where that differs from row to row."""
 
     @property
     def images(self) -> list[str]:
-        return [self.image, *filter(None, [self.conditioning, self.mask])]
+        return [self.image, *filter(None, [self.conditioning, self.rejected, self.mask])]
 
     def record(self, name: str, cells: Sequence[StoredImage], captions: tuple[str, ...]) -> Record:
         """`cells` are those of `images`."""
@@ -80,7 +88,9 @@ class Columns:
 def choose_columns(names: Iterable[str], where: object, config: DataConfig, roles: Iterable[str] = _USUAL) -> Columns:
     names = list(names)
     chosen: dict[str, str] = {}
-    for role in roles:
+    for role in ("rejected" if config.pairs and role == "conditioning" else role for role in roles):
+        if role == "rejected" and config.rejected_path:
+            continue
         if role == "mask" and (config.mask_path or not config.has_mask_files):
             continue
         found, asked = _candidates(role, names, config), getattr(config, f"{role}_column")
@@ -91,4 +101,19 @@ def choose_columns(names: Iterable[str], where: object, config: DataConfig, role
         if not found and role == "image":
             raise InputError(f"{where} has no image column. Set data.image_column to one of: {', '.join(names)}.")
         chosen |= {role: found[0]} if found else {}
+    if "rejected" in chosen:
+        chosen |= _label_column(chosen, names, where)
     return Columns(**chosen)
+
+
+def _label_column(chosen: Mapping[str, str], names: list[str], where: object) -> dict[str, str]:
+    """Images that are only numbered, as in Pick-a-Pic, need a label."""
+    number = _plain(chosen["image"])[-1:]
+    if {number, _plain(chosen["rejected"])[-1:]} != {"0", "1"}:
+        return {}
+    if label := next((name for name in names if _plain(name) == f"label{number}"), None):
+        return {"label": label}
+    raise InputError(
+        f"{where} has {chosen['image']} and {chosen['rejected']}, and no label_{number} to say which is preferred. "
+        "If it is always the same one, name the columns chosen and rejected."
+    )

@@ -9,7 +9,7 @@ from trainer.config.schema import DataConfig
 from trainer.data import images
 from trainer.data.memo import Memo
 from trainer.data.records import Listing
-from trainer.data.sources import annotations, arrow, folder, generated, splits, tables, tar
+from trainer.data.sources import annotations, arrow, folder, generated, prompts, splits, tables, tar
 from trainer.data.sources.own_folders import Reserved
 from trainer.data.sources.splits import SplitFolders
 from trainer.data.sources.tree import CAPTION_SUFFIXES, Tree, stem, suffix
@@ -60,10 +60,12 @@ def list_source(
     seeks_captions: bool = True,
 ) -> Listing:
     check_path(key, path)
-    if config.conditioning_path and not Path(path).expanduser().is_dir():
-        raise InputError(f"data.conditioning_path pairs two folders, but {path} is not a folder.")
+    if config.paired_path and not Path(path).expanduser().is_dir():
+        raise InputError(
+            f"data.{'rejected' if config.pairs else 'conditioning'}_path pairs two folders, but {path} is not a folder."
+        )
     if path.startswith(generated.PREFIX):
-        return generated.list_generated(path, config.trained_resolutions[0])
+        return generated.list_generated(path, config.trained_resolutions[0], as_pairs=config.pairs)
     local = Path(path).expanduser().absolute()
     if local.is_dir():
         tree = Tree(local, reserved)
@@ -71,6 +73,8 @@ def list_source(
         for name, reason in tree.skipped.items():
             listing.left_out[f"folder(s) with {reason}"].append(name)
         return listing
+    if prompts.is_prompt_file(path):
+        return prompts.list_prompts(local, config)
     if not local.exists() and _is_hub_id(path):
         return arrow.list_hub(path, config)
     files = [local] if local.exists() else _shard_files(key, str(local))
@@ -94,7 +98,7 @@ def _list_folder(key: str, tree: Tree, config: DataConfig, memo: Memo, *, seeks_
     metadata, in_parquet = folder.metadata_files(tree), folder.metadata_files(tree, ".parquet")
     found = annotations.find_files(tree) if seeks_captions and not (metadata or _has_caption_files(tree)) else []
     chosen = splits.of_shards(found, config.split, tree.root, named_by_user=True)
-    if len(chosen) == 1 and not config.conditioning_path:
+    if len(chosen) == 1 and not config.paired_path:
         return folder.list_folder(tree, chosen, config, only_rows=True).reading(split=len(found) > 1)
     contents = [*tree.images, *metadata, *in_parquet]
     folders = SplitFolders(contents, config.split, tree.root)
@@ -141,8 +145,8 @@ def _list_files(key: str, tree: Tree, config: DataConfig, memo: Memo, folders: S
             f"or at the shards, as in '{first.parent}/*{first.suffix}'."
         )
     listing = folder.list_folder(tree, metadata, config, folders)
-    if config.conditioning_path:
-        folder.pair_conditioning(listing, tree, Tree(Path(config.conditioning_path).expanduser(), tree.reserved))
+    if config.paired_path:
+        folder.pair_conditioning(listing, tree, Tree(Path(config.paired_path).expanduser(), tree.reserved))
     return listing
 
 
@@ -160,6 +164,8 @@ def _list_shards(
     if irregular := [file for file in files if not file.is_file()]:
         raise InputError(f"{irregular[0]} is not a regular file. {tar.NEEDS_OFFSETS}.")
     is_split = len(chosen) < len(names)
+    if suffix(chosen[0]) == ".tar" and config.pairs:
+        raise InputError(f"data.pairs reads two folders, a metadata file or Parquet, and not {files[0]}.")
     if suffix(chosen[0]) == ".tar":
         listing = tar.list_shards(files, config, memo)
     else:

@@ -103,7 +103,7 @@ def _read_sidecar(tree: Tree, name: str, config: DataConfig, listing: Listing) -
 
 
 def pair_conditioning(listing: Listing, targets: Tree, conditioning: Tree) -> None:
-    """Gives each image the conditioning image that has the same path, whatever its suffix."""
+    """Gives each image the conditioning or rejected image that has the same path, whatever its suffix."""
     by_stem = {folded(stem(name)): name for name in conditioning.images}
     paired = []
     for record in listing.records:

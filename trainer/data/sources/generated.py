@@ -35,10 +35,13 @@ def check_collection(path: str) -> str:
     return name
 
 
-def list_generated(path: str, side: int) -> Listing:
+def list_generated(path: str, side: int, *, as_pairs: bool = False) -> Listing:
     records = []
     for index, shape in enumerate(shapes.collection(check_collection(path))):
         drawings = Drawing(shape, side), Drawing(shape, side, outline=True)
+        if as_pairs:
+            larger, smaller = shapes.larger_and_smaller(shape, index)
+            drawings = Drawing(larger, side), Drawing(smaller, side)
         facts = tuple(Facts.of(drawing.read(), (side, side)) for drawing in drawings)
         # Like the photos that DreamBooth is given, those of the subject have no captions.
         captions = () if path == f"{PREFIX}subject" else (shape.caption,)

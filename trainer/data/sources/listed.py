@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from trainer.config.schema import DataConfig
 from trainer.data.records import COLUMN_OPTIONS, ImageFile, Listing, Record
-from trainer.data.sources import annotations, splits, tables
+from trainer.data.sources import annotations, pairs, splits, tables
 from trainer.data.sources.splits import SplitFolders
 from trainer.data.sources.tree import Tree
 from trainer.errors import InputError
@@ -39,7 +39,10 @@ class ListedImages:
                 listing.left_out["conversation(s) with no image"].append(where)
             elif len(found := self._find(row, where)) == len(columns.images):
                 files = tuple(ImageFile(f"{self._tree.root}/{name}") for name in found)
-                yield found[0], columns.record(files[0].file, files, columns.captions(row, where, self._config))
+                name = where if columns.rejected else files[0].file  # an image may be in several pairs
+                record = columns.record(name, files, columns.captions(row, where, self._config))
+                if not columns.label or pairs.put_chosen_first(record, row, columns.label, where, listing):
+                    yield found[0], record
         listing.warnings += columns.warnings([row.get(str(columns.caption)) for _, row in rows], self._file)
 
     def _in_split(self, paths: list[str], tree_splits: SplitFolders | None) -> list[bool]:

@@ -1,0 +1,9 @@
+_target_: trainer.tasks.dmd2.Dmd2
+steps: 4
+guidance: ${sample.guidance}
+student_every: 5
+min_timestep: 20
+max_timestep: 981
+gan_weight: 5e-3
+discriminator_weight: 1e-2
+layer: null

@@ -1,0 +1,2 @@
+_target_: trainer.tasks.dpo.Dpo
+beta: 5000.0

@@ -1,0 +1,45 @@
+"""A text file with a prompt on each line, for a task that reads no pixels."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from trainer.config.schema import DataConfig
+from trainer.data.decoding import decode_text
+from trainer.data.records import Facts, Listing, Record, StoredImage
+from trainer.data.text import clean_captions, read_bytes
+from trainer.errors import InputError
+
+
+@dataclass(frozen=True, slots=True)
+class Blank(StoredImage):
+    """Gives a prompt the size of the images to make for it."""
+
+    prompt: str
+    side: int
+
+    def read(self) -> bytes:
+        return self.stamp().encode()
+
+    def stamp(self) -> str:
+        return repr(self)
+
+    def decode(self, data: bytes, needed: tuple[int, int] | None = None) -> Image.Image:
+        return Image.new("RGB", (self.side, self.side))
+
+
+def is_prompt_file(path: str) -> bool:
+    return path.lower().endswith(".txt") and Path(path).expanduser().is_file()
+
+
+def list_prompts(file: Path, config: DataConfig) -> Listing:
+    listing, side = Listing("prompts"), config.trained_resolutions[0]
+    text = decode_text(read_bytes(file), file, config.encoding, listing.guessed_encodings)
+    for number, line in enumerate(text.splitlines(), 1):
+        if captions := clean_captions([line], where := f"{file}, line {number}", config):
+            blank = Blank(captions[0], side)
+            listing.records.append(Record(where, (blank,), captions, facts=(Facts.of(blank.read(), (side, side)),)))
+    if not listing.records:
+        raise InputError(f"{file} has no prompts.")
+    return listing

@@ -1,0 +1,73 @@
+"""Wallace et al. 2023, "Diffusion Model Alignment Using Direct Preference Optimization".
+
+The family's denoiser learns to denoise the chosen image of a pair better, and the rejected one worse, than its frozen
+reference does.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch.nn.functional import logsigmoid
+
+from trainer import (
+    Batch,
+    Composite,
+    Config,
+    Draws,
+    Example,
+    InputError,
+    LatentDiffusion,
+    Metric,
+    Phase,
+    TextToImage,
+    bounded,
+    mean_per_sample,
+)
+
+
+@dataclass
+class Dpo(TextToImage):
+    beta: float = bounded(5000.0, above=0)
+
+    def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
+        super().setup(config, pipeline)
+        if not config.data.pairs:
+            raise InputError("DPO trains on preference pairs. Set data.pairs=true.")
+        if pipeline.edits_images:
+            raise InputError("DPO does not apply to a family that edits images: a pair has no place for the source.")
+
+    def phases(self) -> list[Phase]:
+        return [Phase("preference", (self.pipeline.denoiser,))]
+
+    def prepare(self, example: Example, draws: Draws) -> Batch:
+        """The two images share their noise and timestep, so that only the images make the difference."""
+        shape = self.pipeline.codec.latent_shape(*example.size)
+        shared = self.pipeline.noise_schedule.draw(draws, shape) | {"noise": draws.normal("noise", shape)}
+        chosen, rejected = (
+            shared | self.image_inputs(each, draws) | self.prompt_inputs(each) for each in (example, example.rejected)
+        )
+        return {f"pair/{key}": torch.stack([chosen[key], rejected[key]]) for key in chosen}
+
+    def loss(self, models: Composite, batch: Batch, phase: str) -> dict[str, torch.Tensor | Metric]:
+        both = {key.removeprefix("pair/"): rows.flatten(0, 1) for key, rows in batch.items() if key.startswith("pair/")}
+        schedule, latents, prompts = (
+            self.pipeline.noise_schedule,
+            self.latents(models, both),
+            self.prompts(models, both),
+        )
+        noisy, target = schedule.add_noise(latents, both["noise"], both), schedule.target(latents, both["noise"], both)
+
+        def errors(model: str) -> torch.Tensor:
+            prediction = self.pipeline.denoise(models, noisy, both["timestep"], prompts, model)
+            return mean_per_sample((prediction - target) ** 2).unflatten(0, (-1, 2))
+
+        with torch.no_grad():
+            before = errors("reference")
+        now = errors(self.pipeline.denoiser)
+        gain_on_chosen, gain_on_rejected = (before - now).unbind(1)
+        margin = gain_on_chosen - gain_on_rejected
+        return {
+            "preference": -logsigmoid(self.beta / 2 * margin),
+            "accuracy": Metric((margin.sign() + 1) / 2),
+            "denoising": Metric(now[:, 0]),
+        }

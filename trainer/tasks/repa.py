@@ -1,0 +1,71 @@
+"""Yu et al. 2024, "Representation Alignment for Generation" (REPA).
+
+Besides denoising, a projection of the denoiser's inner features learns to match those that a frozen vision encoder
+finds in the clean image.
+"""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch.nn.functional import cosine_similarity, interpolate
+
+from trainer import (
+    Batch,
+    Composite,
+    Config,
+    Diffusion,
+    Draws,
+    Example,
+    InputError,
+    LatentDiffusion,
+    Metric,
+    Task,
+    bounded,
+    mean_per_sample,
+)
+
+
+@dataclass
+class Repa(Diffusion):
+    alignment_weight: float = bounded(0.5, least=0)
+    layer: str | None = None
+    encoder_size: int = bounded(224, least=1)
+    encoder_mean: list[float] = field(default_factory=lambda: [0.485, 0.456, 0.406])
+    encoder_std: list[float] = field(default_factory=lambda: [0.229, 0.224, 0.225])
+
+    def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
+        super().setup(config, pipeline)
+        pipeline.check_model_configs()
+        self.feature_layer = self.layer or pipeline.feature_layer
+        if not (len(self.encoder_mean) == len(self.encoder_std) == 3 and min(self.encoder_std) > 0):
+            raise InputError("task.encoder_mean and task.encoder_std take three numbers each, the second above 0.")
+
+    def for_validation(self) -> Task:
+        """The denoising loss alone, so that runs with and without alignment compare."""
+        plain = Diffusion()
+        plain.setup(self.config, self.pipeline)
+        return plain
+
+    def prepare(self, example: Example, draws: Draws) -> Batch:
+        resized = interpolate(example.pixels[None], self.encoder_size, mode="bicubic", antialias=True)[0]
+        mean, std = torch.tensor([self.encoder_mean, self.encoder_std])[:, :, None, None]
+        return super().prepare(example, draws) | {"encoder_pixels": ((resized + 1) / 2 - mean) / std}
+
+    def loss(self, models: Composite, batch: Batch, phase: str) -> dict[str, torch.Tensor | Metric]:
+        with models.tap(self.pipeline.denoiser, self.feature_layer) as tapped:
+            terms = super().loss(models, batch, phase)
+        features = self.pipeline.feature_map(tapped[self.feature_layer], batch["noise"])
+        projected = models["projector"](features).float()
+        with torch.no_grad():
+            wanted = interpolate(self._encode(models, batch), projected.shape[2:], mode="bilinear", antialias=True)
+        alignment = mean_per_sample(cosine_similarity(projected, wanted, dim=1))
+        return {**terms, "alignment": self.alignment_weight * (1 - alignment), "cosine": Metric(alignment)}
+
+    def _encode(self, models: Composite, batch: Batch) -> torch.Tensor:
+        """The encoder's patches as a map. Its class and register tokens come before them."""
+        encoder = models["encoder"]
+        hidden = encoder(pixel_values=batch["encoder_pixels"]).last_hidden_state.float()
+        if hidden.ndim == 4:  # a convolutional network
+            return hidden
+        side = self.encoder_size // encoder.config.patch_size
+        return hidden[:, -(side**2) :].transpose(1, 2).unflatten(2, (side, side))

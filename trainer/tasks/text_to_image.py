@@ -1,0 +1,143 @@
+"""What the jobs on a latent diffusion family share: prompts, latents, guidance, caches and samples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from PIL import Image
+
+from trainer.config.schema import Config
+from trainer.data.cache import Encoding
+from trainer.data.dataset import spread
+from trainer.data.example import Example
+from trainer.data.image_dataset import ImageDataset
+from trainer.data.images import to_images
+from trainer.data.loader import Batch
+from trainer.models.composite import Composite
+from trainer.pipelines.latent_diffusion import LatentDiffusion
+from trainer.pipelines.prompt_encoder import Edit, prefixed, unprefixed
+from trainer.seeding import Draws
+from trainer.tasks.base import SampleRequest, Task
+
+_DEFAULT_PROMPTS = 6
+_UNCONDITIONAL = "unconditional"
+
+
+@dataclass
+class TextToImage(Task[LatentDiffusion]):
+    """A subclass writes `prepare` and `loss`. Samples come from the family's own denoiser."""
+
+    def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
+        super().setup(config, pipeline)
+        if self.calls_denoiser_plainly:
+            pipeline.check_model_configs()
+        if pipeline.edits_images:
+            self.needs_conditioning = True
+
+    @property
+    def calls_denoiser_plainly(self) -> bool:
+        """A subclass that calls it its own way may give it more, such as an inpainting mask."""
+        return type(self).denoise is TextToImage.denoise
+
+    @property
+    def reads_unconditional(self) -> bool:
+        """Whether training may ask for the unconditional prompt, which a cache must then hold."""
+        return True
+
+    def image_inputs(self, example: Example, draws: Draws) -> Batch:
+        """For `prepare`: what `latents` reads."""
+        codec = self.pipeline.codec
+        return codec.inputs(example) | {"latent_noise": draws.normal("latent", codec.latent_shape(*example.size))}
+
+    def latents(self, models: Composite, batch: Batch) -> torch.Tensor:
+        """A sample of the VAE's posterior, scaled for the denoiser."""
+        encoded = self.pipeline.codec.encode(models, batch)
+        return self.pipeline.codec.scale(encoded["latent_mean"] + encoded["latent_deviation"] * batch["latent_noise"])
+
+    def prompt_inputs(self, example: Example, guidance: float | None = None) -> Batch:
+        """For `prepare`: what `prompts` reads and, with a `guidance` scale, what `denoise_guided` reads."""
+        pipeline, encoder = self.pipeline, self.pipeline.prompt_encoder
+        shared = pipeline.size_inputs(example.original_size, example.crop, example.size)
+        inputs = shared | encoder.inputs_for(example.caption, example)
+        if guidance is not None and pipeline.embeds_guidance:
+            inputs["guidance"] = torch.tensor(guidance)
+        if guidance is not None and pipeline.is_guided(guidance):
+            inputs |= prefixed(_UNCONDITIONAL, shared | encoder.inputs_for(None, example))
+        return inputs
+
+    def prompts(self, models: Composite, batch: Batch) -> Batch:
+        """The encoded captions, for `pipeline.denoise`."""
+        return self.pipeline.prompt_encoder.encode(models, batch)
+
+    def denoise_guided(
+        self,
+        models: Composite,
+        noisy: torch.Tensor,
+        timesteps: torch.Tensor,
+        prompts: Batch,
+        batch: Batch,
+        guidance: float,
+        model: str | None = None,
+    ) -> torch.Tensor:
+        """The prediction that the stock pipeline would step with, at the scale that `prompt_inputs` was given."""
+        pipeline = self.pipeline
+        prompted = pipeline.denoise(models, noisy, timesteps, prompts, model=model)
+        if not pipeline.is_guided(guidance):
+            return prompted
+        unconditional = self.prompts(models, unprefixed(_UNCONDITIONAL, batch))
+        return pipeline.guide(
+            pipeline.denoise(models, noisy, timesteps, unconditional, model=model), prompted, guidance
+        )
+
+    def check_data(self, dataset: ImageDataset) -> list[str]:
+        encoder, captions = self.pipeline.prompt_encoder, dataset.captions()
+        return encoder.cut_captions(captions) + (encoder.new_tokens.unused(captions) if encoder.new_tokens else [])
+
+    def encodings(self, datasets: Sequence[ImageDataset], requests: Sequence[SampleRequest]) -> list[Encoding]:
+        prompts = [request.label for request in requests]
+        if self.pipeline.edits_images:
+            return self.pipeline.encodings(datasets, prompts, self._edits(datasets, requests))
+        return [each for each in self.pipeline.encodings(datasets, prompts) if self.needs_pixels or each.model != "vae"]
+
+    def _edits(self, datasets: Sequence[ImageDataset], requests: Sequence[SampleRequest]) -> list[Edit]:
+        """Every caption with every source image that it can meet, in training or in a sample."""
+        dropped = [""] if self.reads_unconditional else []
+        views = [view for dataset in datasets for view in dataset.views()]
+        trained = [(caption, view) for view in views for caption in (*view.record.captions, *dropped)]
+        negative = self.config.sample.negative_prompt or ""
+        return trained + [(caption, r.input) for r in requests if r.input for caption in (r.label, negative)]
+
+    def denoise(
+        self, models: Composite, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch, batch: Batch
+    ) -> torch.Tensor:
+        return self.pipeline.denoise(models, noisy, timesteps, prompts)
+
+    def default_prompts(self, dataset: ImageDataset | None) -> list[str]:
+        captions = dataset.captions() if dataset else []
+        return [captions[index] for index in spread(len(captions), _DEFAULT_PROMPTS)]
+
+    def sample_requests(self, dataset: ImageDataset | None) -> list[SampleRequest]:
+        if self.pipeline.edits_images:
+            return self.conditioned_requests(dataset)
+        prompts = self.config.sample.prompts or self.default_prompts(dataset)
+        cells = [prompt for prompt in prompts for _ in range(self.config.sample.per_prompt)]
+        return [SampleRequest(prompt, self.config.seed + index) for index, prompt in enumerate(cells)]
+
+    def conditioned_requests(self, dataset: ImageDataset | None) -> list[SampleRequest]:
+        """Each holds an example of the data, under its own caption or under `sample.prompts` in turn."""
+        if dataset is None:
+            return []
+        prompts = self.config.sample.prompts or []
+        examples = dataset.showcase(max(len(prompts), _DEFAULT_PROMPTS))
+        shown = [examples[at % len(examples)] for at in range(len(prompts) or len(examples))]
+        labels = prompts or [example.caption for example in shown]
+        cells = [cell for cell in zip(labels, shown, strict=True) for _ in range(self.config.sample.per_prompt)]
+        return [SampleRequest(label, self.config.seed + at, example) for at, (label, example) in enumerate(cells)]
+
+    def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> list[Image.Image]:
+        prompts, seeds = [request.label for request in requests], [request.seed for request in requests]
+        if not self.pipeline.edits_images:
+            return to_images(self.pipeline.generate(models, prompts, seeds, self.denoise))
+        sources = [request.input for request in requests]
+        edited = self.pipeline.generate(models, prompts, seeds, self.denoise, size=sources[0].size, sources=sources)
+        return to_images(torch.cat([torch.stack([source.conditioning for source in sources]), edited], dim=2))
