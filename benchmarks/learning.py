@@ -14,6 +14,7 @@ from safetensors.torch import load_model
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import trainer
+from benchmarks import denoiser_jobs
 from trainer.data import shapes
 from trainer.data.images import to_images, to_tensor
 from trainer.mini import score
@@ -110,6 +111,7 @@ _REAL_LLAVA = (
     "train.batch_size=32 models.language_model.lr=1e-4 models.encoder.lr=3e-4 precision=bf16 sample.every=0 "
     "fsdp.strategy=grad_op precision.reduce=bf16"
 )
+_HELD_OUT_RINGS = "validation.fraction=0.2"
 DEMOS: dict[str, tuple[str, Callable[[Path], Rows]]] = {
     "sd_unet_te": ("+experiment=sd_unet_te", rings),
     "dreambooth": ("+experiment=dreambooth", dreambooth),
@@ -117,6 +119,14 @@ DEMOS: dict[str, tuple[str, Callable[[Path], Rows]]] = {
     "vae": ("+experiment=vae", autoencoder),
     "vae_gan": ("+experiment=vae_gan", autoencoder),
     "sd_vae_te": ("+experiment=sd_vae_te", autoencoder),
+    "dmd2": ("+experiment=dmd2", lambda export: denoiser_jobs.distilled(export, 1)),
+    "dmd2_lora": ("+experiment=dmd2 roles.denoiser=lora", lambda export: denoiser_jobs.distilled(export, 1)),
+    "dmd2_gan": ("+experiment=dmd2_gan", lambda export: denoiser_jobs.distilled(export, 1)),
+    "lcm": ("+experiment=lcm", lambda export: denoiser_jobs.distilled(export, 4)),
+    "lcm_lora": ("+experiment=lcm roles.denoiser=lora", lambda export: denoiser_jobs.distilled(export, 4)),
+    "dpo": ("+experiment=dpo", denoiser_jobs.preferred),
+    "repa": (f"+experiment=repa {_HELD_OUT_RINGS}", denoiser_jobs.aligned),
+    "no_repa": (f"+experiment=repa task.alignment_weight=0 {_HELD_OUT_RINGS}", denoiser_jobs.aligned),
     "llava": (
         "+experiment=llava",
         lambda e: captions(e, str(BUNDLED.parent / "vision_tower"), 32, [0.5] * 3, [0.5] * 3),
@@ -128,11 +138,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("demos", nargs="+", choices=DEMOS)
     parser.add_argument("--output", type=Path, default=Path("runs/learning"))
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="further settings, such as seed=1")
     options = parser.parse_args()
     for name in options.demos:
         settings, measure = DEMOS[name]
         shutil.rmtree(options.output / name, ignore_errors=True)
-        folder = trainer.train(*settings.split(), f"output_dir={options.output / name}")
+        folder = trainer.train(*settings.split(), *options.set, f"output_dir={options.output / name}")
         with torch.no_grad():
             rows = measure(folder / "export")
         print("".join(f"{name}: {label}\n" for label in rows))

@@ -95,7 +95,9 @@ def test_budget_search_finds_the_first_layout_and_its_largest_micro_batch():
     rng = random.Random(0)
     for _ in range(200):
         names = "abc"[: rng.randint(1, 3)]
-        plans = {n: SimpleNamespace(parameters=rng.random(), trained=True, mode="train") for n in names}
+        plans = {
+            n: SimpleNamespace(parameters=rng.random(), mode="train", base_holder=None, ema_of=None) for n in names
+        }
         rungs = ladder(plans, rng.choice([1, 8]), rng.randint(1, 9), fixed=())
         costs = {key: rng.random() for key in rungs[-1]}
 

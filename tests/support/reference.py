@@ -124,7 +124,8 @@ def fit(models, rates, phases, steps, *, betas=(0.9, 0.999), after_step=None):
     for step, (positions, indices) in enumerate(steps):
         row, norms = {"loss": 0.0}, []
         for names, loss in phases:
-            names = names(step) if callable(names) else names
+            if not (names := names(step) if callable(names) else names):
+                continue
             for model in models.values():
                 model.zero_grad()
             value = loss(positions, indices)

@@ -77,7 +77,8 @@ class NoiseSchedule(ABC):
             )
         kind, changes = self.few_step
         # `from_config` would put the new class's defaults in place of those that the old one had filled in.
-        return kind.from_config({key: value for key, value in self.config.items() if key[0] != "_"}, **changes)
+        known = inspect.signature(kind).parameters
+        return kind(**{key: value for key, value in self.config.items() if key in known} | changes)
 
     def timesteps(self, steps: int, shape: tuple[int, ...]) -> torch.Tensor:
         """On the host: those of `few_step_scheduler` for latents of this shape, from the noisiest."""
