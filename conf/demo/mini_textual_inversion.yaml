@@ -4,14 +4,15 @@ defaults:
   - _self_
 
 pipeline:
-  new_tokens: [<ring>]
+  new_tokens: [<toy>]
   token_init: [circle]
   token_vectors: 2
 data:
-  path: shapes:subject
-  default_caption: a <ring>
+  path: shapes:toy
 models:
   new_tokens:
     lr: 1e-2
+train:
+  steps: 100
 sample:
   per_prompt: 6

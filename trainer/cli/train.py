@@ -37,7 +37,7 @@ def train(config: Config, world: World, stop: StopRequest, *, in_sweep: bool = F
 
 
 def _lora_exports(run: Run) -> OnCheckpoint:
-    if not (run.config.export.every_checkpoint and any(model.mode == "lora" for model in run.config.models.values())):
+    if not (run.config.export.every_checkpoint and run.config.add_on_models):
         return None
     exports = LoraExports(run.pipeline, run.folder, run.store, run.console)
 

@@ -220,7 +220,9 @@ def why_unused(config: Config, key: str) -> str | None:
         return "no model's wrap policy is size"
     if key == "export.ema" and not config.ema_decays:
         return "no model has an EMA"
-    if key in ("export.merge_lora", "export.every_checkpoint") and not any(model.mode == "lora" for model in models):
+    if key == "export.every_checkpoint" and not config.add_on_models:
+        return "no model's mode is lora, and there are no new tokens"
+    if key == "export.merge_lora" and not any(model.mode == "lora" for model in models):
         return "no model's mode is lora"
     name, _, option = rest.partition(".")
     if section != "models" or name not in config.models:

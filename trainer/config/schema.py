@@ -13,6 +13,8 @@ MODES = ("train", "lora", "frozen")
 POLICIES = ("layer", "size", "whole")
 STRATEGIES = ("full", "grad_op", "hybrid", "replicate")
 REST = "_rest"
+NEW_TOKENS = "new_tokens"
+"""The model that holds the vectors of `pipeline.new_tokens`."""
 _USUAL_EMA_DECAY = 0.9999
 T = TypeVar("T")
 
@@ -363,6 +365,11 @@ class Config:
     @property
     def trained_models(self) -> list[str]:
         return [name for name, model in self.models.items() if model.trained]
+
+    @property
+    def add_on_models(self) -> list[str]:
+        """Those that are exported as small files to load on top of the base: LoRAs and new tokens."""
+        return [name for name, model in self.models.items() if model.mode == "lora" or name == NEW_TOKENS]
 
     @property
     def ema_models(self) -> dict[str, str]:

@@ -10,7 +10,7 @@ from trainer.config.schema import DataConfig
 from trainer.data import images
 from trainer.data.inspection import MOST_THREADS, reason
 from trainer.data.memo import Memo
-from trainer.data.records import Facts, Listing, Mask, Record
+from trainer.data.records import Facts, ImageFile, Listing, Mask, Record
 from trainer.data.sources.generated import Drawing
 from trainer.errors import InputError, some_of
 from trainer.files import digest
@@ -24,6 +24,11 @@ _WHERE = (
 
 def inspect_masks(listing: Listing, config: DataConfig, memo: Memo, *, required: bool) -> None:
     """Follows the check of the images. A record that is left with no mask counts whole."""
+    if config.mask_path and not isinstance(listing.records[0].images[0], ImageFile):
+        raise InputError(
+            "data.mask_path pairs two folders, and this data is not a folder of images. Shards hold their own masks: "
+            "set data.mask=files instead."
+        )
     for record in listing.records if config.mask == "alpha" else ():
         record.mask = None if isinstance(record.images[0], Drawing) else Mask(record.images[0], is_alpha=True)
     dark: set[str] = set()
@@ -53,7 +58,8 @@ def inspect_masks(listing: Listing, config: DataConfig, memo: Memo, *, required:
     if faults := list(filter(None, verdicts)):
         summary = f"{len(faults)} image(s) have no usable mask: {some_of(faults)}"
         if not config.skip_unreadable or len(faults) == len(verdicts):
-            raise InputError(f"{summary}. {_WHERE} To leave such images out, add data.skip_unreadable=true.")
+            advice = " To leave such images out, add data.skip_unreadable=true." * (len(faults) < len(verdicts))
+            raise InputError(f"{summary}. {_WHERE}{advice}")
         listing.warnings.append(f"{summary}. They are left out")
         listing.records = [record for record, fault in zip(listing.records, verdicts, strict=True) if not fault]
     if required and (opaque := [record.name for record in listing.records if not record.mask]):

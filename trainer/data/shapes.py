@@ -21,7 +21,7 @@ BACKGROUND = (245, 245, 245)
 # The miniature is pretrained on `basic`, so the demo's rings are new to it.
 _KINDS = {"basic": ("circle", "square", "triangle", "cross"), "rings": ("ring",), "subject": ("ring",)}
 KINDS = (*_KINDS["basic"], "ring")
-COLLECTIONS = {"basic": 19200, "rings": 480, "subject": 8, "held_out": 240, "clutter": 24000}
+COLLECTIONS = {"basic": 19200, "rings": 480, "subject": 8, "toy": 16, "held_out": 240, "clutter": 24000}
 COLLECTIONS["prompts"] = 4000
 HELD_OUT_PROMPTS = (("circle", "blue"), ("square", "yellow"), ("triangle", "red"), ("cross", "purple"))
 """`prompts` is `basic` without these."""
@@ -65,6 +65,14 @@ class Shape:
             pen.ellipse(box(r, r), fill=ink)
             if self.kind == "ring":
                 pen.ellipse(box(0.52 * r, 0.52 * r), fill=BACKGROUND)
+
+
+class Toy(Shape):
+    """A subject for a new token, which can only name what the frozen miniature can draw already."""
+
+    @property
+    def caption(self) -> str:
+        return "a <toy>"
 
 
 @dataclass(frozen=True)
@@ -121,13 +129,14 @@ def collection(name: str) -> Sequence[Shape | Clutter]:
     """The same shapes on every machine, with each kind and colour equally often."""
     if name == "clutter":
         return [Clutter(seed) for seed in range(COLLECTIONS[name])]
-    rng = random.Random(name)
+    rng, make = random.Random(name), Toy if name == "toy" else Shape
     colours = ["green"] if name == "subject" else COLOURS
     pairs = [(kind, colour) for kind in _KINDS.get(name, _KINDS["basic"]) for colour in colours]
     pairs = [pair for pair in pairs if name != "prompts" or pair not in HELD_OUT_PROMPTS]
+    pairs = [("cross", "green")] if name == "toy" else pairs
     shapes = []
     for index in range(COLLECTIONS[name]):
         radius = rng.uniform(0.30, 0.42)
         x, y = (rng.uniform(radius + 0.03, 0.97 - radius) for _ in range(2))
-        shapes.append(Shape(*pairs[index % len(pairs)], x, y, radius))
+        shapes.append(make(*pairs[index % len(pairs)], x, y, radius))
     return shapes

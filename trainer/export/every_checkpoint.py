@@ -1,4 +1,4 @@
-"""`export.every_checkpoint`: the LoRA of each checkpoint, in a folder that outlives the checkpoint."""
+"""`export.every_checkpoint`: the LoRA and new tokens of each checkpoint, in a folder that outlives the checkpoint."""
 
 import torch
 
@@ -25,8 +25,8 @@ class LoraExports:
         refuse_to_write_inputs([self._folder], paths_read(config), "Set another output_dir.")
         if self._folder.exists() and not self._folder.is_dir():
             refuse_in_the_way([self._folder], "set another output_dir")
-        if whole := [name for name in config.trained_models if config.models[name].mode != "lora"]:
-            self._console.warn(f"export.every_checkpoint writes only LoRAs, and so leaves out {', '.join(whole)}.")
+        if whole := [name for name in config.trained_models if name not in config.add_on_models]:
+            self._console.warn(f"export.every_checkpoint leaves out what is trained whole: {', '.join(whole)}.")
 
     def write(self, step: int) -> None:
         """A failure here is no reason to stop training."""

@@ -28,6 +28,14 @@ def check_clip_skip(family: "LatentDiffusion", skip: int) -> None:
             raise InputError(f"pipeline.clip_skip={skip} must be at most {layers}, the number of layers of {name}.")
 
 
+def clip_skip_warnings(family: "LatentDiffusion") -> list[str]:
+    """kohya's configs often say `clip_skip = 1` for SDXL, where its scripts ignore the setting."""
+    skip, usual = family.config.pipeline.clip_skip, family.usual_clip_skip
+    if not skip or skip >= usual:
+        return []
+    return [f"pipeline.clip_skip={skip} is not this family's usual layer, which is {usual}. Leave it unset for that."]
+
+
 def chosen_layer(
     hidden_states: Sequence[torch.Tensor], skip: int | None, unskipped: torch.Tensor | None
 ) -> torch.Tensor:

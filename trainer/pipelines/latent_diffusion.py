@@ -20,7 +20,7 @@ from trainer.models.pretrained import LoadableSpec
 from trainer.models.spec import Traits
 from trainer.models.weights import read_json
 from trainer.pipelines import features, new_tokens
-from trainer.pipelines.clip_skip import check_clip_skip
+from trainer.pipelines.clip_skip import check_clip_skip, clip_skip_warnings
 from trainer.pipelines.codec import Codec
 from trainer.pipelines.diffusers_folder import DiffusersFolder
 from trainer.pipelines.model_configs import check_channels, check_fields
@@ -183,7 +183,7 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
         return [f"sample.negative_prompt has no effect: these samples use no classifier-free guidance.{advice}"]
 
     def warnings(self) -> list[str]:
-        return super().warnings() + self.sample_warnings()
+        return super().warnings() + self.sample_warnings() + clip_skip_warnings(self)
 
     # What a task calls
 

@@ -15,7 +15,7 @@ import torch
 from diffusers.loaders import TextualInversionLoaderMixin
 from torch import nn
 
-from trainer.config.schema import Config
+from trainer.config.schema import NEW_TOKENS, Config
 from trainer.errors import InputError
 from trainer.models.composite import Composite
 from trainer.models.pretrained import LoadableSpec
@@ -27,7 +27,7 @@ from trainer.pipelines.prompts import PromptTokenizer
 if TYPE_CHECKING:
     from trainer.pipelines.latent_diffusion import LatentDiffusion
 
-MODEL = "new_tokens"
+MODEL = NEW_TOKENS
 OPTIONS = ("new_tokens", "token_init", "token_vectors")
 FOLDER = "embeddings"
 _LEGACY_EOS = 2
@@ -68,7 +68,9 @@ class NewTokens:
             if count > tokenizer.limit:
                 raise InputError(f"'{name}' would have {count} vectors, and {encoder} takes {tokenizer.limit} tokens.")
             parts, first = [name, *(f"{name}_{index}" for index in range(1, count))], len(stock)
-            if not stock.get_vocab().keys().isdisjoint([*parts, f"{name}_{count}"]):
+            # A known word is in the vocabulary under a mark, as `dog</w>`. A new `dog` would also split `hotdog`.
+            known = [*parts, f"{name}_{count}", f"{name}</w>", f"\N{LOWER ONE EIGHTH BLOCK}{name}"]
+            if not stock.get_vocab().keys().isdisjoint(known):
                 raise InputError(f"pipeline.new_tokens: {encoder} already has a token '{name}'. Try '<{name}>'.")
             stock.add_tokens(parts)
             if [at for at in tokenizer.plain_ids([name])[0] if at >= first] != list(range(first, first + count)):

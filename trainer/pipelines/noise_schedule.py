@@ -263,7 +263,8 @@ class FlowSchedule(NoiseSchedule):
     def _within_limits(self, normal: float, shift: float, limits: tuple[int, int]) -> float:
         """The same quantile of the distribution that is cut off at the limits."""
         gauss, sigmas = NormalDist(), torch.tensor(limits, dtype=torch.float64) / self.config.num_train_timesteps
-        low, high = (gauss.cdf(logit - shift) for logit in sigmas.logit().tolist())
+        # Not `gauss.cdf`, which rounds to 0 far below the mean.
+        low, high = (math.erfc((shift - logit) / math.sqrt(2)) / 2 for logit in sigmas.logit().tolist())
         quantile = low + (high - low) * gauss.cdf(normal)
         return gauss.inv_cdf(min(max(quantile, math.ulp(0)), 1 - math.ulp(1)))
 

@@ -175,6 +175,8 @@ class Task(ABC, Generic[Family]):
             return "this task reads its own data"
         if section == "data" and not self.needs_captions and rest in _CAPTION_KEYS:
             return "this task reads no text"
+        if key == "pipeline.clip_skip" and not any(name.startswith("text_encoder") for name in self.models()):
+            return "this task calls no text encoder"
         if section == "sample" and type(self).sample is Task.sample and rest != "every":
             return "this task makes no samples"
         if rest in _PROMPT_KEYS and section == "sample" and not self.samples_from_prompts:

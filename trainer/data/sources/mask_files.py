@@ -22,9 +22,10 @@ def pair_masks(listing: Listing, tree: Tree, config: DataConfig) -> None:
     for record in listing.records:
         if isinstance(stored := record.images[0], ImageFile):
             records[stored.file.removeprefix(f"{tree.root}/")].append(record)
-    if config.mask_path:
-        if not (folder := Path(config.mask_path).expanduser()).is_dir():
-            raise InputError(f"data.mask_path: {config.mask_path} is not a folder.")
+    folder = Path(config.mask_path or tree.root).expanduser()
+    if not folder.is_dir():
+        raise InputError(f"data.mask_path: {config.mask_path} is not a folder.")
+    if not folder.samefile(tree.root):
         tree = Tree(folder, tree.reserved)
         found = _in_own_folder(list(records), tree.images)
     else:
