@@ -93,3 +93,28 @@ def test_the_dynamic_shift_is_the_samplers(kind):
 def test_what_cannot_be_obeyed_is_refused(sampler, options, reason):
     with pytest.raises(InputError, match=reason):
         schedule_for(getattr(diffusers, f"{sampler}Scheduler")(**options))
+
+
+def drawn_timesteps(schedule, count):
+    return torch.stack([schedule.draw(Draws(index), SHAPE)["timestep"] for index in range(count)])
+
+
+def test_a_range_of_discrete_levels_has_its_first_and_not_its_last():
+    assert set(drawn_timesteps(DdpmSchedule(DDIMScheduler()).between(10, 14), 50).tolist()) == {10, 11, 12, 13}
+    assert set(drawn_timesteps(DdpmSchedule(DDIMScheduler()).between(998, None), 50).tolist()) == {998, 999}
+    stock = EDMEulerScheduler()
+    assert torch.equal(drawn_timesteps(schedule_for(stock).between(1, 4), 50).unique(), stock.timesteps.flip(0)[1:4])
+
+
+def test_a_range_of_a_flow_keeps_the_shape_of_its_distribution():
+    whole = FlowSchedule(FlowMatchEulerDiscreteScheduler(shift=3.0))
+    levels = torch.randn(400_000, generator=torch.Generator().manual_seed(0)).sigmoid()
+    plain, deciles = 3000 * levels / (1 + 2 * levels), torch.linspace(0.1, 0.9, 9)
+    wanted = plain[(plain >= 200) & (plain < 700)].quantile(deciles)
+    torch.testing.assert_close(
+        drawn_timesteps(whole.between(200, 700), 2000).quantile(deciles), wanted, atol=15, rtol=0
+    )
+    assert drawn_timesteps(whole, 50).max() > 700
+    for low, high in ((0, 1), (1, 2), (999, 1000)):  # far out in the tails
+        found = drawn_timesteps(FlowSchedule(FlowMatchEulerDiscreteScheduler(shift=20.0)).between(low, high), 50)
+        assert low <= found.min() < found.max() <= high

@@ -89,9 +89,13 @@ class Family:
         return type(pipe).__call__.__wrapped__(pipe, prompt=prompt, **options)
 
     @torch.no_grad()
-    def draw(self, pipe, prompt, size=(tiny.SIDE, tiny.SIDE), source=None, seed=0):
+    def draw(self, pipe, prompt, size=(tiny.SIDE, tiny.SIDE), source=None, seed=0, negative=None):
         options = {"num_inference_steps": 3, "generator": torch.Generator().manual_seed(seed), **self.guided}
+        options |= self.negative(pipe, negative) if negative else {}
         return self.call(pipe, prompt, size, source, **options).images[0]
+
+    def negative(self, pipe, prompt):
+        return {"negative_prompt": prompt}
 
     def predict(self, pipe, noisy, timestep, prompt, size, source=None):
         """What the stock pipeline hands its scheduler for one sample, which has no padding."""
@@ -216,6 +220,9 @@ class Flux2Klein(Family):
         vae.bn.running_var.uniform_(0.5, 2)
         text = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**_text(28), tie_word_embeddings=True))
         return self.kind(_scheduler(), vae, text, _tokenizer(), transformer, is_distilled)
+
+    def negative(self, pipe, prompt):
+        return {"negative_prompt_embeds": pipe.encode_prompt(prompt, max_sequence_length=PROMPT_TOKENS)[0]}
 
     def packed(self, pipe, latents):
         return pipe._pack_latents(latents)

@@ -14,7 +14,7 @@ from diffusers import DDPMScheduler, StableDiffusionPipeline
 from diffusers.training_utils import compute_snr
 from peft import LoraConfig, inject_adapter_in_model
 from PIL import Image
-from torch.nn.functional import l1_loss, mse_loss
+from torch.nn.functional import interpolate, l1_loss, mse_loss
 
 RATES = {"unet": 1e-3, "text_encoder": 5e-4, "vae": 2e-4}
 # Adam turns the rounding noise of a gradient that should be zero into a full-size update, unless eps is above it.
@@ -83,6 +83,8 @@ def diffusion_loss(
     reconstruct=False,
     weights=1,
     denoise=None,
+    masks=None,
+    between=(0, 1000),
 ):
     noising = DDPMScheduler.from_config(pipe.scheduler.config)
     posterior = pipe.vae.encode(pixels).latent_dist
@@ -90,7 +92,7 @@ def diffusion_loss(
     sampled = posterior.mean + posterior.std * normal(positions, "latent", shape)
     latents = sampled * pipe.vae.config.scaling_factor
     noise = normal(positions, "noise", shape) + offset * normal(positions, "offset", (shape[0], 1, 1))
-    timesteps = torch.tensor([int(u * 1000) for u in uniform(positions, "timestep")])
+    timesteps = torch.tensor([between[0] + int(u * (between[1] - between[0])) for u in uniform(positions, "timestep")])
     dropped = [u < dropout for u in uniform(positions, "caption_dropout")]
     captions = ["" if is_dropped else text for text, is_dropped in zip(captions, dropped, strict=True)]
     noisy = noising.add_noise(latents, noise, timesteps)
@@ -100,7 +102,10 @@ def diffusion_loss(
         prediction = pipe.unet(noisy, timesteps, pipe.encode_prompt(captions, "cpu", 1, False)[0]).sample
     velocity = noising.config.prediction_type == "v_prediction"
     target = noising.get_velocity(latents, noise, timesteps) if velocity else noise
-    errors = mse_loss(prediction, target, reduction="none").mean((1, 2, 3)) * weights
+    errors = mse_loss(prediction, target, reduction="none")
+    errors = (errors if masks is None else errors * interpolate(masks, shape[1:], mode="area")).mean(
+        (1, 2, 3)
+    ) * weights
     if gamma:
         snr = compute_snr(noising, timesteps)
         errors = errors * snr.clamp(max=gamma) / (snr + velocity)
