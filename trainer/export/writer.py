@@ -28,7 +28,7 @@ from trainer.models.lora_files import KOHYA_FILE
 from trainer.models.parts import base_name
 from trainer.models.reader import WeightReader
 from trainer.models.spec import AdaptedSpec, ModelSpec, persistent_buffers
-from trainer.pipelines import new_tokens
+from trainer.pipelines import new_tokens, token_files
 from trainer.pipelines.base import Adapters, Pipeline
 from trainer.pipelines.diffusers_folder import DiffusersFolder
 from trainer.pipelines.latent_diffusion import LatentDiffusion
@@ -182,7 +182,7 @@ def _write_tokens(saved: _Saved, tokens: NewTokens, spec: ModelSpec, folder: Pat
         key = saved.key(new_tokens.MODEL, name)
         exact = saved.load({key: torch.float32})[key] if key else spec.weights.read(name)
         vectors[name] = _finite(f"{new_tokens.MODEL}.{name}", exact, saved.dtype(exact.dtype))
-    (folder / new_tokens.FOLDER).mkdir()
+    (folder / token_files.FOLDER).mkdir()
     for file, tensors in tokens.files(vectors).items():
         try:
             save_file(tensors, folder / file, metadata={"format": "pt"})

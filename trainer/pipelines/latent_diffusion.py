@@ -183,7 +183,9 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
         return [f"sample.negative_prompt has no effect: these samples use no classifier-free guidance.{advice}"]
 
     def warnings(self) -> list[str]:
-        return super().warnings() + self.sample_warnings() + clip_skip_warnings(self)
+        tokens = self.prompt_encoder.new_tokens
+        own = self.sample_warnings() + clip_skip_warnings(self) + (tokens.left_behind() if tokens else [])
+        return super().warnings() + own
 
     # What a task calls
 

@@ -23,13 +23,13 @@ from trainer.models.reader import WeightReader
 from trainer.models.spec import Traits
 from trainer.models.weights import MadeWeights, Weights
 from trainer.pipelines.prompts import PromptTokenizer
+from trainer.pipelines.token_files import file_of, read_tokens
 
 if TYPE_CHECKING:
     from trainer.pipelines.latent_diffusion import LatentDiffusion
 
 MODEL = NEW_TOKENS
 OPTIONS = ("new_tokens", "token_init", "token_vectors")
-FOLDER = "embeddings"
 _LEGACY_EOS = 2
 
 
@@ -52,11 +52,13 @@ class NewTokens:
         options, self._family = family.config.pipeline, family
         _check_settings(family.config, family.text_encoders)
         self.names: list[str] = options.new_tokens or []
-        words = options.token_init or []
-        self._start_ids = {encoder: tokenizer.plain_ids(words) for encoder, tokenizer in tokenizers.items()}
+        self.path, words = family.config.models[MODEL].path, options.token_init or []
+        self._start_ids = {encoder: own.plain_ids(words) if words else [] for encoder, own in tokenizers.items()}
         if not all(ids for by_word in self._start_ids.values() for ids in by_word):
             raise InputError(f"pipeline.token_init={words} has an empty entry.")
-        self.counts = [options.token_vectors or len(ids) for ids in self._start_ids[family.text_encoders[0]]]
+        self._stored = read_tokens(self.path, self.names, self.widths, family.token_file_keys) if self.path else []
+        starts = [token[family.text_encoders[0]] for token in self._stored] or self._start_ids[family.text_encoders[0]]
+        self.counts = [options.token_vectors or len(start) for start in starts]
         self._first_id = {encoder: len(tokenizer.stock) for encoder, tokenizer in tokenizers.items()}
         for encoder, tokenizer in tokenizers.items():
             self._add_to(encoder, tokenizer)
@@ -97,13 +99,25 @@ class NewTokens:
             if not any(name in caption for caption in captions)
         ]
 
+    def left_behind(self) -> list[str]:
+        """A warning if a LoRA starts from an export, and the tokens that were trained with it start anew."""
+        files = [Path(path).expanduser() for path in map(self._family.adapter_path, self._family.specs) if path]
+        return [
+            f"{folder} also holds trained tokens, and this run starts them anew. To train them on, set "
+            f"models.{MODEL}.path={folder} in place of pipeline.token_init and pipeline.token_vectors."
+            for folder in dict.fromkeys(file.parent if file.is_file() else file for file in files)
+            if not self.path and any((folder / file_of(name)).is_file() for name in self.names)
+        ]
+
     @functools.cached_property
     def widths(self) -> dict[str, int]:
         bases = self._family.bases
         return {encoder: _table_of(bases[encoder].build_empty()).embedding_dim for encoder in self._start_ids}
 
     def start_vectors(self) -> dict[str, torch.Tensor]:
-        """Those of each token's word, repeated or cut to its number of vectors."""
+        """Those of each token's file, or else of its word, repeated or cut to its number of vectors."""
+        if self._stored:
+            return {f"{name}.weight": torch.cat([token[name] for token in self._stored]) for name in self.widths}
         tensors = {}
         for encoder, by_word in self._start_ids.items():
             spec = self._family.bases[encoder]
@@ -119,13 +133,13 @@ class NewTokens:
         rows = {encoder: tensors[f"{encoder}.weight"].split(self.counts) for encoder in self._start_ids}
         keys = self._family.token_file_keys
         return {
-            _file_of(name): {keys.get(encoder, name): own[at].clone() for encoder, own in rows.items()}
+            file_of(name): {keys.get(encoder, name): own[at].clone() for encoder, own in rows.items()}
             for at, name in enumerate(self.names)
         }
 
     def loading_lines(self, export: str) -> list[str]:
         """Python that adds the tokens to the stock pipeline `pipe`."""
-        family, files = self._family, {name: f"{export}/{_file_of(name)}" for name in self.names}
+        family, files = self._family, {name: f"{export}/{file_of(name)}" for name in self.names}
         if not family.token_file_keys:
             return [f"pipe.load_textual_inversion({file!r})" for file in files.values()]
         lines = ["from safetensors.torch import load_file"]
@@ -150,7 +164,8 @@ class NewTokensSpec(LoadableSpec):
     is_new = True
 
     def __init__(self, family: "LatentDiffusion") -> None:
-        self._family, self.origin, self.traits = family, "the words of pipeline.token_init", Traits()
+        self._family, self.traits = family, Traits()
+        self.origin = family.config.models[MODEL].path or "the words of pipeline.token_init"
 
     @property
     def _tokens(self) -> NewTokens:
@@ -158,7 +173,7 @@ class NewTokensSpec(LoadableSpec):
         return self._family.prompt_encoder.new_tokens
 
     def find_weights(self) -> Weights:
-        return MadeWeights(self._tokens.start_vectors, "model", recipe="new tokens from words")
+        return MadeWeights(self._tokens.start_vectors, "model", None if self._tokens.path else "new tokens from words")
 
     def construct(self) -> nn.Module:
         return TokenVectors(sum(self._tokens.counts), self._tokens.widths)
@@ -179,20 +194,24 @@ def _check_settings(config: Config, encoders: Sequence[str]) -> None:
         raise InputError(
             "pipeline.new_tokens is not set. Name the tokens to train, as in 'pipeline.new_tokens=[<toy>]'."
         )
-    if len(words or ()) != len(names):
+    if not model:
+        raise InputError(f"The new tokens are a model of their own. Add '+models.{MODEL}={{mode: train, lr: 5e-4}}'.")
+    if model._target_ or model.args:
+        raise InputError(f"models.{MODEL} is made from pipeline.new_tokens, and takes no _target_ or args.")
+    if model.path and (words or config.pipeline.token_vectors):
+        raise InputError(
+            f"The tokens start from models.{MODEL}.path. Set pipeline.token_init=null and pipeline.token_vectors=null."
+        )
+    if not model.path and len(words or ()) != len(names):
         raise InputError(
             f"pipeline.token_init needs a word to start from for each of the {len(names)} new token(s), as in "
             "'pipeline.token_init=[dog]'."
         )
-    if not model:
-        raise InputError(f"The new tokens are a model of their own. Add '+models.{MODEL}={{mode: train, lr: 5e-4}}'.")
-    if model.mode == "lora" or model.path or model._target_ or model.args:
-        raise InputError(f"models.{MODEL} is made from pipeline.new_tokens, and takes no path, _target_, args or LoRA.")
     for name in names:
         if not re.fullmatch(r"\S*\w\S*", name):
             raise InputError(f"pipeline.new_tokens: '{name}' must be one word, with a letter or a digit.")
     for first, second in itertools.permutations(names, 2):
-        if first in second or _file_of(first) == _file_of(second):
+        if first in second or file_of(first) == file_of(second):
             raise InputError(f"pipeline.new_tokens: '{first}' and '{second}' are too alike to be told apart.")
     for encoder in encoders:
         own = config.models[encoder]
@@ -200,12 +219,6 @@ def _check_settings(config: Config, encoders: Sequence[str]) -> None:
             raise InputError(
                 f"No gradient passes through {encoder} after its stop_at. Set models.{MODEL}.stop_at={own.stop_at}."
             )
-
-
-def _file_of(name: str) -> str:
-    """The UIs call a token by the name of its file."""
-    plain = re.sub(r"[^\w-]+", "_", name).strip("_") or "token"
-    return f"{FOLDER}/{plain}.safetensors"
 
 
 def _table_of(encoder: Any) -> nn.Embedding:
