@@ -62,6 +62,8 @@ class Fsdp1Engine(Engine):
 
     def _shard_model(self, model: nn.Module, plan: ModelPlan, reader: WeightReader | None) -> None:
         transform(self.root, plan)
+        if plan.trained and self.world.device.type == "cpu":
+            _guard_group_norms(model)
         move_buffers(model, self.world.device)
         self._pieces[plan.name], self._flat[plan.name] = {}, []
         for path, members in _unit_members(model, plan).items():
@@ -201,6 +203,20 @@ class Fsdp1Engine(Engine):
                 else:
                     own[entry] = value
         return live
+
+
+def _guard_group_norms(model: nn.Module) -> None:
+    """torch's CPU kernel segfaults if a channels-last input needs no gradient and the weight does.
+
+    In a flat tensor with an adapter, a frozen weight does too.
+    """
+
+    def contiguous(norm: nn.Module, args: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        return tuple(x if x.requires_grad else x.contiguous() for x in args)
+
+    for module in model.modules():
+        if isinstance(module, nn.GroupNorm):
+            module.register_forward_pre_hook(contiguous)
 
 
 def _merged(parts: list[SavedState]) -> SavedState:
