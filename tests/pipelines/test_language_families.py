@@ -2,15 +2,18 @@
 
 import functools
 import json
+import re
 import shutil
 
 import pytest
 import torch
 from peft import PeftModel
 from PIL import Image
+from safetensors.torch import load_file
 
-from tests.support import reference, tiny
-from tests.support.compare import assert_close, assert_metrics, difference
+from tests.export.test_kohya import JOINT_ATTENTION
+from tests.support import loras, reference, tiny
+from tests.support.compare import assert_close, assert_identical, assert_metrics, difference
 from tests.support.language_families import EXAMPLE, FAMILIES, PROMPT_TOKENS
 from tests.support.on_host import PlainModels, stacked
 from tests.support.operators import WatchSteps
@@ -30,6 +33,11 @@ from trainer.training.assembly import set_up_task
 PROMPT = "big red owl"
 SAMPLING = f"sample.prompts={PROMPT}", "sample.per_prompt=1", "sample.steps=3", "sample.guidance=4"
 SQUARE = tiny.SIDE, tiny.SIDE
+KOHYA_NAMES = {
+    **dict.fromkeys(("qwen_image", "qwen_image_edit"), f"lora_unet_{JOINT_ATTENTION}"),
+    "flux2_klein": r"lora_unet_(double_blocks_\d_(img|txt)_attn_(qkv|proj)|single_blocks_\d_linear[12])",
+    "z_image": r"diffusion_model\.(layers|(noise|context)_refiner)\.\d\.attention\.to_(q|k|v|out\.0)",
+}
 
 
 def names(*always):
@@ -125,6 +133,26 @@ def test_a_padded_batch_equals_the_stock_pipeline_on_each_sample(name, options, 
         assert difference(image, family.draw(pipe, caption, size, source, seed)) <= 1
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+@torch.no_grad()
+def test_a_negative_prompt_is_the_stock_pipelines(name, configure, folder_of):
+    family, config = FAMILIES[name], configure(*SAMPLING, "sample.negative_prompt=cat dog cat")
+    pipeline, pipe, source = open_pipeline(config), family.load(folder_of(name)), source_of_first_sample(config)
+    sources = set_up_task(config, pipeline).dataset().showcase(1)
+    [image] = to_images(pipeline.generate(PlainModels(pipe), [PROMPT], [0], sources=sources))
+    assert difference(image, family.draw(pipe, PROMPT, source=source, negative="cat dog cat")) <= 1
+    assert difference(image, family.draw(pipe, PROMPT, source=source)) > 1
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_settings_of_clip_families_are_refused(name, configure):
+    for setting in ("pipeline.clip_skip=2", "pipeline.new_tokens=[<a>]", "+models.new_tokens={mode: train, lr: 1}"):
+        with pytest.raises(InputError, match=r"(clip_skip|new_tokens) does not apply"):
+            open_pipeline(configure(setting))
+    with pytest.raises(InputError, match="true_cfg is for Flux"):
+        open_pipeline(configure("sample.true_cfg=2"))
+
+
 @pytest.mark.parametrize("name", names("qwen_image_edit", "z_image"))
 def test_parity_resume_and_export_on_two_ranks(name, configure, folder_of, pairs):
     family = FAMILIES[name]
@@ -152,9 +180,42 @@ def test_a_lora_has_the_same_effect_in_stock_diffusers(name, configure, folder_o
     assert difference(image, family.draw(pipe, PROMPT, source=source)) <= 1
 
 
+@pytest.mark.parametrize("name", KOHYA_NAMES)
+def test_the_kohya_file_of_a_run_has_its_effect_and_is_read_again(name, configure, folder_of, tmp_path):
+    """diffusers reads the transformer's part. The text encoder's is compared with PEFT's form of it."""
+    family, modes = FAMILIES[name], ("roles.denoiser=lora", "roles.text_encoders=lora")
+    options = [f"models.{m}.{option}" for m in family.trained for option in ("lora.rank=2", "lora.alpha=6", "lr=0.2")]
+    export = run_job(Job(config := configure(*modes, *options, "train.steps=2")), 1).folder / "export"
+    tensors = load_file(export / loras.KOHYA)
+    layer = rf"({KOHYA_NAMES[name]}|lora_te_layers_\d+_self_attn_[qkvo]_proj)\.(lora_(down|up)\.weight|alpha)"
+    assert [key for key in tensors if not re.fullmatch(layer, key)] == []
+
+    theirs, ours, source = family.load(folder_of(name)), family.load(folder_of(name)), source_of_first_sample(config)
+    before = family.draw(ours, PROMPT, source=source)
+    theirs.load_lora_weights(export, weight_name=loras.DIFFUSERS)
+    ours.load_lora_weights(export, weight_name=loras.KOHYA)
+    image = family.draw(ours, PROMPT, source=source)
+    assert difference(image, family.draw(theirs, PROMPT, source=source)) <= 1 < difference(image, before)
+    PeftModel.from_pretrained(theirs.text_encoder, export / "text_encoder_lora")
+    wanted = {model: loras.changes(getattr(theirs, model)) for model in family.trained}
+    torch.testing.assert_close(loras.changes(ours.transformer), wanted["transformer"])
+    assert wanted["text_encoder"]
+    for path, change in wanted["text_encoder"].items():
+        stored = "lora_te_" + path[path.index("layers.") :].replace(".", "_")
+        up, down, alpha = (tensors[f"{stored}.{part}"] for part in ("lora_up.weight", "lora_down.weight", "alpha"))
+        torch.testing.assert_close(up @ down * alpha / len(down), change)
+
+    again = open_pipeline(configure(*modes, *(f"models.{m}.path={export / loras.KOHYA}" for m in family.trained)))
+    start = loras.start_weights(again)
+    assert again.warnings() == []
+    torch.testing.assert_close({m: loras.changes_of(again.specs[m], start[m]) for m in family.trained}, wanted)
+    assert_identical(load_file(loras.write(again, start, tmp_path / "again") / loras.KOHYA), tensors)
+
+
 @pytest.mark.parametrize("name", names("qwen_image_edit", "krea2"))
 def test_caches_change_nothing(name, configure, folder_of, pairs):
-    config = configure("roles.text_encoders=frozen", "data.cache=true", *SAMPLING, "sample.every=3")
+    sampling = *SAMPLING, "sample.negative_prompt=owl owl owl owl", "sample.every=3"
+    config = configure("roles.text_encoders=frozen", "data.cache=true", *sampling)
     run = run_job(Job(config), 1)
     assert_metrics(run, fit(name, folder_of(name), pairs, ["transformer"]).rows)
     assert run.output.count("output(s) were cached") == 2
