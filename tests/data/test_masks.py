@@ -59,6 +59,7 @@ def test_masks_are_found_by_name(images, masks, mask_path, tmp_path):
     assert levels_of(dataset) == LEVELS.tolist()
     assert dataset.warnings == []
     assert "3 with a mask" in dataset.summary[0]
+    assert "side file" not in "".join(dataset.summary)
 
 
 @pytest.mark.parametrize("form", ["column", "named column", "beside a table", "tar", "parquet", "alpha"])
@@ -89,6 +90,7 @@ def test_other_forms_hold_the_same_masks(form, data, tmp_path):
     dataset = masked(path, **options)
     assert levels_of(dataset) == LEVELS.tolist()
     assert dataset.warnings == []
+    assert ("Left out" in "".join(dataset.summary)) == (form == "alpha")
     assert (dataset.fingerprint() == expected.fingerprint()) == (form != "alpha")
 
 

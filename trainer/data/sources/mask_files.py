@@ -30,9 +30,17 @@ def pair_masks(listing: Listing, tree: Tree, config: DataConfig) -> None:
         found = _in_own_folder(list(records), tree.images)
     else:
         found = beside(list(records), [name for name in tree.images if name not in records])
+        count_as_used(found.values(), listing)
     for name, mask in found.items():
         for record in records[name]:
             record.mask = record.mask or Mask(ImageFile(f"{tree.root}/{mask}"))
+
+
+def count_as_used(masks: Iterable[str], listing: Listing) -> None:
+    """They were noted as left out, since they are no images to train on."""
+    used = set(masks)
+    for names in listing.left_out.values():
+        names[:] = [name for name in names if name not in used]
 
 
 def beside(images: Sequence[str], others: Iterable[str]) -> dict[str, str]:

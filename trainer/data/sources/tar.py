@@ -88,7 +88,7 @@ def _index(shard: Path, config: DataConfig) -> dict[str, Any]:
                 raise refuse_compressed(shard)
             groups = _without_side_files(_group(archive, shard).values(), shard, notes)
             samples = [_sample(archive, shard, parts, config, notes.guessed_encodings) for parts in groups]
-            masks = _masks(archive, [name for name, _, _ in samples]) if config.has_mask_files else {}
+            masks = _masks(archive, [name for name, _, _ in samples], notes) if config.has_mask_files else {}
     except (OSError, EOFError, zlib.error, tarfile.TarError) as error:
         reason = "it is compressed, or damaged at its start" if "\n" in str(error) else error  # a line for each format
         raise InputError(f"{shard} is not a whole tar file: {reason}.") from None
@@ -96,10 +96,11 @@ def _index(shard: Path, config: DataConfig) -> dict[str, Any]:
     return {"samples": samples, "masks": masks, **remarks}
 
 
-def _masks(archive: tarfile.TarFile, samples: list[str]) -> dict[str, tuple[int, int]]:
+def _masks(archive: tarfile.TarFile, samples: list[str], notes: Listing) -> dict[str, tuple[int, int]]:
     """The offset and size of each sample's mask."""
     places = {m.name: (m.offset_data, m.size) for m in archive if m.isreg() and suffix(m.name) in images.SUFFIXES}
     found = mask_files.beside(samples, sorted(places.keys() - set(samples)))
+    mask_files.count_as_used(found.values(), notes)
     return {name: places[mask] for name, mask in found.items()}
 
 
