@@ -15,6 +15,7 @@ from tests.support import families, loras, reference, tiny
 from tests.support.compare import assert_metrics, difference
 from tests.support.marks import wide
 from tests.support.ranks import command, config_of, sample, train
+from trainer.config.checks import why_unused
 from trainer.errors import InputError
 from trainer.pipelines.base import open_pipeline
 from trainer.training.assembly import set_up_task
@@ -161,8 +162,9 @@ def test_parity_resume_export_and_samples(name, adapted, layout, settings, data,
     from_words = [setting for setting in settings if "lora." not in setting]
     from_words += [f"models.{model}.path={export / loras.KOHYA}" for model in adapted]
     warnings = open_pipeline(config_of(*from_words)).warnings()
-    assert [f"new_tokens.path={export} " in warning for warning in warnings] == [True] * bool(adapted)
-    again = open_pipeline(config_of(*from_words, "pipeline.token_init=null", f"models.new_tokens.path={export}"))
+    assert [f"new_tokens.path={export}" in warning for warning in warnings] == [True] * bool(adapted)
+    again = open_pipeline(config_of(*from_words, "pipeline.token_vectors=5", f"models.new_tokens.path={export}"))
+    assert "start from models.new_tokens.path" in why_unused(again.config, "pipeline.token_vectors")
     assert again.warnings() == []
     tokens = again.prompt_encoder.new_tokens
     torch.testing.assert_close(list(tokens.files(tokens.start_vectors()).values()), list(files_in(export).values()))
@@ -224,7 +226,6 @@ def test_long_captions_and_tokens_that_no_caption_has(settings):
         (["pipeline.token_vectors=9"], "takes 8 tokens"),
         (["models.new_tokens.mode=lora"], "needs pretrained weights"),
         (["models.new_tokens.args={a: 1}"], "takes no _target_ or args"),
-        (["models.new_tokens.path=anywhere"], "token_init=null"),
         (["roles.text_encoders=train", "models.text_encoder.stop_at=2"], "new_tokens.stop_at=2"),
     ],
 )
@@ -234,7 +235,10 @@ def test_bad_tokens_are_refused(bad, reason, settings):
 
 
 def test_the_token_file_of_another_program_is_read_or_refused(settings, base, tmp_path):
-    width, file = json.loads((base / "text_encoder/config.json").read_text())["hidden_size"], tmp_path / "toy.safetensors"
+    width, file = (
+        json.loads((base / "text_encoder/config.json").read_text())["hidden_size"],
+        tmp_path / "toy.safetensors",
+    )
 
     def start(path, names="<toy>"):
         own = f"models.new_tokens.path={path}", "pipeline.token_init=null", f"pipeline.new_tokens=[{names}]"
@@ -249,7 +253,10 @@ def test_the_token_file_of_another_program_is_read_or_refused(settings, base, tm
     for path, reason in ((file, "give their folder"), (tmp_path, "no hat.safetensors"), (file / "a", "not exist")):
         with pytest.raises(InputError, match=reason):
             start(path, "<toy>,<hat>")
-    for shapes, reason in (({"a": (2, width + 1)}, "another model"), ({"clip_l": width, "clip_g": width}, "one tensor")):
+    for shapes, reason in (
+        ({"a": (2, width + 1)}, "another model"),
+        ({"clip_l": width, "clip_g": width}, "one tensor"),
+    ):
         save_file({key: torch.zeros(shape) for key, shape in shapes.items()}, file)
         with pytest.raises(InputError, match=reason):
             start(file)

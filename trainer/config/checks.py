@@ -8,7 +8,7 @@ from typing import Any
 
 from trainer.config.copies import MIRRORED, check_copies
 from trainer.config.optimizer_rules import LEAST_PRODIGY_LR, PRESET_OPTIONS, XLA_PRESETS, check_support, replaces_lr
-from trainer.config.schema import AUTO, Config, OptimizerConfig
+from trainer.config.schema import AUTO, NEW_TOKENS, Config, OptimizerConfig
 from trainer.errors import InputError, suggest
 
 _LIMITS = {"least": (operator.ge, "at least"), "above": (operator.gt, "above"), "most": (operator.le, "at most")}
@@ -187,6 +187,9 @@ def why_unused(config: Config, key: str) -> str | None:
         return "a few-step student samples without guidance"
     if (switch := _SWITCHES.get(key)) and not operator.attrgetter(switch)(config):
         return f"{switch} is not set"
+    tokens = config.models.get(NEW_TOKENS)
+    if key in ("pipeline.token_init", "pipeline.token_vectors") and tokens and tokens.path:
+        return f"the tokens start from models.{NEW_TOKENS}.path"
     if key == "validation.max_samples" and not (config.validation.path or config.validation.fraction):
         return "nothing is held out"
     if key == "schedule.final_ratio" and {config.schedule_for(n).name for n in config.trained_models} == {"constant"}:

@@ -52,13 +52,15 @@ class NewTokens:
         options, self._family = family.config.pipeline, family
         _check_settings(family.config, family.text_encoders)
         self.names: list[str] = options.new_tokens or []
-        self.path, words = family.config.models[MODEL].path, options.token_init or []
+        self.path = family.config.models[MODEL].path
+        words = [] if self.path else options.token_init or []
         self._start_ids = {encoder: own.plain_ids(words) if words else [] for encoder, own in tokenizers.items()}
         if not all(ids for by_word in self._start_ids.values() for ids in by_word):
             raise InputError(f"pipeline.token_init={words} has an empty entry.")
         self._stored = read_tokens(self.path, self.names, self.widths, family.token_file_keys) if self.path else []
-        starts = [token[family.text_encoders[0]] for token in self._stored] or self._start_ids[family.text_encoders[0]]
-        self.counts = [options.token_vectors or len(start) for start in starts]
+        first = family.text_encoders[0]
+        of_words = [options.token_vectors or len(ids) for ids in self._start_ids[first]]
+        self.counts = [len(token[first]) for token in self._stored] or of_words
         self._first_id = {encoder: len(tokenizer.stock) for encoder, tokenizer in tokenizers.items()}
         for encoder, tokenizer in tokenizers.items():
             self._add_to(encoder, tokenizer)
@@ -103,8 +105,8 @@ class NewTokens:
         """A warning if a LoRA starts from an export, and the tokens that were trained with it start anew."""
         files = [Path(path).expanduser() for path in map(self._family.adapter_path, self._family.specs) if path]
         return [
-            f"{folder} also holds trained tokens, and this run starts them anew. To train them on, set "
-            f"models.{MODEL}.path={folder} in place of pipeline.token_init and pipeline.token_vectors."
+            f"{folder} also holds trained tokens, and this run starts them anew. To train them on, add "
+            f"models.{MODEL}.path={folder}"
             for folder in dict.fromkeys(file.parent if file.is_file() else file for file in files)
             if not self.path and any((folder / file_of(name)).is_file() for name in self.names)
         ]
@@ -198,10 +200,6 @@ def _check_settings(config: Config, encoders: Sequence[str]) -> None:
         raise InputError(f"The new tokens are a model of their own. Add '+models.{MODEL}={{mode: train, lr: 5e-4}}'.")
     if model._target_ or model.args:
         raise InputError(f"models.{MODEL} is made from pipeline.new_tokens, and takes no _target_ or args.")
-    if model.path and (words or config.pipeline.token_vectors):
-        raise InputError(
-            f"The tokens start from models.{MODEL}.path. Set pipeline.token_init=null and pipeline.token_vectors=null."
-        )
     if not model.path and len(words or ()) != len(names):
         raise InputError(
             f"pipeline.token_init needs a word to start from for each of the {len(names)} new token(s), as in "
