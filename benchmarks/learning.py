@@ -55,6 +55,15 @@ def dreambooth(export: Path) -> Rows:
     }
 
 
+def new_token(export: Path) -> Rows:
+    rows = {"the subject": [shape.draw(32) for shape in shapes.collection("toy")]}
+    for prompt, file in (("a circle", None), ("a <toy>", export / "embeddings" / "toy.safetensors")):
+        drawn = [image for _, image in score.draw(BUNDLED, prompt, file)]
+        right = score.share_right([("green", image) for image in drawn], "cross")
+        rows[f"'{prompt}': {right:.0%} of {len(drawn)} are the subject"] = drawn
+    return rows
+
+
 def controlnet(export: Path) -> Rows:
     wanted = [HELD_OUT[7 * index % len(HELD_OUT)] for index in range(60)]
     targets = [shape.draw(32) for shape in wanted]
@@ -115,6 +124,7 @@ _HELD_OUT_RINGS = "validation.fraction=0.2"
 DEMOS: dict[str, tuple[str, Callable[[Path], Rows]]] = {
     "sd_unet_te": ("+experiment=sd_unet_te", rings),
     "dreambooth": ("+experiment=dreambooth", dreambooth),
+    "textual_inversion": ("+experiment=textual_inversion", new_token),
     "controlnet": ("+experiment=controlnet", controlnet),
     "vae": ("+experiment=vae", autoencoder),
     "vae_gan": ("+experiment=vae_gan", autoencoder),

@@ -65,9 +65,11 @@ def fit(image: Image.Image, kind: str, colour: str) -> tuple[shapes.Shape, float
     return shape, float(np.sqrt(np.mean(difference**2)))
 
 
-def draw(folder: Path, prompt: str) -> list[tuple[str, Image.Image]]:
+def draw(folder: Path, prompt: str, token_file: Path | None = None) -> list[tuple[str, Image.Image]]:
     """`prompt` has a place for the colour. Returns each image with the colour that was asked for."""
     pipe = StableDiffusionPipeline.from_pretrained(folder)
+    if token_file:
+        pipe.load_textual_inversion(str(token_file))
     pipe.set_progress_bar_config(disable=True)
     colours = list(shapes.COLOURS) * SAMPLES_A_COLOUR
     generators = [torch.Generator().manual_seed(1000 + index) for index in range(len(colours))]
