@@ -8,6 +8,7 @@ import torch
 from tests.support import research
 from tests.support.ranks import train
 from tests.support.research import JOBS, assert_match_plain_pytorch, settings_of
+from trainer.sharding.transforms import checkpoint_eagerly
 
 NEED_ALL_ROWS = ("batch_norm", "penalised_batch_norm", "running_mean")
 ANY_ROWS = [job for job in JOBS if job not in NEED_ALL_ROWS]
@@ -50,6 +51,21 @@ def test_they_follow_it_in_half_precision(settings, tmp_path):
     """A write to a replicated weight would reach only its half-precision copy."""
     jobs = [job for job in JOBS if job != "clipped" or "precision=bf16" in settings]
     assert_match_plain_pytorch(jobs, tmp_path, *settings, tolerance=4e-2)
+
+
+def test_a_block_that_is_never_called_survives_accumulation_in_bf16(tmp_path):
+    settings = "precision=bf16", "fsdp.strategy=grad_op", "train.micro_batch_size=1"
+    assert_match_plain_pytorch(["uncalled_blocks"], tmp_path, *settings, *EVERY_MODULE, tolerance=4e-2)
+
+
+def test_checkpointing_sees_the_device_of_a_block_that_is_called_by_keyword(monkeypatch):
+    """torch restores the RNG state of that device, so that the recomputation draws the same dropout masks."""
+    seen, infer = [], torch.utils.checkpoint._infer_device_type
+    monkeypatch.setattr(torch.utils.checkpoint, "_infer_device_type", lambda *args: seen.append(infer(*args)) or "cpu")
+    block = research.Block().to("meta")
+    output = checkpoint_eagerly(block, block.forward, (), {"hidden": torch.empty(2, 4, device="meta")})
+    output.sum().backward()
+    assert set(seen) == {"meta"}
 
 
 def test_buffers_resume_on_another_number_of_ranks(tmp_path):

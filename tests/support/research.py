@@ -203,6 +203,29 @@ class RunningMean(Stack):
         return output
 
 
+def first_block_only(net, images):
+    return error(net.embed(images))
+
+
+class FlattenedGru(nn.GRU):
+    """Moves its weights to new memory, in place, as cuDNN does on a GPU."""
+
+    def flatten_parameters(self):
+        with torch.no_grad():
+            for weight in self._flat_weights:
+                if type(weight) in (torch.Tensor, nn.Parameter) and not weight.is_meta:
+                    weight.set_(weight.clone())
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([FlattenedGru(4, 4, batch_first=True)])
+
+    def forward(self, hidden):
+        return self.layers[0](hidden.flatten(1, 2))[0]
+
+
 JOBS = {
     "inner_feature": (Stack, inner_feature),
     "gradient_penalty": (Stack, gradient_penalty),
@@ -219,6 +242,8 @@ JOBS = {
     "spectral_norm": (spectral_norm, gradient_penalty),
     "buffered": (Buffered, with_times),
     "running_mean": (RunningMean, plain),
+    "uncalled_blocks": (Stack, first_block_only),
+    "recurrent": (Recurrent, plain),
 }
 
 

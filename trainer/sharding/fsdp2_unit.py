@@ -42,6 +42,11 @@ class Fsdp2Unit:
         for parameter, as_stored in zip(self._parameters, self._as_stored, strict=True):
             if as_stored:
                 _gather_as_stored(parameter)
+        for owner in {owner for own in homes for owner, _ in own if isinstance(owner, nn.RNNBase)}:
+            # cuDNN would move the weights into a buffer of its own, which no later all-gather fills.
+            owner.flatten_parameters = _do_nothing  # type: ignore[method-assign]
+        if plan.trained:
+            self._wrap("post_backward", self._if_ever_gathered)
         if plan.trained and (plan.unused_parameters or any(self._as_stored)):
             self._wrap("post_backward", self._with_even_gradients)
 
@@ -127,6 +132,11 @@ class Fsdp2Unit:
 
     def free(self) -> None:
         self._group._to_sharded()
+
+    def _if_ever_gathered(self, post_backward: Callable[..., None], *arguments: Any) -> None:
+        """In half precision and without gradient sync, FSDP fails on a unit that has never been all-gathered."""
+        if hasattr(self._parameters[0], "_unsharded_param"):
+            post_backward(*arguments)
 
     def _with_even_gradients(self, post_backward: Callable[..., None], *arguments: Any) -> None:
         """A reduce-scatter takes gradients of one dtype, and of the same parameters on every rank."""

@@ -22,7 +22,11 @@ _CACHE_ARGUMENTS = ("past_key_values", "past_key_value", "layer_past")
 
 
 def checkpoint_eagerly(block: nn.Module, forward: Caller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+    # torch restores the RNG state only of devices that it finds in the positional arguments, and Flux and its kin call
+    # their blocks by keyword. Without the marker, the recomputation would draw other dropout masks on a GPU.
+    on_device = (value for value in kwargs.values() if isinstance(value, torch.Tensor) and not value.is_cpu)
+    marker = next((value.new_empty(0) for value in on_device), None)
+    return checkpoint(lambda _, *inputs: forward(*inputs, **kwargs), marker, *args, use_reentrant=False)
 
 
 def transform(root: Composite, plan: ModelPlan, run_checkpointed: RunCheckpointed = checkpoint_eagerly) -> None:
