@@ -7,18 +7,18 @@ import torch
 
 from tests.support import research
 from tests.support.ranks import train
-from tests.support.research import JOBS, assert_match_plain_pytorch, settings_of
+from tests.support.research import JOBS, RARER_JOBS, assert_match_plain_pytorch, settings_of
 from trainer.sharding.transforms import checkpoint_eagerly
 
 NEED_ALL_ROWS = ("batch_norm", "penalised_batch_norm", "running_mean")
 ANY_ROWS = [job for job in JOBS if job not in NEED_ALL_ROWS]
 EVERY_MODULE = "fsdp.wrap_policy=size", "fsdp.min_params=1"
 LAYOUTS = {
-    "defaults": (2, JOBS, []),
-    "a unit for each module, 3 ranks": (3, JOBS, [*EVERY_MODULE, "backend.shared_memory=true"]),
+    "defaults": (2, JOBS | RARER_JOBS, []),
+    "a unit for each module, 3 ranks": (3, JOBS | RARER_JOBS, [*EVERY_MODULE, "backend.shared_memory=true"]),
     "grad_op, accumulation, prefetch": (
         2,
-        ANY_ROWS,
+        [*ANY_ROWS, *RARER_JOBS],
         ["fsdp.strategy=grad_op", "train.micro_batch_size=1", "fsdp.prefetch=1"],
     ),
     "activation checkpointing": (2, JOBS, ["fsdp.activation_checkpointing=true"]),

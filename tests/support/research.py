@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.func import functional_call
 from torch.nn.functional import conv2d, linear, softplus
 
 import trainer
@@ -226,6 +227,63 @@ class Recurrent(nn.Module):
         return self.layers[0](hidden.flatten(1, 2))[0]
 
 
+class MaskedConvolution(nn.Conv2d):
+    """As in PixelCNN."""
+
+    def forward(self, hidden):
+        self.weight.data *= torch.ones(3, 3).tril()
+        return super().forward(hidden)
+
+
+class MaxNormLinear(nn.Linear):
+    """As in EEGNet."""
+
+    def forward(self, hidden):
+        self.weight.data = torch.renorm(self.weight.data, 2, 0, 0.3)
+        return super().forward(hidden)
+
+
+class ClampedLinear(nn.Linear):
+    def forward(self, hidden):
+        with torch.no_grad():
+            self.weight.clamp_(-0.2, 0.2)
+        return super().forward(hidden)
+
+
+def self_writing():
+    return nn.Sequential(MaskedConvolution(3, 3, 3, padding=1), MaxNormLinear(4, 4), ClampedLinear(4, 4))
+
+
+def assigned(net, images):
+    for parameter in net.parameters():
+        parameter.data = parameter.data.clamp(-0.2, 0.2)
+    return error(net(images))
+
+
+def meta_learning(net, images):
+    """One inner step of MAML, and then a call with a single substitute."""
+    weights = dict(net.named_parameters())
+    slopes = torch.autograd.grad(error(net(torch.ones(2, 4))).sum(), list(weights.values()), create_graph=True)
+    adapted = {name: weight - 0.1 * slope for (name, weight), slope in zip(weights.items(), slopes, strict=True)}
+    return error(functional_call(net, adapted, images)) + substituted(net, images)
+
+
+def substituted(net, images):
+    return error(functional_call(net, {"blocks.1.second.bias": torch.ones(4)}, images) + net(images))
+
+
+def jacobian(net, images):
+    return error(torch.func.vmap(torch.func.jacrev(net))(images[:, 0, 0]))
+
+
+def sparse_table():
+    return nn.Sequential(nn.Embedding(9, 4, sparse=True), Block())
+
+
+def looked_up(net, images):
+    return error(net(images.abs().mul(4).long().clamp(max=8)))
+
+
 JOBS = {
     "inner_feature": (Stack, inner_feature),
     "gradient_penalty": (Stack, gradient_penalty),
@@ -245,10 +303,20 @@ JOBS = {
     "uncalled_blocks": (Stack, first_block_only),
     "recurrent": (Recurrent, plain),
 }
+RARER_JOBS = {
+    "self_writing": (self_writing, plain),
+    "assigned": (Stack, assigned),
+    "meta_learning": (Stack, meta_learning),
+    "substituted": (Stack, substituted),
+    "jacobian": (Stack, jacobian),
+    "sparse": (sparse_table, looked_up),
+}
+"""Not run on every layout."""
+_ALL_JOBS = JOBS | RARER_JOBS
 
 
 def build(job):
-    return JOBS[job][0]()
+    return _ALL_JOBS[job][0]()
 
 
 @dataclass
@@ -260,7 +328,7 @@ class Research(trainer.Task):
         return {"images": example}
 
     def loss(self, models, batch, phase):
-        return {job: JOBS[job][1](models[job], batch["images"]) for job in self.config.models}
+        return {job: _ALL_JOBS[job][1](models[job], batch["images"]) for job in self.config.models}
 
 
 def settings_of(jobs, folder):
@@ -269,7 +337,7 @@ def settings_of(jobs, folder):
     settings += ["optimizer=sgd", "optimizer.momentum=0.5", "optimizer.weight_decay=0.1"]
     for job in jobs:
         (folder / job).mkdir(exist_ok=True)
-        save_file(reference.seeded(job, JOBS[job][0]).state_dict(), folder / job / "model.safetensors")
+        save_file(reference.seeded(job, _ALL_JOBS[job][0]).state_dict(), folder / job / "model.safetensors")
         model = f"_target_: {__name__}.build, args: {{job: {job}}}, path: {folder / job}, mode: train, lr: {RATE}"
         settings.append(f"+models.{job}={{{model}}}")
     settings += ["models.branching.find_unused_parameters=true"] * ("branching" in jobs)
@@ -277,11 +345,13 @@ def settings_of(jobs, folder):
 
 
 def in_plain_pytorch(job):
-    net, losses = reference.seeded(job, JOBS[job][0]), []
+    net, losses = reference.seeded(job, _ALL_JOBS[job][0]), []
     optimizer = torch.optim.SGD(net.parameters(), RATE, momentum=0.5, weight_decay=0.1)
     for _, indices in reference.batches(len(IMAGES), BATCH, STEPS):
         optimizer.zero_grad()
-        (loss := JOBS[job][1](net, IMAGES[indices]).mean()).backward()
+        (loss := _ALL_JOBS[job][1](net, IMAGES[indices]).mean()).backward()
+        for parameter in (p for p in net.parameters() if p.grad is not None):
+            parameter.grad = parameter.grad.to_dense()  # weight decay needs it
         optimizer.step()
         losses.append(loss.item())
     return losses, copy.deepcopy(net.state_dict())

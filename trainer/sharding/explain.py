@@ -10,6 +10,7 @@ from trainer.errors import RunError
 from trainer.sharding.plan import ModelPlan
 
 _SIGNS = ("DTensor", "storage of size 0", "data is not allocated", "data was not allocated", "StandIn")
+_SIGN_OF_FORWARD_MODE = "the jvp is not returning a view"  # FSDP2's hook on a unit's inputs
 _SIGNS_OF_FLAT_PARAMETERS = (
     "must be 2-D",
     "size mismatch",
@@ -51,7 +52,7 @@ def explained(plans: Mapping[str, ModelPlan], engine: str) -> Iterator[None]:
 
 def _is_caused_by_sharding(error: Exception, engine: str) -> bool:
     text, innermost = str(error), traceback.extract_tb(error.__traceback__)[-1].filename
-    signs = (*_SIGNS, *(_SIGNS_OF_FLAT_PARAMETERS if engine == "fsdp1" else ()))
+    signs = (*_SIGNS, _SIGN_OF_FORWARD_MODE, *(_SIGNS_OF_FLAT_PARAMETERS if engine == "fsdp1" else ()))
     if any(sign in text for sign in _NOT_CAUSED_BY_SHARDING):
         return False
     return any(sign in text for sign in signs) or any(folder in innermost for folder in _SHARDING_CODE)

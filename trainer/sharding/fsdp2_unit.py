@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from operator import attrgetter, setitem
+from operator import attrgetter, getitem, is_, setitem
 from typing import Any
 
 import torch
@@ -112,6 +112,19 @@ class Fsdp2Unit:
         own = attrgetter("sharded_param" if self._group.is_sharded else "_unsharded_param")
         if self._tables[0][self._names[0]] is not own(self._parameters[0]):
             self.install(list(map(own, self._parameters)))
+
+    def substitutes(self, stand_ins: Sequence[torch.Tensor]) -> list[tuple[int, torch.Tensor]]:
+        """The tensors in the modules that are neither FSDP's nor these, with their places."""
+        found = list(map(getitem, self._tables, self._names))
+        if all(map(is_, found, map(stand_ins.__getitem__, self._indices))):
+            return []
+        known = {*map(id, stand_ins), *map(id, self.sharded())}
+        known |= {id(getattr(parameter, "_unsharded_param", None)) for parameter in self._parameters}
+        return [(at, tensor) for at, tensor in enumerate(found) if id(tensor) not in known]
+
+    def put_back(self, substitutes: Sequence[tuple[int, torch.Tensor]]) -> None:
+        for at, tensor in substitutes:
+            self._tables[at][self._names[at]] = tensor
 
     def hold(self) -> None:
         """All-gathers the weights, which then stay, with their gradients, until `release`."""

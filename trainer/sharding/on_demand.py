@@ -5,6 +5,7 @@ other time is *held*: gathered at once, and neither freed nor reduced until the 
 
 - an operator meets one of its parameters outside its call (the module holds a `StandIn` then);
 - it returns a view of a parameter;
+- `torch.func.functional_call` has put other tensors in place of its parameters;
 - a backward pass enters it elsewhere than by its output, as for a loss on an inner feature;
 - a backward pass inside the loss goes through it, as for a gradient penalty.
 """
@@ -28,9 +29,11 @@ from trainer.sharding.autocast import outside_the_loss
 from trainer.sharding.fsdp2_unit import Fsdp2Unit, unnoticed_by_fsdp
 from trainer.sharding.meshes import own_rows
 from trainer.sharding.stand_in import StandIn
+from trainer.sharding.writes import WatchedParameter, Writes
 
 _MOST_KNOWN_GRAPHS = 256
-_PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
+_PARAMETERS = (nn.Parameter, WatchedParameter)
+_PLAIN_TENSORS = (torch.Tensor, *_PARAMETERS)
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +44,7 @@ class _Call:
 
     unit: Fsdp2Unit
     first: int
+    writes_before: int
     end: float = math.inf
     outputs: tuple[int, ...] = ()
     lives: tuple[Callable[[], object], ...] = ()
@@ -56,6 +60,7 @@ class OnDemand:
         self._root, self._units, self._device = root, units, device
         self._stand_ins: dict[Fsdp2Unit, list[torch.Tensor]] = {}
         self._shards: dict[Fsdp2Unit, list[nn.Parameter]] = {}
+        self._writes: dict[Fsdp2Unit, Writes] = {}
         self._calls: list[_Call] = []
         self._open_calls: list[_Call] = []
         self._held: list[Fsdp2Unit] = []
@@ -79,7 +84,9 @@ class OnDemand:
                 yield
         finally:
             self._is_in_forward = False
-        self._keep_changes()
+        handed_out, self._handed_out = self._handed_out, {}
+        for unit in handed_out:
+            self._keep_changes(unit)
 
     def before_backward(self, loss: torch.Tensor) -> None:
         if self._units:
@@ -125,7 +132,10 @@ class OnDemand:
     def _hold(self, unit: Fsdp2Unit, reason: str) -> None:
         if unit.is_held:
             return
+        substitutes = unit.substitutes(self._stand_ins[unit])
         unit.hold()
+        unit.put_back(substitutes)
+        self._watch(unit)
         self._held.append(unit)
         if (unit.plan.name, reason) not in self._reported:
             self._reported.add((unit.plan.name, reason))
@@ -138,22 +148,32 @@ class OnDemand:
         return held
 
     @torch.no_grad()
-    def _keep_changes(self) -> None:
+    def _keep_changes(self, unit: Fsdp2Unit) -> None:
         """A loss may write to a parameter, as weight clipping does, and has then written to the gathered copy."""
-        handed_out, self._handed_out = self._handed_out, {}
-        for unit in handed_out:
-            for index, shard in enumerate(self._shards[unit]):
-                local, whole = cast(DTensor, shard).to_local(), unit.gathered(index)
-                if local.numel():
-                    rows = whole[own_rows(len(whole), cast(DTensor, shard).device_mesh)].to(local.device)
-                    torch.where(rows == local.to(rows.dtype), local, rows.to(local.dtype), out=local)
+        for index, shard in enumerate(self._shards[unit]):
+            local, whole = cast(DTensor, shard).to_local(), unit.gathered(index)
+            if local.numel():
+                rows = whole[own_rows(len(whole), cast(DTensor, shard).device_mesh)].to(local.device)
+                torch.where(rows == local.to(rows.dtype), local, rows.to(local.dtype), out=local)
+
+    def _watch(self, unit: Fsdp2Unit) -> Writes:
+        """The unit must be gathered. torch.compile is given only plain parameters."""
+        if unit not in self._writes:
+            is_watched = unit.plan.trained and not unit.plan.compiled
+            self._writes[unit] = Writes([unit.gathered(at) for at in range(len(self._shards[unit])) if is_watched])
+        return self._writes[unit]
 
     def _before_call(self, unit: Fsdp2Unit, gather: Callable[..., Any], *arguments: Any) -> Any:
         with outside_the_loss():
+            substitutes = unit.substitutes(self._stand_ins[unit]) if self._is_in_forward else []
+            if substitutes:
+                self._hold(unit, "functional_call gives them other tensors")
             inputs = gather(*arguments)
-        unit.show_own_tensors()
-        if self._is_in_forward:
-            self._open_calls.append(_Call(unit, autograd_graph.next_number()))
+            unit.show_own_tensors()
+            if substitutes:
+                unit.put_back(substitutes)
+            if self._is_in_forward:
+                self._open_calls.append(_Call(unit, autograd_graph.next_number(), self._watch(unit).count()))
         return inputs
 
     def _after_call(self, unit: Fsdp2Unit, free: Callable[..., Any], *arguments: Any) -> Any:
@@ -167,11 +187,13 @@ class OnDemand:
         return output
 
     def _close_call(self, unit: Fsdp2Unit, outputs: list[torch.Tensor]) -> None:
-        if any(type(tensor) is nn.Parameter or type(tensor._base) is nn.Parameter for tensor in outputs):
+        if any(type(tensor) in _PARAMETERS or type(tensor._base) in _PARAMETERS for tensor in outputs):
             self._hold(unit, "a unit returns a view of a parameter")
         call = self._open_calls.pop()
         while call.unit is not unit:  # an inner call raised an error that the model caught
             call = self._open_calls.pop()
+        if self._writes[unit].count() != call.writes_before:
+            self._keep_changes(unit)
         call.end = autograd_graph.next_number()
         if call.end > call.first:
             nodes = [tensor.grad_fn for tensor in outputs if tensor.grad_fn]
@@ -182,9 +204,11 @@ class OnDemand:
     @contextmanager
     def _inner_backward(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Iterator[None]:
         with outside_the_loss():
-            numbers = autograd_graph.numbers_run(outputs, inputs)
+            # The graph of a `torch.func` transform cannot be walked, so it may go through any unit.
+            is_opaque = torch._C._are_functorch_transforms_active()
+            numbers = [] if is_opaque else autograd_graph.numbers_run(outputs, inputs)
             for call in (*self._calls, *self._open_calls):
-                if call.last_of(numbers) is not None:
+                if is_opaque or call.last_of(numbers) is not None:
                     self._hold(call.unit, "the loss takes a gradient through them")
             self._is_in_forward = False  # activation checkpointing may call units again
             try:

@@ -33,6 +33,7 @@ def transform(root: Composite, plan: ModelPlan, run_checkpointed: RunCheckpointe
     """From the inside out. Adapters come first, when the model is built, and sharding comes last."""
     model = root[plan.name]
     quantize_layers(model, plan)
+    use_dense_gradients(model)
     keep_modules_in_fp32(model, plan)
     use_channels_last(model, plan)
     compile_blocks(model, plan)
@@ -47,6 +48,13 @@ def quantize_layers(model: nn.Module, plan: ModelPlan) -> None:
         QuantizedLinear.convert(model.get_submodule(path), str(plan.quantize))
     if plan.quantize == "nf4":  # now, since a step may be traced or captured
         nf4_pairs(torch.empty(0, device=plan.device_type).device, TORCH_DTYPES[plan.dtypes.compute])
+
+
+def use_dense_gradients(model: nn.Module) -> None:
+    """A sparse gradient can be neither reduce-scattered nor clipped, and the dense one has the same values."""
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            module.sparse = False
 
 
 def keep_modules_in_fp32(model: nn.Module, plan: ModelPlan) -> None:
