@@ -203,6 +203,9 @@ def test_muon_takes_the_hidden_matrices_of_stock_models(base):
     unet = reference.load(base).unet
     inner = {name for name, p in unet.named_parameters() if p.ndim > 1 and "block" in name}
     assert hidden(unet) == inner
+    norms = torch.nn.utils.parametrizations.spectral_norm, torch.nn.utils.parametrizations.weight_norm
+    normed = torch.nn.Sequential(*(norm(torch.nn.Conv2d(2, 2, 1)) for norm in norms))
+    assert hidden(normed) == {"0.parametrizations.weight.original", "1.parametrizations.weight.original1"}
 
 
 def test_prodigy_takes_a_rate_that_was_meant_for_adamw_as_1():

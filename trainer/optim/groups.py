@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from trainer.sharding.local_step import LR_RATIO, Group
 HIDDEN = "hidden"
 """The key of a parameter group that says whether Muon steps it."""
 _ENDS_OF_A_MODEL = {"conv_in", "conv_out", "lm_head", "head", "classifier"}
+_PARAMETRISED = re.compile(r"parametrizations\.(\w+)\.original\d*$")  # where spectral and weight norm keep a weight
 
 
 def settings_by_path(config: Config, name: str, model: nn.Module) -> dict[str, Group]:
@@ -42,7 +44,7 @@ def is_hidden_matrix(model: nn.Module, parameter: nn.Parameter, paths: list[str]
         return False
     head = getattr(model, "get_output_embeddings", lambda: None)()
     for path in paths:
-        *modules, leaf = path.split(".")
+        *modules, leaf = _PARAMETRISED.sub(r"\1", path).split(".")
         owners = [model.get_submodule(".".join(modules[:depth])) for depth in range(len(modules) + 1)]
         is_table = isinstance(owners[-1], nn.Embedding | nn.EmbeddingBag) or "embed" in path.lower()
         is_end = head in owners or modules[:1] == ["proj_out"] or not _ENDS_OF_A_MODEL.isdisjoint(modules)
