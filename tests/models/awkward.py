@@ -101,5 +101,11 @@ def complex_valued():
     return nn.Linear(3, 3, dtype=torch.cfloat)
 
 
+def hooked():
+    layer = nn.Linear(3, 3)
+    layer.weight.register_hook(torch.tril)
+    return layer
+
+
 def lazy():
     return nn.LazyLinear(3)

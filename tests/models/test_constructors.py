@@ -115,6 +115,7 @@ def spec_of(builder, mode="train"):
     [
         ("lazy", "train", "models.net: LazyLinear: weight belongs to a lazy module"),
         ("complex_valued", "train", "weight is complex"),
+        ("hooked", "train", "weight has a gradient hook"),
         ("intercepting", "train", "whose __torch_function__ would be lost"),
         ("Mixed", "lora", "is a new module"),
     ],

@@ -169,6 +169,22 @@ def test_a_new_head_is_announced_and_starts_as_the_librarys_does(saved, run):
     assert not start_of(spec)["classifier.bias"].any()
 
 
+def test_layers_that_args_leave_out_are_not_exported(saved):
+    names = open_spec("short", path=saved / "bert", args={"num_hidden_layers": 1}).weights.shapes
+    assert [any(f".layer.{number}." in name for name in names) for number in (0, 1)] == [True, False]
+
+
+def test_the_export_has_every_file_of_a_tokenizer(saved, tmp_path):
+    """Those of Whisper, Marian and an older processor, beside a trainer's own file."""
+    base = shutil.copytree(saved / "bert", tmp_path / "base")
+    wanted = {"normalizer.json", "source.spm", "target_vocab.json", "chat_template.json"}
+    for name in (*wanted, "trainer_state.json"):
+        (base / name).write_text("{}")
+    (export := tmp_path / "export").mkdir()
+    open_spec("lm", path=base).export_config(export, torch.float32)
+    assert {file.name for file in export.iterdir()} == {"config.json", *wanted}
+
+
 def test_args_can_widen_a_diffusers_model(saved):
     start = start_of(open_spec("vae", path=saved / "vae", args={"in_channels": 5, "ignore_mismatched_sizes": True}))
     stock = diffusers.AutoencoderKL.from_pretrained(saved / "vae").state_dict()

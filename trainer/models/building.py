@@ -119,6 +119,11 @@ def _check_parameters(model: nn.Module) -> None:
             )
         if parameter.is_complex() and parameter.requires_grad:
             raise InputError(f"{where} is complex. Keep it as pairs of reals, and use torch.view_as_complex on it.")
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            raise InputError(
+                f"{where} has a gradient hook, which would be lost in sharding. Change the gradient in forward, as "
+                "torch.where(mask, weight, weight.detach()) does, or freeze the parameter."
+            )
         if issubclass(kind, nn.Parameter) and kind.__torch_function__ is not nn.Parameter.__torch_function__:
             raise InputError(
                 f"{where} is a {kind.__name__}, whose __torch_function__ would be lost in sharding. Use a plain "

@@ -11,7 +11,7 @@ from huggingface_hub import errors, list_repo_files, snapshot_download
 from trainer.errors import InputError
 from trainer.models.weights import find_files, patterns_to_try
 
-CONFIG_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
+CONFIG_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.spm", "*.codes", "*.tokenizer")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 

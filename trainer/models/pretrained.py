@@ -28,6 +28,16 @@ _ALLOW_RESIZING = "ignore_mismatched_sizes"
 _COMPANIONS = (
     "*token*.json",
     "*processor_config.json",
+    "*vocab*.json",
+    "*.spm",
+    "*.codes",
+    "*.tokenizer",
+    "byte_maps.json",
+    "chat_template.json",
+    "dict.txt",
+    "emoji.json",
+    "normalizer.json",
+    "word_*.json",
     "generation_config.json",
     "vocab.*",
     "merges.txt",
@@ -122,8 +132,10 @@ class PretrainedSpec(LoadableSpec):
     def _completed(self, weights: Weights, stored_names: Mapping[str, str], model: nn.Module) -> Weights:
         """With new tensors for a head, or for what `args` added. Other gaps stay, and the reader refuses them."""
         missing, resized = unfit_parameters(model, weights, stored_names)
-        if not (request := self._request) or not (missing or resized) or not stored_names:
+        if not (request := self._request) or not stored_names:
             return weights
+        if not (missing or resized):  # `args` may have left tensors out, as fewer layers do
+            return SelectedWeights(weights, stored_names) if self._overrides else weights
         if not self._overrides and (resized or not all(self._may_be_missing(name, model) for name in missing)):
             return weights
         inner = [name for name in resized if not self._is_head(name, model)]
