@@ -8,11 +8,15 @@ from trainer.compat import keep_moved_modules
 if TYPE_CHECKING:
     from trainer.cli.api import train
     from trainer.config.schema import Config, bounded
+    from trainer.data.conversations import Conversation, Conversations
     from trainer.data.example import Example
+    from trainer.data.images import to_images
     from trainer.data.loader import COUNT, Batch
     from trainer.errors import InputError, RunError
     from trainer.models.composite import Composite
     from trainer.models.spec import Traits
+    from trainer.pipelines.chat import ChatModel
+    from trainer.pipelines.clip import Clip
     from trainer.pipelines.codec import Codec
     from trainer.pipelines.language_model import LanguageModelFamily
     from trainer.pipelines.latent_diffusion import LatentDiffusion
@@ -31,9 +35,13 @@ __all__ = [
     "COUNT",
     "Batch",
     "Captioned",
+    "ChatModel",
+    "Clip",
     "Codec",
     "Composite",
     "Config",
+    "Conversation",
+    "Conversations",
     "Diffusion",
     "Draws",
     "Example",
@@ -55,13 +63,15 @@ __all__ = [
     "bounded",
     "from_tokens",
     "mean_per_sample",
+    "to_images",
     "to_tokens",
     "train",
 ]
 _HOMES = (
     *("errors", "cli.api", "seeding", "models.composite", "data.loader", "data.example", "tasks.base"),
+    *("config.schema", "data.images", "data.conversations", "pipelines.clip", "pipelines.chat"),
     *("pipelines.patches", "pipelines.video_codec", "pipelines.latent_diffusion", "pipelines.language_model"),
-    *("tasks.diffusion", "config.schema"),
+    "tasks.diffusion",
 )
 
 keep_moved_modules()

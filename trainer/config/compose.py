@@ -181,7 +181,7 @@ def _as_setting(override: Override, known_keys: list[str], models: list[str]) ->
     if is_section(type_at(key)) and "${" not in override.text:
         raise not_a_mapping(key, override.text)
     # The task checks its own options, so `+` may add one that its YAML file leaves out.
-    is_free_form = type_at(key) is Any and (bool(override.prefix) or "args" in parts)
+    is_free_form = type_at(key) is Any and (bool(override.prefix) or bool({"args", "processor_args"} & {*parts}))
     is_free_form |= (key.startswith("data.sources") or parts[2:3] == ["parts"]) and type_at(key) is not None
     if not is_free_form and not any(known == key or known.startswith(f"{key}.") for known in known_keys):
         same_leaf = [known for known in known_keys if known.endswith(f".{parts[-1]}")]

@@ -159,6 +159,8 @@ class PipelineConfig:
     token_init: list[str] | None = None
     token_vectors: int | None = bounded(None, least=1)
     few_step: bool | None = None
+    random_weights: bool | None = None
+    processor_args: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass

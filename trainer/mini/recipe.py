@@ -27,6 +27,7 @@ from transformers import (
 )
 
 from trainer.data import images, shapes
+from trainer.mini import image_text
 from trainer.pipelines.miniature import BUNDLED
 
 SIDE, TOKENS, TEXT_WIDTH = 32, 24, 48
@@ -143,6 +144,8 @@ def main() -> None:
     trained = _train(_DIFFUSION_STAGE, with_vae, options.work / "diffusion")
     shutil.copytree(trained, options.output, dirs_exist_ok=True, ignore=shutil.ignore_patterns("trainer_export.json"))
     save_vision_and_language(options.output.parent)
+    image_text.save_clip(options.output.parent / "clip", make_tokenizer(WORDS, 16))
+    image_text.save_chat_model(options.output.parent / "vlm")
     print(f"The miniature is in {options.output}")
 
 

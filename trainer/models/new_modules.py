@@ -1,5 +1,6 @@
 """Models that a `_target_` builds: new modules, those that load their own weights, and those with a `path`."""
 
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +14,13 @@ from trainer.config.targets import find
 from trainer.errors import InputError
 from trainer.models.building import seeded
 from trainer.models.hub import Location
-from trainer.models.pretrained import DiffusersSpec, LoadableSpec, converted_weights, stock_loading_lines
+from trainer.models.pretrained import (
+    DiffusersSpec,
+    LoadableSpec,
+    TransformersSpec,
+    converted_weights,
+    stock_loading_lines,
+)
 from trainer.models.spec import Traits, canonical_names
 from trainer.models.weights import MadeWeights, WeightFiles, Weights, WeightsView
 from trainer.seeding import derive_seed
@@ -35,6 +42,27 @@ def _weights_of(module: nn.Module) -> dict[str, torch.Tensor]:
 
 def _is_of_transformers(module: nn.Module) -> bool:
     return hasattr(module, "base_model_prefix") and hasattr(getattr(module, "config", None), "save_pretrained")
+
+
+class RandomWeightsSpec(TransformersSpec):
+    """The architecture, tokenizer and processor of a transformers model, whose weights are never read."""
+
+    is_new = True
+
+    @classmethod
+    def like(cls, spec: TransformersSpec) -> "RandomWeightsSpec":
+        return cls(spec.class_name, spec.location, spec._subfolder, None, spec.traits, spec._request)
+
+    def is_pretrained(self) -> bool:
+        return False
+
+    def find_weights(self) -> Weights:
+        assert self._request
+        make = functools.partial(seeded_weights, self.construct, self._request.seed, self._request.name)
+        return MadeWeights(make, self.stem, recipe=f"random {self.class_name}")
+
+    def stored_names(self, model: Any) -> dict[str, str]:
+        return {name: name for name in model.state_dict() if name in self.weights.shapes}
 
 
 class TargetSpec(LoadableSpec):

@@ -29,7 +29,7 @@ class ListedModels(Pipeline):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         for key, value in vars(config.pipeline).items():
-            if value is not None and key not in ("_target_", *self.options):
+            if value not in (None, {}) and key not in ("_target_", *self.options):
                 raise InputError(f"pipeline.{key} does not apply to this pipeline.{self.why_no_option(key)}")
         if config.export.single_file and not self.has_single_file:
             raise InputError("export.single_file applies to the pipelines sd15, sd21 and sdxl.")

@@ -42,7 +42,9 @@ def tensors_among(values: Iterable[Any]) -> list[Tensor]:
 
 
 class DryRun:
-    def __init__(self) -> None:
+    def __init__(self, *, computes_batch: bool = False) -> None:
+        """With `computes_batch`, results of any size are computed if their inputs are real, which no weight is."""
+        self._computes_batch = computes_batch
         self._outcomes: dict[Hashable, tuple[Any, bool]] = {}
         self._mappings: dict[int, torch.UntypedStorage] = {}
         self._largest = self._map(1 << 30)
@@ -93,7 +95,8 @@ class DryRun:
         if (outcome := self._outcomes.get(key)) is None:
             outcome = self._outcomes[key] = _on_meta(func, args, kwargs)
         layouts, is_small = outcome
-        return func(*args, **kwargs) if is_small and self._are_real(inputs) else self._make(layouts, inputs)
+        is_wanted = is_small or (self._computes_batch and bool(inputs))
+        return func(*args, **kwargs) if is_wanted and self._are_real(inputs) else self._make(layouts, inputs)
 
     def _make(self, layout: Any, inputs: list[Tensor]) -> Any:
         if not isinstance(layout, _Layout):

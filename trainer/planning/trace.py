@@ -175,13 +175,13 @@ def _attention_as_on_a_gpu() -> AbstractContextManager[Any]:
 class Tracer:
     def __init__(self, task: Task, pipeline: Pipeline, world: World) -> None:
         self._task, self._pipeline, self._world = task, pipeline, world
-        config, self._dry_run = task.config, DryRun()
+        config, self._dry_run = task.config, DryRun(computes_batch=task.branches_on_batch)
         self._cached: list[Encoding] = []
         if task.reads_images:
-            dataset = task.read_images([Source("data.path", "shapes:rings", limit=1)])
+            dataset: Any = task.read_images([Source("data.path", "shapes:rings", limit=1)])
             example = dataset.example(0)
         else:
-            example = (dataset := task.dataset())[0]
+            dataset, example = task.dataset() if config.data.cache else None, task.example_to_plan()
         if config.data.cache:
             encodings = task.encodings([dataset], [SampleRequest("", 0)] if config.sample.every else [])
             self._cached = cacheable(encodings, config.trained_models, Console(enabled=False))

@@ -87,6 +87,8 @@ class Task(ABC, Generic[Family]):
     needs_pixels: bool = True
     """If not, `data.path` may be a text file of prompts."""
     samples_from_prompts: ClassVar[bool] = True
+    branches_on_batch: ClassVar[bool] = False
+    """Whether a model's shapes depend on the values of large inputs, which `plan` must then really compute."""
     _family: ClassVar[type[Pipeline] | None] = None
 
     def __init_subclass__(cls) -> None:
@@ -192,6 +194,10 @@ class Task(ABC, Generic[Family]):
     def encodings(self, datasets: Sequence[Any], requests: Sequence[SampleRequest]) -> list[Encoding]:
         """What `data.cache` may keep."""
         return []
+
+    def example_to_plan(self) -> Any:
+        """What `plan` fills a batch with, if the task reads its own data. It should be the largest example."""
+        return self.dataset()[0]
 
     def for_validation(self) -> "Task":
         """The task whose first phase gives the validation loss, which should not depend on the options swept."""

@@ -35,7 +35,7 @@ class Cell(StoredImage):
 
 
 @contextmanager
-def _datasets(what: object) -> Iterator[Any]:
+def datasets_library(what: object) -> Iterator[Any]:
     try:
         import datasets
     except ImportError:
@@ -60,7 +60,7 @@ def _inside(tree: Tree, config: DataConfig) -> Finder:
 
 def list_parquet(files: Sequence[Path], tree: Tree, config: DataConfig, *, is_one_split: bool = False) -> Listing:
     name = files[0] if len(files) == 1 else tree.root
-    with _datasets(name) as datasets:
+    with datasets_library(name) as datasets:
         table = datasets.Dataset.from_parquet(list(map(str, files)), cache_dir=str(config.cache_root / "datasets"))
     return _list(table, name, f"{len(files)} Parquet file(s)", _inside(tree, config), config, is_one_split=is_one_split)
 
@@ -69,7 +69,7 @@ def list_saved(tree: Tree, config: DataConfig) -> Listing:
     """A folder that `save_to_disk` wrote."""
     if irregular := [name for name in tree.files if not (tree.root / name).is_file()]:
         raise InputError(f"{tree.root / irregular[0]} is not a regular file.")
-    with _datasets(tree.root) as datasets:
+    with datasets_library(tree.root) as datasets:
         table = datasets.load_from_disk(str(tree.root))
     if has_splits := isinstance(table, dict):
         if config.split not in table:
@@ -79,7 +79,7 @@ def list_saved(tree: Tree, config: DataConfig) -> Listing:
 
 
 def list_hub(name: str, config: DataConfig) -> Listing:
-    with _datasets(f"{name}, which is not a folder here, from the Hugging Face Hub") as datasets:
+    with datasets_library(f"{name}, which is not a folder here, from the Hugging Face Hub") as datasets:
         from huggingface_hub.constants import HF_HUB_CACHE
 
         table = datasets.load_dataset(name, config.subset, split=config.split)

@@ -38,7 +38,7 @@ def read_table(file: Path, config: DataConfig, guesses: list[str] | None = None)
     if file.suffix.lower() in (".csv", ".tsv"):
         return Table(*_read_csv(text, file, config))
     is_coco = False
-    if file.suffix.lower() == ".jsonl" or re.match(r"\s*\{.*\}\s*[\r\n]\s*\{", text):  # or under the other name
+    if _is_json_lines(text, file):
         rows = _json_lines(text, file)
     else:
         content = _parse(text, file)
@@ -51,6 +51,19 @@ def read_table(file: Path, config: DataConfig, guesses: list[str] | None = None)
         raise InputError(f"{file} has no rows.")
     columns = choose_columns(dict.fromkeys(name for _, row in rows for name in row), file, config)
     return Table(columns, rows, is_coco or columns.is_chat)
+
+
+def read_json_rows(file: Path, config: DataConfig, guesses: list[str]) -> Rows:
+    """The lines of JSON Lines, or the items of a JSON list, whatever they hold."""
+    text = decode_text(read_bytes(file), file, config.encoding, guesses).lstrip("\ufeff")
+    if _is_json_lines(text, file):
+        return _json_lines(text, file)
+    content = _parse(text, file)
+    return _json_rows(content if isinstance(content, list) else [content], file, config)
+
+
+def _is_json_lines(text: str, file: Path) -> bool:
+    return file.suffix.lower() == ".jsonl" or bool(re.match(r"\s*\{.*\}\s*[\r\n]\s*\{", text))  # under either name
 
 
 def _parse(text: str, file: Path, first_line: int = 1) -> Any:

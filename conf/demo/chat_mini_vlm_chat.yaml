@@ -1,0 +1,11 @@
+# @package _global_
+defaults:
+  - _shared
+  - _self_
+
+data:
+  path: shapes:chat
+task:
+  max_new_tokens: 6
+train:
+  steps: 300

@@ -1,0 +1,14 @@
+# @package _global_
+# Teach an image-text-to-text model the answers of conversations.
+defaults:
+  - _self_
+  - override /pipeline: chat_mini
+
+task:
+  _target_: trainer.tasks.vlm_chat.Chat
+  max_tokens: null
+  max_new_tokens: 32
+
+schedule:
+  name: cosine
+  warmup_steps: 10

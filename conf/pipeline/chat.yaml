@@ -1,0 +1,9 @@
+# @package _global_
+pipeline:
+  _target_: trainer.pipelines.chat.ChatModel
+
+models:
+  vlm:
+    path: HuggingFaceTB/SmolVLM-256M-Instruct
+    mode: train
+    lr: ${by_mode:${.mode},2e-5,2e-4}

@@ -1,0 +1,15 @@
+# @package _global_
+defaults:
+  - chat
+  - _self_
+
+pipeline:
+  _target_: trainer.pipelines.chat.TinyChatModel
+
+models:
+  vlm:
+    path: null
+    lr: 2e-3
+
+data:
+  workers: 0
