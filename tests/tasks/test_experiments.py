@@ -140,5 +140,5 @@ def test_runs_on_its_demo(name, tmp_path):
     assert len(list(run.folder.glob("samples/*.png"))) == 2
     scope = {}
     exec("\n".join(line.strip() for line in run.output.split("Load the model with:")[1].splitlines()), scope)
-    assert {"pipe", "language_model"} & scope.keys()
+    assert {"pipe", "language_model", "clip", "vlm"} & scope.keys()
     assert str(experiments.BUNDLED) not in (run.folder / "export" / "README.md").read_text()

@@ -36,7 +36,8 @@ def without_the_loader(step):
     return [name for name in step["operators"] if not name.startswith(("aten.empty.", "aten.set_", "profiler"))]
 
 
-@pytest.mark.parametrize("name", sorted(set(choices("experiment")) - {"custom"}))
+# Conversations differ in length, and stock chat models read how many image tokens a batch has.
+@pytest.mark.parametrize("name", sorted(set(choices("experiment")) - {"custom", "vlm_chat"}))
 def test_a_built_in_job_reads_nothing_and_repeats_its_operators(name, tmp_path):
     options = ["task.class_images=2", "sample.steps=1"] * (name == "dreambooth")
     first, *later = map(without_the_loader, assert_steady(f"+experiment={name}", *options, folder=tmp_path))
