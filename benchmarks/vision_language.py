@@ -19,7 +19,8 @@ def retrieval(folder: Path) -> None:
     model, processor = CLIPModel.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
     held_out = shapes.collection("held_out")
     captions = sorted({shape.caption for shape in held_out})
-    inputs = processor(text=captions, images=[s.draw(32) for s in held_out], padding=True, return_tensors="pt")
+    images = [shape.draw(32) for shape in held_out]
+    inputs = processor(text=captions, images=images, padding="max_length", return_tensors="pt")
     logits = model(**inputs).logits_per_image
     is_pair = torch.tensor([[shape.caption == caption for caption in captions] for shape in held_out]).float()
     print(f"{len(held_out)} images, {len(captions)} captions, chance {is_pair.mean():.1%}")

@@ -8,4 +8,9 @@ data:
 task:
   max_new_tokens: 6
 train:
-  steps: 300
+  steps: 800
+  batch_size: 32
+sample:
+  every: 400
+checkpoint:
+  every: 400

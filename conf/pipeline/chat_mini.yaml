@@ -9,7 +9,7 @@ pipeline:
 models:
   vlm:
     path: null
-    lr: 2e-3
+    lr: 1e-3
 
 data:
   workers: 0

@@ -57,9 +57,11 @@ def save_chat_model(folder: Path) -> None:
     processor = transformers.LlavaProcessor(
         *(_image_processor(), _chat_tokenizer(), _PATCH, "default", CHAT_TEMPLATE), num_additional_image_tokens=1
     )
+    # The usual 0.02 is for wide models. At this width, training stalls with it.
+    text = _SIZES | _token_ids(processor.tokenizer) | {"initializer_range": 0.08, "tie_word_embeddings": True}
     config = transformers.LlavaConfig(
         vision_config=transformers.CLIPVisionConfig(**_VISION),
-        text_config=transformers.LlamaConfig(**_SIZES, **_token_ids(processor.tokenizer), tie_word_embeddings=True),
+        text_config=transformers.LlamaConfig(**text),
         image_token_index=processor.image_token_id,
         image_seq_length=(_SIDE // _PATCH) ** 2,
         vision_feature_layer=-1,

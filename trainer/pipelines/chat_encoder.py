@@ -92,9 +92,7 @@ class ChatEncoder:
             before = render(at, prompt=True)
             through = (text if at + 1 == len(messages) else render(at + 1, prompt=False)).rstrip()
             if not (text.startswith(through) and through.startswith(before) and through != before):
-                raise BadRow(
-                    f"the chat template rewrites what comes before message {at + 1} or after it, so that answer cannot be found"
-                )
+                raise BadRow(f"the chat template rewrites earlier turns, so message {at + 1} cannot be found in it")
             spans.append((len(before), len(through)))
         return text, spans
 
@@ -143,7 +141,7 @@ class ChatEncoder:
         return self._encode(_BLANK_MESSAGES, (), [Image.new("RGB", _BLANK_SIZE, "white")])
 
     def join(self, rows: Sequence[Batch], *, pad_left: bool = False) -> Batch:
-        """One batch. If no row has an image it gets `blank` as a last row, since all ranks must call the vision tower."""
+        """One batch. With no image it gets `blank` as a last row, since all ranks must call the vision tower."""
         image_keys = [key for key in self.blank if key not in _PER_TOKEN]
         rows = rows if any(image_keys[0] in row for row in rows) else [*rows, self.blank]
         batch = {key: _concatenated([row[key] for row in rows if key in row]) for key in image_keys}
