@@ -5,7 +5,8 @@ import json
 
 import pytest
 import torch
-from diffusers import DiffusionPipeline, StableDiffusion3Pipeline
+from diffusers import StableDiffusion3Pipeline
+from safetensors.torch import load_file
 from transformers import Dinov2Config, Dinov2Model
 
 from tests.support import families, language_families, papers, reference, tiny
@@ -170,8 +171,8 @@ def test_trains_every_family_alike_on_one_and_two_ranks(job, family, settings_of
 
     alone = run(1, "sample.every=2", "sample.steps=2", "sample.per_prompt=1")
     assert run(2, "data.cache=true", "fsdp.small_params=0").losses == pytest.approx(alone.losses, rel=1e-4)
-    denoiser = opened(alone).components["unet" if family == "sdxl" else "transformer"]
-    assert any(value.any() for name, value in denoiser.state_dict().items() if "lora_B" in name)
+    adapter = load_file(alone.folder / "export" / "pytorch_lora_weights.safetensors")
+    assert any(value.any() for name, value in adapter.items() if "lora_B" in name)
 
 
 @pytest.mark.parametrize("lora", [True, wide(False)])
@@ -210,7 +211,7 @@ def test_dmd2_needs_only_prompts_unless_it_has_a_discriminator(settings_of, by_t
     ],
 )
 def test_what_cannot_work_is_refused_early(job, setting, message, settings_of):
-    with pytest.raises(InputError, match=message):  # noqa: PT012 (some are refused a stage sooner than others)
+    with pytest.raises(InputError, match=message):
         config = config_of(*settings_of(job), setting)
         set_up_task(config, open_pipeline(config))
 

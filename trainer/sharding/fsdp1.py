@@ -116,6 +116,8 @@ class Fsdp1Engine(Engine):
 
     def backward(self, loss: torch.Tensor) -> None:
         super().backward(loss)
+        if self.root.averages:  # they take no backward pass, so they would stay gathered while their shards move
+            self.end_inference()
         for model, flats in self._flat.items():
             # FSDP1 watches only a unit's first call for gradients, and leaves those of a later one unreduced.
             if any(flat.grad is not None and flat.grad.dtype != flat.dtype for flat in flats):
