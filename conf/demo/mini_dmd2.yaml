@@ -18,6 +18,6 @@ models:
   critic:
     lr: ${by_mode:${.mode},3e-4,2e-3}
 train:
-  steps: 400
+  steps: 800
 sample:
-  every: 200
+  every: 400

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.support.compare import assert_follows, assert_identical, assert_same_updates, difference
 from tests.support.experiments import CASES, settings_of
@@ -85,6 +86,18 @@ def test_bf16_with_caches_samples_and_validation(settings, base, tmp_path):
     assert len(list(run.folder.glob("samples/*.png"))) == 2
     drawn = sample(plain, "backend=xla", "devices=2", ranks=1, environment=UNOPTIMISED)
     assert max(map(difference, drawn, sample(plain))) <= 1
+
+
+@pytest.mark.parametrize("job", ["lcm models.target.ema=0.5", "dmd2 roles.denoiser=lora task.steps=1"])
+def test_copies_of_a_model(job, settings, tmp_path):
+    def trained(run):
+        return load_file(run.folder / "export" / "pytorch_lora_weights.safetensors") if "lora" in job else run.weights
+
+    kept = [setting for setting in settings if not setting.startswith(("+experiment", "models"))]
+    settings = [*f"+experiment={job}".split(), *kept, "train.steps=5", "models.unet.lr=0.01"]
+    run, on_cpu = on_xla(*settings, devices=2), train(*settings, f"output_dir={tmp_path / 'cpu'}", ranks=1)
+    assert run.losses == pytest.approx(on_cpu.losses, rel=1e-3)
+    torch.testing.assert_close(trained(run), trained(on_cpu), atol=1e-4, rtol=0)
 
 
 def test_parts_have_their_own_rates(toy, tmp_path):
