@@ -60,7 +60,10 @@ def configured_sources(config: DataConfig) -> list[Source]:
     named |= {f"data.sources.{name}": config.sources[name] for name in sorted(config.sources)}
     sources = [Source(f"{key}.path", part.path, part.weight) for key, part in named.items() if part.path]
     if not sources:
-        raise InputError("data.path is not set. Give it a folder of images with captions.")
+        raise InputError(
+            "data.path is not set. Give it a folder of images with captions or, for a job that needs only prompts, "
+            "a .txt file with one on each line."
+        )
     return sources
 
 

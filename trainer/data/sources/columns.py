@@ -11,6 +11,7 @@ from trainer.data.sources.annotations import answers, is_turns
 from trainer.data.text import clean_captions
 from trainer.errors import InputError, suggest
 
+PROMPTS_ALONE = "A job that needs only prompts reads them from a .txt file, one on each line."
 _CHAT_COLUMNS = ("conversations", "messages")
 # In each role, a name in an earlier group wins over a later one. Two names of one group are ambiguous.
 _USUAL = {
@@ -99,7 +100,8 @@ def choose_columns(names: Iterable[str], where: object, config: DataConfig, role
         if not found and asked:
             raise InputError(f"{where} has no column '{asked}' (data.{role}_column). {suggest(asked, names)}")
         if not found and role == "image":
-            raise InputError(f"{where} has no image column. Set data.image_column to one of: {', '.join(names)}.")
+            choice = f"Set data.image_column to one of: {', '.join(names)}."
+            raise InputError(f"{where} has no image column. {choice} {PROMPTS_ALONE}")
         chosen |= {role: found[0]} if found else {}
     if "rejected" in chosen:
         chosen |= _label_column(chosen, names, where)

@@ -33,7 +33,7 @@ def _shard_files(key: str, pattern: str) -> list[Path]:
 
 
 def _is_hub_id(path: str) -> bool:
-    has_file_suffix = suffix(path) in (".tar", ".parquet", *tables.SUFFIXES)
+    has_file_suffix = suffix(path) in (".tar", ".parquet", ".txt", *tables.SUFFIXES)
     return bool(_HUB_ID.fullmatch(path)) and not has_file_suffix and not Path(path).parent.exists()
 
 

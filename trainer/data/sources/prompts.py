@@ -1,5 +1,6 @@
 """A text file with a prompt on each line, for a task that reads no pixels."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,7 +37,8 @@ def is_prompt_file(path: str) -> bool:
 def list_prompts(file: Path, config: DataConfig) -> Listing:
     listing, side = Listing("prompts"), config.trained_resolutions[0]
     text = decode_text(read_bytes(file), file, config.encoding, listing.guessed_encodings)
-    for number, line in enumerate(text.splitlines(), 1):
+    # Not `splitlines`, which also splits at characters that pasted text holds and editors show within a line.
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         if captions := clean_captions([line], where := f"{file}, line {number}", config):
             blank = Blank(captions[0], side)
             listing.records.append(Record(where, (blank,), captions, facts=(Facts.of(blank.read(), (side, side)),)))

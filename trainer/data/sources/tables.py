@@ -13,7 +13,7 @@ from typing import Any
 from trainer.config.schema import DataConfig
 from trainer.data.decoding import decode_text
 from trainer.data.sources import annotations
-from trainer.data.sources.columns import Columns, choose_columns, is_header
+from trainer.data.sources.columns import PROMPTS_ALONE, Columns, choose_columns, is_header
 from trainer.data.text import read_bytes
 from trainer.errors import InputError
 
@@ -123,7 +123,7 @@ def _find_header(text: str, file: Path, config: DataConfig) -> tuple[str, int, l
         first = text.strip().split("\n")[0].strip()[:200]
         raise InputError(
             f"{file} has no header with an image column such as file_name; it starts with '{first}'. "
-            "Add a header, or set data.image_column."
+            f"Add a header, or set data.image_column. {PROMPTS_ALONE}"
         )
     # A title may be a single word such as "Image".
     return min(headers, key=lambda header: (sum(map(bool, header[2])) < 2, header[1], -len(header[2])))
