@@ -80,6 +80,20 @@ def test_pairs_with_no_winner_are_left_out_by_name(form, folders, tmp_path):
         assert any(f"1 {reason}" in part and place in part for part in " ".join(dataset.summary).split(";"))
 
 
+@pytest.mark.parametrize("form", [as_jsonl, as_parquet])
+def test_a_pair_with_no_winner_needs_no_images(form, folders, tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    file = form(tmp_path, rows_of(folders, (0.5, 0.0, 1.0, 1.0)))
+    if form is as_parquet:
+        tie, *others = pq.read_table(file).to_pylist()
+        pq.write_table(pa.Table.from_pylist([tie | {"jpg_1": None}, *others]), file)
+    else:
+        file.write_text(file.read_text().replace("rejected/000", "rejected/gone"))
+    assert_pairs(read(file, pairs=True), folders, [1, 2, 3])
+
+
 def test_columns_of_other_names(folders, tmp_path):
     rows = rows_of(folders, [1] * 4)
     named = [{"prompt": row["caption"], "Chosen": row["jpg_0"], "Rejected": row["jpg_1"]} for row in rows]

@@ -107,11 +107,13 @@ def _list(dataset: Any, name: object, kind: str, find: Finder, config: DataConfi
     left_out = others | _failed_downloads(table)
     listing.reading(split=is_one_split)
     judged = [column for column in (columns.label, pairs.HAS_LABEL) if columns.label and column in table.column_names]
-    labels = table.select(judged).to_pylist() if judged else []
+    labels = table.select(judged).to_pylist() if judged else [{}] * len(table)
     for row, text in enumerate(texts):
         where = f"{name}, row {row + 1}"
         if row in left_out:
             listing.left_out[left_out[row]].append(paths[row] or f"row {row + 1}")
+            continue
+        if not (order := pairs.chosen_first(labels[row], columns.label, where, listing)):
             continue
         images: list[StoredImage] = []
         for column in columns.images:
@@ -124,9 +126,7 @@ def _list(dataset: Any, name: object, kind: str, find: Finder, config: DataConfi
                 listing.missing.append(f"{where} ({f'{path} is not there' if path else f'no {column}'})")
         if len(images) == len(columns.images):
             captions = columns.captions({str(columns.caption): text}, where, config)
-            record = columns.record(where, images, captions)
-            if not columns.label or pairs.put_chosen_first(record, labels[row], columns.label, where, listing):
-                named.append((cells[columns.image][row][1] or "", record))
+            named.append((cells[columns.image][row][1] or "", columns.record(where, images[order], captions)))
     if all(path for path, _ in named):
         named.sort(key=lambda pair: by_file_name(pair[0]))
     listing.records = [record for _, record in named]

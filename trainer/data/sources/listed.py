@@ -37,12 +37,14 @@ class ListedImages:
                 listing.left_out[f"row(s) {splits.reason(self._config.split)}"].append(path)
             elif self._table.is_annotation and not row.get(columns.image):
                 listing.left_out["conversation(s) with no image"].append(where)
+            elif not (order := pairs.chosen_first(row, columns.label, where, listing)):
+                for column in columns.images:
+                    named = self._tree.locate(self._written(row, column, where), self.folder)
+                    self.used.update(self._tree.spelled_like(named))
             elif len(found := self._find(row, where)) == len(columns.images):
                 files = tuple(ImageFile(f"{self._tree.root}/{name}") for name in found)
                 name = where if columns.rejected else files[0].file  # an image may be in several pairs
-                record = columns.record(name, files, columns.captions(row, where, self._config))
-                if not columns.label or pairs.put_chosen_first(record, row, columns.label, where, listing):
-                    yield found[0], record
+                yield found[0], columns.record(name, files[order], columns.captions(row, where, self._config))
         listing.warnings += columns.warnings([row.get(str(columns.caption)) for _, row in rows], self._file)
 
     def _in_split(self, paths: list[str], tree_splits: SplitFolders | None) -> list[bool]:

@@ -10,11 +10,13 @@ HAS_LABEL = "has_label"
 """Pick-a-Pic keeps the pairs that nobody judged."""
 
 
-def put_chosen_first(record: Record, row: Mapping[str, Any], label: str, where: str, listing: Listing) -> bool:
-    """`label` is the column that says whether the first image won. False for a pair that has no winner."""
+def chosen_first(row: Mapping[str, Any], label: str | None, where: str, listing: Listing) -> slice | None:
+    """The order of a row's images, or None if neither won. `label` is the column that says whether the first did."""
+    if not label:
+        return slice(None)
     if str(row.get(HAS_LABEL)).lower() in ("false", "0"):
         listing.left_out["pair(s) with no label"].append(where)
-        return False
+        return None
     written = str(row.get(label)).strip().lower()
     try:
         share = float({"true": "1", "false": "0"}.get(written, written))
@@ -27,8 +29,8 @@ def put_chosen_first(record: Record, row: Mapping[str, Any], label: str, where: 
         )
     if share == 0.5:
         listing.left_out["tied pair(s)"].append(where)
-    record.images = record.images[::-1] if share == 0 else record.images
-    return share != 0.5
+        return None
+    return slice(None, None, 1 if share else -1)
 
 
 def leave_out_twins(listing: Listing) -> None:
