@@ -9,6 +9,8 @@ import torch
 
 from tests.support import reference, sources, tiny
 from tests.support.sources import read
+from trainer.config.schema import DataConfig
+from trainer.data.image_dataset import ImageDataset, Needs, Source
 from trainer.errors import InputError
 
 pytestmark = pytest.mark.smoke
@@ -107,6 +109,17 @@ def test_a_rejected_image_of_another_shape_is_cropped_and_not_stretched(folders,
     dataset = read(folders[0], pairs=True, rejected_path=str(wider), flip=True)
     torch.testing.assert_close(dataset.example(0).rejected.pixels, reference.read_folder(wider)[0][0, :, :, 2:10])
     assert len({view.key for view in dataset.views()}) == 16
+
+
+@pytest.mark.parametrize("keys", [["validation.path"], ["data.path", "data.sources.more.path"]])
+def test_the_rejected_folder_is_of_the_first_source_alone(keys, folders, tmp_path):
+    def read_last(path):
+        sources = [Source(key, str(path if key == keys[-1] else folders[0])) for key in keys]
+        return ImageDataset(sources, DataConfig(resolution=8, pairs=True, rejected_path=str(folders[1])), Needs())
+
+    assert len(read_last(as_parquet(tmp_path, rows_of(folders)))) == 4 * len(keys)
+    with pytest.raises(InputError, match=f"{keys[-1]}: .* pairs with the first source only"):
+        read_last(tiny.write_images(tmp_path / "same_names", 3))
 
 
 def test_bad_pairs_are_named(folders, tmp_path):

@@ -131,6 +131,8 @@ class ImageDataset(Dataset):
 
     def _read(self, source: Source, needs: Needs, reserved: Reserved, progress_bar: ProgressBar) -> list[Record]:
         config = _with_masks_of(source, self._config, is_first=source is self._sources[0])
+        if config.rejected_path and (source is not self._sources[0] or source.key == "validation.path"):
+            config = replace(config, rejected_path=None)  # other sources may use the same file names
         if needs.pixels and prompts.is_prompt_file(source.path):
             raise InputError(f"{source.key}: {source.path} holds only text, and this experiment trains on images.")
         memo = Memo(source.path, config)
@@ -141,6 +143,11 @@ class ImageDataset(Dataset):
         for record in listing.records:
             record.images, record.facts = record.images[:wanted], record.facts[:wanted]
         lacking = [record.name for record in listing.records if len(record.images) < wanted]
+        if lacking and self._config.rejected_path and not config.rejected_path:
+            raise InputError(
+                f"{source.key}: {source.path} has no rejected images, and data.rejected_path pairs with the first "
+                "source only. Give it a table of pairs or, to validate, use validation.fraction."
+            )
         if lacking and config.pairs:
             raise InputError(
                 f"{len(lacking)} image(s) have no rejected image: {some_of(lacking)}. Give data.path the chosen images "
