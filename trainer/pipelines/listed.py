@@ -74,7 +74,9 @@ class ListedModels(Pipeline):
         """The channels of a model's features."""
         config = getattr(self.bases[name].build_empty(), "config", None)
         if not isinstance(width := getattr(config, "hidden_size", None), int):
-            raise InputError(f"width_of:{name} is not known, since {name} has no config.hidden_size. Give a number.")
+            tower = f"Set models.{name}._target_ to one of its towers, such as transformers.CLIPVisionModel."
+            advice = tower if hasattr(config, "vision_config") else "Give a number."
+            raise InputError(f"width_of:{name} is not known, since {name} has no config.hidden_size. {advice}")
         return width
 
     def why_no_option(self, key: str) -> str:

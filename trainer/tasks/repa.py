@@ -4,6 +4,7 @@ Besides denoising, a projection of the denoiser's inner features learns to match
 finds in the clean image.
 """
 
+import inspect
 from dataclasses import dataclass, field
 
 import torch
@@ -23,6 +24,8 @@ from trainer import (
     bounded,
     mean_per_sample,
 )
+
+_ANY_SIZE = "interpolate_pos_encoding"
 
 
 @dataclass
@@ -64,7 +67,9 @@ class Repa(Diffusion):
     def _encode(self, models: Composite, batch: Batch) -> torch.Tensor:
         """The encoder's patches as a map. Its class and register tokens come before them."""
         encoder = models["encoder"]
-        hidden = encoder(pixel_values=batch["encoder_pixels"]).last_hidden_state.float()
+        # DINOv2 takes any size. CLIP, SigLIP and ViT take only their own unless they are asked.
+        any_size = {_ANY_SIZE: True} if _ANY_SIZE in inspect.signature(encoder.forward).parameters else {}
+        hidden = encoder(pixel_values=batch["encoder_pixels"], **any_size).last_hidden_state.float()
         if hidden.ndim == 4:  # a convolutional network
             return hidden
         side = self.encoder_size // encoder.config.patch_size
