@@ -213,3 +213,10 @@ def test_the_optimizers_state_is_counted_once(capsys):
     frugal = "backend=cpu", "devices=1", "train.batch_size=1", "fsdp.activation_checkpointing=true"
     device = planned(capsys, "+experiment=sd_unet_te", *frugal)["device"]
     assert device["activations"] < device["optimizer"] / 4
+
+
+def test_repa_is_planned_without_a_download(base, capsys, monkeypatch):
+    monkeypatch.setattr("trainer.models.hub.snapshot_download", None)
+    family = "pipeline=sd15", f"pipeline.path={base}", f"data.resolution={tiny.SIDE}"
+    plan = planned(capsys, "+experiment=repa", *family, "train.batch_size=1")
+    assert sum(unit["parameters"] for unit in plan["models"]["encoder"]["units"]) == 86_580_480

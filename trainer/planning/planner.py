@@ -92,6 +92,9 @@ def open_planner(config: Config, devices: int, nodes: int) -> Iterator[Planner]:
         if family := _published_family(config.pipeline.path) or published.of_own_family(config.pipeline):
             published.skeleton(family, Path(folder))
             config.pipeline.path, config.pipeline.revision, config.pipeline.config_path = folder, None, None
+        for model in config.models.values():
+            if model.path and model.path in published.MODEL_CONFIGS and not Path(model.path).exists():
+                model.path = published.model_skeleton(model.path, Path(folder))
         pipeline = open_pipeline(config, with_weights=False)
         capture_library_logs()
         gc.disable()  # each collection would walk every library and model

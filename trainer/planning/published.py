@@ -146,6 +146,9 @@ HUB_IDS = {
     "Tongyi-MAI/Z-Image": "z_image",
     "Tongyi-MAI/Z-Image-Turbo": "z_image",
 }
+_DINOV2_BASE = {"model_type": "dinov2", "architectures": ["Dinov2Model"], "image_size": 518, "patch_size": 14}
+MODEL_CONFIGS: dict[str, dict[str, Any]] = {"facebook/dinov2-base": _DINOV2_BASE}
+"""Of the models that built-in experiments add to a family."""
 _CHAT_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>")
 
 
@@ -183,6 +186,13 @@ def skeleton(family: str | Architecture, folder: Path) -> dict[str, tuple[str, s
     index |= {"safety_checker": [None, None], "feature_extractor": [None, None]} if family in ("sd15", "sd21") else {}
     (folder / "model_index.json").write_text(json.dumps(index))
     return {name: (library, class_name) for name, (library, class_name, _) in components.items()}
+
+
+def model_skeleton(hub_id: str, folder: Path) -> str:
+    """Writes the config of one of `MODEL_CONFIGS`, and returns its folder."""
+    (home := folder / hub_id).mkdir(parents=True, exist_ok=True)
+    (home / "config.json").write_text(json.dumps(MODEL_CONFIGS[hub_id]))
+    return str(home)
 
 
 def _clip_tokenizer() -> Any:
