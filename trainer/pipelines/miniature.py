@@ -26,6 +26,7 @@ class Miniature(StableDiffusion):
         if self.config.pipeline.path:
             return None
         return (
-            "This is the demo: a miniature Stable Diffusion that draws 32-pixel shapes. For a real model, run\n"
+            "This is the demo: a miniature Stable Diffusion that draws 32-pixel shapes. For a real model, add\n"
+            "pipeline= and your own data.path to the experiment, as in\n"
             "  python -m trainer +experiment=sd_unet_te pipeline=sd15 data.path=<folder of captioned images>"
         )
