@@ -15,6 +15,7 @@ from trainer import (
     Config,
     Draws,
     Example,
+    InputError,
     LatentDiffusion,
     Phase,
     TextToImage,
@@ -36,6 +37,8 @@ class Dmd2(TextToImage):
 
     def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
         super().setup(config, pipeline)
+        if config.validation.path or config.validation.fraction:
+            raise InputError("DMD2 has no validation loss: neither of its losses says how good the student is.")
         self.needs_pixels = self.has_gan = "discriminator" in config.models
         self.feature_layer = (self.layer or pipeline.feature_layer) if self.has_gan else ""
         self.matching_schedule = pipeline.noise_schedule.between(self.min_timestep, self.max_timestep)
@@ -44,8 +47,6 @@ class Dmd2(TextToImage):
         is_of_gan = key in ("task.gan_weight", "task.discriminator_weight", "task.layer")
         if is_of_gan and "discriminator" not in self.config.models:
             return "it belongs to +experiment=dmd2_gan"
-        if key.startswith("validation."):
-            return "neither loss of DMD2 says how good the student is"
         return super().why_unused(key)
 
     def phases(self) -> list[Phase]:
