@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from peft import PeftModel
+from PIL import Image, ImageStat
 from transformers import AutoModelForCausalLM
 
 import trainer
@@ -45,6 +46,17 @@ def test_the_distillation_example(tmp_path, forked_ranks):
     student = AutoModelForCausalLM.from_pretrained(tmp_path / "export" / "student")
     assert student.lm_head.weight is student.transformer.wte.weight
     assert not (tmp_path / "export" / "teacher").exists()
+
+
+def test_the_reward_example(tmp_path, forked_ranks):
+    example = ROOT / "examples" / "reward"
+    settings = "+experiment=reward", f"data.path={example / 'prompts.txt'}", "backend=cpu", "fsdp.wrap_policy=whole"
+    short = "train.steps=5", "train.batch_size=2", "task.steps=2", "sample.steps=2", "sample.per_prompt=1"
+    command("--config-dir", example, *settings, *short, f"output_dir={tmp_path}")
+    before, after = (ImageStat.Stat(Image.open(file)).mean for file in sorted(tmp_path.glob("samples/*.png")))
+    assert after[0] - after[2] > before[0] - before[2] + 5, "the scorer likes red"
+    assert read_metrics(tmp_path)[0]["loss/drift"] == pytest.approx(0, abs=1e-9)
+    assert not {"scorer", "reference"} & {folder.name for folder in (tmp_path / "export").iterdir()}
 
 
 def test_a_task_defined_in_the_calling_script(tmp_path):
