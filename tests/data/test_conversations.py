@@ -1,5 +1,6 @@
 """The forms that conversations come in, and what is said about a bad one."""
 
+import base64
 import json
 
 import pytest
@@ -49,6 +50,13 @@ FORMS = {
     "trl with no places": {"messages": say("Which?", 7), "images": PAIR},
     "prompt and completion": {"prompt": say("Which?"), "completion": say("", "7")[1:], "images": PAIR},
     "llava": {"conversations": llava("<image>\n<image>\nWhich?", "7"), "image": ["red.png", "blue.png"]},
+    "the cauldron": {"texts": [{"user": "Which?", "assistant": "7", "source": "a"}], "images": PAIR},
+    "question and answer": {"question": "Which?", "answer": 7, "image_paths": PAIR},
+    "imagefolder": {"prompt": "Which?", "completion": "7", "file_names": PAIR},
+    "to_json": {"messages": say("Which?", "7"), "images": [{"bytes": None, "path": path} for path in PAIR]},
+    "markers in a part": {"messages": say([text("<image><image>Which?")], "7"), "images": PAIR},
+    "json text": {"messages": json.dumps(say("Which?", "7")), "images": PAIR},
+    "bare list": say([*INLINE, text("Which?")], "7"),
 }
 
 
@@ -63,6 +71,22 @@ def test_the_answers_inside_a_prompt_are_not_learned(folder):
     turns = say("a", "b", "c", "d")
     rows = written(folder, {"messages": turns}, {"prompt": turns[:3], "completion": turns[3:]}).rows
     assert [row.answers for row in rows] == [(1, 3), (3,)]
+
+
+def test_a_system_column_is_read_and_an_answer_can_be_switched_off(folder):
+    turns = say("a", "b", "c", "d", "e", "f")
+    turns[1]["weight"], turns[3]["weight"], turns[5]["loss"] = 0, 1, False
+    dataset = written(folder, {"system": "Be brief.", "messages": turns})
+    row = dataset.example(0)
+    assert (row.messages[0], row.answers) == ({"role": "system", "content": [text("Be brief.")]}, (4,))
+    assert "No conversation" in dataset.warnings[0]
+
+
+def test_images_may_be_urls_of_data_or_of_files(folder):
+    data = "data:image/png;base64," + base64.b64encode((folder / PAIR[0]).read_bytes()).decode()
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in (data, f"file://{folder / PAIR[1]}")]
+    found = written(folder, {"messages": say([*parts, text("Which?")], "7")}).fingerprint()
+    assert found == written(folder, FORMS["trl"]).fingerprint()
 
 
 @pytest.mark.parametrize("form", ["parquet", "saved"])
@@ -94,6 +118,10 @@ BAD = [
     ({"messages": say("a", "b"), "tools": [{}]}, "it has 'tools'"),
     ({"messages": say([IMAGE], "b"), "images": PAIR}, "2 image.* 1 place"),
     ({"conversations": llava("<image> a", "b")}, "0 image.* 1 place"),
+    ({"messages": say("<image>a", "b"), "images": []}, "has 0 image"),
+    ({"messages": [*say("a"), {"role": "model", "content": "b", "weight": 0.5}]}, "neither 0 nor 1"),
+    ({"messages": say("a", "b"), "image": "data:image/png;base64,a"}, "not base64"),
+    ({"messages": say("a", "b"), "image": "file:///elsewhere/red.png"}, "outside"),
     ({"messages": say("a", "b"), "image": "green.png"}, "green.png is not there"),
     ({"messages": say("a", "b"), "image": "../red.png"}, "is outside"),
     ({"messages": say("a", "b"), "image": "images/broken.png"}, r"broken.png \(not an image"),

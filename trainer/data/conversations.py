@@ -96,6 +96,8 @@ class Conversations(Dataset):
         if not self.rows:
             raise InputError("\n".join([f"{key}: there are no usable conversations in {path}.", *self.warnings]))
         counts = [len(row.records) for row in self.rows]
+        if not any(counts):
+            self.warnings.append(f"No conversation in {path} has an image. They are read from 'images' or 'image'.")
         self.summary.append(
             f"{len(counts)} conversation(s) in {path} ({source.kind}): {counts.count(0)} with no image, "
             f"{sum(count > 1 for count in counts)} with several"

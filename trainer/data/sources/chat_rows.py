@@ -1,5 +1,6 @@
 """Where conversations come from: JSON files, the tables of `datasets`, and generated shapes."""
 
+import base64
 import contextlib
 import functools
 import glob
@@ -17,7 +18,7 @@ from trainer.data.sources.detect import check_path
 from trainer.data.sources.messages import IMAGE_COLUMNS, BadRow, parse_row
 from trainer.data.sources.tree import Tree
 from trainer.errors import InputError, some_of, suggest
-from trainer.files import file_stamp
+from trainer.files import digest, file_stamp
 
 _SHAPE_SIDE = 64
 
@@ -38,6 +39,7 @@ class ChatRows:
     def image(self, cell: Any, where: str) -> Record:
         if isinstance(cell, generated.Drawing):
             return Record(where, (cell,), (), facts=(Facts.of(cell.read(), (cell.side, cell.side)),))
+        cell = _unwrapped(cell)
         if isinstance(cell, StoredImage):
             return Record(where, (cell,), ())
         if not (isinstance(cell, str) and self.folder):
@@ -58,8 +60,33 @@ class ChatRows:
         tree, written = Tree(self.folder), []
         for _, row in self.rows:
             with contextlib.suppress(BadRow):
-                written += [cell for cell in parse_row(row)[2] if isinstance(cell, str)]
+                written += [path for cell in parse_row(row)[2] if isinstance(path := _unwrapped(cell), str)]
         return tree, annotations.image_folder(tree, self.file_name, written)
+
+
+@dataclass(frozen=True, slots=True)
+class _InlineImage(StoredImage):
+    data: bytes
+
+    def read(self) -> bytes:
+        return self.data
+
+    def stamp(self) -> str:
+        return digest(self.data)
+
+
+def _unwrapped(cell: Any) -> Any:
+    """A path or an image, from a `file:` or `data:` URL, or from the `bytes` and `path` that `datasets` writes."""
+    if isinstance(cell, dict):
+        cell = cell.get("bytes") or cell.get("path") or cell
+    if isinstance(cell, str) and cell.startswith("data:"):
+        try:
+            cell = base64.b64decode(cell.partition(";base64,")[2])
+        except ValueError:
+            raise BadRow("its image's data: URL is not base64") from None
+    if isinstance(cell, bytes):
+        return _InlineImage(cell)
+    return cell.removeprefix("file://") if isinstance(cell, str) else cell
 
 
 def read_chat_rows(key: str, path: str, config: DataConfig) -> ChatRows:
