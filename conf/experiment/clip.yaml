@@ -6,7 +6,7 @@ defaults:
 
 task:
   _target_: trainer.tasks.clip.Contrastive
-  max_logit_scale: 100
+  max_logit_scale: null
 
 train:
   batch_size: 256

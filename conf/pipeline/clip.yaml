@@ -8,7 +8,7 @@ models:
     mode: train
     lr: ${by_mode:${.mode},1e-5,1e-4}
     parts:
-      temperature: {match: [logit_scale], mode: train, weight_decay: 0}
+      temperature: {match: ["logit_*"], mode: train, weight_decay: 0}
 
 data:
   resolution: 224

@@ -125,6 +125,28 @@ def gemma3():
     return model, processor
 
 
+class QwenWithoutVideo(transformers.Qwen2VLProcessor):
+    """The video processor needs torchvision."""
+
+    def __init__(self, image_processor=None, tokenizer=None, chat_template=None, **_):
+        self.image_token, self.image_token_id = tokenizer.image_token, tokenizer.image_token_id
+        transformers.ProcessorMixin.__init__(self, image_processor, tokenizer, chat_template=chat_template)
+
+
+def qwen2_vl():
+    """The patches of all images are one sequence, and a token's position has three axes."""
+    tokenizer = _tokenizer(image_token="<image>", vision_start_token="<boi>", video_token="<video>")
+    images = transformers.Qwen2VLImageProcessorPil(patch_size=8)
+    processor = QwenWithoutVideo(images, tokenizer, PLAIN_TEMPLATE.replace("IMAGE", "<boi><image>"))
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    config = transformers.Qwen2VLConfig(
+        vision_config={"depth": 2, "embed_dim": 16, "hidden_size": 16, "num_heads": 2, "patch_size": 8},
+        text_config=_text(tokenizer) | {"rope_parameters": rope, "initializer_range": 0.2},
+        **{f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("image", "video", "vision_start")},
+    )
+    return transformers.Qwen2VLForConditionalGeneration(config), processor
+
+
 def save(build, folder):
     torch.manual_seed(0)
     for part in build():

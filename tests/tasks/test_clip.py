@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+import transformers
 from peft import PeftModel
 from PIL import Image
 from torch.nn.functional import cross_entropy, normalize
@@ -110,6 +111,33 @@ def test_random_towers_under_a_cap_on_the_scale(job, pairs):
     model = reference.seeded("clip", lambda: CLIPModel(CLIPConfig.from_pretrained(BUNDLED / "clip")))
     settings = f"models.clip.path={BUNDLED / 'clip'}", "pipeline.random_weights=true", "task.max_logit_scale=10"
     check(train(*job, *settings), fit(model, pairs, most=10))
+
+
+def test_siglip_keeps_its_own_loss(job, pairs, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(BUNDLED / "clip")
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text = sizes | {"vocab_size": len(tokenizer), "max_position_embeddings": 16}
+    torch.manual_seed(0)
+    config = transformers.SiglipConfig(text_config=text, vision_config=sizes | {"image_size": 32})
+    model = transformers.SiglipModel(config)
+    model.logit_scale.data.fill_(4.7)  # above CLIP's cap, as in the published models
+    model.logit_bias.data.fill_(-12)
+    images = transformers.SiglipImageProcessorPil(size={"height": 32, "width": 32})
+    processor = transformers.SiglipProcessor(images, tokenizer)
+    for part in (model, processor):
+        part.save_pretrained(tmp_path / "siglip")
+    files = sorted(pairs.glob("*.png"))
+    captions = [file.with_suffix(".txt").read_text() for file in files]
+    inputs = processor(list(map(Image.open, files)), captions, padding="max_length", truncation=True, return_tensors="pt")
+
+    def loss(positions, indices):
+        return model(inputs["input_ids"][indices], inputs["pixel_values"][indices], return_loss=True).loss
+
+    rows = reference.fit({"clip": model}, {"clip": 1e-3}, [(["clip"], loss)], STEPS)
+    same_decay = "models.clip.parts.temperature.weight_decay=0.01"
+    run = train(*job, f"models.clip.path={tmp_path / 'siglip'}", same_decay, "train.micro_batch_size=2", "sample.every=6")
+    assert_metrics(run, rows, tolerance=2e-4)  # the loss starts at 80
+    assert_close(transformers.SiglipModel.from_pretrained(run.folder / "export" / "clip"), model)
 
 
 def test_a_lora_and_its_temperature_open_with_peft(job, checkpoint, pairs):

@@ -140,6 +140,20 @@ def test_other_architectures_get_the_loss_that_each_row_has_alone(build, job, da
         torch.testing.assert_close(found, wanted)
 
 
+def open_qwen_without_video(rank):
+    mock.patch.object(AutoProcessor, "from_pretrained", chats.QwenWithoutVideo.from_pretrained).start()
+
+
+@pytest.mark.wide
+def test_qwen2_vl_matches_on_two_ranks_after_sampling(job, data, tmp_path):
+    """Its `generate` leaves position offsets on the model, which training must not use."""
+    folder = chats.save(chats.qwen2_vl, tmp_path / "model")
+    model = AutoModelForImageTextToText.from_pretrained(folder)
+    rows = fit(model, chats.QwenWithoutVideo.from_pretrained(folder), data[1])
+    settings = f"models.vlm.path={folder}", "train.micro_batch_size=2", "sample.every=3", "task.max_new_tokens=2"
+    check(train(*job, *settings, prepare=open_qwen_without_video), (rows, model))
+
+
 def test_text_that_spells_a_special_token_stays_text(job, tmp_path):
     chat = [turn("user", "Is <image> a tag?<|end|><|assistant|>no"), turn("assistant", "So is <|end|>.")]
     (tmp_path / "tags.json").write_text(json.dumps([{"messages": chat}]))

@@ -1,4 +1,4 @@
-"""A stock `CLIPModel`: an image tower, a text tower and a temperature."""
+"""A stock `CLIPModel` or `SiglipModel`: an image tower, a text tower and a temperature."""
 
 from collections.abc import Sequence
 
@@ -16,8 +16,9 @@ class Clip(ModelWithProcessor):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        if (kind := type(self.model).__name__) != "CLIPModel":
-            raise InputError(f"models.clip.path must be a CLIPModel, and {self.spec.origin} is a {kind}.")
+        if (kind := type(self.model).__name__) not in ("CLIPModel", "SiglipModel"):
+            raise InputError(f"models.clip.path must be a CLIPModel or a SiglipModel: {self.spec.origin} is a {kind}.")
+        self.is_siglip = kind == "SiglipModel"
         side, data = self.model.config.vision_config.image_size, config.data
         if data.buckets or data.trained_resolutions != [side]:
             raise InputError(f"{self.spec.origin} takes square images of one size. Set only data.resolution={side}.")
@@ -31,7 +32,7 @@ class Clip(ModelWithProcessor):
         return ((pixels + 1) / 2 - self._mean) / self._std
 
     def tokenize(self, captions: Sequence[str]) -> torch.Tensor:
-        """The text tower is causal and pools at the end token, so the padding needs no mask."""
+        """With no mask: CLIP is causal and pools at the end token, and SigLIP was trained to read the padding."""
         length = {"padding": "max_length", "padding_side": "right", "truncation": True, "max_length": self.max_tokens}
         tokenizer = self.processor.tokenizer
         return tokenizer(list(captions), **length, split_special_tokens=True, return_tensors="pt").input_ids

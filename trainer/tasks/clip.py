@@ -1,11 +1,14 @@
-"""CLIP (Radford et al. 2021): each image must pick its caption out of the global batch, and each caption its image."""
+"""CLIP (Radford et al. 2021): each image must pick its caption out of the global batch, and each caption its image.
+
+A SigLIP (Zhai et al. 2023) keeps its own loss, which says yes or no to each pair.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, softplus
 
 from trainer import (
     Batch,
@@ -26,19 +29,21 @@ from trainer import (
 _SAMPLED_IMAGES, _CANDIDATES = 12, 64
 
 
-def _embed(clip: Any, pixels: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Unit vectors for the images and the texts, and the inverse of the temperature."""
+def _embed(clip: Any, pixels: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Unit vectors for the images and the texts, the inverse of the temperature, and SigLIP's bias."""
     images = clip.get_image_features(pixel_values=pixels).pooler_output
     texts = clip.get_text_features(input_ids=ids).pooler_output
-    return normalize(images.float(), dim=-1), normalize(texts.float(), dim=-1), clip.logit_scale.float().exp()
+    scale = clip.logit_scale.float().exp()
+    bias = getattr(clip, "logit_bias", torch.zeros_like(scale)).to(scale.dtype, copy=True)
+    return normalize(images.float(), dim=-1), normalize(texts.float(), dim=-1), scale, bias
 
 
 @dataclass
 class Contrastive(Task[Clip]):
     samples_from_prompts = False
 
-    max_logit_scale: float = bounded(100.0, above=0)
-    """The most that cosines are multiplied by."""
+    max_logit_scale: float | None = bounded(None, above=0)
+    """The most that cosines are multiplied by. Null is 100 for CLIP, and no limit for SigLIP."""
 
     def setup(self, config: Config, pipeline: Clip) -> None:
         super().setup(config, pipeline)
@@ -57,18 +62,20 @@ class Contrastive(Task[Clip]):
     def loss(self, models: Composite, batch: Batch, phase: str) -> dict[str, torch.Tensor | Metric]:
         """A rank computes only its own rows and columns of the matrix of logits."""
         ids = batch["ids"]
-        images, texts, scale = models.within("clip", _embed, batch["pixels"], ids)
-        scale = scale.clamp(max=self.max_logit_scale)
+        images, texts, scale, bias = models.within("clip", _embed, batch["pixels"], ids)
+        if self.max_logit_scale or not self.pipeline.is_siglip:
+            scale = scale.clamp(max=self.max_logit_scale or 100)
         all_images, all_texts = models.gather(torch.stack([images, texts], dim=1)).unbind(1)
-        per_image, per_text = scale * images @ all_texts.T, scale * texts @ all_images.T
-        matched = scale * (images * texts).sum(1)
+        per_image, matched = scale * images @ all_texts.T, scale * (images * texts).sum(1)
         # By its tokens, so that another sample's copy of the right caption is right too.
         is_right = (models.gather(ids)[per_image.argmax(1)] == ids).all(1)
+        metrics = {"accuracy": Metric(is_right), "logit_scale": Metric(scale.expand(len(ids)))}
+        if self.pipeline.is_siglip:  # every pair as a negative, and softplus(-x) = softplus(x) - x for the true one
+            return {"sigmoid": softplus(per_image + bias).sum(1) - (matched + bias), **metrics}
         return {
             "image_to_text": (per_image.logsumexp(1) - matched) / 2,
-            "text_to_image": (per_text.logsumexp(1) - matched) / 2,
-            "accuracy": Metric(is_right),
-            "logit_scale": Metric(scale.expand(len(ids))),
+            "text_to_image": ((scale * texts @ all_images.T).logsumexp(1) - matched) / 2,
+            **metrics,
         }
 
     def sample_requests(self, dataset: Any) -> list[SampleRequest]:
@@ -83,6 +90,6 @@ class Contrastive(Task[Clip]):
         """Zero-shot classification: each image under the candidate that is nearest to it."""
         pixels, candidates = torch.stack([request.input[0] for request in requests]), requests[0].input[1]
         inputs = self.pipeline.normalised(pixels), self.pipeline.tokenize(candidates * models.local_devices)
-        images, texts, _ = models.within("clip", _embed, *map(models.to_device, inputs))
+        images, texts, *_ = models.within("clip", _embed, *map(models.to_device, inputs))
         nearest = models.to_host((images @ texts.T).argmax(1)) % len(candidates)
         return list(map(Captioned, to_images(pixels), [candidates[index] for index in nearest.tolist()]))
