@@ -128,14 +128,18 @@ def test_siglip_keeps_its_own_loss(job, pairs, tmp_path):
         part.save_pretrained(tmp_path / "siglip")
     files = sorted(pairs.glob("*.png"))
     captions = [file.with_suffix(".txt").read_text() for file in files]
-    inputs = processor(list(map(Image.open, files)), captions, padding="max_length", truncation=True, return_tensors="pt")
+    inputs = processor(
+        list(map(Image.open, files)), captions, padding="max_length", truncation=True, return_tensors="pt"
+    )
 
     def loss(positions, indices):
         return model(inputs["input_ids"][indices], inputs["pixel_values"][indices], return_loss=True).loss
 
     rows = reference.fit({"clip": model}, {"clip": 1e-3}, [(["clip"], loss)], STEPS)
     same_decay = "models.clip.parts.temperature.weight_decay=0.01"
-    run = train(*job, f"models.clip.path={tmp_path / 'siglip'}", same_decay, "train.micro_batch_size=2", "sample.every=6")
+    run = train(
+        *job, f"models.clip.path={tmp_path / 'siglip'}", same_decay, "train.micro_batch_size=2", "sample.every=6"
+    )
     assert_metrics(run, rows, tolerance=2e-4)  # the loss starts at 80
     assert_close(transformers.SiglipModel.from_pretrained(run.folder / "export" / "clip"), model)
 
