@@ -76,7 +76,7 @@ def test_buffers_resume_on_another_number_of_ranks(tmp_path):
 
 def test_fsdp1_has_batch_norm_across_ranks_and_names_what_it_cannot_do(tmp_path):
     assert_match_plain_pytorch(["batch_norm", "running_mean"], tmp_path, "fsdp.engine=fsdp1", "fsdp.wrap_policy=whole")
-    for job in ("called_children", "inner_feature"):
+    for job in ("called_children", "inner_feature", "self_writing"):
         run = train(
             *settings_of([job], tmp_path), "fsdp.engine=fsdp1", f"output_dir={tmp_path / f'{job} run'}", status=1
         )

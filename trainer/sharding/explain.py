@@ -18,6 +18,7 @@ _SIGNS_OF_FLAT_PARAMETERS = (
     "got 1-D",
     "at least three dim",
     "not have been used in",
+    "function that returns multiple views",
 )
 _SHARDING_CODE = ("torch/distributed/fsdp/", "torch/distributed/tensor/")
 _NOT_CAUSED_BY_SHARDING = ("memory", "Connection", "Broken pipe")
