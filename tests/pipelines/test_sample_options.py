@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from tests.support import families, reference, tiny
+from tests.support import families, loras, reference, tiny
 from tests.support.on_host import PlainModels
 from tests.support.ranks import config_of
 from tests.support.stock import allow_clip_skip
@@ -62,6 +62,23 @@ def test_samples_equal_the_stock_pipelines(name, setting, option, negative, stoc
     assert ("usual layer" in "".join(pipeline.warnings())) == (name in ("sdxl", "sd3"))
     if "clip_skip" in option:
         assert f"pipe(prompt, clip_skip={option['clip_skip']})" in pipeline.how_to_load(tmp_path)
+
+
+def test_the_lines_that_load_an_export_give_a_pipeline_that_takes_clip_skip(stock_of, tmp_path):
+    folder, stock = stock_of("sd15")
+    exec(opened("sd15", folder, "pipeline.clip_skip=2").how_to_load(tmp_path), made := {})
+    assert torch.equal(draw(made["pipe"], clip_skip=1), draw(allow_clip_skip(stock), clip_skip=1))
+
+
+@pytest.mark.parametrize("start", ["lora", f"lora/{loras.KOHYA}"])
+def test_a_lora_that_was_trained_under_clip_skip_asks_for_it(start, stock_of, tmp_path):
+    base = "sd15", stock_of("sd15")[0], "roles.denoiser=lora"
+    first = opened(*base, "pipeline.clip_skip=2")
+    loras.write(first, loras.start_weights(first), tmp_path / "lora")
+    again = *base, f"models.unet.path={tmp_path / start}"
+    [warning] = opened(*again).warnings()
+    assert "add pipeline.clip_skip=2" in warning
+    assert not opened(*again, "pipeline.clip_skip=2").warnings()
 
 
 @pytest.mark.parametrize(("name", "setting"), [("sd15", "sample.guidance=1"), ("flux", "sample.true_cfg=1")])

@@ -20,7 +20,7 @@ from trainer.models.pretrained import LoadableSpec
 from trainer.models.spec import Traits
 from trainer.models.weights import read_json
 from trainer.pipelines import features, new_tokens
-from trainer.pipelines.clip_skip import check_clip_skip, clip_skip_warnings
+from trainer.pipelines.clip_skip import check_clip_skip, clip_skip_lines, clip_skip_warnings
 from trainer.pipelines.codec import Codec
 from trainer.pipelines.diffusers_folder import DiffusersFolder
 from trainer.pipelines.model_configs import check_channels, check_fields
@@ -290,11 +290,7 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
         lines = [super().how_to_load(folder, shown_as)]
         if tokens := self.prompt_encoder.new_tokens:
             lines += tokens.loading_lines(shown_as or str(folder))
-        if (skip := self.config.pipeline.clip_skip) and skip != self.usual_clip_skip:
-            lines.append(
-                f"# Trained at clip skip {skip}, as kohya and the web UIs count. "
-                f"In diffusers that is pipe(prompt, clip_skip={skip - self.usual_clip_skip})"
-            )
+        lines += clip_skip_lines(self)
         if self.config.pipeline.few_step:
             steps, scale = self.config.sample.steps, self.config.sample.guidance
             scale = scale if self.embeds_guidance else self.unguided_scale
