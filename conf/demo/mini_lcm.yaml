@@ -9,8 +9,10 @@ fsdp:
   wrap_policy: whole
 models:
   unet:
-    lr: ${by_mode:${.mode},2e-4,1e-3}
+    lr: ${by_mode:${.mode},1.5e-5,2e-4}
+task:
+  huber_c: 0.01
 train:
-  steps: 400
+  steps: 600
 sample:
-  every: 200
+  every: 300

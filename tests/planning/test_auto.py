@@ -43,7 +43,7 @@ def test_it_picks_the_largest_that_fits_and_changes_no_result(settings, expected
     room = just_room_for(planned(capsys, *settings, "devices=2", "train.micro_batch_size=3")["peak"])
     run = train(*settings, AUTO, room)
     assert "Chose train.micro_batch_size=3, for" in run.output
-    assert "x 3 at once x 3 accumulation" in run.output
+    assert "x micro-batch 3 x 3 accumulation" in run.output
     assert_follows(run, expected(batch_size=13))
 
 

@@ -120,7 +120,7 @@ def test_dreambooth_with_every_memory_saving_at_once(quick, base, tmp_path):
     settings += ["train.batch_size=32", "train.steps=2", "task.class_images=16"]
     saving = "precision=fp16", "precision.initial_scale=256", "fsdp.activation_checkpointing=true", "fsdp.offload=true"
     run = train(*settings, *saving, "train.micro_batch_size=1")
-    assert "1 at once x 16 accumulation" in run.output
+    assert "micro-batch 1 x 16 accumulation" in run.output
     made = [Image.open(file).tobytes() for file in (tmp_path / "class").glob("*.png")]
     assert len(made) == len(set(made)) == 16
     assert (tmp_path / "class" / "000.png").read_bytes() == own

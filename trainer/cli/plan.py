@@ -64,7 +64,7 @@ def _plain(estimate: Estimate) -> dict[str, Any]:
 def _show(estimate: Estimate, devices: int, nodes: int) -> None:
     console = Console()
     console.say(
-        f"An estimate for {nodes} node(s) x {devices} device(s) x {estimate.micro_batch_size} at once "
+        f"An estimate for {nodes} node(s) x {devices} device(s) x micro-batch {estimate.micro_batch_size} "
         f"x {estimate.accumulation} accumulation step(s)"
     )
     console.table(PLAN_COLUMNS, plan_rows(estimate.plans.values()))

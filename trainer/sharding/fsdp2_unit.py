@@ -115,7 +115,7 @@ class Fsdp2Unit:
 
     def substitutes(self, stand_ins: Sequence[torch.Tensor]) -> list[tuple[int, torch.Tensor]]:
         """The tensors in the modules that are neither FSDP's nor these, with their places."""
-        found = list(map(getitem, self._tables, self._names))
+        found: list[Any] = list(map(getitem, self._tables, self._names))
         if all(map(is_, found, map(stand_ins.__getitem__, self._indices))):
             return []
         known = {*map(id, stand_ins), *map(id, self.sharded())}

@@ -97,7 +97,7 @@ def _introduce(run: Run, blueprint: Blueprint, rows: int) -> None:
         console.say(notice, "bold")
     console.say(
         f"{len(run.data.training)} samples, {run.total_steps} steps of {batch_size}: "
-        f"{world.device_count} {world.backend} device(s) x {rows // world.devices_per_rank} at once "
+        f"{world.device_count} {world.backend} device(s) x micro-batch {rows // world.devices_per_rank} "
         f"x {math.ceil(batch_size / (rows * world.size))} accumulation step(s), into {run.folder.path}"
     )
     if run.order.samples_per_epoch < batch_size:

@@ -52,7 +52,7 @@ def parse_row(row: Any) -> tuple[list[Message], tuple[int, ...], list[Any]]:
 
 
 def listed_images(row: dict[str, Any]) -> list[Any]:
-    cells = next((row[column] for column in IMAGE_COLUMNS if row.get(column)), [])
+    cells: Any = next((row[column] for column in IMAGE_COLUMNS if row.get(column)), [])
     return cells if isinstance(cells, list) else [cells]
 
 
