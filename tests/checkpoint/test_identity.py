@@ -16,14 +16,16 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from tests.cli.test_sweep import CONF, results, sweep
-from tests.support import toys
+from tests.support import tiny, toys
 from tests.support.compare import assert_identical
 from tests.support.ranks import command, config_of, train
+from tests.support.sources import read
 from trainer.checkpoint import identity
 from trainer.checkpoint.state import read_state
 from trainer.config.schema import Config, flatten, from_plain
 from trainer.data import contents
 from trainer.data.dataset import Items
+from trainer.data.image_dataset import Needs
 from trainer.models.weights import WeightFiles
 from trainer.pipelines.base import open_pipeline
 
@@ -80,6 +82,8 @@ HARMLESS = {
     "models.*.path": None,
     "data.path": None,
     "data.conditioning_*": None,
+    "data.rejected_*": None,
+    "data.mask_*": None,
     "validation.path": None,
     "validation.fraction": None,
     "data.weight": 2,
@@ -198,6 +202,24 @@ def test_a_changed_file_is_named(words, resume, stopped, base, images, tmp_path)
     output = resume(*moved, status=2).output
     assert re.search(words, output, re.MULTILINE)
     assert ("checkpoint.allow_changes=true" in output) != ("frozen" in words)
+
+
+@pytest.mark.parametrize(
+    ("part", "options"),
+    [("masks", lambda path: {"mask_path": path}), ("images", lambda path: {"pairs": True, "rejected_path": path})],
+)
+def test_masks_and_rejected_images_count_by_their_content(part, options, saved, tmp_path):
+    data, others = tiny.write_images(tmp_path / "data", 3), tiny.write_images(tmp_path / "others", 3, (16, 16))
+
+    def described(folder):
+        dataset = read(data, needs=Needs(masks=part == "masks"), **options(str(folder)))
+        return replace(saved, data=contents.describe(dataset))
+
+    moved = shutil.copytree(others, tmp_path / "moved")
+    assert identity.changes(described(others), described(moved)) == []
+    edit_image(moved / "001.png")
+    (line,) = identity.changes(described(others), described(moved))
+    assert re.fullmatch(f"the data's {part} differ: .*001.png", line)
 
 
 def test_export_and_sample_ask_too(stopped, base, tmp_path, capfd, forked_ranks):

@@ -176,6 +176,7 @@ def test_profile_and_utilisation(toy):
     assert row["utilisation"] == pytest.approx(row["flops_per_second"] / 2e6)
 
 
+@pytest.mark.wide
 def test_a_compiled_run_matches_an_eager_one(toy):
     run = train(*toy, "models.first.compile=true", "models.first.activation_checkpointing=true", "profile=2")
     assert_metrics(run, fit(models := start()))

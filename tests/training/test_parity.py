@@ -74,7 +74,7 @@ def test_layout_matches_plain_pytorch(layout, settings, expected):
     assert_follows(run, expected(batch_size=batch_size))
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 2e-2), ("fp16", 3e-3)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 2e-2), wide("fp16", 3e-3)])
 def test_half_precision_follows_fp32(precision, tolerance, settings, expected, base):
     run = train(*settings, f"precision={precision}", "precision.initial_scale=1024", "models.vae.mode=train")
     wanted = expected(trained=MODELS)

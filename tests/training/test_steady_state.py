@@ -40,6 +40,7 @@ def without_the_loader(step):
 @pytest.mark.parametrize("name", sorted(set(choices("experiment")) - {"custom", "vlm_chat"}))
 def test_a_built_in_job_reads_nothing_and_repeats_its_operators(name, tmp_path):
     options = ["task.class_images=2", "sample.steps=1"] * (name == "dreambooth")
+    options += ["task.student_every=1"] * name.startswith("dmd2")  # or steps with and without the student alternate
     first, *later = map(without_the_loader, assert_steady(f"+experiment={name}", *options, folder=tmp_path))
     assert later == [first] * 2
 

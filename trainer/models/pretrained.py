@@ -113,9 +113,9 @@ class PretrainedSpec(LoadableSpec):
         if request:
             self._apply(request)
 
-    @abstractmethod
     def _apply(self, request: Request) -> None:
-        """Makes `config` that of the model that was asked for."""
+        """Makes `config` that of the model that was asked for. A subclass without this method takes no `args`."""
+        self._refuse_unknown(request, self._overrides, [])
 
     def is_pretrained(self) -> bool:
         return True
