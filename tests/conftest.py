@@ -15,11 +15,12 @@ pytest.register_assert_rewrite("tests.support")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--smoke", action="store_true", help="of each file, the tests marked smoke, or else the first")
+    parser.addoption("--smoke", action="store_true", help="of each file, the tests marked smoke, or the first not slow")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "smoke: stands for its file in `make test-quick`")
+    config.addinivalue_line("markers", "slow: takes too long to stand for its file in `make test-quick`")
 
 
 @pytest.hookimpl(trylast=True)  # after -m and -k
@@ -29,7 +30,8 @@ def pytest_collection_modifyitems(config, items):
         return
     by_file = {}
     for item in items:
-        by_file.setdefault(item.path, []).append(item)
+        if not item.get_closest_marker("slow"):
+            by_file.setdefault(item.path, []).append(item)
     chosen = []
     for tests in by_file.values():
         chosen += [test for test in tests if test.get_closest_marker("smoke")] or tests[:1]

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from tests.support.compare import assert_follows, assert_metrics
 from tests.support.faults import BeforeStep
+from tests.support.marks import wide
 from tests.support.ranks import CONTEXT, train
 from tests.support.toys import assert_exported, fit, start
 from trainer.backends import shared_memory
@@ -58,6 +59,7 @@ def test_exchange(work, size, tmp_path):
     assert not list(tmp_path.glob("trainer-*"))
 
 
+@pytest.mark.smoke
 def test_ranks_that_use_different_parameters_are_stopped(toy):
     run = train(*toy, SHARED, "+task.kind=branches", "fsdp.wrap_policy=whole", status=1)
     assert "use the same parameters" in run.output
@@ -74,7 +76,7 @@ def check_exchanges(stepper):
     [
         (3, ["models.unet.strategy=full", "fsdp.small_params=0"]),
         (2, ["models.unet.strategy=grad_op", "train.micro_batch_size=2"]),
-        (4, ["models.unet.strategy=hybrid", "fsdp.group_size=2", "train.micro_batch_size=1"]),
+        wide(4, ["models.unet.strategy=hybrid", "fsdp.group_size=2", "train.micro_batch_size=1"]),
     ],
 )
 def test_matches_plain_pytorch(ranks, layout, settings, expected):

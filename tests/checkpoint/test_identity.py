@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 from tests.cli.test_sweep import CONF, results, sweep
 from tests.support import tiny, toys
 from tests.support.compare import assert_identical
+from tests.support.marks import wide
 from tests.support.ranks import command, config_of, train
 from tests.support.sources import read
 from trainer.checkpoint import identity
@@ -294,7 +295,7 @@ def test_init_from(toy, tmp_path):
     assert len(train(*toy, "seed=1", f"checkpoint.init_from={moved}", ranks=1).metrics) == 6
 
 
-@pytest.mark.parametrize("change", ["validation.path", "train.steps"])
+@pytest.mark.parametrize("change", ["validation.path", wide("train.steps")])
 def test_a_sweep_never_ranks_old_scores_with_new_ones(change, tmp_path, capfd, forked_ranks):
     for name, points in (("points", toys.POINTS), ("held out", toys.POINTS + 1), ("other", toys.POINTS + 2)):
         torch.save(points, tmp_path / name)

@@ -74,6 +74,7 @@ def test_sigkill_inside_a_save_and_between_steps(tmp_path):
     assert (counts["kills"], counts["runs that ended bit-identical"]) == (2, 1)
 
 
+@pytest.mark.wide
 def test_two_torchrun_nodes_survive_a_killed_worker(settings, expected, tmp_path):
     folder, log = tmp_path / "job", tmp_path / "log"
     node = {"JOB_ID": "job", "RUNS": str(tmp_path), "NODES": "2", "RANKS": "1", "PORT": free_port()}
@@ -117,6 +118,7 @@ if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > "$RUNS/scontrol-was-to
 """
 
 
+@pytest.mark.wide
 def test_slurm_script_requeues_after_the_signal(quick, tmp_path):
     """Stand-ins for srun and scontrol start real ranks."""
     for name, text in (("srun", FAKE_SRUN), ("scontrol", FAKE_SCONTROL)):

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from tests.support.compare import assert_identical
-from tests.support.marks import wide
 from tests.support.ranks import command, exported_weights, read_metrics, train
 
 CONF = Path(__file__).parents[1] / "conf"
@@ -62,7 +61,8 @@ def test_optuna(tmp_path, forked_ranks):
     assert rows[0]["models.last.lr"] in (tmp_path / "optimization_results.yaml").read_text()
 
 
-@pytest.mark.parametrize(("optimizers", "jobs"), [("choice(adam)", 1), wide("adam,adamw", 2)])
+@pytest.mark.wide
+@pytest.mark.parametrize(("optimizers", "jobs"), [("choice(adam)", 1), ("adam,adamw", 2)])
 def test_submitit_local(optimizers, jobs, tmp_path):
     rows = sweep(tmp_path, "+launcher=local", f"models.last.optimizer={optimizers}", "devices=1")
     assert [row["status"] for row in rows] == ["finished"] * jobs

@@ -16,7 +16,9 @@ from tests.support.ranks import train
 from trainer.data.image_dataset import ImageDataset
 
 
-@pytest.mark.parametrize(("form", "workers"), [wide("jsonl", 0), wide("csv_table", 2), ("parquet", 2), ("shards", 2)])
+@pytest.mark.parametrize(
+    ("form", "workers"), [wide("jsonl", 0), wide("csv_table", 2), ("parquet", 2), wide("shards", 2)]
+)
 def test_every_form_gives_the_same_losses(form, workers, quick, images, expected, tmp_path):
     sources.FORMS[form](sources.rows_of(images), tmp_path / "data")
     assert_follows(train(*quick, f"data.path={tmp_path / 'data'}", f"data.workers={workers}"), expected())
@@ -76,6 +78,7 @@ def cut_an_image(file, stepper):
     os.truncate(file, 60)
 
 
+@pytest.mark.smoke
 def test_an_image_that_breaks_during_the_run_stops_every_rank(quick, tmp_path):
     file = tiny.write_images(tmp_path / "data", 13) / "004.png"
     fault = BeforeStep(3, 0, functools.partial(cut_an_image, file))

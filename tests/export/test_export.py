@@ -124,6 +124,7 @@ def test_files_with_the_names_of_stable_diffusion_1_5(quick, base, expected, tmp
     assert run.weights.keys() == exported_weights(model).keys()
 
 
+@pytest.mark.smoke
 def test_one_component_can_be_replaced(quick, tmp_path):
     tiny.tiny_pipeline(seed=1).vae.save_pretrained(tmp_path / "other" / "vae")
     run = train(*quick, f"models.vae.path={tmp_path / 'other' / 'vae'}", "train.steps=1")

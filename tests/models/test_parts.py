@@ -170,6 +170,7 @@ def test_batch_statistics_are_exported_with_the_adapter_and_dropout_applies(toy,
     assert dropped.losses[1] != run.losses[1]
 
 
+@pytest.mark.smoke
 def test_a_trained_part_of_a_diffusers_model_goes_to_a_peft_folder(quick, base, images, tmp_path):
     pipe = reference.load(base)
     reference.add_lora("unet", pipe.unet, ["to_q", "to_k", "to_v", "to_out.0"], 16, 16)

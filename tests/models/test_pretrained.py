@@ -169,6 +169,7 @@ def test_a_new_head_is_announced_and_starts_as_the_librarys_does(saved, run):
     assert not start_of(spec)["classifier.bias"].any()
 
 
+@pytest.mark.smoke
 def test_layers_that_args_leave_out_are_not_exported(saved):
     names = open_spec("short", path=saved / "bert", args={"num_hidden_layers": 1}).weights.shapes
     assert [any(f".layer.{number}." in name for name in names) for number in (0, 1)] == [True, False]

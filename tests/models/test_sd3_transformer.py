@@ -29,6 +29,7 @@ def checkpoint_the_table(rank):
     sd3_transformer.Sd3TransformerSpec.__init__ = sd3_transformer.DiffusersSpec.__init__
 
 
+@pytest.mark.slow
 def test_a_lora_reads_the_table_from_its_base_and_saves_none(sd3, tmp_path):
     file = tmp_path / "base" / "transformer" / "diffusion_pytorch_model.safetensors"
     tensors = load_file(file)

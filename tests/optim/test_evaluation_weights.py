@@ -98,6 +98,7 @@ def test_the_commands_use_them_from_a_checkpoint_in_mid_run(runs, tmp_path):
     assert_exported(evaluation_models(6, ema=False), tmp_path / "export")
 
 
+@pytest.mark.smoke
 def test_a_new_run_starts_from_them(runs, tmp_path):
     frozen_in_effect = {name: [*keys, "lr=1e-30"] for name, keys in MODELS.items()}
     start = f"checkpoint.init_from={runs[0].folder}", "train.steps=1"

@@ -69,6 +69,7 @@ def test_parts_are_groups_for_every_optimizer(tmp_path):
         assert_follows(run, name, jobs.fit(name, make), {"muon": 0.1, "adamw8bit": 0.1}.get(name, 1e-3))
 
 
+@pytest.mark.smoke
 def test_a_part_scales_the_step_that_prodigy_finds(tmp_path):
     """The authors' class takes no other rate than 0 for a group, which this part's rate is as good as."""
     from prodigyopt import Prodigy

@@ -63,6 +63,7 @@ def test_own_groups_keep_their_rates_and_nested_state_is_sharded_again(tmp_path)
         assert is_still == (name != "hoarder")
 
 
+@pytest.mark.smoke
 def test_a_rate_that_the_optimizer_lowers_stays_lowered(tmp_path):
     settings = *job(tmp_path, net=target("Packed", "optimizer.momentum=0.9")), "schedule=constant"
     train(*settings, "schedule.warmup_steps=0", "train.stop_at=4", ranks=1)

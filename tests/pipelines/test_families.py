@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from tests.support import families, reference, tiny
 from tests.support.compare import assert_close, assert_follows, difference
+from tests.support.marks import wide, wide_but
 from tests.support.ranks import command, sample, train
 
 PROMPT = "big red owl"
@@ -79,13 +80,14 @@ def test_training_and_sampling_equal_the_stock_pipeline(name, family_of, setting
     assert difference(image, family.draw(family.load())) > 1
 
 
+@pytest.mark.wide
 def test_flux_with_a_real_t5_that_is_cached(settings, images, tmp_path):
     family = saved("flux", families.flux(real_t5=True), tmp_path / "model")
     run = train(*family.settings(settings, 1e-3), "models.text_encoder_2.mode=frozen", "data.cache=true")
     assert_follows(run, fit(family, images, ["text_encoder", "transformer"]))
 
 
-@pytest.mark.parametrize("name", families.FAMILIES)
+@pytest.mark.parametrize("name", wide_but(["sd15", "flux"], families.FAMILIES))
 def test_lora_exports_give_the_trained_output(name, family_of, settings, tmp_path):
     family = family_of(name)
     alphas = [f"models.{model}.lora.{setting}" for model in family.trained for setting in ("rank=2", "alpha=8")]
@@ -124,7 +126,7 @@ def sd21():
     return pipe
 
 
-@pytest.mark.parametrize("name", ["sd15", "sd21", "sdxl"])
+@pytest.mark.parametrize("name", ["sd15", "sd21", wide("sdxl")])
 def test_single_file_out_and_in(name, family_of, settings, tmp_path):
     family = saved(name, sd21(), tmp_path / "model") if name == "sd21" else family_of(name)
     settings = [*family.settings(settings, 1e-3), "fsdp.wrap_policy=whole", "train.steps=1"]
@@ -149,6 +151,7 @@ def test_wrong_family_names_the_right_one(family_of, settings):
     assert "Use pipeline=sd3" in train(*settings, f"pipeline.path={family_of('sd3').folder}", status=2).output
 
 
+@pytest.mark.smoke
 def test_flux_timestep_is_not_rounded_to_bf16(family_of, settings, tmp_path):
     probe = functools.partial(record_timesteps, tmp_path / "seen.pt")
     train(*family_of("flux").settings(settings, 1e-3), "precision=bf16", "train.steps=1", ranks=1, prepare=probe)

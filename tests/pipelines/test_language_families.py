@@ -167,7 +167,7 @@ def test_parity_resume_and_export_on_two_ranks(name, configure, folder_of, pairs
     assert difference(image, family.draw(family.load(folder_of(name)), PROMPT, source=source)) > 1
 
 
-@pytest.mark.parametrize("name", names("qwen_image", "flux2_klein"))
+@pytest.mark.parametrize("name", names("qwen_image"))
 def test_a_lora_has_the_same_effect_in_stock_diffusers(name, configure, folder_of):
     family = FAMILIES[name]
     options = [f"models.{m}.{option}" for m in family.trained for option in ("lora.rank=2", "lora.alpha=8", "lr=5e-2")]

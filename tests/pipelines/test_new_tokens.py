@@ -128,7 +128,7 @@ SHARDED = "fsdp.small_params=0", "fsdp.unit_params=0", "fsdp.activation_checkpoi
     [
         ("sd15", (), ()),
         ("sdxl", ("unet", "text_encoder_2"), SHARDED),
-        ("flux", (), SHARDED),
+        wide("flux", (), SHARDED),
         wide("sd15", ("unet", "text_encoder"), ("fsdp.engine=fsdp1", "fsdp.small_params=0")),
         wide("flux", ("transformer",), ("fsdp.strategy=replicate", "train.micro_batch_size=1")),
     ],

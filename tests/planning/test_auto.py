@@ -55,6 +55,7 @@ def crowded(capsys, tmp_path):
     return *settings, AUTO, just_room_for(0.9 * planned(capsys, *settings, "train.micro_batch_size=1")["peak"])
 
 
+@pytest.mark.wide
 def test_it_recomputes_where_one_sample_does_not_fit(crowded):
     run = train(*crowded, ranks=1)
     assert "models.unet.activation_checkpointing=true" in run.output
@@ -62,6 +63,7 @@ def test_it_recomputes_where_one_sample_does_not_fit(crowded):
     assert [models[name]["activation_checkpointing"] for name in ("unet", "text_encoder")] == [True, None]
 
 
+@pytest.mark.wide
 def test_it_obeys_the_user_and_names_what_would_fit(crowded, tmp_path, capsys):
     run = train(*crowded, "fsdp.activation_checkpointing=false", ranks=1, status=2)
     assert "does not fit" in run.output
@@ -83,6 +85,7 @@ def test_other_engines_refuse_it(other, capsys):
     assert AUTO in capsys.readouterr().err
 
 
+@pytest.mark.wide
 def test_the_bound_that_skips_layouts_is_below_their_estimates(settings):
     config, rng = (
         config_of(*settings, "precision=bf16", "train.batch_size=16", "models.unet.ema=true"),

@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.support import tiny
 from tests.support.compare import assert_follows, assert_metrics, assert_same_updates, weights_of
 from tests.support.faults import BeforeStep
+from tests.support.marks import wide
 from tests.support.ranks import command, train
 from tests.support.toys import assert_exported, fit, start
 from trainer.models.pretrained import library_class
@@ -67,7 +68,7 @@ def record_collectives(file, rank):
 @pytest.mark.parametrize(
     "layout",
     [
-        ["precision=bf16", "fsdp.small_params=0", "train.batch_size=13", "train.micro_batch_size=1"],
+        wide(["precision=bf16", "fsdp.small_params=0", "train.batch_size=13", "train.micro_batch_size=1"]),
         ["models.unet.strategy=grad_op", "models.text_encoder.strategy=replicate", "train.micro_batch_size=2"],
     ],
 )
@@ -184,6 +185,7 @@ def test_a_compiled_run_matches_an_eager_one(toy):
     assert "Compiled" in (run.folder / "profile" / "step-00000002-rank-0.json").read_text()
 
 
+@pytest.mark.wide
 def test_fsdp_compile_reaches_every_model_on_one_device_in_bf16(toy):
     """`middle` and `last` have no blocks, and are compiled whole."""
     run = train(*toy, "fsdp.compile=true", "precision=bf16", "profile=2", ranks=1)
@@ -203,6 +205,7 @@ def check_layouts(stepper):
     stepper._engine.root["unet"].conv_out.register_forward_hook(check)
 
 
+@pytest.mark.wide
 def test_channels_last_changes_no_result(settings, expected):
     layout = "backend.channels_last=true", "models.unet.activation_checkpointing=true", "models.vae.strategy=replicate"
     run = train(*settings, *layout, "models.vae.mode=train", prepare=BeforeStep(10, 0, check_layouts))

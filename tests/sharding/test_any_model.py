@@ -93,6 +93,7 @@ class LateFeature(research.Research):
         return (research.inner_feature if self.step > 2 else research.plain)(models["clipped"], batch["images"])
 
 
+@pytest.mark.smoke
 def test_units_are_held_only_once_a_job_needs_it(tmp_path):
     settings = [*settings_of(["clipped"], tmp_path), f"task._target_={__name__}.LateFeature"]
     train(*settings, "train.stop_at=2")

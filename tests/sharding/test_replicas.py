@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 from tests.support import toys
 from tests.support.compare import assert_follows, assert_metrics, assert_same_updates, weights_of
 from tests.support.faults import BeforeStep
+from tests.support.marks import wide
 from tests.support.ranks import exported_weights, train
 from trainer.sharding import buckets
 from trainer.sharding.engine import Engine
@@ -68,7 +69,7 @@ def test_the_all_reduce_overlaps_the_last_backward_pass(settings, expected):
     assert_follows(run, expected())
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", [wide("bf16"), "fp16"])
 def test_half_precision_equals_fsdps(precision, settings, base, tmp_path):
     """The same casts, products and fp32 sums. FSDP's hooks only reorder the sums of activations' gradients."""
     settings = *settings, f"precision={precision}", "precision.initial_scale=256", "train.steps=2"

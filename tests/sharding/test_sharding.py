@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from tests.support import reference, toys
 from tests.support.compare import assert_identical, assert_metrics, assert_same_updates, weights_of
+from tests.support.marks import wide_but
 from tests.support.ranks import train
 from tests.support.toys import assert_exported, fit, start
 from trainer.sharding.engine import Engine
@@ -146,7 +147,7 @@ def record_shares(folder, rank):
     Engine.step = step
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", wide_but(["fsdp.engine=fsdp2"], ENGINES))
 def test_each_rank_holds_its_share(engine, settings, base, tmp_path):
     train(*settings, engine, "train.steps=1", ranks=4, prepare=functools.partial(record_shares, tmp_path))
     whole = sum(parameter.numel() for parameter in reference.load(base).unet.parameters())

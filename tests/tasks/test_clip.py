@@ -113,6 +113,7 @@ def test_random_towers_under_a_cap_on_the_scale(job, pairs):
     check(train(*job, *settings), fit(model, pairs, most=10))
 
 
+@pytest.mark.wide
 def test_siglip_keeps_its_own_loss(job, pairs, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(BUNDLED / "clip")
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -222,6 +222,7 @@ def planned(capsys, *settings, status=0):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("job", ["dmd2_gan", wide("lcm"), wide("dpo")])
 def test_plan_holds_one_base_for_all_roles(job, settings_of, capsys):
     def sizes(plan):

@@ -10,6 +10,7 @@ from PIL import Image
 from tests.support import experiments, reference, tiny
 from tests.support.compare import assert_metrics, assert_same_updates, weights_of
 from tests.support.experiments import CASES, settings_of
+from tests.support.marks import wide, wide_but
 from tests.support.ranks import exported_weights, train
 from trainer.config.compose import choices
 
@@ -77,7 +78,7 @@ def averaged_gan(base, images, shared_settings, tmp_path_factory):
     "layout",
     [
         ["fsdp.engine=fsdp1"],
-        ["fsdp.engine=fsdp1", "fsdp.use_orig_params=false"],
+        wide(["fsdp.engine=fsdp1", "fsdp.use_orig_params=false"]),
         ["models.discriminator.strategy=replicate", "fsdp.prefetch=1"],
     ],
     ids=["fsdp1", "flat parameters", "fsdp2"],
@@ -94,6 +95,7 @@ def test_no_model_stays_gathered_while_its_ema_is_swapped_in_or_out(layout, aver
         assert abs(found - wanted).max() <= 1
 
 
+@pytest.mark.smoke
 def test_flat_parameters_are_refused_for_a_unit_that_is_partly_frozen(quick):
     run = train(*quick, "fsdp.engine=fsdp1", "fsdp.use_orig_params=false", "models.unet.mode=lora", status=2)
     assert "The unit unet has both frozen and trained parameters" in run.output
@@ -101,7 +103,13 @@ def test_flat_parameters_are_refused_for_a_unit_that_is_partly_frozen(quick):
 
 @pytest.mark.parametrize(
     ("name", "precision"),
-    [("vae_gan", "bf16"), ("vae_gan", "fp16"), ("lora_and_ema", "bf16"), ("controlnet", "bf16"), ("llava", "bf16")],
+    [
+        wide("vae_gan", "bf16"),
+        ("vae_gan", "fp16"),
+        ("lora_and_ema", "bf16"),
+        wide("controlnet", "bf16"),
+        ("llava", "bf16"),
+    ],
 )
 def test_half_precision(name, precision, case_of, start_of, settings):
     case = case_of(name)
@@ -112,6 +120,7 @@ def test_half_precision(name, precision, case_of, start_of, settings):
     assert_same_updates(run.weights, final_weights(case), start_of(name), 0.3)
 
 
+@pytest.mark.wide
 def test_dreambooth_with_every_memory_saving_at_once(quick, base, tmp_path):
     """It also generates the class images that are missing, across the ranks, and keeps those that are there."""
     own = (tiny.write_images(tmp_path / "class", 2) / "000.png").read_bytes()
@@ -130,7 +139,10 @@ def test_dreambooth_with_every_memory_saving_at_once(quick, base, tmp_path):
     assert_same_updates(run.weights, plain.weights, exported_weights(base), 0.1)
 
 
-@pytest.mark.parametrize("name", sorted(set(choices("experiment")) - {"custom"}))
+@pytest.mark.parametrize(
+    "name",
+    wide_but(["sd_unet_te", "dpo", "llava", "clip", "vlm_chat"], sorted(set(choices("experiment")) - {"custom"})),
+)
 def test_runs_on_its_demo(name, tmp_path):
     short = ["train.steps=1", "train.batch_size=4", "sample.steps=1", "sample.per_prompt=1", "backend=cpu"]
     run = train(

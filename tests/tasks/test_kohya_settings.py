@@ -71,6 +71,7 @@ def with_data(settings, data):
     return *settings, *own, *OPTIONS, f"train.steps={STEPS}"
 
 
+@pytest.mark.slow
 def test_all_at_once_across_a_resume_into_a_cache(quick, base, data, tmp_path):
     """The cache holds the negative prompt too, which the stock pipeline encodes with no layer skipped."""
     own = shutil.copytree(data, tmp_path / "data")
@@ -90,6 +91,7 @@ def test_all_at_once_across_a_resume_into_a_cache(quick, base, data, tmp_path):
     assert difference(Image.open(max(run.folder.glob("samples/*.png"))), make_grid(["red owl"], images)) <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [

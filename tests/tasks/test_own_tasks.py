@@ -36,6 +36,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.wide
 def test_the_distillation_example(tmp_path, forked_ranks):
     example = ROOT / "examples" / "distil"
     assert sum(len(file.read_text().splitlines()) for file in [*example.glob("*.py"), *example.glob("*/*.yaml")]) < 60

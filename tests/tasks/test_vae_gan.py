@@ -8,6 +8,7 @@ from transformers import Dinov2Config, Dinov2Model
 
 from tests.support import reference
 from tests.support.compare import assert_follows
+from tests.support.marks import wide
 from tests.support.ranks import train
 from trainer.tasks import networks
 
@@ -45,8 +46,10 @@ def backbone(folder):
     return f"path: {folder}", distance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("make", "layout"), [(comparer, []), (backbone, ["train.micro_batch_size=1", "fsdp.activation_checkpointing=true"])]
+    ("make", "layout"),
+    [(comparer, []), wide(backbone, ["train.micro_batch_size=1", "fsdp.activation_checkpointing=true"])],
 )
 def test_adaptive_weight_and_perceptual_loss(make, layout, settings, base, images, tmp_path):
     described, distance = make(tmp_path / "perceptual")

@@ -34,6 +34,7 @@ def test_each_shape_phase_and_key_has_a_graph_and_the_checks_leave_no_trace(sett
     assert_identical(run.weights, eager.weights)
 
 
+@pytest.mark.smoke
 def test_dropout_batch_statistics_and_the_loss_scale_go_on_as_without_graphs(toy, tmp_path):
     """The first steps overflow, and their gradients cannot be compared."""
     settings = *toy, "models.first._target_=tests.support.toys.Stateful", "precision=fp16", "train.steps=12"

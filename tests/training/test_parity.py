@@ -62,6 +62,7 @@ LAYOUTS = {
 WIDE_LAYOUTS = (
     *("layer, grad_op, batch 5", "layer, replicate, accumulation", "size, grad_op, accumulation"),
     *("size, replicate, 3 ranks", "whole, grad_op, 3 ranks", "whole, replicate", "fsdp1, mixed, 3 ranks, batch 5"),
+    *("fsdp1, hybrid, 2x2 ranks", "fsdp1, sampling"),
 )
 SUBSETS = [subset for size in (1, 2, 3) for subset in itertools.combinations(MODELS, size)]
 USUAL_SUBSETS = [("unet",), ("text_encoder", "vae")]

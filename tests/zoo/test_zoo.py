@@ -22,6 +22,7 @@ def run(drawn, tmp_path_factory):
     return train_together([entrant for own in drawn.values() for entrant in own], tmp_path_factory.mktemp("run"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "index"), [(kind, index) for kind, count in COUNTS.items() for index in range(count)])
 def test_it_trains_as_in_plain_pytorch_and_loads_again(kind, index, drawn, run):
     drawn[kind][index].assert_matched(run)
