@@ -153,7 +153,7 @@ def test_settings_of_clip_families_are_refused(name, configure):
         open_pipeline(configure("sample.true_cfg=2"))
 
 
-@pytest.mark.parametrize("name", names("qwen_image_edit", "z_image"))
+@pytest.mark.parametrize("name", names("qwen_image_edit", "z_image", "krea2"))
 def test_parity_resume_and_export_on_two_ranks(name, configure, folder_of, pairs):
     family = FAMILIES[name]
     run_job(Job(configure("train.stop_at=2", "fsdp.activation_checkpointing=true")), 2)

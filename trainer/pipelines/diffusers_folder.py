@@ -69,7 +69,7 @@ class DiffusersFolder(ListedModels):
             name for name in self.traits if name in self.config.models and not self.config.models[name].export
         ]:
             raise InputError(f"models.{withheld[0]}.export=false does not apply: a pipeline needs all its own models.")
-        self._components = {name: entry for name, entry in index.items() if isinstance(entry, list) and entry[0]}
+        self._components = {name: entry for name, entry in index.items() if _is_component(entry)}
 
     def skip_all_but(self, used: Collection[str]) -> None:
         """A run that leaves the denoiser alone does not download it only to copy it into the export."""
@@ -261,3 +261,8 @@ def _is_merged_export(path: str) -> bool:
     folder = Path(path).expanduser()
     is_export = (folder / EXPORT_MARKER).is_file() and (folder / "model_index.json").is_file()
     return is_export and bool(read_json(folder / EXPORT_MARKER).get("single_file"))
+
+
+def _is_component(entry: object) -> bool:
+    """A library and a class. Other lists in the index are settings of the pipeline, such as which layers it reads."""
+    return isinstance(entry, list) and len(entry) == 2 and all(isinstance(part, str) for part in entry)
