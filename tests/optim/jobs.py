@@ -201,6 +201,6 @@ def losses_of(run, name):
 
 def assert_follows(run, name, expected, tolerance=1e-3):
     torch.testing.assert_close(
-        losses_of(run, name), expected.losses, atol=0, rtol=tolerance / 10, msg=lambda m: name + m
+        losses_of(run, name), expected.losses, atol=0, rtol=min(tolerance / 10, 0.01), msg=lambda m: name + m
     )
     assert_weights(exported(run.folder / "export", name), expected, tolerance)

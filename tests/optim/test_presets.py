@@ -29,8 +29,9 @@ from trainer.optim.groups import HIDDEN, is_hidden_matrix
 from trainer.optim.muon import Muon
 from trainer.optim.prodigy import Prodigy
 
-# Muon orthogonalises in bf16, which magnifies rounding. 8-bit blocks hold other elements on other shards.
-TOLERANCES = dict.fromkeys(PRESETS, 1e-3) | {"muon": 0.1, "adamw8bit": 0.1}
+# Muon orthogonalises in bf16: torch's own ends up to 0.13 away when these gradients change by a millionth.
+# 8-bit blocks hold other elements on other shards.
+TOLERANCES = dict.fromkeys(PRESETS, 1e-3) | {"muon": 0.25, "adamw8bit": 0.1}
 EVERY_CHECKPOINT = "checkpoint.every=1", "checkpoint.keep=null"
 
 
