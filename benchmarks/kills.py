@@ -53,7 +53,7 @@ def kill_once(folder: Path, steps: int, moment: str, rng: random.Random) -> tupl
     if moment == "start":
         time.sleep(rng.uniform(0, 2))
     elif moment == "export":
-        wait_for(lambda: (folder / ".export.partial").exists())
+        wait_for(lambda: any(folder.glob("export/.partial-export-*")))
     else:
         wait_for(lambda: metrics.exists() and metrics.stat().st_mtime > started)
         last = lines() + rng.randint(1, STEPS_A_KILL - 3)
