@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from tests.support import families, loras, reference, tiny
 from tests.support.compare import assert_identical, difference
 from tests.support.loras import DIFFUSERS, KOHYA
+from tests.support.marks import wide
 from tests.support.ranks import command, config_of, train
 from trainer.config.schema import Config, LoraConfig, ModelConfig, PipelineConfig
 from trainer.export.kohya import kohya_tensors
@@ -125,7 +126,7 @@ def test_every_kind_of_layer_is_named(family, tmp_path):
     torch.testing.assert_close(loras.changes_of(again.specs[denoiser], loras.start_weights(again)[denoiser]), wanted)
 
 
-@pytest.mark.parametrize("family", [pytest.param("sd3", marks=pytest.mark.wide), "flux"], indirect=True)
+@pytest.mark.parametrize("family", [wide("sd3"), "flux"], indirect=True)
 def test_a_t5_is_in_the_file_and_leaves_it_readable(family, tmp_path):
     t5 = {"sd3": "text_encoder_3", "flux": "text_encoder_2"}[family[0]]
     pipeline = opened(family, ["transformer", t5], "lora.rank=2", "lora.alpha=6")

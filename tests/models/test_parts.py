@@ -13,6 +13,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from tests.support import loras, reference, toys
 from tests.support.compare import assert_close, assert_metrics
+from tests.support.marks import wide
 from tests.support.ranks import command, config_of, run_job, train
 from trainer import InputError, Task
 from trainer.cli.job import Job
@@ -95,7 +96,7 @@ def composed(folder, models, *settings):
     return compose([parse(setting) for setting in ("+experiment=parts", *settings)], [folder])
 
 
-@pytest.mark.parametrize("engine", ["fsdp2", pytest.param("fsdp1", marks=pytest.mark.wide)])
+@pytest.mark.parametrize("engine", ["fsdp2", wide("fsdp1")])
 def test_parts_train_resume_and_export_as_in_plain_pytorch(engine, tmp_path):
     models = {name: llama(name) for name in MODELS}
     for name, model in models.items():

@@ -15,6 +15,9 @@ from trainer import SampleRequest, Task
 
 POINTS = torch.randn(10, 3, generator=torch.Generator().manual_seed(0))
 PRESETS = ("adafactor", "prodigy", "muon", "schedule_free", "adamw8bit")
+# Muon orthogonalises in bf16: torch's own ends up to 0.13 away when these gradients change by a millionth.
+# 8-bit blocks hold other elements on other shards.
+TOLERANCES = dict.fromkeys(PRESETS, 1e-3) | {"muon": 0.25, "adamw8bit": 0.1}
 STEPS = 8
 
 

@@ -66,7 +66,7 @@ def test_parts_are_groups_for_every_optimizer(tmp_path):
     train(*settings, "train.stop_at=4", ranks=1)
     run = train(*settings, ranks=2)
     for name, make in (presets | {"own": sorts_itself}).items():
-        assert_follows(run, name, jobs.fit(name, make), {"muon": 0.25, "adamw8bit": 0.1}.get(name, 1e-3))
+        assert_follows(run, name, jobs.fit(name, make), jobs.TOLERANCES.get(name, 1e-3))
 
 
 @pytest.mark.smoke

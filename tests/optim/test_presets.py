@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from tests.optim import jobs
-from tests.optim.jobs import PRESETS, assert_follows, assert_weights, exported
+from tests.optim.jobs import PRESETS, TOLERANCES, assert_follows, assert_weights, exported
 from tests.support import reference
 from tests.support.compare import assert_identical
 from tests.support.faults import BeforeStep
@@ -29,9 +29,6 @@ from trainer.optim.groups import HIDDEN, is_hidden_matrix
 from trainer.optim.muon import Muon
 from trainer.optim.prodigy import Prodigy
 
-# Muon orthogonalises in bf16: torch's own ends up to 0.13 away when these gradients change by a millionth.
-# 8-bit blocks hold other elements on other shards.
-TOLERANCES = dict.fromkeys(PRESETS, 1e-3) | {"muon": 0.25, "adamw8bit": 0.1}
 EVERY_CHECKPOINT = "checkpoint.every=1", "checkpoint.keep=null"
 
 

@@ -15,6 +15,7 @@ from tests.export.test_kohya import JOINT_ATTENTION
 from tests.support import loras, reference, tiny
 from tests.support.compare import assert_close, assert_identical, assert_metrics, difference
 from tests.support.language_families import EXAMPLE, FAMILIES, PROMPT_TOKENS
+from tests.support.marks import wide_but
 from tests.support.on_host import PlainModels, stacked
 from tests.support.operators import WatchSteps
 from tests.support.ranks import command, run_job, sample
@@ -42,7 +43,7 @@ KOHYA_NAMES = {
 
 def names(*always):
     """All of them, and only `always` outside the wide suite."""
-    return [name if name in always else pytest.param(name, marks=pytest.mark.wide) for name in FAMILIES]
+    return wide_but(always, FAMILIES)
 
 
 @pytest.fixture(scope="module")

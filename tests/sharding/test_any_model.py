@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support import research
+from tests.support.marks import wide
 from tests.support.ranks import train
 from tests.support.research import JOBS, RARER_JOBS, assert_match_plain_pytorch, settings_of
 from trainer.sharding.transforms import checkpoint_eagerly
@@ -33,7 +34,7 @@ WIDE_LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", [*LAYOUTS, *(pytest.param(name, marks=pytest.mark.wide) for name in WIDE_LAYOUTS)])
+@pytest.mark.parametrize("layout", [*LAYOUTS, *(wide(name) for name in WIDE_LAYOUTS)])
 def test_research_jobs_match_plain_pytorch(layout, tmp_path):
     ranks, jobs, settings = (LAYOUTS | WIDE_LAYOUTS)[layout]
     assert_match_plain_pytorch(jobs, tmp_path, *settings, ranks=ranks)

@@ -10,6 +10,7 @@ from transformers import Qwen2VLConfig, Qwen2VLForConditionalGeneration, T5Confi
 import trainer
 from tests.support import families, reference
 from tests.support.compare import assert_close, assert_follows
+from tests.support.marks import wide
 from tests.support.ranks import train
 from trainer.config.schema import ModelConfig, WrapConfig
 from trainer.models.spec import Traits
@@ -72,9 +73,9 @@ def test_stock_qwen2_vl(layout, tmp_path):
     [
         # As CLIP-L at its real size: the encoder is a unit, its layers are not, and its last layer is not in the loss.
         ["fsdp.wrap_policy=size", "fsdp.min_params=1000"],
-        pytest.param(["fsdp.wrap_policy=size", "fsdp.min_params=1"], marks=pytest.mark.wide),
-        pytest.param(["fsdp.wrap_policy=layer"], marks=pytest.mark.wide),
-        pytest.param(["fsdp.wrap_policy=whole"], marks=pytest.mark.wide),
+        wide(["fsdp.wrap_policy=size", "fsdp.min_params=1"]),
+        wide(["fsdp.wrap_policy=layer"]),
+        wide(["fsdp.wrap_policy=whole"]),
     ],
 )
 def test_sdxl_trains_its_vae_and_text_encoders(policy, settings, images, tmp_path):

@@ -12,6 +12,7 @@ from transformers import Dinov2Config, Dinov2Model
 from tests.support import families, language_families, papers, reference, tiny
 from tests.support.compare import assert_metrics, difference
 from tests.support.faults import BeforeStep
+from tests.support.marks import wide
 from tests.support.ranks import command, config_of, run_job, sample, train
 from trainer.cli.job import Job
 from trainer.config.compose import compose
@@ -22,7 +23,6 @@ from trainer.pipelines.base import open_pipeline
 from trainer.training.assembly import set_up_task
 
 STEPS = 6
-wide = functools.partial(pytest.param, marks=pytest.mark.wide)
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from tests.support import reference, toys
+from tests.support.marks import wide
 from tests.support.ranks import train
 from tests.support.toys import POINTS
 from trainer import Metric, Phase, Task
@@ -46,9 +47,9 @@ def contrastive_loss(kind):
         (2, "plain", []),
         (2, "centred", ["train.micro_batch_size=2"]),
         (1, "plain", ["train.micro_batch_size=3"]),
-        pytest.param(3, "plain", ["train.micro_batch_size=1", "fsdp.strategy=replicate"], marks=pytest.mark.wide),
-        pytest.param(2, "plain", ["train.micro_batch_size=2", "fsdp.strategy=grad_op"], marks=pytest.mark.wide),
-        pytest.param(2, "plain", ["fsdp.engine=fsdp1"], marks=pytest.mark.wide),
+        wide(3, "plain", ["train.micro_batch_size=1", "fsdp.strategy=replicate"]),
+        wide(2, "plain", ["train.micro_batch_size=2", "fsdp.strategy=grad_op"]),
+        wide(2, "plain", ["fsdp.engine=fsdp1"]),
     ],
 )
 def test_a_contrastive_loss_sees_the_whole_batch(ranks, kind, layout, toy):
