@@ -2,6 +2,7 @@
 
 import functools
 import os
+import uuid
 
 import pytest
 
@@ -117,3 +118,22 @@ def forked_ranks(monkeypatch):
     from tests.support.ranks import launch_forked
 
     monkeypatch.setattr("trainer.backends.launcher.launch", launch_forked)
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    from tests.support import s3
+
+    with s3.s3_server() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def bucket(s3_endpoint, monkeypatch):
+    """The URL of an empty bucket, which this process and its ranks can reach."""
+    from tests.support import s3
+
+    for name, value in s3.environment_for(s3_endpoint).items():
+        monkeypatch.setenv(name, value)
+    s3.client(s3_endpoint).mkdir(name := f"bucket-{uuid.uuid4().hex[:12]}")
+    return f"s3://{name}"
