@@ -25,7 +25,7 @@ def open_url(key: str, url: str) -> tuple[fsspec.AbstractFileSystem, str]:
 
 @contextmanager
 def store_errors(action: str, kind: type[RunError] = RunError) -> Iterator[None]:
-    """For a block of nothing but calls to a store: each library raises classes of its own, once its retries are spent."""
+    """For a block of only calls to a store: each library raises classes of its own once its retries are spent."""
     try:
         yield
     except RunError:
