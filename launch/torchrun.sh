@@ -9,13 +9,13 @@
 # HEAD, PORT  where the nodes meet (default: localhost, 29500)
 # RANKS       processes on this node (default: gpu, which is one for each GPU)
 # RESTARTS    how often the job starts again from its checkpoint after a rank fails (default: 3)
-# ADDRESS     this node's address, if the others cannot reach it by its host name
+# ADDRESS     where the others reach this node (default: the address from which it reaches HEAD)
 # PYTHON      (default: python)
 # DRY_RUN=1   prints the command instead
 set -euo pipefail
 
 command=(
-  "${PYTHON:-python}" -m torch.distributed.run
+  "${PYTHON:-python}" -m trainer.backends.torchrun
   --nnodes="${NODES:-1}" --nproc-per-node="${RANKS:-gpu}" --max-restarts="${RESTARTS:-3}"
   --rdzv-backend=c10d --rdzv-endpoint="${HEAD:-localhost}:${PORT:-29500}" --rdzv-id="${JOB_ID:?Set JOB_ID to a name for this run}"
   ${ADDRESS:+"--local-addr=$ADDRESS"}

@@ -3,12 +3,8 @@
 import os
 import shlex
 import signal
-import socket
 import subprocess
 import sys
-import time
-from contextlib import contextmanager
-from pathlib import Path
 
 import psutil
 import pytest
@@ -16,41 +12,10 @@ import yaml
 
 from benchmarks import kills
 from tests.support.compare import assert_follows
+from tests.support.processes import ROOT, free_port, running, steps_done, wait_for
 from tests.support.ranks import Run, config_of, train
 
-ROOT = Path(__file__).parents[2]
 ODD_SETTING = 'sample.prompts=it\'s $(touch x) a `cat`; "big"'
-
-
-@contextmanager
-def running(*arguments, log, **variables):
-    environment = (
-        os.environ | {"PYTHON": sys.executable, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"} | variables
-    )
-    with log.open("a") as output:
-        process = subprocess.Popen(arguments, stdout=output, stderr=output, env=environment, cwd=ROOT)
-    try:
-        yield process
-    finally:
-        if process.poll() is None:
-            for member in [*psutil.Process(process.pid).children(recursive=True), process]:
-                member.kill()
-        process.wait()
-
-
-def wait_for(condition, process, log):
-    while not condition():
-        assert process.poll() is None, log.read_text()
-        time.sleep(0.005)
-
-
-def steps_done(folder):
-    return (folder / "metrics.jsonl").read_bytes().count(b"\n") if (folder / "metrics.jsonl").exists() else 0
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return str(listener.getsockname()[1])
 
 
 def test_ctrl_c_saves_and_leaves_no_process_and_a_live_run_holds_its_folder(quick, tmp_path):

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from trainer.backends import devices, xla
+from trainer.backends.network import choose_gloo_interface
 from trainer.backends.rendezvous import Rendezvous
 from trainer.backends.shared_memory import Exchange
 from trainer.backends.watchdog import Watchdog
@@ -62,6 +63,7 @@ class World:
             self._join(rendezvous, on_gpu)
 
     def _join(self, rendezvous: Rendezvous, on_gpu: bool) -> None:
+        choose_gloo_interface(rendezvous.store, self.rank, self.size)
         # No `device_id`: with it, torch 2.9 splits this group for a 2-D mesh, and overwrites its options in doing so.
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if on_gpu else "gloo",

@@ -1,0 +1,51 @@
+"""Which of this node's addresses the other nodes can reach. Its host name often resolves to loopback."""
+
+import contextlib
+import ipaddress
+import os
+import socket
+
+import psutil
+import torch.distributed as dist
+
+_ANY_PORT = 9
+
+
+def addresses_of(host: str) -> list[str]:
+    """IPv4 first, as gloo orders the addresses of an interface."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_DGRAM)
+    except OSError:
+        return []
+    return sorted((str(entry[4][0]) for entry in found), key=lambda address: ":" in address)
+
+
+def address_towards(host: str) -> str | None:
+    """The address from which this node reaches `host`. None if that is loopback, or if there is no route."""
+    for address in addresses_of(host):
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((address, _ANY_PORT))  # only looks the route up: nothing is sent
+            own = probe.getsockname()[0]
+            return None if ipaddress.ip_address(own).is_loopback else own
+    return None
+
+
+def interface_with(address: str) -> str | None:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == address for entry in entries):
+            return name
+    return None
+
+
+def choose_gloo_interface(store: dist.Store, rank: int, size: int) -> None:
+    """Has gloo listen where this node reaches rank 0's. By itself it takes the address of the host name."""
+    own = address_towards(os.environ["MASTER_ADDR"])
+    store.set(f"address/{rank}", own or "")
+    if os.environ.get("GLOO_SOCKET_IFNAME"):
+        return
+    if not own:  # this is rank 0's node, which knows itself as loopback: take the route to any other node
+        posted = (store.get(f"address/{other}").decode() for other in range(size))
+        own = next((address_towards(address) for address in posted if address), None)
+    if own and addresses_of(socket.gethostname()) != [own] and (interface := interface_with(own)):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface

@@ -1,0 +1,56 @@
+"""torchrun, with its own options, as launch/torchrun.sh starts it: no node depends on how its host name resolves."""
+
+import functools
+import os
+import socket
+from argparse import Namespace
+
+from torch.distributed import run
+from torch.distributed.elastic.multiprocessing.api import PContext
+from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
+
+from trainer.backends.network import address_towards, addresses_of, interface_with
+
+
+def _is_this_node(host: str) -> bool:
+    # A Kubernetes pod's full name may not resolve yet when it starts.
+    same_name = host.partition(".")[0] == socket.gethostname()
+    return same_name or any(interface_with(address) for address in addresses_of(host))
+
+
+def _port_is_free(port: int) -> bool:
+    try:
+        socket.create_server(("", port)).close()
+    except OSError:
+        return False
+    return True
+
+
+def _settle_addresses(options: Namespace) -> None:
+    """torchrun finds the head, and names each node to the others, by host name alone."""
+    head, port = parse_rendezvous_endpoint(options.rdzv_endpoint, default_port=29500)
+    if not _is_this_node(head):
+        options.local_addr = options.local_addr or address_towards(head)
+        return
+    options.local_addr = options.local_addr or head
+    # Several nodes can share a machine. On loopback torchrun lets them race for the port.
+    if (address_towards(head) or not addresses_of(head)) and _port_is_free(port):
+        options.rdzv_conf = ",".join(filter(None, ["is_host=1", options.rdzv_conf]))
+
+
+def _allow_time_to_save(options: Namespace) -> None:
+    """torch 2.9 does not read this variable, and kills the ranks 30 s after a stop signal."""
+    seconds = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
+    if seconds and not hasattr(options, "shutdown_timeout"):
+        PContext.close = functools.partialmethod(PContext.close, timeout=int(seconds))  # type: ignore[assignment]
+
+
+def main() -> None:
+    options = run.parse_args(None)
+    _settle_addresses(options)
+    _allow_time_to_save(options)
+    run.run(options)
+
+
+if __name__ == "__main__":
+    main()
