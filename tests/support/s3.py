@@ -53,6 +53,5 @@ def client(endpoint):
         endpoint_url=endpoint,
         key=keys["AWS_ACCESS_KEY_ID"],
         secret=keys["AWS_SECRET_ACCESS_KEY"],
-        client_kwargs={"region_name": keys["AWS_DEFAULT_REGION"]},
         use_listings_cache=False,
     )
