@@ -30,7 +30,7 @@ from trainer.errors import EXIT_ABORTED, EXIT_BAD_INPUT, EXIT_FAILURE, EXIT_UNFI
 from trainer.files import write_atomically
 from trainer.ownership import OwnedFolder, remove
 from trainer.reporting.console import Console
-from trainer.reporting.metrics import read_metrics
+from trainer.reporting.metrics import latest_rows
 from trainer.reporting.run_folder import RunFolder
 
 _PLUGINS = {"sweeper": ("hydra_optuna_sweeper", "optuna"), "launcher": ("hydra_submitit_launcher", "submitit")}
@@ -142,7 +142,7 @@ def _run_job(
     values = {setting.key: setting.text for setting in own}
     folder = sweep / _folder_name(values)
     Console().say(f"\nJob {folder.name}", "bold")
-    had_run = bool(read_metrics(RunFolder(folder).metrics))
+    had_run = any(latest_rows(RunFolder(folder).metrics))
     try:
         config = replace(compose([*fixed, *own], config_dirs), output_dir=str(folder))
         status = start(Job(config, given=[setting.key for setting in (*fixed, *own)], in_sweep=True))
@@ -161,10 +161,11 @@ def _run_job(
 
 def _objective(folder: RunFolder) -> float | None:
     """The last validation loss or, with nothing held out, the mean of the last training losses."""
-    rows = read_metrics(folder.metrics)
-    validated = [row["validation_loss"] for row in rows if "validation_loss" in row]
-    losses = [row["loss"] for row in rows[-_LAST_STEPS:] if row["loss"] is not None]
-    return validated[-1] if validated else fmean(losses) if losses else None
+    if validated := next(latest_rows(folder.metrics, having="validation_loss"), None):
+        return validated["validation_loss"]
+    rows = itertools.islice(latest_rows(folder.metrics), _LAST_STEPS)
+    losses = [row["loss"] for row in rows if row["loss"] is not None]
+    return fmean(losses) if losses else None
 
 
 def _report(outcomes: list[Outcome], owned: OwnedFolder, console: Console) -> None:

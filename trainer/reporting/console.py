@@ -15,8 +15,22 @@ from rich.text import Text
 from trainer.errors import printable
 
 log = logging.getLogger(__name__)
-_SECONDS_BETWEEN_LINES = 10.0
+_LEAST_SECONDS_BETWEEN_LINES, _MOST_SECONDS_BETWEEN_LINES = 10.0, 600.0
 _WIDTH_WITHOUT_TERMINAL = 200
+
+
+class Pace:
+    """Spaces recurring lines by a hundredth of the time so far, within limits, so that weeks of them stay short."""
+
+    def __init__(self) -> None:
+        self._started = self._next = time.monotonic()
+
+    def is_due(self) -> bool:
+        if (now := time.monotonic()) < self._next:
+            return False
+        pause = max(_LEAST_SECONDS_BETWEEN_LINES, (now - self._started) / 100)
+        self._next = now + min(pause, _MOST_SECONDS_BETWEEN_LINES)
+        return True
 
 
 class Console:
@@ -57,18 +71,16 @@ class Console:
             TextColumn("{task.description}", markup=False),
         )
         live = self._rich.is_terminal and not self._rich.is_dumb_terminal and not self._rich.quiet
-        started, last_line = time.monotonic(), float("-inf")
+        started, pace = time.monotonic(), Pace()
         bar = Progress(*columns, console=self._rich, refresh_per_second=2, redirect_stderr=False)
         row = bar.add_task("", total=total, completed=done)
 
         def update(count: int, detail: str) -> None:
-            nonlocal last_line
             now = time.monotonic()
             left = timedelta(seconds=round((now - started) / max(1, count - done) * (total - count)))
             text = self._showable(f"{detail}  {left} left".strip())
             bar.update(row, completed=count, description=text)
-            if now - last_line >= _SECONDS_BETWEEN_LINES or count == total:
-                last_line = now
+            if pace.is_due() or count == total:
                 (log.info if live else self.say)(f"{label} {count}/{total}  {text}")
 
         if live:

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from PIL import Image
 
 from trainer.config.schema import Config
-from trainer.reporting.console import Console, count, step_detail
+from trainer.reporting.console import Console, Pace, count, step_detail
 from trainer.reporting.data_wait import DataWait
 from trainer.reporting.grids import as_png, make_grid
+from trainer.reporting.history import History
 from trainer.reporting.metrics import MetricsFile
 from trainer.reporting.report import write_report
 from trainer.reporting.run_folder import RunFolder
@@ -17,6 +18,7 @@ from trainer.reporting.trackers import TensorBoard, Tracker, WeightsAndBiases
 from trainer.sharding.plan import ModelPlan
 
 PLAN_COLUMNS = ("model", "mode", "parameters", "policy", "units", "largest unit", "strategy", "dtype")
+_VALIDATIONS_ALWAYS_SHOWN = 100
 
 
 def plan_rows(plans: Iterable[ModelPlan]) -> list[tuple[object, ...]]:
@@ -61,13 +63,16 @@ class RunReporter(Reporter):
     ) -> None:
         self._folder, self._console, self._plan = folder, console, [PLAN_COLUMNS, *plan_rows(plans.values())]
         self._metrics = MetricsFile(folder.metrics, steps_done)
+        self._history = History(folder.metrics)  # read by the first report, so that the first step does not wait
         self._trackers: list[Tracker] = [TensorBoard(folder, steps_done)]
         self._trackers += [WeightsAndBiases(folder, config)] if config.wandb.project else []
         self._data_wait = DataWait(config.data)
+        self._validations, self._validation_pace, self._total_steps = 0, Pace(), 0
         self._update_bar: Callable[[int, str], None]
 
     @contextmanager
     def progress_bar(self, done: int, total: int) -> Iterator[None]:
+        self._total_steps = total
         with self._console.progress("step", done, total) as self._update_bar:
             yield
 
@@ -79,19 +84,25 @@ class RunReporter(Reporter):
         if warning := self._data_wait.warning(metrics):
             self._console.warn(warning)
         if "validation_loss" in metrics:
-            self._console.say(f"step {step}: validation loss {metrics['validation_loss']:.5f}")
+            self._show_validation(step, metrics["validation_loss"])
+
+    def _show_validation(self, step: int, loss: float) -> None:
+        self._validations += 1
+        is_early = self._validations <= _VALIDATIONS_ALWAYS_SHOWN
+        if self._validation_pace.is_due() or is_early or step == self._total_steps:
+            self._console.say(f"step {step}: validation loss {loss:.5f}")
 
     def samples(self, step: int, labels: Sequence[str], images: Sequence[Image.Image]) -> None:
         grid = make_grid(labels, images)
         self._folder.write(self._folder.samples / f"step-{step:08d}.png", as_png(grid))
         for tracker in self._trackers:
             tracker.image(step, grid)
-        write_report(self._folder, self._plan)
+        write_report(self._folder, self._plan, self._history)
 
     def sync(self) -> None:
         self._metrics.sync()
 
     def close(self) -> None:
-        write_report(self._folder, self._plan)
+        write_report(self._folder, self._plan, self._history)
         for tracker in self._trackers:
             tracker.close()

@@ -1,0 +1,160 @@
+"""What the report draws of `metrics.jsonl`, in memory that does not grow with the run.
+
+Steps are summed into a fixed number of bins. A short run has a bin for each step. When the bins are full, each two
+become one.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from trainer.reporting.charts import Point
+from trainer.reporting.metric_blocks import Block, read_blocks
+
+Reduction = Literal["mean", "rate", "largest"]
+"""A rate's mean is weighted by time, since a plain mean would all but hide a stall."""
+
+_BINS, _MOST_POINTS = 8192, 300
+_OUTLIER_FACTOR, _MOST_OUTLIERS = 4, 50
+_SPEEDS = ("samples_per_second", "step_seconds", "data_seconds", "utilisation")
+_GROUPS = ("loss/", "grad_norm/", "lr/")
+
+
+class TimedStep(NamedTuple):
+    duration: float
+    """In seconds, or failing that in seconds a sample, which orders and weighs steps alike."""
+    row: int
+    step: int
+    speeds: dict[str, float]
+
+
+class _Series:
+    """One key's finite values."""
+
+    def __init__(self) -> None:
+        self.sums = np.zeros((5, _BINS))
+        self.largest = np.full(_BINS, -math.inf)
+        self.peak: Point = (0, -math.inf)
+
+    def add(self, bins: np.ndarray, steps: np.ndarray, values: np.ndarray, durations: np.ndarray) -> None:
+        for sums, terms in zip(self.sums, _terms(steps, values, durations), strict=True):
+            sums += np.bincount(bins, terms, _BINS)
+        np.maximum.at(self.largest, bins, values)
+        if len(values) and values.max() > self.peak[1]:
+            self.peak = int(steps[values.argmax()]), float(values.max())
+
+    def merge_pairs(self) -> None:
+        self.sums = np.pad(self.sums[:, ::2] + self.sums[:, 1::2], [(0, 0), (0, _BINS // 2)])
+        self.largest = np.pad(self.largest.reshape(-1, 2).max(1), (0, _BINS // 2), constant_values=-math.inf)
+
+
+def _terms(steps: np.ndarray | int, values: np.ndarray | float, durations: np.ndarray | float) -> np.ndarray:
+    """What steps add to the sums of their bins."""
+    weights = np.where(durations, durations, 1.0)
+    return np.array([np.ones_like(weights), steps, values, weights, weights * values])
+
+
+def group_of(key: str) -> str | None:
+    """The keys of a group share a chart."""
+    return "loss" if key in ("loss", "validation_loss") else next(filter(key.startswith, _GROUPS), None)
+
+
+class History:
+    def __init__(self, file: Path) -> None:
+        self._file, self._offset = file, 0
+        self._series: dict[str, _Series] = {}
+        self._slowest: list[TimedStep] = []
+        self._timed_steps = 0
+        self._waited, self._elapsed = 0.0, 0.0
+        self.steps, self.first_step, self.last_step, self.steps_per_bin = 0, 0, 0, 1
+        self.not_finite: Counter[str] = Counter()
+        """For each group, the number of steps at which any of its keys was not finite."""
+
+    def catch_up(self) -> None:
+        """Reads the lines that were appended since the last call."""
+        for block, offset in read_blocks(self._file, self._offset):
+            if len(block["step"]):
+                self._add(block)
+            self._offset = offset
+
+    def _add(self, block: Block) -> None:
+        steps, durations = block["step"], _durations(block)
+        rows = self.steps + np.arange(len(steps))
+        self.first_step, self.last_step = self.first_step if self.steps else int(steps[0]), int(steps[-1])
+        self.steps += len(steps)
+        while self.steps > _BINS * self.steps_per_bin:
+            self.steps_per_bin *= 2
+            for series in self._series.values():
+                series.merge_pairs()
+        for key, values in block.items():
+            if group_of(key) or key in (*_SPEEDS, "peak_memory_bytes"):
+                known = np.isfinite(values)
+                series = self._series[key] = self._series.get(key) or _Series()
+                series.add(rows[known] // self.steps_per_bin, steps[known], values[known], durations[known])
+        for group in filter(None, set(map(group_of, block))):
+            overflows = [np.isinf(values) for key, values in block.items() if group_of(key) == group]
+            self.not_finite[group] += int(np.any(overflows, axis=0).sum())
+        self._add_times(block, rows, durations)
+
+    def _add_times(self, block: Block, rows: np.ndarray, durations: np.ndarray) -> None:
+        self._timed_steps += int(np.count_nonzero(durations))
+        for at in np.argsort(-durations)[: _MOST_OUTLIERS + 1]:
+            speeds = {key: float(block[key][at]) for key in _SPEEDS if key in block and np.isfinite(block[key][at])}
+            self._slowest.append(TimedStep(float(durations[at]), int(rows[at]), int(block["step"][at]), speeds))
+        self._slowest = sorted(self._slowest, reverse=True)[: _MOST_OUTLIERS + 1]
+        if "step_seconds" in block and "data_seconds" in block:
+            timed = (_or_zero(block, "step_seconds") > 0) & np.isfinite(block["data_seconds"])
+            self._waited += block["data_seconds"][timed].sum()
+            self._elapsed += block["step_seconds"][timed].sum()
+
+    def keys_of(self, group: str) -> list[str]:
+        return [key for key in self._series if group_of(key) == group]
+
+    def peak(self, keys: Sequence[str]) -> Point | None:
+        """The largest single value, with its step."""
+        step, value = max((self._series[key].peak for key in keys), key=lambda peak: peak[1])
+        return (step, value) if math.isfinite(value) else None
+
+    def slow_steps(self) -> list[TimedStep]:
+        """Those that would flatten a chart, as one that compiles after a start or a resume does.
+
+        There are only a few: stalls that keep recurring are the run's real speed, and belong in the curve.
+        """
+        few = min(self._timed_steps // 2, 3 + self._timed_steps // 50, _MOST_OUTLIERS)
+        slow = [step for step in self._slowest if step.duration > _OUTLIER_FACTOR * self._slowest[few].duration]
+        return sorted(slow, key=lambda step: step.row)
+
+    def data_wait_share(self, without: Sequence[TimedStep]) -> float | None:
+        timed = [step.speeds for step in without if step.speeds.get("step_seconds") and "data_seconds" in step.speeds]
+        waited = self._waited - sum(speeds["data_seconds"] for speeds in timed)
+        elapsed = self._elapsed - sum(speeds["step_seconds"] for speeds in timed)
+        return max(0.0, waited) / elapsed if elapsed > 0 else None
+
+    def points(self, key: str, reduction: Reduction = "mean", without: Sequence[TimedStep] = ()) -> list[Point]:
+        """One for each of some equal stretches of the bins that have the key, so that a rare key keeps its points."""
+        if not (series := self._series.get(key)):
+            return []
+        sums = series.sums.copy()
+        for slow in (step for step in without if key in step.speeds):
+            sums[:, slow.row // self.steps_per_bin] -= _terms(slow.step, slow.speeds[key], slow.duration)
+        if not len(filled := np.flatnonzero(sums[0])):
+            return []
+        starts = np.arange(0, len(filled), math.ceil(len(filled) / _MOST_POINTS))
+        counts, steps, values, weights, weighted = np.add.reduceat(sums[:, filled], starts, axis=1)
+        largest = np.maximum.reduceat(series.largest[filled], starts)
+        heights = {"mean": values / counts, "rate": weighted / weights, "largest": largest}[reduction]
+        return list(zip((steps / counts).tolist(), heights.tolist(), strict=True))
+
+
+def _or_zero(block: Block, key: str) -> np.ndarray:
+    return np.nan_to_num(block.get(key, np.zeros_like(block["step"])), posinf=0, neginf=0)
+
+
+def _durations(block: Block) -> np.ndarray:
+    """0 where unknown."""
+    seconds, rates = _or_zero(block, "step_seconds"), _or_zero(block, "samples_per_second")
+    return np.where(seconds, seconds, 1 / np.where(rates, rates, math.inf))
