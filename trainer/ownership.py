@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from trainer.errors import InputError, some_of
-from trainer.files import RECORD, checksum, sync, temporary_beside
+from trainer.files import RECORD, checksum, sync, temporary_beside, write_atomically
 
 Entry = dict[str, Any]
+
+_MOST_VERSIONS, _KEPT_VERSIONS = 100, 10
 
 
 class OwnedFolder:
@@ -22,16 +24,13 @@ class OwnedFolder:
     def __init__(self, path: Path, unrecorded: Callable[[], Iterable[Path]] = tuple) -> None:
         self.path, self._record = path, path / RECORD
         self._entries: dict[str, list[Entry]] = {}
-        self._adopted: list[Path] = []
+        self._adopted: set[Path] = set()
         if self._record.is_symlink() or (self._record.exists() and not self._record.is_file()):
             raise InputError(f"{self._record} is not the record that fsdp-trainer keeps there. Move it away.")
-        if not self._record.exists():
-            self._adopted = [file for file in unrecorded() if _is_plain_file(file)]
-            return
-        for line in self._record.read_bytes().splitlines():
-            with contextlib.suppress(ValueError, KeyError, TypeError):  # a line that a kill cut short
-                entry = json.loads(line)
-                self._entries.setdefault(entry["file"], []).append(entry)
+        if self._record.exists():
+            self._entries = _read_record(self._record)
+        else:
+            self._adopted = {file for file in unrecorded() if _is_plain_file(file)}
 
     def _name(self, file: Path) -> str:
         return file.relative_to(self.path).as_posix()
@@ -52,7 +51,7 @@ class OwnedFolder:
 
     def files(self) -> list[Path]:
         """Those that are ours. A name that leads out of the folder, as through a link, is not."""
-        named = [*self._adopted, *(self.path / name for name in self._entries)]
+        named = [*sorted(self._adopted), *(self.path / name for name in self._entries)]
         return [f for f in named if f.resolve() == self.path.resolve() / self._name(f) and self.is_ours(f)]
 
     def require_free(self, files: Iterable[Path], advice: str) -> None:
@@ -60,11 +59,11 @@ class OwnedFolder:
 
     def record(self, file: Path, content: Path | None = None) -> None:
         """Call it before the file is put in place. Without `content`, the file is ours whatever it grows into."""
-        adopted, self._adopted = self._adopted, []
+        adopted, self._adopted = sorted(self._adopted), set()
         entries = [self._entry(each, each) for each in adopted] + [self._entry(file, content)]
         if new := [entry for entry in entries if entry not in self._entries.get(entry["file"], [])]:
             with self._record.open("a", encoding="utf-8") as opened:
-                opened.write("".join(f"\n{json.dumps(entry)}" for entry in new))
+                opened.write(_as_lines(new))
             sync(self._record)
         for entry in new:
             self._entries.setdefault(entry["file"], []).append(entry)
@@ -84,7 +83,31 @@ class OwnedFolder:
         with temporary_beside(file, content) as temporary:
             self.record(file, temporary)
             temporary.replace(file)
+        if len(self._entries[self._name(file)]) > _MOST_VERSIONS:
+            self._forget_old_versions(file)
         return True
+
+    def _forget_old_versions(self, file: Path) -> None:
+        """Of a file that is written again and again, such as the report."""
+        sync(file.parent)  # or a power cut could bring a forgotten version back
+        entries, name = _read_record(self._record), self._name(file)  # another process may have added to it
+        entries[name] = self._entries[name][-_KEPT_VERSIONS:]
+        write_atomically(self._record, _as_lines(entry for versions in entries.values() for entry in versions))
+        sync(self.path)
+        self._entries = entries
+
+
+def _read_record(record: Path) -> dict[str, list[Entry]]:
+    entries: dict[str, list[Entry]] = {}
+    for line in record.read_bytes().splitlines():
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # a line that a kill cut short
+            entry = json.loads(line)
+            entries.setdefault(entry["file"], []).append(entry)
+    return entries
+
+
+def _as_lines(entries: Iterable[Entry]) -> str:
+    return "".join(f"\n{json.dumps(entry)}" for entry in entries)
 
 
 def _is_plain_file(file: Path) -> bool:

@@ -23,6 +23,7 @@ from trainer.ownership import OwnedFolder, refuse_in_the_way
 _LOCK_WAIT_SECONDS = 2.0  # the ranks of a killed launcher need a moment to notice
 _LOCK_TEXT = re.compile(rb"(process \d+ on \S* *)?")
 _STEP_FILE = re.compile(r"step-\d{8,}(\.png|-rank-\d+\.json)")
+_CHECKED = 100  # of the latest steps' files, at start; `write` still keeps any other that is in the way
 _ELSEWHERE = "set another output_dir"
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,8 @@ class RunFolder(RunPaths):
         return _starts_with(self.config, CONFIG_HEADER) or any(self.checkpoints.glob("step-*/manifest.json"))
 
     def _step_files(self) -> list[Path]:
-        return [file for file in (*self.samples.glob("*"), *self.profile.glob("*")) if _STEP_FILE.fullmatch(file.name)]
+        files = (*self.samples.glob("*"), *self.profile.glob("*"))
+        return sorted((file for file in files if _STEP_FILE.fullmatch(file.name)), key=lambda file: file.name)
 
     def _unrecorded(self) -> Iterator[Path]:
         if self._is_run():
@@ -66,7 +68,7 @@ class RunFolder(RunPaths):
             self._refuse_another_kind_of_folder()
             self.path.mkdir(parents=True, exist_ok=True)
             self._take_lock(self.path / ".lock")
-            files = self.config, self.metrics, self.log, self.report, self.wandb_id, *self._step_files()
+            files = self.config, self.metrics, self.log, self.report, self.wandb_id, *self._step_files()[-_CHECKED:]
             self.owned.require_free(files, _ELSEWHERE)
         except OSError as error:
             raise InputError(f"output_dir: cannot write to {self.path}: {error.strerror}.") from None
