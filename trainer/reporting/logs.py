@@ -5,7 +5,7 @@ import logging.handlers
 import os
 from pathlib import Path
 
-from trainer.errors import printable
+from trainer.reporting.log_file import LogFile
 
 _LIBRARIES = ("torch", "diffusers", "transformers", "huggingface_hub", "peft", "datasets", "torch_xla")
 
@@ -34,18 +34,8 @@ def capture_library_logs() -> None:
                 logger.setLevel(min(logger.level, logging.WARNING))
 
 
-class _PrintableFormatter(logging.Formatter):
-    """A log is read with `cat` and `tail`, on a terminal."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
-
-
 def log_to(file: Path, rank: int) -> None:
-    """The other ranks would repeat rank 0, so they add only their errors."""
-    handler = logging.FileHandler(file, encoding="utf-8", errors="backslashreplace", delay=True)
-    handler.setFormatter(_PrintableFormatter(f"%(asctime)s rank {rank} %(levelname)s %(name)s: %(message)s"))
-    handler.addFilter(lambda record: rank == 0 or record.levelno >= logging.ERROR)
+    handler = LogFile(file, rank)
     logging.raiseExceptions = False  # a full disk is reported once, by the write that matters
     root = logging.getLogger()
     for held in root.handlers:

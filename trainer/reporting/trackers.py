@@ -15,6 +15,7 @@ from PIL import Image
 from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
 from trainer.reporting.run_folder import RunFolder
+from trainer.reporting.thinning import Stretch, is_image_due
 
 
 class Tracker(Protocol):
@@ -37,6 +38,9 @@ class TensorBoard:
         folder.tensorboard.mkdir(exist_ok=True)
         name = f"events.out.tfevents.{int(time.time()):010d}.{socket.gethostname()}.{os.getpid()}.0"
         self._file = folder.tensorboard / name
+        self._stretch = Stretch()
+        self._last_image_step = 0
+        self._unwritten_image: tuple[int, Image.Image] | None = None
         self._append(file_version="brain.Event:2")
         self._append(step=steps_done + 1, session_log={"status": "START"})  # hides the steps that are about to rerun
 
@@ -51,16 +55,30 @@ class TensorBoard:
             raise OSError(error.errno, error.strerror, str(self._file)) from None
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        entries = [{"tag": key, "simple_value": float(value)} for key, value in values.items()]
-        self._append(step=step, summary={"value": entries})
+        self._stretch.add(step, values)
+        if self._stretch.ends_at(step):
+            self._write_stretch()
+
+    def _write_stretch(self) -> None:
+        for step, values in self._stretch.take():
+            entries = [{"tag": key, "simple_value": value} for key, value in values.items()]
+            self._append(step=step, summary={"value": entries})
 
     def image(self, step: int, grid: Image.Image) -> None:
+        self._unwritten_image = step, grid
+        if is_image_due(step, self._last_image_step):
+            self._write_image(step, grid)
+
+    def _write_image(self, step: int, grid: Image.Image) -> None:
         from torch.utils.tensorboard.summary import image
 
         self._append(step=step, summary=image("samples", np.asarray(grid), dataformats="HWC"))
+        self._last_image_step, self._unwritten_image = step, None
 
     def close(self) -> None:
-        pass
+        self._write_stretch()
+        if self._unwritten_image:
+            self._write_image(*self._unwritten_image)
 
 
 class WeightsAndBiases:
