@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.reporting.test_report import Chart, row
 from trainer import ownership
+from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.files import CONFIG_HEADER, RECORD
 from trainer.ownership import OwnedFolder
@@ -23,6 +24,7 @@ from trainer.reporting.history import History
 from trainer.reporting.log_file import LogFile
 from trainer.reporting.metrics import MetricsFile, latest_rows
 from trainer.reporting.report import write_report
+from trainer.reporting.reporter import RunReporter
 from trainer.reporting.run_folder import RunFolder
 from trainer.reporting.trackers import TensorBoard
 
@@ -184,6 +186,20 @@ def test_progress_lines_thin_out_but_never_stop(monkeypatch, capsys):
     shown = list(map(int, re.findall(r"step (\d+)/", capsys.readouterr().out)))
     assert shown[:100] == list(range(1, 101)) and len(shown) < 750
     assert (shown[-2] - shown[-3], shown[-1]) == (60, 20_000)
+
+
+def test_a_reporter_goes_on_from_the_metrics_alone_and_thins_validation_lines(folder, monkeypatch, capsys):
+    monkeypatch.setattr(console, "time", SimpleNamespace(monotonic=lambda: 0))
+    folder.metrics.write_bytes(lines(map(row, range(1, 61))))
+    reporter = RunReporter(folder, console.Console(), Config(), {}, steps_done=50)
+    with reporter.progress_bar(50, 200):
+        for step in range(51, 201):
+            reporter.step(step, row(step, validation_loss=1))
+            if step == 55:
+                reporter.samples(step, ["a cat"], [Image.new("RGB", (8, 8))])
+    reporter.close()
+    assert "<p>200 steps</p>" in folder.report.read_text()
+    assert list(map(int, re.findall(r"step (\d+): validation", capsys.readouterr().out))) == [*range(51, 151), 200]
 
 
 def test_tensorboard_gets_means_of_a_long_run(folder, monkeypatch):
