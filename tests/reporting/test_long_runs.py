@@ -42,7 +42,8 @@ def folder(tmp_path):
     return folder
 
 
-def test_a_long_report_keeps_what_is_rare_and_reads_each_line_once(folder):
+def test_a_long_report_keeps_what_is_rare_and_reads_each_line_once(folder, monkeypatch):
+    monkeypatch.delattr(metric_blocks, "_parse_by_line")  # the slow way, which is only for damaged lines
     rows = [row(step, loss=2 - step / 20_000) | {"grad_norm/unet": 1} for step in range(1, 20_001)]
     rows[0] |= row(1, 90, loss=2)
     rows[12_344] |= row(12_345, 60, 59, loss=1.4, peak_memory_bytes=40e9)

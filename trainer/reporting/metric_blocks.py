@@ -17,6 +17,7 @@ Block = dict[str, np.ndarray]
 
 _BLOCK_BYTES = 2 << 20
 _NULL = re.compile(rb'": ?null')
+_NULL_STAND_IN = 1.5e308  # Arrow reads null as it does a missing key, and may refuse Infinity
 
 
 def read_blocks(file: Path, offset: int) -> Iterator[tuple[Block, int]]:
@@ -34,7 +35,7 @@ def read_blocks(file: Path, offset: int) -> Iterator[tuple[Block, int]]:
 
 def _parse_quickly(text: bytes) -> Block | None:
     """None if any line is not a step's numbers."""
-    text = _NULL.sub(b'": Infinity', text) if b"null" in text else text  # Arrow reads null as it does a missing key
+    text = _NULL.sub(b'": %r' % _NULL_STAND_IN, text) if b"null" in text else text
     options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(text))
     try:
         table = pyarrow.json.read_json(io.BytesIO(text), options, memory_pool=pa.system_memory_pool())
@@ -43,7 +44,8 @@ def _parse_quickly(text: bytes) -> Block | None:
     are_numbers = all(kind in (pa.int64(), pa.float64()) for kind in table.schema.types)
     if not are_numbers or "step" not in table.column_names or table["step"].null_count:
         return None
-    return {key: table[key].to_numpy().astype(float) for key in table.column_names}
+    columns = {key: table[key].to_numpy() for key in table.column_names}
+    return {key: np.where(values == _NULL_STAND_IN, math.inf, values) for key, values in columns.items()}
 
 
 def _parse_by_line(text: bytes) -> Block:
