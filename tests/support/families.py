@@ -49,7 +49,7 @@ def _t5():
     return T5EncoderModel(T5Config(vocab_size=len(tokenizer), **sizes)), tokenizer
 
 
-def sd3():
+def sd3(**transformer_options):
     tokenizer = make_tokenizer(tiny.WORDS, 10)
     first, second = (CLIPTextModelWithProjection(tiny.tiny_text_config(tokenizer)) for _ in range(2))
     sizes = {"num_layers": 2, "attention_head_dim": 4, "num_attention_heads": 2, "caption_projection_dim": 8}
@@ -59,8 +59,7 @@ def sd3():
         out_channels=4,
         joint_attention_dim=24,
         pooled_projection_dim=16,
-        pos_embed_max_size=8,
-        **sizes,
+        **{"pos_embed_max_size": 8} | sizes | transformer_options,
     )
     scheduler = FlowMatchEulerDiscreteScheduler(shift=3.0)
     return StableDiffusion3Pipeline(transformer, scheduler, _flow_vae(), first, tokenizer, second, tokenizer, *_t5())

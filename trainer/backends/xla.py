@@ -4,6 +4,7 @@ import importlib.util
 import os
 from pathlib import Path
 
+from trainer.backends import xla_attention
 from trainer.config.checks import check_for_xla
 from trainer.config.schema import Config
 from trainer.errors import InputError
@@ -41,7 +42,11 @@ def start(config: Config, hosts: int, local_ranks: int) -> int:
     import torch_xla.runtime as xr
 
     xr.use_spmd()
-    xr.initialize_cache(str(config.data.cache_root / "xla"))
+    # Only one process may write to a cache, and the hosts may share a disk.
+    xr.initialize_cache(str(config.data.cache_root / ("xla" if hosts == 1 else f"xla-{os.environ['RANK']}")))
+    xla_attention.replace_attention(
+        config.backend.tpu_flash_attention and has_tpu() and xla_attention.can_trace_kernel()
+    )
     count = xr.addressable_runtime_device_count()
     if config.devices not in (None, count):
         raise InputError(f"devices={config.devices}, but XLA uses all {count} devices of a host.")

@@ -183,6 +183,7 @@ class BackendConfig:
     channels_last: bool = False
     cudnn_benchmark: bool = False
     cuda_graphs: bool = False
+    tpu_flash_attention: bool = True
 
 
 @dataclass

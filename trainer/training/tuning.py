@@ -2,6 +2,7 @@
 
 import operator
 
+from trainer.backends import xla, xla_attention
 from trainer.backends.world import World
 from trainer.config.checks import CUDA_SWITCHES
 from trainer.config.schema import Config
@@ -27,6 +28,11 @@ def check_tuning(config: Config, world: World, blueprint: Blueprint, console: Co
         console.warn("backend.memory_gb has no effect: train.micro_batch_size is not auto.")
     if config.fsdp.unit_params is not None and world.device_count == 1 and not any(plan.wrapped for plan in plans):
         console.warn("fsdp.unit_params has no effect: nothing is sharded on one device.")
+    on_tpu = world.backend == "xla" and xla.has_tpu()
+    if on_tpu and config.backend.tpu_flash_attention and not xla_attention.can_trace_kernel():
+        console.warn("Flash attention needs jax, which the `tpu` extra installs. Attention will take more memory.")
+    if not on_tpu and not config.backend.tpu_flash_attention:
+        console.warn("backend.tpu_flash_attention has no effect: this run is not on a TPU.")
     for key in CUDA_SWITCHES if world.backend != "cuda" else ():
         if operator.attrgetter(key)(config):
             console.warn(f"{key} has no effect: it is a setting of CUDA.")
