@@ -2,11 +2,14 @@
 
 import math
 
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.distributed_c10d import _set_pg_timeout
 
 from trainer.backends.shared_memory import Exchange, open_exchange
 from trainer.backends.world import PATIENCE, World, without_gloo_greetings
+
+# Public from torch 2.14 on, which deprecates the private name.
+_set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
 
 
 class Meshes:
@@ -23,7 +26,7 @@ class Meshes:
             with without_gloo_greetings():
                 self._made[shards] = init_device_mesh(self._world.device.type, shape, mesh_dim_names=names)
             for group in self._made[shards].get_all_groups() if self._world.backend != "fake" else ():
-                _set_pg_timeout(PATIENCE, group)
+                _set_timeout(PATIENCE, group)
                 self._world.watchdog.follow(group)
         return self._made[shards]
 
