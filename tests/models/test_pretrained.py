@@ -1,7 +1,10 @@
 """Whatever `from_pretrained` loads, we load, and the export loads in the stock class again."""
 
+import contextlib
+import io
 import json
 import os
+import pickle
 import shutil
 
 import diffusers
@@ -22,6 +25,14 @@ SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "nu
 TEXT, VISION = SIZES | {"vocab_size": 32}, SIZES | {"image_size": 8, "patch_size": 4}
 IDS, PIXELS = Inputs({"input_ids": tokens()}), Inputs({"pixel_values": normal(3, 8, 8)})
 NO_DROPOUT = {"attention_probs_dropout_prob": 0.0, "hidden_dropout_prob": 0.0}
+
+
+def reads_old_format():
+    """torch 2.16 no longer does, with `weights_only`."""
+    torch.save({}, file := io.BytesIO(), _use_new_zipfile_serialization=False)
+    with contextlib.suppress(pickle.UnpicklingError):
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=True) == {}
+    return False
 
 
 def pickle_weights(folder, stem, shards=1, rename=lambda name: name, **options):
@@ -69,7 +80,8 @@ def saved(tmp_path_factory):
     shutil.copytree(folder / "bert", folder / "old_bert")
     shutil.copytree(folder / "experts", folder / "pickled_experts")
     old_bert = {"rename": lambda name: name.replace("LayerNorm.weight", "LayerNorm.gamma")}
-    pickle_weights(folder / "old_bert", "pytorch_model", **old_bert, _use_new_zipfile_serialization=False)
+    old_bert["_use_new_zipfile_serialization"] = not reads_old_format()
+    pickle_weights(folder / "old_bert", "pytorch_model", **old_bert)
     pickle_weights(folder / "pickled_experts", "pytorch_model", shards=3)
     pickle_weights(folder / "vae", "diffusion_pytorch_model", rename=old_attention_name)
     return folder
@@ -212,6 +224,14 @@ print(*sorted(file.suffix for file in folder.iterdir() if file.suffix != ".json"
         assert messages(port, tmp_path / "first", program=program) == [".bin .bin .bin"]
         shutil.copy(saved / "experts" / "model.safetensors", DataHub.folder / "data")
         assert messages(port, tmp_path / "second", program=program) == [".safetensors"]
+
+
+@pytest.mark.skipif(reads_old_format(), reason="this torch reads it")
+def test_a_format_that_torch_no_longer_reads_is_named(saved, tmp_path):
+    shutil.copytree(saved / "bert", tmp_path / "old")
+    pickle_weights(tmp_path / "old", "pytorch_model", _use_new_zipfile_serialization=False)
+    with pytest.raises(InputError, match=r"from before torch 1\.6"):
+        start_of(open_spec("net", path=tmp_path / "old"))
 
 
 def without(name):

@@ -39,7 +39,12 @@ class PickleReader:
 def _load(file: Path) -> dict[str, torch.Tensor]:
     try:
         content = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-    except pickle.UnpicklingError:
+    except pickle.UnpicklingError as error:
+        if "not in the zipfile format" in str(error):
+            raise InputError(
+                f"{file} is damaged, or has the format from before torch 1.6, which torch {torch.__version__} cannot "
+                "read safely. Use the model's safetensors, or load the file under torch 2.13 and save it again."
+            ) from None
         raise InputError(
             f"{file} is damaged, or holds Python objects besides tensors. Those are not loaded, since they could run "
             "code. Save the model's state_dict() alone."
