@@ -5,7 +5,7 @@ import os
 import stat
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import xxhash
@@ -47,6 +47,14 @@ def temporary_beside(file: Path, content: str | bytes) -> Iterator[Path]:
         yield temporary
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def exists_now(path: Path) -> bool:
+    """For what another node has just made. NFS remembers a miss for a minute, unless the folder above is opened."""
+    for folder in () if path.exists() else reversed(path.absolute().parents):
+        with suppress(OSError):
+            os.close(os.open(folder, os.O_RDONLY))
+    return path.exists()
 
 
 def require_regular(file: str | Path) -> None:

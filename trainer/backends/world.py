@@ -22,11 +22,12 @@ from trainer.backends.shared_memory import Exchange
 from trainer.backends.watchdog import Watchdog
 from trainer.config.schema import Config
 from trainer.errors import InputError, some_of
+from trainer.files import exists_now
 
 T = TypeVar("T")
 # The watchdog ends a stalled job and can name the rank; a collective's own time-out cannot.
 PATIENCE = timedelta(hours=24)
-_NETWORK_DISK_SECONDS = 10.0
+_NETWORK_DISK_SECONDS = 70.0  # an NFS mount with `nocto` remembers a miss for 60 s, whatever we do
 
 
 @contextmanager
@@ -135,7 +136,7 @@ class World:
         mark = folder / self.from_main(leave_mark)
         deadline = time.monotonic() + _NETWORK_DISK_SECONDS
         with self.watchdog.patient():
-            while not mark.exists() and time.monotonic() < deadline:
+            while not exists_now(mark) and time.monotonic() < deadline:
                 time.sleep(0.2)
             blind = sorted(
                 set(self.gather("" if mark.exists() else f"{socket.gethostname()} (rank {self.rank})")) - {""}

@@ -10,7 +10,7 @@ import safetensors.torch
 
 from trainer.data.loader import Batch
 from trainer.errors import InputError, RunError
-from trainer.files import digest
+from trainer.files import digest, exists_now
 
 _DIGEST_LENGTH = 32
 
@@ -68,6 +68,7 @@ class Cache:
 
     def read(self, key: str) -> Batch:
         file = self._file(key)
+        exists_now(file)  # this node may have missed it, just before another wrote it
         try:
             content = file.read_bytes()
         except FileNotFoundError:

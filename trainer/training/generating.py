@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from trainer.backends.world import World
-from trainer.files import temporary_beside
+from trainer.files import exists_now, temporary_beside
 from trainer.ownership import refuse_in_the_way
 from trainer.pipelines.base import Pipeline
 from trainer.reporting.console import Console
@@ -21,6 +21,7 @@ def generate_missing_images(task: Task, pipeline: Pipeline, world: World, consol
         for folder in sorted({file.parent for file in missing}):
             world.check_shared(folder, "The folder for generated images")
         _generate(missing, task, pipeline, world, console)
+        world.from_main(lambda: all(map(exists_now, missing)))  # its node has just missed each of them
         gc.collect()  # the sharded models are a reference cycle, and training needs their memory
 
 
