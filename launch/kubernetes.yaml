@@ -1,6 +1,8 @@
 # Two nodes of eight GPUs. Set the image (see docker/), the volume claim and the overrides, then
 #   kubectl apply -f launch/kubernetes.yaml
 # The run folder is named after the Job, so a restarted pod resumes.
+# With no volume that all nodes can mount: set CHECKPOINTS, make `shared` an `emptyDir: {}`, give data.path a URL,
+# and give the pods the bucket's credentials, through their service account or `envFrom` a secret.
 apiVersion: v1
 kind: Service
 metadata:
@@ -40,7 +42,10 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - {name: HEAD, value: $(JOB_ID)-0.fsdp-trainer}
             - {name: NODES, value: "2"}  # as `completions`
+            - {name: WAIT, value: "1800"}  # for the other pods: a node may have to start, and pull the image
             - {name: RUNS, value: /shared/runs}
+            - {name: CHECKPOINTS, value: ""}  # such as s3://bucket/runs
+            - {name: HF_HOME, value: /shared/huggingface}  # so that a restart downloads nothing
           resources:
             limits:
               nvidia.com/gpu: 8
@@ -50,5 +55,5 @@ spec:
       volumes:
         - name: shared
           persistentVolumeClaim: {claimName: shared}  # ReadWriteMany
-        - name: memory
+        - name: memory  # data loader workers and NCCL need more than a container's 64 MB
           emptyDir: {medium: Memory}

@@ -55,6 +55,15 @@ def test_plain_torchrun(tmp_path):
 
 
 @pytest.mark.wide
+def test_a_node_whose_head_never_starts_says_so(tmp_path):
+    with hosts(2) as nodes:
+        job = {"JOB_ID": "job", "NODES": "2", "HEAD": "node0", "WAIT": "2"}
+        with running(*nodes[1].command("launch/torchrun.sh"), log=tmp_path / "log", **job) as node:
+            assert node.wait(100) == 1
+    assert "Nothing answered at node0:29500 within 2 s" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.wide
 @pytest.mark.parametrize("by", ["name", "address"])
 def test_the_torchrun_script_trains(by, quick, expected, tmp_path):
     settings = [setting for setting in quick if not setting.startswith("output_dir")]

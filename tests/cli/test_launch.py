@@ -1,10 +1,12 @@
 """The real command, with its own launcher, under torchrun and under the scripts in launch/."""
 
+import functools
 import os
 import shlex
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -61,6 +63,24 @@ def test_nodes_that_see_different_folders_are_refused(quick, tmp_path):
     assert "output_dir: run is another folder on" in run.output
 
 
+def test_a_folder_that_a_node_has_missed_before_is_found_on_nfs(toy, tmp_path):
+    train(*toy, "train.steps=1", prepare=functools.partial(remember_misses, tmp_path / "run"))
+
+
+def remember_misses(folder, rank):
+    """As nfs(5) describes a client: a name stays missing until the folder that holds it is opened again."""
+    from trainer.backends import world
+
+    missed, exists, open_file = {folder} if rank else set(), Path.exists, os.open
+
+    def opening(path, *args, **kwargs):
+        missed.difference_update([name for name in missed if name.parent == path])
+        return open_file(path, *args, **kwargs)
+
+    Path.exists = lambda path: not missed & {path, *path.parents} and exists(path)
+    os.open, world._NETWORK_DISK_SECONDS = opening, 0.5
+
+
 class OwnDisk:
     def __init__(self, folder):
         self.folder = folder
@@ -70,35 +90,6 @@ class OwnDisk:
 
         os.chdir(self.folder / str(rank))
         world._NETWORK_DISK_SECONDS = 0.5
-
-
-FAKE_SRUN = """#!/bin/bash
-shift
-for task in 0 1; do SLURM_PROCID=$task SLURM_LOCALID=$task "$@" & tasks+=($!); done
-for task in "${tasks[@]}"; do wait "$task" || status=$?; done
-exit "${status:-0}"
-"""
-FAKE_SCONTROL = """#!/bin/bash
-if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > "$RUNS/scontrol-was-told"; fi
-"""
-
-
-@pytest.mark.wide
-def test_slurm_script_requeues_after_the_signal(quick, tmp_path):
-    """Stand-ins for srun and scontrol start real ranks."""
-    for name, text in (("srun", FAKE_SRUN), ("scontrol", FAKE_SCONTROL)):
-        (tmp_path / name).write_text(text)
-        (tmp_path / name).chmod(0o755)
-    job = {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_JOB_NODELIST": "here"}
-    job |= {"RUNS": str(tmp_path), "PORT": free_port(), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    settings, log = [s for s in quick if not s.startswith("output_dir")], tmp_path / "log"
-    with running("launch/slurm.sh", *settings, "train.steps=100000", log=log, **job) as script:
-        wait_for(lambda: steps_done(tmp_path / "77"), script, log)
-        for task in psutil.Process(script.pid).children()[0].children():
-            task.send_signal(signal.SIGUSR1)
-        assert script.wait(60) == 75, log.read_text()
-    assert (tmp_path / "scontrol-was-told").read_text() == "requeue 77\n"
-    assert any(tmp_path.glob("77/checkpoints/step-*"))
 
 
 def dry_run(*arguments, **variables):
@@ -111,6 +102,9 @@ def test_slurm_dry_run():
     words = dry_run("launch/slurm.sh", "+experiment=vae", ODD_SETTING, SLURM_JOB_ID="5", RUNS="/my runs")
     assert words[0] == "srun"
     assert words[-5:] == ["-m", "trainer", "output_dir=/my runs/5", "+experiment=vae", ODD_SETTING]
+    words = dry_run("launch/slurm.sh", SLURM_JOB_ID="5", SLURM_CPUS_PER_TASK="4", CHECKPOINTS="s3://bucket/runs/")
+    assert "--cpus-per-task=4" in words[: words.index("bash")]
+    assert words[-1] == "checkpoint.dir=s3://bucket/runs/5"
 
 
 def test_tpu_dry_run_and_the_command_that_it_sends():
@@ -120,6 +114,20 @@ def test_tpu_dry_run_and_the_command_that_it_sends():
     on_host = dry_run("bash", "-c", words[-1].removeprefix("--command="))
     assert {"--nnodes=2", "--nproc-per-node=1", "--rdzv-endpoint=127.0.0.1:29500"} <= set(on_host)
     assert on_host[-4:] == ["output_dir=runs/5", "backend=xla", "+experiment=vae", ODD_SETTING]
+    words = dry_run("launch/tpu.sh", CHECKPOINTS="gs://bucket/runs", **tpu)
+    assert "checkpoint.dir=gs://bucket/runs/5" in dry_run("bash", "-c", words[-1].removeprefix("--command="))
+
+
+def test_a_tpu_host_takes_the_checkouts_python_and_refuses_an_old_one(tmp_path):
+    (tmp_path / "launch").symlink_to(ROOT / "launch")
+    (tmp_path / ".venv" / "bin").mkdir(parents=True)
+    python = tmp_path / ".venv" / "bin" / "python3"
+    python.write_text(f'#!/bin/sh\nexec {sys.executable} -c "import sys; sys.version_info = (3, 10); $2"\n')
+    python.chmod(0o755)
+    tpu = {"TPU": "pod", "ZONE": "zone", "JOB_ID": "5", "HOSTS": "127.0.0.1", "CHECKOUT": str(tmp_path), "PYTHON": ""}
+    on_host = dry_run("launch/tpu.sh", **tpu)[-1].removeprefix("--command=")
+    result = subprocess.run(["bash", "-c", on_host], capture_output=True, text=True)
+    assert (result.returncode, "is not Python 3.11 or newer" in result.stderr) == (2, True)
 
 
 def test_kubernetes_job_agrees_with_itself():

@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 
 from tests.support.compare import assert_follows, assert_identical, assert_same_updates, difference
 from tests.support.experiments import CASES, settings_of
+from tests.support.processes import running, wait_for
 from tests.support.ranks import command, exported_weights, sample, train
 from trainer.training.step import Stepper
 
@@ -47,6 +49,17 @@ def test_the_average_of_uneven_shards_on_torch_2_9(toy, tmp_path):
     settings = *toy, "models.first.ema=0.5"
     whole = train(*settings, f"output_dir={tmp_path / 'whole'}", ranks=1)
     torch.testing.assert_close(train(*settings).weights, whole.weights)
+
+
+def test_torchrun_takes_the_time_to_save_from_its_variable_on_torch_2_9(tmp_path):
+    """With its own 30 s, this rank would get to the end."""
+    rank = "--no-python", "sh", "-c", f"trap '' TERM; touch {tmp_path}/started; sleep 20; touch {tmp_path}/ended"
+    torchrun = sys.executable, "-m", "trainer.backends.torchrun", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
+    with running(*torchrun, *rank, log=tmp_path / "log", TORCH_ELASTIC_SHUTDOWN_TIMEOUT="1") as agent:
+        wait_for((tmp_path / "started").exists, agent, tmp_path / "log")
+        agent.terminate()
+        agent.wait(60)
+    assert not (tmp_path / "ended").exists()
 
 
 def test_matches_plain_pytorch_sharded_and_without_recompiling(settings, expected, tmp_path):
