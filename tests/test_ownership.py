@@ -15,7 +15,8 @@ from tests.support.compare import assert_identical
 from tests.support.faults import BeforeStep
 from tests.support.marks import wide
 from tests.support.ranks import command, exported_weights, train
-from trainer.checkpoint.store import CheckpointStore, find_damage
+from trainer.checkpoint.manifest import find_damage
+from trainer.checkpoint.store import CheckpointStore
 from trainer.files import RECORD
 from trainer.ownership import OwnedFolder
 

@@ -6,7 +6,7 @@ Each folder that we write to has a record of those files. A checkpoint's record 
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -114,7 +114,7 @@ def _is_plain_file(file: Path) -> bool:
     return file.is_file() and not file.is_symlink()
 
 
-def refuse_in_the_way(foreign: list[Path], advice: str) -> None:
+def refuse_in_the_way(foreign: Sequence[Path | str], advice: str) -> None:
     if foreign:
         raise InputError(
             f"{some_of(foreign)} would be replaced, and fsdp-trainer did not write it, or it has been changed since. "

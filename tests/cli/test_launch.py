@@ -48,7 +48,7 @@ def test_two_torchrun_nodes_survive_a_killed_worker(settings, expected, tmp_path
     node |= {"HEAD": "127.0.0.1", "ADDRESS": "127.0.0.1"}
     script = "launch/torchrun.sh", *settings[:-1], "checkpoint.every=2", "train.micro_batch_size=1"
     with running(*script, log=log, **node) as first, running(*script, log=log, **node) as second:
-        wait_for(lambda: any(folder.glob("checkpoints/step-*[0-9]")), first, log)
+        wait_for(lambda: any(folder.glob("checkpoints/step-*/manifest.json")), first, log)
         [worker] = psutil.Process(second.pid).children()
         worker.kill()
         assert (first.wait(200), second.wait(60)) == (0, 0), log.read_text()

@@ -16,8 +16,8 @@ from tests.support.compare import assert_follows, assert_metrics
 from tests.support.faults import BeforeStep, Send
 from tests.support.marks import wide
 from tests.support.ranks import command, config_of, run_job, train
+from trainer.checkpoint.manifest import find_damage
 from trainer.checkpoint.saver import Saver
-from trainer.checkpoint.store import find_damage
 from trainer.cli.job import Job
 
 

@@ -1,26 +1,68 @@
 """Opens the file system behind an fsspec URL, and turns its failures into messages."""
 
+import os
+import re
+import threading
+import uuid
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
+from typing import Any
 
 import fsspec
 
 from trainer.errors import InputError, RunError
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_S3_RETRIES = {"mode": "standard", "max_attempts": 20}  # about three minutes; botocore's default gives up in seconds
+_PROBE_SECONDS = 30
+_PASSWORD = re.compile(r"(?<=://)[^/@\s]*:[^@\s]*@")
 
 
-def open_url(key: str, url: str) -> tuple[fsspec.AbstractFileSystem, str]:
+def open_url(key: str, url: str, *, patient: bool = True) -> tuple[fsspec.AbstractFileSystem, str]:
     """The file system, and the path in it. Call it again in a forked process: a connection does not survive a fork."""
     scheme = url.partition(":")[0]
+    options: dict[str, Any] = {"use_listings_cache": False}  # other nodes and jobs write there too
+    if patient and _EXTRAS.get(scheme) == "s3" and "AWS_MAX_ATTEMPTS" not in os.environ:
+        options["config_kwargs"] = {"retries": _S3_RETRIES} | fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
     try:
-        # Other nodes and jobs write there too, so a remembered listing would be stale.
-        return fsspec.core.url_to_fs(url, use_listings_cache=False)
+        return fsspec.core.url_to_fs(url, **options)
     except ImportError as error:
         advice = f"Install this package's `{_EXTRAS[scheme]}` extra." if scheme in _EXTRAS else f"{error}."
         raise InputError(f"{key}: {scheme}:// needs a library that is not installed. {advice}") from None
     except ValueError as error:
         raise InputError(f"{key}: cannot open {url}: {error}.") from None
+
+
+def probe(key: str, url: str, *, write: bool = False) -> None:
+    """Lists the folder, or writes to it, with few retries: a wrong address, bucket or key is an error in seconds."""
+
+    def attempt() -> None:
+        system, path = open_url(key, url, patient=False)
+        if write:
+            with system.open(file := f"{path.rstrip('/')}/.probe-{uuid.uuid4().hex}", "wb") as opened:
+                opened.write(b"probe")
+            open_url(key, url)[0].rm_file(file)
+        else:
+            system.ls(path)
+
+    def run() -> None:
+        try:
+            outcome.set_result(attempt())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    outcome: Future[None] = Future()
+    action = f"{key}: cannot {'write to' if write else 'read'} {url}"
+    thread = threading.Thread(
+        target=run, name="probe", daemon=True
+    )  # which, unlike a pool's, does not hold up the exit
+    thread.start()
+    thread.join(_PROBE_SECONDS)
+    if not outcome.done():
+        raise InputError(f"{action}: the store has not answered in {_PROBE_SECONDS} s.")
+    with store_errors(action, InputError):
+        outcome.result()
 
 
 @contextmanager
@@ -35,6 +77,5 @@ def store_errors(action: str, kind: type[RunError] = RunError) -> Iterator[None]
 
 
 def cause_of(error: BaseException) -> str:
-    if isinstance(error, OSError) and error.strerror:
-        return error.strerror
-    return f"{type(error).__name__}: {error}".rstrip(". ")
+    text = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+    return _PASSWORD.sub("", text).rstrip(". ")  # an endpoint's address may hold one

@@ -17,6 +17,7 @@ from safetensors import SafetensorError
 from trainer.checkpoint.state import BaseWeights, Identity
 from trainer.config.schema import Config, flatten
 from trainer.config.targets import instantiate
+from trainer.config.urls import local_path
 from trainer.data.memo import Memo
 from trainer.errors import InputError, some_of
 from trainer.files import digest, file_stamp
@@ -84,8 +85,13 @@ def task_fields(section: dict[str, Any]) -> dict[str, Any]:
 
 
 def init_path(identity: Identity) -> str | None:
-    path = identity.config.checkpoint.init_from
-    return path and os.path.realpath(Path(identity.working_directory, Path(path).expanduser()))
+    return resolved(identity.config.checkpoint.init_from, identity.working_directory)
+
+
+def resolved(place: str | None, working_directory: str = "") -> str | None:
+    """One spelling for a path or a URL."""
+    path = local_path(place) if place else None
+    return os.path.realpath(Path(working_directory, path)) if path else place and place.rstrip("/")
 
 
 def _settings(identity: Identity) -> dict[str, Any]:
@@ -210,9 +216,11 @@ def check_resumable(saved: Identity, current: Identity) -> list[str]:
     """Returns the changes that the user has allowed."""
     check_frozen_weights(saved, current.bases)
     if (lines := changes(saved, current)) and not current.config.checkpoint.allow_changes:
+        place = current.config.checkpoint.dir
+        keys = "output_dir and checkpoint.dir" if place else "output_dir"
         raise InputError(
-            f"{current.config.output_dir} holds a run with other settings:{listed(lines)}\n"
-            f"To continue it with these changes, add {ACCEPT}. For a new run, set another output_dir."
+            f"{place or current.config.output_dir} holds a run with other settings:{listed(lines)}\n"
+            f"To continue it with these changes, add {ACCEPT}. For a new run, set another {keys}."
         )
     return lines
 

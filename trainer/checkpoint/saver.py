@@ -1,6 +1,5 @@
 """Writes checkpoints, by default in the background, one at a time."""
 
-import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -12,27 +11,19 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from trainer.backends.streams import Mark
+from trainer.checkpoint.dcp_storage import Writer
+from trainer.checkpoint.manifest import write_file
 from trainer.checkpoint.state import STATE_FILE, Identity, Progress, RunState, library_versions
-from trainer.checkpoint.store import CheckpointStore, describe_files
+from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.tensors import Optimizers, collect, reported
 from trainer.errors import RunError, some_of
-from trainer.files import sync, write_atomically
 from trainer.optim.ema import Ema
 from trainer.sharding.engine import Engine
 
+BeforeCommit = Callable[[], dict[str, bytes]]
+"""Runs on rank 0, and gives further files for the checkpoint."""
+
 log = logging.getLogger(__name__)
-
-
-class _Writer(dcp.FileSystemWriter):
-    """Turns a failed write into a plain OSError, whose cause survives the trip to the other ranks."""
-
-    def write_data(self, *arguments: Any) -> Any:
-        try:
-            return super().write_data(*arguments)
-        except RuntimeError as error:
-            if isinstance(error.__context__, OSError):
-                raise error.__context__ from None
-            raise
 
 
 class Saver:
@@ -52,7 +43,7 @@ class Saver:
         minutes = self._options.every_minutes
         return minutes is not None and time.monotonic() - self._last_save >= 60 * minutes
 
-    def save(self, progress: Progress, before_commit: Callable[[], None], *, background: bool, is_final: bool) -> None:
+    def save(self, progress: Progress, before_commit: BeforeCommit, *, background: bool, is_final: bool) -> None:
         """In the background, training waits only for the copy to host memory."""
         started = time.monotonic()
         self.wait()
@@ -94,6 +85,8 @@ class Saver:
             log.warning("The save in flight could not be finished: %s", error)
 
     def raise_if_failed(self) -> None:
+        if (lease := self._store.lease) and lease.is_lost:
+            lease.check()
         if self._in_flight and self._in_flight.done():
             self.wait()
 
@@ -107,35 +100,44 @@ class Saver:
         copied.wait()
         self._write(*arguments)
 
-    def _write(self, step: int, tensors: dict[str, Any], state: str, before_commit: Callable[[], None]) -> None:
-        partial, world = self._store.partial_path(step), self._world
+    def _write(self, step: int, tensors: dict[str, Any], state: str, before_commit: BeforeCommit) -> None:
+        failure, place = None, self._store.folder
         try:
-            with reported(
-                f"Cannot save the checkpoint of step {step} in {self._store.folder}", " Earlier ones are whole."
-            ):
-                # Copying ahead uses a CUDA stream, which from this thread would be on GPU 0 for every rank.
-                writer = _Writer(partial, sync_files=True, per_thread_copy_ahead=0)
-                written = dcp.save(
-                    tensors, storage_writer=writer, planner=self._engine.save_planner(), process_group=world.save_group
-                )
-                if world.is_main and (lost := sorted(tensors.keys() - written.state_dict_metadata.keys())):
-                    raise RunError(f"The checkpoint of step {step} would lack {some_of(lost)}. Earlier ones are whole.")
-                tensors.clear()
-                own = sorted(partial.glob(f"__{world.rank}_*"))
-                if world.is_main:
-                    write_atomically(partial / STATE_FILE, state)
-                    sync(partial / ".metadata")
-                    own += [partial / STATE_FILE, partial / ".metadata"]
-                parts: list[Any] = [None] * world.size
-                dist.all_gather_object(parts, describe_files(own), group=world.save_group)
-                if world.is_main:
-                    before_commit()
-                    self._store.commit(step, {name: entry for part in parts for name, entry in part.items()})
-                    log.info("Checkpoint %d is committed", step)
-                    self._store.prune(self._keep)
-                # No rank may finish, and end the job, before the commit.
-                dist.all_gather_object(parts, None, group=world.save_group)
-        except RunError:
-            with contextlib.suppress(OSError):
-                self._store.discard(partial)  # gives a full disk its room back
-            raise
+            with reported(f"Cannot save the checkpoint of step {step} in {place}", " Earlier ones are whole."):
+                self._write_and_commit(step, tensors, state, before_commit)
+        except RunError as error:
+            failure = error
+            if self._world.is_main:
+                try:
+                    self._store.abandon(step)
+                except RunError as taken_over:  # which is then the real cause
+                    failure = taken_over
+                except OSError as second:
+                    log.warning("The failed save stays until the next start: %s", second)
+        # No rank may finish, and end the job, before the commit or the clean-up.
+        if failure := next(filter(None, self._gather(failure)), None):
+            raise failure
+
+    def _write_and_commit(self, step: int, tensors: dict[str, Any], state: str, before_commit: BeforeCommit) -> None:
+        checkpoint, keys = self._store.path(step), set(tensors)
+        writer, planner = Writer(checkpoint, lambda: self._store.begin(step)), self._engine.save_planner()
+        written = dcp.save(tensors, storage_writer=writer, planner=planner, process_group=self._world.save_group)
+        tensors.clear()
+        files = {name: entry for part in self._gather(writer.written) for name, entry in part.items()}
+        if not self._world.is_main:
+            return
+        if lost := sorted(keys - written.state_dict_metadata.keys()):
+            raise RunError(f"The checkpoint of step {step} would lack {some_of(lost)}. Earlier ones are whole.")
+        for name, content in {STATE_FILE: state.encode(), **before_commit()}.items():
+            files |= write_file(checkpoint, name, content)
+        self._store.commit(step, files)
+        log.info("Checkpoint %d is committed", step)
+        try:
+            self._store.prune(self._keep, step)
+        except OSError as error:
+            log.warning("Old checkpoints stay until the next save: %s", error)
+
+    def _gather(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * self._world.size
+        dist.all_gather_object(values, value, group=self._world.save_group)
+        return values

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer import __version__
+from trainer.checkpoint.folders import Folder, folder_at
 from trainer.config.schema import Config, from_plain
 from trainer.errors import InputError
 
@@ -75,8 +76,8 @@ class RunState:
         return json.dumps(asdict(self), indent=1)
 
 
-def read_state(checkpoint: Path) -> RunState:
-    plain = json.loads((checkpoint / STATE_FILE).read_text(encoding="utf-8"))
+def read_state(checkpoint: Folder | Path) -> RunState:
+    plain = json.loads(folder_at(checkpoint).read(STATE_FILE))
     if plain["format"] > FORMAT:
         raise InputError(f"{checkpoint} has format {plain['format']}; this version reads up to {FORMAT}. Upgrade it.")
     return from_plain(RunState, plain)

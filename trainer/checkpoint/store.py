@@ -1,161 +1,155 @@
-"""The `checkpoints/` folder: committing, verifying, choosing and pruning."""
+"""The folder of a run's checkpoints: committing, choosing and pruning, with no rename.
+
+A checkpoint exists once its manifest does. While one is being written or deleted, an empty `step-N.unfinished` lies
+beside it, which tells what a kill has left from a checkpoint that has lost its manifest.
+"""
 
 import itertools
-import json
-import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
-from trainer.errors import InputError
-from trainer.files import checksum, sync, write_atomically
-from trainer.ownership import refuse_in_the_way, remove
+from trainer.checkpoint.folders import Folder, Listing, folder_at
+from trainer.checkpoint.lease import Lease
+from trainer.checkpoint.manifest import MANIFEST, Manifest, find_damage, read_manifest, write_manifest, wrong_sizes
+from trainer.errors import InputError, RunError, some_of
 
-MANIFEST = "manifest.json"
-_COMMITTED = re.compile(r"step-\d{8,}")
-_FILE = re.compile(r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|\.?(state|manifest)\.json(\.\w+\.tmp)?")
-Manifest = dict[str, dict[str, Any]]
+STEP = re.compile(r"step-\d{8,}")
+_UNFINISHED = ".unfinished"
+_RENAMED_LEFTOVER = re.compile(r"step-\d{8,}\.(partial|pruned.*)")  # of version 0.2 and earlier
+_SET_ASIDE = re.compile(r"step-\d{8,}\.damaged.*")
+_FILE = re.compile(r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|\.?(state|history|manifest)\.json(\.\w+\.tmp)?")
+Verify = Callable[[Folder], list[str]]
 
 
-def step_of(checkpoint: Path) -> int:
+def step_of(checkpoint: Folder) -> int:
     return int(checkpoint.name.removeprefix("step-"))
 
 
-def content_digest(checkpoint: Path) -> str:
-    """The manifest holds a checksum of every other file."""
-    return checksum(checkpoint / MANIFEST)
+def _files_of(checkpoint: Folder) -> list[str]:
+    """Those that a save writes, with the manifest first."""
+    return sorted(filter(_FILE.fullmatch, checkpoint.list().sizes), key=lambda name: name != MANIFEST)
 
 
-def _files_of(checkpoint: Path) -> list[Path]:
-    """Those that a save writes, with the manifest last."""
-    files = [file for file in checkpoint.glob("*") if _FILE.fullmatch(file.name) and file.is_file()]
-    return sorted(files, key=lambda file: file.name == MANIFEST)
+def _empty(checkpoint: Folder) -> None:
+    if files := _files_of(checkpoint):
+        checkpoint.delete(files)
+        checkpoint.remove_if_empty()
 
 
-def _move(source: Path, target: Path) -> Path:
-    """By one rename, unless either folder holds other files, which stay where they are."""
-    files = _files_of(source)
-    if source.is_symlink() or (len(files) == len(list(source.iterdir())) and not os.path.lexists(target)):
-        return source.rename(target)
-    target.mkdir(exist_ok=True)
-    for file in files:
-        file.rename(target / file.name)
-    sync(target)
-    remove(files, within=source.parent)
-    return target
-
-
-def describe_files(files: Iterable[Path]) -> Manifest:
-    return {file.name: {"bytes": file.stat().st_size, "xxh3_128": checksum(file)} for file in files}
-
-
-def find_damage(checkpoint: Path, share: int = 0, shares: int = 1) -> list[str]:
-    """What is wrong with a checkpoint. Several ranks can each check a share of its files."""
-    try:
-        listed = json.loads((checkpoint / MANIFEST).read_text(encoding="utf-8"))["files"]
-        expected = [(name, entry["bytes"], entry["xxh3_128"]) for name, entry in sorted(listed.items())]
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
-        return [f"{MANIFEST} is missing or garbled"] if share == 0 else []
-    faults = []
-    for name, size, digest in expected[share::shares]:
-        file = checkpoint / name
-        if not file.is_file():
-            faults.append(f"{name} is missing")
-        elif file.stat().st_size != size:
-            faults.append(f"{name} has {file.stat().st_size} bytes, not {size}")
-        elif checksum(file) != digest:
-            faults.append(f"{name} does not match its checksum")
-    return faults
+def _marked(listing: Listing) -> list[str]:
+    marks = (name for name, size in listing.sizes.items() if name.endswith(_UNFINISHED) and not size)
+    return [name for mark in marks if mark not in listing.links and STEP.fullmatch(name := mark[: -len(_UNFINISHED)])]
 
 
 class CheckpointStore:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Folder | Path, lease: Lease | None = None) -> None:
+        """Without a lease, whoever writes must hold the lock of the run folder."""
+        self.folder, self.lease = folder_at(folder), lease
 
-    def path(self, step: int) -> Path:
+    def path(self, step: int) -> Folder:
         return self.folder / f"step-{step:08d}"
 
-    def partial_path(self, step: int) -> Path:
-        return self.path(step).with_suffix(".partial")
-
-    def committed(self) -> list[Path]:
+    def committed(self) -> Iterator[Folder]:
         """Newest first. A folder with such a name, but with no file of a checkpoint, is somebody else's."""
-        found = [path for path in self.folder.glob("step-*") if _COMMITTED.fullmatch(path.name) and _files_of(path)]
-        return sorted(found, key=step_of, reverse=True)
+        listing = self.folder.list()
+        unfinished = _marked(listing)
+        named = (self.folder / name for name in listing.folders if STEP.fullmatch(name))
+        for checkpoint in sorted(named, key=step_of, reverse=True):
+            if read_manifest(checkpoint) if checkpoint.name in unfinished else _files_of(checkpoint):
+                yield checkpoint
 
-    def refuse_obstacles(self, after_step: int) -> None:
+    def obstacles(self, after_step: int) -> list[str]:
         """A later checkpoint can share its folder with other files, but not its name with a file or a link."""
-        named = [
-            path for path in self.folder.glob("step-*") if _COMMITTED.fullmatch(path.name.removesuffix(".partial"))
-        ]
-        later = [path for path in named if step_of(path.with_suffix("")) > after_step]
-        refuse_in_the_way([path for path in later if path.is_symlink() or not path.is_dir()], "set another output_dir")
+        listing = self.folder.list()
+        ours = {*(name + _UNFINISHED for name in _marked(listing)), *filter(STEP.fullmatch, listing.folders)}
+        steps = {name: name.removesuffix(_UNFINISHED) for name in listing.names - (ours - listing.links)}
+        later = (n for n, step in steps.items() if STEP.fullmatch(step) and step_of(self.folder / step) > after_step)
+        return [str(self.folder / name) for name in sorted(later)]
+
+    def _check_lease(self) -> None:
+        if self.lease:
+            self.lease.check()
+
+    def begin(self, step: int) -> None:
+        self._check_lease()
+        checkpoint = self.path(step)
+        if read_manifest(checkpoint):
+            raise RunError(f"Another run has saved {checkpoint}. Give each run a folder of its own.")
+        self.folder.overwrite(checkpoint.name + _UNFINISHED, b"")
+        if self.lease:  # the job that held it before may have gone on writing
+            _empty(checkpoint)
 
     def commit(self, step: int, files: Manifest) -> None:
-        """Until then, a reader sees no trace of this step."""
-        partial = self.partial_path(step)
-        write_atomically(partial / MANIFEST, json.dumps({"files": files}, indent=1))
-        sync(partial)
-        _move(partial, self.path(step))
-        sync(self.folder)
-        sync(self.folder.parent)
+        """Until then, no reader takes this step for a checkpoint."""
+        checkpoint = self.path(step)
+        if faults := list(wrong_sizes(checkpoint, files).values()):
+            raise RunError(f"{checkpoint} does not hold what the ranks wrote: {some_of(faults)}.")
+        self._check_lease()
+        write_manifest(checkpoint, files)
+        self.folder.delete([checkpoint.name + _UNFINISHED])
 
-    def prune(self, keep: int | None) -> None:
-        for old in self.committed()[keep:] if keep else []:
-            if not old.is_symlink():
-                # Moved first, so that a kill cannot leave half a checkpoint under a committed name.
-                self.discard(_move(old, self._unused(f"{old.name}.pruned")))
+    def abandon(self, step: int) -> None:
+        """Removes a save that has failed, which gives a full disk its room back."""
+        self._check_lease()
+        self._clear_up(self.path(step))
 
-    def discard(self, checkpoint: Path) -> None:
-        if not checkpoint.is_symlink():
-            remove(_files_of(checkpoint), within=self.folder)
+    def _clear_up(self, checkpoint: Folder) -> None:
+        if not read_manifest(checkpoint):
+            _empty(checkpoint)
+        self.folder.delete([checkpoint.name + _UNFINISHED])
+
+    def prune(self, keep: int | None, newest: int) -> None:
+        """Deletes only before `newest`, the step just committed. A folder with no manifest does not count as kept."""
+        if not keep:
+            return
+        older = [checkpoint for checkpoint in self.committed() if step_of(checkpoint) < newest]
+        kept = list(itertools.islice(filter(read_manifest, older), keep - 1))
+        oldest_kept = step_of(kept[-1]) if kept else newest
+        if len(kept) < keep - 1 or not (old := [each for each in older if step_of(each) < oldest_kept]):
+            return
+        self._check_lease()
+        links = self.folder.list().links
+        for checkpoint in (checkpoint for checkpoint in old if checkpoint.name not in links):
+            self.folder.overwrite(checkpoint.name + _UNFINISHED, b"")
+            _empty(checkpoint)
+            self.folder.delete([checkpoint.name + _UNFINISHED])
 
     def remove_leftovers(self) -> None:
-        for leftover in [*self.folder.glob("step-*.partial"), *self.folder.glob("step-*.pruned*")]:
-            self.discard(leftover)
+        self._check_lease()
+        listing = self.folder.list()
+        for name in set(_marked(listing)) - listing.links:
+            self._clear_up(self.folder / name)
+        for name in filter(_RENAMED_LEFTOVER.fullmatch, listing.folders - listing.links):
+            _empty(self.folder / name)
 
-    def set_aside(self, checkpoint: Path) -> Path:
-        return _move(checkpoint, self._unused(f"{checkpoint.name}.damaged"))
-
-    def _unused(self, name: str) -> Path:
-        paths = (self.folder / f"{name}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
-        return next(path for path in paths if not os.path.lexists(path))
+    def set_aside(self, checkpoint: Folder) -> Folder:
+        """File by file: a mounted bucket cannot rename a folder, and other files in it stay where they are."""
+        listing = self.folder.list()
+        names = (f"{checkpoint.name}.damaged{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
+        target = self.folder / next(name for name in names if name not in listing.names)
+        if checkpoint.name in listing.links:
+            Path(str(checkpoint)).rename(str(target))
+            return target
+        for name in _files_of(checkpoint):
+            checkpoint.move(name, target)
+        checkpoint.remove_if_empty()
+        return target
 
     def newest_whole(
-        self, candidates: list[Path], verify: Callable[[Path], list[str]] = find_damage
-    ) -> tuple[Path | None, dict[Path, str]]:
+        self, candidates: Iterator[Folder], verify: Verify = find_damage
+    ) -> tuple[Folder | None, dict[Folder, str]]:
         """The first whole candidate, and what is wrong with those before it. None only if nothing was ever saved."""
-        damaged: dict[Path, str] = {}
+        damaged: dict[Folder, str] = {}
         for checkpoint in candidates:
             if not (faults := verify(checkpoint)):
                 return checkpoint, damaged
             damaged[checkpoint] = "; ".join(faults)
-        damaged |= dict.fromkeys(filter(_files_of, self.folder.glob("step-*.damaged*")), "set aside earlier")
+        set_aside = (self.folder / name for name in sorted(self.folder.list().folders) if _SET_ASIDE.fullmatch(name))
+        damaged |= dict.fromkeys(filter(_files_of, set_aside), "set aside earlier")
         if damaged:
             listing = "".join(f"\n  {path.name}: {fault}" for path, fault in damaged.items())
             raise InputError(
-                f"No checkpoint in {self.folder} is whole:{listing}\nRestore one, or start again in another output_dir."
+                f"No checkpoint in {self.folder} is whole:{listing}\nRestore one, or start again in another folder."
             )
         return None, {}
-
-
-def locate(
-    path: Path, step: int | None = None, verify: Callable[[Path], list[str]] = find_damage
-) -> tuple[Path, list[str]]:
-    """The checkpoint that a user means by a run folder or a checkpoint's own folder, and warnings. Changes nothing."""
-    is_checkpoint = (path / MANIFEST).is_file() or bool(_COMMITTED.fullmatch(path.name) and path.is_dir())
-    store = CheckpointStore(path.parent if is_checkpoint else path / "checkpoints")
-    kept = store.committed()
-    if step is not None and store.path(step) not in kept:
-        steps = ", ".join(str(step_of(checkpoint)) for checkpoint in reversed(kept)) or "none"
-        raise InputError(f"{path} has no checkpoint of step {step}. Its steps are: {steps}.")
-    if step is not None or is_checkpoint:
-        chosen = path if step is None else store.path(step)
-        if faults := verify(chosen):
-            raise InputError(f"{chosen} is damaged: {'; '.join(faults)}.")
-        return chosen, []
-    newest, damaged = store.newest_whole(kept, verify)
-    if newest is None:
-        raise InputError(f"{path} is not a run folder with a checkpoint.")
-    return newest, [f"{bad} is damaged ({fault}); using {newest.name}." for bad, fault in damaged.items()]

@@ -17,6 +17,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
+from trainer.checkpoint.dcp_storage import Reader
+from trainer.checkpoint.folders import Folder, folder_at
 from trainer.errors import InputError, RunError, some_of
 from trainer.models.spec import ModelSpec
 from trainer.optim.ema import ENTRY
@@ -81,12 +83,13 @@ def _evaluation_weights(engine: Engine, model: str, optimizer: torch.optim.Optim
         return engine.snapshot({evaluation_key(model, name): tensor for name, tensor in weights if name not in frozen})
 
 
-def stored_tensors(checkpoint: Path) -> dict[str, TensorStorageMetadata]:
-    entries = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+def stored_tensors(checkpoint: Folder | Path) -> dict[str, TensorStorageMetadata]:
+    with reported(f"Cannot read {checkpoint}"):
+        entries = Reader(folder_at(checkpoint)).read_metadata().state_dict_metadata
     return {key: entry for key, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}
 
 
-def follow_checkpoint(specs: Mapping[str, ModelSpec], checkpoint: Path, whole_models: Collection[str]) -> None:
+def follow_checkpoint(specs: Mapping[str, ModelSpec], checkpoint: Folder, whole_models: Collection[str]) -> None:
     keys = stored_tensors(checkpoint)
     for model in whole_models:
         specs[model].follow_checkpoint({key.removeprefix(f"{model}.") for key in keys if key.startswith(f"{model}.")})
@@ -95,7 +98,7 @@ def follow_checkpoint(specs: Mapping[str, ModelSpec], checkpoint: Path, whole_mo
 class Restorer:
     """Reads a checkpoint into sharded models. Each rank reads what it needs by itself."""
 
-    def __init__(self, engine: Engine, checkpoint: Path, values: Mapping[str, Any]) -> None:
+    def __init__(self, engine: Engine, checkpoint: Folder, values: Mapping[str, Any]) -> None:
         self._engine, self._checkpoint, self._values = engine, checkpoint, values
         self._stored = stored_tensors(checkpoint)
 
@@ -162,20 +165,23 @@ class Restorer:
         return sections
 
     def _load(self, targets: dict[str, torch.Tensor]) -> None:
+        reader, planner = Reader(self._checkpoint), self._engine.load_planner()
         with reported(f"Cannot read {self._checkpoint}"):
-            dcp.load(targets, checkpoint_id=self._checkpoint, planner=self._engine.load_planner(), no_dist=True)
+            dcp.load(targets, storage_reader=reader, planner=planner, no_dist=True)
 
 
 @contextmanager
-def reported(action: str, advice: str = "") -> Iterator[None]:
+def reported(action: str, advice: str = "", kind: type[RunError] = RunError) -> Iterator[None]:
     """DCP raises one exception that holds every rank's traceback. Users need the cause and the rank."""
     try:
         yield
     except CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
-        raise RunError(f"{action}: rank {rank}: {_root_cause(cause)}.{advice}") from None
+        if isinstance(cause, RunError):
+            raise cause from None
+        raise kind(f"{action}: rank {rank}: {_root_cause(cause)}.{advice}") from None
     except OSError as error:
-        raise RunError(f"{action}: {_root_cause(error)}.{advice}") from None
+        raise kind(f"{action}: {_root_cause(error)}.{advice}") from None
 
 
 def _root_cause(error: BaseException) -> str:

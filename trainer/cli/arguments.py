@@ -18,6 +18,7 @@ from trainer.config import overrides
 from trainer.config.compose import choices, compose
 from trainer.config.schema import DTYPES
 from trainer.config.targets import allow_imports
+from trainer.config.urls import local_path
 from trainer.errors import EXIT_ABORTED, InputError, RunError
 from trainer.reporting.logs import quieten_before_imports
 
@@ -122,9 +123,15 @@ def _plan(arguments: list[str]) -> int:
     return plan(config, options.nodes, options.budget, [setting.key for setting in settings], as_json=options.json)
 
 
+def _folder(text: str) -> Path:
+    if (path := local_path(text)) is None:
+        raise argparse.ArgumentTypeError("it must be a folder on a disk, not a URL")
+    return path
+
+
 def _saved_run_parser(command: str, description: str) -> _Parser:
     parser = _Parser(prog=f"python -m trainer {command}", description=description, allow_abbrev=False)
-    parser.add_argument("run", metavar="RUN_DIR", type=Path, help="a run folder, or one of its checkpoints")
+    parser.add_argument("run", metavar="RUN_DIR", help="a run folder, its checkpoint.dir, or one checkpoint")
     parser.add_argument("--step", type=int, help="a kept step (default: the newest)")
     return parser
 
@@ -133,7 +140,9 @@ def _export(arguments: list[str]) -> int:
     parser = _saved_run_parser("export", "Write a checkpoint as a folder that stock libraries load.")
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="export.* keys, or pipeline.path if it moved")
     parser.add_argument("--dtype", choices=DTYPES, help="default: as trained, and frozen models as they came")
-    parser.add_argument("-o", "--output", type=Path, help="default: RUN_DIR/export")
+    parser.add_argument(
+        "-o", "--output", type=_folder, help="default: RUN_DIR/export, or ./export for a checkpoint.dir"
+    )
     options = parser.parse_intermixed_args(arguments)
     settings = [*options.settings, *([f"export.dtype={options.dtype}"] if options.dtype else [])]
     if any(overrides.parse(setting).key == "export.every_checkpoint" for setting in settings):
@@ -155,7 +164,9 @@ def _sample(arguments: list[str]) -> int:
         metavar="PROMPT",
         help=f"prompts (default: the run's), and KEY=VALUE for sample.*, {', '.join(_SAMPLE_KEYS)}",
     )
-    parser.add_argument("-o", "--output", type=Path, help="default: RUN_DIR/samples")
+    parser.add_argument(
+        "-o", "--output", type=_folder, help="default: RUN_DIR/samples, or ./samples for a checkpoint.dir"
+    )
     options = parser.parse_intermixed_args(arguments)
     settings = [overrides.parse(word) for word in options.words if overrides.is_setting(word)]
     prompts = [word for word in options.words if not overrides.is_setting(word)]
@@ -164,5 +175,5 @@ def _sample(arguments: list[str]) -> int:
 
     run = open_saved_run(options.run, options.step, settings, ["sample.[!e]*", *_SAMPLE_KEYS])
     run.config.sample.prompts = prompts or run.config.sample.prompts
-    paths = {"checkpoint": str(run.checkpoint), "output": str(options.output or run.folder / "samples")}
+    paths = {"checkpoint": str(run.checkpoint), "output": str(options.output or (run.folder or Path()) / "samples")}
     return start(Job(run.config, "sample", paths))

@@ -12,8 +12,8 @@ from trainer.reporting.logs import capture_library_logs
 
 
 def export_run(run: SavedRun, output: Path | None) -> None:
-    folder, identity = (output or run.folder / "export").expanduser(), run.state.identity
-    is_of_run = folder.resolve() == (run.folder / "export").resolve()
+    folder, identity = (output or (run.folder or Path()) / "export").expanduser(), run.state.identity
+    is_of_run = run.folder is not None and folder.resolve() == (run.folder / "export").resolve()
     for reads in (paths_read(identity.config, identity.working_directory), paths_read(run.config)):
         refuse_to_write_inputs([folder], reads, "Choose another folder with -o.")
         for key in (key for key in reads if is_model_key(key) and not is_of_run):

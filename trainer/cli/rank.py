@@ -24,6 +24,7 @@ def run_rank(job: Job) -> int:
     from trainer.backends.rendezvous import join_rendezvous
     from trainer.backends.watchdog import Watchdog
     from trainer.backends.world import World
+    from trainer.checkpoint.folders import folder_at
     from trainer.cli.checks import warn_of_unused
     from trainer.cli.sample import sample
     from trainer.cli.train import train
@@ -43,7 +44,7 @@ def run_rank(job: Job) -> int:
         config.output_dir = world.from_main(lambda: config.output_dir)
         config.data.workers = worker_count(config.data.workers, world)
         if job.command == "sample":
-            status = sample(config, world, Path(job.paths["checkpoint"]), Path(job.paths["output"]))
+            status = sample(config, world, folder_at(job.paths["checkpoint"]), Path(job.paths["output"]))
         else:
             status = train(config, world, stop, in_sweep=job.in_sweep)
         with stop.deferred():

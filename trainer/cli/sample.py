@@ -6,6 +6,7 @@ from pathlib import Path
 
 from trainer.backends.world import World
 from trainer.checkpoint import tensors
+from trainer.checkpoint.folders import Folder
 from trainer.checkpoint.identity import check_base
 from trainer.checkpoint.state import read_state
 from trainer.config.schema import Config
@@ -19,7 +20,7 @@ from trainer.training.data import open_data
 from trainer.training.sampling import labelled, make_samples
 
 
-def sample(config: Config, world: World, checkpoint: Path, output: Path) -> int:
+def sample(config: Config, world: World, checkpoint: Folder, output: Path) -> int:
     state = read_state(checkpoint)
     saved_models = state.identity.saved_models
     task, pipeline = open_task(config, world)

@@ -5,28 +5,42 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainer.checkpoint.folders import DiskFolder, Folder, folder_at
+from trainer.checkpoint.locate import locate
 from trainer.checkpoint.state import RunState, read_state
-from trainer.checkpoint.store import locate
 from trainer.config.compose import override_saved
 from trainer.config.overrides import Override
+from trainer.config.paths import RunPaths
 from trainer.config.schema import BackendConfig, Config
 from trainer.config.targets import allow_imports
+from trainer.config.urls import refuse_secret
 from trainer.reporting.console import Console
 
 
 @dataclass
 class SavedRun:
-    checkpoint: Path
+    checkpoint: Folder
     state: RunState
     config: Config
-
-    @property
-    def folder(self) -> Path:
-        return self.checkpoint.parent.parent if self.checkpoint.parent.name == "checkpoints" else self.checkpoint
+    folder: Path | None
+    """None if only its `checkpoint.dir` is known."""
 
 
-def open_saved_run(path: Path, step: int | None, overrides: Sequence[Override], allowed: Sequence[str]) -> SavedRun:
-    checkpoint, warnings = locate(path.expanduser(), step)
+def _run_folder(given: Folder, checkpoint: Folder) -> Path | None:
+    if not isinstance(given, DiskFolder):
+        return None
+    if RunPaths(given.path).config.is_file():
+        return given.path
+    if isinstance(checkpoint, DiskFolder) and checkpoint.parent.name == "checkpoints":
+        return checkpoint.path.parent.parent
+    return None if given == checkpoint.parent else given.path
+
+
+def open_saved_run(
+    place: str | Path, step: int | None, overrides: Sequence[Override], allowed: Sequence[str]
+) -> SavedRun:
+    refuse_secret("RUN_DIR", str(place))
+    checkpoint, warnings = locate("RUN_DIR", str(place), step)
     for warning in warnings:
         Console().warn(warning)
     state = read_state(checkpoint)
@@ -44,4 +58,4 @@ def open_saved_run(path: Path, step: int | None, overrides: Sequence[Override], 
     always = "pipeline.path", "models.*.path", "import_paths", "checkpoint.allow_changes"
     config = override_saved(config, overrides, [*always, *allowed])
     allow_imports(config.import_paths)
-    return SavedRun(checkpoint, state, config)
+    return SavedRun(checkpoint, state, config, _run_folder(folder_at(place), checkpoint))

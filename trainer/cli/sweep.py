@@ -26,6 +26,7 @@ from trainer.cli.job import Job, start, under_torchrun
 from trainer.config import overrides
 from trainer.config.compose import CONF_DIR, compose, hydra_arguments, is_group, peek, reworded_errors
 from trainer.config.overrides import Override
+from trainer.config.urls import refuse_remote_output
 from trainer.errors import EXIT_ABORTED, EXIT_BAD_INPUT, EXIT_FAILURE, EXIT_UNFINISHED, InputError, RunError
 from trainer.files import write_atomically
 from trainer.ownership import OwnedFolder, remove
@@ -63,9 +64,10 @@ def sweep(settings: Sequence[Override], config_dirs: Sequence[Path]) -> int:
     hydra_arguments(settings, config_dirs)
     varied = [s for s in settings if s.is_sweep]
     fixed = [s for s in settings if not s.is_sweep and not s.key.startswith("hydra")]
-    if any(s.key == "output_dir" for s in varied):
-        raise InputError("output_dir cannot be swept: it is the folder that holds all jobs.")
+    for key in {s.key for s in varied} & {"output_dir", "checkpoint.dir"}:
+        raise InputError(f"{key} cannot be swept: it is the folder that holds all jobs.")
     first = peek(settings, config_dirs)
+    refuse_remote_output(first.output_dir)
     asked = next((s.value for s in settings if s.key == "hydra.sweep.dir"), None)
     folder = Path(asked or first.output_dir).expanduser().resolve()
     if RunFolder(folder).config.exists():
@@ -145,6 +147,8 @@ def _run_job(
     had_run = any(latest_rows(RunFolder(folder).metrics))
     try:
         config = replace(compose([*fixed, *own], config_dirs), output_dir=str(folder))
+        if config.checkpoint.dir:
+            config.checkpoint.dir = f"{config.checkpoint.dir.rstrip('/')}/{folder.name}"
         status = start(Job(config, given=[setting.key for setting in (*fixed, *own)], in_sweep=True))
     except RunError as error:
         print(f"error: {error}", file=sys.stderr)

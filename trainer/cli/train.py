@@ -2,9 +2,11 @@
 
 import functools
 import shlex
+from pathlib import Path
 
 from trainer.backends.signals import StopRequest
 from trainer.backends.world import World
+from trainer.checkpoint.folders import Folder
 from trainer.checkpoint.state import read_state
 from trainer.config.checks import chooses_micro_batch
 from trainer.config.schema import Config
@@ -19,7 +21,14 @@ from trainer.training.run import Run, open_run
 
 
 def train(config: Config, world: World, stop: StopRequest, *, in_sweep: bool = False) -> int:
-    run = open_run(config, world, in_sweep=in_sweep)
+    with open_run(config, world, in_sweep=in_sweep) as run:
+        return _train(run, stop)
+
+
+def _train(run: Run, stop: StopRequest) -> int:
+    config, world = run.config, run.world
+    if run.history and run.progress.step >= run.last_step:
+        world.from_main(functools.partial(_restore_folder, run))
     export_lora = _lora_exports(run)
     if run.progress.step < run.last_step:
         if run.last_step == run.total_steps:  # refused now, and not hours in
@@ -32,8 +41,17 @@ def train(config: Config, world: World, stop: StopRequest, *, in_sweep: bool = F
     if run.progress.step < run.total_steps:
         return _report_stop(run)
     world.from_main(functools.partial(_export, run))
-    _report_finish(run)
+    if world.is_main:
+        _report_finish(run)
     return 0
+
+
+def _restore_folder(run: Run) -> None:
+    """With nothing left to train, this machine may still lack the run's metrics."""
+    run.folder.claim()
+    if not run.folder.config.exists():
+        run.folder.write_config(run.config)
+    run.restore_history()
 
 
 def _lora_exports(run: Run) -> OnCheckpoint:
@@ -65,17 +83,19 @@ def _export(run: Run) -> None:
 def _report_stop(run: Run) -> int:
     step = run.progress.step
     was_asked = step >= run.last_step
+    where = (
+        "" if run.config.checkpoint.dir and not was_asked else f" with output_dir={shlex.quote(str(run.folder.path))}"
+    )
     run.console.say(
         f"Stopped at step {step} of {run.total_steps}; the checkpoint is {run.store.path(step)}\n"
-        f"To continue, run the same command with output_dir={shlex.quote(str(run.folder.path))}"
-        + (" and a later train.stop_at, or none." if was_asked else "")
+        f"To continue, run the same command{where}" + (" and a later train.stop_at, or none." if was_asked else "")
     )
     return 0 if was_asked else EXIT_UNFINISHED
 
 
 def _report_finish(run: Run) -> None:
     step, folder = run.progress.step, run.folder
-    places = {
+    places: dict[str, Path | Folder] = {
         "metrics": folder.metrics,
         "samples": folder.samples,
         "report": folder.report,
@@ -83,6 +103,6 @@ def _report_finish(run: Run) -> None:
         "LoRAs": folder.loras,
         "model": folder.export,
     }
-    listing = [f"  {name:<11}{path}" for name, path in places.items() if path.exists()]
+    listing = [f"  {name:<11}{at}" for name, at in places.items() if isinstance(at, Folder) or at.exists()]
     loading = [f"  {line}" for line in run.pipeline.how_to_load(folder.export).splitlines()]
     run.console.say("\n".join([f"Finished {step} steps.", *listing, "Load the model with:", *loading]))

@@ -3,12 +3,13 @@
 import importlib.util
 import math
 import operator
-from dataclasses import fields, is_dataclass
+from dataclasses import asdict, fields, is_dataclass
 from typing import Any
 
 from trainer.config.copies import MIRRORED, check_copies
 from trainer.config.optimizer_rules import LEAST_PRODIGY_LR, PRESET_OPTIONS, XLA_PRESETS, check_support, replaces_lr
-from trainer.config.schema import AUTO, NEW_TOKENS, Config, OptimizerConfig
+from trainer.config.schema import AUTO, NEW_TOKENS, Config, OptimizerConfig, flatten
+from trainer.config.urls import refuse_remote_output, refuse_secret_setting
 from trainer.errors import InputError, suggest
 
 _LIMITS = {"least": (operator.ge, "at least"), "above": (operator.gt, "above"), "most": (operator.le, "at most")}
@@ -49,9 +50,12 @@ def check_fields(section: Any, prefix: str = "") -> None:
 
 
 def check_config(config: Config) -> None:
+    for key, value in flatten(asdict(config)).items():
+        refuse_secret_setting(key, value)
     check_fields(config)
     if not config.output_dir:
         raise InputError("output_dir is empty.")
+    refuse_remote_output(config.output_dir)
     if config.train.steps is None and config.train.epochs is None:
         raise InputError("Set train.steps or train.epochs.")
     _check_data(config)

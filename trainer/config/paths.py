@@ -1,9 +1,12 @@
 """The files and folders of a run: those that it writes, and those that it reads and may not write to."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
+
+import yaml
 
 from trainer.config.schema import Config, flatten
 from trainer.errors import InputError
@@ -23,6 +26,12 @@ class RunPaths:
         self.profile = self.path / "profile"
         self.report = self.path / "report.html"
         self.wandb_id = self.path / "wandb_id"
+
+    def recorded_checkpoint_dir(self) -> str | None:
+        """The `checkpoint.dir` of the run that last used this folder."""
+        with contextlib.suppress(OSError, yaml.YAMLError, TypeError, KeyError):
+            return yaml.safe_load(self.config.read_bytes())["checkpoint"]["dir"]
+        return None
 
 
 def paths_read(config: Config, relative_to: str | Path = "") -> dict[str, Path]:

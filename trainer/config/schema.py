@@ -311,6 +311,7 @@ class CheckpointConfig:
     pinned_staging: bool = False
     allow_changes: bool = False
     init_from: str | None = None
+    dir: str | None = None
 
 
 @dataclass

@@ -1,15 +1,46 @@
 """Settings that may be an fsspec URL instead of a path."""
 
 import re
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from trainer.errors import InputError
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::|://)")
 # A password, or the query of a signed URL. `user@host` alone names an Azure container or a hub revision.
 _SECRET = re.compile(r"://[^/:@\s]*:(?!\d+/)[^@\s]*@|://[^?\s]*\?\S*=")
+_URL_KEYS = ("output_dir", "checkpoint.dir", "checkpoint.init_from", "validation.path", "data.*path")
 
 
 def is_url(text: str | None) -> bool:
     return bool(text and _SCHEME.match(text))
 
 
+def local_path(text: str) -> Path | None:
+    """None for a URL of anything but this machine's files."""
+    text = text.removeprefix("file://")
+    return None if is_url(text) else Path(text).expanduser()
+
+
 def holds_secret(text: str) -> bool:
     return is_url(text) and bool(_SECRET.search(text))
+
+
+def refuse_secret(name: str, url: str) -> None:
+    if holds_secret(url):
+        raise InputError(
+            f"{name} holds a password or a signature, which would be written to logs and saved configs. Give "
+            "credentials to the store's library instead, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        )
+
+
+def refuse_secret_setting(key: str, value: object) -> None:
+    if isinstance(value, str) and any(fnmatchcase(key, pattern) for pattern in _URL_KEYS):
+        refuse_secret(key, value.strip("'\""))
+
+
+def refuse_remote_output(output_dir: str) -> None:
+    if "://" in output_dir and is_url(output_dir):
+        raise InputError(
+            f"output_dir must be a folder on a disk. To keep the run in a store, set checkpoint.dir={output_dir}"
+        )

@@ -14,9 +14,11 @@ import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from trainer.checkpoint.dcp_storage import Reader
+from trainer.checkpoint.folders import Folder
 from trainer.checkpoint.identity import check_base
+from trainer.checkpoint.manifest import content_digest
 from trainer.checkpoint.state import RunState
-from trainer.checkpoint.store import content_digest
 from trainer.checkpoint.tensors import follow_checkpoint, reported, result_key, stored_tensors
 from trainer.config.schema import Config, ExportConfig
 from trainer.errors import RunError
@@ -51,12 +53,12 @@ class _Entry:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def _marker(checkpoint: Path, state: RunState, options: ExportConfig) -> dict[str, Any]:
+def _marker(checkpoint: Folder, state: RunState, options: ExportConfig) -> dict[str, Any]:
     own = {key: value for key, value in vars(options).items() if key != "every_checkpoint"}
     return {"step": state.progress.step, "checkpoint": content_digest(checkpoint), **own}
 
 
-def is_current(folder: Path, checkpoint: Path, state: RunState, options: ExportConfig) -> bool:
+def is_current(folder: Path, checkpoint: Folder, state: RunState, options: ExportConfig) -> bool:
     wanted, found = _marker(checkpoint, state, options), ExportFolder(folder, ()).marker()
     return {"checkpoint": wanted["checkpoint"]} | found == wanted  # version 0.1 did not name the checkpoint
 
@@ -69,7 +71,7 @@ def checked_folder(folder: Path, config: Config, *, is_of_run: bool) -> ExportFo
 
 
 def export(
-    checkpoint: Path,
+    checkpoint: Folder,
     state: RunState,
     pipeline: Pipeline,
     target: ExportFolder,
@@ -90,7 +92,7 @@ def export(
 class _Saved:
     """The tensors of a checkpoint, with averages in place of the weights that have one."""
 
-    def __init__(self, checkpoint: Path, options: ExportConfig) -> None:
+    def __init__(self, checkpoint: Folder, options: ExportConfig) -> None:
         self._checkpoint, self.options = checkpoint, options
         self.tensors = stored_tensors(checkpoint)
 
@@ -102,7 +104,7 @@ class _Saved:
 
     def load(self, dtypes: Mapping[str, torch.dtype]) -> dict[str, torch.Tensor]:
         tensors = {key: torch.empty(self.tensors[key].size, dtype=dtype) for key, dtype in dtypes.items()}
-        dcp.load(tensors, checkpoint_id=self._checkpoint, no_dist=True)
+        dcp.load(tensors, storage_reader=Reader(self._checkpoint), no_dist=True)
         return tensors
 
     def adapter(self, model: str, spec: AdaptedSpec) -> dict[str, torch.Tensor]:

@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 
 from trainer.backends.world import World
-from trainer.checkpoint.saver import Saver
+from trainer.checkpoint.saver import BeforeCommit, Saver
 from trainer.data.dataset import Dataset
 from trainer.reporting.reporter import Reporter
 from trainer.reporting.run_folder import RunFolder
@@ -126,9 +126,14 @@ class Saving(Callback):
     """`on_checkpoint` is called with the step, once its checkpoint is committed and before it can be pruned."""
 
     def __init__(
-        self, every: int, saver: Saver, state: TrainingState, reporter: Reporter, on_checkpoint: OnCheckpoint = None
+        self,
+        every: int,
+        saver: Saver,
+        state: TrainingState,
+        before_commit: BeforeCommit,
+        on_checkpoint: OnCheckpoint = None,
     ) -> None:
-        self._every, self._saver, self._state, self._reporter = every, saver, state, reporter
+        self._every, self._saver, self._state, self._before_commit = every, saver, state, before_commit
         self._on_checkpoint = on_checkpoint
 
     @contextmanager
@@ -151,7 +156,7 @@ class Saving(Callback):
         return self._saver.interval_has_passed()
 
     def run(self, end: StepEnd, metrics: Metrics) -> None:
-        self._saver.save(self._state.progress, self._reporter.sync, background=not end.is_last, is_final=end.is_final)
+        self._saver.save(self._state.progress, self._before_commit, background=not end.is_last, is_final=end.is_final)
         if self._on_checkpoint:
             self._saver.wait()
             self._on_checkpoint(end.step)

@@ -8,6 +8,7 @@ from typing import cast
 from trainer.backends.devices import peak_flops
 from trainer.backends.signals import StopRequest
 from trainer.checkpoint.saver import Saver
+from trainer.checkpoint.tensors import reported
 from trainer.config.optimizer_rules import replaces_lr
 from trainer.data.loader import Batch, GlobalBatch, load_batches
 from trainer.data.order import Slot
@@ -78,17 +79,21 @@ def _start_loading(run: Run, rows: int) -> Iterator[GlobalBatch]:
 
 def _open_folder(run: Run) -> None:
     run.world.from_main(run.folder.claim)
-    for folder in (run.folder.path, run.folder.checkpoints):
+    is_shared = not run.config.checkpoint.dir
+    for folder in (run.folder.path, run.folder.checkpoints) if is_shared else ():
         run.world.check_shared(folder, "output_dir")
     run.world.from_main(functools.partial(_tidy_folder, run))
-    logs.log_to(run.folder.log, run.world.rank)
+    if is_shared or run.world.rank == run.world.local_rank:  # other nodes have only their console
+        logs.log_to(run.folder.log, run.world.rank)
 
 
 def _tidy_folder(run: Run) -> None:
     run.folder.write_config(run.config)
-    run.store.remove_leftovers()
-    for checkpoint in run.start.damaged:
-        run.console.say(f"The damaged checkpoint is set aside as {run.store.set_aside(checkpoint)}")
+    run.restore_history()
+    with reported(f"Cannot tidy {run.store.folder}"):
+        run.store.remove_leftovers()
+        for checkpoint in run.start.damaged:
+            run.console.say(f"The damaged checkpoint is set aside as {run.store.set_aside(checkpoint)}")
 
 
 def _introduce(run: Run, blueprint: Blueprint, rows: int) -> None:
@@ -145,11 +150,16 @@ def _callbacks(
     """Validation adds to the metrics that are reported. Samples precede the checkpoint, so a resume misses none."""
     config, task, held_out = run.config, run.task, run.data.validation
     saver = Saver(run.store, state.engine, state.optimizers, state.ema, run.identity)
+
+    def before_commit() -> dict[str, bytes]:
+        reporter.sync()
+        return run.history.save() if run.history else {}
+
     callbacks = [
         Validation(config.validation.every, task, state, held_out, rows, config.data.workers) if held_out else None,
         Reporting(reporter, run.total_steps),
         Sampling(config.sample.every, task, state, requests, rows, reporter) if requests else None,
-        Saving(config.checkpoint.every, saver, state, reporter, on_checkpoint),
+        Saving(config.checkpoint.every, saver, state, before_commit, on_checkpoint),
         Profiling(config.profile, run.folder, run.world) if config.profile else None,
     ]
     return [callback for callback in callbacks if callback]

@@ -1,30 +1,32 @@
 """Decides where a run starts, and reads its state from there."""
 
 import contextlib
-import os
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from trainer.backends.world import World
-from trainer.checkpoint.identity import init_path
+from trainer.checkpoint.folders import Folder
+from trainer.checkpoint.identity import init_path, resolved
+from trainer.checkpoint.locate import locate
+from trainer.checkpoint.manifest import content_digest, find_damage
 from trainer.checkpoint.state import Identity, RunState, read_state
-from trainer.checkpoint.store import CheckpointStore, content_digest, find_damage, locate
-from trainer.checkpoint.tensors import Restorer
+from trainer.checkpoint.store import CheckpointStore
+from trainer.checkpoint.tensors import Restorer, reported
 from trainer.config.optimizer_rules import optimizer_settings
 from trainer.config.schema import Config
-from trainer.errors import InputError
+from trainer.errors import InputError, RunError
 from trainer.files import EXPORT_MARKER
 from trainer.reporting.run_folder import RunFolder
+from trainer.training.history import History
 from trainer.training.state import TrainingState
 
 
 @dataclass
 class Start:
-    checkpoint: Path | None = None
+    checkpoint: Folder | None = None
     state: RunState | None = None
     resumes: bool = False
     """False when only weights are taken."""
-    damaged: dict[Path, str] = field(default_factory=dict)
+    damaged: dict[Folder, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -37,30 +39,60 @@ class Start:
         return bool(self.state.identity.config.data.reduced_decoding) if self.state and self.resumes else True
 
 
-def find_start(config: Config, folder: RunFolder, world: World) -> Start:
-    def verify(checkpoint: Path) -> list[str]:
-        with world.watchdog.patient():
-            return [
-                fault for faults in world.gather(find_damage(checkpoint, world.rank, world.size)) for fault in faults
-            ]
+def find_start(config: Config, folder: RunFolder, store: CheckpointStore, world: World) -> Start:
+    """Rank 0 decides, and all ranks help to verify. On NFS, a node that looked for the folder would cache the miss."""
 
-    store = CheckpointStore(folder.checkpoints)
-    newest, damaged = store.newest_whole(world.from_main(store.committed), verify)
+    def verify(checkpoint: Folder) -> list[str]:
+        return verify_share(world.from_main(lambda: checkpoint))
+
+    def decide() -> Start:
+        newest, damaged = store.newest_whole(store.committed(), verify)
+        _refuse_another_runs_folder(folder, store, newest)
+        if newest:
+            return Start(newest, _checked_state(newest, config), resumes=True, damaged=damaged)
+        if (folder.export / EXPORT_MARKER).exists():
+            raise InputError(
+                f"{folder.path} has an export but no checkpoint, so it cannot be resumed. Set another output_dir; "
+                f"to train on from that export, add pipeline.path={folder.export}"
+            )
+        restarted = [f"{folder.path} has no checkpoint, so its run starts again."] if folder.metrics.exists() else []
+        if not config.checkpoint.init_from:
+            return Start(warnings=restarted)
+        source, warnings = locate("checkpoint.init_from", config.checkpoint.init_from, verify=verify)
+        return Start(source, _checked_state(source, config), warnings=restarted + warnings)
+
+    def verify_share(checkpoint: Folder) -> list[str]:
+        return [fault for faults in world.gather(find_damage(checkpoint, world.rank, world.size)) for fault in faults]
+
+    with world.watchdog.patient(), reported(f"Cannot read {store.folder}"):
+        if world.is_main:
+            start = decide()
+            return world.from_main(lambda: start)
+        while isinstance(request := world.from_main(Start), Folder):
+            verify_share(request)
+        return request
+
+
+def _refuse_another_runs_folder(folder: RunFolder, store: CheckpointStore, newest: Folder | None) -> None:
+    """With another `checkpoint.dir` than last time, the folder's metrics could be lost, or its run start over."""
+    before = folder.recorded_checkpoint_dir()
+    if resolved(before or str(folder.checkpoints)) == resolved(str(store.folder)):
+        return
     if newest:
-        return Start(newest, _checked_state(newest, config), resumes=True, damaged=damaged)
-    if (folder.export / EXPORT_MARKER).exists():
+        is_refused = History(folder, store.folder).is_of_another_run(newest)
+    elif before:
+        is_refused = folder.metrics.is_file() and folder.metrics.stat().st_size > 0
+    else:
+        is_refused = any(CheckpointStore(folder.checkpoints).committed())
+    if is_refused:
         raise InputError(
-            f"{folder.path} has an export but no checkpoint, so it cannot be resumed. Set another output_dir; "
-            f"to train on from that export, add pipeline.path={folder.export}"
+            f"{folder.path} holds a run whose checkpoints are in {before or folder.checkpoints}, not in "
+            f"{store.folder}. To resume it, set checkpoint.dir={before or 'null'}, or copy them over. For another "
+            "run, set another output_dir."
         )
-    restarted = [f"{folder.path} has no checkpoint, so its run starts again."] if folder.metrics.exists() else []
-    if not config.checkpoint.init_from:
-        return Start(warnings=restarted)
-    source, warnings = locate(Path(config.checkpoint.init_from).expanduser(), verify=verify)
-    return Start(source, _checked_state(source, config), warnings=restarted + warnings)
 
 
-def _checked_state(checkpoint: Path, config: Config) -> RunState:
+def _checked_state(checkpoint: Folder, config: Config) -> RunState:
     state = read_state(checkpoint)
     for name in state.identity.saved_models:
         if name not in config.models:
@@ -94,11 +126,10 @@ def start_digest(start: Start, config: Config) -> str | None:
         return None
     if start.checkpoint and not start.resumes:
         return content_digest(start.checkpoint)
-    source = Path(path).expanduser()
-    if start.state and init_path(start.state.identity) == os.path.realpath(source):
+    if start.state and init_path(start.state.identity) == resolved(path):
         return start.state.identity.start
-    with contextlib.suppress(InputError, OSError):
-        return content_digest(locate(source, verify=lambda checkpoint: [])[0])
+    with contextlib.suppress(RunError, OSError):
+        return content_digest(locate("checkpoint.init_from", path, verify=lambda checkpoint: [])[0])
     return None
 
 

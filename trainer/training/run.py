@@ -1,6 +1,9 @@
 """Opens a run and checks every input. Nothing here loads weights or changes the run folder."""
 
+import contextlib
+import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,12 +11,13 @@ from trainer.backends.world import World
 from trainer.checkpoint import identity
 from trainer.checkpoint.state import Identity, Progress
 from trainer.checkpoint.store import CheckpointStore
-from trainer.checkpoint.tensors import follow_checkpoint
+from trainer.checkpoint.tensors import follow_checkpoint, reported
 from trainer.config.schema import Config
 from trainer.data.cache import Encoding
 from trainer.data.contents import describe
 from trainer.data.order import Order
 from trainer.errors import InputError
+from trainer.ownership import refuse_in_the_way
 from trainer.pipelines.base import Pipeline
 from trainer.reporting import logs
 from trainer.reporting.console import Console
@@ -25,6 +29,8 @@ from trainer.training.assembly import fingerprint_bases, open_task
 from trainer.training.caching import cacheable
 from trainer.training.data import RunData, open_data
 from trainer.training.generating import generate_missing_images
+from trainer.training.history import History
+from trainer.training.location import open_store
 
 
 @dataclass
@@ -48,6 +54,17 @@ class Run:
         """Of this process: the run's own last step, or `train.stop_at`."""
         return min(self.total_steps, self.config.train.stop_at or self.total_steps)
 
+    @functools.cached_property
+    def history(self) -> History | None:
+        return History(self.folder, self.store.folder) if self.config.checkpoint.dir else None
+
+    def restore_history(self) -> None:
+        """For rank 0, once the run folder is claimed."""
+        if self.history and self.start.checkpoint and self.start.resumes:
+            with reported(f"Cannot restore the metrics of {self.start.checkpoint}"):
+                for warning in self.history.restore(self.start.checkpoint, self.progress.step):
+                    self.console.warn(warning)
+
     def sample_requests(self) -> list[SampleRequest]:
         return self.task.sample_requests(self.data.training) if self.config.sample.every else []
 
@@ -57,15 +74,23 @@ class Run:
         return cacheable(self.task.encodings(self.data.parts, requests), self.identity.saved_models, self.console)
 
 
-def open_run(config: Config, world: World, *, in_sweep: bool = False) -> Run:
-    console, folder = Console(enabled=world.is_main), RunFolder(config.output_dir)
-    folder.refuse_inputs_inside(config)
+@contextlib.contextmanager
+def open_run(config: Config, world: World, *, in_sweep: bool = False) -> Iterator[Run]:
+    folder = RunFolder(config.output_dir)
+    world.from_main(lambda: folder.refuse_inputs_inside(config))
     world.from_main(lambda: folder.claim() if folder.path.exists() else None)
     check_trackers(config)
+    with open_store(config, folder, world) as store:
+        run = _gather_inputs(config, world, folder, store)
+        _check_start(run, in_sweep=in_sweep)
+        yield run
 
+
+def _gather_inputs(config: Config, world: World, folder: RunFolder, store: CheckpointStore) -> Run:
+    console = Console(enabled=world.is_main)
     task, pipeline = open_task(config, world)
     logs.capture_library_logs()
-    start = resume.find_start(config, folder, world)
+    start = resume.find_start(config, folder, store, world)
     if start.checkpoint and start.state:
         follow_checkpoint(pipeline.specs, start.checkpoint, start.state.identity.whole_models)
     if config.data.reduced_decoding is None:
@@ -78,10 +103,9 @@ def open_run(config: Config, world: World, *, in_sweep: bool = False) -> Run:
 
     current = _identify(config, world, pipeline, data, start)
     progress = start.state.progress if start.state and start.resumes else Progress()
-    store = CheckpointStore(folder.checkpoints)
-    run = Run(config, world, console, folder, store, task, pipeline, data, order, start, current, progress, total_steps)
-    _check_start(run, in_sweep=in_sweep)
-    return run
+    return Run(
+        config, world, console, folder, store, task, pipeline, data, order, start, current, progress, total_steps
+    )
 
 
 def _total_steps(config: Config, order: Order) -> int:
@@ -101,7 +125,7 @@ def _identify(config: Config, world: World, pipeline: Pipeline, data: RunData, s
         str(Path.cwd()),
         task=identity.task_fields(config.task),
         base_configs=identity.base_configs(pipeline),
-        start=resume.start_digest(start, config),
+        start=world.from_main(lambda: resume.start_digest(start, config)),
         validation=world.from_main(lambda: describe(held_out)) if held_out else {},
     )
 
@@ -113,7 +137,7 @@ def _check_start(run: Run, *, in_sweep: bool) -> None:
         if in_sweep:
             _refuse_stale_score(run, start.state.identity, changes)
     if run.progress.step < run.last_step:  # now, and not hours in
-        run.world.from_main(lambda: run.store.refuse_obstacles(after_step=run.progress.step))
+        run.world.from_main(lambda: refuse_in_the_way(run.store.obstacles(run.progress.step), "use another folder"))
     for warning in [
         *start.warnings,
         *run.pipeline.warnings(),

@@ -1,0 +1,129 @@
+"""Keeps a run's metrics and sample grids in `checkpoint.dir`, so that a machine that lacks its folder can go on.
+
+`metrics.jsonl` only grows, so it is stored once, in blocks named by their digest. Each checkpoint lists its blocks and
+holds the lines after the last one.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+
+from trainer.checkpoint.folders import Folder
+from trainer.data.dataset import spread
+from trainer.files import RECORD, digest
+from trainer.reporting.run_folder import RunFolder
+
+HISTORY_FILE = "history.json"
+BLOCK_BYTES = 1 << 20
+_RESTORED_GRIDS = 8
+_FETCHED_AT_ONCE = 16
+_GRID = re.compile(r"step-(\d{8,})\.png")
+
+
+@dataclass
+class _Saved:
+    blocks: list[tuple[str, int]]
+    """The digest and the size of each."""
+    tail: str
+    first_line: str
+    """With its timings, it tells this run's metrics from any other's."""
+    wandb_id: str | None
+
+
+def _read(checkpoint: Folder) -> _Saved | None:
+    try:
+        return _Saved(**json.loads(checkpoint.read(HISTORY_FILE)))
+    except FileNotFoundError:  # it was saved in its run folder
+        return None
+
+
+class History:
+    """For rank 0 alone."""
+
+    def __init__(self, folder: RunFolder, location: Folder) -> None:
+        self._folder, self._stored = folder, location / "history"
+        self._blocks: list[tuple[str, int]] = []
+        self._stored_grids: set[str] = set()
+        self._is_marked = False
+
+    def _first_line(self) -> str:
+        if not self._folder.metrics.is_file():
+            return ""
+        with self._folder.metrics.open("rb") as file:
+            return file.readline().decode(errors="replace")
+
+    def is_of_another_run(self, checkpoint: Folder) -> bool:
+        saved, line = _read(checkpoint), self._first_line()
+        return bool(saved and line and line != saved.first_line)
+
+    def save(self) -> dict[str, bytes]:
+        """Stores what is new. Returns the file that the checkpoint must hold."""
+        if not self._is_marked:
+            self._stored.overwrite(RECORD, b"")  # which keeps the grids out of any data set
+            self._is_marked = True
+        with self._folder.metrics.open("rb") as file:
+            file.seek(sum(size for _, size in self._blocks))
+            while len(block := file.read(BLOCK_BYTES) + file.readline()) > BLOCK_BYTES and block.endswith(b"\n"):
+                (self._stored / "metrics").overwrite(f"{digest(block)}.jsonl", block)
+                self._blocks.append((digest(block), len(block)))
+        for grid in sorted(self._folder.samples.glob("step-*.png")):
+            if grid.name not in self._stored_grids and self._folder.owned.is_ours(grid):
+                (self._stored / "samples").overwrite(grid.name, grid.read_bytes())
+                self._stored_grids.add(grid.name)
+        wandb_id = self._folder.wandb_id.read_text() if self._folder.wandb_id.is_file() else None
+        saved = _Saved(self._blocks, block.decode(errors="replace"), self._first_line(), wandb_id)
+        return {HISTORY_FILE: json.dumps(asdict(saved)).encode()}
+
+    def restore(self, checkpoint: Folder, step: int) -> list[str]:
+        """Brings the run folder up to the checkpoint. Returns warnings: lost metrics are no reason to stop training."""
+        if not (saved := _read(checkpoint)):
+            return []
+        if saved.wandb_id:
+            self._folder.write(self._folder.wandb_id, saved.wandb_id)
+        self._restore_grids(step)
+        lost = self._restore_metrics(saved)
+        return [f"{lost} block(s) of {self._stored / 'metrics'} are lost, and so are their metrics."] if lost else []
+
+    def _restore_grids(self, step: int) -> None:
+        """Only as many as the report shows."""
+        stored = self._stored / "samples"
+        names = [name for name in stored.list().sizes if (match := _GRID.fullmatch(name)) and int(match[1]) <= step]
+        self._stored_grids, names = set(names), sorted(names, reverse=True)
+        for name in (names[at] for at in spread(len(names), _RESTORED_GRIDS)):
+            if not (self._folder.samples / name).exists():
+                self._folder.write(self._folder.samples / name, stored.read(name))
+
+    def _restore_metrics(self, saved: _Saved) -> int:
+        """Keeps as much of the file as agrees. Returns the number of blocks that the store has lost."""
+        tail, lost = saved.tail.encode(), 0
+        self._folder.metrics.touch()
+        with self._folder.metrics.open("r+b") as file:
+            for name, size in saved.blocks:
+                if digest(file.read(size)) != name:
+                    break
+                self._blocks.append((name, size))
+            else:
+                if file.read(len(tail)) == tail:
+                    return 0
+            file.truncate(file.seek(sum(size for _, size in self._blocks)))
+            for name, block in self._fetch([name for name, _ in saved.blocks[len(self._blocks) :]]):
+                if digest(block) == name:
+                    file.write(block)
+                    self._blocks.append((name, len(block)))
+                else:
+                    lost += 1
+            file.write(tail)
+        return lost
+
+    def _fetch(self, names: list[str]) -> Iterator[tuple[str, bytes]]:
+        def fetch(name: str) -> tuple[str, bytes]:
+            try:
+                return name, (self._stored / "metrics").read(f"{name}.jsonl")
+            except FileNotFoundError:
+                return name, b""
+
+        with ThreadPoolExecutor(_FETCHED_AT_ONCE) as pool:
+            for start in range(0, len(names), _FETCHED_AT_ONCE):
+                yield from pool.map(fetch, names[start : start + _FETCHED_AT_ONCE])
