@@ -3,24 +3,31 @@
 import argparse
 import contextlib
 import json
+import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
+
+from tests.support import proxy, s3
+from trainer.checkpoint.folders import folder_at
+from trainer.checkpoint.store import CheckpointStore, step_of
 
 STEPS_A_KILL = 5
 _ORPHAN_SECONDS = 20
 
 
-def start(folder: Path, steps: int) -> subprocess.Popen:
+def start(folder: Path, steps: int, url: str | None = None) -> subprocess.Popen:
     settings = ["+experiment=sd_unet_te", "backend=cpu", f"train.steps={steps}", "train.batch_size=4", "sample.every=0"]
     settings += ["checkpoint.every=2", "checkpoint.keep=1", "fsdp.wrap_policy=whole"]
+    settings += [f"checkpoint.dir={url}"] if url else []
     with folder.with_suffix(".log").open("a") as log:
         return subprocess.Popen(
             [sys.executable, "-m", "trainer", *settings, f"output_dir={folder}"], stdout=log, stderr=log
@@ -33,20 +40,29 @@ def result(folder: Path) -> tuple[list[tuple[int, float]], list[bytes]]:
     return [(row["step"], row["loss"]) for row in rows], weights
 
 
-def kill_once(folder: Path, steps: int, moment: str, rng: random.Random) -> tuple[str, bool]:
+def newest_step(store: CheckpointStore) -> int:
+    """Whatever counts as a checkpoint must be whole."""
+    newest, damaged = store.newest_whole(store.committed())
+    assert not damaged, damaged
+    return step_of(newest) if newest else 0
+
+
+def kill_once(folder: Path, steps: int, url: str | None, moment: str, rng: random.Random) -> tuple[str, bool]:
     """Returns what was killed, and whether it left a save unfinished."""
-    metrics, started, launcher = folder / "metrics.jsonl", time.time(), start(folder, steps)
+    store = CheckpointStore(folder_at(url or folder / "checkpoints"))
+    saved, events = newest_step(store), set(folder.glob("tensorboard/*"))
+    metrics, launcher = folder / "metrics.jsonl", start(folder, steps, url)
 
     def wait_for(condition: Callable[[], object]) -> None:
         while not condition():
             assert launcher.poll() is None, f"The run ended before the kill: see {folder}.log"
-            time.sleep(0.001)
+            time.sleep(0.01)
 
     def lines() -> int:
         return metrics.read_bytes().count(b"\n")
 
-    def unfinished() -> list[Path]:
-        return [*folder.glob("checkpoints/*.partial"), *folder.glob("checkpoints/*.pruned")]
+    def unfinished() -> bool:
+        return any(name.endswith(".unfinished") for name in store.folder.list().names)
 
     wait_for(lambda: len(psutil.Process(launcher.pid).children()) == 2)
     ranks = psutil.Process(launcher.pid).children()
@@ -55,7 +71,7 @@ def kill_once(folder: Path, steps: int, moment: str, rng: random.Random) -> tupl
     elif moment == "export":
         wait_for(lambda: any(folder.glob("export/.partial-export-*")))
     else:
-        wait_for(lambda: metrics.exists() and metrics.stat().st_mtime > started)
+        wait_for(lambda: set(folder.glob("tensorboard/*")) - events)  # the run has opened its metrics
         last = lines() + rng.randint(1, STEPS_A_KILL - 3)
         wait_for(lambda: lines() >= last and (moment == "step" or unfinished()))
         time.sleep(rng.uniform(0, 0.15))
@@ -67,7 +83,10 @@ def kill_once(folder: Path, steps: int, moment: str, rng: random.Random) -> tupl
     while any(map(is_alive, family)):
         assert time.monotonic() < deadline, "A process outlived the job."
         time.sleep(0.05)
-    return "launcher" if victim.pid == launcher.pid else "rank", moment != "start" and bool(unfinished())
+    assert newest_step(store) >= saved, f"The checkpoint of step {saved} is lost."
+    if url:
+        shutil.rmtree(folder, ignore_errors=True)
+    return "launcher" if victim.pid == launcher.pid else "rank", moment != "start" and unfinished()
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -76,28 +95,49 @@ def is_alive(process: psutil.Process) -> bool:
     return False
 
 
-def measure(work: Path, runs: int, moments: list[str], seed: int) -> Counter[str]:
-    """Each run is killed once at each of `moments`, resuming in between, and is then left to finish."""
+def measure(work: Path, runs: int, moments: list[str], seed: int, bucket: str | None = None) -> Counter[str]:
+    """Each run is killed once at each of `moments`, resuming in between, and is then left to finish.
+
+    With a bucket, each kill also takes the run folder.
+    """
     steps, rng, counts = STEPS_A_KILL * (len(moments) + 1), random.Random(seed), Counter[str]()
     assert start(work / "unbroken", steps).wait() == 0
     expected = result(work / "unbroken")
     assert [step for step, _ in expected[0]] == list(range(1, steps + 1)) and expected[1]
     for run in range(runs):
-        folder = work / f"run-{run}"
+        folder, url = work / f"run-{run}", bucket and f"{bucket}/run-{run}"
         for moment in sorted(rng.sample(moments, len(moments)), key=lambda moment: moment == "export"):
-            victim, inside_save = kill_once(folder, steps, moment, rng)
+            victim, inside_save = kill_once(folder, steps, url, moment, rng)
             counts.update(["kills", f"of a {victim}", f"aimed at: {moment}", *["left a save unfinished"] * inside_save])
-        assert start(folder, steps).wait() == 0, f"{folder} did not resume"
+        assert start(folder, steps, url).wait() == 0, f"{folder} did not resume"
         assert result(folder) == expected, f"{folder} differs from the unbroken run"
         counts["runs that ended bit-identical"] += 1
     return counts
+
+
+@contextlib.contextmanager
+def s3_bucket(fault_rate: float, seed: int) -> Iterator[str]:
+    with s3.s3_server() as endpoint, proxy.Proxy(endpoint, proxy.at_random(fault_rate, seed)) as failing:
+        s3.client(endpoint).mkdir("kills")
+        os.environ |= s3.environment_for(failing.endpoint if fault_rate else endpoint)
+        yield "s3://kills"
+        for fault, count in failing.counts.most_common():
+            print(f"{count:4d} requests: {fault or 'passed on'}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5, help="each is killed ten times")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--s3", action="store_true", help="save to an S3 server on loopback, and lose the disk each time"
+    )
+    parser.add_argument("--faults", type=float, default=0, help="the share of S3 requests that a proxy fails or delays")
     options = parser.parse_args()
     moments = [*["save"] * 5, *["step"] * 3, "start", "export"]
-    for name, count in sorted(measure(Path(tempfile.mkdtemp()), options.runs, moments, options.seed).items()):
+    with (
+        s3_bucket(options.faults, options.seed) if options.s3 or options.faults else contextlib.nullcontext() as bucket
+    ):
+        counts = measure(Path(tempfile.mkdtemp()), options.runs, moments, options.seed, bucket)
+    for name, count in sorted(counts.items()):
         print(f"{count:4d} {name}")

@@ -21,6 +21,7 @@ from tests.support.marks import wide
 from tests.support.proxy import FAULTS, Proxy, at_random
 from tests.support.ranks import command, exported_weights, read_metrics, train
 from tests.training.test_failures import die_inside_the_second_save, only_error
+from trainer.backends.object_stores import cause_of
 from trainer.checkpoint.folders import folder_at
 from trainer.checkpoint.manifest import find_damage
 from trainer.training import history
@@ -130,7 +131,9 @@ def test_another_location_never_costs_a_folder_its_run(remote, toy, url, tmp_pat
     train(*remote, other, "train.stop_at=4", ranks=1)
     assert "holds a run whose checkpoints are in" in only_error(train(*remote, ranks=1, status=2))
     assert f"set checkpoint.dir={url}" in only_error(train(*toy, other, ranks=1, status=2))
-    assert f"{url} holds a run with other settings" in only_error(train(*remote, other, "seed=1", ranks=1, status=2))
+    assert f"{url} holds a run with other settings" in only_error(
+        train(*remote, other, "train.batch_size=2", ranks=1, status=2)
+    )
     assert (local.metrics, len(read_metrics(tmp_path / "other"))) == (before, 4)
 
 
@@ -145,7 +148,7 @@ def test_checkpoints_that_are_copied_to_a_store_resume_there(remote, toy, url, s
     [
         ("s3://no-such-bucket/run", {}, "bucket does not exist"),
         wide("s3://bucket/run", {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}, "Unable to locate credentials"),
-        wide("s3://bucket/run", {"AWS_ENDPOINT_URL": "http://me:hunter2@127.0.0.1:9"}, "Could not connect"),
+        wide("s3://bucket/run", {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{s3.free_port()}"}, "Could not connect"),
         wide("s4://bucket/run", {}, "Protocol not known: s4"),
         wide("memory://run", {}, "another store for rank 1"),
     ],
@@ -153,7 +156,6 @@ def test_checkpoints_that_are_copied_to_a_store_resume_there(remote, toy, url, s
 def test_a_wrong_store_is_refused_at_the_start(place, environment, words, toy, bucket, tmp_path):
     run = train(*toy, f"checkpoint.dir={place}", environment=environment | {"HOME": str(tmp_path)}, status=2)
     assert words in only_error(run)
-    assert "hunter2" not in run.output
     assert not run.folder.exists()
 
 
@@ -173,6 +175,11 @@ def test_a_url_with_a_secret_is_refused_and_not_repeated(arguments, capsys, tmp_
     assert "holds a password" in output
     assert "hunter2" not in output
     assert not list(tmp_path.iterdir())
+
+
+def test_a_message_leaves_out_the_password_of_an_endpoint():
+    error = ValueError("Invalid endpoint: http://me:hunter2@store/a")
+    assert cause_of(error) == "ValueError: Invalid endpoint: http://store/a"
 
 
 def test_a_url_as_output_dir_is_refused(capsys):
