@@ -58,6 +58,8 @@ def link_renamed(kind: type, renamed: dict[str, str]) -> None:
 def with_old_keywords(function: Function, renamed: dict[str, str]) -> Function:
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
+        if not keywords:  # it is called for each of a million records
+            return function(*arguments)
         return function(*arguments, **{renamed.get(name, name): value for name, value in keywords.items()})
 
     call.renamed_keywords = renamed  # type: ignore[attr-defined]

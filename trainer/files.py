@@ -1,11 +1,12 @@
 """File operations that survive a crash or a power cut, and digests of files."""
 
 import errno
+import fcntl
 import os
 import stat
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import xxhash
@@ -55,6 +56,18 @@ def exists_now(path: Path) -> bool:
         with suppress(OSError):
             os.close(os.open(folder, os.O_RDONLY))
     return path.exists()
+
+
+@contextmanager
+def locked(file: Path, *, required: bool = True) -> Iterator[None]:
+    """Waits for the other processes that hold it. The lock ends with its process. Some network disks have none."""
+    with ExitStack() as stack:
+        try:
+            fcntl.flock(stack.enter_context(file.open("ab")), fcntl.LOCK_EX)
+        except OSError:
+            if required:
+                raise
+        yield
 
 
 def require_regular(file: str | Path) -> None:

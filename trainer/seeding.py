@@ -4,12 +4,34 @@ import hashlib
 import random
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+
+_SEEDS_AT_ONCE = 1 << 16
 
 
 def derive_seed(*parts: int | str) -> int:
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
+
+
+def derive_seeds(name: str, count: int) -> np.ndarray:
+    """`derive_seed(name, index)` for each index below `count`, several times sooner."""
+    pattern, seeds = f"{name}/%d".encode(), np.empty(count, np.uint64)
+    for start in range(0, count, _SEEDS_AT_ONCE):
+        indices = range(start, min(start + _SEEDS_AT_ONCE, count))
+        digests = b"".join([hashlib.blake2b(pattern % index, digest_size=8).digest() for index in indices])
+        seeds[start : indices.stop] = np.frombuffer(digests, "<u8") >> 1
+    return seeds
+
+
+def scrambled(count: int) -> np.ndarray:
+    """A different number, that looks random, for each index below `count`: SplitMix64's first outputs."""
+    values = np.arange(1, count + 1, dtype=np.uint64)
+    for factor, shift in ((0x9E3779B97F4A7C15, 30), (0xBF58476D1CE4E5B9, 27), (0x94D049BB133111EB, 31)):
+        values *= np.uint64(factor)
+        values ^= values >> np.uint64(shift)
+    return values
 
 
 class Draws:

@@ -28,6 +28,7 @@ from trainer.tasks.base import Task
 MAY_CHANGE = {
     "layout": (
         *("devices", "backend.*", "fsdp.*", "train.micro_batch_size", "data.workers", "data.cache", "data.cache_dir"),
+        "data.shard_cache_megabytes",
         *("models.*.strategy", "models.*.wrap.*", "models.*.offload", "models.*.activation_checkpointing"),
         *("models.*.compile", "models.*.methods", "models.*.find_unused_parameters"),
     ),
@@ -97,6 +98,7 @@ def resolved(place: str | None, working_directory: str = "") -> str | None:
 def _settings(identity: Identity) -> dict[str, Any]:
     config, plain = identity.config, asdict(identity.config)
     plain["data"]["reduced_decoding"] = bool(config.data.reduced_decoding)
+    plain["data"] |= {"check": config.data.check or "start", "shuffle": config.data.shuffle or "global"}
     for name, model in config.models.items():
         own = plain["models"][name]
         own |= {"optimizer": asdict(config.optimizer_for(name)), "schedule": asdict(config.schedule_for(name))}

@@ -16,6 +16,7 @@ REST = "_rest"
 NEW_TOKENS = "new_tokens"
 """The model that holds the vectors of `pipeline.new_tokens`."""
 _USUAL_EMA_DECAY = 0.9999
+_MOST_ROWS_CHECKED_AT_START = 50_000
 T = TypeVar("T")
 
 
@@ -248,6 +249,12 @@ class DataConfig(SourceConfig):
     caption_chunks: int = bounded(1, least=1, most=16)
     reduced_decoding: bool | None = None
     """Null is true for a new run, and what it was for a resumed one. A saved run that lacks it decoded in full."""
+    check: str | None = one_of(None, AUTO, "start", "read")
+    """Null is `auto` for a new run, and what it was for a resumed one. A saved run that lacks it had `start`."""
+    shuffle: str | None = one_of(None, "blocks", "global")
+    """Likewise `blocks`, and `global` for a saved run that lacks it."""
+    shuffle_megabytes: float = bounded(4000.0, above=0)
+    shard_cache_megabytes: float = bounded(20_000.0, above=0)
 
     workers: Any = field(default=AUTO, metadata={"least": 0, "auto": True})
     cache: bool = False
@@ -273,6 +280,22 @@ class DataConfig(SourceConfig):
     def trained_resolutions(self) -> list[int]:
         """The largest first."""
         return sorted(self.resolutions or [self.resolution], reverse=True)
+
+    @property
+    def shuffle_bytes(self) -> float:
+        return self.shuffle_megabytes * 1e6
+
+    @property
+    def shard_cache_bytes(self) -> float:
+        return self.shard_cache_megabytes * 1e6
+
+    def is_shuffled_by_blocks(self, shard_bytes: int) -> bool:
+        return self.shuffle != "global" and shard_bytes > self.shuffle_bytes
+
+    def is_checked_late(self, rows: int, shard_bytes: int = 0) -> bool:
+        """Whether the images of such a source are checked as they are read."""
+        is_large = rows > _MOST_ROWS_CHECKED_AT_START or shard_bytes > self.shuffle_bytes
+        return self.check == "read" or (is_large and self.check != "start")
 
     @property
     def cache_root(self) -> Path:

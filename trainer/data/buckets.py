@@ -3,6 +3,8 @@
 import functools
 import math
 
+import numpy as np
+
 from trainer.config.schema import DataConfig
 from trainer.errors import InputError
 
@@ -32,3 +34,17 @@ def bucket_sizes(config: DataConfig, multiple: int, resolution: int | None = Non
 def nearest_bucket(width: int, height: int, sizes: tuple[Size, ...]) -> Size:
     """The one that crops least."""
     return min(sizes, key=lambda size: abs(math.log(size[0] * height / (size[1] * width))))
+
+
+def nearest_buckets(widths: np.ndarray, heights: np.ndarray, sizes: tuple[Size, ...]) -> np.ndarray:
+    """The place in `sizes` of each `nearest_bucket`."""
+    if len(sizes) == 1:
+        return np.zeros(len(widths), np.int16)
+    widths, heights = np.maximum(widths, 1), np.maximum(heights, 1)
+    shapes, firsts = np.unique([width / height for width, height in sizes], return_index=True)
+    borders, ratios = np.sqrt(shapes[:-1] * shapes[1:]), widths / heights
+    below, above = (np.searchsorted(borders * scale, ratios).astype(np.int16) for scale in (1 + 1e-9, 1 - 1e-9))
+    places = firsts.astype(np.int16)[below]
+    for at in np.flatnonzero(below != above):  # on a border, rounding decides, and must decide as it does there
+        places[at] = sizes.index(nearest_bucket(int(widths[at]), int(heights[at]), sizes))
+    return places

@@ -21,10 +21,11 @@ _MOST_SECONDS = 3.0
 _FIRST_COUNT, _TRIED_TWICE, _DEPTH = 64, 4, 6
 
 
-def describe(dataset: Dataset) -> dict[str, Any]:
-    parts = _of_images(dataset) if isinstance(dataset, ImageDataset) else {}
+def describe(dataset: Dataset, fingerprint: str | None = None) -> dict[str, Any]:
+    """Takes the fingerprint if it is known already."""
+    parts = _of_images(dataset) if isinstance(dataset, ImageDataset) and not dataset.is_checked_late else {}
     parts |= _of_items(dataset) if isinstance(dataset, Items) else {}
-    return {"samples": len(dataset), "fingerprint": dataset.fingerprint(), **parts}
+    return {"samples": len(dataset), "fingerprint": fingerprint or dataset.fingerprint(), **parts}
 
 
 def _of_images(dataset: ImageDataset) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What the core needs from a data set, and the data set that wraps any sequence."""
 
+import array
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
@@ -10,7 +11,7 @@ import numpy as np
 from trainer.data.order import Group
 from trainer.errors import InputError
 from trainer.files import digest
-from trainer.seeding import Draws, derive_seed
+from trainer.seeding import Draws, derive_seeds
 
 _FINGERPRINTED_ITEMS = 64
 
@@ -38,13 +39,16 @@ class Dataset(ABC):
         """Only samples of one shape share a batch."""
         return None
 
+    def fetch(self, index: int) -> None:  # noqa: B027
+        """Called before training reads a sample, unless those that are stored with it have long been read."""
+
     def groups(self) -> list[Group]:
         """What an epoch holds."""
         return [Group(np.arange(len(self)), len(self))]
 
-    def held_out_order(self) -> list[int]:
+    def held_out_order(self) -> Sequence[int] | np.ndarray:
         """The samples that may be held out, the first choice first. The seed plays no part, so all runs compare."""
-        return sorted(range(len(self)), key=lambda index: derive_seed("validation", index))
+        return np.argsort(derive_seeds("validation", len(self)), kind="stable")
 
     def split(self, fraction: float, most: int) -> tuple[Self, Self]:
         """The part to train on, and the part to validate on."""
@@ -55,8 +59,13 @@ class Dataset(ABC):
                 f"validation.fraction={fraction} leaves nothing of {len(candidates)} sample(s) to train on. "
                 "Set validation.path, or validation.fraction=0."
             )
-        held = set(candidates[:count])
-        return self.subset([index for index in range(len(self)) if index not in held]), self.subset(sorted(held))
+        is_held = np.zeros(len(self), bool)
+        is_held[candidates[:count]] = True
+        return self._part(np.flatnonzero(~is_held)), self._part(np.flatnonzero(is_held))
+
+    def _part(self, indices: np.ndarray) -> Self:
+        """An array of the standard library gives plain integers, as a list does, in a quarter of the memory."""
+        return self.subset(array.array("q", indices.astype(np.int64, copy=False).tobytes()))
 
 
 class Items(Dataset):
@@ -82,7 +91,9 @@ class Items(Dataset):
 
     def subset(self, indices: Sequence[int]) -> Self:
         part = copy.copy(self)
-        part._indices = [self._indices[index] for index in indices]
+        chosen = np.asarray(indices, np.int64)
+        chosen = chosen if isinstance(self._indices, range) else np.asarray(self._indices)[chosen]
+        part._indices = array.array("q", chosen.tobytes())
         return part
 
 

@@ -14,12 +14,16 @@ _UNMARKED_UTF16 = ("utf_16_le", "utf_16_be")
 # What Notepad and Excel save. Among all the code pages that exist, nearly every caption would be ambiguous.
 _MULTI_BYTE = ("cp932", "cp949", "cp950", "gb18030", "euc_jp")
 _SINGLE_BYTE = ("cp874", *(f"cp{page}" for page in range(1250, 1257)))
+_CONTROL = re.compile(b"[\0-\6]")
 _MOST_CHAOS = 0.1
 _CLEAR_LEAD = 0.05
 
 
 def decode_text(data: bytes, name: object, encoding: str | None, guesses: list[str] | None = None) -> str:
     """Unicode, else `encoding`, else the one code page that fits, if there are `guesses` to note it in."""
+    if not data.startswith(codecs.BOM_UTF8) and not _CONTROL.search(data):  # most text, far sooner
+        with contextlib.suppress(UnicodeError):
+            return data.decode()
     readings: list[CharsetMatch] = []
     # Given all at once, the library stops at the first family that fits, and takes 'über' for Chinese.
     for family in (_UNICODE, _UNMARKED_UTF16, _MULTI_BYTE, _SINGLE_BYTE):

@@ -3,56 +3,35 @@
 import copy
 import math
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from trainer.config.schema import DataConfig, SourceConfig
-from trainer.data.buckets import Size, bucket_sizes, nearest_bucket
+from trainer.config.urls import is_url
+from trainer.data.buckets import Size, bucket_sizes, nearest_bucket, nearest_buckets
 from trainer.data.dataset import Dataset, spread
 from trainer.data.example import Example, covering_size
-from trainer.data.inspection import ProgressBar, inspect, no_progress_bar
-from trainer.data.masks import inspect_masks
-from trainer.data.memo import Memo
+from trainer.data.inspection import ProgressBar, no_progress_bar
+from trainer.data.late_checks import BadRecord, LateSource, report_skipped
 from trainer.data.mixing import passes_per_epoch
-from trainer.data.order import Group
-from trainer.data.records import FORM_OPTIONS, Listing, Record
-from trainer.data.sources import pairs, prompts
-from trainer.data.sources.detect import list_source
+from trainer.data.opening import Needs, Opener, Source
+from trainer.data.order import Blocks, Group
+from trainer.data.record_view import RecordView, index_type
+from trainer.data.records import FORM_OPTIONS, Record
+from trainer.data.rows import Rows
 from trainer.data.sources.own_folders import Reserved
 from trainer.errors import InputError, some_of
 from trainer.files import digest
-from trainer.seeding import Draws, derive_seed
+from trainer.seeding import Draws, derive_seed, scrambled
 
-
-@dataclass(frozen=True)
-class Source:
-    key: str
-    """The config key that holds its path."""
-    path: str
-    weight: float | None = None
-    """Its share of the samples, against the other weights. With no weights, each image counts once."""
-    caption: str | None = None
-    """For its images that have none."""
-    limit: int | None = None
-    validates: bool = True
-
-
-@dataclass(frozen=True)
-class Needs:
-    """What a task needs of its images."""
-
-    captions: bool = True
-    conditioning: bool = False
-    size_multiple: int = 1
-    masks: bool = False
-    """Whether it can use them."""
-    pixels: bool = True
-    """If not, a file of prompts will do."""
+_NEIGHBOURS, _MOST_TRIES = 8, 100
+"""Of the search for a sample to take the place of a bad one."""
+_SAMPLED_CAPTIONS = 1000
 
 
 def configured_sources(config: DataConfig) -> list[Source]:
@@ -71,14 +50,8 @@ def _reserved_folders(sources: Sequence[Source], config: DataConfig, elsewhere: 
     named = {source.key: source.path for source in sources if not source.key.startswith("data.")}
     paths = {**named, "data.conditioning_path": config.conditioning_path, "data.cache_dir": config.cache_root}
     paths |= {"data.mask_path": config.mask_path, "data.rejected_path": config.rejected_path}
-    return {
-        Path(os.path.realpath(Path(path).expanduser())): key for key, path in {**paths, **elsewhere}.items() if path
-    }
-
-
-def _left_out(listing: Listing) -> list[str]:
-    parts = [f"{len(names)} {reason} ({some_of(names, 3)})" for reason, names in listing.left_out.items() if names]
-    return [f"Left out: {'; '.join(parts)}"] if parts else []
+    local = {key: path for key, path in {**paths, **elsewhere}.items() if path and not is_url(str(path))}
+    return {Path(os.path.realpath(Path(path).expanduser())): key for key, path in local.items()}
 
 
 def _with_masks_of(source: Source, config: DataConfig, *, is_first: bool) -> DataConfig:
@@ -89,6 +62,31 @@ def _with_masks_of(source: Source, config: DataConfig, *, is_first: bool) -> Dat
         return config
     column = config.mask_column if source.key.startswith("data.") else None
     return replace(config, mask="files", mask_path=None, mask_column=column)
+
+
+def _blocks_of(rows: Rows | None, config: DataConfig) -> Blocks | None:
+    return Blocks(rows.block_sizes, config.shuffle_bytes) if rows is not None and rows.is_swept else None
+
+
+def _check_cache(sources: Sequence[Rows], config: DataConfig) -> list[str]:
+    remote, limit = [rows for rows in sources if rows.is_remote], config.shard_cache_bytes
+    setting = f"data.shard_cache_megabytes={config.shard_cache_megabytes:g}"
+    for rows in (rows for rows in remote if rows.layout.form == "parquet" and rows.block_sizes.max(initial=0) > limit):
+        needed = math.ceil(rows.block_sizes.max() / 1e3) / 1e3
+        raise InputError(f"{setting} cannot hold a block of {rows.layout.root}, which takes {needed:g} MB.")
+    if (needed := sum(rows.working_bytes for rows in remote)) <= limit:
+        return []
+    is_by_range = all(rows.cache is None for rows in remote)
+    effect = "each sample is a request of its own" if is_by_range else "blocks are downloaded many times an epoch"
+    cure = (
+        f"lower data.shuffle_megabytes to {limit / 4e6:.2g}"
+        if config.shuffle != "global"
+        else "set data.shuffle=blocks"
+    )
+    return [
+        f"The shuffle reads from {needed / 1e6:.3g} MB of shards at a time, which is more than {setting}, so "
+        f"{effect}. Raise it or, for a new run, {cure}."
+    ]
 
 
 class ImageDataset(Dataset):
@@ -114,109 +112,61 @@ class ImageDataset(Dataset):
             raise InputError(f"data.resolutions={config.resolutions} must be multiples of {needs.size_multiple}.")
         self._config, self._sources = config, list(sources)
         self._sizes = [bucket_sizes(config, needs.size_multiple, side) for side in config.trained_resolutions]
-        self.records: list[Record] = []
-        self._options_read: set[str] = set()
-        reserved = _reserved_folders(sources, config, elsewhere or {})
+        reserved, opened = _reserved_folders(sources, config, elsewhere or {}), []
         for number, source in enumerate(sources):
-            for record in self._read(source, needs, reserved, progress_bar):
-                record.source = number
-                self.records.append(record)
-        for option in sorted(FORM_OPTIONS - self._options_read) if sources[0].key.startswith("data") else ():
+            own = _with_masks_of(source, config, is_first=not number)
+            if number or source.key == "validation.path":
+                own = replace(own, rejected_path=None)  # other sources may use the same file names
+            opened.append(Opener(source, own, needs, config.rejected_path).open(number, reserved, progress_bar))
+            self.summary += opened[-1].summary
+            self.warnings += opened[-1].warnings
+        view = RecordView([each.records for each in opened])
+        self.records: Sequence[Record] = view if view.late_sources else [r for part in view.parts for r in part]
+        """A list, unless a source is checked as it is read."""
+        self._blocks = [_blocks_of(each.blocks, config) for each in opened]
+        self.warnings += _check_cache([each.blocks for each in opened if each.blocks is not None], config)
+        options_read = {option for each in opened for option in each.options}
+        for option in sorted(FORM_OPTIONS - options_read) if sources[0].key.startswith("data") else ():
             if getattr(config, option) != getattr(DataConfig, option):
                 self.warnings.append(f"data.{option} has no effect: this data has nothing for it to choose.")
         if config.buckets or config.resolutions:
-            counts = Counter(map(self.shape_of, self._all_indices()))
+            counts: Counter[Size] = Counter()
+            for sizes in self._sizes:
+                tally = np.bincount(self._buckets(sizes), minlength=len(sizes)).tolist()
+                counts += Counter(dict(zip(sizes, tally, strict=True)))
             listing = [f"{width}x{height} ({count})" for (width, height), count in counts.most_common()]
             self.summary.append(f"{len(counts)} bucket(s): {some_of(listing, 8)}")
-
-    def _read(self, source: Source, needs: Needs, reserved: Reserved, progress_bar: ProgressBar) -> list[Record]:
-        config = _with_masks_of(source, self._config, is_first=source is self._sources[0])
-        if config.rejected_path and (source is not self._sources[0] or source.key == "validation.path"):
-            config = replace(config, rejected_path=None)  # other sources may use the same file names
-        if needs.pixels and prompts.is_prompt_file(source.path):
-            raise InputError(f"{source.key}: {source.path} holds only text, and this experiment trains on images.")
-        memo = Memo(source.path, config)
-        seeks_captions = needs.captions and source.caption is None
-        listing = list_source(source.key, source.path, config, memo, reserved, seeks_captions=seeks_captions)
-        self._options_read |= listing.options
-        listing.records, wanted = listing.records[: source.limit], 2 if needs.conditioning or config.pairs else 1
-        for record in listing.records:
-            record.images, record.facts = record.images[:wanted], record.facts[:wanted]
-        lacking = [record.name for record in listing.records if len(record.images) < wanted]
-        if lacking and self._config.rejected_path and not config.rejected_path:
-            raise InputError(
-                f"{source.key}: {source.path} has no rejected images, and data.rejected_path pairs with the first "
-                "source only. Give it a table of pairs or, to validate, use validation.fraction."
-            )
-        if lacking and config.pairs:
-            raise InputError(
-                f"{len(lacking)} image(s) have no rejected image: {some_of(lacking)}. Give data.path the chosen images "
-                "and data.rejected_path a folder of images with the same names, or use the columns chosen and "
-                "rejected, or jpg_0, jpg_1 and label_0."
-            )
-        if lacking:
-            raise InputError(
-                f"{len(lacking)} image(s) have no conditioning image: {some_of(lacking)}. Add a conditioning_image "
-                "column to the metadata, or set data.conditioning_path to a folder of images with the same names."
-            )
-        if needs.captions:
-            self._fill_captions(source, listing.records, listing.warnings)
-        elif 0 < len(bare := [r.name for r in listing.records if not r.captions]) < len(listing.records):
-            # Side files under a name that is not known would otherwise pass without a word.
-            listing.warnings.append(
-                f"{len(bare)} image(s) have no caption, unlike the rest, and are trained on too: {some_of(bare)}"
-            )
-        inspect(listing, config, memo, progress_bar)
-        if config.pairs:
-            pairs.leave_out_twins(listing)
-        if not listing.records:
-            message = f"{source.key}: there are no readable images in {source.path}."
-            raise InputError("\n".join([message, *_left_out(listing)]))
-        if config.has_masks:
-            # Images that a task adds, such as class images, may have been generated.
-            memo = Memo(f"{source.path} masks", config)
-            inspect_masks(listing, config, memo, required=source.key.startswith("data."))
-        masked = f", {sum(bool(r.mask) for r in listing.records)} with a mask" if config.has_masks else ""
-        unit = "pair" if config.pairs else "prompt" if listing.kind == "prompts" else "image"
-        self.summary.append(f"{len(listing.records)} {unit}(s) in {source.path} ({listing.kind}){masked}")
-        self.summary += _left_out(listing)
-        if guesses := listing.guessed_encodings:
-            listing.warnings.append(
-                f"{len(guesses)} file(s) are not UTF-8, and are read by a guess: {some_of(guesses, 3)}. "
-                "If that is wrong, set data.encoding"
-            )
-        self.warnings += [f"{warning}." for warning in listing.warnings]
-        return listing.records
-
-    def _fill_captions(self, source: Source, records: list[Record], warnings: list[str]) -> None:
-        default = self._config.default_caption if source.caption is None else source.caption
-        uncaptioned = [record for record in records if not record.captions]
-        found = f"{len(uncaptioned)} of {len(records)} image(s) have no caption"
-        names = some_of([record.name for record in uncaptioned])
-        if uncaptioned and default is None:
-            advice = "".join(f"\n{warning}." for warning in warnings)
-            raise InputError(f"{found}: {names}. Give each one, or set data.default_caption.{advice}")
-        if uncaptioned and source.caption is None:
-            warnings.append(f"{found}, and take data.default_caption: {names}")
-        for record in uncaptioned:
-            record.captions = (default or "",)
 
     def __len__(self) -> int:
         return len(self.records)
 
+    @property
+    def _view(self) -> RecordView:
+        return self.records if isinstance(self.records, RecordView) else RecordView([self.records])
+
+    @property
+    def is_checked_late(self) -> bool:
+        return bool(self._view.late_sources)
+
     def fingerprint(self) -> str:
-        """Of the content alone, so the files may move or change their format."""
-        rows = (f"{[f.digest for f in r.facts]} {r.captions!a} {r.repeats} {r.source}" for r in self.records)
-        masks = (f"mask {index} {r.mask.digest}" for index, r in enumerate(self.records) if r.mask)
-        return digest("\n".join([*rows, *masks, str([source.weight for source in self._sources])]))
+        """Of the content alone, so the files may move. If all were checked at the start, they may change format too."""
+        weights = str([source.weight for source in self._sources])
+        if not self.is_checked_late:
+            return digest("\n".join([*_content_lines(self.records), weights]))
+        parts = ([p.fingerprint()] if isinstance(p, LateSource) else _content_lines(p) for p in self._view.parts)
+        return digest("\n".join([*(line for lines in parts for line in lines), weights, self._view.choice_digest()]))
 
     def subset(self, indices: Sequence[int]) -> Self:
         part = copy.copy(self)
-        part.records = [self.records[index] for index in indices]
+        part.records = self._view.subset(indices) if self.is_checked_late else [self.records[at] for at in indices]
         return part
 
-    def held_out_order(self) -> list[int]:
-        """An image that the data holds twice would still be trained on, so it comes last."""
+    def held_out_order(self) -> Sequence[int] | np.ndarray:
+        """An image that the data holds twice would still be trained on, so it comes last, where that is known."""
+        if self.is_checked_late:
+            validates = np.array([source.validates for source in self._sources])[self._view.numbers("source")]
+            order = np.argsort(scrambled(len(self)))
+            return order[validates[order]]
         copies = Counter(record.facts[0].digest for record in self.records)
 
         def rank(index: int) -> tuple[bool, int]:
@@ -225,31 +175,64 @@ class ImageDataset(Dataset):
 
         return sorted((i for i, record in enumerate(self.records) if self._sources[record.source].validates), key=rank)
 
-    def _all_indices(self) -> range:
-        return range(len(self) * len(self._sizes))
-
-    def _record_at(self, index: int) -> Record:
-        return self.records[index % len(self)]
+    def _buckets(self, sizes: tuple[Size, ...]) -> np.ndarray:
+        """Each record's place in `sizes`."""
+        if len(sizes) == 1:
+            return np.zeros(len(self), np.int16)
+        return nearest_buckets(self._view.numbers("width"), self._view.numbers("height"), sizes)
 
     def shape_of(self, index: int) -> Size:
-        facts = self._record_at(index).facts[0]
-        return nearest_bucket(facts.width, facts.height, self._sizes[index // len(self)])
+        part, row = self._view.locate(index % len(self))
+        if isinstance(part, LateSource):
+            width, height = (max(1, int(part.rows.numbers(side, 1)[row])) for side in ("width", "height"))
+        else:
+            width, height = part[row].facts[0].width, part[row].facts[0].height
+        return nearest_bucket(width, height, self._sizes[index // len(self)])
 
     def groups(self) -> list[Group]:
         weights, keys = [source.weight for source in self._sources], [source.key for source in self._sources]
-        passes = passes_per_epoch(self.records, weights, keys)
-        members: dict[tuple[int, Size], list[int]] = defaultdict(list)
-        for index in self._all_indices():
-            record = self._record_at(index)
-            members[record.source, self.shape_of(index)] += [index] * record.repeats
-        buckets = [size for sizes in self._sizes for size in sizes]
-        return [
-            Group(np.array(indices), math.floor(len(indices) * passes[source] + 0.5), buckets.index(size))
-            for (source, size), indices in sorted(members.items())
-        ]
+        passes, count = passes_per_epoch(self._view, weights, keys), len(self)
+        sources, repeats, block_of = map(self._view.numbers, ("source", "repeats", "block"))
+        members: dict[tuple[int, Size], list[np.ndarray]] = {}
+        for level, sizes in enumerate(self._sizes):
+            places = self._buckets(sizes)
+            for source, place in (
+                (source, place) for source in passes for place in np.flatnonzero(np.bincount(places))
+            ):
+                if len(found := np.flatnonzero((places == place) & (sources == source))):
+                    found = np.repeat(found + level * count, repeats[found]).astype(
+                        index_type(count * len(self._sizes))
+                    )
+                    members.setdefault((source, sizes[place]), []).append(found)
+        buckets, groups = [size for sizes in self._sizes for size in sizes], []
+        for source, size in sorted(members):
+            indices, blocks = np.concatenate(members.pop((source, size))), self._blocks[source]
+            shown = math.floor(len(indices) * passes[source] + 0.5)
+            groups.append(Group(indices, shown, buckets.index(size), blocks, blocks and block_of[indices % count]))
+        return groups
+
+    def fetch(self, index: int) -> None:
+        part, row = self._view.locate(index % len(self))
+        part.fetch(row) if isinstance(part, LateSource) else part[row].images[0].fetch()
+
+    def _checked_record(self, index: int) -> Record:
+        """For a bad one, the next one, which is likely to be in the same block. Then others, far apart."""
+        view, index = self._view, index % len(self)
+        for attempt in range(_MOST_TRIES):
+            step = attempt if attempt <= _NEIGHBOURS else derive_seed("substitute", index, attempt)
+            part, row = view.locate((index + step) % len(self))
+            try:
+                return part.checked(row) if isinstance(part, LateSource) else part[row]
+            except BadRecord as fault:
+                if not self._config.skip_unreadable:
+                    raise InputError(
+                        f"Cannot read {fault}. Mend it, or go on with data.skip_unreadable=true."
+                    ) from None
+                report_skipped(fault)
+        raise InputError(f"{_MOST_TRIES} samples in a row cannot be read, so data.skip_unreadable gives up.")
 
     def example(self, index: int, draws: Draws | None = None) -> Example:
-        record, size, config = self._record_at(index), self.shape_of(index), self._config
+        record, size, config = self._checked_record(index), self.shape_of(index), self._config
         scaled = covering_size(record.facts[0].width, record.facts[0].height, size)
         spare = scaled[0] - size[0], scaled[1] - size[1]
         captions, crop = record.captions or ("",), (spare[0] // 2, spare[1] // 2)
@@ -265,7 +248,7 @@ class ImageDataset(Dataset):
 
     def views(self) -> Iterator[Example]:
         """Every way in which an image can appear, unless crops are random."""
-        for index in self._all_indices():
+        for index in range(len(self) * len(self._sizes)):
             plain = self.example(index)
             for view in [plain, plain.rejected] if self._config.pairs else [plain]:
                 yield view
@@ -274,12 +257,25 @@ class ImageDataset(Dataset):
 
     def showcase(self, count: int) -> list[Example]:
         """An even spread of the images that share the first one's shape, so that they fit in one batch."""
-        alike = [index for index in range(len(self)) if self.shape_of(index) == self.shape_of(0)]
-        return [self.example(alike[at]) for at in spread(len(alike), count)]
+        places = self._buckets(self._sizes[0])
+        alike = np.flatnonzero(places == places[0])
+        return [self.example(int(alike[at])) for at in spread(len(alike), count)]
 
     def captions(self) -> list[str]:
         """Each one once, before any shuffling."""
         return list(dict.fromkeys(caption for record in self.records for caption in record.captions))
+
+
+def sampled_captions(dataset: Any) -> list[str]:
+    """For warnings and default prompts: `captions`, but only of an even spread of data that is checked late."""
+    if isinstance(dataset, ImageDataset) and dataset.is_checked_late:
+        dataset = dataset.subset(spread(len(dataset), _SAMPLED_CAPTIONS))
+    return dataset.captions()
+
+
+def _content_lines(records: Sequence[Record]) -> list[str]:
+    rows = (f"{[f.digest for f in r.facts]} {r.captions!a} {r.repeats} {r.source}" for r in records)
+    return [*rows, *(f"mask {index} {r.mask.digest}" for index, r in enumerate(records) if r.mask)]
 
 
 def shuffle_tags(caption: str, keep: int, draws: Draws) -> str:

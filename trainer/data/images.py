@@ -26,6 +26,7 @@ _TO_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_MOST_MEGAPIXELS = 1000.0
 _QUARTER_TURNS = (5, 6, 7, 8)
 _LEVELS_OF_SHALLOW_PNG = {"L;2": 3, "L;4": 15}
 
@@ -56,11 +57,25 @@ def _open(data: bytes) -> Iterator[Image.Image]:
 def measure(data: bytes, max_megapixels: float) -> tuple[int, int]:
     """The upright size of an image that `decode` can read. A JPEG is read to its end at an eighth of its size."""
     with _open(data) as image:
-        width, height = image.size
-        if width * height > max_megapixels * 1e6:
-            raise ValueError(f"{width}x{height} is above data.max_megapixels={max_megapixels:g}")
+        size = _allowed_size(image, max_megapixels)
         shown = _decode(image, (1, 1))
-        return _turned(image, (width, height)) if _is_jpeg(image) else shown.size
+        return _turned(image, size) if _is_jpeg(image) else shown.size
+
+
+def upright_size(data: bytes, max_megapixels: float = _MOST_MEGAPIXELS) -> tuple[int, int]:
+    """As `measure`, but from the header where that is enough. The rest may still be damaged."""
+    with _open(data) as image:
+        size = _allowed_size(image, max_megapixels)
+        if image.format == "PNG" and not any(word in data for word in (b"eXIf", b"exif", b"XML:com.adobe.xmp")):
+            return size  # Pillow would decode it to look for these
+        return _turned(image, size) if _is_jpeg(image) or image.format == "WEBP" else _decode(image, None).size
+
+
+def _allowed_size(image: Image.Image, max_megapixels: float) -> tuple[int, int]:
+    width, height = image.size
+    if width * height > max_megapixels * 1e6:
+        raise ValueError(f"{width}x{height} is above data.max_megapixels={max_megapixels:g}")
+    return width, height
 
 
 def decode(data: bytes, needed: tuple[int, int] | None = None) -> Image.Image:

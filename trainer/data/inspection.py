@@ -1,6 +1,6 @@
 """The check before training: every image is decoded once, and what is wrong is counted and named."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 
@@ -53,11 +53,15 @@ def inspect(listing: Listing, config: DataConfig, memo: Memo, progress_bar: Prog
             faults += filter(None, found)
             update(min(number * _CHUNK, len(pending)), "")
     memo.save()
+    report_unreadable(faults, listing, config)
+    listing.records = [record for record in listing.records if record.facts]
+
+
+def report_unreadable(faults: Sequence[str], listing: Listing, config: DataConfig) -> None:
     summary = f"{len(faults)} image(s) cannot be read: {some_of(faults)}"
     if faults and not config.skip_unreadable:
         raise InputError(f"{summary}. Mend them, or leave them out with data.skip_unreadable=true.")
     listing.warnings += [f"{summary}. They are left out"] if faults else []
-    listing.records = [record for record in listing.records if record.facts]
 
 
 def reason(error: Exception) -> str:

@@ -22,35 +22,23 @@ _WHERE = (
 )
 
 
-def inspect_masks(listing: Listing, config: DataConfig, memo: Memo, *, required: bool) -> None:
-    """Follows the check of the images. A record that is left with no mask counts whole."""
-    if config.mask_path and not isinstance(listing.records[0].images[0], ImageFile):
+def check_mask_path(first: Record, config: DataConfig) -> None:
+    if config.mask_path and not isinstance(first.images[0], ImageFile):
         raise InputError(
             "data.mask_path pairs two folders, and this data is not a folder of images. Shards hold their own masks: "
             "set data.mask=files instead."
         )
+
+
+def inspect_masks(listing: Listing, config: DataConfig, memo: Memo, *, required: bool) -> None:
+    """Follows the check of the images. A record that is left with no mask counts whole."""
+    check_mask_path(listing.records[0], config)
     for record in listing.records if config.mask == "alpha" else ():
         record.mask = None if isinstance(record.images[0], Drawing) else Mask(record.images[0], is_alpha=True)
     dark: set[str] = set()
 
     def examine(record: Record) -> str | None:
-        if not (mask := record.mask):
-            return f"{record.name} (missing)" if required and config.has_mask_files else None
-        try:
-            stamp = f"mask {mask.is_alpha} {mask.stored.stamp()} {config.max_megapixels} {images.DECODERS}"
-            found = memo.get(stamp, lambda: _measure(mask, config))
-        except images.ERRORS as error:
-            return f"{record.name} ({reason(error)})"
-        if found is None:
-            record.mask = None
-            return None
-        facts, image = Facts(*found[:3]), record.facts[0]
-        if not _has_same_shape(facts, image):
-            return f"{record.name} ({image.width}x{image.height}, and its mask is {facts.width}x{facts.height})"
-        if found[3] < _NEARLY_BLACK:
-            dark.add(record.name)
-        record.mask = replace(mask, digest=facts.digest)
-        return None
+        return check_mask(record, config, memo, required=required, dark=dark)
 
     with ThreadPoolExecutor(min(usable_cores(), MOST_THREADS)) as pool:
         verdicts = list(pool.map(examine, listing.records))
@@ -70,6 +58,29 @@ def inspect_masks(listing: Listing, config: DataConfig, memo: Memo, *, required:
         listing.warnings.append(
             f"{len(dark)} image(s) teach nothing, since their mask is black or nearly so: {some_of(sorted(dark))}"
         )
+
+
+def check_mask(
+    record: Record, config: DataConfig, memo: Memo | None, *, required: bool, dark: set[str] | None = None
+) -> str | None:
+    """Gives the mask its digest, or returns the record's name and the fault."""
+    if not (mask := record.mask):
+        return f"{record.name} (missing)" if required and config.has_mask_files else None
+    try:
+        stamp = f"mask {mask.is_alpha} {mask.stored.stamp()} {config.max_megapixels} {images.DECODERS}"
+        found = memo.get(stamp, lambda: _measure(mask, config)) if memo else _measure(mask, config)
+    except images.ERRORS as error:
+        return f"{record.name} ({reason(error)})"
+    if found is None:
+        record.mask = None
+        return None
+    facts, image = Facts(*found[:3]), record.facts[0]
+    if not _has_same_shape(facts, image):
+        return f"{record.name} ({image.width}x{image.height}, and its mask is {facts.width}x{facts.height})"
+    if dark is not None and found[3] < _NEARLY_BLACK:
+        dark.add(record.name)
+    record.mask = replace(mask, digest=facts.digest)
+    return None
 
 
 def _measure(mask: Mask, config: DataConfig) -> tuple[str, int, int, int] | None:

@@ -1,26 +1,25 @@
 """How long an epoch is when images repeat and sources have weights."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 
-from trainer.data.records import Record
+import numpy as np
+
+from trainer.data.record_view import RecordView
 from trainer.errors import InputError
 
 _LONGEST_EPOCH = 200_000_000
 """Each rank holds the order of a whole epoch, and needs about 24 bytes a sample to shuffle it."""
 
 
-def passes_per_epoch(
-    records: Sequence[Record], weights: Sequence[float | None], keys: Sequence[str]
-) -> dict[int, float]:
+def passes_per_epoch(records: RecordView, weights: Sequence[float | None], keys: Sequence[str]) -> dict[int, float]:
     """By source. The epoch is just long enough to show every image; the other sources repeat to keep their share."""
     longest = max(_LONGEST_EPOCH, len(records))
-    counts: Counter[int] = Counter()
-    for record in records:
-        counts[record.source] += record.repeats
-    if counts.total() > longest:
-        most = max(records, key=lambda record: record.repeats)
+    sources, repeats = records.numbers("source"), records.numbers("repeats")
+    totals = (int(repeats.sum(where=sources == source, dtype=np.int64)) for source in range(len(keys)))
+    counts = {source: total for source, total in enumerate(totals) if total}
+    if sum(counts.values()) > longest:
+        most = records[int(repeats.argmax())]
         raise InputError(
             f"{most.name} is repeated {most.repeats} times, which makes an epoch longer than {longest:,} samples. "
             "Rename its folder, or set data.folder_repeats=false."

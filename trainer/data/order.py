@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
@@ -19,6 +19,17 @@ class Slot:
 
     position: int
     index: int
+    is_late: bool = field(default=False, compare=False)
+    """It waited for its bucket to fill a batch, and the rest of its block has been read long ago."""
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """The parts of one source that are read as a whole, such as tar shards."""
+
+    sizes: np.ndarray
+    window: float
+    """The bytes of the blocks that are being read at any time."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,17 @@ class Group:
     indices: np.ndarray
     count: int
     bucket: int = 0
+    blocks: Blocks | None = None
+    block_of: np.ndarray | None = None
+    """For each of `indices`, under `blocks`."""
+
+
+@dataclass
+class _Epoch:
+    indices: np.ndarray
+    ends: np.ndarray
+    """Of the stretches of `indices` that no batch may cross."""
+    is_late: np.ndarray | None = None
 
 
 class Order:
@@ -44,30 +66,90 @@ class Order:
     def batches(self, position: int = 0) -> Iterator[list[Slot]]:
         """Endless global batches, from any position, without going through the earlier ones."""
         while True:
-            epoch, offset = divmod(position, self.samples_per_epoch)
-            for run in self._runs(epoch):
-                for start in range(offset, len(run), self._batch_size):
-                    indices = run[start : start + self._batch_size].tolist()
-                    yield [Slot(position + at, index) for at, index in enumerate(indices)]
+            number, offset = divmod(position, self.samples_per_epoch)
+            # RandomState, unlike Generator, promises the same stream in every NumPy version.
+            random = np.random.RandomState(derive_seed(self._seed, "epoch", number) % 2**32)
+            epoch = (self._by_blocks if any(group.blocks for group in self._groups) else self._at_random)(random)
+            for end in map(int, epoch.ends[np.searchsorted(epoch.ends, offset, "right") :]):
+                while offset < end:
+                    span = slice(offset, offset := min(offset + self._batch_size, end))
+                    indices = epoch.indices[span].tolist()
+                    late = [False] * len(indices) if epoch.is_late is None else epoch.is_late[span].tolist()
+                    yield [Slot(position + at, index, late[at]) for at, index in enumerate(indices)]
                     position += len(indices)
-                offset = max(0, offset - len(run))
+            del epoch
 
-    def _runs(self, epoch: int) -> list[np.ndarray]:
-        """The epoch's samples, in stretches that no batch may cross."""
-        # RandomState, unlike Generator, promises the same stream in every NumPy version.
-        random = np.random.RandomState(derive_seed(self._seed, "epoch", epoch) % 2**32)
+    def _at_random(self, random: np.random.RandomState) -> _Epoch:
         buckets: dict[int, list[np.ndarray]] = defaultdict(list)
         for group in self._groups:
-            # Shuffled before it is repeated, so that each epoch gives the odd appearances to other samples.
-            stretched = group.count > len(group.indices)
-            indices = random.permutation(group.indices) if stretched else group.indices
-            buckets[group.bucket].append(np.resize(indices, group.count))
+            buckets[group.bucket].append(group.indices[_appearances(group, random)])
         shuffled = [random.permutation(np.concatenate(parts)) for parts in buckets.values()]
         if len(shuffled) == 1:
-            return shuffled
-        size = self._batch_size
-        batches = [bucket[start : start + size] for bucket in shuffled for start in range(0, len(bucket), size)]
-        return [batches[at] for at in random.permutation(len(batches))]
+            return _Epoch(shuffled[0], np.array([self.samples_per_epoch]))
+        starts, lengths = self._cut(list(map(len, shuffled)))
+        places, ends = _rearranged(starts, lengths, random.permutation(len(starts)))
+        return _Epoch(np.concatenate(shuffled)[places], ends)
+
+    def _by_blocks(self, random: np.random.RandomState) -> _Epoch:
+        """Every sample gets a time from 0 to 1. Each bucket is cut into batches, which follow their last samples."""
+        buckets: dict[int, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
+        for blocks in dict.fromkeys(group.blocks for group in self._groups):
+            groups = [group for group in self._groups if group.blocks is blocks]
+            shown = [_appearances(group, random) for group in groups]
+            times = random.random_sample(sum(group.count for group in groups))
+            if blocks:
+                block_of = [np.asarray(group.block_of)[at] for group, at in zip(groups, shown, strict=True)]
+                _sweep(times, blocks, np.concatenate(block_of), random)
+            parts = np.split(times, np.cumsum([group.count for group in groups]))
+            for group, at, part in zip(groups, shown, parts, strict=False):
+                buckets[group.bucket].append((group.indices[at], part))
+        indices, times = map(np.concatenate, zip(*map(_by_time, buckets.values()), strict=True))
+        if len(buckets) == 1:
+            return _Epoch(indices, np.array([self.samples_per_epoch]))
+        starts, lengths = self._cut([self._bucket_counts[bucket] for bucket in buckets])
+        due = times[starts + lengths - 1]
+        window = min(group.blocks.window / group.blocks.sizes.sum() for group in self._groups if group.blocks)
+        is_late = np.repeat(due, lengths) - times > window / 2
+        places, ends = _rearranged(starts, lengths, np.argsort(due, kind="stable"))
+        return _Epoch(indices[places], ends, is_late[places])
+
+    def _cut(self, counts: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """The starts and lengths of the batches of buckets that lie one after another."""
+        ends = np.cumsum(counts)
+        starts = np.concatenate(
+            [np.arange(end - n, end, self._batch_size) for end, n in zip(ends, counts, strict=True)]
+        )
+        return starts, np.diff(starts, append=ends[-1])
+
+
+def _appearances(group: Group, random: np.random.RandomState) -> np.ndarray | slice:
+    """Places in its indices. Shuffled before they repeat, so each epoch gives the odd appearances to other samples."""
+    if group.count <= len(group.indices):
+        return slice(group.count)
+    return np.resize(random.permutation(len(group.indices)), group.count)
+
+
+def _sweep(times: np.ndarray, blocks: Blocks, block_of: np.ndarray, random: np.random.RandomState) -> None:
+    """Lays the shuffled blocks end to end, and turns uniform `times` into times within a window after each block."""
+    shuffled, starts = random.permutation(len(blocks.sizes)), np.empty(len(blocks.sizes))
+    starts[shuffled] = np.cumsum(blocks.sizes[shuffled]) - blocks.sizes[shuffled]
+    times *= np.maximum(blocks.sizes, blocks.window)[block_of]
+    times += starts[block_of]
+    # Evenly spaced, so that a source keeps its share of the mix throughout the epoch.
+    times[np.argsort(times, kind="stable")] = (np.arange(len(times)) + 0.5) / len(times)
+
+
+def _by_time(parts: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    indices, times = map(np.concatenate, zip(*parts, strict=True))
+    order = np.argsort(times, kind="stable")
+    return indices[order], times[order]
+
+
+def _rearranged(starts: np.ndarray, lengths: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The places of the samples, and the ends of the batches, once the batches are in that order."""
+    starts, lengths = starts[order], lengths[order]
+    ends = np.cumsum(lengths)
+    return np.repeat(starts - ends + lengths, lengths) + np.arange(ends[-1]), ends
 
 
 def single_pass(shapes: Iterable[Hashable], batch_size: int) -> list[list[Slot]]:

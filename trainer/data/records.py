@@ -3,13 +3,16 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
 
 from PIL import Image
 
 from trainer.compat import adapt_decode, link_renamed, with_old_keywords
 from trainer.data import images
 from trainer.files import digest, file_stamp, read_regular
+
+if TYPE_CHECKING:
+    from trainer.data.rows import Rows
 
 COLUMN_OPTIONS = {"image_column", "caption_column", "conditioning_column", "rejected_column", "mask_column"}
 FORM_OPTIONS = {*COLUMN_OPTIONS, "split", "subset", "folder_repeats", "caption_per_line"}
@@ -47,6 +50,9 @@ class StoredImage(ABC):
         """With `needed`, it may come back scaled down to that size."""
         return images.decode(data, needed)
 
+    def fetch(self) -> None:  # noqa: B027
+        """Says that it is about to be read, and so are those that are stored with it."""
+
 
 @dataclass(frozen=True, slots=True)
 class ImageFile(StoredImage):
@@ -80,6 +86,10 @@ class Record:
     facts: tuple[Facts, ...] = ()
     source: int = 0
     mask: Mask | None = None
+    block: int = 0
+    """The part of its source, such as a tar shard, that it is read with."""
+    caption_files: tuple[str, ...] = ()
+    """Of a large folder, until they are read."""
 
 
 # Their names in version 0.1.
@@ -100,12 +110,27 @@ class Listing:
     warnings: list[str] = field(default_factory=list)
     options: set[str] = field(default_factory=set)
     """Which of `FORM_OPTIONS` this kind of source has read."""
+    root: str = ""
+    """The folder that its files are in."""
+    is_late: bool = False
+    """Whether it has been found too large to check at the start."""
+    rows: "Rows | None" = None
+    """In the place of `records`, if it is."""
+    blocks: "Rows | None" = None
+    """Rows, or none of them, that know how its shards are read."""
+
+    def holding(self, rows: "Rows", *, is_late: bool) -> "Listing":
+        if is_late and len(rows):
+            self.rows, self.is_late = rows, True
+        else:
+            self.records, self.blocks = rows.records(), rows.emptied()
+        return self
 
     def reading(self, **options: bool) -> "Listing":
         self.options |= {option for option, is_read in options.items() if is_read}
         return self
 
 
-def by_file_name(name: str) -> tuple[str, str]:
+def by_file_name(name: str) -> str:
     """One order for every format. Some keep only the last part of a path, so that part decides first."""
-    return PurePosixPath(name).name, name
+    return f"{name.rpartition('/')[2]}\0{name}"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from trainer.config.schema import DataConfig
 from trainer.data.decoding import decode_text
+from trainer.data.storage import watch
 from trainer.errors import InputError
 from trainer.files import read_regular
 
@@ -12,13 +13,16 @@ _MOST_BYTES_A_CHARACTER = 4
 
 
 def clean_captions(texts: Iterable[str], where: object, config: DataConfig) -> tuple[str, ...]:
-    captions = tuple(caption for text in texts if (caption := " ".join(text.replace("\ufeff", "").split())))
-    for caption in captions:
+    captions = []
+    for text in texts:
+        if not (caption := " ".join(text.replace("\ufeff", "").split())):
+            continue
         if len(caption) > config.max_caption_length:
             raise _too_long(where, config)
         if not caption.isascii() and caption.encode(errors="ignore").decode() != caption:
             raise InputError(f"{where}: the caption holds half of a surrogate pair, which is not a character.")
-    return captions
+        captions.append(caption)
+    return tuple(captions)
 
 
 def check_caption_size(size: int, where: object, config: DataConfig) -> None:
@@ -35,6 +39,7 @@ def captions_of_file(
 
 
 def read_bytes(file: Path) -> bytes:
+    watch(file)
     try:
         return read_regular(file)
     except OSError as error:

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 
 from trainer.config.schema import Config, bounded
 from trainer.data.example import Example
-from trainer.data.image_dataset import ImageDataset
+from trainer.data.image_dataset import ImageDataset, sampled_captions
 from trainer.data.images import to_images
 from trainer.data.loader import COUNT, Batch
 from trainer.errors import InputError
@@ -39,7 +39,7 @@ class Captioning(Task[VisionLanguage]):
         return self.pipeline.tokenizer(caption, add_special_tokens=False, split_special_tokens=True).input_ids
 
     def check_data(self, dataset: ImageDataset) -> list[str]:
-        cut = sum(len(self._tokens(caption)) >= self.max_tokens for caption in dataset.captions())
+        cut = sum(len(self._tokens(caption)) >= self.max_tokens for caption in sampled_captions(dataset))
         return [f"{cut} caption(s) are cut to task.max_tokens={self.max_tokens}."] if cut else []
 
     def prepare(self, example: Example, draws: Draws) -> Batch:

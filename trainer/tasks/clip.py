@@ -25,6 +25,7 @@ from trainer import (
     bounded,
     to_images,
 )
+from trainer.data.image_dataset import sampled_captions
 
 _SAMPLED_IMAGES, _CANDIDATES = 12, 64
 
@@ -53,7 +54,7 @@ class Contrastive(Task[Clip]):
             raise InputError("data.caption_chunks does not apply: CLIP reads a caption in one piece.")
 
     def check_data(self, dataset: Any) -> list[str]:
-        cut = sum(map(self.pipeline.is_too_long, dataset.captions()))
+        cut = sum(map(self.pipeline.is_too_long, sampled_captions(dataset)))
         return [f"{cut} caption(s) are cut to the model's {self.pipeline.max_tokens} tokens."] if cut else []
 
     def prepare(self, example: Example, draws: Draws) -> Batch:
@@ -82,7 +83,7 @@ class Contrastive(Task[Clip]):
         if dataset is None:
             return []
         examples = dataset.showcase(_SAMPLED_IMAGES)
-        captions = list(dict.fromkeys([*(example.caption for example in examples), *dataset.captions()]))
+        captions = list(dict.fromkeys([*(example.caption for example in examples), *sampled_captions(dataset)]))
         candidates = self.config.sample.prompts or captions[:_CANDIDATES]
         return [SampleRequest(example.caption, 0, (example.pixels, candidates)) for example in examples]
 

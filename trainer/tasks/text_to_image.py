@@ -10,7 +10,7 @@ from trainer.config.schema import Config
 from trainer.data.cache import Encoding
 from trainer.data.dataset import spread
 from trainer.data.example import Example
-from trainer.data.image_dataset import ImageDataset
+from trainer.data.image_dataset import ImageDataset, sampled_captions
 from trainer.data.images import to_images
 from trainer.data.loader import Batch
 from trainer.models.composite import Composite
@@ -90,7 +90,7 @@ class TextToImage(Task[LatentDiffusion]):
         )
 
     def check_data(self, dataset: ImageDataset) -> list[str]:
-        encoder, captions = self.pipeline.prompt_encoder, dataset.captions()
+        encoder, captions = self.pipeline.prompt_encoder, sampled_captions(dataset)
         return encoder.cut_captions(captions) + (encoder.new_tokens.unused(captions) if encoder.new_tokens else [])
 
     def encodings(self, datasets: Sequence[ImageDataset], requests: Sequence[SampleRequest]) -> list[Encoding]:
@@ -113,7 +113,7 @@ class TextToImage(Task[LatentDiffusion]):
         return self.pipeline.denoise(models, noisy, timesteps, prompts)
 
     def default_prompts(self, dataset: ImageDataset | None) -> list[str]:
-        captions = dataset.captions() if dataset else []
+        captions = sampled_captions(dataset) if dataset else []
         return [captions[index] for index in spread(len(captions), _DEFAULT_PROMPTS)]
 
     def sample_requests(self, dataset: ImageDataset | None) -> list[SampleRequest]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from trainer.backends.world import World
+from trainer.config.schema import AUTO, DataConfig
 from trainer.data.dataset import Dataset, Items
 from trainer.errors import InputError
 from trainer.reporting.console import Console
@@ -20,6 +21,12 @@ class RunData:
         return [self.training, *([self.validation] if self.validation else [])]
 
 
+def keep_data_order(config: DataConfig, resumed: DataConfig | None) -> None:
+    """Fills in the keys that are null. A run that was saved before they existed keeps its order and its fingerprint."""
+    config.check = config.check or ((resumed.check or "start") if resumed else AUTO)
+    config.shuffle = config.shuffle or ((resumed.shuffle or "global") if resumed else "blocks")
+
+
 def open_data(task: Task, world: World, console: Console) -> RunData:
     """One process a node reads it, since a download may go to a disk that only that node has."""
     task.progress_bar = console.progress
@@ -35,7 +42,7 @@ def _read(task: Task, console: Console) -> RunData:
     validation = None
     if options.path:
         validation = _checked(task, task.validation_dataset(options.path), console)
-        validation = validation.subset(sorted(validation.held_out_order()[: options.max_samples]))
+        validation = validation.subset(sorted(map(int, validation.held_out_order()[: options.max_samples])))
     elif options.fraction:
         training, validation = training.split(options.fraction, options.max_samples)
     if validation:

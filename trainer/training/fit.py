@@ -69,6 +69,8 @@ def _start_loading(run: Run, rows: int) -> Iterator[GlobalBatch]:
     task, dataset, seed = run.task, run.data.training, run.config.seed
 
     def prepare(slot: Slot, *phase: str) -> Batch:
+        if not slot.is_late:
+            dataset.fetch(slot.index)
         example = dataset.example(slot.index, Draws(seed, slot.position))
         return task.prepare(example, Draws(seed, slot.position, *phase))
 

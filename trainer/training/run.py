@@ -27,7 +27,7 @@ from trainer.tasks.base import SampleRequest, Task
 from trainer.training import resume
 from trainer.training.assembly import fingerprint_bases, open_task
 from trainer.training.caching import cacheable
-from trainer.training.data import RunData, open_data
+from trainer.training.data import RunData, keep_data_order, open_data
 from trainer.training.generating import generate_missing_images
 from trainer.training.history import History
 from trainer.training.location import open_store
@@ -95,6 +95,7 @@ def _gather_inputs(config: Config, world: World, folder: RunFolder, store: Check
         follow_checkpoint(pipeline.specs, start.checkpoint, start.state.identity.whole_models)
     if config.data.reduced_decoding is None:
         config.data.reduced_decoding = start.reduced_decoding
+    keep_data_order(config.data, start.state.identity.config.data if start.state and start.resumes else None)
 
     generate_missing_images(task, pipeline, world, console)
     data = open_data(task, world, console)
@@ -120,7 +121,7 @@ def _identify(config: Config, world: World, pipeline: Pipeline, data: RunData, s
     return Identity(
         config,
         fingerprint_bases(pipeline, world),
-        world.from_main(lambda: describe(data.training)),
+        world.from_main(lambda: describe(data.training, data.fingerprint)),
         [name for name, model in config.models.items() if model.mode != "frozen" or name in start.saved_models],
         str(Path.cwd()),
         task=identity.task_fields(config.task),

@@ -1,37 +1,29 @@
-"""Parquet files and hub data sets, through `datasets`, which keeps them as memory-mapped Arrow tables."""
+"""Tables that hold images: Parquet files, and the Arrow files of `datasets`. Nothing here loops over plain rows."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from trainer.config.schema import DataConfig
-from trainer.data.records import COLUMN_OPTIONS, ImageFile, Listing, StoredImage, by_file_name
+from trainer.data import storage
+from trainer.data.records import COLUMN_OPTIONS, Listing
+from trainer.data.rows import CAPTIONS, Rows, folders_of, names_array, order_by_file_name, texts_of
+from trainer.data.shards import Shard
 from trainer.data.sources import pairs, splits
-from trainer.data.sources.columns import choose_columns
+from trainer.data.sources.parquet import Tables, is_text
 from trainer.data.sources.tree import Tree
 from trainer.errors import InputError, suggest
-from trainer.files import file_stamp
 
 Finder = Callable[[str, str], str | None]
 """Takes a path in a row and the row's place, and returns the file."""
-
-
-@dataclass(frozen=True, slots=True)
-class Cell(StoredImage):
-    table: Any
-    table_stamp: str
-    column: str
-    row: int
-
-    def read(self) -> bytes:
-        value = self.table.column(self.column)[self.row].as_py()
-        return value["bytes"] if isinstance(value, dict) else value
-
-    def stamp(self) -> str:
-        return f"{self.table_stamp} {self.column} {self.row}"
+_NOT_BLANK = r"[^\s\pZ\x0b\x1c-\x1f\x85\x{feff}]"
 
 
 @contextmanager
@@ -50,35 +42,49 @@ def datasets_library(what: object) -> Iterator[Any]:
         raise InputError(f"Cannot read the data set {what}: {reason}") from None
 
 
-def _inside(tree: Tree, config: DataConfig) -> Finder:
+def _inside(tree: Callable[[], Tree], config: DataConfig) -> Finder:
+    """The folder is listed only if a row names a file."""
+    listed = cache(tree)
+
     def find(written: str, where: str) -> str | None:
-        name = tree.find(written, "", where, follow_links=config.follow_links)
-        return name and f"{tree.root}/{name}"
+        name = listed().find(written, "", where, follow_links=config.follow_links)
+        return name and f"{listed().root}/{name}"
 
     return find
 
 
-def list_parquet(files: Sequence[Path], tree: Tree, config: DataConfig, *, is_one_split: bool = False) -> Listing:
-    name = files[0] if len(files) == 1 else tree.root
-    with datasets_library(name) as datasets:
-        table = datasets.Dataset.from_parquet(list(map(str, files)), cache_dir=str(config.cache_root / "datasets"))
-    return _list(table, name, f"{len(files)} Parquet file(s)", _inside(tree, config), config, is_one_split=is_one_split)
+def _refuse_path(written: str, where: str) -> None:
+    raise InputError(f"{where} names the file {written}. Remote Parquet must hold the images themselves.")
+
+
+def list_parquet(
+    shards: Sequence[Shard], root: str, config: DataConfig, tree: Tree | None = None, *, is_one_split: bool = False
+) -> Listing:
+    home = Path(shards[0].path).parent
+    find = _refuse_path if shards[0].is_remote else _inside(lambda: tree or Tree(home), config)
+    name = shards[0] if len(shards) == 1 else root
+    tables = Tables(shards, name, config, "parquet")
+    return _Lister(tables, f"{len(shards)} Parquet file(s)", config).list(find, is_one_split=is_one_split)
 
 
 def list_saved(tree: Tree, config: DataConfig) -> Listing:
     """A folder that `save_to_disk` wrote."""
     if irregular := [name for name in tree.files if not (tree.root / name).is_file()]:
         raise InputError(f"{tree.root / irregular[0]} is not a regular file.")
+    for name in tree.with_suffix(".arrow", ".json"):
+        storage.watch(tree.root / name)
     with datasets_library(tree.root) as datasets:
         table = datasets.load_from_disk(str(tree.root))
     if has_splits := isinstance(table, dict):
         if config.split not in table:
             raise InputError(f"data.split: {tree.root} has no split '{config.split}'. {suggest(config.split, table)}")
         table = table[config.split]
-    return _list(table, tree.root, "Arrow data set", _inside(tree, config), config, is_one_split=has_splits)
+    lister = _Lister(_tables_of(table, tree.root, config), "Arrow data set", config)
+    return lister.list(_inside(lambda: tree, config), is_one_split=has_splits)
 
 
 def list_hub(name: str, config: DataConfig) -> Listing:
+    """Downloads all of it."""
     with datasets_library(f"{name}, which is not a folder here, from the Hugging Face Hub") as datasets:
         from huggingface_hub.constants import HF_HUB_CACHE
 
@@ -90,79 +96,151 @@ def list_hub(name: str, config: DataConfig) -> Listing:
             raise InputError(f"{where}: '{written}' is not one of the data set's downloaded files.")
         return written if Path(written).is_file() else None
 
-    return _list(table, name, "hub data set", find, config, is_one_split=True).reading(subset=True)
+    lister = _Lister(_tables_of(table, name, config), "hub data set", config)
+    return lister.list(find, is_one_split=True).reading(subset=True)
 
 
-def _list(dataset: Any, name: object, kind: str, find: Finder, config: DataConfig, *, is_one_split: bool) -> Listing:
-    columns = choose_columns(dataset.column_names, name, config)
-    stamp = " ".join(file_stamp(file["filename"]) for file in dataset.cache_files) or str(name)
-    table, listing, named = dataset.data, Listing(kind, options={*COLUMN_OPTIONS}), []
-    texts = table.column(columns.caption).to_pylist() if columns.caption else [None] * len(table)
-    if columns.caption and (classes := getattr(dataset.features[columns.caption], "names", None)):
-        texts = [classes[index] if index is not None and index >= 0 else None for index in texts]
-    cells = {column: _describe(table.column(column), f"{name}: {column}") for column in columns.images}
-    listing.warnings += columns.warnings(texts, name)
-    paths = [path for _, path in cells[columns.image]]
-    others = {} if is_one_split else _rows_of_other_splits(table, paths, name, config, listing)
-    left_out = others | _failed_downloads(table)
-    listing.reading(split=is_one_split)
-    judged = [column for column in (columns.label, pairs.HAS_LABEL) if columns.label and column in table.column_names]
-    labels = table.select(judged).to_pylist() if judged else [{}] * len(table)
-    for row, text in enumerate(texts):
-        where = f"{name}, row {row + 1}"
-        if row in left_out:
-            listing.left_out[left_out[row]].append(paths[row] or f"row {row + 1}")
-            continue
-        if not (order := pairs.chosen_first(labels[row], columns.label, where, listing)):
-            continue
-        images: list[StoredImage] = []
-        for column in columns.images:
-            has_bytes, path = cells[column][row]
-            if has_bytes:
-                images.append(Cell(table, stamp, column, row))
-            elif file := path and find(path, where):
-                images.append(ImageFile(file))
-            else:
-                listing.missing.append(f"{where} ({f'{path} is not there' if path else f'no {column}'})")
-        if len(images) == len(columns.images):
-            captions = columns.captions({str(columns.caption): text}, where, config)
-            named.append((cells[columns.image][row][1] or "", columns.record(where, images[order], captions)))
-    if all(path for path, _ in named):
-        named.sort(key=lambda pair: by_file_name(pair[0]))
-    listing.records = [record for _, record in named]
-    return listing
+def _tables_of(dataset: Any, name: object, config: DataConfig) -> Tables:
+    shards = [Shard.on_disk(file["filename"]) for file in dataset.cache_files]
+    tables = Tables(shards, name, config, "arrow") if shards else None
+    if not tables or len(tables.rows) != len(dataset.data):  # in memory, or a slice such as train[:100]
+        file = storage.cache_folder(config, "datasets") / f"{dataset._fingerprint}.arrow"
+        if not file.exists():
+            with pa.ipc.new_stream(str(partial := file.with_suffix(f".{os.getpid()}")), dataset.data.schema) as writer:
+                writer.write_table(dataset.data.table)
+            partial.replace(file)
+        tables = Tables([Shard.on_disk(file)], name, config, "arrow")
+    tables.classes = {key: kind.names for key, kind in dataset.features.items() if hasattr(kind, "names")}
+    return tables
 
 
-def _rows_of_other_splits(
-    table: Any, paths: list[str | None], name: object, config: DataConfig, listing: Listing
-) -> dict[int, str]:
-    column = splits.column_of(table.column_names)
-    chosen = splits.of_rows(table.column(column).to_pylist(), config.split, name) if column else None
-    listing.reading(split=bool(chosen))
-    if not chosen:
-        relative = ["" if not path or os.path.isabs(path) else path for path in paths]  # noqa: PTH117
-        folders = splits.SplitFolders(relative, config.split, name)
-        chosen = [not folders.excludes(path) for path in relative]
-        listing.reading(split=bool(folders))
-    return {row: f"row(s) {splits.reason(config.split)}" for row, is_read in enumerate(chosen) if not is_read}
+class _Lister:
+    def __init__(self, tables: Tables, kind: str, config: DataConfig) -> None:
+        self._tables, self._table, self._config, self._name = tables, tables.rows, config, tables.layout.root
+        self._listing = Listing(kind, options={*COLUMN_OPTIONS})
+        self._paths = self._table["path_0"].fill_null("").cast(pa.large_binary())
+        self._kept = np.ones(len(self._table), bool)
+
+    def _where(self, row: int) -> str:
+        return f"{self._name}, row {row + 1}"
+
+    def list(self, find: Finder, *, is_one_split: bool) -> Listing:
+        tables, table, config = self._tables, self._table, self._config
+        if "status" in table.column_names:  # img2dataset keeps a row for each failed download
+            failed = _each(table["status"], lambda cells: [str(cell).startswith("failed_to_") for cell in cells])
+            self._leave_out(failed, "failed download(s)")
+        if not is_one_split:
+            self._leave_out(~self._in_split(), f"row(s) {splits.reason(config.split)}")
+        self._listing.reading(split=is_one_split)
+        is_swapped = self._judge_pairs()
+        firsts = np.array([block[2] for block in tables.layout.blocks], np.int64)
+        blocks = np.repeat(np.arange(len(firsts), dtype=np.int32), np.diff(firsts, append=len(table)))
+        columns: dict[str, Any] = {"row": np.arange(len(table)), "block": blocks}
+        places = (columns["row"] - firsts[blocks]).astype(np.int32)
+        roles = ["image", *["second"] * bool(tables.columns.conditioning or tables.columns.rejected), "mask"]
+        candidates = self._kept.copy()
+        cells = [self._cells(at, places, candidates, find) for at in range(len(tables.columns.images))]
+        if is_swapped.any():
+            cells[:2] = [_either(is_swapped, cells[1], cells[0]), _either(is_swapped, cells[0], cells[1])]
+        columns |= {
+            f"{role}_{key}": values for role, own in zip(roles, cells, strict=False) for key, values in own.items()
+        }
+        columns["captions"] = self._captions()
+        for side in {"width", "height"} & set(table.column_names):
+            columns[side] = np.nan_to_num(table[side].to_numpy()).clip(0, 2**31 - 1).astype(np.int32)
+        rows, paths = pa.table(columns), self._paths
+        if not self._kept.all():
+            rows, paths = rows.filter(pa.array(self._kept)), paths.filter(pa.array(self._kept))
+        if not config.is_shuffled_by_blocks(tables.bytes) and pc.min(pc.binary_length(paths)).as_py():
+            order = order_by_file_name(paths)
+            rows = rows if (np.diff(order.to_numpy().view(np.int64)) > 0).all() else rows.take(order)
+        return self._listing.holding(Rows(rows, tables.layout, config), is_late=tables.is_late)
+
+    def _leave_out(self, marked: np.ndarray, reason: str) -> None:
+        rows = np.flatnonzero(marked & self._kept)
+        paths = texts_of(self._paths.take(rows))
+        self._listing.left_out[reason] += [path or f"row {row + 1}" for path, row in zip(paths, rows, strict=True)]
+        self._kept &= ~marked
+
+    def _in_split(self) -> np.ndarray:
+        split, table = self._config.split, self._table
+        cells = table["split"] if "split" in table.column_names else None
+        if cells is not None and is_text(_plain(cells).type) and splits.of_rows(_unique(cells), split, self._name):
+            self._listing.reading(split=True)
+            return _each(cells, lambda unique: splits.of_rows(unique, split, self._name))
+        folders = folders_of(self._paths)
+        relative = ["" if folder.startswith("/") else folder for folder in texts_of(folders.dictionary)]
+        found = splits.SplitFolders(relative, split, self._name)
+        self._listing.reading(split=bool(found))
+        return np.array([not found.excludes(folder) for folder in relative], bool)[folders.indices.to_numpy()]
+
+    def _judge_pairs(self) -> np.ndarray:
+        """Whether the second image of each row is the chosen one."""
+        is_swapped, label = np.zeros(len(self._table), bool), self._tables.columns.label
+        if label:
+            judged = self._table.select(
+                [name for name in ("label", pairs.HAS_LABEL) if name in self._table.column_names]
+            )
+            labels = judged.rename_columns([label, *judged.column_names[1:]]).to_pylist()
+            for row in np.flatnonzero(self._kept).tolist():
+                order = pairs.chosen_first(labels[row], label, self._where(row), self._listing)
+                self._kept[row], is_swapped[row] = bool(order), bool(order and order.step == -1)
+        return is_swapped
+
+    def _cells(self, column: int, places: np.ndarray, candidates: np.ndarray, find: Finder) -> dict[str, pa.Array]:
+        held = self._table[f"held_{column}"].to_numpy()
+        cells = {"at": pa.array(places, mask=~held), "part": pa.array(np.full(len(held), column, np.int8))}
+        if not len(rows := np.flatnonzero(candidates & ~held)):
+            return cells
+        files: list[str | None] = [None] * len(held)
+        for row, path in zip(rows.tolist(), self._table[f"path_{column}"].take(rows).to_pylist(), strict=True):
+            files[row] = file = path and find(path, self._where(row))
+            if not file:
+                reason = f"{path} is not there" if path else f"no {self._tables.columns.images[column]}"
+                self._listing.missing.append(f"{self._where(row)} ({reason})")
+                self._kept[row] = False
+        return cells | {"file": names_array(files)}
+
+    def _captions(self) -> pa.Array:
+        """Plain texts are cleaned as they are read."""
+        columns, config, count = self._tables.columns, self._config, len(self._table)
+        texts = _plain(self._table["caption"]) if columns.caption else pa.nulls(count, pa.large_string())
+        if classes := self._tables.classes.get(str(columns.caption)):
+            is_class = pc.and_(pc.greater_equal(texts, 0), pc.less(texts, len(classes)))
+            texts = pa.array(classes).take(pc.if_else(is_class, texts, None))
+
+        def captions_of(row: int, cell: Any) -> tuple[str, ...]:
+            return columns.captions({str(columns.caption): cell}, self._where(row), config) if self._kept[row] else ()
+
+        if not is_text(texts.type):
+            cells = texts.to_pylist()
+            self._listing.warnings += columns.warnings(cells, self._name)
+            return pa.array(list(map(captions_of, range(count), cells)), CAPTIONS)
+        texts = texts.cast(pa.large_string())
+        for row in np.flatnonzero(pc.binary_length(texts).fill_null(0).to_numpy() > config.max_caption_length):
+            captions_of(row, texts[row].as_py())
+        has_text = pc.match_substring_regex(texts, _NOT_BLANK).fill_null(False)
+        offsets = np.concatenate([[0], np.cumsum(has_text.to_numpy(zero_copy_only=False))])
+        return pa.LargeListArray.from_arrays(offsets, texts if offsets[-1] == count else texts.filter(has_text))
 
 
-def _failed_downloads(table: Any) -> dict[int, str]:
-    """img2dataset keeps a row for each."""
-    statuses = table.column("status").to_pylist() if "status" in table.column_names else []
-    return {row: "failed download(s)" for row, status in enumerate(statuses) if str(status).startswith("failed_to_")}
+def _plain(column: pa.ChunkedArray) -> pa.Array:
+    """In one piece, and not as pandas writes categories."""
+    column = column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
+    return (column.cast(pa.large_string()) if is_text(column.type) else column).combine_chunks()
 
 
-def _describe(column: Any, where: str) -> list[tuple[bool, str | None]]:
-    """Whether each cell holds the image itself, and the path that it holds. Reads no image."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
+def _unique(column: pa.ChunkedArray) -> list[Any]:
+    return pc.unique(_plain(column)).to_pylist()
 
-    if pa.types.is_struct(column.type) and {"bytes", "path"} <= {field.name for field in column.type}:
-        held, paths = pc.struct_field(column, "bytes").is_valid(), pc.struct_field(column, "path")
-        return list(zip(held.to_pylist(), paths.to_pylist(), strict=True))
-    if pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type):
-        return [(held, None) for held in column.is_valid().to_pylist()]
-    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
-        return [(False, path) for path in column.to_pylist()]
-    raise InputError(f"{where} holds {column.type}, not images or their paths. Set data.image_column.")
+
+def _each(column: pa.ChunkedArray, judge: Callable[[list[Any]], Any]) -> np.ndarray:
+    """A verdict for each row, from one for each distinct text. Other types of cell have none."""
+    if not is_text((cells := _plain(column)).type):
+        return np.zeros(len(cells), bool)
+    encoded = cells.dictionary_encode(null_encoding="encode")
+    return np.array(judge(encoded.dictionary.to_pylist()), bool)[encoded.indices.to_numpy()]
+
+
+def _either(condition: np.ndarray, yes: dict[str, pa.Array], no: dict[str, pa.Array]) -> dict[str, pa.Array]:
+    return {key: pc.if_else(condition, yes.get(key), no.get(key)) for key in yes | no}

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.schema import DataConfig
+from trainer.config.urls import is_url
 from trainer.data import shape_chats
 from trainer.data.records import Facts, ImageFile, Record, StoredImage
 from trainer.data.sources import annotations, arrow, generated, splits, tables
@@ -98,6 +99,8 @@ def read_chat_rows(key: str, path: str, config: DataConfig) -> ChatRows:
 
 
 def _stored(key: str, path: str, config: DataConfig) -> ChatRows:
+    if is_url(path):
+        raise InputError(f"{key}: conversations are read from a disk or by a hub id, and not from {path}.")
     check_path(key, path)
     local = Path(path).expanduser().absolute()
     if (local / "dataset_dict.json").is_file() or (local / "state.json").is_file():

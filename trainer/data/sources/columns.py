@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from trainer.config.schema import DataConfig
@@ -54,7 +55,7 @@ class Columns:
     label: str | None = None
     """Says which of `image` and `rejected` is preferred, where that differs from row to row."""
 
-    @property
+    @cached_property
     def images(self) -> list[str]:
         return [self.image, *filter(None, [self.conditioning, self.rejected, self.mask])]
 
@@ -64,7 +65,7 @@ class Columns:
             return Record(name, tuple(cells[:-1]), captions, mask=Mask(cells[-1]))
         return Record(name, tuple(cells), captions)
 
-    pictures = images  # its name in version 0.1
+    pictures = property(lambda self: self.images)  # its name in version 0.1
 
     @property
     def is_chat(self) -> bool:
@@ -77,6 +78,8 @@ class Columns:
 
     def captions(self, row: Mapping[str, Any], where: str, config: DataConfig) -> tuple[str, ...]:
         value = row.get(self.caption) if self.caption else None
+        if isinstance(value, str):
+            return clean_captions((value,), where, config)
         if self.is_chat and is_turns(value):
             value = answers(value)[:1]
         texts = [text for text in (value if isinstance(value, list) else [value]) if text is not None]

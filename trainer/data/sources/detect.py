@@ -3,29 +3,29 @@
 import glob
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from trainer.config.schema import DataConfig
-from trainer.data import images
-from trainer.data.memo import Memo
+from trainer.config.urls import is_url
+from trainer.data import images, storage
 from trainer.data.records import Listing
-from trainer.data.sources import annotations, arrow, folder, generated, prompts, splits, tables, tar
+from trainer.data.shards import Shard
+from trainer.data.sources import annotations, arrow, folder, generated, prompts, remote, splits, tables, tar
 from trainer.data.sources.own_folders import Reserved
 from trainer.data.sources.splits import SplitFolders
-from trainer.data.sources.tree import CAPTION_SUFFIXES, Tree, stem, suffix
+from trainer.data.sources.tree import CAPTION_SUFFIXES, Tree, parent_of, stem, suffix
 from trainer.errors import InputError, some_of
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 
 
 def _shard_files(key: str, pattern: str) -> list[Path]:
     """The files of `shard-{000..099}.tar` or `*.parquet`."""
-    if not (match := _RANGE.search(pattern)):
+    if not remote.RANGE.search(pattern):
         return sorted(map(Path, glob.glob(pattern)))  # noqa: PTH207 (the pattern may be absolute)
     files = []
-    for number in range(int(match[1]), int(match[2]) + 1):
-        name = f"{pattern[: match.start()]}{number:0{len(match[1])}d}{pattern[match.end() :]}"
+    for name in remote.expand_range(pattern):
         if not (found := [Path(name)] if Path(name).exists() else _shard_files(key, name)):
             raise InputError(f"{key}: {name} does not exist.")
         files += found
@@ -42,34 +42,49 @@ def check_path(key: str, path: str) -> None:
     local = Path(path).expanduser()
     if path.startswith(generated.PREFIX):
         generated.check_collection(path)
-    elif "://" in path or path.startswith("pipe:") or (local.exists() and not (local.is_dir() or local.is_file())):
-        raise InputError(f"{key}: {path} is a stream. {tar.NEEDS_OFFSETS}. Download the files first.")
+    elif path.startswith("pipe:") or (local.exists() and not (local.is_dir() or local.is_file())):
+        raise InputError(f"{key}: {path} is a stream. {tar.NEEDS_OFFSETS}. Give the files, or their URL.")
     elif path.lower().endswith(tar.COMPRESSED):
         raise tar.refuse_compressed(path)
-    elif not (local.exists() or _is_hub_id(path) or _shard_files(key, str(local))):
+    elif not (is_url(path) or local.exists() or _is_hub_id(path) or _shard_files(key, str(local))):
         raise InputError(f"{key}: {path} does not exist.")
+
+
+def named_shards(key: str, path: str, config: DataConfig) -> list[Shard]:
+    """The files that a URL, a hub id or a pattern stands for today. None for any other path."""
+    check_path(key, path)
+    if is_url(path):
+        return remote.find_shards(key, path)
+    if (local := Path(path).expanduser().absolute()).exists() or path.startswith(generated.PREFIX):
+        return []
+    if _is_hub_id(path):  # runs that were saved with all of it downloaded have these settings, and go on so
+        return [] if (config.check, config.shuffle) == ("start", "global") else remote.hub_shards(key, path, config)
+    return [Shard.on_disk(file) for file in _shard_files(key, str(local)) if file.exists()]
 
 
 def list_source(
     key: str,
     path: str,
     config: DataConfig,
-    memo: Memo,
     reserved: Reserved | None = None,
     *,
     seeks_captions: bool = True,
+    shards: Sequence[Shard] | None = None,
 ) -> Listing:
-    check_path(key, path)
+    """`shards` are the `named_shards`, if they are known."""
+    shards = named_shards(key, path, config) if shards is None else shards
     if config.paired_path and not Path(path).expanduser().is_dir():
         raise InputError(
             f"data.{'rejected' if config.pairs else 'conditioning'}_path pairs two folders, but {path} is not a folder."
         )
     if path.startswith(generated.PREFIX):
         return generated.list_generated(path, config.trained_resolutions[0], as_pairs=config.pairs)
+    if shards and shards[0].is_remote:
+        return _list_remote(path, shards, config)
     local = Path(path).expanduser().absolute()
     if local.is_dir():
         tree = Tree(local, reserved)
-        listing = _list_folder(key, tree, config, memo, seeks_captions=seeks_captions)
+        listing = _list_folder(key, tree, config, seeks_captions=seeks_captions)
         for name, reason in tree.skipped.items():
             listing.left_out[f"folder(s) with {reason}"].append(name)
         return listing
@@ -82,7 +97,7 @@ def list_source(
     if kinds in ({".tar"}, {".parquet"}):
         home = Path(os.path.commonpath([file.parent for file in files]))
         names = [str(file.relative_to(home)) for file in files]
-        return _list_shards(home, names, config, memo, named_by_user=True)
+        return _list_shards(home, names, config, named_by_user=True)
     if len(files) == 1 and kinds <= set(tables.SUFFIXES):
         file = files[0]
         is_beside_images = file.parent.name.lower() == "annotations" and annotations.is_annotation(file)
@@ -92,7 +107,7 @@ def list_source(
     raise InputError(f"{key}: {path} is not a folder, a metadata file, or .tar or .parquet shards.{hint}")
 
 
-def _list_folder(key: str, tree: Tree, config: DataConfig, memo: Memo, *, seeks_captions: bool) -> Listing:
+def _list_folder(key: str, tree: Tree, config: DataConfig, *, seeks_captions: bool) -> Listing:
     if {"dataset_dict.json", "dataset_info.json"} & set(tree.files) and tree.with_suffix(".arrow"):
         return arrow.list_saved(tree, config)
     metadata, in_parquet = folder.metadata_files(tree), folder.metadata_files(tree, ".parquet")
@@ -103,10 +118,10 @@ def _list_folder(key: str, tree: Tree, config: DataConfig, memo: Memo, *, seeks_
     contents = [*tree.images, *metadata, *in_parquet]
     folders = SplitFolders(contents, config.split, tree.root)
     if home := _folder_of_split(contents, folders, config.split):
-        listing = _list_files(key, Tree(tree.root / home, tree.reserved), config, memo, None).reading(split=True)
+        listing = _list_files(key, Tree(tree.root / home, tree.reserved), config, None).reading(split=True)
         folders.keep(tree.images, listing)
     else:
-        listing = _list_files(key, tree, config, memo, folders)
+        listing = _list_files(key, tree, config, folders)
     if len(chosen) > 1:
         listing.warnings.append(f"To take the captions from one of {some_of(chosen)}, point {key} at it")
     return listing
@@ -122,22 +137,23 @@ def _folder_of_split(contents: list[str], folders: SplitFolders, split: str) -> 
 
 
 def _has_caption_files(tree: Tree) -> bool:
-    return not {*map(stem, tree.with_suffix(*CAPTION_SUFFIXES))}.isdisjoint([*tree.images, *map(stem, tree.images)])
+    described = {name.rpartition(".")[0] for name in tree.with_suffix(*CAPTION_SUFFIXES)}
+    return bool(described) and any(name in described or stem(name) in described for name in tree.images)
 
 
-def _list_files(key: str, tree: Tree, config: DataConfig, memo: Memo, folders: SplitFolders | None) -> Listing:
+def _list_files(key: str, tree: Tree, config: DataConfig, folders: SplitFolders | None) -> Listing:
     if compressed := [name for name in tree.files if name.lower().endswith(tar.COMPRESSED) and not tree.images]:
         raise tar.refuse_compressed(tree.root / compressed[0])
     metadata, shards, parquet = folder.metadata_files(tree), tree.with_suffix(".tar"), tree.with_suffix(".parquet")
     if shards and not tree.images:
-        return _list_shards(tree.root, shards, config, memo)
+        return _list_shards(tree.root, shards, config)
     if not metadata and (in_parquet := folder.metadata_files(tree, ".parquet")):
-        return _list_shards(tree.root, in_parquet, config, memo, named_by_user=not folders)
+        return _list_shards(tree.root, in_parquet, config, named_by_user=not folders)
     if parquet and not metadata and not tree.images:
-        return _list_shards(tree.root, parquet, config, memo, tree=tree)
+        return _list_shards(tree.root, parquet, config, tree=tree)
     # img2dataset writes a log and its statistics beside each shard's folder of images.
     beside = {name.removesuffix("_stats.json") for name in tree.with_suffix(".json") if name.endswith("_stats.json")}
-    beside |= {home for name in tree.images if (home := name.rpartition("/")[0]).rpartition("/")[2].isdigit()}
+    beside |= {home for home in set(map(parent_of, tree.images)) if home.rpartition("/")[2].isdigit()}
     if not metadata and (rivals := shards or [name for name in parquet if stem(name) not in beside]):
         first = tree.root / rivals[0]
         raise InputError(
@@ -151,24 +167,48 @@ def _list_files(key: str, tree: Tree, config: DataConfig, memo: Memo, folders: S
 
 
 def _list_shards(
-    root: Path,
-    names: list[str],
-    config: DataConfig,
-    memo: Memo,
-    *,
-    tree: Tree | None = None,
-    named_by_user: bool = False,
+    root: Path, names: list[str], config: DataConfig, *, tree: Tree | None = None, named_by_user: bool = False
 ) -> Listing:
     chosen = splits.of_shards(names, config.split, root, named_by_user=named_by_user)
     files = [root / name for name in chosen]
-    if irregular := [file for file in files if not file.is_file()]:
-        raise InputError(f"{irregular[0]} is not a regular file. {tar.NEEDS_OFFSETS}.")
-    is_split = len(chosen) < len(names)
-    if suffix(chosen[0]) == ".tar" and config.pairs:
-        raise InputError(f"data.pairs reads two folders, a metadata file or Parquet, and not {files[0]}.")
-    if suffix(chosen[0]) == ".tar":
-        listing = tar.list_shards(files, config, memo)
+    for file in files:
+        storage.watch(file)
+        if not file.is_file():
+            raise InputError(f"{file} is not a regular file. {tar.NEEDS_OFFSETS}.")
+    others = sorted(set(names) - set(chosen))
+    return _list_split(
+        list(map(Shard.on_disk, files)), str(tree.root if tree else files[0].parent), others, config, tree
+    )
+
+
+def _list_remote(path: str, shards: Sequence[Shard], config: DataConfig) -> Listing:
+    """By the rules for the same files on a disk."""
+    if not is_url(path):
+        return _list_split(shards, path, [], config, is_one_split=True).reading(subset=True)
+    is_folder, root = remote.is_folder(path), remote.common_folder([shard.path for shard in shards])
+    if is_folder and root.startswith(f"{path.rstrip('/')}/"):
+        root = path.rstrip("/")
+    by_name = {shard.path.removeprefix(f"{root}/"): shard for shard in shards}
+    chosen = splits.of_shards(list(by_name), config.split, root, named_by_user=not is_folder)
+    return _list_split([by_name[name] for name in chosen], root, sorted(by_name.keys() - chosen), config)
+
+
+def _list_split(
+    shards: Sequence[Shard],
+    root: str,
+    others: list[str],
+    config: DataConfig,
+    tree: Tree | None = None,
+    *,
+    is_one_split: bool = False,
+) -> Listing:
+    """`others` are the shards of the other splits."""
+    is_one_split |= bool(others)
+    if suffix(shards[0].path) != ".tar":
+        listing = arrow.list_parquet(shards, root, config, tree, is_one_split=is_one_split)
+    elif config.pairs:
+        raise InputError(f"data.pairs reads two folders, a metadata file or Parquet, and not {shards[0]}.")
     else:
-        listing = arrow.list_parquet(files, tree or Tree(files[0].parent), config, is_one_split=is_split)
-    listing.left_out[f"shard(s) {splits.reason(config.split)}"] += sorted(set(names) - set(chosen))
-    return listing.reading(split=is_split)
+        listing = tar.list_shards(shards, config)
+    listing.left_out[f"shard(s) {splits.reason(config.split)}"] += others
+    return listing.reading(split=is_one_split)

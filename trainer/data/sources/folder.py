@@ -1,5 +1,7 @@
 """Folders of images: with caption files beside them, or listed in metadata files."""
 
+import functools
+import os
 import posixpath
 import re
 from collections import defaultdict
@@ -10,7 +12,7 @@ from trainer.data.records import ImageFile, Listing, Record, by_file_name
 from trainer.data.sources import kohya, mask_files, side_files, tables
 from trainer.data.sources.listed import ListedImages
 from trainer.data.sources.splits import SplitFolders
-from trainer.data.sources.tree import CAPTION_SUFFIXES, Tree, folded, stem
+from trainer.data.sources.tree import CAPTION_SUFFIXES, Tree, folded, parent_of, stem
 from trainer.data.text import captions_of_file, check_caption_size, clean_captions
 from trainer.errors import InputError, some_of
 from trainer.files import read_regular
@@ -18,7 +20,7 @@ from trainer.files import read_regular
 
 def metadata_files(tree: Tree, *suffixes: str) -> list[str]:
     found = tree.with_suffix(*suffixes or tables.SUFFIXES)
-    return [name for name in found if stem(posixpath.basename(name)).lower() == "metadata"]
+    return [name for name in found if stem(name.rpartition("/")[2]).lower() == "metadata"]
 
 
 def list_folder(
@@ -35,6 +37,7 @@ def list_folder(
     if rivals := [name for name in metadata if homes.count(posixpath.dirname(name)) > 1]:
         raise InputError(f"{tree.root} has {' and '.join(rivals)}. Point data.path at the one to use.")
     listing = Listing(", ".join(sorted({posixpath.basename(name) for name in metadata})) or "folder")
+    listing.root = str(tree.root)
     listed = [ListedImages(tree, name, config, listing) for name in metadata]
     named = [pair for table in listed for pair in table.records(folders)]
     used = {name for table in listed for name in table.used}
@@ -62,44 +65,61 @@ def list_folder(
 def _list_sidecars(tree: Tree, names: list[str], config: DataConfig, listing: Listing) -> Iterator[tuple[str, Record]]:
     sidecars = defaultdict(list)
     for name in tree.with_suffix(*CAPTION_SUFFIXES):
-        sidecars[folded(stem(name))].append(name)
+        sidecars[folded(name.rpartition(".")[0])].append(name)
 
     def files_of(name: str) -> list[str]:
-        found = sidecars.get(folded(name)) or sidecars.get(folded(stem(name)), [])  # a.png.txt, or a.txt
-        return [file for file in found if stem(file) in (name, stem(name))] or found
+        bare = name.rpartition(".")[0]
+        found = sidecars.get(folded(name)) or sidecars.get(folded(bare), [])  # a.png.txt, or a.txt
+        return found if len(found) < 2 else [file for file in found if stem(file) in (name, bare)] or found
 
     caption_files = {name: files_of(name) for name in tree.images}
     names = kohya.leave_out_regularisation(names, listing)
-    names = side_files.leave_out(names, {name for name in names if caption_files[name]}, tree.root, listing)
+    if side_files.may_have_any(names):
+        names = side_files.leave_out(names, {name for name in names if caption_files[name]}, tree.root, listing)
     repeat_folders = kohya.repeat_folders(names, tree.root, config, listing)
     listing.reading(folder_repeats=True, caption_per_line=bool(sidecars))
+    listing.is_late = config.is_checked_late(len(names))
     if repeat_folders:
         listing.kind = "repeat folders " + some_of(sorted(repeat_folders))
+
+    @functools.cache
+    def of_folder(folder: str) -> tuple[int, tuple[str, ...]]:
+        at = next((at for at in kohya.parents(f"{folder}/") if at in repeat_folders), None)
+        return (repeat_folders[at][0], clean_captions(repeat_folders[at][1:], at, config)) if at else (1, ())
+
+    root = f"{tree.root}/"
     for name in names:
-        file, found = f"{tree.root}/{name}", caption_files[name]
-        repeats, words = next((repeat_folders[at] for at in kohya.parents(name) if at in repeat_folders), (1, ""))
+        file, found = root + name, caption_files[name]
+        repeats, words = of_folder(parent_of(name))
         if not repeats:
             listing.left_out["image(s) with 0 repeats"].append(name)
             continue
-        try:
-            texts = {_read_sidecar(tree, sidecar, config, listing) for sidecar in found} - {()}
-        except OSError as error:
-            listing.missing.append(f"{file} (its caption file {' or '.join(found)}: {error.strerror})")
-            continue
-        if len(texts) > 1:
-            raise InputError(f"{file} has two different captions, in {' and '.join(found)}. Remove one.")
-        captions = next(iter(texts), ()) or clean_captions([words], name, config)
-        yield name, Record(file, (ImageFile(file),), captions, repeats)
+        record = Record(file, (ImageFile(file),), words, repeats)
+        if listing.is_late:
+            record.caption_files = tuple(found)
+        else:
+            try:
+                texts = read_caption_files(file, [root + each for each in found], config, listing.guessed_encodings)
+            except OSError as error:
+                listing.missing.append(f"{file} (its caption file {' or '.join(found)}: {error.strerror})")
+                continue
+            record.captions = texts or words
+        yield name, record
     used = {file for files in caption_files.values() for file in files}
     orphans = [file for files in sidecars.values() for file in files if file not in used]
     if orphans := [file for file in orphans if not re.search(r"(^|/)(readme|licen[cs]e)[^/]*$", file.lower())]:
         listing.warnings.append(f"{len(orphans)} caption file(s) in {tree.root} have no image: {some_of(orphans)}")
 
 
-def _read_sidecar(tree: Tree, name: str, config: DataConfig, listing: Listing) -> tuple[str, ...]:
-    file = tree.root / name
-    check_caption_size(file.stat().st_size, file, config)
-    return captions_of_file(read_regular(file), file, config, listing.guessed_encodings)
+def read_caption_files(image: str, files: Sequence[str], config: DataConfig, guesses: list[str]) -> tuple[str, ...]:
+    texts = set()
+    for file in files:
+        check_caption_size(os.stat(file).st_size, file, config)  # noqa: PTH116
+        texts.add(captions_of_file(read_regular(file), file, config, guesses))
+    if len(texts := texts - {()}) > 1:
+        names = " and ".join(map(posixpath.basename, files))
+        raise InputError(f"{image} has two different captions, in {names}. Remove one.")
+    return next(iter(texts), ())
 
 
 def pair_conditioning(listing: Listing, targets: Tree, conditioning: Tree) -> None:

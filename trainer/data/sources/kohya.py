@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from trainer.config.schema import DataConfig
 from trainer.data.records import Listing
+from trainer.data.sources.tree import parent_of
 from trainer.errors import InputError, some_of
 
 _REPEAT_FOLDER = re.compile(r"(\d+)_(.*)")
@@ -23,7 +24,7 @@ def parents(name: str) -> Iterator[str]:
 
 def leave_out_regularisation(images: Sequence[str], listing: Listing) -> list[str]:
     """They show the class, so a model that took them for the subject would learn the wrong thing."""
-    folders = {parent for folder in set(map(posixpath.dirname, images)) for parent in parents(f"{folder}/")}
+    folders = {parent for folder in set(map(parent_of, images)) for parent in parents(f"{folder}/")}
     has_repeats = any(_LIKELY_REPEATS.fullmatch(posixpath.basename(folder)) for folder in folders)
     found = tuple(
         f"{folder}/"
@@ -45,7 +46,7 @@ def repeat_folders(
     if config.folder_repeats is False:
         return {}
     children: dict[str, set[str]] = defaultdict(set)
-    for folder in set(map(posixpath.dirname, images)):
+    for folder in set(map(parent_of, images)):
         parts = folder.split("/") if folder else []
         for depth, child in enumerate([*parts, "."]):
             children["/".join(parts[:depth])].add(child)

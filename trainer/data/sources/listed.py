@@ -31,10 +31,14 @@ class ListedImages:
                 f"{self._file} has no caption column. Set data.caption_column to one of: {', '.join(rows[0][1])}"
             )
         paths = [self._tree.locate(self._written(row, columns.image, at), self.folder) for at, row in rows]
+        root, is_plain = f"{self._tree.root}/", len(columns.images) == 1
         for (where, row), path, is_read in zip(rows, paths, self._in_split(paths, tree_splits), strict=True):
             if not is_read:
                 self.used.update(self._tree.spelled_like(path))
                 listing.left_out[f"row(s) {splits.reason(self._config.split)}"].append(path)
+            elif is_plain and self._tree.spelled_exactly(row.get(columns.image) or "", self.folder):  # nearly all rows
+                self.used.add(path)
+                yield path, Record(file := root + path, (ImageFile(file),), columns.captions(row, where, self._config))
             elif self._table.is_annotation and not row.get(columns.image):
                 listing.left_out["conversation(s) with no image"].append(where)
             elif not (order := pairs.chosen_first(row, columns.label, where, listing)):
@@ -42,10 +46,10 @@ class ListedImages:
                     named = self._tree.locate(self._written(row, column, where), self.folder)
                     self.used.update(self._tree.spelled_like(named))
             elif len(found := self._find(row, where)) == len(columns.images):
-                files = tuple(ImageFile(f"{self._tree.root}/{name}") for name in found)
+                files = tuple(ImageFile(root + name) for name in found)
                 name = where if columns.rejected else files[0].file  # an image may be in several pairs
                 yield found[0], columns.record(name, files[order], columns.captions(row, where, self._config))
-        listing.warnings += columns.warnings([row.get(str(columns.caption)) for _, row in rows], self._file)
+        listing.warnings += columns.warnings((row.get(str(columns.caption)) for _, row in rows), self._file)
 
     def _in_split(self, paths: list[str], tree_splits: SplitFolders | None) -> list[bool]:
         """A `split` column knows better than the folders: COCO's usual splits cut across them."""
@@ -58,7 +62,7 @@ class ListedImages:
         seen = [*paths, *self._tree.images] if tree_splits else paths
         folders = SplitFolders(seen, split, self._file)
         self._listing.reading(split=bool(folders))
-        return [not folders.excludes(path) for path in paths]
+        return [not folders.excludes(path) for path in paths] if folders else [True] * len(paths)
 
     def _find(self, row: tables.Row, where: str) -> list[str]:
         found = []

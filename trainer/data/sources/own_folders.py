@@ -13,7 +13,7 @@ Reserved = Mapping[Path, str]
 OUTPUT = "the output of a run"
 _MARKS = (RECORD, EXPORT_MARKER, ".jobs")
 _SAMPLE_FOLDER = re.compile(r"step-\d{8}-\d+")  # those of the first release have no record
-_CACHE_ENTRIES = ("index", "encoded", "datasets")
+_CACHE_ENTRIES = ("index", "encoded", "datasets", "shards")
 
 
 def why_not_data(folder: Path, entries: Collection[str], reserved: Reserved) -> str | None:

@@ -34,14 +34,18 @@ def is_prompt_file(path: str) -> bool:
     return path.lower().endswith(".txt") and Path(path).expanduser().is_file()
 
 
+def record_of(prompt: str, where: str, config: DataConfig) -> Record:
+    blank = Blank(prompt, side := config.trained_resolutions[0])
+    return Record(where, (blank,), (prompt,), 1, (Facts.of(blank.read(), (side, side)),))
+
+
 def list_prompts(file: Path, config: DataConfig) -> Listing:
-    listing, side = Listing("prompts"), config.trained_resolutions[0]
+    listing = Listing("prompts")
     text = decode_text(read_bytes(file), file, config.encoding, listing.guessed_encodings)
     # Not `splitlines`, which also splits at characters that pasted text holds and editors show within a line.
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         if captions := clean_captions([line], where := f"{file}, line {number}", config):
-            blank = Blank(captions[0], side)
-            listing.records.append(Record(where, (blank,), captions, facts=(Facts.of(blank.read(), (side, side)),)))
+            listing.records.append(record_of(captions[0], where, config))
     if not listing.records:
         raise InputError(f"{file} has no prompts.")
     return listing

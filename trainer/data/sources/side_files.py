@@ -14,13 +14,18 @@ _ONETRAINER = re.compile(r".+-(masklabel|condlabel)\d*")
 _NAMES = (re.compile(rf"(.+)[-_. ](?:{_KINDS})(?:[-_]?\d+)?"), re.compile(r"(?:mask|depth|thumb)[-_](.+)"))
 _SIDE_FOLDER = re.compile(rf"(?:(?:train|val|test)[-_ ])?(?:{_KINDS}|{_FOLDER_KINDS})s?(?:[-_ ]?(?:map|image)s?)?")
 _IMAGE_FOLDER = re.compile(r"(?:(?:train|val|test)[-_ ])?(?:image|img|photo|image|rgb|target|original)s?|\d+_.*")
-_HINT = re.compile(f"{_KINDS}|{_FOLDER_KINDS}")
+_HINTS = f"{_KINDS}|{_FOLDER_KINDS}".split("|")
 _REASON = "mask(s) or other side file(s) with no caption"
+
+
+def may_have_any(images: Sequence[str]) -> bool:
+    names = "\n".join(images).lower()
+    return any(hint in names for hint in _HINTS)
 
 
 def leave_out(images: Sequence[str], captioned: Collection[str], where: object, listing: Listing) -> list[str]:
     """The real images. A name alone proves nothing: a side file has no caption, and its image is there."""
-    if not any(map(_HINT.search, map(str.lower, images))):  # most data sets, at a fraction of the cost
+    if not may_have_any(images):  # most data sets, at a fraction of the cost
         return list(images)
     places = {name: place_of(name) for name in images}
     stems = {spelling for name in images for spelling in (folded(name), folded(stem(name)))}

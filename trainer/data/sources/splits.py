@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from trainer.data.records import Listing
+from trainer.data.sources.tree import parent_of
 from trainer.errors import InputError, some_of, suggest
 
 _TRAIN = "train"
@@ -57,7 +58,7 @@ class SplitFolders:
 
     def __init__(self, files: Iterable[str], split: str, where: object) -> None:
         self._split, wanted = split, split.casefold()
-        folders = {posixpath.dirname(file) for file in files}
+        folders = set(map(parent_of, files))
         parsed = {folder: self._parse_parts(folder, wanted) for folder in folders}
         siblings: dict[tuple[str, str], set[str]] = defaultdict(set)
         for parts in parsed.values():
@@ -103,15 +104,15 @@ class SplitFolders:
 
     def folder_of(self, file: str) -> str | None:
         """The split's folder that holds it."""
-        return self._split_of.get(posixpath.dirname(file), (None, None))[0]
+        return self._split_of.get(parent_of(file), (None, None))[0]
 
     def excludes(self, file: str) -> bool:
-        return self._split_of.get(posixpath.dirname(file), (None, None))[1] not in self._chosen
+        return self._split_of.get(parent_of(file), (None, None))[1] not in self._chosen
 
     def keep(self, images: Sequence[str], listing: Listing) -> list[str]:
         """Those to read. Notes the others, and any doubt, in the listing."""
-        kept = [name for name in images if not self.excludes(name)]
-        listing.left_out[f"image(s) {reason(self._split)}"] += filter(self.excludes, images)
+        kept = [name for name in images if not self.excludes(name)] if self else list(images)
+        listing.left_out[f"image(s) {reason(self._split)}"] += filter(self.excludes, images if self else ())
         listing.reading(split=bool(self))
         if self and (outside := [name for name in kept if not self.folder_of(name)]):
             listing.warnings.append(f"{len(outside)} image(s) are in no split, and are read too: {some_of(outside, 3)}")

@@ -21,8 +21,10 @@ SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")
 Row = dict[str, Any]
 Rows = list[tuple[str, Row]]
 """Each row, after the words that locate it in a message."""
+JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
+"""Numbers stay as they were written: 1984 is a caption, and 1.50 is not 1.5."""
 _SEPARATORS = ",;\t|"
-_MOST_TITLE_ROWS = 20
+_MOST_TITLE_ROWS, _LONGEST_TITLES = 20, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,7 @@ def _is_json_lines(text: str, file: Path) -> bool:
 
 def _parse(text: str, file: Path, first_line: int = 1) -> Any:
     try:
-        # Numbers stay as they were written: 1984 is a caption, and 1.50 is not 1.5.
-        return json.loads(text, parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
+        return JSON.decode(text)
     except json.JSONDecodeError as error:
         raise InputError(f"{file}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}).") from None
     except RecursionError:
@@ -78,8 +79,9 @@ def _parse(text: str, file: Path, first_line: int = 1) -> Any:
 
 def _json_lines(text: str, file: Path) -> Rows:
     # Not `splitlines`, which also splits at characters that a JSON string may hold.
-    lines = enumerate((line.lstrip("\ufeff") for line in re.split(r"\r\n|\r|\n", text)), 1)
-    return [(f"{file}, line {number}", _parse(line, file, number)) for number, line in lines if line.strip()]
+    lines = (line.lstrip("\ufeff") for line in text.replace("\r\n", "\n").replace("\r", "\n").split("\n"))
+    where = f"{file}, line "
+    return [(f"{where}{number}", _parse(line, file, number)) for number, line in enumerate(lines, 1) if line.strip()]
 
 
 def _json_rows(content: Any, file: Path, config: DataConfig) -> Rows:
@@ -104,7 +106,7 @@ def _cells(text: str, separator: str, file: Path, *, strict: bool = True) -> Ite
     line = 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
+            if "".join(cells).strip():
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
@@ -116,7 +118,9 @@ def _find_header(text: str, file: Path, config: DataConfig) -> tuple[str, int, l
     headers = [
         (separator, line, [cell.strip() for cell in cells])
         for separator in _SEPARATORS
-        for line, cells in itertools.islice(_cells(text, separator, file, strict=False), _MOST_TITLE_ROWS)
+        for line, cells in itertools.islice(
+            _cells(text[:_LONGEST_TITLES], separator, file, strict=False), _MOST_TITLE_ROWS
+        )
         if is_header(cells, config)
     ]
     if not headers:
@@ -134,13 +138,13 @@ def _read_csv(text: str, file: Path, config: DataConfig) -> tuple[Columns, Rows]
     separator, header_line, names = _find_header(text, file, config)
     columns = choose_columns(filter(None, names), file, config)
     rows: Rows = []
+    last_named, where = max(index for index, name in enumerate(names) if name), f"{file}, line "
     for line, cells in _cells(text, separator, file):
-        if line <= header_line or [cell.strip() for cell in cells] == names:  # joined files repeat their header
+        if line <= header_line or list(map(str.strip, cells)) == names:  # joined files repeat their header
             continue
-        last_named = max(index for index, name in enumerate(names) if name)
-        if any(cell.strip() for cell in cells[last_named + 1 :]):
+        if "".join(cells[last_named + 1 :]).strip():
             raise InputError(
                 f"{file}, line {line}: more cells than the header has. Put captions with {separator!r} in quotes."
             )
-        rows.append((f"{file}, line {line}", dict(zip(names, cells, strict=False))))
+        rows.append((f"{where}{line}", dict(zip(names, cells, strict=False))))
     return columns, rows

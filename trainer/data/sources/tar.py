@@ -1,168 +1,206 @@
 """WebDataset shards. Each is indexed once, then read by offset; nothing is ever extracted."""
 
+import contextlib
 import functools
-import io
-import json
+import mmap
 import posixpath
-import tarfile
-import zlib
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import astuple
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import xxhash
 
 from trainer.config.schema import DataConfig
-from trainer.data import images
+from trainer.data import headers, images, storage
 from trainer.data.decoding import decode_text
-from trainer.data.memo import Memo
-from trainer.data.records import Listing, Mask, Record, StoredImage, by_file_name
-from trainer.data.sources import mask_files, side_files
-from trainer.data.sources.columns import choose_columns
+from trainer.data.records import Listing
+from trainer.data.rows import CAPTIONS, Layout, Rows, folders_of, names_array, order_by_file_name, texts_of
+from trainer.data.shard_cache import ShardCache
+from trainer.data.shards import Shard
+from trainer.data.sources import mask_files, shard_index, side_files, tables, tar_headers
+from trainer.data.sources.columns import Columns, choose_columns
 from trainer.data.sources.splits import SplitFolders
 from trainer.data.sources.tree import CAPTION_SUFFIXES, is_litter, stem, suffix
+from trainer.data.stored import cached_copy
 from trainer.data.text import captions_of_file, check_caption_size
 from trainer.errors import InputError, some_of
-from trainer.files import file_stamp
+from trainer.files import digest
 
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 NEEDS_OFFSETS = "Each rank reads its own samples by offset, so that the order is the same on any layout and on resume"
-_LARGEST_JSON = 16 << 20
-Parts = list[tarfile.TarInfo]
-"""The files of one sample."""
+_TEXT_SUFFIXES = (*CAPTION_SUFFIXES, ".json")
+_LARGEST_TEXT = 16 << 20
+_DIGESTED_BYTES = 32
+"""From the end of each file, which the next header brings into memory anyway."""
 
 
-@dataclass(frozen=True, slots=True)
-class Member(StoredImage):
-    shard: str
-    shard_stamp: str
+class Part(NamedTuple):
+    """One file of a sample."""
+
+    name: str
+    suffix: str
     offset: int
     size: int
-
-    def read(self) -> bytes:
-        with Path(self.shard).open("rb") as opened:
-            opened.seek(self.offset)
-            return opened.read(self.size)
-
-    def stamp(self) -> str:
-        return f"{self.shard_stamp} {self.offset}"
+    learned: Any
+    """A text's bytes or, for buckets, an image's size."""
 
 
 def refuse_compressed(shard: object) -> InputError:
     return InputError(f"{shard} is compressed. {NEEDS_OFFSETS}. Decompress it to a plain .tar.")
 
 
-def list_shards(shards: Sequence[Path], config: DataConfig, memo: Memo) -> Listing:
+def list_shards(shards: Sequence[Shard], config: DataConfig) -> Listing:
     listing = Listing(f"{len(shards)} tar shard(s)", options={"caption_column", "caption_per_line"})
-    named: list[tuple[str, Record]] = []
-    # What the index holds depends on these too.
-    options = (config.encoding, config.caption_column, config.caption_per_line, config.max_caption_length)
-    for shard in shards:
-        stamp, file = file_stamp(shard), str(shard)
-        index = memo.get(
-            f"{stamp} {options}{' masks' * config.has_mask_files}", functools.partial(_index, shard, config)
-        )
-        listing.warnings += index["warnings"]
-        listing.guessed_encodings += index["guessed_encodings"]
-        for reason, names in index["left_out"].items():
+    total, cache = sum(shard.size for shard in shards), None
+    if shards[0].is_remote and total <= config.shard_cache_bytes:  # the first epoch then downloads nothing
+        cache = ShardCache(storage.cache_folder(config, "shards"), config.shard_cache_bytes)
+    options = config.encoding, config.caption_column, config.caption_per_line, config.max_caption_length
+    scan = functools.partial(_scan, config=config, cache=cache)
+    scans = shard_index.scan_all(shards, scan, (options, config.has_mask_files, config.buckets), config)
+    for shard, (_, notes) in zip(shards, scans, strict=True):
+        listing.warnings += notes["warnings"]
+        listing.guessed_encodings += notes["guessed_encodings"]
+        listing.missing += [f"{shard}/{name} (no image)" for name in notes["missing"]]
+        for reason, names in notes["left_out"].items():
             listing.left_out[reason] += names
-        for name, places, captions in index["samples"]:
-            if places:
-                members = tuple(Member(file, stamp, offset, size) for offset, size in places)
-                mask = Mask(Member(file, stamp, *at)) if (at := index.get("masks", {}).get(name)) else None
-                named.append((name, Record(f"{shard}/{name}", members, tuple(captions), mask=mask)))
-            else:
-                listing.missing.append(f"{shard}/{name} (no image)")
-    names = [name for name, _ in named]
-    kept = set(SplitFolders(names, config.split, shards[0].parent).keep(names, listing))
-    listing.records = [record for name, record in sorted(named, key=lambda pair: by_file_name(pair[0])) if name in kept]
-    return listing
+    table = pa.concat_tables([part for part, _ in scans], promote_options="default")
+    blocks = np.repeat(np.arange(len(shards), dtype=np.int32), [len(part) for part, _ in scans])
+    table = table.append_column("block", pa.array(blocks))
+    folders = SplitFolders(
+        texts_of(folders_of(table["name"]).dictionary), config.split, posixpath.dirname(shards[0].path)
+    )
+    names = texts_of(table["name"]) if folders else []
+    if len(folders.keep(names, listing)) < len(names):
+        table = table.filter(pa.array([not folders.excludes(name) for name in names]))
+    if not config.is_shuffled_by_blocks(total):
+        table = table.take(order_by_file_name(table["name"]))
+    layout = Layout("tar", shards=list(map(astuple, shards)), content=digest(str([n["content"] for _, n in scans])))
+    layout.blocks = [(number, shard.size, 0) for number, shard in enumerate(shards)]
+    return listing.holding(Rows(table, layout, config), is_late=config.is_checked_late(len(table), total))
 
 
-def _index(shard: Path, config: DataConfig) -> dict[str, Any]:
-    """Plain values, for the memo."""
-    notes = Listing(str(shard))
+@contextlib.contextmanager
+def _bytes_of(shard: Shard, cache: ShardCache | None) -> Iterator[Any]:
+    if not shard.size:
+        yield b""
+    elif shard.is_remote and not cache:
+        yield tar_headers.Download(shard)
+    else:
+        with (
+            cached_copy(shard, cache) if cache else open(shard.path, "rb") as file,  # noqa: PTH123
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
+        ):
+            yield mapped
+
+
+def _scan(shard: Shard, config: DataConfig, cache: ShardCache | None) -> shard_index.Scan:
+    notes, content = Listing(str(shard)), xxhash.xxh3_128()
     try:
-        with tarfile.open(shard) as archive:
-            if not isinstance(archive.fileobj, io.BufferedReader):
-                raise refuse_compressed(shard)
-            groups = _without_side_files(_group(archive, shard).values(), shard, notes)
-            samples = [_sample(archive, shard, parts, config, notes.guessed_encodings) for parts in groups]
-            masks = _masks(archive, [name for name, _, _ in samples], notes) if config.has_mask_files else {}
-    except (OSError, EOFError, zlib.error, tarfile.TarError) as error:
-        reason = "it is compressed, or damaged at its start" if "\n" in str(error) else error  # a line for each format
-        raise InputError(f"{shard} is not a whole tar file: {reason}.") from None
-    remarks = {key: getattr(notes, key) for key in ("warnings", "guessed_encodings", "left_out")}
-    return {"samples": samples, "masks": masks, **remarks}
+        with _bytes_of(shard, cache) as data:
+            groups = _group(data, shard, config, content)
+    except tar_headers.Compressed:
+        raise refuse_compressed(shard) from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"{shard} is not a whole tar file: {error}.") from None
+    targets, seconds, captions, columns_of = [], [], [], dict[tuple[str, ...], Columns]()
+    for parts in _without_side_files(groups, shard, notes):
+        target, second = _images(parts, shard)
+        texts = _captions(shard, parts, config, notes.guessed_encodings, columns_of)
+        if target:
+            targets.append(target)
+            seconds.append(second)
+            captions.append(texts)
+        else:
+            notes.missing.append(parts[0].name)
+    columns = {"name": names_array([part.name for part in targets]), "captions": pa.array(captions, CAPTIONS)}
+    masks = _masks(groups, [part.name for part in targets], notes) if config.has_mask_files else []
+    for role, found in (("image", targets), ("second", seconds), ("mask", masks)):
+        if role == "image" or any(found):
+            columns[f"{role}_at"] = pa.array([part and part.offset for part in found], pa.int64())
+            columns[f"{role}_part"] = pa.array([part and part.size for part in found], pa.int64())
+    for axis, name in enumerate(("width", "height") if config.buckets else ()):
+        columns[name] = pa.array([part.learned[axis] for part in targets], pa.int32())
+    remarks = {key: getattr(notes, key) for key in ("warnings", "guessed_encodings", "left_out", "missing")}
+    return pa.table(columns), remarks | {"content": content.hexdigest()}
 
 
-def _masks(archive: tarfile.TarFile, samples: list[str], notes: Listing) -> dict[str, tuple[int, int]]:
-    """The offset and size of each sample's mask."""
-    places = {m.name: (m.offset_data, m.size) for m in archive if m.isreg() and suffix(m.name) in images.SUFFIXES}
-    found = mask_files.beside(samples, sorted(places.keys() - set(samples)))
+def _group(data: Any, shard: Shard, config: DataConfig, content: Any) -> Collection[list[Part]]:
+    """WebDataset's rule: the files of a sample share their path up to the first dot of the name."""
+    samples = defaultdict(list)
+    for name, offset, size, is_file in tar_headers.members(data):
+        if "/" in name or "\\" in name or not name:
+            name = posixpath.normpath(name.replace("\\", "/"))
+        parts = name.split("/")
+        if parts[0] != ".." and (is_litter(name) if len(parts) == 1 else any(map(is_litter, parts))):
+            continue
+        if parts[0] in ("", "..") or not is_file:
+            raise InputError(f"{shard}: {name} is a link or a special file, or its path leaves the shard.")
+        kind, end, learned = suffix(parts[-1]), offset + size, None
+        if kind in _TEXT_SUFFIXES and size <= _LARGEST_TEXT:
+            learned = data[offset:end]
+        elif config.buckets and kind in images.SUFFIXES:
+            head = data[offset : min(end, offset + headers.HEAD_BYTES)]
+            learned = headers.plain_size(head) or headers.size_of(data[offset:end])
+        content.update(data[max(offset, end - _DIGESTED_BYTES) : end])
+        samples[name[: len(name) - len(parts[-1])] + parts[-1].partition(".")[0]].append(
+            Part(name, kind, offset, size, learned)
+        )
+    return samples.values()
+
+
+def _masks(groups: Collection[list[Part]], samples: list[str], notes: Listing) -> list[Part | None]:
+    files = {part.name: part for parts in groups for part in parts if part.suffix in images.SUFFIXES}
+    found = mask_files.beside(samples, sorted(files.keys() - set(samples)))
     mask_files.count_as_used(found.values(), notes)
-    return {name: places[mask] for name, mask in found.items()}
+    return [files[found[name]] if name in found else None for name in samples]
 
 
-def _without_side_files(samples: Collection[Parts], shard: Path, notes: Listing) -> list[Parts]:
-    names = [part.name for parts in samples for part in parts]
-    image_files = [name for name in names if suffix(name) in images.SUFFIXES]
-    described = {stem(name) for name in names if suffix(name) in (*CAPTION_SUFFIXES, ".json")}
+def _without_side_files(samples: Collection[list[Part]], shard: Shard, notes: Listing) -> Collection[list[Part]]:
+    image_files = [part.name for parts in samples for part in parts if part.suffix in images.SUFFIXES]
+    if not side_files.may_have_any(image_files):
+        return samples
+    described = {stem(part.name) for parts in samples for part in parts if part.suffix in _TEXT_SUFFIXES}
     captioned = {name for name in image_files if name in described or stem(name) in described}
     aside = set(image_files) - set(side_files.leave_out(image_files, captioned, shard, notes))
     return list(filter(None, ([part for part in parts if part.name not in aside] for parts in samples)))
 
 
-def _group(archive: tarfile.TarFile, shard: Path) -> dict[str, Parts]:
-    """WebDataset's rule: the files of a sample share their path up to the first dot of the name."""
-    samples = defaultdict(list)
-    for member in archive:
-        member.name = posixpath.normpath(member.name.replace("\\", "/"))
-        parts = member.name.split("/")
-        if member.isdir() or (parts[0] != ".." and any(map(is_litter, parts))):
-            continue
-        if parts[0] in ("", "..") or not member.isreg() or member.issparse():
-            raise InputError(f"{shard}: {member.name} is a link or a special file, or its path leaves the shard.")
-        samples[posixpath.join(*parts[:-1], parts[-1].split(".")[0])].append(member)
-    # tarfile takes a cut or garbled header for the end of the archive.
-    with shard.open("rb") as file:
-        file.seek(archive.offset)
-        if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-            raise tarfile.ReadError(f"it is cut or damaged at byte {archive.offset}")
-    return samples
-
-
-def _sample(
-    archive: tarfile.TarFile, shard: Path, parts: Parts, config: DataConfig, guesses: list[str]
-) -> tuple[str, list[tuple[int, int]], tuple[str, ...]]:
-    image_files = [part for part in parts if suffix(part.name) in images.SUFFIXES]
-    conditioning = [part for part in image_files if ".conditioning" in part.name.lower()]
-    targets = [part for part in image_files if part not in conditioning]
+def _images(parts: list[Part], shard: Shard) -> tuple[Part | None, Part | None]:
+    """The image and its conditioning image."""
+    targets, conditioning = [], []
+    for part in parts:
+        if part.suffix in images.SUFFIXES:
+            (conditioning if ".conditioning" in part.name.lower() else targets).append(part)
     if len(targets) > 1:
         raise InputError(f"{shard}: {some_of([part.name for part in targets])} are one sample, which takes one image.")
-    places = [(part.offset_data, part.size) for part in targets + conditioning[:1]] if targets else []
-    return (targets or parts)[0].name, places, _captions(archive, shard, parts, config, guesses)
+    return targets[0] if targets else None, conditioning[0] if conditioning else None
 
 
 def _captions(
-    archive: tarfile.TarFile, shard: Path, parts: Parts, config: DataConfig, guesses: list[str]
+    shard: Shard, parts: list[Part], config: DataConfig, guesses: list[str], columns_of: dict[tuple[str, ...], Columns]
 ) -> tuple[str, ...]:
-    def read(part: tarfile.TarInfo) -> bytes:
-        return opened.read() if (opened := archive.extractfile(part)) else b""
-
     for part in parts:
-        if suffix(part.name) in CAPTION_SUFFIXES and not config.caption_column:
-            check_caption_size(part.size, f"{shard}/{part.name}", config)
-            return captions_of_file(read(part), f"{shard}/{part.name}", config, guesses)
+        if part.suffix in CAPTION_SUFFIXES and not config.caption_column:
+            check_caption_size(part.size, where := f"{shard.path}/{part.name}", config)
+            return captions_of_file(_text_of(part, where), where, config, guesses)
     for part in parts:
-        if suffix(part.name) == ".json":
-            where = f"{shard}/{part.name}"
-            if part.size > _LARGEST_JSON:
-                raise InputError(f"{where} has {part.size} bytes, too many for the metadata of one image.")
-            text = decode_text(read(part), where, config.encoding, guesses)
+        if part.suffix == ".json":
+            where = f"{shard.path}/{part.name}"
+            text = decode_text(_text_of(part, where), where, config.encoding, guesses)
             try:
-                row = dict(json.loads(text, parse_int=str, parse_float=str))
+                row = dict(tables.JSON.decode(text))
             except (ValueError, TypeError, RecursionError):
                 raise InputError(f"{where} is not a JSON object.") from None
-            return choose_columns(row, where, config, roles=["caption"]).captions(row, where, config)
+            if (keys := tuple(row)) not in columns_of:
+                columns_of[keys] = choose_columns(row, where, config, roles=["caption"])
+            return columns_of[keys].captions(row, where, config)
     return ()
+
+
+def _text_of(part: Part, where: str) -> bytes:
+    if part.learned is None:
+        raise InputError(f"{where} has {part.size} bytes, too many for the metadata of one image.")
+    return part.learned

@@ -1,0 +1,96 @@
+"""Where indexes are kept, as memory-mapped Arrow files, and how they know that their data has changed."""
+
+import contextlib
+import json
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from trainer.config.schema import DataConfig
+from trainer.errors import RunError
+from trainer.files import file_stamp, sync
+
+VERSION = 1
+"""Raised whenever a listing or its file changes."""
+Notes = dict[str, Any]
+_watched: ContextVar[dict[str, str]] = ContextVar("watched")
+
+
+def cache_folder(config: DataConfig, name: str) -> Path:
+    """In `data.cache_dir` or, if that cannot be written, among this user's temporary files."""
+    with contextlib.suppress(OSError):
+        (folder := config.cache_root / name).mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder.absolute()
+    with contextlib.suppress(OSError):
+        (own := Path(tempfile.gettempdir(), f"fsdp-trainer-{os.getuid()}")).mkdir(0o700, exist_ok=True)
+        if own.lstat().st_uid == os.getuid():
+            (own / name).mkdir(parents=True, exist_ok=True)
+            return own / name
+    raise RunError(f"Cannot write to {config.cache_root}, nor to the temporary folder. Set data.cache_dir.")
+
+
+def save(file: Path, table: pa.Table, notes: Notes) -> None:
+    temporary = file.with_name(f".{file.name}.{uuid.uuid4().hex}.tmp")
+    table = table.combine_chunks().replace_schema_metadata({"notes": json.dumps(notes)})
+    try:
+        with pa.OSFile(str(temporary), "wb") as sink, pa.ipc.new_file(sink, table.schema) as writer:
+            writer.write_table(table)
+        sync(temporary)
+        temporary.replace(file)
+    except OSError as error:
+        raise RunError(f"Cannot write the index {file}: {error}. Set data.cache_dir.") from None
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def load(file: Path) -> tuple[pa.Table, Notes] | None:
+    """Maps it, and reads nothing. None if it is missing or garbled."""
+    try:
+        with pa.memory_map(str(file)) as mapped:
+            table = pa.ipc.open_file(mapped).read_all()
+        return table.replace_schema_metadata(), json.loads(table.schema.metadata[b"notes"])
+    except (OSError, ValueError, KeyError, TypeError, pa.ArrowException):
+        return None
+
+
+def load_saved(file: Path) -> tuple[pa.Table, Notes]:
+    if not (found := load(file)):
+        raise RunError(f"The index {file} was removed as the run started. Run again.")
+    return found
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[dict[str, str]]:
+    """Collects the stamp of everything that `watch` is told of."""
+    token = _watched.set(stamps := {})
+    try:
+        yield stamps
+    finally:
+        _watched.reset(token)
+
+
+def watch(path: object) -> None:
+    """Call it before reading a folder or a file that a listing depends on."""
+    _watched.get({})[str(path)] = _stamp(str(path))
+
+
+def unwatch(path: object) -> None:
+    _watched.get({}).pop(str(path), None)
+
+
+def are_unchanged(stamps: dict[str, str]) -> bool:
+    return all(_stamp(path) == stamp for path, stamp in stamps.items())
+
+
+def _stamp(path: str) -> str:
+    try:
+        return file_stamp(path).removeprefix(path)
+    except OSError:
+        return ""
