@@ -1,63 +1,106 @@
-"""Start-up time and memory of a folder of captioned images, by its size."""
+"""The seconds from the imports to the end of the first step, and the memory, by the form and the size of the data.
 
-import io
+    python -m benchmarks.data_scale FOLDER [FORM:ROWS[:all] ...]
+
+The data is written to FOLDER once. `all` adds buckets and validation.fraction. Each start is the real command on one
+rank, with the demo's model. Memory is counted above that of the same command on 1,000 rows.
+"""
+
+import importlib
 import json
+import os
+import resource
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
-import psutil
-from PIL import Image
+from benchmarks.big_data import FORMS, written
+from trainer.backends.launcher import local_rendezvous
 
-from trainer.config.schema import DataConfig
-from trainer.data.image_dataset import ImageDataset, Needs, Source
-from trainer.data.order import Order
-
-COUNTS = (10_000, 100_000)
-LATE_STEP = 1_000_000
-
-
-def grow(folder: Path, start: int, stop: int) -> None:
-    images = []
-    for size in ((64, 64), (96, 64), (64, 96)):
-        Image.effect_noise(size, 40).convert("RGB").save(encoded := io.BytesIO(), "JPEG")
-        images.append(encoded.getvalue())
-    for index in range(start, stop):
-        file = folder / f"part-{index // 1000}" / f"{index}.jpg"
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(images[index % 3] + str(index).encode())
-        file.with_suffix(".txt").write_text(f"an image of thing number {index}, on a table")
+CASES = [f"{form}:{rows}{more}" for form in FORMS for rows in (100_000, 1_000_000) for more in ("", ":all")]
+CASES += ["parquet:10000000", "parquet:10000000:all"]
+SETTINGS = ["+experiment=sd_unet_te", "backend=cpu", "train.batch_size=8", "train.steps=1000000", "sample.steps=1"]
+EXTRAS = ["data.buckets=true", "validation.fraction=0.01"]
+LIBRARIES = ["diffusers.models.unets.unet_2d_condition", "transformers.models.clip.modeling_clip", "peft"]
+LIBRARIES += ["torch.utils.tensorboard", "trainer.cli.rank", "trainer.cli.train", "trainer.pipelines.miniature"]
+LATE_EPOCH = 1000.9
 
 
-def start_once(folder: str, cache: str) -> dict[str, float]:
-    """Runs in a process of its own, so that its memory is the data set's alone."""
-    opened = []
-    sys.addaudithook(
-        lambda event, args: opened.append(1) if event == "open" and str(args[0]).endswith(".jpg") else None
-    )
-    before, started = psutil.Process().memory_info().rss, time.perf_counter()
-    dataset = ImageDataset(
-        [Source("data.path", folder)], DataConfig(resolution=64, buckets=True, cache_dir=cache), Needs()
-    )
-    order, _ = Order(dataset.groups(), 32, 0), dataset.fingerprint()
-    ready = time.perf_counter()
-    next(order.batches(32 * LATE_STEP))
-    grown = psutil.Process().memory_info().rss - before
-    return {"seconds": ready - started, "bytes": grown, "opened": len(opened), "resume": time.perf_counter() - ready}
+def one_rank(result: str, *settings: str) -> None:
+    """Ends after the first step."""
+    for name in LIBRARIES:
+        importlib.import_module(name)
+    from trainer import cli
+    from trainer.training import fit
+    from trainer.training.step import Stepper
+
+    started, step, start_loading, runs = time.perf_counter(), Stepper.step, fit._start_loading, []
+
+    def first_step(*arguments: Any) -> None:
+        step(*arguments)
+        seconds, order = time.perf_counter() - started, runs[0].order
+        rank, indexer = (
+            resource.getrusage(who).ru_maxrss * 1024 for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+        )
+        asked = time.perf_counter()
+        next(order.batches(int(order.samples_per_epoch * LATE_EPOCH)))
+        row = {"seconds": seconds, "rank": rank, "indexer": indexer, "resume": time.perf_counter() - asked}
+        Path(result).write_text(json.dumps(row))
+        os._exit(0)
+
+    Stepper.step = first_step
+    fit._start_loading = lambda run, *rest: runs.append(run) or start_loading(run, *rest)
+    sys.exit(cli.main(list(settings)))
 
 
-if __name__ == "__main__" and sys.argv[1:]:
-    print(json.dumps(start_once(*sys.argv[1:])))
-elif __name__ == "__main__":
-    print("| Images | Start | Seconds | MB | Images opened | Late resume |")
-    print("|---|---|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as scratch:
-        for done, count in zip((0, *COUNTS), COUNTS, strict=False):
-            grow(Path(scratch, "data"), done, count)
-            for start in ("first", "second"):
-                command = [sys.executable, "-m", "benchmarks.data_scale", f"{scratch}/data", f"{scratch}/cache-{count}"]
-                row = json.loads(subprocess.check_output(command))
-                cells = f"{row['seconds']:.1f} | {row['bytes'] / 1e6:.0f} | {row['opened']:,}"
-                print(f"| {count:,} | {start} | {cells} | {row['resume'] * 1e3:.0f} ms |")
+def start(data: Path, scratch: Path, settings: list[str]) -> dict[str, float]:
+    output = Path(tempfile.mkdtemp(dir=scratch))
+    places = [f"data.path={data}", f"data.cache_dir={scratch / 'cache'}", f"output_dir={output / 'run'}"]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.data_scale",
+        "--rank",
+        output / "result",
+        *SETTINGS,
+        *settings,
+        *places,
+    ]
+    with local_rendezvous(1) as [environment]:
+        ended = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    if ended.returncode:
+        sys.exit(ended.stdout + ended.stderr)
+    return json.loads((output / "result").read_text())
+
+
+def main(folder: str, *cases: str) -> None:
+    root = Path(folder).absolute()
+    small = written(root, "files", 1000)
+    with tempfile.TemporaryDirectory(dir=root) as scratch:
+        base = start(small, Path(scratch), [])
+    print(f"On 1,000 rows: {base['seconds']:.1f} s and {base['rank'] / 1e6:.0f} MB.\n")
+    print("| Form | Rows | Buckets, validation | First start | Second | Rank, MB | Indexer, MB | Late resume | Load |")
+    print("|---|---|---|---|---|---|---|---|---|")
+    for form, rows, *more in (case.split(":") for case in cases or CASES):
+        data = written(root, form, int(rows))
+        with tempfile.TemporaryDirectory(dir=root) as scratch:
+            first, second = (start(data, Path(scratch), EXTRAS if more else []) for _ in range(2))
+        rank, indexer = max(first["rank"], second["rank"]) - base["rank"], first["indexer"] - base["indexer"]
+        cells = [
+            form,
+            f"{int(rows):,}",
+            "yes" if more else "no",
+            f"{first['seconds']:.1f} s",
+            f"{second['seconds']:.1f} s",
+        ]
+        cells += [f"{rank / 1e6:.0f}", f"{indexer / 1e6:.0f}", f"{second['resume']:.2f} s", f"{os.getloadavg()[0]:.1f}"]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    if not sys.argv[1:]:
+        sys.exit(__doc__)
+    one_rank(*sys.argv[2:]) if sys.argv[1] == "--rank" else main(*sys.argv[1:])

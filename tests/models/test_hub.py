@@ -119,9 +119,12 @@ def test_a_hub_data_set_is_the_same_data(images, tmp_path):
     DataHub.folder = tmp_path / "served"
     sources.parquet(sources.rows_of(images), DataHub.folder)
     program = "import datasets; datasets.config.USE_PARQUET_EXPORT = False\n"  # which would ask a second server
-    program += "from tests.support.sources import read; print(read('someone/images').fingerprint())"
+    program += "import sys; from tests.support.sources import read\n"
+    program += "for name in sys.argv[1:]: print(read(name).fingerprint())\n"
+    program += "print(read('someone/images', check='start', shuffle='global').fingerprint())"  # downloaded whole
+    names = "someone/images", "hf://datasets/someone/images", "hf://datasets/someone/images/data/train-*.parquet"
     with serving(DataHub) as port:
-        assert messages(port, tmp_path, program=program) == [sources.read(images).fingerprint()]
+        assert messages(port, tmp_path, *names, program=program) == [sources.read(images).fingerprint()] * 4
 
 
 class ModelHub(DataHub):

@@ -78,8 +78,9 @@ def write_tar(file, *members):
     return file
 
 
-def image_bytes():
-    Image.new("RGB", (8, 8), "red").save(file := io.BytesIO(), "PNG")
+def image_bytes(rng=None):
+    image = Image.frombytes("RGB", (8, 8), rng.randbytes(192)) if rng else Image.new("RGB", (8, 8), "red")
+    image.save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 
 

@@ -167,7 +167,7 @@ class Rows:
 
     def content_digest(self) -> str:
         """Of all but where the data is, and of nothing that only some settings read."""
-        running = xxhash.xxh3_128(f"{self.layout.content} {len(self)}")
+        running = xxhash.xxh3_128(f"{self.layout.content} {len(self)}".encode())
         for name in sorted({"captions", "repeats", "block", "image_at", "image_file"} & set(self.table.column_names)):
             if name != "image_file" or self.layout.form == "files":
                 _feed(running, self.table[name].combine_chunks())

@@ -1,6 +1,7 @@
 """A tar, Parquet or Arrow file, on a disk or at a URL, that is read by byte ranges."""
 
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ Range = tuple[int, int]
 """Start and stop."""
 _LARGEST_REQUEST = 32 << 20
 _PAUSES = (0.5, 2.0, 8.0)
+_HUB_COMMIT = re.compile(r"(?<=^hf://)(datasets/[^@]+)@[0-9a-f]{40}(?=/)")
 _VERSION_FIELDS = ("etag", "generation", "blob_id", "last-modified", "last_modified", "lastmodified", "mtime")
 
 
@@ -43,9 +45,14 @@ class Shard:
     def is_remote(self) -> bool:
         return is_url(self.path)
 
+    @property
+    def name(self) -> str:
+        """Less a hub commit, since most commits change few shards."""
+        return _HUB_COMMIT.sub(r"\1", self.path)
+
     def stamp(self) -> str:
         """Changes whenever the bytes may have."""
-        return f"{self.path} {self.version}" if self.is_remote else file_stamp(self.path)
+        return f"{self.name} {self.version}" if self.is_remote else file_stamp(self.path)
 
     def read(self, start: int, stop: int) -> bytes:
         if not self.is_remote:
@@ -67,7 +74,9 @@ class Shard:
 
     def _range(self, start: int, stop: int) -> bytes:
         def request(store: Any, path: str) -> bytes:
-            data = store.cat_file(path, start=start, end=stop)
+            # The others read through a file object, which would ask for the size, and read ahead.
+            exactly = {} if store.async_impl else {"cache_type": "none", "size": self.size}
+            data = store.cat_file(path, start=start, end=stop, **exactly)
             if len(data) not in (stop - start, self.size):
                 raise OSError(f"asked for {stop - start} bytes, and got {len(data)}")
             return data
@@ -75,6 +84,8 @@ class Shard:
         return self._ask(request, if_failed=self.require_unchanged)
 
     def require_unchanged(self) -> None:
+        if self.name != self.path:  # a commit never changes
+            return
         if self.is_remote:
             now = self._ask(lambda store, path: version_in(store.info(path)))
         else:

@@ -1,7 +1,9 @@
 """Fills the caches of frozen encoders, with all ranks, before the models that train are loaded."""
 
 import gc
+import uuid
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
 import torch
 
@@ -39,16 +41,33 @@ def fill_cache(encoding: Encoding, identity: Identity, pipeline: Pipeline, world
     dtype = model_dtypes(config, pipeline, model, world, checkpointed=False).compute
     made_by = digest(f"{_FORMAT} {encoder_identity(identity, model)} {dtype} {encoding.settings}")
     cache = Cache(config.data.cache_root / "encoded" / f"{model}-{made_by}")
-    world.check_shared(cache.folder, "data.cache_dir")
+    is_shared = _is_shared(cache.folder, world)
     with world.watchdog.patient():
         inputs = list({entry.key: entry for entry in encoding.inputs()}.values())
-    # Another run may be filling the same cache, so one rank decides what is missing.
-    missing = world.from_main(lambda: [index for index, entry in enumerate(inputs) if entry.key not in cache])
+        # Another run may be filling the same cache, so one rank of each disk decides what is missing there.
+        looks = world.is_main if is_shared else not world.local_rank
+        lacking = [index for index, entry in enumerate(inputs) if entry.key not in cache] if looks else []
+        missing = sorted({index for own in world.gather(lacking) for index in own})
     if missing:
-        _encode(encoding, [inputs[index] for index in missing], cache, config, pipeline, world, console)
+        _encode(encoding, [inputs[index] for index in missing], cache, config, pipeline, world, console, is_shared)
         gc.collect()  # the sharded encoder is a reference cycle, and training needs its memory
     console.say(f"{model}: {len(inputs) - len(missing)} of {len(inputs)} output(s) were cached, in {cache.folder}")
     return cache
+
+
+def _is_shared(folder: Path, world: World) -> bool:
+    """Whether every rank sees what rank 0 writes there. A network disk that lags counts as several, which is safe."""
+    mark = folder / world.from_main(lambda: f".seen-{uuid.uuid4().hex}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if world.is_main:
+            mark.touch()
+    except OSError as error:
+        raise InputError(f"data.cache_dir: cannot write to {folder}: {error.strerror}.") from None
+    world.barrier()
+    is_shared = all(world.gather(mark.exists()))
+    world.from_main(mark.unlink)
+    return is_shared
 
 
 def _encode(
@@ -59,7 +78,9 @@ def _encode(
     pipeline: Pipeline,
     world: World,
     console: Console,
+    is_shared: bool,
 ) -> None:
+    """Any rank may train on any sample, so on separate disks every node keeps every output."""
     rows = micro_batch_rows(config.train, world)
     batches = single_pass((entry.shape for entry in inputs), rows * world.size)
     engine, done = draft(config, pipeline, world, [encoding.model]).shard(), 0
@@ -68,14 +89,18 @@ def _encode(
             [share], [micro_batch] = rank_share(batch.slots, rows, world.rank, world.size), batch.micro_batches
             on_device = {key: engine.to_device(value) for key, value in micro_batch.items() if key != WEIGHT}
             outputs = {key: engine.to_host(value) for key, value in engine.run(encoding.encode, on_device).items()}
-            for row, (slot, is_real) in enumerate(share):
-                if is_real:
-                    _store(
-                        cache,
-                        encoding.model,
-                        inputs[slot.index],
-                        {k: v[row].clone(memory_format=torch.contiguous_format) for k, v in outputs.items()},
-                    )
+            made = {
+                slot.index: {
+                    key: value[row].clone(memory_format=torch.contiguous_format) for key, value in outputs.items()
+                }
+                for row, (slot, is_real) in enumerate(share)
+                if is_real
+            }
+            if not is_shared:
+                shares = world.gather(made)[world.local_rank :: world.local_size]
+                made = {index: tensors for own in shares for index, tensors in own.items()}
+            for index, tensors in made.items():
+                _store(cache, encoding.model, inputs[index], tensors)
             done += len(batch.slots)
             update(done, "")
             world.watchdog.tick()

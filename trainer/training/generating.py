@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 
 from trainer.backends.world import World
-from trainer.files import exists_now, temporary_beside
+from trainer.errors import InputError
+from trainer.files import temporary_beside
 from trainer.ownership import refuse_in_the_way
 from trainer.pipelines.base import Pipeline
 from trainer.reporting.console import Console
@@ -14,31 +15,64 @@ from trainer.tasks.base import SampleRequest, Task
 from trainer.training.assembly import draft, micro_batch_rows
 from trainer.training.sampling import labelled, make_samples
 
+Name = tuple[str, ...]
+"""The end of a file's path, which is the same on nodes that keep it in different places."""
+
 
 def generate_missing_images(task: Task, pipeline: Pipeline, world: World, console: Console) -> None:
+    """Each node ends up with the same files, whether or not they share a disk."""
     task.progress_bar = console.progress
-    if missing := world.from_main(task.missing_images):
-        for folder in sorted({file.parent for file in missing}):
-            world.check_shared(folder, "The folder for generated images")
-        _generate(missing, task, pipeline, world, console)
-        world.from_main(lambda: all(map(exists_now, missing)))  # its node has just missed each of them
+    own = world.from_node_main(task.missing_images)
+    wanted = {_name(file): (file, request) for each in world.gather(own) for file, request in each.items()}
+    files = {_name(file): file for file in list(own)[world.local_rank :: world.local_size]}
+    for folder in {file.parent for file in own}:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"The folder for generated images: cannot write to {folder}: {error.strerror}.") from None
+    # A node that has replaced a lost one takes copies, since a new image could differ from the others' by rounding.
+    held = [name for name, (file, _) in wanted.items() if file not in own and not world.local_rank and file.is_file()]
+    for name, holder in {name: rank for rank, names in enumerate(world.gather(held)) for name in names}.items():
+        file, _ = wanted.pop(name)
+        _write(files.get(name), world.gather(file.read_bytes() if world.rank == holder else b"")[holder])
+    if wanted:
+        console.say(f"Generating {len(wanted)} image(s) in {next(iter(wanted.values()))[0].parent}")
+        _generate({name: request for name, (_, request) in wanted.items()}, files, task, pipeline, world, console)
         gc.collect()  # the sharded models are a reference cycle, and training needs their memory
+    world.barrier()
+
+
+def _name(file: Path) -> Name:
+    return file.parts[-2:]
 
 
 def _generate(
-    missing: dict[Path, SampleRequest], task: Task, pipeline: Pipeline, world: World, console: Console
+    wanted: dict[Name, SampleRequest],
+    files: dict[Name, Path],
+    task: Task,
+    pipeline: Pipeline,
+    world: World,
+    console: Console,
 ) -> None:
+    """`files` are those that this rank writes."""
     engine = draft(task.config, pipeline, world, task.models()).shard()
     rows = micro_batch_rows(task.config.train, world)
-    files, at_once = list(missing), rows * world.size
-    console.say(f"Generating {len(files)} image(s) in {files[0].parent}")
-    with console.progress("generating", 0, len(files)) as update:
-        for start in range(0, len(files), at_once):
-            requests = [missing[file] for file in files[start : start + at_once]]
+    names, at_once = list(wanted), rows * world.size
+    with console.progress("generating", 0, len(names)) as update:
+        for start in range(0, len(names), at_once):
+            requests = [wanted[name] for name in names[start : start + at_once]]
             _, images = labelled(requests, make_samples(task, engine, requests, rows))
-            for file, image in list(zip(files[start:], images, strict=False))[world.rank :: world.size]:
-                refuse_in_the_way([file] if os.path.lexists(file) else [], "use another folder")
-                with temporary_beside(file, as_png(image)) as temporary:
-                    temporary.replace(file)
+            for name, image in zip(names[start:], images, strict=False):
+                if name in files:
+                    _write(files[name], as_png(image))
             update(start + len(requests), "")
-    world.barrier()
+
+
+def _write(file: Path | None, content: bytes) -> None:
+    """Another node on the same disk may have been first."""
+    if not file:
+        return
+    is_in_the_way = os.path.lexists(file) and not (file.is_file() and file.read_bytes() == content)
+    refuse_in_the_way([file] if is_in_the_way else [], "use another folder")
+    with temporary_beside(file, content) as temporary:
+        temporary.replace(file)

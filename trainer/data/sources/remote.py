@@ -32,7 +32,7 @@ def is_folder(url: str) -> bool:
 
 def find_shards(key: str, url: str) -> list[Shard]:
     """In the order that the same files have on a disk."""
-    patterns = [url]
+    patterns = [_at_commit(key, url) if url.startswith("hf://datasets/") else url]
     while patterns and RANGE.search(patterns[0]):
         patterns = [name for pattern in patterns for name in expand_range(pattern)]
     shards = _find_all(key, patterns)
@@ -44,6 +44,17 @@ def find_shards(key: str, url: str) -> list[Shard]:
         found = f", only {some_of([posixpath.basename(shard.path) for shard in shards], 3)}" if shards else ""
         raise InputError(f"{key}: {url} has no .tar or .parquet shards{found}. Other forms must be on a disk.")
     return kinds[0] or kinds[1]
+
+
+def _at_commit(key: str, url: str) -> str:
+    """A branch may move during the run."""
+    from huggingface_hub import HfApi
+
+    store: Any = open_url(key, url)[0]
+    with store_errors(f"{key}: cannot read {url}", InputError):
+        place = store.resolve_path(url)
+        commit = HfApi().dataset_info(place.repo_id, revision=place.revision).sha
+    return f"hf://datasets/{place.repo_id}@{commit}/{place.path_in_repo}"
 
 
 def _find_all(key: str, patterns: list[str]) -> list[Shard]:

@@ -20,7 +20,7 @@ progress = SharedCount()
 def scan_all(shards: Sequence[Shard], scan: Callable[[Shard], Scan], options: object, config: DataConfig) -> list[Scan]:
     """`options` are all that `scan` depends on, besides the shard."""
     folder = storage.cache_folder(config, "index/shards")
-    files = {shard: folder / f"{digest(f'{storage.VERSION} {shard} {options}')}.arrow" for shard in shards}
+    files = {shard: folder / f"{digest(f'{storage.VERSION} {shard.name} {options}')}.arrow" for shard in shards}
 
     def kept(shard: Shard) -> Scan | None:
         found = storage.load(files[shard])
