@@ -69,8 +69,8 @@ def start(data: Path, scratch: Path, settings: list[str]) -> dict[str, float]:
         *settings,
         *places,
     ]
-    with local_rendezvous(1) as [environment]:
-        ended = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    with local_rendezvous(1) as environments:
+        ended = subprocess.run(command, env=os.environ | environments[0], capture_output=True, text=True)
     if ended.returncode:
         sys.exit(ended.stdout + ended.stderr)
     return json.loads((output / "result").read_text())
