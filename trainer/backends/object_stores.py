@@ -48,15 +48,14 @@ def probe(key: str, url: str, *, write: bool = False) -> None:
 
     def run() -> None:
         try:
-            outcome.set_result(attempt())
+            attempt()
+            outcome.set_result(None)
         except Exception as error:
             outcome.set_exception(error)
 
     outcome: Future[None] = Future()
     action = f"{key}: cannot {'write to' if write else 'read'} {url}"
-    thread = threading.Thread(
-        target=run, name="probe", daemon=True
-    )  # which, unlike a pool's, does not hold up the exit
+    thread = threading.Thread(target=run, name="probe", daemon=True)  # a pool's thread would hold up the exit
     thread.start()
     thread.join(_PROBE_SECONDS)
     if not outcome.done():

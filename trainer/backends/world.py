@@ -143,7 +143,10 @@ class World:
             )
         self.from_main(mark.unlink)
         if blind:
-            raise InputError(f"{key}: {folder} is another folder on {some_of(blind)}. Use a disk that all nodes share.")
+            raise InputError(
+                f"{key}: {folder} is another folder on {some_of(blind)}. Use a disk that all nodes share, or set "
+                "checkpoint.dir to a bucket's URL."
+            )
 
     @contextmanager
     def first_on_node(self) -> Iterator[None]:

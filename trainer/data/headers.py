@@ -18,7 +18,7 @@ def plain_size(head: bytes) -> tuple[int, int] | None:
             is_plain = b"IDAT" in head and b"eXIf" not in head and b"Orientation" not in head and b"exif" not in head
             size = struct.unpack_from(">II", head, 16)
             return size if is_plain and all(size) and max(size) < 2**31 else None
-        at, size = 2, None
+        at = 2
         while head[:2] == b"\xff\xd8" and head[at] == 0xFF and (marker := head[at + 1]) != 0xE1:  # EXIF or XMP
             if marker in _FRAME_MARKERS:
                 size = struct.unpack_from(">HH", head, at + 5)[::-1]

@@ -208,7 +208,8 @@ class ImageDataset(Dataset):
         for source, size in sorted(members):
             indices, blocks = np.concatenate(members.pop((source, size))), self._blocks[source]
             shown = math.floor(len(indices) * passes[source] + 0.5)
-            groups.append(Group(indices, shown, buckets.index(size), blocks, blocks and block_of[indices % count]))
+            homes = block_of[indices % count] if blocks else None
+            groups.append(Group(indices, shown, buckets.index(size), blocks, homes))
         return groups
 
     def fetch(self, index: int) -> None:

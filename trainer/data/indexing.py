@@ -86,7 +86,8 @@ def _index_file(path: str, config: DataConfig, reserved: Reserved, seeks_caption
 
 @contextlib.contextmanager
 def _showing_progress(progress_bar: ProgressBar) -> Iterator[Callable[[], None]]:
-    started, updates = time.monotonic(), []
+    started = time.monotonic()
+    updates: list[Callable[[int, str], None]] = []
     shard_index.progress.start(0)
     with contextlib.ExitStack() as stack:
 

@@ -137,10 +137,8 @@ class LateSource(Sequence[Record]):
 
     def learn_all(self, progress_bar: ProgressBar) -> None:
         """For `data.cache`, whose keys are the images' digests. They are remembered between starts."""
-        config, memo = (
-            self.rows.config,
-            Memo(f"{self.rows.layout.root} {self.rows.layout.shards[:1]} facts", self.rows.config),
-        )
+        config, layout = self.rows.config, self.rows.layout
+        memo = Memo(f"{layout.root} {layout.shards[:1]} facts", config)
         known = np.zeros((len(self), self.wanted), [("digest", "S32"), ("width", "i4"), ("height", "i4")])
 
         def learn(stored: StoredImage) -> tuple[str, int, int]:

@@ -69,7 +69,8 @@ def load_saved(file: Path) -> tuple[pa.Table, Notes]:
 @contextlib.contextmanager
 def watching() -> Iterator[dict[str, str]]:
     """Collects the stamp of everything that `watch` is told of."""
-    token = _watched.set(stamps := {})
+    stamps: dict[str, str] = {}
+    token = _watched.set(stamps)
     try:
         yield stamps
     finally:

@@ -16,7 +16,8 @@ from trainer.backends.devices import usable_cores
 from trainer.backends.signals import exit_with_parent
 from trainer.errors import RunError
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 _CONTEXT = multiprocessing.get_context("fork")
 _MOST_PROCESSES = 16
 _POLL_SECONDS = 1.0

@@ -218,7 +218,7 @@ class _Lister:
             return pa.array(list(map(captions_of, range(count), cells)), CAPTIONS)
         texts = texts.cast(pa.large_string())
         for row in np.flatnonzero(pc.binary_length(texts).fill_null(0).to_numpy() > config.max_caption_length):
-            captions_of(row, texts[row].as_py())
+            captions_of(int(row), texts[row].as_py())
         has_text = pc.match_substring_regex(texts, _NOT_BLANK).fill_null(False)
         offsets = np.concatenate([[0], np.cumsum(has_text.to_numpy(zero_copy_only=False))])
         return pa.LargeListArray.from_arrays(offsets, texts if offsets[-1] == count else texts.filter(has_text))

@@ -78,7 +78,8 @@ class Tables:
             schema = metadata.schema.to_arrow_schema()
             content = digest(stored.footer_bytes(shard, self._footers))
         names = self._columns(schema).images
-        leaves, blocks = stored.leaves(metadata, [n for n in names if not is_text(schema.field(n).type)]), []
+        leaves = stored.leaves(metadata, [name for name in names if not is_text(schema.field(name).type)])
+        blocks: list[list[int]] = []
         for number in range(metadata.num_row_groups):
             group = metadata.row_group(number)
             size = sum(group.column(at).total_uncompressed_size for at in leaves)
@@ -96,7 +97,7 @@ class Tables:
         sides = [name for name in schema.names if name.lower() in ("width", "height")]
         if self._needs_sizes and len(sides) == 2 and all(_is_number(schema.field(name).type) for name in sides):
             named |= {name.lower(): name for name in sides}
-        return {new: old for new, old in named.items() if old in schema.names}
+        return {new: old for new, old in named.items() if old and old in schema.names}
 
     def _scan_arrow(self, shard: Shard) -> shard_index.Scan:
         table = stored.mapped_table(shard)

@@ -170,7 +170,8 @@ def _without_side_files(samples: Collection[list[Part]], shard: Shard, notes: Li
 
 def _images(parts: list[Part], shard: Shard) -> tuple[Part | None, Part | None]:
     """The image and its conditioning image."""
-    targets, conditioning = [], []
+    targets: list[Part] = []
+    conditioning: list[Part] = []
     for part in parts:
         if part.suffix in images.SUFFIXES:
             (conditioning if ".conditioning" in part.name.lower() else targets).append(part)
