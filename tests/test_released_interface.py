@@ -116,6 +116,24 @@ def test_a_data_source_with_its_own_kind_of_picture():
     assert torch.equal(trainer.Example(record, "snow", (8, 8), (0, 0), reduced=True).pixels, torch.ones(3, 8, 8))
 
 
+def test_the_released_listers_still_give_records(tmp_path):
+    from benchmarks.big_data import written
+    from trainer.config.schema import DataConfig
+    from trainer.data.memo import Memo
+    from trainer.data.sources import arrow, detect, tar
+    from trainer.data.sources.tree import Tree
+
+    config = DataConfig(check="read", cache_dir=str(tmp_path / "cache"))
+    files, shards, tables = (written(tmp_path, form, 3) for form in ("files", "tar", "parquet"))
+    expected = [(file.read_bytes(), (file.with_suffix(".txt").read_text(),)) for file in sorted(files.rglob("*.jpg"))]
+    for listing in (
+        detect.list_source("data.path", str(files), config, memo := Memo("any", config)),
+        tar.list_shards(list(shards.iterdir()), config, memo),
+        arrow.list_parquet(list(tables.iterdir()), Tree(tables), config),
+    ):
+        assert [(record.pictures[0].read(), record.captions) for record in listing.records] == expected
+
+
 @pytest.mark.parametrize(
     "name", ["own_task", pytest.param("own_family", marks=pytest.mark.smoke), "own_subclasses", "own_model_spec"]
 )

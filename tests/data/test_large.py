@@ -66,7 +66,7 @@ def test_an_index_gives_the_same_samples_and_is_built_once(form, shaped, tmp_pat
     assert sorted(record.name for part in (training, held_out) for record in part.records) == sorted(
         record.name for record in indexed.records
     )
-    monkeypatch.delattr(detect, "list_source")
+    monkeypatch.delattr(detect, "index_source")
     again = read(data, check="read", elsewhere={"output_dir": str(tmp_path / "run")}, **options)
     assert (again.fingerprint(), again.summary) == (indexed.fingerprint(), indexed.summary)
 

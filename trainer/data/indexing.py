@@ -50,7 +50,7 @@ def open_listing(
 ) -> Listing:
     """It has `rows` if its images are to be checked as they are read, and `records` if not."""
     if path.startswith(generated.PREFIX):
-        return detect.list_source(key, path, config, reserved)
+        return detect.index_source(key, path, config, reserved)
     file = _index_file(path, config, reserved, seeks_captions)
 
     def build() -> Listing | None:
@@ -61,7 +61,7 @@ def open_listing(
             if found and found[1]["shards"] == named and storage.are_unchanged(found[1]["stamps"]):
                 return None
             with storage.watching() as stamps:
-                listing = detect.list_source(key, path, config, reserved, seeks_captions=seeks_captions, shards=shards)
+                listing = detect.index_source(key, path, config, reserved, seeks_captions=seeks_captions, shards=shards)
             if not (rows := _large_rows(listing, config)):
                 return listing
             # What is downloaded as a whole has no stamps, and is listed at each start.

@@ -16,7 +16,7 @@ from trainer.data import storage
 from trainer.data.records import COLUMN_OPTIONS, Listing
 from trainer.data.rows import CAPTIONS, Rows, folders_of, names_array, order_by_file_name, texts_of
 from trainer.data.shards import Shard
-from trainer.data.sources import pairs, splits
+from trainer.data.sources import compat, pairs, splits
 from trainer.data.sources.parquet import Tables, is_text
 from trainer.data.sources.tree import Tree
 from trainer.errors import InputError, suggest
@@ -57,7 +57,7 @@ def _refuse_path(written: str, where: str) -> None:
     raise InputError(f"{where} names the file {written}. Remote Parquet must hold the images themselves.")
 
 
-def list_parquet(
+def index_parquet(
     shards: Sequence[Shard], root: str, config: DataConfig, tree: Tree | None = None, *, is_one_split: bool = False
 ) -> Listing:
     home = Path(shards[0].path).parent
@@ -244,3 +244,12 @@ def _each(column: pa.ChunkedArray, judge: Callable[[list[Any]], Any]) -> np.ndar
 
 def _either(condition: np.ndarray, yes: dict[str, pa.Array], no: dict[str, pa.Array]) -> dict[str, pa.Array]:
     return {key: pc.if_else(condition, yes.get(key), no.get(key)) for key in yes | no}
+
+
+# As in version 0.1.
+Cell = compat.Cell
+
+
+def list_parquet(files: Sequence[Path], tree: Tree, config: DataConfig, *, is_one_split: bool = False) -> Listing:
+    shards = list(map(Shard.on_disk, files))
+    return index_parquet(shards, str(tree.root), compat.as_records(config), tree, is_one_split=is_one_split)

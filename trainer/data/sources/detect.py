@@ -11,7 +11,7 @@ from trainer.config.urls import is_url
 from trainer.data import images, storage
 from trainer.data.records import Listing
 from trainer.data.shards import Shard
-from trainer.data.sources import annotations, arrow, folder, generated, prompts, remote, splits, tables, tar
+from trainer.data.sources import annotations, arrow, compat, folder, generated, prompts, remote, splits, tables, tar
 from trainer.data.sources.own_folders import Reserved
 from trainer.data.sources.splits import SplitFolders
 from trainer.data.sources.tree import CAPTION_SUFFIXES, Tree, parent_of, stem, suffix
@@ -62,7 +62,7 @@ def named_shards(key: str, path: str, config: DataConfig) -> list[Shard]:
     return [Shard.on_disk(file) for file in _shard_files(key, str(local)) if file.exists()]
 
 
-def list_source(
+def index_source(
     key: str,
     path: str,
     config: DataConfig,
@@ -205,10 +205,23 @@ def _list_split(
     """`others` are the shards of the other splits."""
     is_one_split |= bool(others)
     if suffix(shards[0].path) != ".tar":
-        listing = arrow.list_parquet(shards, root, config, tree, is_one_split=is_one_split)
+        listing = arrow.index_parquet(shards, root, config, tree, is_one_split=is_one_split)
     elif config.pairs:
         raise InputError(f"data.pairs reads two folders, a metadata file or Parquet, and not {shards[0]}.")
     else:
-        listing = tar.list_shards(shards, config)
+        listing = tar.index_shards(shards, config)
     listing.left_out[f"shard(s) {splits.reason(config.split)}"] += others
     return listing.reading(split=is_one_split)
+
+
+def list_source(
+    key: str,
+    path: str,
+    config: DataConfig,
+    memo: object,
+    reserved: Reserved | None = None,
+    *,
+    seeks_captions: bool = True,
+) -> Listing:
+    """As in version 0.1."""
+    return index_source(key, path, compat.as_records(config), reserved, seeks_captions=seeks_captions)

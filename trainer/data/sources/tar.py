@@ -7,6 +7,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import astuple
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from trainer.data.records import Listing
 from trainer.data.rows import CAPTIONS, Layout, Rows, folders_of, names_array, order_by_file_name, texts_of
 from trainer.data.shard_cache import ShardCache
 from trainer.data.shards import Shard
-from trainer.data.sources import mask_files, shard_index, side_files, tables, tar_headers
+from trainer.data.sources import compat, mask_files, shard_index, side_files, tables, tar_headers
 from trainer.data.sources.columns import Columns, choose_columns
 from trainer.data.sources.splits import SplitFolders
 from trainer.data.sources.tree import CAPTION_SUFFIXES, is_litter, stem, suffix
@@ -52,7 +53,7 @@ def refuse_compressed(shard: object) -> InputError:
     return InputError(f"{shard} is compressed. {NEEDS_OFFSETS}. Decompress it to a plain .tar.")
 
 
-def list_shards(shards: Sequence[Shard], config: DataConfig) -> Listing:
+def index_shards(shards: Sequence[Shard], config: DataConfig) -> Listing:
     listing = Listing(f"{len(shards)} tar shard(s)", options={"caption_column", "caption_per_line"})
     total, cache = sum(shard.size for shard in shards), None
     if shards[0].is_remote and total <= config.shard_cache_bytes:  # the first epoch then downloads nothing
@@ -205,3 +206,11 @@ def _text_of(part: Part, where: str) -> bytes:
     if part.learned is None:
         raise InputError(f"{where} has {part.size} bytes, too many for the metadata of one image.")
     return part.learned
+
+
+# As in version 0.1.
+Member = compat.Member
+
+
+def list_shards(shards: Sequence[Path], config: DataConfig, memo: object) -> Listing:
+    return index_shards(list(map(Shard.on_disk, shards)), compat.as_records(config))
