@@ -4,6 +4,7 @@ import errno
 import functools
 import json
 import os
+import random
 import shutil
 import signal
 import threading
@@ -23,7 +24,7 @@ from tests.support.ranks import command, exported_weights, read_metrics, train
 from tests.training.test_failures import die_inside_the_second_save, only_error
 from trainer.backends.object_stores import cause_of
 from trainer.checkpoint.folders import folder_at
-from trainer.checkpoint.manifest import find_damage
+from trainer.checkpoint.manifest import find_damage, write_file, write_manifest
 from trainer.training import history
 
 
@@ -157,6 +158,22 @@ def test_a_wrong_store_is_refused_at_the_start(place, environment, words, toy, b
     run = train(*toy, f"checkpoint.dir={place}", environment=environment | {"HOME": str(tmp_path)}, status=2)
     assert words in only_error(run)
     assert not run.folder.exists()
+
+
+@pytest.mark.wide
+def test_a_wrong_key_is_refused_at_the_start(toy):
+    with s3.s3_server(checks_keys=True) as endpoint:
+        run = train(*toy, "checkpoint.dir=s3://bucket/run", environment=s3.environment_for(endpoint), status=2)
+    assert "Access Key Id you provided does not exist" in only_error(run)
+
+
+def test_a_file_of_several_parts_is_written_once(url):
+    folder, content = folder_at(url), random.Random(0).randbytes(1 << 20) * 55
+    write_manifest(folder, write_file(folder, "__0_0.distcp", content))
+    with pytest.raises(FileExistsError):
+        write_file(folder, "__0_0.distcp", content[::-1])
+    assert find_damage(folder) == []
+    assert folder.read("__0_0.distcp") == content
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A real S3 server on loopback."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import sys
@@ -25,11 +26,11 @@ def environment_for(endpoint):
 
 
 @contextlib.contextmanager
-def s3_server(host="127.0.0.1", log=subprocess.DEVNULL):
-    """Gives its endpoint. `log` gets a line for each request."""
-    port = free_port()
+def s3_server(host="127.0.0.1", log=subprocess.DEVNULL, *, checks_keys=False):
+    """Gives its endpoint. `log` gets a line for each request. One that checks keys knows none."""
+    port, environment = free_port(), os.environ | ({"INITIAL_NO_AUTH_ACTION_COUNT": "0"} if checks_keys else {})
     server = subprocess.Popen(
-        [sys.executable, "-m", "moto.server", "-H", host, "-p", str(port)], stdout=log, stderr=log
+        [sys.executable, "-m", "moto.server", "-H", host, "-p", str(port)], stdout=log, stderr=log, env=environment
     )
     try:
         deadline = time.monotonic() + 120

@@ -59,12 +59,13 @@ def _at_commit(key: str, url: str) -> str:
 
 def _find_all(key: str, patterns: list[str]) -> list[Shard]:
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        first = _find(key, patterns[0]) if patterns else []  # alone, so that a wrong key is refused only once
+        # Alone and with few retries, so that a wrong address or key is refused once, and soon.
+        first = _find(key, patterns[0], patient=False) if patterns else []
         return first + [shard for found in pool.map(lambda url: _find(key, url), patterns[1:]) for shard in found]
 
 
-def _find(key: str, url: str) -> list[Shard]:
-    store, path = open_url(key, url)
+def _find(key: str, url: str, *, patient: bool = True) -> list[Shard]:
+    store, path = open_url(key, url, patient=patient)
     with store_errors(f"{key}: cannot read {url}", InputError):
         try:
             found = _entries(store, path, url)
