@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 from trainer.sharding.buckets import for_each
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
 
 _SUSPENDED_WHILE_HELD = ("_to_sharded", "_record_post_forward", "post_backward")
+# torch 2.16 sums micro-steps in the gathered weight's own `grad`, and evens the dtypes itself.
+_ACCUMULATES_IN_GRAD = isinstance(getattr(FSDPParam, "unsharded_accumulated_grad", None), property)
 
 
 def _state_of(module: nn.Module) -> Any:
@@ -158,12 +161,15 @@ class Fsdp2Unit:
             if not (parameter.sharded_param.requires_grad and hasattr(parameter, "_unsharded_param")):
                 continue
             whole, total = parameter.unsharded_param, parameter.unsharded_accumulated_grad
-            if whole.grad is not None:
+            if whole.grad is not None and not _ACCUMULATES_IN_GRAD:
                 total, whole.grad = whole.grad.to(dtype) if total is None else total.add_(whole.grad), None
             self.had_gradient[at] |= total is not None
             if total is None and fills:
                 total = torch.zeros(whole.shape, dtype=dtype, device=whole.device)
-            parameter.unsharded_accumulated_grad = total
+            if not _ACCUMULATES_IN_GRAD:
+                parameter.unsharded_accumulated_grad = total
+            elif total is not None and whole.grad is None:
+                whole.grad = total.to(whole.grad_dtype or dtype)
         post_backward(*arguments)
 
 
