@@ -7,6 +7,7 @@ import os
 import random
 import shutil
 import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -23,8 +24,10 @@ from tests.support.proxy import FAULTS, Proxy, at_random
 from tests.support.ranks import command, exported_weights, read_metrics, train
 from tests.training.test_failures import die_inside_the_second_save, only_error
 from trainer.backends.object_stores import cause_of
+from trainer.checkpoint import lease
 from trainer.checkpoint.folders import folder_at
 from trainer.checkpoint.manifest import find_damage, write_file, write_manifest
+from trainer.errors import InputError
 from trainer.training import history
 
 
@@ -176,6 +179,26 @@ def test_a_file_of_several_parts_is_written_once(url):
     assert folder.read("__0_0.distcp") == content
 
 
+def test_a_write_that_fails_leaves_no_file(url):
+    with pytest.raises(OSError, match="interrupted"), (folder := folder_at(url)).create("shard") as file:
+        file.write(b"half")
+        raise ValueError("interrupted")
+    del file
+    assert not folder.list().names
+
+
+def test_a_live_job_in_another_container_with_this_host_name_keeps_its_lease(tmp_path, monkeypatch):
+    (ended := subprocess.Popen(["true"])).wait()  # so no process here has its id
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.1)
+    with monkeypatch.context() as container:
+        container.setattr(os, "getpid", lambda: ended.pid)
+        container.setattr(lease, "_process_table", lambda: "another")
+        first = lease.Lease(folder_at(tmp_path))
+    with pytest.raises(InputError, match="Another run is using"):
+        lease.Lease(folder_at(tmp_path))
+    first.release()
+
+
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -266,8 +289,6 @@ def freeze_before(name, mark, rank):
 
 
 def impatient(rank):
-    from trainer.checkpoint import lease
-
     lease.SILENCE_SECONDS = 1
 
 

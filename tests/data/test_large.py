@@ -19,7 +19,7 @@ from tests.support.compare import assert_follows
 from tests.support.ranks import train
 from tests.support.sources import read
 from trainer.config.schema import DataConfig
-from trainer.data import headers
+from trainer.data import headers, late_checks
 from trainer.data.buckets import bucket_sizes, nearest_bucket, nearest_buckets
 from trainer.data.dataset import Items
 from trainer.data.image_dataset import Needs
@@ -28,6 +28,7 @@ from trainer.data.order import Order
 from trainer.data.sources import detect, tar_headers
 from trainer.errors import InputError
 from trainer.seeding import derive_seed
+from trainer.training import caching
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +91,14 @@ def test_a_second_start_notices_changes(shaped, tmp_path):
         assert read(folder.parent, check="read", cache_dir=cache_dir).captions() == ["a", "c"]
 
 
+def test_the_fingerprint_covers_the_sizes_that_decide_the_order(shaped, tmp_path, monkeypatch):
+    monkeypatch.setattr(late_checks, "_SAMPLED_FILES", 1)
+    folder, options = shutil.copytree(shaped, tmp_path / "data"), {"check": "read", "buckets": True, "resolution": 16}
+    before = read(folder, **options).fingerprint()
+    shutil.copy(folder / "002.png", folder / "003.png")
+    assert read(folder, cache_dir=str(tmp_path / "another node"), **options).fingerprint() != before
+
+
 def test_what_the_index_knows_is_refused_at_the_start(shaped, tmp_path):
     folder = shutil.copytree(shaped, tmp_path / "data")
     (folder / "001.txt").unlink()
@@ -116,6 +125,10 @@ def test_masks_and_prompts_are_indexed_too(shaped, tmp_path):
     assert epoch_of(indexed) == epoch_of(listed)
 
 
+def in_short_stretches(rank):
+    caching.INPUTS_AT_ONCE = 3
+
+
 def test_a_bad_image_is_named_and_fatal_or_replaced_on_any_layout(quick, base, images, tmp_path):
     folder = shutil.copytree(images, tmp_path / "data")
     os.truncate(folder / "004.png", 60)
@@ -124,7 +137,7 @@ def test_a_bad_image_is_named_and_fatal_or_replaced_on_any_layout(quick, base, i
     run = train(*settings, "data.skip_unreadable=true", "data.workers=1", "train.stop_at=4", ranks=3)
     assert f"warning: Cannot read {folder / '004.png'}" in run.output
     assert "004.png" in (run.folder / "train.log").read_text()
-    run = train(*settings, "data.skip_unreadable=true", "data.cache=true", ranks=1)
+    run = train(*settings, "data.skip_unreadable=true", "data.cache=true", ranks=1, prepare=in_short_stretches)
     mended = shutil.copytree(images, tmp_path / "mended")
     for suffix in ("png", "txt"):
         shutil.copy(images / f"005.{suffix}", mended / f"004.{suffix}")

@@ -14,7 +14,8 @@ import fsspec
 from trainer.errors import InputError, RunError
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-_S3_RETRIES = {"mode": "standard", "max_attempts": 20}  # about three minutes; botocore's default gives up in seconds
+_S3_RETRIES = {"mode": "standard", "max_attempts": 20}  # minutes; botocore's default gives up in seconds
+_GCS_SILENCE_SECONDS = 60  # gcsfs would wait for ever
 _PROBE_SECONDS = 30
 _PASSWORD = re.compile(r"(?<=://)[^/@\s]*:[^@\s]*@")
 
@@ -26,12 +27,24 @@ def open_url(key: str, url: str, *, patient: bool = True) -> tuple[fsspec.Abstra
     if patient and _EXTRAS.get(scheme) == "s3" and "AWS_MAX_ATTEMPTS" not in os.environ:
         options["config_kwargs"] = {"retries": _S3_RETRIES} | fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
     try:
+        if _EXTRAS.get(scheme) == "gcs":
+            options |= _gcs_options()
         return fsspec.core.url_to_fs(url, **options)
     except ImportError as error:
         advice = f"Install this package's `{_EXTRAS[scheme]}` extra." if scheme in _EXTRAS else f"{error}."
         raise InputError(f"{key}: {scheme}:// needs a library that is not installed. {advice}") from None
     except ValueError as error:
         raise InputError(f"{key}: cannot open {url}: {error}.") from None
+
+
+def _gcs_options() -> dict[str, Any]:
+    from aiohttp import ClientTimeout
+
+    # gcsfs reads this as it is imported. Its gRPC client, for zonal buckets, crashes in a forked loader worker.
+    os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+    if any("requests_timeout" in fsspec.config.conf.get(name, {}) for name in ("gs", "gcs")):
+        return {}
+    return {"requests_timeout": ClientTimeout(sock_connect=_GCS_SILENCE_SECONDS, sock_read=_GCS_SILENCE_SECONDS)}
 
 
 def probe(key: str, url: str, *, write: bool = False) -> None:

@@ -207,8 +207,16 @@ class RemoteFolder(Folder):
 
     @contextmanager
     def create(self, name: str) -> Iterator[IO[bytes]]:
-        with self._calling(name) as (system, path), system.open(path, "xb") as file:
-            yield file
+        with self._calling(name) as (system, path):
+            file = system.open(path, "xb")
+            try:
+                yield file
+                file.close()
+            except BaseException:
+                with contextlib.suppress(Exception):  # the store may be what has failed
+                    file.discard()
+                    file.closed = True  # or its finaliser would upload what it holds
+                raise
 
     def overwrite(self, name: str, content: bytes) -> None:
         with self._calling(name) as (system, path):

@@ -12,6 +12,7 @@ import socket
 import threading
 import time
 import uuid
+from pathlib import Path
 from typing import Any
 
 from trainer.checkpoint.folders import Folder
@@ -30,6 +31,7 @@ class Lease:
         """Takes it, or raises InputError if a live job has it."""
         self._location, self._folder = location, location / LEASES
         self._holder = {"host": socket.gethostname(), "process": os.getpid(), "token": uuid.uuid4().hex}
+        self._holder["process_table"] = _process_table()
         self._number = self._take()
         self.is_lost = False
         self._ended = threading.Event()
@@ -113,8 +115,15 @@ class Lease:
             self._folder.overwrite(str(self._number), self._content(released=True))
 
 
+def _process_table() -> str:
+    """Containers and machines may share a host name, and still not see each other's processes."""
+    with contextlib.suppress(OSError):
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/pid').readlink()}"
+    return socket.gethostname()
+
+
 def _has_died_here(holder: dict[str, Any]) -> bool:
-    if holder.get("host") != socket.gethostname():
+    if holder.get("process_table") != _process_table():
         return False
     try:
         os.kill(holder["process"], 0)

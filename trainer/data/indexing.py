@@ -55,7 +55,7 @@ def open_listing(
 
     def build() -> Listing | None:
         shards = detect.named_shards(key, path, config)
-        named = digest(str([shard.stamp() for shard in shards]))
+        named = digest(str([(shard.path, shard.stamp()) for shard in shards]))  # a hub's old commit may be gone
         with locked(file.with_suffix(".lock"), required=False):  # another job may be building the same index
             found = storage.load(file)
             if found and found[1]["shards"] == named and storage.are_unchanged(found[1]["stamps"]):

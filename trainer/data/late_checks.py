@@ -168,9 +168,10 @@ class LateSource(Sequence[Record]):
         """Of the index. It says nothing of what is in loose files, so an even spread of those is read too."""
         sampled = spread(len(self), _SAMPLED_FILES) if self.rows.layout.form == "files" else []
         default = self.default_caption if self.needs_captions and not self.rows.has_caption().all() else None
-        return digest(
-            f"{self.rows.layout.content} {default!a} {[part for row in sampled for part in self._parts(row)]}"
-        )
+        parts = [part for row in sampled for part in self._parts(row)]
+        if self.rows.config.buckets:  # the sizes then decide the order
+            parts += [digest(self.rows.numbers(side, 1).tobytes()) for side in ("width", "height")]
+        return digest(f"{self.rows.layout.content} {default!a} {parts}")
 
     def _parts(self, row: int) -> Iterator[str]:
         record = self[row]

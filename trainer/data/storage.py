@@ -50,11 +50,11 @@ def save(file: Path, table: pa.Table, notes: Notes) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def load(file: Path) -> tuple[pa.Table, Notes] | None:
-    """Maps it, and reads nothing. None if it is missing or garbled."""
+def load(file: Path, *, mapped: bool = True) -> tuple[pa.Table, Notes] | None:
+    """None if it is missing or garbled. Linux allows a process about 65,000 maps."""
     try:
-        with pa.memory_map(str(file)) as mapped:
-            table = pa.ipc.open_file(mapped).read_all()
+        with (pa.memory_map if mapped else pa.OSFile)(str(file)) as source:
+            table = pa.ipc.open_file(source).read_all()
         return table.replace_schema_metadata(), json.loads(table.schema.metadata[b"notes"])
     except (OSError, ValueError, KeyError, TypeError, pa.ArrowException):
         return None

@@ -1,8 +1,9 @@
 """Fills the caches of frozen encoders, with all ranks, before the models that train are loaded."""
 
 import gc
+import itertools
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -18,10 +19,13 @@ from trainer.errors import InputError
 from trainer.files import digest
 from trainer.pipelines.base import Pipeline
 from trainer.reporting.console import Console
+from trainer.sharding.engine import Engine
 from trainer.training.assembly import draft, micro_batch_rows, model_dtypes
 from trainer.training.sampling import evaluating
 
 _FORMAT = 1
+INPUTS_AT_ONCE = 100_000
+"""Each takes about 1 kB on every rank."""
 
 
 def cacheable(encodings: Sequence[Encoding], changing: Collection[str], console: Console) -> list[Encoding]:
@@ -41,18 +45,35 @@ def fill_cache(encoding: Encoding, identity: Identity, pipeline: Pipeline, world
     dtype = model_dtypes(config, pipeline, model, world, checkpointed=False).compute
     made_by = digest(f"{_FORMAT} {encoder_identity(identity, model)} {dtype} {encoding.settings}")
     cache = Cache(config.data.cache_root / "encoded" / f"{model}-{made_by}")
-    is_shared = _is_shared(cache.folder, world)
-    with world.watchdog.patient():
-        inputs = list({entry.key: entry for entry in encoding.inputs()}.values())
-        # Another run may be filling the same cache, so one rank of each disk decides what is missing there.
-        looks = world.is_main if is_shared else not world.local_rank
-        lacking = [index for index, entry in enumerate(inputs) if entry.key not in cache] if looks else []
-        missing = sorted({index for own in world.gather(lacking) for index in own})
-    if missing:
-        _encode(encoding, [inputs[index] for index in missing], cache, config, pipeline, world, console, is_shared)
+    is_shared, engine, total, encoded = _is_shared(cache.folder, world), None, 0, 0
+    for count, missing in _missing_inputs(encoding, cache, world, is_shared):
+        total, encoded = total + count, encoded + len(missing)
+        if missing:
+            engine = engine or draft(config, pipeline, world, [model]).shard()
+            _encode(encoding, missing, cache, config, engine, console, is_shared)
+    if engine:
+        del engine
         gc.collect()  # the sharded encoder is a reference cycle, and training needs its memory
-    console.say(f"{model}: {len(inputs) - len(missing)} of {len(inputs)} output(s) were cached, in {cache.folder}")
+    console.say(f"{model}: {total - encoded} of {total} output(s) were cached, in {cache.folder}")
     return cache
+
+
+def _missing_inputs(
+    encoding: Encoding, cache: Cache, world: World, is_shared: bool
+) -> Iterator[tuple[int, list[CacheInput]]]:
+    """For each stretch of the inputs, how many differ, and those that some disk lacks."""
+    # Another run may be filling the same cache, so one rank of each disk decides what is missing there.
+    looks = world.is_main if is_shared else not world.local_rank
+    with world.watchdog.patient():
+        entries = iter(encoding.inputs())
+    while True:
+        with world.watchdog.patient():
+            inputs = list({entry.key: entry for entry in itertools.islice(entries, INPUTS_AT_ONCE)}.values())
+            lacking = [index for index, entry in enumerate(inputs) if entry.key not in cache] if looks else []
+            missing = sorted({index for own in world.gather(lacking) for index in own})
+        if not inputs:
+            return
+        yield len(inputs), [inputs[index] for index in missing]
 
 
 def _is_shared(folder: Path, world: World) -> bool:
@@ -75,15 +96,14 @@ def _encode(
     inputs: list[CacheInput],
     cache: Cache,
     config: Config,
-    pipeline: Pipeline,
-    world: World,
+    engine: Engine,
     console: Console,
     is_shared: bool,
 ) -> None:
     """Any rank may train on any sample, so on separate disks every node keeps every output."""
+    world, done = engine.world, 0
     rows = micro_batch_rows(config.train, world)
     batches = single_pass((entry.shape for entry in inputs), rows * world.size)
-    engine, done = draft(config, pipeline, world, [encoding.model]).shard(), 0
     with evaluating(engine), console.progress(f"caching {encoding.model}", 0, len(inputs)) as update:
         for batch in load_batches(batches, lambda slot: inputs[slot.index].load(), rows, config.data.workers, world):
             [share], [micro_batch] = rank_share(batch.slots, rows, world.rank, world.size), batch.micro_batches

@@ -32,7 +32,10 @@ def open_data(task: Task, world: World, console: Console) -> RunData:
     task.progress_bar = console.progress
     data = world.from_node_main(lambda: _read(task, console))
     if len(set(world.gather(data.fingerprint))) > 1:
-        raise InputError("The nodes do not all see the same data. Give each the same files at data.path.")
+        raise InputError(
+            "The nodes do not all see the same data. Give each the same files at data.path. If files of large data "
+            "were overwritten in place, also delete index/ in each node's data.cache_dir."
+        )
     return data
 
 

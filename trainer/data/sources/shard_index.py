@@ -13,6 +13,7 @@ from trainer.files import digest
 
 Scan = tuple[pa.Table, storage.Notes]
 _LEAST_DOWNLOADS = 8
+_MOST_MAPPED = 10_000
 _BYTES_FOR_ONE_CORE = 32 << 20
 progress = SharedCount()
 
@@ -23,7 +24,7 @@ def scan_all(shards: Sequence[Shard], scan: Callable[[Shard], Scan], options: ob
     files = {shard: folder / f"{digest(f'{storage.VERSION} {shard.name} {options}')}.arrow" for shard in shards}
 
     def kept(shard: Shard) -> Scan | None:
-        found = storage.load(files[shard])
+        found = storage.load(files[shard], mapped=len(files) <= _MOST_MAPPED)
         return found if found and found[1]["stamp"] == shard.stamp() else None
 
     def keep(shard: Shard) -> None:
