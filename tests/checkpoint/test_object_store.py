@@ -119,6 +119,27 @@ def test_damage_in_the_store_is_set_aside_and_other_files_stay(remote, url, stor
     assert {name: store.cat(name) for name in mine} == mine
 
 
+def test_a_fresh_machine_takes_the_class_images_that_the_run_began_with(quick, url, tmp_path):
+    settings = [setting for setting in quick if not setting.startswith("+experiment")]
+    settings += ["+experiment=dreambooth", "task.instance_prompt=cat", "task.class_prompt=dog", "task.class_images=3"]
+    settings += [f"checkpoint.dir={url}", "train.steps=2"]
+    first = train(*settings, "sample.steps=1", "train.stop_at=1", ranks=1)
+    second = train(*settings, "sample.steps=2", f"output_dir={tmp_path / 'second'}")
+    images = [{file.name: file.read_bytes() for file in run.folder.glob("class_images/*")} for run in (first, second)]
+    assert (len(images[0]), len(second.losses)) == (3, 2)
+    assert images[0] == images[1]
+    assert "has no effect" not in first.output
+
+
+def test_a_url_may_be_typed_in_several_ways(bucket, capsys):
+    typed = folder_at(f"{bucket.replace('s3', 'S3', 1)}//runs//first/")
+    typed.overwrite("file", b"four")
+    assert (str(typed), typed.list().sizes) == (f"{bucket}/runs/first", {"file": 4})
+    for arguments in (["+experiment=vae", "checkpoint.dir=s3:/bucket/run"], ["export", "s3:/bucket/run"]):
+        command(*arguments, status=2)
+        assert "A URL starts with two slashes: s3://" in capsys.readouterr().err
+
+
 def test_init_from_a_url(remote, toy, url, tmp_path):
     first = train(*remote, ranks=1)
     settings = f"checkpoint.init_from={url}", f"output_dir={tmp_path / 'second'}", "models.last.lr=1e-30"

@@ -133,7 +133,9 @@ def test_a_bad_image_is_named_and_fatal_or_replaced_on_any_layout(quick, base, i
     folder = shutil.copytree(images, tmp_path / "data")
     os.truncate(folder / "004.png", 60)
     settings = *quick, f"data.path={folder}", "data.check=read", "checkpoint.every=1"
-    assert str(folder / "004.png") in train(*settings, ranks=1, status=2).output
+    error = train(*settings, ranks=1, status=2).output
+    assert str(folder / "004.png") in error
+    assert "data.skip_unreadable=true" in error
     run = train(*settings, "data.skip_unreadable=true", "data.workers=1", "train.stop_at=4", ranks=3)
     assert f"warning: Cannot read {folder / '004.png'}" in run.output
     assert "004.png" in (run.folder / "train.log").read_text()

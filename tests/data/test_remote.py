@@ -12,7 +12,6 @@ import signal
 import sys
 import threading
 import time
-from collections import Counter
 from pathlib import Path
 
 import pyarrow as pa
@@ -93,7 +92,7 @@ def stored_bytes(cache):
 def test_remote_shards_give_the_local_losses_and_are_fetched_once_an_epoch(form, quick, tmp_path):
     folder = write_shards(tmp_path / "data", form)
     settings = [setting for setting in quick if not setting.startswith("train.steps")]
-    settings += ["train.epochs=2", "train.batch_size=9", f"data.shuffle_megabytes={WINDOW}"]
+    settings += ["train.steps=18", "train.batch_size=9", f"data.shuffle_megabytes={WINDOW}"]
     local = train(*settings, f"data.path={folder}", f"output_dir={tmp_path / 'local'}", ranks=1)
     settings += [f"data.shard_cache_megabytes={CACHE}", f"data.cache_dir={tmp_path / 'cache'}"]
     with served(folder) as (url, sent):
@@ -101,13 +100,13 @@ def test_remote_shards_give_the_local_losses_and_are_fetched_once_an_epoch(form,
         train(*settings, f"data.path={folder}", "train.stop_at=3", ranks=1)
         train(*settings, remote, "train.stop_at=8", ranks=1)
         sent.clear()
-        run = train(*settings, remote, "data.workers=1", "train.stop_at=14", ranks=3)
-        fetched = Counter(name for name, count in sent for _ in range(count // 1000))
+        run = train(*settings, remote, "data.workers=1", "train.stop_at=16", ranks=3)
+        fetched = sum(count for _, count in sent) / max(file.stat().st_size for file in folder.iterdir())
         run = train(*settings, f"data.path={folder}", ranks=1)
     assert run.losses == pytest.approx(local.losses, abs=1e-5)
-    assert len(run.losses) == 16
-    assert len(fetched) >= SHARDS / 2
-    assert max(fetched.values()) * 1000 <= 1.05 * max(file.stat().st_size for file in folder.iterdir())
+    assert len(run.losses) == 18
+    # In the second epoch. Some were still in the cache, and the loader reads a little way into the third.
+    assert SHARDS - CACHE * 10 <= fetched <= SHARDS + 2
     assert 0 < stored_bytes(tmp_path / "cache") <= CACHE * 1e6
 
 
@@ -145,10 +144,22 @@ def test_what_a_start_and_an_epoch_download(form, tmp_path):
 
         cramped = read(pattern, **options | {"shard_cache_megabytes": 0.2, "cache_dir": str(tmp_path / "small")})
         assert "more than data.shard_cache_megabytes=0.2" in cramped.warnings[0]
+        tight = options | {"shard_cache_megabytes": 0.3}
+        advised = re.search(r"data\.shuffle_megabytes=([\d.]+\d)", read(pattern, **tight).warnings[0])
+        assert not read(pattern, **tight | {"shuffle_megabytes": float(advised[1])}).warnings
         assert epoch_of(cramped) == epoch_of(local)
         assert stored_bytes(tmp_path / "small") <= 0.2e6
     with served(folder, has_ranges=False) as (url, _):
         assert epoch_of(read(f"{url}/*.{form}", **options)) == epoch_of(local)
+
+
+def test_a_parquet_row_is_named_within_its_file(tmp_path):
+    folder = write_shards(tmp_path / "data", "parquet")
+    rows = pq.read_table(file := folder / "train-007.parquet").to_pylist()
+    rows[4]["image"]["bytes"] = b"not an image"
+    pq.write_table(pa.Table.from_pylist(rows), file, row_group_size=3)
+    with pytest.raises(InputError, match=r"train-007\.parquet, row 5 "):
+        read(folder)
 
 
 @pytest.mark.parametrize("form", ["shards", wide("parquet")])

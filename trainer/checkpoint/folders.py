@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from trainer.backends.object_stores import cause_of, open_url
-from trainer.config.urls import is_url, local_path
+from trainer.config.urls import is_url, local_path, one_spelling
 from trainer.files import sync
 
 _READ_BLOCK, _KEPT_BLOCKS = 16 << 20, 8
@@ -77,7 +77,7 @@ def folder_at(place: str | Path | Folder, key: str = "checkpoint.dir") -> Folder
     if isinstance(place, Folder):
         return place
     path = local_path(str(place))
-    return RemoteFolder(str(place).rstrip("/"), key) if path is None else DiskFolder(path)
+    return RemoteFolder(one_spelling(str(place)), key) if path is None else DiskFolder(path)
 
 
 @dataclass(frozen=True)

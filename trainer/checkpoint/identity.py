@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 from trainer.checkpoint.state import BaseWeights, Identity
 from trainer.config.schema import Config, flatten
 from trainer.config.targets import instantiate
-from trainer.config.urls import local_path
+from trainer.config.urls import local_path, one_spelling
 from trainer.data.memo import Memo
 from trainer.errors import InputError, some_of
 from trainer.files import digest, file_stamp
@@ -92,7 +92,7 @@ def init_path(identity: Identity) -> str | None:
 def resolved(place: str | None, working_directory: str = "") -> str | None:
     """One spelling for a path or a URL."""
     path = local_path(place) if place else None
-    return os.path.realpath(Path(working_directory, path)) if path else place and place.rstrip("/")
+    return os.path.realpath(Path(working_directory, path)) if path else place and one_spelling(place)
 
 
 def _settings(identity: Identity) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def locate(key: str, place: str, step: int | None = None, verify: Verify = find_
 def _reached(key: str, place: str) -> Folder:
     folder = folder_at(place, key)
     if not isinstance(folder, DiskFolder):
-        probe(key, place)
+        probe(key, str(folder))
     return folder
 
 

@@ -23,5 +23,7 @@ def warn_of_unused(config: Config, given: Iterable[str]) -> None:
     task = instantiate("task", config.task, Task)  # type: ignore[type-abstract]
     task.config = config
     for key in given:
+        if task.generates_images and key in ("sample.steps", "sample.guidance"):
+            continue
         if reason := why_unused(config, key) or task.why_unused(key):
             print(f"warning: {key} has no effect: {reason}.", file=sys.stderr)

@@ -13,7 +13,7 @@ from trainer.config.overrides import Override
 from trainer.config.paths import RunPaths
 from trainer.config.schema import BackendConfig, Config
 from trainer.config.targets import allow_imports
-from trainer.config.urls import refuse_secret
+from trainer.config.urls import check_url
 from trainer.reporting.console import Console
 
 
@@ -39,7 +39,7 @@ def _run_folder(given: Folder, checkpoint: Folder) -> Path | None:
 def open_saved_run(
     place: str | Path, step: int | None, overrides: Sequence[Override], allowed: Sequence[str]
 ) -> SavedRun:
-    refuse_secret("RUN_DIR", str(place))
+    check_url("RUN_DIR", str(place))
     checkpoint, warnings = locate("RUN_DIR", str(place), step)
     for warning in warnings:
         Console().warn(warning)

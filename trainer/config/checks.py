@@ -9,7 +9,7 @@ from typing import Any
 from trainer.config.copies import MIRRORED, check_copies
 from trainer.config.optimizer_rules import LEAST_PRODIGY_LR, PRESET_OPTIONS, XLA_PRESETS, check_support, replaces_lr
 from trainer.config.schema import AUTO, NEW_TOKENS, Config, OptimizerConfig, flatten
-from trainer.config.urls import refuse_remote_output, refuse_secret_setting
+from trainer.config.urls import check_url_setting, refuse_remote_output
 from trainer.errors import InputError, suggest
 
 _LIMITS = {"least": (operator.ge, "at least"), "above": (operator.gt, "above"), "most": (operator.le, "at most")}
@@ -51,7 +51,7 @@ def check_fields(section: Any, prefix: str = "") -> None:
 
 def check_config(config: Config) -> None:
     for key, value in flatten(asdict(config)).items():
-        refuse_secret_setting(key, value)
+        check_url_setting(key, value)
     check_fields(config)
     if not config.output_dir:
         raise InputError("output_dir is empty.")

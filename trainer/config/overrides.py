@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.schema import OptimizerConfig, ScheduleConfig, type_at
-from trainer.config.urls import refuse_secret_setting
+from trainer.config.urls import check_url_setting
 from trainer.errors import InputError
 
 _ARGUMENT = re.compile(r"(\+\+|\+|~|)([\w./@-]+)(?:=(.*))?", re.DOTALL)
@@ -91,7 +91,7 @@ def parse(argument: str, *, sweep: bool = False) -> Override:
     if not match or argument.startswith("-") or (match[3] is None and match[1] != "~"):
         raise InputError(f"'{argument}' is not a key=value setting. Quote values that hold spaces; see --help.")
     prefix, key, value = match.groups()
-    refuse_secret_setting(key, value)  # before any message can repeat it
+    check_url_setting(key, value)  # before any message can repeat it
     kind = type_at(key)
     if value is None or key.startswith("hydra"):
         return Override(prefix, key, value)

@@ -23,7 +23,9 @@ def find(key: str, target: str) -> Any:
     try:
         return pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"{key}={target} cannot be imported: {error}") from None
+        is_in_script = target.startswith("__main__.")
+        advice = ". Only the script itself can import from __main__: move it to a module." * is_in_script
+        raise InputError(f"{key}={target} cannot be imported: {error}{advice}") from None
 
 
 def find_class(key: str, target: str, base: type[T]) -> type[T]:

@@ -9,6 +9,7 @@ from trainer.errors import InputError
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::|://)")
 # A password, or the query of a signed URL. `user@host` alone names an Azure container or a hub revision.
 _SECRET = re.compile(r"://[^/:@\s]*:(?!\d+/)[^@\s]*@|://[^?\s]*\?\S*=")
+_ONE_SLASH = re.compile(r"(s3a?|gs|gcs|https?|hf|az|abfss?):/(?!/)", re.IGNORECASE)  # as `pathlib` leaves a URL
 _URL_KEYS = ("output_dir", "checkpoint.dir", "checkpoint.init_from", "validation.path", "data.*path")
 
 
@@ -22,11 +23,19 @@ def local_path(text: str) -> Path | None:
     return None if is_url(text) else Path(text).expanduser()
 
 
+def one_spelling(url: str) -> str:
+    """With no doubled or final slash, which stores treat in different ways."""
+    scheme, colon, rest = url.partition(":")
+    return scheme.lower() + colon + re.sub(r"(?<=[^:/])/{2,}", "/", rest).rstrip("/")
+
+
 def holds_secret(text: str) -> bool:
     return is_url(text) and bool(_SECRET.search(text))
 
 
-def refuse_secret(name: str, url: str) -> None:
+def check_url(name: str, url: str) -> None:
+    if (mistyped := _ONE_SLASH.match(url)) and not Path(url).exists():
+        raise InputError(f"{name} would be a folder on this disk. A URL starts with two slashes: {mistyped[0]}/")
     if holds_secret(url):
         raise InputError(
             f"{name} holds a password or a signature, which would be written to logs and saved configs. Give "
@@ -34,9 +43,9 @@ def refuse_secret(name: str, url: str) -> None:
         )
 
 
-def refuse_secret_setting(key: str, value: object) -> None:
+def check_url_setting(key: str, value: object) -> None:
     if isinstance(value, str) and any(fnmatchcase(key, pattern) for pattern in _URL_KEYS):
-        refuse_secret(key, value.strip("'\""))
+        check_url(key, value.strip("'\""))
 
 
 def refuse_remote_output(output_dir: str) -> None:

@@ -85,12 +85,14 @@ class Example:
 
     @contextmanager
     def _reading(self, stored: StoredImage, checked_digest: str, what: str) -> Iterator[bytes]:
+        is_as_checked = False  # a fault is then past the header, which is all that was checked of large data
         try:
-            if digest(data := stored.read()) != checked_digest:
+            if not (is_as_checked := digest(data := stored.read()) == checked_digest):
                 raise ValueError("it has changed since the run started")
             yield data
         except images.ERRORS as error:
-            raise InputError(f"Cannot read {what} {self.record.name}: {reason(error)}.") from None
+            advice = " Mend it, or go on with data.skip_unreadable=true." if is_as_checked else ""
+            raise InputError(f"Cannot read {what} {self.record.name}: {reason(error)}.{advice}") from None
 
     def _cropped(self, image: Image.Image, resampling: Image.Resampling) -> Image.Image:
         scaled, (left, top) = covering_size(*self.original_size, self.size), self.crop

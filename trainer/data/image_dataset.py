@@ -78,14 +78,14 @@ def _check_cache(sources: Sequence[Rows], config: DataConfig) -> list[str]:
         return []
     is_by_range = all(rows.cache is None for rows in remote)
     effect = "each sample is a request of its own" if is_by_range else "blocks are downloaded many times an epoch"
-    cure = (
-        f"lower data.shuffle_megabytes to {limit / 4e6:.2g}"
-        if config.shuffle != "global"
-        else "set data.shuffle=blocks"
-    )
+    cure = f"Raise it to {math.ceil(needed / 1e3) / 1e3:g}"
+    window = math.floor((limit - sum(2 * rows.block_sizes.max() for rows in remote)) / len(remote) / 1e3) / 1e3
+    if window > 0:
+        cure += f" or, for a new run, set {'data.shuffle=blocks ' * (config.shuffle == 'global')}"
+        cure += f"data.shuffle_megabytes={window:g}"
     return [
         f"The shuffle reads from {needed / 1e6:.3g} MB of shards at a time, which is more than {setting}, so "
-        f"{effect}. Raise it or, for a new run, {cure}."
+        f"{effect}. {cure}."
     ]
 
 

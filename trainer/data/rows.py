@@ -1,9 +1,11 @@
 """Records as the rows of an Arrow table, which become Python objects one at a time."""
 
 import os
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +45,14 @@ class Layout:
     """Those of a table that hold images."""
     content: str = ""
     """A digest of what the shards say about their images."""
+
+    def row_name(self, row: int) -> str:
+        """Of a table's row, by its place among all rows. Parquet rows are counted within their file."""
+        if self.form != "parquet":
+            return f"{self.root}, row {row + 1}"
+        shard = self.blocks[bisect_right(self.blocks, row, key=itemgetter(2)) - 1][0]
+        first = self.blocks[bisect_left(self.blocks, shard, key=itemgetter(0))][2]
+        return f"{self.shards[shard][0]}, row {row - first + 1}"
 
 
 class Rows:
@@ -133,7 +143,7 @@ class Rows:
         if layout.form == "tar":
             name = f"{layout.shards[row['block']][0]}/{name}"
         elif layout.form != "files":
-            name = f"{layout.root}, row {row['row'] + 1}"
+            name = layout.row_name(row["row"])
         elif not name and isinstance(image, ImageFile):
             name = image.file
         files = [self._path(file) for file in (row.get("caption_files") or b"").split(b"\0") if file]

@@ -166,6 +166,11 @@ class Task(ABC, Generic[Family]):
         elsewhere = {"validation.path": self.config.validation.path, "output_dir": self.config.output_dir}
         return ImageDataset(sources, self.config.data, needs, self.progress_bar, elsewhere)
 
+    @property
+    def generates_images(self) -> bool:
+        """Whether `missing_images` may ask for any. They are made with the `sample.*` settings."""
+        return type(self).missing_images is not Task.missing_images
+
     def missing_images(self) -> dict[Path, SampleRequest]:
         """Files that `sample` must make, with the base weights, before the data can be read."""
         return {}

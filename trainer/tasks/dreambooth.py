@@ -59,6 +59,10 @@ class DreamBooth(Diffusion):
     def validation_dataset(self, path: str) -> ImageDataset:
         return self.read_images([Source("validation.path", path, caption=self.instance_prompt)])
 
+    @property
+    def generates_images(self) -> bool:
+        return bool(self.class_prompt)
+
     def missing_images(self) -> dict[Path, SampleRequest]:
         present = set(Tree(self._class_folder).images) if self._class_folder.is_dir() else set()
         if not self.class_prompt or len(present) >= self.class_images:

@@ -2,9 +2,12 @@
 
 import gc
 import os
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from trainer.backends.world import World
+from trainer.checkpoint.folders import Folder
+from trainer.checkpoint.tensors import reported
 from trainer.errors import InputError
 from trainer.files import temporary_beside
 from trainer.ownership import refuse_in_the_way
@@ -19,8 +22,14 @@ Name = tuple[str, ...]
 """The end of a file's path, which is the same on nodes that keep it in different places."""
 
 
-def generate_missing_images(task: Task, pipeline: Pipeline, world: World, console: Console) -> None:
-    """Each node ends up with the same files, whether or not they share a disk."""
+def generate_missing_images(
+    task: Task, pipeline: Pipeline, world: World, console: Console, stored: Folder | None = None
+) -> None:
+    """Each node ends up with the same files, whether or not they share a disk.
+
+    A node that has replaced a lost one takes copies, from another node or from `stored`, since a new image could differ
+    by rounding.
+    """
     task.progress_bar = console.progress
     own = world.from_node_main(task.missing_images)
     wanted = {_name(file): (file, request) for each in world.gather(own) for file, request in each.items()}
@@ -30,14 +39,24 @@ def generate_missing_images(task: Task, pipeline: Pipeline, world: World, consol
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"The folder for generated images: cannot write to {folder}: {error.strerror}.") from None
-    # A node that has replaced a lost one takes copies, since a new image could differ from the others' by rounding.
     held = [name for name, (file, _) in wanted.items() if file not in own and not world.local_rank and file.is_file()]
     for name, holder in {name: rank for rank, names in enumerate(world.gather(held)) for name in names}.items():
         file, _ = wanted.pop(name)
         _write(files.get(name), world.gather(file.read_bytes() if world.rank == holder else b"")[holder])
+    if wanted and stored:
+        with world.watchdog.patient(), reported(f"Cannot read {stored}"):
+            for name, kept in world.from_main(lambda: _kept_in(stored, wanted)).items():
+                del wanted[name]
+                if name in files:
+                    _write(files[name], (stored / name[0]).read(kept))
+            world.barrier()
     if wanted:
         console.say(f"Generating {len(wanted)} image(s) in {next(iter(wanted.values()))[0].parent}")
-        _generate({name: request for name, (_, request) in wanted.items()}, files, task, pipeline, world, console)
+        requests = {name: request for name, (_, request) in wanted.items()}
+        for name, content in _generate(requests, task, pipeline, world, console):
+            if stored and world.is_main:
+                _keep(stored, name, content)
+            _write(files.get(name), content)
         gc.collect()  # the sharded models are a reference cycle, and training needs their memory
     world.barrier()
 
@@ -46,15 +65,24 @@ def _name(file: Path) -> Name:
     return file.parts[-2:]
 
 
+def _kept_in(stored: Folder, names: Collection[Name]) -> dict[Name, str]:
+    whole = {
+        (folder, kept.removesuffix(f".{size}")): kept
+        for folder in {name[0] for name in names}
+        for kept, size in (stored / folder).list().sizes.items()
+    }
+    return {name: whole[name] for name in names if name in whole}
+
+
+def _keep(stored: Folder, name: Name, content: bytes) -> None:
+    """The size in its name tells a whole file from one that a kill has cut."""
+    with reported(f"Cannot write to {stored}"):
+        (stored / name[0]).overwrite(f"{name[1]}.{len(content)}", content)
+
+
 def _generate(
-    wanted: dict[Name, SampleRequest],
-    files: dict[Name, Path],
-    task: Task,
-    pipeline: Pipeline,
-    world: World,
-    console: Console,
-) -> None:
-    """`files` are those that this rank writes."""
+    wanted: dict[Name, SampleRequest], task: Task, pipeline: Pipeline, world: World, console: Console
+) -> Iterator[tuple[Name, bytes]]:
     engine = draft(task.config, pipeline, world, task.models()).shard()
     rows = micro_batch_rows(task.config.train, world)
     names, at_once = list(wanted), rows * world.size
@@ -62,9 +90,7 @@ def _generate(
         for start in range(0, len(names), at_once):
             requests = [wanted[name] for name in names[start : start + at_once]]
             _, images = labelled(requests, make_samples(task, engine, requests, rows))
-            for name, image in zip(names[start:], images, strict=False):
-                if name in files:
-                    _write(files[name], as_png(image))
+            yield from zip(names[start:], map(as_png, images), strict=False)
             update(start + len(requests), "")
 
 

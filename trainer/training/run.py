@@ -97,7 +97,8 @@ def _gather_inputs(config: Config, world: World, folder: RunFolder, store: Check
         config.data.reduced_decoding = start.reduced_decoding
     keep_data_order(config.data, start.state.identity.config.data if start.state and start.resumes else None)
 
-    generate_missing_images(task, pipeline, world, console)
+    generated = store.folder / "generated" if config.checkpoint.dir else None
+    generate_missing_images(task, pipeline, world, console, generated)
     data = open_data(task, world, console)
     order = Order(data.training.groups(), config.train.batch_size, config.seed)
     total_steps = _total_steps(config, order)

@@ -122,7 +122,7 @@ class _Lister:
         self._kept = np.ones(len(self._table), bool)
 
     def _where(self, row: int) -> str:
-        return f"{self._name}, row {row + 1}"
+        return self._tables.layout.row_name(row)
 
     def list(self, find: Finder, *, is_one_split: bool) -> Listing:
         tables, table, config = self._tables, self._table, self._config
@@ -159,7 +159,8 @@ class _Lister:
     def _leave_out(self, marked: np.ndarray, reason: str) -> None:
         rows = np.flatnonzero(marked & self._kept)
         paths = texts_of(self._paths.take(rows))
-        self._listing.left_out[reason] += [path or f"row {row + 1}" for path, row in zip(paths, rows, strict=True)]
+        name = self._where if len(self._tables.layout.shards) > 1 else lambda row: f"row {row + 1}"
+        self._listing.left_out[reason] += [path or name(row) for path, row in zip(paths, rows.tolist(), strict=True)]
         self._kept &= ~marked
 
     def _in_split(self) -> np.ndarray:
