@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from trainer.tasks.diffusion import Diffusion
     from trainer.tasks.text_to_image import TextToImage
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "COUNT",
     "Batch",
