@@ -136,13 +136,19 @@ def _sweep(times: np.ndarray, blocks: Blocks, block_of: np.ndarray, random: np.r
     times *= np.maximum(blocks.sizes, blocks.window)[block_of]
     times += starts[block_of]
     # Evenly spaced, so that a source keeps its share of the mix throughout the epoch.
-    times[np.argsort(times, kind="stable")] = (np.arange(len(times)) + 0.5) / len(times)
+    times[_sorting(times)] = (np.arange(len(times)) + 0.5) / len(times)
 
 
 def _by_time(parts: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
     indices, times = map(np.concatenate, zip(*parts, strict=True))
-    order = np.argsort(times, kind="stable")
+    order = _sorting(times)
     return indices[order], times[order]
+
+
+def _sorting(times: np.ndarray) -> np.ndarray:
+    """A stable argsort. The unstable one is several times faster, and differs only where there are ties."""
+    order = np.argsort(times)
+    return order if np.diff(times[order]).all() else np.argsort(times, kind="stable")
 
 
 def _rearranged(starts: np.ndarray, lengths: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
