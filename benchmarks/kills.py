@@ -18,9 +18,10 @@ import psutil
 
 from tests.support import proxy, s3
 from trainer.checkpoint.folders import folder_at
+from trainer.checkpoint.manifest import read_manifest
 from trainer.checkpoint.store import CheckpointStore, step_of
 
-STEPS_A_KILL = 5
+STEPS_A_KILL = 8
 _ORPHAN_SECONDS = 20
 
 
@@ -47,19 +48,18 @@ def newest_step(store: CheckpointStore) -> int:
     return step_of(newest) if newest else 0
 
 
-def kill_once(folder: Path, steps: int, url: str | None, moment: str, rng: random.Random) -> tuple[str, bool]:
-    """Returns what was killed, and whether it left a save unfinished."""
+def kill_once(folder: Path, steps: int, url: str | None, moment: str, rng: random.Random) -> list[str]:
+    """Returns what to count it under."""
     store = CheckpointStore(folder_at(url or folder / "checkpoints"))
-    saved, events = newest_step(store), set(folder.glob("tensorboard/*"))
-    metrics, launcher = folder / "metrics.jsonl", start(folder, steps, url)
+    saved, launcher = newest_step(store), start(folder, steps, url)
 
     def wait_for(condition: Callable[[], object]) -> None:
         while not condition():
             assert launcher.poll() is None, f"The run ended before the kill: see {folder}.log"
             time.sleep(0.01)
 
-    def lines() -> int:
-        return metrics.read_bytes().count(b"\n")
+    def committed_step() -> int:
+        return max((step_of(each) for each in store.committed() if read_manifest(each)), default=0)
 
     def unfinished() -> bool:
         return any(name.endswith(".unfinished") for name in store.folder.list().names)
@@ -71,10 +71,10 @@ def kill_once(folder: Path, steps: int, url: str | None, moment: str, rng: rando
     elif moment == "export":
         wait_for(lambda: any(folder.glob("export/.partial-export-*")))
     else:
-        wait_for(lambda: set(folder.glob("tensorboard/*")) - events)  # the run has opened its metrics
-        last = lines() + rng.randint(1, STEPS_A_KILL - 3)
-        wait_for(lambda: lines() >= last and (moment == "step" or unfinished()))
-        time.sleep(rng.uniform(0, 0.15))
+        wait_for(lambda: committed_step() > saved)  # or no run would ever have anything to lose
+        saved = max(saved, committed_step())
+        wait_for(lambda: moment == "step" or unfinished())
+        time.sleep(rng.uniform(0, 0.4 if url else 0.15))
     family = psutil.Process(launcher.pid).children(recursive=True)
     victim = rng.choice([psutil.Process(launcher.pid), *ranks])
     victim.kill()
@@ -86,7 +86,8 @@ def kill_once(folder: Path, steps: int, url: str | None, moment: str, rng: rando
     assert newest_step(store) >= saved, f"The checkpoint of step {saved} is lost."
     if url:
         shutil.rmtree(folder, ignore_errors=True)
-    return "launcher" if victim.pid == launcher.pid else "rank", moment != "start" and unfinished()
+    notes = ["kills", f"of a {'launcher' if victim.pid == launcher.pid else 'rank'}", f"aimed at: {moment}"]
+    return notes + ["left a save or a pruning unfinished"] * (moment != "start" and unfinished())
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -107,10 +108,12 @@ def measure(work: Path, runs: int, moments: list[str], seed: int, bucket: str | 
     for run in range(runs):
         folder, url = work / f"run-{run}", bucket and f"{bucket}/run-{run}"
         for moment in sorted(rng.sample(moments, len(moments)), key=lambda moment: moment == "export"):
-            victim, inside_save = kill_once(folder, steps, url, moment, rng)
-            counts.update(["kills", f"of a {victim}", f"aimed at: {moment}", *["left a save unfinished"] * inside_save])
+            counts.update(kill_once(folder, steps, url, moment, rng))
         assert start(folder, steps, url).wait() == 0, f"{folder} did not resume"
         assert result(folder) == expected, f"{folder} differs from the unbroken run"
+        resumes = folder.with_suffix(".log").read_text().count("Resuming from")
+        assert resumes >= sum(moment in ("save", "step") for moment in moments), f"{folder} started over"
+        counts["resumes from a checkpoint"] += resumes
         counts["runs that ended bit-identical"] += 1
     return counts
 
