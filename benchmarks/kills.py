@@ -56,7 +56,7 @@ def kill_once(folder: Path, steps: int, url: str | None, moment: str, rng: rando
     def wait_for(condition: Callable[[], object]) -> None:
         while not condition():
             assert launcher.poll() is None, f"The run ended before the kill: see {folder}.log"
-            time.sleep(0.01)
+            time.sleep(0.05 if url else 0.01)  # each look costs the S3 server a share of the cores
 
     def committed_step() -> int:
         return max((step_of(each) for each in store.committed() if read_manifest(each)), default=0)
