@@ -20,7 +20,8 @@ from trainer.config.schema import Config
 rendezvous, config = join_rendezvous(60), Config()
 config.backend.name = "cpu"
 world = World(config, rendezvous, Watchdog(rendezvous, 60, print))
-print("interfaces:", *world.gather(os.environ.get("GLOO_SOCKET_IFNAME")))
+interfaces = world.gather(os.environ.get("GLOO_SOCKET_IFNAME"))
+print(f"interfaces: {' '.join(interfaces)}")  # one write, since the nodes share a log
 world.close()
 """
 
