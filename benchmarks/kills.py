@@ -22,12 +22,14 @@ from trainer.checkpoint.manifest import read_manifest
 from trainer.checkpoint.store import CheckpointStore, step_of
 
 STEPS_A_KILL = 8
+_SAVE_EVERY = 2
+_FILES_OF_A_SAVE = 4  # on two ranks, before the manifest
 _ORPHAN_SECONDS = 20
 
 
 def start(folder: Path, steps: int, url: str | None = None) -> subprocess.Popen:
     settings = ["+experiment=sd_unet_te", "backend=cpu", f"train.steps={steps}", "train.batch_size=4", "sample.every=0"]
-    settings += ["checkpoint.every=2", "checkpoint.keep=1", "fsdp.wrap_policy=whole"]
+    settings += [f"checkpoint.every={_SAVE_EVERY}", "checkpoint.keep=1", "fsdp.wrap_policy=whole"]
     settings += [f"checkpoint.dir={url}"] if url else []
     with folder.with_suffix(".log").open("a") as log:
         return subprocess.Popen(
@@ -61,8 +63,12 @@ def kill_once(folder: Path, steps: int, url: str | None, moment: str, rng: rando
     def committed_step() -> int:
         return max((step_of(each) for each in store.committed() if read_manifest(each)), default=0)
 
-    def unfinished() -> bool:
-        return any(name.endswith(".unfinished") for name in store.folder.list().names)
+    def unfinished() -> list[int]:
+        marks = (name for name in store.folder.list().names if name.endswith(".unfinished"))
+        return [step_of(store.folder / mark.removesuffix(".unfinished")) for mark in marks]
+
+    def has_written(step: int, files: int) -> bool:
+        return (step in unfinished() and len(store.path(step).list().sizes) >= files) or committed_step() >= step
 
     wait_for(lambda: len(psutil.Process(launcher.pid).children()) == 2)
     ranks = psutil.Process(launcher.pid).children()
@@ -73,8 +79,11 @@ def kill_once(folder: Path, steps: int, url: str | None, moment: str, rng: rando
     else:
         wait_for(lambda: committed_step() > saved)  # or no run would ever have anything to lose
         saved = max(saved, committed_step())
-        wait_for(lambda: moment == "step" or unfinished())
-        time.sleep(rng.uniform(0, 0.4 if url else 0.15))
+        if moment == "save":
+            files = rng.randint(0, _FILES_OF_A_SAVE)
+            wait_for(lambda: has_written(saved + _SAVE_EVERY, files))
+        elif moment == "step":
+            time.sleep(rng.uniform(0, 0.5))
     family = psutil.Process(launcher.pid).children(recursive=True)
     victim = rng.choice([psutil.Process(launcher.pid), *ranks])
     victim.kill()
@@ -83,11 +92,14 @@ def kill_once(folder: Path, steps: int, url: str | None, moment: str, rng: rando
     while any(map(is_alive, family)):
         assert time.monotonic() < deadline, "A process outlived the job."
         time.sleep(0.05)
-    assert newest_step(store) >= saved, f"The checkpoint of step {saved} is lost."
+    newest = newest_step(store)
+    assert newest >= saved, f"The checkpoint of step {saved} is lost."
     if url:
         shutil.rmtree(folder, ignore_errors=True)
     notes = ["kills", f"of a {'launcher' if victim.pid == launcher.pid else 'rank'}", f"aimed at: {moment}"]
-    return notes + ["left a save or a pruning unfinished"] * (moment != "start" and unfinished())
+    left = unfinished() if moment != "start" else []  # there, the last kill's may not be cleared yet
+    notes += ["left a save unfinished"] * any(step > newest for step in left)
+    return notes + ["left a pruning unfinished"] * any(step < newest for step in left)
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -112,7 +124,7 @@ def measure(work: Path, runs: int, moments: list[str], seed: int, bucket: str | 
         assert start(folder, steps, url).wait() == 0, f"{folder} did not resume"
         assert result(folder) == expected, f"{folder} differs from the unbroken run"
         resumes = folder.with_suffix(".log").read_text().count("Resuming from")
-        assert resumes >= sum(moment in ("save", "step") for moment in moments), f"{folder} started over"
+        assert resumes >= sum(moment not in ("start", "export") for moment in moments), f"{folder} started over"
         counts["resumes from a checkpoint"] += resumes
         counts["runs that ended bit-identical"] += 1
     return counts
@@ -137,7 +149,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--faults", type=float, default=0, help="the share of S3 requests that a proxy fails or delays")
     options = parser.parse_args()
-    moments = [*["save"] * 5, *["step"] * 3, "start", "export"]
+    moments = [*["save"] * 5, *["step"] * 2, "commit", "start", "export"]
     with (
         s3_bucket(options.faults, options.seed) if options.s3 or options.faults else contextlib.nullcontext() as bucket
     ):
