@@ -101,16 +101,19 @@ def test_bf16_with_caches_samples_and_validation(settings, base, tmp_path):
     assert max(map(difference, drawn, sample(plain))) <= 1
 
 
-@pytest.mark.parametrize("job", ["lcm models.target.ema=0.5", "dmd2 roles.denoiser=lora task.steps=1"])
-def test_copies_of_a_model(job, settings, tmp_path):
+# In lcm, another micro-batch size on the CPU moves a weight by 1e-4, and a decay of 0.55 by 2e-2.
+@pytest.mark.parametrize(
+    ("job", "tolerance"), [("lcm models.target.ema=0.5", 1e-3), ("dmd2 roles.denoiser=lora task.steps=1", 1e-4)]
+)
+def test_copies_of_a_model(job, tolerance, settings, tmp_path):
     def trained(run):
         return load_file(run.folder / "export" / "pytorch_lora_weights.safetensors") if "lora" in job else run.weights
 
     kept = [setting for setting in settings if not setting.startswith(("+experiment", "models"))]
     settings = [*f"+experiment={job}".split(), *kept, "train.steps=5", "models.unet.lr=0.01"]
     run, on_cpu = on_xla(*settings, devices=2), train(*settings, f"output_dir={tmp_path / 'cpu'}", ranks=1)
-    assert run.losses == pytest.approx(on_cpu.losses, rel=1e-3)
-    torch.testing.assert_close(trained(run), trained(on_cpu), atol=1e-4, rtol=0)
+    assert run.losses == pytest.approx(on_cpu.losses, rel=10 * tolerance)
+    torch.testing.assert_close(trained(run), trained(on_cpu), atol=tolerance, rtol=0)
 
 
 def test_parts_have_their_own_rates(toy, tmp_path):
