@@ -112,7 +112,7 @@ def test_copies_of_a_model(job, tolerance, settings, tmp_path):
     kept = [setting for setting in settings if not setting.startswith(("+experiment", "models"))]
     settings = [*f"+experiment={job}".split(), *kept, "train.steps=5", "models.unet.lr=0.01"]
     run, on_cpu = on_xla(*settings, devices=2), train(*settings, f"output_dir={tmp_path / 'cpu'}", ranks=1)
-    assert run.losses == pytest.approx(on_cpu.losses, rel=10 * tolerance)
+    assert run.losses == pytest.approx(on_cpu.losses, rel=1e-3)
     torch.testing.assert_close(trained(run), trained(on_cpu), atol=tolerance, rtol=0)
 
 
