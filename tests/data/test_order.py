@@ -85,9 +85,21 @@ def test_epochs_and_seeds_shuffle_differently():
     assert len({*epochs(0), *epochs(1)}) == 4
 
 
-def test_ranks_share_any_batch_with_equal_work():
+def test_ranks_share_any_batch_evenly_and_only_a_rank_with_no_row_pads():
     for count, rows, ranks in itertools.product(range(1, 14), range(1, 5), range(1, 6)):
         shares = [rank_share(range(count), rows, rank, ranks) for rank in range(ranks)]
+        in_order = []
+        for micro_step in zip(*shares, strict=True):
+            real = [[item for item, is_real in micro if is_real] for micro in micro_step]
+            assert [len(micro) for micro in micro_step] == [max(len(items), 1) for items in real]
+            assert max(map(len, real)) <= min(rows, min(map(len, real)) + 1)
+            in_order += itertools.chain(*real)
+        assert in_order == list(range(count))
+
+
+def test_ranks_share_any_batch_in_one_shape_for_xla():
+    for count, rows, ranks in itertools.product(range(1, 14), range(1, 5), range(1, 6)):
+        shares = [rank_share(range(count), rows, rank, ranks, fixed_shape=True) for rank in range(ranks)]
         assert len({len(share) for share in shares}) == 1
         assert {len(micro) for share in shares for micro in share} == {rows}
         real = [item for share in shares for micro in share for item, is_real in micro if is_real]

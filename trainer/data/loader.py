@@ -1,8 +1,8 @@
 """Prepares this rank's share of each global batch, in worker processes that run ahead of the step."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -12,6 +12,7 @@ from trainer.data.order import Slot, rank_share
 from trainer.data.workers import from_workers, pickled, start_worker
 from trainer.errors import RunError, some_of
 
+T = TypeVar("T")
 Batch = dict[str, torch.Tensor]
 WEIGHT = "sample_weight"
 """The batch entry that is 1 for a real sample and 0 for padding."""
@@ -22,6 +23,8 @@ COUNT = "loss_count"
 @dataclass
 class GlobalBatch:
     slots: list[Slot]
+    rows: int
+    """The most that a micro-batch has."""
     micro_batches: list[Batch]
     """This rank's share."""
     redrawn: dict[str, list[Batch]] = field(default_factory=dict)
@@ -32,7 +35,7 @@ class GlobalBatch:
             return [{key: value.pin_memory() for key, value in batch.items()} for batch in batches]
 
         redrawn = {phase: pinned(batches) for phase, batches in self.redrawn.items()}
-        return GlobalBatch(self.slots, pinned(self.micro_batches), redrawn)
+        return GlobalBatch(self.slots, self.rows, pinned(self.micro_batches), redrawn)
 
 
 Prepare = Callable[[Slot], Batch]
@@ -49,18 +52,22 @@ def stack_samples(samples: list[Batch]) -> Batch:
     return {key: torch.stack([sample[key] for sample in samples]) for key in samples[0]}
 
 
+def own_share(items: Sequence[T], rows: int, world: World) -> list[list[tuple[T, bool]]]:
+    return rank_share(items, rows, world.rank, world.size, fixed_shape=world.backend == "xla")
+
+
 class _Shares(Dataset):
     def __init__(
         self, prepare: Prepare, rows: int, world: World, collate: Collate, redraws: Mapping[str, Prepare]
     ) -> None:
-        self._prepare, self._rows, self._rank, self._ranks = prepare, rows, world.rank, world.size
+        self._prepare, self._rows, self._world = prepare, rows, world
         self._collate, self._redraws = collate, redraws
 
     def __getitem__(self, slots: list[Slot]) -> GlobalBatch | RunError:
-        shares = rank_share(slots, self._rows, self._rank, self._ranks)
+        shares = own_share(slots, self._rows, self._world)
         try:
             redrawn = {phase: self._batches(shares, prepare) for phase, prepare in self._redraws.items()}
-            return GlobalBatch(slots, self._batches(shares, self._prepare), redrawn)
+            return GlobalBatch(slots, self._rows, self._batches(shares, self._prepare), redrawn)
         except RunError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
 

@@ -235,9 +235,9 @@ class Tracer:
             ]
             slots = [Slot(0, 0)] * rows * world.size
             if config.fsdp.prefetch:  # the first step has no order to prefetch in
-                setup.step_with_every_phase(GlobalBatch(slots, micro_batches[:1]))
+                setup.step_with_every_phase(GlobalBatch(slots, rows, micro_batches[:1]))
             ledger.start_step()
-            setup.step_with_every_phase(GlobalBatch(slots * traced, micro_batches[:traced]))
+            setup.step_with_every_phase(GlobalBatch(slots * traced, rows, micro_batches[:traced]))
         whole_state = setup.mark_lasting_tensors()
         for first in range(0, len(ledger.after_backward), traced) if accumulation > traced else ():
             for total, before, after in zip(

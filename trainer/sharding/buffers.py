@@ -59,7 +59,6 @@ class Buffers:
         self._averaged: list[Home] = []
         self._vectors_before: Values = []
         self._averaged_before: Values = []
-        self.has_batch_norm = False
         self.changing: list[Home] = []
         """Those that the data may change."""
         for name, plan in plans.items():
@@ -67,7 +66,6 @@ class Buffers:
             for module in norms if plan.trained or plan.dtypes.compute != "fp32" else ():
                 self._batch_norm.attach(module)
             if plan.trained:
-                self.has_batch_norm |= bool(norms)
                 self._sort(root[name], norms, is_of_family=plan.is_of_family)
 
     def _sort(self, model: nn.Module, norms: list[nn.Module], *, is_of_family: bool) -> None:

@@ -13,8 +13,8 @@ from trainer.checkpoint.identity import encoder_identity
 from trainer.checkpoint.state import Identity
 from trainer.config.schema import Config
 from trainer.data.cache import Cache, CacheInput, Encoding
-from trainer.data.loader import WEIGHT, load_batches
-from trainer.data.order import rank_share, single_pass
+from trainer.data.loader import WEIGHT, load_batches, own_share
+from trainer.data.order import single_pass
 from trainer.errors import InputError
 from trainer.files import digest
 from trainer.pipelines.base import Pipeline
@@ -106,7 +106,7 @@ def _encode(
     batches = single_pass((entry.shape for entry in inputs), rows * world.size)
     with evaluating(engine), console.progress(f"caching {encoding.model}", 0, len(inputs)) as update:
         for batch in load_batches(batches, lambda slot: inputs[slot.index].load(), rows, config.data.workers, world):
-            [share], [micro_batch] = rank_share(batch.slots, rows, world.rank, world.size), batch.micro_batches
+            [share], [micro_batch] = own_share(batch.slots, rows, world), batch.micro_batches
             on_device = {key: engine.to_device(value) for key, value in micro_batch.items() if key != WEIGHT}
             outputs = {key: engine.to_host(value) for key, value in engine.run(encoding.encode, on_device).items()}
             made = {

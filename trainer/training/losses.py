@@ -23,27 +23,17 @@ def loss_count(micro_batches: list[Batch], samples: int, engine: Engine) -> torc
 
 
 def layout_of(batch: GlobalBatch, world: World) -> BatchLayout:
-    rows = len(batch.micro_batches[0][WEIGHT])
     if world.backend == "xla":  # its tensors hold the rows of all hosts
-        return BatchLayout(len(batch.slots), rows * world.size, 0, 1, len(batch.micro_batches))
-    return BatchLayout(len(batch.slots), rows, world.rank, world.size, len(batch.micro_batches))
+        return BatchLayout(len(batch.slots), batch.rows * world.size, 0, 1, len(batch.micro_batches))
+    return BatchLayout(len(batch.slots), batch.rows, world.rank, world.size, len(batch.micro_batches))
 
 
-def on_device(batch: GlobalBatch, layout: BatchLayout, engine: Engine, phase: str | None = None) -> list[Batch]:
+def on_device(batch: GlobalBatch, engine: Engine, phase: str | None = None) -> list[Batch]:
     """This rank's micro-batches, with the weights of their samples in the mean. With `phase`, of its own draws."""
     on_host = batch.redrawn.get(phase or "", batch.micro_batches)
     micro_batches = copy_ahead(on_host, engine.to_device, engine.world.device)
     count = loss_count(micro_batches, len(batch.slots), engine)
-    weighted = [micro | {WEIGHT: micro[WEIGHT] / count} for micro in micro_batches]
-    if engine.buffer_state.has_batch_norm:
-        return [_without_padding(micro, len(layout.span(at))) for at, micro in enumerate(weighted)]
-    return weighted
-
-
-def _without_padding(micro_batch: Batch, real_rows: int) -> Batch:
-    """For models that look across rows. A rank with no real row keeps one, since it must make the same calls."""
-    rows = micro_batch[WEIGHT].shape
-    return {key: value[: max(real_rows, 1)] if value.shape[:1] == rows else value for key, value in micro_batch.items()}
+    return [micro | {WEIGHT: micro[WEIGHT] / count} for micro in micro_batches]
 
 
 def loss_shares(models: Composite, task: Task, batch: Batch, phase: str) -> Batch:

@@ -1,6 +1,7 @@
 """The forward and backward passes of one phase, over all of a rank's micro-batches."""
 
 import functools
+import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -41,20 +42,23 @@ class Passes:
         self._rounds: dict[tuple[Phase, int], int] = {}
 
     def flops_per_sample(self, work: PhaseWork) -> float:
-        return self._flops_per_sample.get(_kind(work.phase, work.micro_batches[0]), 0.0)
+        rows = [len(batch[WEIGHT]) for batch in work.micro_batches]
+        each = [self._flops_per_sample.get(_kind(work.phase, batch), 0.0) for batch in work.micro_batches]
+        return statistics.fmean(each, rows)
 
     def accumulate(self, work: PhaseWork) -> Batch:
         """Leaves the gradients of the global batch in the models. Returns this rank's share of each term."""
-        engine, layout, first = self._engine, work.layout, work.micro_batches[0]
+        engine, layout = self._engine, work.layout
         engine.root.whole_batch = whole = WholeBatch(layout)
-        passes: Callable[[Batch], Batch] = functools.partial(self._forward_and_backward, work, whole)
-        if self._graphs:
-            passes = self._graphs.fastest(_kind(work.phase, first), passes, first)
+        eager = functools.partial(self._forward_and_backward, work, whole)
+        by_kind = {_kind(work.phase, batch): batch for batch in work.micro_batches}
+        fastest = {kind: self._graphs.fastest(kind, eager, batch) for kind, batch in by_kind.items() if self._graphs}
         totals: Batch = {}
         engine.buffer_state.begin_phase()
         for micro_step, batch in enumerate(work.micro_batches):
             engine.begin_micro_step(last=micro_step == layout.micro_steps - 1)
             self._begin_pass(work, whole, micro_step)
+            passes = fastest.get(_kind(work.phase, batch), eager)
             with explained(engine.plans, engine.config.engine):
                 for name, term in passes(batch).items():
                     totals[name] = term + totals.get(name, 0.0)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from PIL import Image
 
-from trainer.data.order import rank_share
+from trainer.data.loader import own_share
 from trainer.sharding.engine import Engine
 from trainer.tasks.base import Captioned, Sample, SampleRequest, Task
 
@@ -26,7 +26,7 @@ def make_samples(task: Task, engine: Engine, requests: Sequence[SampleRequest], 
     made: dict[int, Sample] = {}
     rows = min(rows, -(-len(requests) // world.device_count) * world.devices_per_rank)
     with evaluating(engine):
-        for share in rank_share(range(len(requests)), rows, world.rank, world.size):
+        for share in own_share(range(len(requests)), rows, world):
             images = engine.run(task.sample, [requests[index] for index, _ in share])
             made |= {index: image for (index, is_real), image in zip(share, images, strict=True) if is_real}
             world.watchdog.tick()

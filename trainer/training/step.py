@@ -114,7 +114,7 @@ class Stepper:
         rates = {name: at.look_up(functools.partial(self._lr, name)) for name, at in self._schedule_steps.items()}
         every_phase, scale = self._task.phases(), self._scaling.scale if self._scaling else None
         phases, layout = self._due(every_phase, progress.step + 1), layout_of(batch, engine.world)
-        micro_batches = functools.cache(lambda draws: on_device(batch, layout, engine, draws))
+        micro_batches = functools.cache(lambda draws: on_device(batch, engine, draws))
         measured: list[Batch] = []
         skips: list[torch.Tensor] = []
         self.flops_per_sample = 0.0

@@ -11,25 +11,25 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from trainer.data.order import rank_span
 from trainer.errors import RunError
 from trainer.sharding.collectives import sum_over_ranks
 
 
 @dataclass(frozen=True)
 class BatchLayout:
-    """The global batch is in the order of the micro-steps, then of the ranks. Padding comes last."""
+    """The global batch is in the order of the micro-steps, then of the ranks."""
 
     samples: int
     rows: int
-    """Of one rank in one micro-step."""
+    """The most that one rank has in one micro-step."""
     rank: int
     ranks: int
     micro_steps: int
 
     def span(self, micro_step: int) -> range:
         """The indices in the global batch of this rank's real rows."""
-        start = (micro_step * self.ranks + self.rank) * self.rows
-        return range(min(start, self.samples), min(start + self.rows, self.samples))
+        return rank_span(self.samples, self.rows, micro_step, self.rank, self.ranks)
 
 
 @dataclass
