@@ -27,6 +27,7 @@ _SAMPLE_KEYS = (
     "devices",
     "export.ema",
     "backend.name",
+    "backend.stall_seconds",
     "precision.compute",
     "data.path",
     "data.resolution",
