@@ -22,5 +22,6 @@ data:
   resolution: 1024
 
 sample:
+  per_prompt: 1
   steps: 28
   guidance: 3.5

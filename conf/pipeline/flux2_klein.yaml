@@ -8,5 +8,6 @@ pipeline:
   path: black-forest-labs/FLUX.2-klein-base-4B
 
 sample:
+  per_prompt: 1
   steps: 50
   guidance: 4.0

@@ -8,5 +8,6 @@ pipeline:
   path: Qwen/Qwen-Image
 
 sample:
+  per_prompt: 1
   steps: 50
   guidance: 4.0

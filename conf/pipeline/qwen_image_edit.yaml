@@ -8,5 +8,6 @@ pipeline:
   path: Qwen/Qwen-Image-Edit-2509
 
 sample:
+  per_prompt: 1
   steps: 40
   guidance: 4.0

@@ -25,5 +25,6 @@ data:
   resolution: 1024
 
 sample:
+  per_prompt: 1
   steps: 28
   guidance: 4.5

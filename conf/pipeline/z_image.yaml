@@ -8,5 +8,6 @@ pipeline:
   path: Tongyi-MAI/Z-Image
 
 sample:
+  per_prompt: 1
   steps: 50
   guidance: 4.0

@@ -47,6 +47,7 @@ class Krea2(LanguageModelFamily):
     codec_class = VideoCodec
     unguided_scale = 0.0
     latents_per_token = 4
+    masks_prompts = True
     traits: ClassVar = {
         "transformer": Traits(
             block_classes=("Krea2TransformerBlock", "Krea2TextFusionBlock"),
@@ -85,7 +86,8 @@ class Krea2(LanguageModelFamily):
 
     def join_prompts(self, encoded: dict[str, Batch], batch: Batch) -> dict[str, Any]:
         text = encoded["text_encoder"]
-        return {"encoder_hidden_states": text["hidden"], "encoder_attention_mask": text["mask"]}
+        mask = {} if "unpadded" in text else {"encoder_attention_mask": text["mask"]}
+        return {"encoder_hidden_states": text["hidden"], **mask}
 
     def call_denoiser(self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch) -> torch.Tensor:
         words, (height, width) = prompts["encoder_hidden_states"].shape[1], noisy.shape[2:]

@@ -13,7 +13,7 @@ from trainer.config.schema import Config
 from trainer.data.cache import Encoding
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
-from trainer.data.loader import Batch
+from trainer.data.loader import Batch, stack_samples
 from trainer.errors import InputError
 from trainer.models.composite import Composite
 from trainer.models.pretrained import LoadableSpec
@@ -64,6 +64,12 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
     """The stock pipeline's guidance scale that gives the prompted prediction as it is."""
     edits_images: ClassVar[bool] = False
     """Each prompt comes with a source image: the conditioning image of its example."""
+    masks_prompts: ClassVar[bool] = False
+    """The denoiser ignores the padding of a `TemplateTokenizer`, so a micro-batch is cut to its longest prompt."""
+    prompt_multiple: ClassVar[int] = 1
+    """Such a denoiser fills each prompt up to a multiple of this, with tokens that it reads."""
+    sampled_prompts: ClassVar[int] = 6
+    """How many of the data's captions are sampled, unless `sample.prompts` is set."""
     latents_per_token: ClassVar[int] = 1
     """How many latents `call_denoiser` packs into the channels of the denoiser's input."""
     supported_config: ClassVar[Mapping[str, Mapping[str, Sequence[Any]]]] = {}
@@ -241,7 +247,7 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
             self.prompt_encoder.sample_inputs(caption, example, is_negative=at < len(negatives)) | shared
             for at, (caption, example) in enumerate(zip(captions, examples, strict=True))
         ]
-        on_host = {key: torch.stack([row[key] for row in rows]) for key in rows[0]}
+        on_host = self.prompt_encoder.trim(stack_samples(rows))
         on_host |= {key: torch.cat([value] * passes) for key, value in (extras or {}).items()}
         batch = {key: models.to_device(value) for key, value in on_host.items()}
         encoded, shape = self.prompt_encoder.encode(models, batch), self.codec.latent_shape(*size)

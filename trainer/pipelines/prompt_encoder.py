@@ -13,6 +13,7 @@ from trainer.data.loader import Batch
 from trainer.models.composite import Composite
 from trainer.pipelines import new_tokens
 from trainer.pipelines.new_tokens import NewTokens
+from trainer.pipelines.trimming import UNPADDED, trim_prompts, width_multiple
 
 if TYPE_CHECKING:
     from trainer.pipelines.latent_diffusion import LatentDiffusion
@@ -65,12 +66,24 @@ class PromptEncoder:
         inputs = {"ids": ids, "unskipped": torch.tensor(True)}
         return CacheInput(f"{ids.tolist()} unskipped", f"'{caption or ''}'", inputs.copy, shape="unskipped")
 
+    def trim(self, batch: Batch) -> Batch:
+        """For a task's `collate`: a batch of `inputs` without the padding that the denoiser would only mask."""
+        family = self.family
+        if not family.masks_prompts or family.config.backend.name == "xla":  # which compiles each shape
+            return batch
+        multiple = width_multiple(family.config, family.prompt_multiple)
+        for encoder in self.tokenizers:
+            batch = trim_prompts(batch, encoder, multiple, family.prompt_multiple)
+        return batch
+
     def encode(self, models: Composite, batch: Batch) -> dict[str, Any]:
         """The `prompts` that `denoise` takes, from a batch of `inputs`."""
         encoded = {}
         for encoder in self.tokenizers:
             own = unprefixed(encoder, batch)
             encoded[encoder] = self.run_encoder(encoder, models, own) if "ids" in own else own
+            if UNPADDED in own:
+                encoded[encoder][UNPADDED] = own[UNPADDED]
         return self.family.join_prompts(encoded, batch)
 
     def run_encoder(self, encoder: str, models: Composite, batch: Batch) -> Batch:

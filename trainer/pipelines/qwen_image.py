@@ -21,6 +21,7 @@ class QwenImage(LanguageModelFamily):
     stock_class = "QwenImagePipeline"
     codec_class = VideoCodec
     latents_per_token = 4
+    masks_prompts = True
     traits: ClassVar = {
         "transformer": Traits(
             block_classes=("QwenImageTransformerBlock",), overflows_in_fp16=True, lora_targets=ATTENTION_LAYERS
@@ -46,7 +47,8 @@ class QwenImage(LanguageModelFamily):
 
     def join_prompts(self, encoded: dict[str, Batch], batch: Batch) -> dict[str, Any]:
         text = encoded["text_encoder"]
-        return {"encoder_hidden_states": text["hidden"], "encoder_hidden_states_mask": text["mask"]}
+        mask = {} if "unpadded" in text else {"encoder_hidden_states_mask": text["mask"]}
+        return {"encoder_hidden_states": text["hidden"], **mask}
 
     def call_denoiser(self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch) -> torch.Tensor:
         return self.call_on_images(model, [noisy], timesteps, prompts)
@@ -76,6 +78,6 @@ class QwenImage(LanguageModelFamily):
         return from_tokens(guided * ratio, prompted)
 
 
-def _padded_length(text: torch.Tensor, mask: torch.Tensor) -> tuple[int, None, torch.Tensor]:
+def _padded_length(text: torch.Tensor, mask: torch.Tensor | None) -> tuple[int, None, torch.Tensor | None]:
     """The stock function also finds each prompt's own length, which nothing reads, with a copy from the host."""
     return text.shape[1], None, mask

@@ -21,6 +21,8 @@ class ZImage(LanguageModelFamily):
     stock_class = "ZImagePipeline"
     unguided_scale = 0.0
     image_tokens_first = True
+    masks_prompts = True
+    prompt_multiple = SEQ_MULTI_OF
     traits: ClassVar = {
         "transformer": Traits(
             block_classes=("ZImageTransformerBlock",),
@@ -46,16 +48,16 @@ class ZImage(LanguageModelFamily):
     def join_prompts(self, encoded: dict[str, Batch], batch: Batch) -> dict[str, Any]:
         text = encoded["text_encoder"]
         spare = -text["mask"].shape[1] % SEQ_MULTI_OF
-        return {"hidden": pad(text["hidden"], (0, 0, 0, spare)), "mask": pad(text["mask"], (0, spare))}
+        return text | {"hidden": pad(text["hidden"], (0, 0, 0, spare)), "mask": pad(text["mask"], (0, spare))}
 
     def call_denoiser(self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch) -> torch.Tensor:
-        with _masked_captions(model, prompts["mask"]):
+        with _masked_captions(model, prompts["mask"], attends_to_all="unpadded" in prompts):
             clips = model(noisy[:, :, None].contiguous(), (1000 - timesteps) / 1000, prompts["hidden"]).sample
         return -torch.stack(clips)[:, :, 0]
 
 
 @contextmanager
-def _masked_captions(model: Any, mask: torch.Tensor) -> Iterator[None]:
+def _masked_captions(model: Any, mask: torch.Tensor, *, attends_to_all: bool) -> Iterator[None]:
     """Makes the transformer treat padded captions exactly as it would the unpadded ones.
 
     It takes no mask, and cutting each caption to its length would wait for the device. An unpadded caption is filled
@@ -77,6 +79,6 @@ def _masked_captions(model: Any, mask: torch.Tensor) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(stock_patchify.__self__, "patchify_and_embed", patchify))
-        for block in (*model.context_refiner, *model.layers):
+        for block in () if attends_to_all else (*model.context_refiner, *model.layers):
             stack.enter_context(block.register_forward_pre_hook(add_mask))
         yield

@@ -19,7 +19,6 @@ from trainer.pipelines.prompt_encoder import Edit, prefixed, unprefixed
 from trainer.seeding import Draws
 from trainer.tasks.base import SampleRequest, Task
 
-_DEFAULT_PROMPTS = 6
 _UNCONDITIONAL = "unconditional"
 
 
@@ -64,6 +63,9 @@ class TextToImage(Task[LatentDiffusion]):
         if guidance is not None and pipeline.is_guided(guidance):
             inputs |= prefixed(_UNCONDITIONAL, shared | encoder.inputs_for(None, example))
         return inputs
+
+    def collate(self, samples: list[Batch]) -> Batch:
+        return self.pipeline.prompt_encoder.trim(super().collate(samples))
 
     def prompts(self, models: Composite, batch: Batch) -> Batch:
         """The encoded captions, for `pipeline.denoise`."""
@@ -114,7 +116,7 @@ class TextToImage(Task[LatentDiffusion]):
 
     def default_prompts(self, dataset: ImageDataset | None) -> list[str]:
         captions = sampled_captions(dataset) if dataset else []
-        return [captions[index] for index in spread(len(captions), _DEFAULT_PROMPTS)]
+        return [captions[index] for index in spread(len(captions), self.pipeline.sampled_prompts)]
 
     def sample_requests(self, dataset: ImageDataset | None) -> list[SampleRequest]:
         if self.pipeline.edits_images:
@@ -128,7 +130,7 @@ class TextToImage(Task[LatentDiffusion]):
         if dataset is None:
             return []
         prompts = self.config.sample.prompts or []
-        examples = dataset.showcase(max(len(prompts), _DEFAULT_PROMPTS))
+        examples = dataset.showcase(max(len(prompts), self.pipeline.sampled_prompts))
         shown = [examples[at % len(examples)] for at in range(len(prompts) or len(examples))]
         labels = prompts or [example.caption for example in shown]
         cells = [cell for cell in zip(labels, shown, strict=True) for _ in range(self.config.sample.per_prompt)]

@@ -9,5 +9,6 @@ pipeline:
   path: krea/Krea-2-Raw
 
 sample:
+  per_prompt: 1
   steps: 28
   guidance: 4.5
