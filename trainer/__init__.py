@@ -18,12 +18,13 @@ if TYPE_CHECKING:
     from trainer.pipelines.chat import ChatModel
     from trainer.pipelines.clip import Clip
     from trainer.pipelines.codec import Codec
+    from trainer.pipelines.ddpm import Ddpm
     from trainer.pipelines.language_model import LanguageModelFamily
     from trainer.pipelines.latent_diffusion import LatentDiffusion
     from trainer.pipelines.noise_schedule import FlowSchedule, NoiseSchedule
     from trainer.pipelines.patches import from_tokens, to_tokens
     from trainer.pipelines.prompt_encoder import PromptEncoder
-    from trainer.pipelines.prompts import TemplateTokenizer
+    from trainer.pipelines.prompts import PromptTokenizer, TemplateTokenizer
     from trainer.pipelines.video_codec import VideoCodec
     from trainer.seeding import Draws
     from trainer.tasks.base import Captioned, Metric, Phase, SampleRequest, Task, mean_per_sample
@@ -42,6 +43,7 @@ __all__ = [
     "Config",
     "Conversation",
     "Conversations",
+    "Ddpm",
     "Diffusion",
     "Draws",
     "Example",
@@ -53,6 +55,7 @@ __all__ = [
     "NoiseSchedule",
     "Phase",
     "PromptEncoder",
+    "PromptTokenizer",
     "RunError",
     "SampleRequest",
     "Task",
@@ -71,7 +74,7 @@ _HOMES = (
     *("errors", "cli.api", "seeding", "models.composite", "data.loader", "data.example", "tasks.base"),
     *("config.schema", "data.images", "data.conversations", "pipelines.clip", "pipelines.chat"),
     *("pipelines.patches", "pipelines.video_codec", "pipelines.latent_diffusion", "pipelines.language_model"),
-    "tasks.diffusion",
+    *("tasks.diffusion", "pipelines.ddpm"),
 )
 
 keep_moved_modules()

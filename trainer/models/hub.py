@@ -48,14 +48,15 @@ class Location:
     @functools.cached_property
     def _files(self) -> set[str]:
         """On disk, and on the hub if it answers."""
-        files = {file.relative_to(self.root).as_posix() for file in self.root.glob("*/*")}
+        files = {file.relative_to(self.root).as_posix() for depth in ("*", "*/*") for file in self.root.glob(depth)}
         if self.on_hub and not self._unreachable:
             with contextlib.suppress(Exception):  # `fetch` says what is wrong, once a file is missed
                 files.update(list_repo_files(self.path, revision=self._revision))
         return files
 
     def has_variant(self, subfolder: str, variant: str) -> bool:
-        pattern = re.compile(rf"{re.escape(subfolder)}/[^/]+\.{re.escape(variant)}[.-][^/]+")
+        folder = re.escape(f"{subfolder}/") if subfolder else ""
+        pattern = re.compile(rf"{folder}[^/]+\.{re.escape(variant)}[.-][^/]+")
         return any(map(pattern.fullmatch, self._files))
 
     def fetch_weights(self, subfolder: str, stem: str, variant: str | None) -> Path:

@@ -86,5 +86,18 @@ class Codec:
             yield CacheInput(view.key, view.record.name, functools.partial(_pixels, view), view.size)
 
 
+class PixelCodec(Codec):
+    """For a denoiser that works on the pixels themselves. It calls no model."""
+
+    def __init__(self) -> None:
+        super().__init__({"latent_channels": 3, "scaling_factor": 1.0}, downscale=1, caches={})
+
+    def encode(self, models: Composite, batch: Batch) -> Batch:
+        return {"latent_mean": batch["pixels"], "latent_deviation": torch.zeros_like(batch["pixels"])}
+
+    def decode(self, models: Composite, unscaled: torch.Tensor) -> torch.Tensor:
+        return unscaled
+
+
 def _pixels(example: Example) -> Batch:
     return {"pixels": dataclasses.replace(example).pixels}  # a copy, or the example would keep them

@@ -23,6 +23,7 @@ from trainer.pipelines.base import Adapters
 from trainer.pipelines.listed import ListedModels
 
 _FAMILIES = {
+    "DDPMPipeline": "pipeline=ddpm",
     "StableDiffusionPipeline": "pipeline=sd15 or pipeline=sd21",
     "StableDiffusionXLPipeline": "pipeline=sdxl",
     "StableDiffusion3Pipeline": "pipeline=sd3",
@@ -70,6 +71,17 @@ class DiffusersFolder(ListedModels):
         ]:
             raise InputError(f"models.{withheld[0]}.export=false does not apply: a pipeline needs all its own models.")
         self._components = {name: entry for name, entry in index.items() if _is_component(entry)}
+        # The first pipelines on the hub have no folders: all their files lie beside the index.
+        self._is_flat = (self._location.root / "scheduler_config.json").is_file()
+
+    def _subfolder(self, component: str) -> str:
+        return "" if self._is_flat and not (self._location.root / component).is_dir() else component
+
+    def _files_of(self, component: str, pattern: str) -> list[Path]:
+        """Of a component that is not one of the family's models."""
+        if self._subfolder(component):
+            return list((self._location.root / component).glob(pattern))
+        return [file for file in self._location.root.glob(f"{component}_config.json") if file.match(pattern)]
 
     def skip_all_but(self, used: Collection[str]) -> None:
         """A run that leaves the denoiser alone does not download it only to copy it into the export."""
@@ -89,12 +101,12 @@ class DiffusersFolder(ListedModels):
     def _variant(self, name: str) -> str | None:
         """As in diffusers, a component that lacks the variant loads its usual weights."""
         variant = self.config.pipeline.variant
-        return variant if variant and self._location.has_variant(name, variant) else None
+        return variant if variant and self._location.has_variant(self._subfolder(name), variant) else None
 
     def config_files(self) -> dict[str, Path]:
         root = self._location.root
         found = (
-            file for name in self._other_components() for kind in CONFIG_FILES for file in (root / name).glob(kind)
+            file for name in self._other_components() for kind in CONFIG_FILES for file in self._files_of(name, kind)
         )
         own = [root / "model_index.json", *(file for file in found if not file.name.startswith((".", "model.")))]
         return super().config_files() | {file.relative_to(root).as_posix(): file for file in sorted(own)}
@@ -107,7 +119,7 @@ class DiffusersFolder(ListedModels):
     def load(self, component: str, kind: Any = None) -> Any:
         kind = kind or library_class(*self._entry(component))
         try:
-            return kind.from_pretrained(self._location.root / component)
+            return kind.from_pretrained(self._location.root / self._subfolder(component))
         except (OSError, ValueError) as error:
             raise InputError(f"pipeline.path: cannot load the {component} of {self.path()}: {error}") from None
 
@@ -168,7 +180,7 @@ class DiffusersFolder(ListedModels):
         library_class(library, class_name)
         kind = Sd3TransformerSpec if class_name == "SD3Transformer2DModel" else SPECS[library]
         if not (replacement := self._replacement(name)):
-            return kind(class_name, self._location, name, self._variant(name), traits)
+            return kind(class_name, self._location, self._subfolder(name), self._variant(name), traits)
         # The model's own folder, or a pipeline to take it from.
         local = Path(replacement).expanduser()
         if find_adapter_file(replacement, name) and not (local / name).is_dir():
@@ -195,13 +207,13 @@ class DiffusersFolder(ListedModels):
         root = self._location.root
         shutil.copyfile(root / "model_index.json", folder / "model_index.json")
         # A cache that diffusers filled lacks what its user switched off, such as the safety checker.
-        absent = [name for name in self._other_components() if not (root / name).is_dir()]
+        absent = [name for name in self._other_components() if not self._files_of(name, "*.*")]
         if absent:
             index = self.index | {name: [None, None] for name in absent}
             (folder / "model_index.json").write_text(json.dumps(index, indent=2) + "\n")
         for name in (name for name in self._other_components() if name not in absent):
             (folder / name).mkdir()
-            for file in (root / name).glob("*.*"):
+            for file in self._files_of(name, "*.*"):
                 shutil.copyfile(file, folder / name / file.name)
             # The export loads without `variant=`, so a component that has only a variant takes the plain name.
             plain = folder / name / file_patterns("model", None)[0]

@@ -312,14 +312,18 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
 
         A family that edits images encodes `edits` instead of both.
         """
-        data, text = self.config.data, self.prompt_encoder
-        cropped = "data.crop=random gives it new pixels at every step" if data.crop == "random" else None
-        changing = "data.shuffle_tags gives it new captions at every step" if data.shuffle_tags else None
-        if text.new_tokens:
-            changing = "the new tokens pass through it"
+        cropped = "data.crop=random gives it new pixels at every step" if self.config.data.crop == "random" else None
         idle = ("encoder", "quant_conv") if prompts else None  # sampling still decodes
         images = functools.partial(self.codec.cache_inputs, datasets)
-        return [Encoding("vae", self.cache_settings("vae"), images, self.codec.encode, cropped, idle)] + [
+        latents = Encoding("vae", self.cache_settings("vae"), images, self.codec.encode, cropped, idle)
+        return [latents, *self.text_encodings(datasets, prompts)]
+
+    def text_encodings(self, datasets: Sequence[ImageDataset], prompts: Sequence[str]) -> list[Encoding]:
+        text = self.prompt_encoder
+        changing = "data.shuffle_tags gives it new captions at every step" if self.config.data.shuffle_tags else None
+        if text.new_tokens:
+            changing = "the new tokens pass through it"
+        return [
             Encoding(
                 name,
                 self.cache_settings(name),

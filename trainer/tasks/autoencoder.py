@@ -1,4 +1,4 @@
-"""Trains a family's VAE alone to reconstruct images."""
+"""Trains a VAE, alone or a family's, to reconstruct images."""
 
 import copy
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from trainer.data.images import to_images
 from trainer.data.loader import Batch
 from trainer.errors import InputError
 from trainer.models.composite import Composite
-from trainer.pipelines.latent_diffusion import LatentDiffusion
+from trainer.pipelines.autoencoder import StandaloneVae
 from trainer.seeding import Draws
 from trainer.tasks.base import SampleRequest, Task, mean_per_sample
 
@@ -22,12 +22,12 @@ _SAMPLED_IMAGES = 8
 
 
 @dataclass
-class Autoencoder(Task[LatentDiffusion]):
+class Autoencoder(Task[StandaloneVae]):
     needs_captions = samples_from_prompts = False
 
     kl_weight: float = bounded(1e-6, least=0)
 
-    def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
+    def setup(self, config: Config, pipeline: StandaloneVae) -> None:
         super().setup(config, pipeline)
         if config.sample.prompts or config.data.caption_chunks > 1:
             raise InputError("sample.prompts and data.caption_chunks do not apply: this task reads no text.")

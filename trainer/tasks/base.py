@@ -21,7 +21,7 @@ from trainer.models.composite import Composite
 from trainer.pipelines.base import Pipeline
 from trainer.seeding import Draws
 
-_CAPTION_KEYS = ("caption_column", "caption_per_line", "default_caption", "shuffle_tags", "keep_tags")
+CAPTION_KEYS = ("caption_column", "caption_per_line", "default_caption", "shuffle_tags", "keep_tags")
 _PROMPT_KEYS = ("steps", "guidance", "per_prompt", "negative_prompt", "true_cfg")
 _RENAMED = {f"{verb}_pictures": f"{verb}_images" for verb in ("read", "reads", "missing")}
 
@@ -82,7 +82,7 @@ class Task(ABC, Generic[Family]):
     `Task[LatentDiffusion]` gives `self.pipeline` that type, and refuses any other family. A plain `Task` takes any.
     """
 
-    needs_captions: ClassVar[bool] = True
+    needs_captions: bool = True
     needs_conditioning: bool = False
     needs_pixels: bool = True
     """If not, `data.path` may be a text file of prompts."""
@@ -180,7 +180,7 @@ class Task(ABC, Generic[Family]):
         section, _, rest = key.partition(".")
         if section == "data" and not self.reads_images and rest not in ("path", "workers", "cache", "cache_dir"):
             return "this task reads its own data"
-        if section == "data" and not self.needs_captions and rest in _CAPTION_KEYS:
+        if section == "data" and not self.needs_captions and rest in CAPTION_KEYS:
             return "this task reads no text"
         if key == "pipeline.clip_skip" and not any(name.startswith("text_encoder") for name in self.models()):
             return "this task calls no text encoder"

@@ -7,19 +7,22 @@ import torch
 from PIL import Image
 
 from trainer.config.schema import Config
+from trainer.config.targets import find
 from trainer.data.cache import Encoding
 from trainer.data.dataset import spread
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset, sampled_captions
 from trainer.data.images import to_images
 from trainer.data.loader import Batch
+from trainer.errors import InputError
 from trainer.models.composite import Composite
 from trainer.pipelines.latent_diffusion import LatentDiffusion
 from trainer.pipelines.prompt_encoder import Edit, prefixed, unprefixed
 from trainer.seeding import Draws
-from trainer.tasks.base import SampleRequest, Task
+from trainer.tasks.base import CAPTION_KEYS, SampleRequest, Task
 
 _UNCONDITIONAL = "unconditional"
+_TEXT_KEYS = ("sample.guidance", "sample.negative_prompt", "task.caption_dropout")
 
 
 @dataclass
@@ -32,6 +35,21 @@ class TextToImage(Task[LatentDiffusion]):
             pipeline.check_model_configs()
         if pipeline.edits_images:
             self.needs_conditioning = True
+        if not self.reads_text:
+            self.needs_captions = False
+            if config.sample.prompts or config.data.caption_chunks > 1:
+                raise InputError("sample.prompts and data.caption_chunks do not apply: this family reads no text.")
+
+    @property
+    def reads_text(self) -> bool:
+        """By the family's class, since `why_unused` is asked before there is a pipeline."""
+        family = find("pipeline._target_", self.config.pipeline._target_)
+        return getattr(family, "text_encoders", None) != ()
+
+    def why_unused(self, key: str) -> str | None:
+        if key in (*_TEXT_KEYS, *(f"data.{name}" for name in CAPTION_KEYS)) and not self.reads_text:
+            return "this family reads no text"
+        return super().why_unused(key)
 
     @property
     def calls_denoiser_plainly(self) -> bool:
@@ -121,7 +139,7 @@ class TextToImage(Task[LatentDiffusion]):
     def sample_requests(self, dataset: ImageDataset | None) -> list[SampleRequest]:
         if self.pipeline.edits_images:
             return self.conditioned_requests(dataset)
-        prompts = self.config.sample.prompts or self.default_prompts(dataset)
+        prompts = (self.config.sample.prompts or self.default_prompts(dataset)) if self.reads_text else [""]
         cells = [prompt for prompt in prompts for _ in range(self.config.sample.per_prompt)]
         return [SampleRequest(prompt, self.config.seed + index) for index, prompt in enumerate(cells)]
 
