@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 EXIT_FAILURE = 1
 EXIT_BAD_INPUT = 2
 EXIT_UNFINISHED = 75  # EX_TEMPFAIL: schedulers read it as "run this again"
+EXIT_RESTART = 76
 EXIT_ABORTED = 130
 SAME_CALLS = (
     "Every rank must call the same models in the same order and use the same parameters, whatever its batch holds. "
@@ -34,6 +35,12 @@ class InputError(RunError):
     """The config or an input file is wrong."""
 
     exit_status = EXIT_BAD_INPUT
+
+
+class Restart(RunError):
+    """Our own launcher starts the ranks again."""
+
+    exit_status = EXIT_RESTART
 
 
 def nearest(word: str, valid: Iterable[str]) -> str | None:

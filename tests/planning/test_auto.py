@@ -1,9 +1,10 @@
-"""`train.micro_batch_size=auto`, on CPU ranks that are told how much memory they have."""
+"""The keys that are `auto`, on CPU ranks that are told how much memory they have."""
 
-import math
-import random
+import functools
+import shutil
 
 import pytest
+import torch
 import yaml
 
 from tests.planning.test_planning import planned
@@ -11,9 +12,10 @@ from tests.support import toys
 from tests.support.compare import assert_follows, assert_metrics
 from tests.support.marks import wide
 from tests.support.ranks import command, config_of, train
-from trainer.config.checks import chooses_micro_batch
+from trainer.config.checks import apply_device_defaults, auto_keys
+from trainer.errors import EXIT_RESTART
 from trainer.planning import budget
-from trainer.planning.planner import open_planner
+from trainer.training.passes import Passes
 
 AUTO = "train.micro_batch_size=auto"
 
@@ -24,24 +26,18 @@ def just_room_for(peak):
 
 
 def test_it_is_the_default_on_gpus_only(toy):
-    assert [chooses_micro_batch(config_of(*toy), name) for name in ("cuda", "cpu", "xla")] == [True, False, False]
-    assert not chooses_micro_batch(config_of(*toy, "train.micro_batch_size=2"), "cuda")
-    assert not chooses_micro_batch(config_of(*toy, "fsdp.engine=fsdp1"), "cuda")
+    def automatic(backend, *settings):
+        return {key.rpartition(".")[2] for key in auto_keys(apply_device_defaults(config_of(*toy, *settings), backend))}
+
+    assert automatic("cuda") == {"micro_batch_size", "strategy", "cache"}
+    assert automatic("cuda", "train.micro_batch_size=2", "data.cache=false") == {"strategy"}
+    assert automatic("cpu") == automatic("xla") == automatic("cuda", "fsdp.engine=fsdp1") == set()
 
 
-def test_sizes_never_pad_more_than_they_must():
-    for share in range(1, 70):
-        sizes = budget.micro_batch_sizes(share)
-        for most in range(1, share + 1):
-            chosen = next(size for size in sizes if size <= most)
-            assert math.ceil(share / chosen) == math.ceil(share / most)
-            assert chosen == 1 or math.ceil(share / (chosen - 1)) > math.ceil(share / chosen)
-
-
-def test_it_picks_the_largest_that_fits_and_changes_no_result(settings, expected, capsys):
+def test_it_picks_a_size_that_fits_and_changes_no_result(settings, expected, capsys):
     settings = *settings, "train.batch_size=13"
     room = just_room_for(planned(capsys, *settings, "devices=2", "train.micro_batch_size=3")["peak"])
-    run = train(*settings, AUTO, room)
+    run = train(*settings, AUTO, room, "fsdp.activation_checkpointing=false")
     assert "Chose train.micro_batch_size=3, for" in run.output
     assert "x micro-batch 3 x 3 accumulation" in run.output
     assert_follows(run, expected(batch_size=13))
@@ -72,8 +68,10 @@ def test_it_obeys_the_user_and_names_what_would_fit(crowded, tmp_path, capsys):
     assert planned(capsys, *crowded, *advice)["peak"] <= budget.room_for_tensors(planned(capsys, *crowded)["budget"])
 
 
-def test_a_task_that_cannot_be_estimated_still_trains(toy):
-    run = train(*toy, AUTO, "+task.kind=needs real ranks")
+def test_a_task_that_cannot_be_estimated_trains_in_the_smallest_layout(toy):
+    run = train(*toy, AUTO, "fsdp.strategy=auto", "+task.kind=needs real ranks")
+    assert "train.micro_batch_size=1 models.first.strategy=full" in run.output
+    assert "x micro-batch 1 x" in run.output
     assert "cannot be estimated (AssertionError" in run.output
     assert_metrics(run, toys.fit(models := toys.start()))
     toys.assert_exported(run, models)
@@ -85,18 +83,52 @@ def test_other_engines_refuse_it(other, capsys):
     assert AUTO in capsys.readouterr().err
 
 
-@pytest.mark.wide
-def test_the_bound_that_skips_layouts_is_below_their_estimates(settings):
-    config, rng = (
-        config_of(*settings, "precision=bf16", "train.batch_size=16", "models.unet.ema=true"),
-        random.Random(0),
-    )
-    with open_planner(config, 2, 1) as planner:
-        rungs = budget.ladder(planner._plans, 2, 8, fixed=())
-        layouts = [rungs[0], *(rung | {budget.MICRO_BATCH: rng.randint(1, 8)} for rung in rng.sample(rungs, 7))]
-        peaks = [planner._try(layout).peak for layout in layouts]
-        ratios = [planner._at_least(layout) / peak for layout, peak in zip(layouts, peaks, strict=True)]
-    assert 0.8 < min(ratios) <= max(ratios) <= 1.001
+def test_what_fits_is_replicated_and_cached_to_the_same_result(settings, expected):
+    run = train(*settings, "fsdp.strategy=auto", "data.cache=auto", "backend.memory_gb=8")
+    config = yaml.safe_load((run.folder / "config.yaml").read_text())
+    assert config["models"]["unet"]["strategy"] == "replicate"
+    assert config["data"]["cache"] is True
+    assert "vae: 0 of" in run.output
+    assert_follows(run, expected())
+
+
+def test_what_does_not_fit_whole_is_sharded(settings, capsys):
+    job = *settings, "devices=2", "train.micro_batch_size=1"
+    room = just_room_for(0.95 * planned(capsys, *job, "fsdp.strategy=replicate")["peak"])
+    assert planned(capsys, *job, "fsdp.strategy=auto", room)["models"]["unet"]["shards"] == 2
+
+
+def fill_the_disk(rank):
+    usage = shutil.disk_usage("/")
+    shutil.disk_usage = lambda folder: usage._replace(free=1000)
+
+
+@pytest.mark.parametrize(("steps", "prepare"), [(1, None), wide(10, fill_the_disk)])
+def test_nothing_is_cached_for_one_pass_over_the_data_or_on_a_full_disk(steps, prepare, settings):
+    run = train(*settings, "data.cache=auto", f"train.steps={steps}", ranks=1, prepare=prepare)
+    assert yaml.safe_load((run.folder / "config.yaml").read_text())["data"]["cache"] is False
+    assert "were cached" not in run.output
+
+
+def run_out_of_memory(most_rows, rank):
+    """From step 2 on, and on one rank, while the other waits for it."""
+
+    def passes(self, work, whole, batch, run=Passes._forward_and_backward):
+        if rank == 1 and self._task.step > 1 and len(batch["sample_weight"]) > most_rows:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return run(self, work, whole, batch)
+
+    Passes._forward_and_backward = passes
+
+
+def test_a_run_that_runs_out_of_memory_goes_on_with_a_smaller_micro_batch(toy):
+    job = *toy, AUTO, "checkpoint.every=1", "checkpoint.asynchronous=false"
+    crowd = functools.partial(run_out_of_memory, 1)
+    assert "takes a smaller layout" in train(*job, prepare=crowd, status=EXIT_RESTART).output
+    run = train(*job, prepare=crowd)
+    assert "the run uses train.micro_batch_size=1" in run.output
+    assert_metrics(run, toys.fit(models := toys.start()))
+    toys.assert_exported(run, models)
 
 
 @pytest.mark.parametrize(
@@ -110,4 +142,4 @@ def test_the_bound_that_skips_layouts_is_below_their_estimates(settings):
 def test_the_defaults_fit_the_usual_cards(card, settings, capsys):
     plan = planned(capsys, "+experiment=sd_unet_te", *settings, f"backend.memory_gb={card}")
     assert 0.5 * card < plan["peak"] / 1e9 < 0.9 * card - 1
-    assert all("micro_batch_size" in key or "activation_checkpointing" in key for key in plan["overrides"])
+    assert not any("offload" in key for key in plan["overrides"])

@@ -3,17 +3,15 @@
 import functools
 import json
 import os
-import random
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
 from tests.support import tiny
 from tests.support.compare import assert_follows, assert_metrics, assert_same_updates, weights_of
@@ -23,7 +21,6 @@ from tests.support.ranks import command, train
 from tests.support.toys import assert_exported, fit, start
 from trainer.models.pretrained import library_class
 from trainer.planning import published
-from trainer.planning.budget import cheapest_that_fits, ladder
 from trainer.training.flops import FlopCounter
 from trainer.training.step import Stepper
 
@@ -90,31 +87,6 @@ def test_budget_gives_overrides_that_fit_or_says_that_none_do(toy, capsys):
     assert not any(override.startswith("models.last.strategy") for override in tight["overrides"])
     assert planned(capsys, *settings, *tight["overrides"], "models.last.strategy=full")["peak"] == tight["peak"]
     assert not planned(capsys, *settings, "--budget=0.00001MB", status=1)["fits"]
-
-
-def test_budget_search_finds_the_first_layout_and_its_largest_micro_batch():
-    rng = random.Random(0)
-    for _ in range(200):
-        names = "abc"[: rng.randint(1, 3)]
-        plans = {
-            n: SimpleNamespace(parameters=rng.random(), mode="train", base_holder=None, ema_of=None) for n in names
-        }
-        rungs = ladder(plans, rng.choice([1, 8]), rng.randint(1, 9), fixed=())
-        costs = {key: rng.random() for key in rungs[-1]}
-
-        def estimate(layout, costs=costs):
-            held = {"replicate": 3, "grad_op": 2, "full": 1, True: 0, None: 20}
-            rows = layout["train.micro_batch_size"]
-            return SimpleNamespace(
-                peak=rows + sum(c * held[layout.get(k)] for k, c in costs.items() if "train" not in k)
-            )
-
-        budget = rng.uniform(0, 1.1) * estimate(rungs[0]).peak
-        layout, estimated = cheapest_that_fits(rungs, budget, estimate)
-        first = next((rung for rung in rungs if estimate(rung).peak <= budget), None)
-        sized = [first | {"train.micro_batch_size": rung["train.micro_batch_size"]} for rung in rungs] if first else []
-        assert layout == next((each for each in sized if estimate(each).peak <= budget), None)
-        assert estimated == estimate(layout or rungs[-1])
 
 
 def test_a_built_in_family_is_planned_offline(tmp_path):
@@ -224,3 +196,69 @@ def test_repa_is_planned_without_a_download(base, capsys, monkeypatch):
     family = "pipeline=sd15", f"pipeline.path={base}", f"data.resolution={tiny.SIDE}"
     plan = planned(capsys, "+experiment=repa", *family, "train.batch_size=1")
     assert sum(unit["parameters"] for unit in plan["models"]["encoder"]["units"]) == 86_580_480
+
+
+def count_flops(file, rank):
+    """Of each sample of the last step. torch has no formula for the CPU's attention, so it gets flash attention's."""
+    aten = torch.ops.aten
+    formulas = {
+        aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v),
+        aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda *shapes, **_: sdpa_backward_flop_count(
+            *shapes[:4]
+        ),
+    }
+
+    def step(stepper, batch, take_step=Stepper.step):
+        with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+            queued = take_step(stepper, batch)
+        file.with_suffix(f".{rank}").write_text(str(counter.get_total_flops() / len(batch.slots)))
+        return queued
+
+    Stepper.step = step
+
+
+@pytest.mark.parametrize("ranks", [1, wide(2)])
+def test_planned_flops_are_those_of_a_real_run(ranks, settings, expected, tmp_path, capsys):
+    """With a short last micro-step, and some of the blocks recomputed."""
+    whole = *settings, "train.batch_size=7", "train.micro_batch_size=3", "models.unet.activation_checkpointing=true"
+    some = *whole, "models.unet.recomputed_blocks=2"
+    none, planned_some, planned_all = (
+        planned(capsys, *each, f"devices={ranks}")["flops_per_sample"] for each in (whole[:-1], some, whole)
+    )
+    run = train(*some, ranks=ranks, prepare=functools.partial(count_flops, tmp_path / "flops"))
+    counted = sum(float(file.read_text()) for file in tmp_path.glob("flops.*"))
+    assert planned_some == pytest.approx(counted, rel=1e-6)
+    assert none < planned_some < planned_all
+    assert_follows(run, expected(batch_size=7))
+
+
+QWEN_LORA = (
+    *("+experiment=sd_unet_te", "pipeline=qwen_image", "roles.denoiser=lora", "roles.text_encoders=frozen"),
+    *("models.transformer.quantize=nf4", "train.batch_size=1", "data.resolution=512", "--caption-tokens=30"),
+)
+
+
+@pytest.mark.wide
+def test_an_encoder_that_is_larger_than_the_card_must_be_offloaded_to_fill_its_cache(capsys):
+    fixed = planned(
+        capsys, *QWEN_LORA, "data.cache=true", "models.text_encoder.offload=false", "--budget=16GB", status=1
+    )
+    assert fixed["peak"] == fixed["phases"]["caching text_encoder"] > 16e9
+    assert "models.text_encoder.offload=true" in planned(capsys, *QWEN_LORA, "--budget=16GB")["overrides"]
+
+
+def test_the_peak_is_that_of_the_largest_phase(settings, capsys):
+    job = "+experiment=dreambooth", *settings[1:], "task.instance_prompt=a", "task.class_prompt=b", "data.cache=true"
+    job = *job, "roles.denoiser=lora", "roles.text_encoders=frozen", "validation.fraction=0.2", "sample.every=5"
+    plan = planned(capsys, *job, "devices=1", "fsdp.activation_checkpointing=true", "train.batch_size=1")
+    phases = plan["phases"]
+    assert phases.keys() == {
+        "training",
+        "caching vae",
+        "caching text_encoder",
+        "class images",
+        "validation",
+        "sampling",
+    }
+    assert plan["peak"] == max(phases.values())
+    assert min(phases["validation"], phases["sampling"]) > plan["device"]["weights"] > 0

@@ -27,7 +27,7 @@ _YIELD_SECONDS = 3.0
 log = logging.getLogger(__name__)
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     by_text = any(text in str(error) for text in ("can't allocate memory", "RESOURCE_EXHAUSTED", "out of memory"))
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or by_text
 
@@ -39,7 +39,7 @@ def _is_lost_peer(error: BaseException) -> bool:
 def describe(error: BaseException, rank: int) -> str:
     if isinstance(error, RunError):
         return str(error)
-    if _is_out_of_memory(error):
+    if is_out_of_memory(error):
         return f"Rank {rank} ran out of memory. {error}\n{MEMORY_ADVICE}"
     if _is_lost_peer(error):
         return f"Rank {rank} lost its connection to another rank, which has probably died. {error}"

@@ -30,7 +30,7 @@ MAY_CHANGE = {
         *("devices", "backend.*", "fsdp.*", "train.micro_batch_size", "data.workers", "data.cache", "data.cache_dir"),
         "data.shard_cache_megabytes",
         *("models.*.strategy", "models.*.wrap.*", "models.*.offload", "models.*.activation_checkpointing"),
-        *("models.*.compile", "models.*.methods", "models.*.find_unused_parameters"),
+        *("models.*.recomputed_blocks", "models.*.compile", "models.*.methods", "models.*.find_unused_parameters"),
     ),
     "precision": ("precision.*", "models.*.dtype"),
     "length": ("train.steps", "train.epochs", "train.stop_at"),

@@ -32,6 +32,9 @@ _SAMPLE_KEYS = (
     "data.path",
     "data.resolution",
     "train.micro_batch_size",
+    "fsdp.offload",
+    "models.*.offload",
+    "models.*.quantize",
 )
 
 
@@ -105,23 +108,26 @@ def _gigabytes(text: str) -> float:
 
 
 def _plan(arguments: list[str]) -> int:
-    description = "Estimate a run's memory and communication, with no devices and no weights."
+    description = "Estimate a run's memory, arithmetic and communication, with no devices and no weights."
     parser = _Parser(prog="python -m trainer plan", description=description, allow_abbrev=False)
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="as for training; devices is for each node")
     parser.add_argument("--nodes", type=int, default=1)
     parser.add_argument("--budget", type=_gigabytes, help="find a layout that fits a card of this size, such as 24GB")
+    parser.add_argument("--caption-tokens", type=int, help="of the longest caption (default: the most that is kept)")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("-cd", "--config-dir", action="append", type=Path, default=[])
     options = parser.parse_intermixed_args(arguments)
-    if options.nodes < 1:
-        raise InputError("--nodes must be at least 1.")
+    for flag, count in ("--nodes", options.nodes), ("--caption-tokens", options.caption_tokens):
+        if count is not None and count < 1:
+            raise InputError(f"{flag} must be at least 1.")
     settings = [overrides.parse(setting) for setting in options.settings]
     config = compose(settings, options.config_dir)
     allow_imports(config.import_paths)
 
     from trainer.cli.plan import plan
 
-    return plan(config, options.nodes, options.budget, [setting.key for setting in settings], as_json=options.json)
+    given = [setting.key for setting in settings]
+    return plan(config, options.nodes, options.budget, options.caption_tokens, given, as_json=options.json)
 
 
 def _folder(text: str) -> Path:
@@ -176,5 +182,9 @@ def _sample(arguments: list[str]) -> int:
 
     run = open_saved_run(options.run, options.step, settings, ["sample.[!e]*", *_SAMPLE_KEYS])
     run.config.sample.prompts = prompts or run.config.sample.prompts
+    for model in run.config.models.values():
+        model.compile = False  # a few images do not repay it
+        if any(setting.key == "fsdp.offload" for setting in settings):  # a saved config has no references left
+            model.offload = run.config.fsdp.offload
     paths = {"checkpoint": str(run.checkpoint), "output": str(options.output or (run.folder or Path()) / "samples")}
     return start(Job(run.config, "sample", paths))

@@ -1,12 +1,14 @@
 """A command that needs ranks: it joins those of torchrun, or starts this node's own."""
 
 import os
+import sys
 from dataclasses import asdict, dataclass, field
 
 from trainer.backends.handover import hand_over
 from trainer.backends.signals import exit_with_parent
 from trainer.config.schema import Config
 from trainer.config.targets import allow_imports
+from trainer.errors import EXIT_RESTART
 
 
 @dataclass
@@ -40,4 +42,6 @@ def start(job: Job) -> int:
     warn_of_unused(job.config, job.given)
     check_before_launch(job.config, training=job.command == "train")
     with hand_over(asdict(job) | {"given": []}, job.config) as file:
-        return launch(["-m", "trainer.cli.rank", file], local_ranks(job.config))
+        while (status := launch(["-m", "trainer.cli.rank", file], local_ranks(job.config))) == EXIT_RESTART:
+            print("Starting again, from the last checkpoint if there is one.", file=sys.stderr)
+    return status

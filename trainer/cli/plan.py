@@ -6,32 +6,45 @@ from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
-from trainer.config.checks import chooses_micro_batch
+from trainer.config.checks import apply_device_defaults, auto_keys
 from trainer.config.schema import AUTO, Config
 from trainer.errors import EXIT_FAILURE, InputError
-from trainer.planning.budget import MICRO_BATCH, Layout, as_overrides, room_for_tensors
-from trainer.planning.planner import open_planner
+from trainer.planning.budget import Layout, as_overrides, room_for_tensors
+from trainer.planning.planner import Workload, open_planner
 from trainer.planning.trace import Estimate
 from trainer.reporting.console import Console, size
 from trainer.reporting.reporter import PLAN_COLUMNS, plan_rows
 
 
-def plan(config: Config, nodes: int, budget: float | None, given: Collection[str], *, as_json: bool) -> int:
+def plan(
+    config: Config,
+    nodes: int,
+    budget: float | None,
+    caption_tokens: int | None,
+    given: Collection[str],
+    *,
+    as_json: bool,
+) -> int:
     """`budget` is a device's nominal size in bytes. The keys that were `given` are not changed to meet it."""
     if config.backend.name == "xla" or config.fsdp.engine != "fsdp2":
         raise InputError("plan traces the FSDP2 engine. Leave out backend=xla and fsdp.engine for a rough figure.")
     if budget and config.backend.memory_gb:
         raise InputError("Give --budget, which searches all layouts, or backend.memory_gb, which shows auto's choice.")
-    on_cpu, is_auto = config.backend.name == "cpu", config.train.micro_batch_size == AUTO
+    if budget or config.backend.memory_gb:
+        apply_device_defaults(config, config.backend.name)
+    elif config.train.micro_batch_size == AUTO:  # with no memory to choose for
+        config.train.micro_batch_size = None
+    on_cpu, automatic = config.backend.name == "cpu", auto_keys(config)
+    automatic += ["fsdp.strategy"] * (config.fsdp.strategy == AUTO)
     devices = config.devices or (2 if on_cpu else 1)
     if config.precision.compute == "auto":
         config.precision.compute = "fp32" if on_cpu else "bf16"
     layout: Layout | None = {}
-    with open_planner(config, devices, nodes) as planner:
+    with open_planner(config, devices, nodes, Workload(caption_tokens)) as planner:
         if budget:
             planner.on_estimate = lambda tried: print(f"Tried a layout that needs {size(tried.peak)}.", file=sys.stderr)
-            layout, estimate = planner.fit(budget, [key for key in given if not (is_auto and key == MICRO_BATCH)])
-        elif config.backend.memory_gb and chooses_micro_batch(config, config.backend.name):
+            layout, estimate = planner.fit(budget, [key for key in given if key not in automatic])
+        elif config.backend.memory_gb and automatic:
             layout, estimate = planner.choose(budget := 1e9 * config.backend.memory_gb)
         else:
             estimate = planner.estimate({})
@@ -47,9 +60,7 @@ def plan(config: Config, nodes: int, budget: float | None, given: Collection[str
 
 def _verdict(budget: float | None, layout: Layout | None) -> str:
     if not budget:
-        return (
-            "The peak is of tensors in a training step. Add --budget with a card's size to find a layout that fits it."
-        )
+        return "The peaks are of tensors. Add --budget with a card's size to find a layout that fits it."
     device = f"a device of {size(budget)}, which has room for {size(room_for_tensors(budget))} of tensors"
     if layout is None:
         return f"No layout fits {device}. This is the most frugal one."
@@ -57,7 +68,7 @@ def _verdict(budget: float | None, layout: Layout | None) -> str:
 
 
 def _plain(estimate: Estimate) -> dict[str, Any]:
-    fields = {key: value for key, value in vars(estimate).items() if key != "plans" and not key.startswith("whole_")}
+    fields = {key: value for key, value in vars(estimate).items() if key not in ("plans", "seconds")}
     return {"models": {name: asdict(plan) for name, plan in estimate.plans.items()}, "peak": estimate.peak, **fields}
 
 
@@ -68,14 +79,15 @@ def _show(estimate: Estimate, devices: int, nodes: int) -> None:
         f"x {estimate.accumulation} accumulation step(s)"
     )
     console.table(PLAN_COLUMNS, plan_rows(estimate.plans.values()))
-    console.table(
-        ["a device's peak", *estimate.device], [[size(part) for part in (estimate.peak, *estimate.device.values())]]
-    )
+    training = estimate.phases["training"], *estimate.device.values()
+    console.table(["a training step's peak", *estimate.device], [list(map(size, training))])
+    console.table(["a device's peak", *estimate.phases], [list(map(size, (estimate.peak, *estimate.phases.values())))])
     host = f"{size(devices * estimate.offloaded)} offloaded, and {size(devices * estimate.snapshot)} during a save"
     moved = [
         f"{count} {name} of {size(estimate.communicated[name])} in all" for name, count in estimate.collectives.items()
     ]
     console.say(
+        f"Arithmetic a sample: {estimate.flops_per_sample / 1e12:.3g} TFLOPs, with recomputation\n"
         f"Host memory a node: {host}\nCommunication a step: {', '.join(moved) or 'none'}\n"
         f"Checkpoint: {size(estimate.checkpoint)}"
     )

@@ -16,6 +16,7 @@ from trainer.reporting.console import Console
 from trainer.reporting.grids import as_png, make_grid
 from trainer.reporting.logs import capture_library_logs
 from trainer.training.assembly import draft, micro_batch_rows, open_task
+from trainer.training.caching import encode_for_samples
 from trainer.training.data import open_data
 from trainer.training.sampling import labelled, make_samples
 
@@ -25,8 +26,9 @@ def sample(config: Config, world: World, checkpoint: Folder, output: Path) -> in
     saved_models = state.identity.saved_models
     task, pipeline = open_task(config, world)
     capture_library_logs()
+    console = Console(enabled=world.is_main)
     for warning in pipeline.sample_warnings():
-        Console(enabled=world.is_main).warn(warning)
+        console.warn(warning)
     world.from_main(lambda: check_base(state.identity, pipeline, allow_changes=config.checkpoint.allow_changes))
     tensors.follow_checkpoint(pipeline.specs, checkpoint, state.identity.whole_models)
     requests = task.sample_requests(None) or task.sample_requests(
@@ -34,12 +36,14 @@ def sample(config: Config, world: World, checkpoint: Folder, output: Path) -> in
     )
     if not requests:
         raise InputError("The task of this run makes no samples.")
-    engine = draft(config, pipeline, world, task.models(), saved_models).shard()
+    encoded = encode_for_samples(task, requests, saved_models, world)
+    engine = draft(config, pipeline, world, task.models(), saved_models, encoded, trains=False).shard()
     with world.watchdog.patient():
         restorer = tensors.Restorer(engine, checkpoint, {})
         for name in saved_models:
             restorer.load_weights(name, averaged=config.export.ema)
-    labels, images = labelled(requests, make_samples(task, engine, requests, micro_batch_rows(config.train, world)))
+    rows = micro_batch_rows(config.train, world)
+    labels, images = labelled(requests, make_samples(task, engine, requests, rows, console.progress))
     if world.is_main:
         candidates = (output / f"step-{state.progress.step:08d}-{number}" for number in itertools.count(1))
         folder = next(candidate for candidate in candidates if not os.path.lexists(candidate))
@@ -48,5 +52,5 @@ def sample(config: Config, world: World, checkpoint: Folder, output: Path) -> in
         owned = OwnedFolder(folder)  # its record also keeps these images out of any data set
         for name, image in (named | {"grid.png": make_grid(labels, images)}).items():
             owned.write(folder / name, as_png(image))
-        Console().say(f"Wrote {len(images)} image(s) and grid.png to {folder}")
+        console.say(f"Wrote {len(images)} image(s) and grid.png to {folder}")
     return 0

@@ -2,19 +2,20 @@
 
 import functools
 import shlex
+from contextlib import nullcontext
 from pathlib import Path
 
 from trainer.backends.signals import StopRequest
 from trainer.backends.world import World
 from trainer.checkpoint.folders import Folder
 from trainer.checkpoint.state import read_state
-from trainer.config.checks import chooses_micro_batch
+from trainer.config.checks import auto_keys
 from trainer.config.schema import Config
 from trainer.errors import EXIT_UNFINISHED
 from trainer.export import writer
 from trainer.export.every_checkpoint import LoraExports
 from trainer.export.folder import ExportFolder
-from trainer.planning.auto import choose_micro_batch
+from trainer.planning.auto import choose_layout
 from trainer.training.callbacks import OnCheckpoint
 from trainer.training.fit import fit
 from trainer.training.run import Run, open_run
@@ -33,9 +34,13 @@ def _train(run: Run, stop: StopRequest) -> int:
     if run.progress.step < run.last_step:
         if run.last_step == run.total_steps:  # refused now, and not hours in
             world.from_main(functools.partial(_export_folder, run))
-        if chooses_micro_batch(config, world.backend):
-            choose_micro_batch(config, world, run.console)
-        fit(run, stop, export_lora)
+        if config.backend.memory_gb and not auto_keys(config):
+            run.console.warn(
+                "backend.memory_gb has no effect: neither train.micro_batch_size nor fsdp.strategy is auto."
+            )
+        recovery = choose_layout(run) if auto_keys(config) else None
+        with recovery.watching() if recovery else nullcontext():
+            fit(run, stop, export_lora)
     elif run.progress.step >= run.total_steps:
         run.console.say(f"This run is already finished, at step {run.progress.step}. Raise train.steps to extend it.")
     if run.progress.step < run.total_steps:

@@ -24,7 +24,7 @@ _SWITCHES = {
     "wandb.entity": "wandb.project",
     "wandb.name": "wandb.project",
 }
-CUDA_SWITCHES = ("backend.cudnn_benchmark", "backend.cuda_graphs", "checkpoint.pinned_staging")
+CUDA_SWITCHES = ("backend.cudnn_benchmark", "backend.attention", "backend.cuda_graphs", "checkpoint.pinned_staging")
 _TRAINING_KEYS = ("lr", "optimizer", "schedule", "ema", "stop_at")
 
 
@@ -35,6 +35,9 @@ def check_fields(section: Any, prefix: str = "") -> None:
         if "auto" in field.metadata and type(value) is not int:
             if value not in (AUTO, field.default):
                 raise InputError(f"{key}={value} is not valid: it must be a whole number or auto.")
+        elif "switch" in field.metadata:
+            if value not in (True, False, AUTO, field.default):
+                raise InputError(f"{key}={value} is not valid: it must be true, false or auto.")
         elif is_dataclass(value):
             check_fields(value, f"{key}.")
         elif isinstance(value, dict):
@@ -115,8 +118,10 @@ def _check_engine(config: Config) -> None:
             raise InputError(f"models.{name}.compile needs fsdp.engine=fsdp2.")
     if config.fsdp.engine == "fsdp1" and config.backend.cuda_graphs:
         raise InputError("backend.cuda_graphs needs fsdp.engine=fsdp2.")
-    if config.fsdp.engine == "fsdp1" and config.train.micro_batch_size == AUTO:
-        raise InputError("train.micro_batch_size=auto needs fsdp.engine=fsdp2, whose memory it estimates.")
+    if config.fsdp.engine == "fsdp1" and config.backend.tune is True:
+        raise InputError("backend.tune=true needs fsdp.engine=fsdp2.")
+    for key in auto_keys(config) if config.fsdp.engine == "fsdp1" else ():
+        raise InputError(f"{key}=auto needs fsdp.engine=fsdp2, whose memory it estimates.")
 
 
 def check_for_xla(config: Config) -> None:
@@ -129,7 +134,8 @@ def check_for_xla(config: Config) -> None:
             f"models.{name}.quantize": (model.quantize, "it needs the FSDP2 engine"),
             f"models.{name}.compile": (model.compile, "XLA compiles every step already"),
             "backend.channels_last": (config.backend.channels_last, "XLA's compiler chooses the layouts"),
-            "train.micro_batch_size=auto": (config.train.micro_batch_size == AUTO, "it estimates FSDP2's memory"),
+            "backend.tune=true": (config.backend.tune is True, "XLA's compiler chooses the kernels"),
+            **{f"{key}=auto": (True, "it estimates FSDP2's memory") for key in auto_keys(config)},
             f"optimizer._target_ (for {name})": (
                 model.trained and config.optimizer_for(name)._target_,
                 "its state cannot be sharded before the first step; use adamw, adam or sgd",
@@ -178,9 +184,23 @@ def _check_optimizer(model: str, optimizer: OptimizerConfig) -> None:
             )
 
 
-def chooses_micro_batch(config: Config, backend: str) -> bool:
-    by_default = backend in ("cuda", "auto") and config.fsdp.engine == "fsdp2"
-    return config.train.micro_batch_size == AUTO or (config.train.micro_batch_size is None and by_default)
+def auto_keys(config: Config) -> list[str]:
+    """The keys of the layout that are `auto`, which an estimate of the run then chooses."""
+    values = {"train.micro_batch_size": config.train.micro_batch_size, "data.cache": config.data.cache}
+    values |= {f"models.{name}.strategy": model.strategy for name, model in config.models.items()}
+    return [key for key, value in values.items() if value == AUTO]
+
+
+def apply_device_defaults(config: Config, backend: str) -> Config:
+    """Fills in the keys of the layout that are null. A `backend` that is still `auto` counts as a GPU."""
+    on_gpu = backend in ("cuda", AUTO) and config.fsdp.engine == "fsdp2"
+    if on_gpu and config.train.micro_batch_size is None:
+        config.train.micro_batch_size = AUTO
+    if config.data.cache is None:
+        config.data.cache = AUTO if on_gpu else False
+    for model in config.models.values():
+        model.strategy = model.strategy or (AUTO if on_gpu else "full")
+    return config
 
 
 def why_unused(config: Config, key: str) -> str | None:
@@ -211,8 +231,6 @@ def why_unused(config: Config, key: str) -> str | None:
             return "no model is sharded"
     if key == "fsdp.unit_params" and not any(m.wrap.policy == "layer" and not m.wrap.classes for m in models):
         return "no model is wrapped by its default layers"
-    if key == "backend.memory_gb" and not chooses_micro_batch(config, config.backend.name):
-        return "train.micro_batch_size is not auto"
     if key == "precision.reduce" and config.backend.name == "xla":
         return "XLA's compiler chooses how gradients are reduced"
     if key == "backend.tf32" and config.backend.name in ("cpu", "xla"):
@@ -246,6 +264,8 @@ def why_unused(config: Config, key: str) -> str | None:
         return f"the mode of {name} is {model.mode}"
     if option == "schedule.final_ratio" and config.schedule_for(name).name == "constant":
         return "the schedule is constant"
+    if option == "recomputed_blocks" and not model.activation_checkpointing:
+        return f"models.{name}.activation_checkpointing is not true"
     uses_classes = model.wrap.policy == "layer" or model.activation_checkpointing or model.compile
     if (option == "wrap.classes" and not uses_classes) or (option == "wrap.min_params" and model.wrap.policy != "size"):
         return f"the wrap policy of {name} is {model.wrap.policy}"

@@ -11,12 +11,13 @@ AUTO = "auto"
 DTYPES = ("bf16", "fp16", "fp32")
 MODES = ("train", "lora", "frozen")
 POLICIES = ("layer", "size", "whole")
-STRATEGIES = ("full", "grad_op", "hybrid", "replicate")
+STRATEGIES = (AUTO, "full", "grad_op", "hybrid", "replicate")
 REST = "_rest"
 NEW_TOKENS = "new_tokens"
 """The model that holds the vectors of `pipeline.new_tokens`."""
 _USUAL_EMA_DECAY = 0.9999
 _MOST_ROWS_CHECKED_AT_START = 50_000
+_SWITCH_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 T = TypeVar("T")
 
 
@@ -35,6 +36,11 @@ def _as_count(value: Any) -> Any:
     It then does not convert the text that `${oc.env:NAME}` gives.
     """
     return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
+
+
+def _as_switch(value: Any) -> Any:
+    """Likewise for a field that takes true, false or `auto`."""
+    return _SWITCH_WORDS.get(str(value).lower(), value)
 
 
 @dataclass
@@ -103,12 +109,14 @@ class ModelConfig:
     lora: LoraConfig = field(default_factory=LoraConfig)
     parts: dict[str, PartConfig] = field(default_factory=dict)
     wrap: WrapConfig = field(default_factory=WrapConfig)
-    strategy: str = one_of("${fsdp.strategy}", *STRATEGIES)
+    strategy: str | None = one_of("${fsdp.strategy}", *STRATEGIES)
     dtype: str | None = one_of(None, *DTYPES)
     quantize: str | None = one_of(None, "int8", "nf4")
     offload: bool = II("fsdp.offload")
     activation_checkpointing: bool | None = II("fsdp.activation_checkpointing")
-    compile: bool = II("fsdp.compile")
+    recomputed_blocks: int | None = bounded(None, least=1)
+    """How many blocks `activation_checkpointing` applies to, from the first. Null is all."""
+    compile: bool | None = II("fsdp.compile")
     find_unused_parameters: bool | None = None
     """Null detects LayerDrop and lists of experts."""
     copy_of: str | None = None
@@ -121,6 +129,11 @@ class ModelConfig:
         whole = next(mode for mode in ("lora", "train", "frozen") if mode in modes)
         if whole != self.mode:
             self.mode, self.parts = whole, {REST: PartConfig(["*"], self.mode), **self.parts}
+
+    @property
+    def sharding(self) -> str:
+        """`strategy`, which is the one that takes least memory until `auto` has chosen."""
+        return self.strategy if self.strategy and self.strategy != AUTO else "full"
 
     @property
     def trained(self) -> bool:
@@ -181,10 +194,16 @@ class BackendConfig:
     peak_tflops: float | None = bounded(None, above=0)
     memory_gb: float | None = bounded(None, above=0)
     shared_memory: bool = True
-    channels_last: bool = False
-    cudnn_benchmark: bool = False
-    cuda_graphs: bool = False
+    tune: Any = field(default=AUTO, metadata={"switch": True})
+    """Chooses the next four, and `fsdp.compile`, where they are null. Otherwise null is off."""
+    channels_last: bool | None = None
+    cudnn_benchmark: bool | None = None
+    attention: str | None = one_of(None, "cudnn", "flash")
+    cuda_graphs: bool | None = None
     tpu_flash_attention: bool = True
+
+    def __post_init__(self) -> None:
+        self.tune = _as_switch(self.tune)
 
 
 @dataclass
@@ -198,13 +217,14 @@ class FsdpConfig:
     prefetch: int = bounded(0, least=0)
     small_params: int = bounded(4_000_000, least=0)
     unit_params: int | None = bounded(None, least=0)
-    strategy: str = one_of("full", *STRATEGIES)
+    strategy: str | None = one_of(None, *STRATEGIES)
+    """Null is `auto` on GPUs, and `full` elsewhere."""
     wrap_policy: str = one_of("layer", *POLICIES)
     min_params: int = bounded(10_000_000, least=1)
     offload: bool = False
     activation_checkpointing: bool | None = None
     """Null is off, unless `train.micro_batch_size=auto` needs it."""
-    compile: bool = False
+    compile: bool | None = None
 
 
 @dataclass
@@ -257,11 +277,12 @@ class DataConfig(SourceConfig):
     shard_cache_megabytes: float = bounded(20_000.0, above=0)
 
     workers: Any = field(default=AUTO, metadata={"least": 0, "auto": True})
-    cache: bool = False
+    cache: Any = field(default=None, metadata={"switch": True})
+    """Null is `auto` on GPUs, and false elsewhere."""
     cache_dir: str | None = None
 
     def __post_init__(self) -> None:
-        self.workers = _as_count(self.workers)
+        self.workers, self.cache = _as_count(self.workers), _as_switch(self.cache)
 
     @property
     def paired_path(self) -> str | None:

@@ -77,3 +77,16 @@ class Cache:
             file.unlink(missing_ok=True)
             raise InputError(f"The cache entry {file} was damaged, and is now removed. Run again to rebuild it.")
         return safetensors.torch.load(data)
+
+
+class MemoryCache(Cache):
+    """For the few outputs that one set of samples needs."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, Batch] = {}
+
+    def write(self, key: str, tensors: Batch) -> None:
+        self._entries[key] = tensors
+
+    def read(self, key: str) -> Batch:
+        return dict(self._entries[key])

@@ -119,7 +119,7 @@ class Opener:
         if bare and (not config.skip_unreadable or len(bare) == len(rows)):
             raise InputError(f"{len(bare)} image(s) have no mask: {some_of(bare)}.")
         late = LateSource(rows, self._wanted, self._needs.captions, self._default_caption, self._requires_masks, number)
-        if config.cache and self._needs.pixels:
+        if config.cache is True and self._needs.pixels:
             late.learn_all(progress_bar)
         return late
 

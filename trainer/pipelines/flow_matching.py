@@ -18,6 +18,7 @@ class FlowMatching(LatentDiffusion):
     denoiser = "transformer"
     options = (*LatentDiffusion.options, "t5_tokens")
     supported_config: ClassVar[Mapping[str, Any]] = {"vae": NO_LATENT_STATISTICS}
+    sampled_prompts = 2  # an image costs these large models as much as several training steps
     t5: ClassVar[str]
 
     @property

@@ -97,6 +97,10 @@ class PromptEncoder:
         by_chunk = {key: value.unflatten(0, (len(ids), chunks)) for key, value in outputs.items()}
         return {key: value[:, 0] if key == "pooled" else value.flatten(1, 2) for key, value in by_chunk.items()}
 
+    def longest(self, captions: Sequence[str]) -> int:
+        """In tokens."""
+        return max(len(ids) for tokenizer in self.tokenizers.values() for ids in tokenizer.plain_ids(captions))
+
     def cut_captions(self, captions: Sequence[str]) -> list[str]:
         """A warning for each text encoder that cannot take all of some caption."""
         return [

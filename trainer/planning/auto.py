@@ -1,62 +1,109 @@
-"""`train.micro_batch_size=auto`.
+"""Chooses the keys of the layout that are `auto`: `train.micro_batch_size`, `fsdp.strategy` and `data.cache`.
 
 The estimate runs in a process of its own. It needs a fake process group, and it calls the task on tensors with no
 values, which the task could keep.
 """
 
 import copy
+import functools
 import json
 import logging
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from trainer.backends.devices import default_precision, memory_bytes
 from trainer.backends.handover import hand_over, take_over
 from trainer.backends.world import World
-from trainer.config.schema import Config, from_plain
+from trainer.config.checks import auto_keys
+from trainer.config.schema import AUTO, Config, from_plain
+from trainer.data.image_dataset import ImageDataset
 from trainer.errors import InputError
-from trainer.planning.budget import MICRO_BATCH, apply_layout, as_overrides
-from trainer.planning.planner import DoesNotFit, open_planner
-from trainer.reporting.console import Console, size
+from trainer.pipelines.latent_diffusion import LatentDiffusion
+from trainer.planning.budget import MICRO_BATCH, Layout, apply_layout, as_overrides
+from trainer.planning.planner import DoesNotFit, Workload, open_planner
+from trainer.planning.recovery import Recovery
+from trainer.reporting.console import size
+from trainer.training.run import Run
 
 _MOST_SECONDS = 300  # a loop in a task may never end on tensors that have no values
+_LEAST_READS = 2  # of each sample, for a cache to repay its own pass over the data
+_DISK_SHARE = 0.5  # checkpoints need room too
+_SPARE_TOKENS = 8  # a caption's length varies a little with its template and the order of its tags
 
 log = logging.getLogger(__name__)
 
 
-def choose_micro_batch(config: Config, world: World, console: Console) -> None:
-    """Writes its choice into `config`, on every rank."""
+def choose_layout(run: Run) -> Recovery | None:
+    """Writes its choice into the run's config, on every rank. Returns what to do if memory runs out all the same."""
+    config, world, console = run.config, run.world, run.console
+    workload = _workload(run)
+    keys = [key for key in auto_keys(config) if world.size > 1 or not key.endswith(".strategy")]
+    frugal = {key: {MICRO_BATCH: 1, "data.cache": False}.get(key, "full") for key in auto_keys(config)}
+    if not keys:
+        apply_layout(config, frugal)
+        return None
     device_bytes = min(world.gather(memory_bytes(world.device, config.backend, world.local_size)))
-    console.say(f"Finding the largest micro-batch that fits {size(device_bytes)}. Set {MICRO_BATCH} to skip this.")
-    answer = world.from_main(lambda: _ask(config, world, device_bytes))
+    console.say(f"Finding the fastest layout that fits {size(device_bytes)}.")
+    answer = world.from_main(lambda: _ask(config, world, device_bytes, workload))
     if "refusal" in answer:
         raise InputError(answer["refusal"])
     if "failure" in answer:
-        config.train.micro_batch_size = None
+        apply_layout(config, frugal)
         console.warn(
-            f"This run's memory cannot be estimated ({answer['failure']}), so each device computes its whole share of "
-            f"the batch at once. If that does not fit, set {MICRO_BATCH}."
+            f"This run's memory cannot be estimated ({answer['failure']}), so it takes the layout that needs least: "
+            f"{' '.join(as_overrides({key: frugal[key] for key in keys}))}. Set those keys for a faster one."
         )
-    else:
-        apply_layout(config, answer["layout"])
-        console.say(f"Chose {' '.join(as_overrides(answer['layout']))}, for an estimated {size(answer['peak'])}")
+        return None
+    layout: Layout = answer["layout"]
+    console.say(f"Chose {' '.join(as_overrides(layout)) or 'no change'}, for an estimated {size(answer['peak'])}")
+    recovery = Recovery(run, layout, answer["peak"], answer["recomputable"], frugal) if MICRO_BATCH in keys else None
+    apply_layout(config, frugal | (recovery.layout if recovery else layout))
+    return recovery
 
 
-def _ask(config: Config, world: World, device_bytes: float) -> dict[str, Any]:
+def _workload(run: Run) -> Workload:
+    """Also settles `data.cache=auto` where the size of an entry does not matter."""
+    config, world, parts, workload = run.config, run.world, run.data.parts, Workload()
+    is_listed = all(isinstance(part, ImageDataset) and not part.is_checked_late for part in parts)
+    if config.data.cache == AUTO:
+        samples_read = run.total_steps * run.order.samples_per_epoch / run.order.steps_per_epoch
+        encodings = run.cached_encodings(run.sample_requests()) if is_listed else []
+        if encodings and run.start.state and run.start.resumes:  # its own cache may have filled the disk since
+            config.data.cache = run.start.state.identity.config.data.cache is True
+        elif encodings and samples_read >= _LEAST_READS * len(run.data.training):
+            workload.cache_entries = world.from_main(lambda: {e.model: sum(1 for _ in e.inputs()) for e in encodings})
+            workload.cache_room = _DISK_SHARE * min(world.gather(_free_bytes(config.data.cache_root)))
+        else:
+            config.data.cache = False
+    if is_listed and isinstance(run.pipeline, LatentDiffusion) and run.pipeline.masks_prompts:
+        captions = [caption for part in parts for caption in cast(ImageDataset, part).captions()]
+        captions += [request.label for request in run.sample_requests()] + [config.sample.negative_prompt or ""]
+        longest = functools.partial(run.pipeline.prompt_encoder.longest, captions)
+        workload.caption_tokens = world.from_main(longest) + _SPARE_TOKENS
+    return workload
+
+
+def _free_bytes(folder: Path) -> int:
+    nearest = next(each for each in (folder.absolute(), *folder.absolute().parents) if each.exists())
+    return shutil.disk_usage(nearest).free if os.access(nearest, os.W_OK) else 0
+
+
+def _ask(config: Config, world: World, device_bytes: float, workload: Workload) -> dict[str, Any]:
     config = copy.deepcopy(config)
     config.fsdp.group_size = config.fsdp.group_size or world.local_size
-    config.backend.name = world.backend
-    config.backend.cuda_graphs &= world.backend == "cuda"
+    config.backend.cuda_graphs = config.backend.cuda_graphs and world.backend == "cuda"
     if config.precision.compute == "auto":
         config.precision.compute = default_precision(world.device)
     with tempfile.TemporaryDirectory(prefix="trainer-") as folder:
         answer = Path(folder, "answer.json")
         question = {"config": asdict(config), "devices": world.size, "bytes": device_bytes, "answer": str(answer)}
+        question["workload"] = asdict(workload)
         with hand_over(question, config) as file:
             command, environment = [sys.executable, "-m", __name__, file], os.environ | {"CUDA_VISIBLE_DEVICES": ""}
             try:
@@ -71,13 +118,14 @@ def _ask(config: Config, world: World, device_bytes: float) -> dict[str, Any]:
 
 def _answer(question: dict[str, Any]) -> dict[str, Any]:
     try:
-        with open_planner(from_plain(Config, question["config"]), question["devices"], 1) as planner:
+        config, workload = from_plain(Config, question["config"]), Workload(**question["workload"])
+        with open_planner(config, question["devices"], 1, workload) as planner:
             layout, estimate = planner.choose(question["bytes"])
     except DoesNotFit as error:
         return {"refusal": str(error)}
     except Exception as error:  # a task that cannot run without values may still train
         return {"failure": f"{type(error).__name__}: {error}".splitlines()[0]}
-    return {"layout": layout, "peak": estimate.peak}
+    return {"layout": layout, "peak": estimate.peak, "recomputable": planner.recomputable()}
 
 
 if __name__ == "__main__":

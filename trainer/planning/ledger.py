@@ -1,4 +1,4 @@
-"""Records every tensor allocation and every collective of the code inside it, which runs without its arithmetic."""
+"""Records the allocations, collectives and work of the code inside it, which runs without its arithmetic."""
 
 import itertools
 import sys
@@ -13,6 +13,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from trainer.planning.cost import Work
 from trainer.planning.dry_run import DryRun, Runner, tensors_among
 from trainer.sharding import buckets
 
@@ -50,6 +51,7 @@ class Ledger(TorchDispatchMode):
         self.bytes: Counter[str] = Counter()
         self.after_backward: list[tuple[Counter[str], Counter[str]]] = []
         """`calls` and `bytes` as they stood after each backward pass."""
+        self.work = Work()
 
     def __enter__(self) -> Self:
         resize, size_of = torch.UntypedStorage.resize_, torch.UntypedStorage.size
@@ -86,6 +88,7 @@ class Ledger(TorchDispatchMode):
             self.bytes[collective] += max(tensor.nbytes for tensor in tensors_among(args))
         elif "chunk_cat" in name:
             self.mark(args[0], "gradients")
+        self.work.add(func, args, kwargs or {}, result)
         for tensor in tensors_among((result,)):
             self._block(tensor, _kind_by_caller() if name in _ALLOCATIONS else "activations")
         return result

@@ -3,86 +3,136 @@
 import gc
 import math
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainer.backends.world import World
-from trainer.config.schema import Config
+from trainer.config.checks import auto_keys
+from trainer.config.schema import AUTO, Config
 from trainer.errors import InputError
 from trainer.models import single_file
 from trainer.pipelines.base import open_pipeline
+from trainer.pipelines.language_model import LanguageModelFamily
 from trainer.planning import budget, published
-from trainer.planning.bounds import LowerBound
-from trainer.planning.budget import Layout
-from trainer.planning.trace import Estimate, Tracer, fake_world
+from trainer.planning.budget import MICRO_BATCH, Layout
+from trainer.planning.search import Search
+from trainer.planning.stand_ins import fake_world
+from trainer.planning.trace import Estimate, Tracer
 from trainer.reporting.console import size
 from trainer.reporting.logs import capture_library_logs
 from trainer.sharding.fsdp2 import default_unit_params
-from trainer.training.assembly import set_up_task
+from trainer.training.assembly import micro_batch_rows, set_up_task
+
+_TRACED_SAMPLE_STEPS = 1
 
 
 class DoesNotFit(InputError):
     """The message names the settings that would."""
 
 
+@dataclass
+class Workload:
+    """What is known of the data, which a plan does not read."""
+
+    caption_tokens: int | None = None
+    """Of the longest caption."""
+    cache_entries: dict[str, int] = field(default_factory=dict)
+    """By encoder."""
+    cache_room: float = 0
+    """The bytes that `data.cache=auto` may fill."""
+
+    def has_room_for(self, entry_bytes: Mapping[str, int]) -> bool:
+        return sum(count * entry_bytes.get(model, 0) for model, count in self.cache_entries.items()) <= self.cache_room
+
+
 class Planner:
     def __init__(self, config: Config, tracer: Tracer, world: World) -> None:
-        self._config, self._tracer, self._devices = config, tracer, world.size
+        self._config, self.tracer, self._world = config, tracer, world
         self._plans = tracer.plans(config)
-        self._bound = LowerBound(world.size, config.fsdp.group_size or world.local_size)
         self.on_estimate: Callable[[Estimate], None] = lambda estimate: None
 
     def estimate(self, layout: Layout) -> Estimate:
-        return self._tracer.estimate(budget.with_layout(self._config, layout))
-
-    def _try(self, layout: Layout) -> Estimate:
-        config = budget.with_layout(self._config, layout)
-        self.on_estimate(estimate := self._tracer.estimate(config))
-        self._bound.learn(config, estimate)
-        return estimate
-
-    def _at_least(self, layout: Layout) -> float:
-        return self._bound(budget.with_layout(self._config, layout))
+        return self.tracer.estimate(budget.with_layout(self._config, layout))
 
     def fit(self, device_bytes: float, fixed: Collection[str]) -> tuple[Layout | None, Estimate]:
         """The fastest layout that fits, if there is one, among those that leave the `fixed` keys alone."""
-        whole = [f"models.{name}.activation_checkpointing" for name, plan in self._plans.items() if not plan.blocks]
-        share = math.ceil(self._config.train.batch_size / self._devices)
-        rungs = budget.ladder(self._plans, self._devices, share, [*fixed, *whole])
-        return budget.cheapest_that_fits(rungs, budget.room_for_tensors(device_bytes), self._try, self._at_least)
+        options = ["activation_checkpointing", "offload", *["strategy"] * (self._world.size > 1)]
+        keys = [
+            f"models.{n}.{option}" for n in self._config.models for option in options if f"fsdp.{option}" not in fixed
+        ]
+        return self._search(device_bytes, [key for key in (MICRO_BATCH, *keys) if key not in fixed])
 
     def choose(self, device_bytes: float) -> tuple[Layout, Estimate]:
-        """What `train.micro_batch_size=auto` does. Besides that, it changes only checkpointing that is not set."""
-        models = self._config.models.items()
-        chosen = [f"models.{n}.activation_checkpointing" for n, m in models if m.activation_checkpointing is not None]
-        layout, least = self.fit(device_bytes, ["fsdp.strategy", "fsdp.offload", *chosen])
+        """The keys that are `auto`. With the micro-batch, it also chooses checkpointing that is not set."""
+        free = [key for key in auto_keys(self._config) if self._world.size > 1 or not key.endswith(".strategy")]
+        if MICRO_BATCH not in free:  # then the user wants it tried, even if it seems not to fit
+            layout, estimate = self._search(device_bytes, free)
+            return {"data.cache": bool(self.tracer.cached)} if layout is None else layout, estimate
+        free += [f"models.{name}.activation_checkpointing" for name in self.recomputable()]
+        layout, estimate = self._search(device_bytes, free)
         if layout is None:
-            raise DoesNotFit(self._what_would_fit(device_bytes, least))
-        return layout, least
+            raise DoesNotFit(self._what_would_fit(device_bytes, estimate))
+        return layout, estimate
+
+    def recomputable(self) -> list[str]:
+        """The models that have blocks, and whose checkpointing the user has left open."""
+        models = self._config.models
+        return [n for n, plan in self._plans.items() if plan.blocks and models[n].activation_checkpointing is None]
+
+    def _search(self, device_bytes: float, free: Collection[str]) -> tuple[Layout | None, Estimate]:
+        """With no layout that fits, the estimate is of the most frugal one."""
+        config, room = self._config, budget.room_for_tensors(device_bytes)
+        # An encoder that only fills a cache has the device to itself, and its layout costs a step nothing.
+        of_caches: Layout = {
+            f"models.{encoding.model}.offload": True
+            for encoding in self.tracer.cached
+            if f"models.{encoding.model}.offload" in free and self.tracer.caching_peak(config, encoding, 1) > room
+        }
+        of_caches |= {"data.cache": True} if config.data.cache == AUTO and self.tracer.cached else {}
+        tried: dict[str, Estimate] = {}
+
+        def estimate(layout: Layout) -> Estimate:
+            if str(layout) not in tried:
+                tried[str(layout)] = self.tracer.estimate(budget.with_layout(config, of_caches | layout), room)
+                self.on_estimate(tried[str(layout)])
+            return tried[str(layout)]
+
+        share = math.ceil(config.train.batch_size / self._world.size)
+        rows = share if MICRO_BATCH in free else micro_batch_rows(config.train, self._world)
+        search = Search(self._plans, free, rows, room, estimate)
+        if (layout := search.fastest()) is None:
+            return None, self.estimate(of_caches | search.most_frugal())
+        return {key: value for key, value in layout.items() if key != MICRO_BATCH or key in free} | of_caches, estimate(
+            layout
+        )
 
     def _what_would_fit(self, device_bytes: float, least: Estimate) -> str:
-        faster = ["fsdp.strategy"] if all(plan.strategy == "full" for plan in self._plans.values()) else []
+        faster = ["fsdp.strategy"] if all(self._config.models[n].strategy == "full" for n in self._plans) else []
         layout, estimate = self.fit(device_bytes, faster)
         if layout is None:
             advice = (
                 f"With checkpointing and offload too, its tensors still take {size(estimate.peak)}. Use more devices, "
-                "smaller samples (data.resolution), models.<name>.mode=lora, or fewer trained models."
+                "smaller samples (data.resolution), models.<name>.mode=lora, data.cache=true, or fewer trained models."
             )
         else:
             host = f", and {size(estimate.offloaded)} of host memory for each" if estimate.offloaded else ""
             overrides = " ".join(budget.as_overrides(budget.changes_to(self._config, layout)))
             advice = f"With these settings it needs {size(estimate.peak)} a device{host}:\n  {overrides}"
         return (
-            f"This run does not fit: even one sample at a time needs about {size(least.peak)}, and a device of "
-            f"{size(device_bytes)} has room for {size(budget.room_for_tensors(device_bytes))} of tensors.\n{advice}\n"
+            f"This run does not fit: even one sample at a time needs about {size(least.peak)} for "
+            f"{least.largest_phase}, and a device of {size(device_bytes)} has room for "
+            f"{size(budget.room_for_tensors(device_bytes))} of tensors.\n{advice}\n"
             "To try it anyway, set train.micro_batch_size=1."
         )
 
 
 @contextmanager
-def open_planner(config: Config, devices: int, nodes: int) -> Iterator[Planner]:
+def open_planner(config: Config, devices: int, nodes: int, workload: Workload | None = None) -> Iterator[Planner]:
     """Points `config` at stand-ins for its models' files and its images."""
+    workload = workload or Workload()
+    config.sample.steps = min(config.sample.steps, _TRACED_SAMPLE_STEPS)
     config.data.conditioning_path = config.data.conditioning_column = None  # the images are generated ones
     config.data.rejected_path = config.data.rejected_column = None
     config.data.mask = config.data.mask_path = config.data.mask_column = None
@@ -96,12 +146,21 @@ def open_planner(config: Config, devices: int, nodes: int) -> Iterator[Planner]:
             if model.path and model.path in published.MODEL_CONFIGS and not Path(model.path).exists():
                 model.path = published.model_skeleton(model.path, Path(folder))
         pipeline = open_pipeline(config, with_weights=False)
+        if workload.caption_tokens and isinstance(pipeline, LanguageModelFamily) and pipeline.masks_prompts:
+            _limit_captions(pipeline, workload.caption_tokens)
         capture_library_logs()
         gc.disable()  # each collection would walk every library and model
         try:
-            yield Planner(config, Tracer(set_up_task(config, pipeline), pipeline, world), world)
+            yield Planner(config, Tracer(set_up_task(config, pipeline), world, workload.has_room_for), world)
         finally:
             gc.enable()
+
+
+def _limit_captions(family: LanguageModelFamily, tokens: int) -> None:
+    """A micro-batch is cut to its longest caption, so that has the shapes of a lower limit."""
+    spare = min(tokenizer.limit for tokenizer in family.prompt_encoder.tokenizers.values()) - tokens
+    family.config.pipeline.prompt_tokens = family.prompt_tokens - max(spare, 0)
+    family.prompt_encoder = family.make_prompt_encoder()
 
 
 def _published_family(path: str | None) -> str | None:

@@ -1,45 +1,45 @@
-"""Runs one step of the real task as rank 0 of a fake process group, on tensors that have shapes and no memory."""
+"""Runs each phase of the real task as rank 0 of a fake process group, on tensors that have shapes and no memory."""
 
 import copy
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
-from unittest import mock
+from typing import Any, cast
 
 import torch
-import torch.distributed as dist
-from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves
 
-from trainer.backends.watchdog import Watchdog
 from trainer.backends.world import World
 from trainer.checkpoint.state import Progress
 from trainer.checkpoint.tensors import collect
-from trainer.config.schema import Config, ModelConfig
-from trainer.data.cache import Cache, Encoding
+from trainer.config.checks import auto_keys
+from trainer.config.schema import AUTO, Config, ModelConfig
+from trainer.data.cache import Encoding
 from trainer.data.image_dataset import Source
-from trainer.data.loader import WEIGHT, Batch, GlobalBatch
-from trainer.data.order import Slot
+from trainer.data.loader import WEIGHT, Batch, GlobalBatch, stack_samples
+from trainer.data.order import Slot, rank_share
 from trainer.optim.ema import Ema
 from trainer.optim.optimizers import OptimizerFactory
-from trainer.pipelines.base import Pipeline
+from trainer.planning.budget import with_layout
+from trainer.planning.cost import CPU, GPU, Work
 from trainer.planning.dry_run import DryRun
 from trainer.planning.ledger import Ledger
-from trainer.reporting.console import Console
+from trainer.planning.stand_ins import FakeCache, FakeEngine, attention_as_on_a_gpu, whole_bytes
 from trainer.seeding import Draws
-from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.plan import ModelPlan
 from trainer.tasks.base import SampleRequest, Task
+from trainer.tasks.text_to_image import TextToImage
 from trainer.training.assembly import lay_out, micro_batch_rows
-from trainer.training.caching import cacheable
+from trainer.training.caching import cacheable, may_cache
+from trainer.training.losses import layout_of, loss_shares
+from trainer.training.sampling import evaluating
 from trainer.training.state import TrainingState
 from trainer.training.step import Stepper, StepSettings
+from trainer.training.whole_batch import WholeBatch
 
-T = TypeVar("T")
-_NO_DROPOUT = {"dropout_p": 0.0}
+_LONGEST_CAPTION = "word " * 4096
 
 
 @dataclass
@@ -50,6 +50,9 @@ class Estimate:
     micro_batch_size: int
     accumulation: int
     device: dict[str, int]
+    """At the peak of a training step, by kind."""
+    phases: dict[str, int]
+    """The peak of each."""
     offloaded: int
     snapshot: int
     """The host copy that a background save takes."""
@@ -57,65 +60,25 @@ class Estimate:
     collectives: dict[str, int]
     communicated: dict[str, int]
     """The whole tensors' sizes, of which a device sends and receives nearly all (twice that for an all-reduce)."""
-    whole_state: dict[str, int]
-    """By model and over all devices: weights, optimizer state and EMA."""
-    whole_gradients: dict[str, int]
-    """The same of the gradients that every phase holds."""
+    flops_per_sample: float
+    """All that the passes of a step execute, recomputation and padding included, over the samples of the batch."""
+    seconds: float
+    """Of a step, good only for ranking layouts."""
 
     @property
     def peak(self) -> int:
-        return sum(self.device.values())
+        return max(self.phases.values())
 
-
-class _FakeWorld(World):
-    def __init__(self, devices: int, nodes: int) -> None:
-        self.rank = self.local_rank = 0
-        self.size, self.local_size, self.devices_per_rank = devices * nodes, devices, 1
-        self.backend, self.device, self.shares_memory = "fake", torch.device("cpu"), False
-        self.watchdog = mock.create_autospec(Watchdog, instance=True)  # there is no other rank to watch
-
-    def gather(self, value: T) -> list[T]:
-        return [value] * self.size
-
-
-class _FakeEngine(Fsdp2Engine):
-    ledger: Ledger | None = None
-    offloaded: Sequence[str] = ()
-    gradient_bytes: dict[str, int] | None = None
-
-    def adapt(self, plan: ModelPlan) -> ModelPlan:
-        """Host and device are one here, so offloaded tensors are told apart afterwards. Compiled blocks hold less."""
-        self.offloaded = [*self.offloaded, *[plan.name] * plan.offload]
-        return dataclasses.replace(super().adapt(plan), offload=False, compiled=())
-
-    def read(self, scalars: Sequence[torch.Tensor]) -> list[float]:
-        return [0.0] * len(scalars)
-
-    def backward(self, loss: torch.Tensor) -> None:
-        super().backward(loss)
-        if self.ledger:
-            self.ledger.after_backward.append((self.ledger.calls.copy(), self.ledger.bytes.copy()))
-            for name in self.plans:
-                self.ledger.mark(self.local_gradients(name), "gradients", on_host=name in self.offloaded)
-
-    def finish_gradients(self) -> None:
-        super().finish_gradients()
-        now = {name: _whole_bytes(p.grad for p in self.trained_parameters(name)) for name in self.root.updating}
-        before = now if self.gradient_bytes is None else self.gradient_bytes
-        self.gradient_bytes = {name: min(now[name], before[name]) for name in now.keys() & before.keys()}
-
-
-def _whole_bytes(tensors: Iterable[Any]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors if isinstance(tensor, torch.Tensor))
+    @property
+    def largest_phase(self) -> str:
+        return max(self.phases, key=self.phases.__getitem__)
 
 
 @dataclass
 class _Setup:
     layout: dict[str, ModelConfig]
-    engine: _FakeEngine
-    ledger: Ledger
-    optimizers: dict[str, torch.optim.Optimizer]
-    ema: Ema
+    engine: FakeEngine
+    state: TrainingState
     stepper: Stepper
     period: int
     """Every phase runs at the multiples of this step."""
@@ -125,81 +88,53 @@ class _Setup:
         progress.step += -(progress.step + 1) % self.period
         self.stepper.step(batch)
 
-    def mark_lasting_tensors(self) -> dict[str, int]:
-        """Returns their whole sizes, by model."""
-        sizes = dict.fromkeys(self.engine.plans, 0)
+    def mark_lasting_tensors(self) -> None:
+        optimizers, ema = self.state.optimizers, self.state.ema
         for name in self.engine.plans:
-            states = {
-                "optimizer": self.optimizers[name].state if name in self.optimizers else {},
-                "ema": self.ema.state.get(name, {}),
-            }
-            held = {kind: tree_leaves(list(state.values())) for kind, state in states.items()}
-            own = [p for key, p in self.engine.parameters(name).items() if key not in self.engine.borrowed[name]]
-            for kind, tensors in (held | {"ema" if name in self.engine.root.averages else "weights": own}).items():
-                local = [self.engine.local(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)]
-                self.ledger.mark(local, kind, on_host=name in self.engine.offloaded, lasting=True)
-                sizes[name] += _whole_bytes(tensors)
-        return sizes
-
-    def saved_tensors(self, models: list[str]) -> list[torch.Tensor]:
-        return list(collect(self.engine, models, self.optimizers, self.ema.state)[0].values())
-
-
-class _Zeros(Cache):
-    def __init__(self, outputs: Batch) -> None:
-        self._layout = {key: (tuple(value.shape[1:]), value.dtype) for key, value in outputs.items()}
-
-    def read(self, key: str) -> Batch:
-        return {name: torch.zeros(shape, dtype=dtype) for name, (shape, dtype) in self._layout.items()}
-
-
-@contextmanager
-def fake_world(devices: int, nodes: int) -> Iterator[World]:
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=devices * nodes)
-    try:
-        yield _FakeWorld(devices, nodes)
-    finally:
-        dist.destroy_process_group()
-
-
-def _attention_as_on_a_gpu() -> AbstractContextManager[Any]:
-    """With dropout, the CPU's kernel keeps whole attention matrices, and a GPU's does not."""
-    attend: Any = torch.nn.functional.scaled_dot_product_attention
-
-    def without_dropout(*args: Any, **kwargs: Any) -> torch.Tensor:
-        return attend(*args[:4], 0.0, *args[5:], **kwargs) if len(args) > 4 else attend(*args, **kwargs | _NO_DROPOUT)
-
-    return mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", without_dropout)
+            states = {"optimizer": optimizers[name].state if name in optimizers else {}, "ema": ema.state.get(name, {})}
+            for kind, state in states.items():
+                self.engine.mark_lasting(name, tree_leaves(list(state.values())), kind)
 
 
 class Tracer:
-    def __init__(self, task: Task, pipeline: Pipeline, world: World) -> None:
-        self._task, self._pipeline, self._world = task, pipeline, world
+    def __init__(self, task: Task, world: World, has_room_for: Callable[[dict[str, int]], bool]) -> None:
+        """`has_room_for` tells `data.cache=auto` whether the disk holds entries of these sizes, by encoder."""
+        self._task, self._pipeline, self._world = task, task.pipeline, world
         config, self._dry_run = task.config, DryRun(computes_batch=task.branches_on_batch)
-        self._cached: list[Encoding] = []
+        self._requests: list[SampleRequest] = []
         if task.reads_images:
             dataset: Any = task.read_images([Source("data.path", "shapes:rings", limit=1)])
-            example = dataset.example(0)
+            example = dataclasses.replace(dataset.example(0), caption=_LONGEST_CAPTION)
+            if isinstance(task, TextToImage):  # other samples take less memory than the same rows in training
+                self._requests = [
+                    dataclasses.replace(request, label=_LONGEST_CAPTION) for request in task.sample_requests(dataset)
+                ]
         else:
-            dataset, example = task.dataset() if config.data.cache else None, task.example_to_plan()
-        if config.data.cache:
-            encodings = task.encodings([dataset], [SampleRequest("", 0)] if config.sample.every else [])
-            self._cached = cacheable(encodings, config.trained_models, Console(enabled=False))
-        for encoding in self._cached:
-            inputs = {key: value[None] for key, value in next(iter(encoding.inputs())).load().items()}
-            engine, ledger = self._sharded(config, [encoding.model], ())
-            with ledger, torch.no_grad():
-                pipeline.caches[encoding.model] = _Zeros(engine.run(encoding.encode, inputs))
+            dataset, example = task.dataset() if config.data.cache is True else None, task.example_to_plan()
+        encodings = (
+            task.encodings([dataset], [SampleRequest("", 0)] * bool(config.sample.every)) if may_cache(task) else []
+        )
+        self.cached = cacheable(task, encodings, config.trained_models)
+        self._encoders: dict[str, tuple[ModelConfig, FakeEngine]] = {}
+        caches = {encoding.model: FakeCache(self._encode(config, encoding, 1)[0]) for encoding in self.cached}
+        if config.data.cache == AUTO and not has_room_for({name: each.entry_bytes for name, each in caches.items()}):
+            self.cached, caches = [], {}
+        task.pipeline.caches.update(caches)
         self._sample = task.prepare(example, Draws(0))
         self._last: _Setup | None = None
 
-    def _sharded(self, config: Config, called: list[str], cached: Sequence[Encoding]) -> tuple[_FakeEngine, Ledger]:
-        engine = _FakeEngine(self._world, config.fsdp, static_gradients=config.backend.cuda_graphs)
-        engine._adopt(*lay_out(config, self._pipeline, engine, called, (), cached))
-        engine._shard_on_meta()
-        with Ledger(self._dry_run) as ledger:
-            engine._materialise({})
-        return engine, ledger
+    def _sharded(
+        self, config: Config, called: list[str], cached: Sequence[Encoding] = (), *, trains: bool = True
+    ) -> FakeEngine:
+        engine = FakeEngine(self._world, config.fsdp, static_gradients=bool(config.backend.cuda_graphs))
+        root, plans = lay_out(config, self._pipeline, engine, called, (), cached, trains=trains)
+        engine.shard_into(Ledger(self._dry_run), root, plans)
+        return engine
+
+    @contextmanager
+    def _tracing(self, engine: FakeEngine) -> Iterator[None]:
+        with engine.ledger, nullcontext() if self._task.config.backend.name == "cpu" else attention_as_on_a_gpu():
+            yield
 
     def plans(self, config: Config) -> Mapping[str, ModelPlan]:
         return self._set_up(config).engine.plans
@@ -208,37 +143,47 @@ class Tracer:
         """Layouts that differ only in their micro-batch share their models, which take seconds to build."""
         layout = copy.deepcopy(config.models)
         if self._last is None or self._last.layout != layout:
-            engine, ledger = self._sharded(config, self._task.models(), self._cached)
-            engine.ledger = ledger
-            with ledger:
+            engine = self._sharded(config, self._task.models(), self.cached)
+            with engine.ledger:
                 optimizers = {
                     name: OptimizerFactory(config, name, engine.root[name], engine).build()
                     for name in config.trained_models
                 }
-                ema = Ema(engine, config.models)
-                state = TrainingState(engine, optimizers, ema, Progress())
+                state = TrainingState(engine, optimizers, Ema(engine, config.models), Progress())
                 stepper = Stepper(StepSettings.of(config), self._task, state, 1, counts_flops=False)
             period = math.lcm(*(phase.every for phase in self._task.phases()))
-            self._last = _Setup(layout, engine, ledger, optimizers, ema, stepper, period)
+            self._last = _Setup(layout, engine, state, stepper, period)
         return self._last
 
-    def estimate(self, config: Config) -> Estimate:
+    def _batch(self, rows: int, micro_steps: int, held: int) -> tuple[GlobalBatch, list[Batch]]:
+        """A batch of `micro_steps`, and all `held` micro-batches that a whole step would have on the device."""
+        micro_batches = [
+            dict(self._task.collate([self._sample] * rows)) | {WEIGHT: torch.ones(rows)} for _ in range(held)
+        ]
+        slots = [Slot(0, 0)] * (rows * self._world.size * micro_steps)
+        return GlobalBatch(slots, rows, micro_batches[:micro_steps]), micro_batches
+
+    def estimate(self, config: Config, room: float = math.inf) -> Estimate:
+        """If a training step alone takes more than `room`, the other phases are not traced."""
+        estimate = self._training(config)
+        if estimate.peak <= room:
+            estimate.phases |= self._other_phases(config)
+        return estimate
+
+    def _training(self, config: Config) -> Estimate:
         world, rows, setup = self._world, micro_batch_rows(config.train, self._world), self._set_up(config)
-        engine, ledger = setup.engine, setup.ledger
-        accumulation = math.ceil(config.train.batch_size / (rows * world.size))
+        engine, ledger, samples = setup.engine, setup.engine.ledger, config.train.batch_size
+        accumulation = math.ceil(samples / (rows * world.size))
         # A first, a middle and a last micro-step; further ones repeat the middle, which differs in its collectives.
         traced = min(accumulation, 3 if world.size > 1 else 2)
-        with ledger, nullcontext() if config.backend.name == "cpu" else _attention_as_on_a_gpu():
-            micro_batches = [
-                dict(self._task.collate([self._sample] * rows)) | {WEIGHT: torch.ones(rows)}
-                for _ in range(accumulation)
-            ]
-            slots = [Slot(0, 0)] * rows * world.size
+        with self._tracing(engine):
+            batch, _on_device = self._batch(rows, traced, accumulation)
             if config.fsdp.prefetch:  # the first step has no order to prefetch in
-                setup.step_with_every_phase(GlobalBatch(slots, rows, micro_batches[:1]))
+                setup.step_with_every_phase(self._batch(rows, 1, 1)[0])
             ledger.start_step()
-            setup.step_with_every_phase(GlobalBatch(slots * traced, rows, micro_batches[:traced]))
-        whole_state = setup.mark_lasting_tensors()
+            engine.passes, ledger.work = Work(), Work()
+            setup.step_with_every_phase(batch)
+        setup.mark_lasting_tensors()
         for first in range(0, len(ledger.after_backward), traced) if accumulation > traced else ():
             for total, before, after in zip(
                 (ledger.calls, ledger.bytes), *ledger.after_backward[first : first + 2], strict=True
@@ -248,7 +193,15 @@ class Tracer:
         if config.backend.cuda_graphs:  # the graphs keep theirs while a new shape, or a sample, runs eagerly
             device["activations"] *= 2
         with Ledger(self._dry_run):  # an optimizer's evaluation weights are computed for the checkpoint
-            saved = setup.saved_tensors([*config.trained_models, *config.ema_models])
+            saved_models = [*config.trained_models, *config.ema_models]
+            saved = list(collect(engine, saved_models, setup.state.optimizers, setup.state.ema.state)[0].values())
+        collectives, communicated = (dict(ledger.calls), dict(ledger.bytes)) if world.size > 1 else ({}, {})
+
+        shares = [rank_share(range(samples), rows, rank, world.size) for rank in range(world.size)]
+        computed_rows = [sum(map(len, share)) for share in shares]
+        passes, longest = engine.passes, max(computed_rows) / (rows * traced)
+        work = Work(passes.flops * longest, passes.operators * accumulation / traced, passes.bytes_written * longest)
+        speeds = CPU if config.backend.name == "cpu" else GPU
         return Estimate(
             plans={
                 name: dataclasses.replace(plan, offload=name in engine.offloaded) for name, plan in engine.plans.items()
@@ -256,11 +209,60 @@ class Tracer:
             micro_batch_size=rows,
             accumulation=accumulation,
             device=device,
+            phases={"training": sum(device.values())},
             offloaded=sum(ledger.peak(on_host=True).values()) if engine.offloaded else 0,
             snapshot=sum(engine.local(tensor).nbytes for tensor in saved) * config.checkpoint.asynchronous,
-            checkpoint=_whole_bytes(saved),
-            collectives=dict(ledger.calls) if world.size > 1 else {},
-            communicated=dict(ledger.bytes) if world.size > 1 else {},
-            whole_state=whole_state,
-            whole_gradients=engine.gradient_bytes or {},
+            checkpoint=whole_bytes(saved),
+            collectives=collectives,
+            communicated=communicated,
+            flops_per_sample=passes.flops / (rows * traced) * sum(computed_rows) / samples,
+            seconds=speeds.seconds(work, sum(collectives.values()), sum(communicated.values())),
         )
+
+    def _other_phases(self, config: Config) -> dict[str, int]:
+        task, rows, setup = self._task, micro_batch_rows(config.train, self._world), self._set_up(config)
+        peaks = {f"caching {each.model}": self.caching_peak(config, each, rows) for each in self.cached}
+        if task.generates_images and self._requests:
+            peaks["class images"] = self._generating_peak(config)
+        if config.validation.path or config.validation.fraction:
+            with self._evaluating(setup.engine), setup.state.evaluation_weights():
+                batch, [micro_batch] = self._batch(rows, 1, 1)
+                setup.engine.root.whole_batch = WholeBatch(layout_of(batch, self._world))
+                setup.engine.run(loss_shares, task.for_validation(), micro_batch, task.phases()[0].name)
+                setup.engine.root.whole_batch = None
+            peaks["validation"] = setup.engine.peak()
+        if config.sample.every and self._requests:
+            options, family = config.sample, cast(TextToImage, task).pipeline
+            images = options.per_prompt * (len(options.prompts or ()) or family.sampled_prompts)
+            with self._evaluating(setup.engine), setup.state.evaluation_weights():
+                setup.engine.run(task.sample, self._requests[:1] * min(rows, math.ceil(images / self._world.size)))
+            peaks["sampling"] = setup.engine.peak()
+        return peaks
+
+    @contextmanager
+    def _evaluating(self, engine: FakeEngine) -> Iterator[None]:
+        with self._tracing(engine), evaluating(engine):
+            engine.ledger.start_step()
+            yield
+
+    def _encode(self, config: Config, encoding: Encoding, rows: int) -> tuple[Batch, int]:
+        """The outputs, and the peak."""
+        model = encoding.model
+        if model not in self._encoders or self._encoders[model][0] != config.models[model]:
+            self._encoders[model] = copy.deepcopy(config.models[model]), self._sharded(config, [model])
+        engine = self._encoders[model][1]
+        with self._evaluating(engine):
+            outputs = engine.run(encoding.encode, stack_samples([next(iter(encoding.inputs())).load()] * rows))
+        return outputs, engine.peak()
+
+    def caching_peak(self, config: Config, encoding: Encoding, rows: int) -> int:
+        return self._encode(config, encoding, rows)[1]
+
+    def _generating_peak(self, config: Config) -> int:
+        """The images are made before `auto` has chosen its keys."""
+        config = with_layout(config, dict.fromkeys(auto_keys(self._task.config), AUTO))
+        staged = [each for each in self.cached if each.parts is None]
+        engine = self._sharded(config, self._task.models(), staged, trains=False)
+        with self._evaluating(engine):
+            engine.run(self._task.sample, self._requests[:1] * micro_batch_rows(config.train, self._world))
+        return engine.peak()

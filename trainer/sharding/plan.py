@@ -151,8 +151,8 @@ def plan_model(
     chosen = config.find_unused_parameters
     skips_modules = config.trained and has_layer_drop(model) if chosen is None else chosen
     return ModelPlan(
-        *(name, config.mode, policy, config.strategy, dtypes, units, traits, shards, config.offload),
-        recomputed=outer_blocks if config.activation_checkpointing else (),
+        *(name, config.mode, policy, config.sharding, dtypes, units, traits, shards, config.offload),
+        recomputed=outer_blocks[: config.recomputed_blocks] if config.activation_checkpointing else (),
         compiled=(outer_blocks or ("",)) if config.compile else (),
         blocks=outer_blocks,
         casting=tuple(dict.fromkeys(unit.path for unit in (*unmerged, *units) if unit.path and not autocast)),

@@ -10,7 +10,8 @@ from trainer.backends.devices import default_precision
 from trainer.backends.world import World
 from trainer.checkpoint.identity import base_weights
 from trainer.checkpoint.state import BaseWeights
-from trainer.config.schema import Config, TrainConfig
+from trainer.config.checks import apply_device_defaults
+from trainer.config.schema import AUTO, Config, TrainConfig
 from trainer.config.targets import instantiate
 from trainer.data.cache import Encoding
 from trainer.errors import InputError, suggest
@@ -28,6 +29,8 @@ from trainer.tasks.base import Task
 
 
 def open_task(config: Config, world: World) -> tuple[Task, Pipeline]:
+    config.backend.name = world.backend
+    apply_device_defaults(config, world.backend)
     with world.first_on_node():
         pipeline = open_pipeline(config, with_weights=False)
     task = set_up_task(config, pipeline)
@@ -73,9 +76,10 @@ def fingerprint_bases(pipeline: Pipeline, world: World) -> dict[str, BaseWeights
 
 
 def micro_batch_rows(train: TrainConfig, world: World) -> int:
-    """Samples that one rank computes at once. Until `auto` has chosen, that is its whole share."""
-    even_share, chosen = math.ceil(train.batch_size / world.device_count), train.micro_batch_size
-    return (min(chosen, even_share) if isinstance(chosen, int) else even_share) * world.devices_per_rank
+    """Samples that one rank computes at once. Until `auto` has chosen, that is one for each device."""
+    even_share = math.ceil(train.batch_size / world.device_count)
+    chosen = 1 if train.micro_batch_size == AUTO else train.micro_batch_size or even_share
+    return min(chosen, even_share) * world.devices_per_rank
 
 
 @dataclass
@@ -95,7 +99,7 @@ class Blueprint:
 
 
 def uses_graphs(config: Config, world: World) -> bool:
-    return config.backend.cuda_graphs and cuda_graphs.are_available(world.device)
+    return bool(config.backend.cuda_graphs) and cuda_graphs.are_available(world.device)
 
 
 def make_engine(config: Config, world: World) -> Engine:
@@ -125,6 +129,8 @@ def lay_out(
     called: Collection[str],
     from_checkpoint: Collection[str],
     cached: Sequence[Encoding],
+    *,
+    trains: bool = True,
 ) -> tuple[Composite, dict[str, ModelPlan]]:
     """Models in `from_checkpoint` stay in the run even if they are not `called`."""
     world, idle = engine.world, {encoding.model: encoding.parts for encoding in cached}
@@ -149,9 +155,11 @@ def lay_out(
         if options.mode == "frozen":
             model.requires_grad_(False)
         dtypes = model_dtypes(config, pipeline, name, world, checkpointed=name in from_checkpoint)
-        shards = shard_count(options.strategy, world.device_count, group_size)
+        if not trains and pipeline.specs[name].traits.block_classes:  # it computes wholly in one dtype
+            dtypes = replace(dtypes, storage=dtypes.compute)
+        shards = shard_count(options.sharding, world.device_count, group_size)
         plan = plan_model(name, model, options, pipeline.specs[name].traits, dtypes, shards, *limits)
-        plans[name] = replace(plan, channels_last=config.backend.channels_last, device_type=world.device.type)
+        plans[name] = replace(plan, channels_last=bool(config.backend.channels_last), device_type=world.device.type)
     if engine.shares_bases:
         unchanged = [
             n for n, plan in plans.items() if plan.mode == "lora" or not (plan.trained or n in from_checkpoint)
@@ -171,11 +179,13 @@ def draft(
     called: Collection[str],
     from_checkpoint: Collection[str] = (),
     cached: Sequence[Encoding] = (),
+    *,
+    trains: bool = True,
 ) -> Blueprint:
-    """Models in `from_checkpoint` are left empty for it."""
+    """Models in `from_checkpoint` are left empty for it. Unless it `trains`, a family's need no master weights."""
     with world.watchdog.patient():
         engine = make_engine(config, world)
-        root, plans = lay_out(config, pipeline, engine, called, from_checkpoint, cached)
+        root, plans = lay_out(config, pipeline, engine, called, from_checkpoint, cached, trains=trains)
         from_files = [name for name, plan in plans.items() if name not in from_checkpoint or plan.mode == "lora"]
         readers = {name: WeightReader(pipeline.specs[name], root[name]) for name in from_files}
     return Blueprint(root, plans, engine, readers)

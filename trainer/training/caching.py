@@ -11,15 +11,16 @@ import torch
 from trainer.backends.world import World
 from trainer.checkpoint.identity import encoder_identity
 from trainer.checkpoint.state import Identity
-from trainer.config.schema import Config
-from trainer.data.cache import Cache, CacheInput, Encoding
-from trainer.data.loader import WEIGHT, load_batches, own_share
+from trainer.config.schema import AUTO, Config
+from trainer.data.cache import Cache, CacheInput, Encoding, MemoryCache
+from trainer.data.loader import WEIGHT, Batch, load_batches, own_share, stack_samples
 from trainer.data.order import single_pass
 from trainer.errors import InputError
 from trainer.files import digest
 from trainer.pipelines.base import Pipeline
 from trainer.reporting.console import Console
 from trainer.sharding.engine import Engine
+from trainer.tasks.base import SampleRequest, Task
 from trainer.training.assembly import draft, micro_batch_rows, model_dtypes
 from trainer.training.sampling import evaluating
 
@@ -28,16 +29,43 @@ INPUTS_AT_ONCE = 100_000
 """Each takes about 1 kB on every rank."""
 
 
-def cacheable(encodings: Sequence[Encoding], changing: Collection[str], console: Console) -> list[Encoding]:
+def cacheable(
+    task: Task, encodings: Sequence[Encoding], changing: Collection[str], console: Console | None = None
+) -> list[Encoding]:
     """Those whose cache cannot change the result. `changing` models are not their base weights."""
     obstacles = {e.model: "it is trained" if e.model in changing else e.obstacle for e in encodings}
     reasons = [f"{model} cannot be cached: {obstacle}" for model, obstacle in obstacles.items() if obstacle]
-    if len(reasons) == len(encodings):
+    if len(reasons) == len(encodings) and task.config.data.cache is True:
         listing = "".join(f"\n  {reason}" for reason in reasons) or " this task has no encoder to cache."
         raise InputError(f"data.cache=true would change the result or do nothing:{listing}")
     for reason in reasons:
-        console.say(f"{reason}.")
+        (console or Console(enabled=False)).say(f"{reason}.")
     return [encoding for encoding in encodings if not obstacles[encoding.model]]
+
+
+def may_cache(task: Task) -> bool:
+    """`auto` leaves a user's own task alone: it may call an encoder in a way that no cache answers."""
+    choice = task.config.data.cache
+    return choice is True or (choice == AUTO and type(task).__module__.startswith("trainer."))
+
+
+def encode_for_samples(
+    task: Task, requests: Sequence[SampleRequest], changing: Collection[str], world: World
+) -> list[Encoding]:
+    """Runs the text encoders alone, and keeps their outputs. A run that caches may have no room for all its models."""
+    encodings = task.encodings([], requests) if may_cache(task) else []
+    encodings = [each for each in encodings if each.parts is None and not each.obstacle and each.model not in changing]
+    for encoding in encodings:
+        engine, cache = draft(task.config, task.pipeline, world, [encoding.model]).shard(), MemoryCache()
+        with evaluating(engine):
+            for entry in {entry.key: entry for entry in encoding.inputs()}.values():
+                cache.write(
+                    entry.key, _encoded(encoding, engine, stack_samples([entry.load()] * world.devices_per_rank))[0]
+                )
+        task.pipeline.caches[encoding.model] = cache
+        del engine
+        gc.collect()
+    return encodings
 
 
 def fill_cache(encoding: Encoding, identity: Identity, pipeline: Pipeline, world: World, console: Console) -> Cache:
@@ -107,15 +135,8 @@ def _encode(
     with evaluating(engine), console.progress(f"caching {encoding.model}", 0, len(inputs)) as update:
         for batch in load_batches(batches, lambda slot: inputs[slot.index].load(), rows, config.data.workers, world):
             [share], [micro_batch] = own_share(batch.slots, rows, world), batch.micro_batches
-            on_device = {key: engine.to_device(value) for key, value in micro_batch.items() if key != WEIGHT}
-            outputs = {key: engine.to_host(value) for key, value in engine.run(encoding.encode, on_device).items()}
-            made = {
-                slot.index: {
-                    key: value[row].clone(memory_format=torch.contiguous_format) for key, value in outputs.items()
-                }
-                for row, (slot, is_real) in enumerate(share)
-                if is_real
-            }
+            outputs = zip(share, _encoded(encoding, engine, micro_batch), strict=True)
+            made = {slot.index: tensors for (slot, is_real), tensors in outputs if is_real}
             if not is_shared:
                 shares = world.gather(made)[world.local_rank :: world.local_size]
                 made = {index: tensors for own in shares for index, tensors in own.items()}
@@ -125,6 +146,16 @@ def _encode(
             update(done, "")
             world.watchdog.tick()
     world.barrier()
+
+
+def _encoded(encoding: Encoding, engine: Engine, batch: Batch) -> list[Batch]:
+    """Each row's outputs, on the host."""
+    on_device = {key: engine.to_device(value) for key, value in batch.items() if key != WEIGHT}
+    outputs = {key: engine.to_host(value) for key, value in engine.run(encoding.encode, on_device).items()}
+    return [
+        {key: value[row].clone(memory_format=torch.contiguous_format) for key, value in outputs.items()}
+        for row in range(len(next(iter(batch.values()))))
+    ]
 
 
 def _store(cache: Cache, model: str, entry: CacheInput, tensors: dict[str, torch.Tensor]) -> None:

@@ -12,6 +12,7 @@ import torch
 from trainer.backends.world import World
 from trainer.checkpoint.saver import BeforeCommit, Saver
 from trainer.data.dataset import Dataset
+from trainer.data.inspection import ProgressBar, no_progress_bar
 from trainer.reporting.reporter import Reporter
 from trainer.reporting.run_folder import RunFolder
 from trainer.tasks.base import SampleRequest, Task
@@ -108,7 +109,7 @@ class Sampling(Callback):
 
     def before_training(self, steps_done: int) -> None:
         if steps_done == 0:
-            self._write(0)
+            self._write(0, self._task.progress_bar)  # later ones come under the bar of the steps
 
     def is_due(self, end: StepEnd) -> bool:
         return end.is_final or (end.is_multiple_of(self._every) and not end.is_interrupted)
@@ -116,9 +117,9 @@ class Sampling(Callback):
     def run(self, end: StepEnd, metrics: Metrics) -> None:
         self._write(end.step)
 
-    def _write(self, step: int) -> None:
+    def _write(self, step: int, progress_bar: ProgressBar = no_progress_bar) -> None:
         with self._state.evaluation_weights():
-            samples = make_samples(self._task, self._state.engine, self._requests, self._rows)
+            samples = make_samples(self._task, self._state.engine, self._requests, self._rows, progress_bar)
         self._reporter.samples(step, *labelled(self._requests, samples))
 
 

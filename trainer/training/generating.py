@@ -16,6 +16,7 @@ from trainer.reporting.console import Console
 from trainer.reporting.grids import as_png
 from trainer.tasks.base import SampleRequest, Task
 from trainer.training.assembly import draft, micro_batch_rows
+from trainer.training.caching import encode_for_samples
 from trainer.training.sampling import labelled, make_samples
 
 Name = tuple[str, ...]
@@ -83,7 +84,8 @@ def _keep(stored: Folder, name: Name, content: bytes) -> None:
 def _generate(
     wanted: dict[Name, SampleRequest], task: Task, pipeline: Pipeline, world: World, console: Console
 ) -> Iterator[tuple[Name, bytes]]:
-    engine = draft(task.config, pipeline, world, task.models()).shard()
+    encoded = encode_for_samples(task, list(wanted.values()), [], world)
+    engine = draft(task.config, pipeline, world, task.models(), cached=encoded, trains=False).shard()
     rows = micro_batch_rows(task.config.train, world)
     names, at_once = list(wanted), rows * world.size
     with console.progress("generating", 0, len(names)) as update:
@@ -92,6 +94,7 @@ def _generate(
             _, images = labelled(requests, make_samples(task, engine, requests, rows))
             yield from zip(names[start:], map(as_png, images), strict=False)
             update(start + len(requests), "")
+    pipeline.caches.clear()
 
 
 def _write(file: Path | None, content: bytes) -> None:

@@ -26,7 +26,7 @@ from trainer.reporting.trackers import check_trackers
 from trainer.tasks.base import SampleRequest, Task
 from trainer.training import resume
 from trainer.training.assembly import fingerprint_bases, open_task
-from trainer.training.caching import cacheable
+from trainer.training.caching import cacheable, may_cache
 from trainer.training.data import RunData, keep_data_order, open_data
 from trainer.training.generating import generate_missing_images
 from trainer.training.history import History
@@ -69,9 +69,9 @@ class Run:
         return self.task.sample_requests(self.data.training) if self.config.sample.every else []
 
     def cached_encodings(self, requests: list[SampleRequest]) -> list[Encoding]:
-        if not self.config.data.cache:
-            return []
-        return cacheable(self.task.encodings(self.data.parts, requests), self.identity.saved_models, self.console)
+        encodings = self.task.encodings(self.data.parts, requests) if may_cache(self.task) else []
+        console = self.console if self.config.data.cache is True else None
+        return cacheable(self.task, encodings, self.identity.saved_models, console)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from PIL import Image
 
+from trainer.data.inspection import ProgressBar, no_progress_bar
 from trainer.data.loader import own_share
 from trainer.sharding.engine import Engine
 from trainer.tasks.base import Captioned, Sample, SampleRequest, Task
@@ -20,15 +21,22 @@ def evaluating(engine: Engine) -> Iterator[None]:
     engine.root.train()
 
 
-def make_samples(task: Task, engine: Engine, requests: Sequence[SampleRequest], rows: int) -> list[Sample]:
+def make_samples(
+    task: Task,
+    engine: Engine,
+    requests: Sequence[SampleRequest],
+    rows: int,
+    progress_bar: ProgressBar = no_progress_bar,
+) -> list[Sample]:
     """One for each request, on every rank. `rows` is the most that a rank computes at once."""
     world = engine.world
     made: dict[int, Sample] = {}
     rows = min(rows, -(-len(requests) // world.device_count) * world.devices_per_rank)
-    with evaluating(engine):
-        for share in own_share(range(len(requests)), rows, world):
+    with evaluating(engine), progress_bar("sampling", 0, len(requests)) as update:
+        for number, share in enumerate(own_share(range(len(requests)), rows, world), 1):
             images = engine.run(task.sample, [requests[index] for index, _ in share])
             made |= {index: image for (index, is_real), image in zip(share, images, strict=True) if is_real}
+            update(min(number * rows * world.size, len(requests)), "")
             world.watchdog.tick()
     everyone = {index: image for part in world.gather(made) for index, image in part.items()}
     return [everyone[index] for index in range(len(requests))]

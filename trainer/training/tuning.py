@@ -24,8 +24,6 @@ def check_tuning(config: Config, world: World, blueprint: Blueprint, console: Co
             f"backend.cuda_graphs cannot capture BatchNorm across ranks, which {', '.join(names)} has. "
             "Set backend.cuda_graphs=false."
         )
-    if config.backend.memory_gb and config.train.micro_batch_size is None and config.backend.name == "auto":
-        console.warn("backend.memory_gb has no effect: train.micro_batch_size is not auto.")
     if config.fsdp.unit_params is not None and world.device_count == 1 and not any(plan.wrapped for plan in plans):
         console.warn("fsdp.unit_params has no effect: nothing is sharded on one device.")
     on_tpu = world.backend == "xla" and xla.has_tpu()

@@ -1,0 +1,77 @@
+"""The search for a layout, on made-up jobs whose every layout can be tried."""
+
+import itertools
+import math
+import random
+from types import SimpleNamespace
+
+from trainer.planning.budget import MICRO_BATCH
+from trainer.planning.search import Search, last_that_fits, micro_batch_sizes
+
+BLOCKS = 12
+PLANS = {
+    "net": SimpleNamespace(parameters=1, mode="lora", trained=True, base_holder=None, ema_of=None, blocks=[0] * BLOCKS)
+}
+FREE = [MICRO_BATCH, "models.net.strategy", "models.net.activation_checkpointing"]
+
+
+def test_sizes_are_the_smallest_for_their_number_of_micro_steps():
+    for share in range(1, 70):
+        sizes = micro_batch_sizes(share)
+        for most in range(1, share + 1):
+            chosen = max(size for size in sizes if size <= most)
+            assert math.ceil(share / chosen) == math.ceil(share / most)
+            assert chosen == 1 or math.ceil(share / (chosen - 1)) > math.ceil(share / chosen)
+
+
+def test_the_last_value_that_fits_is_found_on_any_rising_curve():
+    rng = random.Random(0)
+    for _ in range(300):
+        values = sorted(rng.sample(range(100), rng.randint(1, 40)), reverse=rng.random() < 0.5)
+        peaks = dict(zip(values, itertools.accumulate(rng.choice([0, 1, 1, 50]) for _ in values), strict=True))
+        room = rng.uniform(-1, max(peaks.values()) + 5)
+        fitting = [value for value in values if peaks[value] <= room]
+        assert last_that_fits(values, peaks.__getitem__, room) == (fitting[-1] if fitting else None)
+
+
+def job(share, host_seconds):
+    """A block keeps 1 for each row, or 0.1 if it is recomputed, which costs a third more."""
+
+    def estimate(layout):
+        is_on, rows = layout.get("models.net.activation_checkpointing"), layout[MICRO_BATCH]
+        recomputed = layout.get("models.net.recomputed_blocks", BLOCKS) if is_on else 0
+        seconds = max(share, host_seconds * math.ceil(share / rows)) * (1 + recomputed / BLOCKS / 3)
+        is_whole = layout["models.net.strategy"] == "replicate"
+        return SimpleNamespace(
+            peak=(20 if is_whole else 5) + rows * (BLOCKS - 0.9 * recomputed), seconds=seconds + (not is_whole)
+        )
+
+    return estimate
+
+
+def test_it_comes_near_the_fastest_layout_that_fits_with_few_traces():
+    rng, ratios = random.Random(0), []
+    for _ in range(300):
+        share, room, tried = rng.randint(1, 32), rng.uniform(4, 150), set()
+        estimate = job(share, host_seconds=rng.choice([0.1, 2, 8]))
+
+        def counted(layout, estimate=estimate, tried=tried):
+            tried.add(str(layout))
+            return estimate(layout)
+
+        layout = Search(PLANS, FREE, share, room, counted).fastest()
+        keys = *FREE, "models.net.recomputed_blocks"
+        every = itertools.product(range(1, share + 1), ["replicate", "full"], [True], range(BLOCKS + 1))
+        fitting = [each for values in every if (each := estimate(dict(zip(keys, values, strict=True)))).peak <= room]
+        assert bool(layout) == bool(fitting)
+        if layout:
+            assert estimate(layout).peak <= room
+            ratios.append(estimate(layout).seconds / min(each.seconds for each in fitting))
+        assert len(tried) <= 30
+    assert max(ratios) < 1.25
+    assert sum(ratios) / len(ratios) < 1.02
+
+
+def test_a_small_micro_batch_is_preferred_to_recomputing_unless_the_host_is_the_limit():
+    assert Search(PLANS, FREE, 8, 33, job(8, 0.1)).fastest() == {MICRO_BATCH: 1, "models.net.strategy": "replicate"}
+    assert Search(PLANS, FREE, 8, 33, job(8, 8)).fastest()[MICRO_BATCH] == 8

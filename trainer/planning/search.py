@@ -1,0 +1,144 @@
+"""Finds the fastest layout that fits a device. A trace takes seconds, so it tries few."""
+
+import bisect
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from trainer.planning.budget import MICRO_BATCH, Layout
+from trainer.planning.trace import Estimate
+from trainer.sharding.plan import ModelPlan
+
+_WORTH_A_SEARCH = 1.1
+"""A layout that is slower by less than this factor is within the error of the estimated time."""
+
+
+def micro_batch_sizes(share: int) -> list[int]:
+    """From the smallest up. Any other size would take as many micro-steps as a smaller one, and more memory."""
+    return sorted({math.ceil(share / micro_steps) for micro_steps in range(1, share + 1)})
+
+
+def last_that_fits(values: Sequence[int], peak_of: Callable[[int], float], room: float) -> int | None:
+    """The peak must rise along `values`. It does so almost linearly, so interpolation needs few tries."""
+    if peak_of(values[-1]) <= room:
+        return values[-1]
+    if peak_of(values[0]) > room:
+        return None
+    fits, too_large = 0, len(values) - 1
+    distances = [abs(value - values[0]) for value in values]
+    tries = 0
+    while too_large - fits > 1:
+        low, high = peak_of(values[fits]), peak_of(values[too_large])
+        share = (room - low) / (high - low) if tries < 3 or tries % 2 == 0 else 0.5  # halving ends it on any curve
+        guess = bisect.bisect_right(distances, distances[fits] + share * (distances[too_large] - distances[fits])) - 1
+        guess = min(max(guess, fits + 1), too_large - 1)
+        fits, too_large = (guess, too_large) if peak_of(values[guess]) <= room else (fits, guess)
+        tries += 1
+    return values[fits]
+
+
+class Search:
+    """Over where the models are held, the micro-batch, and how many blocks are recomputed. It sets only `free` keys."""
+
+    def __init__(
+        self,
+        plans: Mapping[str, ModelPlan],
+        free: Collection[str],
+        share: int,
+        room: float,
+        estimate: Callable[[Layout], Estimate],
+    ) -> None:
+        """`share` is a device's part of the batch, or the micro-batch if that is not free."""
+        self._plans, self._free, self._room, self._estimate = plans, free, room, estimate
+        self._names = sorted((n for n in plans if not plans[n].ema_of), key=lambda name: -plans[name].parameters)
+        self._sizes = micro_batch_sizes(share) if MICRO_BATCH in free else [share]
+        # A frozen model keeps activations only if gradients pass through it, so it comes last.
+        recomputable = [name for name in self._names if f"models.{name}.activation_checkpointing" in free]
+        self._recomputable = sorted(recomputable, key=lambda name: not plans[name].trained)
+        self._blocks = sum(len(plans[name].blocks) for name in recomputable)
+
+    def fastest(self) -> Layout | None:
+        sharded, offloaded = self._placements()
+        for placement in (*sharded, *offloaded):
+            if layout := self._fastest_with(placement):
+                break
+        else:
+            return None
+        # Sharding everything may free enough memory to repay its collectives.
+        if placement in sharded[:-1] and self._is_held_back(layout, placement):
+            return min(layout, self._fastest_with(sharded[-1]) or layout, key=self._seconds)
+        return layout
+
+    def most_frugal(self) -> Layout:
+        sharded, offloaded = self._placements()
+        return self._layout([*sharded, *offloaded][-1], self._sizes[0], self._blocks)
+
+    def _placements(self) -> tuple[list[Layout], list[Layout]]:
+        """From the fastest to the most frugal, the largest model first: those without offload, and those with it."""
+        trained_whole = [name for name in self._names if self._plans[name].mode == "train"]
+        sharded = [self._move(self._names, "strategy", "replicate")]
+        for names, strategy in (trained_whole, "grad_op"), (self._names[:1], "full"), (self._names, "full"):
+            if (placement := sharded[-1] | self._move(names, "strategy", strategy)) != sharded[-1]:
+                sharded.append(placement)
+        offloaded = [sharded[-1]]
+        for name in self._names:
+            if (placement := offloaded[-1] | self._move([name], "offload", True)) != offloaded[-1]:
+                offloaded.append(placement)
+        return sharded, offloaded[1:]
+
+    def _move(self, names: Sequence[str], option: str, value: object) -> Layout:
+        """Copies that share their frozen weights must hold them in the same way."""
+        move: Layout = {}
+        for name in names:
+            holder = self._plans[name].base_holder
+            sharing = [other for other in self._names if holder and self._plans[other].base_holder == holder]
+            keys = [f"models.{each}.{option}" for each in sharing or [name]]
+            if all(key in self._free for key in keys):
+                move |= dict.fromkeys(keys, value)
+        return move
+
+    def _layout(self, placement: Layout, size: int, recomputed: int = 0) -> Layout:
+        layout = {MICRO_BATCH: size} | placement
+        for name in self._recomputable:
+            blocks = len(self._plans[name].blocks)
+            if recomputed > 0 and blocks:
+                layout[f"models.{name}.activation_checkpointing"] = True
+            if 0 < recomputed < blocks:
+                layout[f"models.{name}.recomputed_blocks"] = recomputed
+            recomputed -= blocks
+        return layout
+
+    def _seconds(self, layout: Layout) -> float:
+        return self._estimate(layout).seconds
+
+    def _is_held_back(self, layout: Layout, placement: Layout) -> bool:
+        """Whether it is clearly slower than it would be with all the memory that it could use."""
+        return self._seconds(layout) > _WORTH_A_SEARCH * self._seconds(self._layout(placement, self._sizes[-1]))
+
+    def _largest_size(self, placement: Layout, recomputed: int) -> int | None:
+        def peak_of(size: int) -> float:
+            return self._estimate(self._layout(placement, size, recomputed)).peak
+
+        return last_that_fits(self._sizes, peak_of, self._room)
+
+    def _least_recomputed(self, placement: Layout, size: int) -> Layout | None:
+        def peak_of(recomputed: int) -> float:
+            return self._estimate(self._layout(placement, size, recomputed)).peak
+
+        recomputed = last_that_fits(range(self._blocks, -1, -1), peak_of, self._room)
+        return None if recomputed is None else self._layout(placement, size, recomputed)
+
+    def _fastest_with(self, placement: Layout) -> Layout | None:
+        if size := self._largest_size(placement, recomputed=0):
+            layout: Layout | None = self._layout(placement, size)
+        else:
+            size = self._sizes[0]
+            layout = self._least_recomputed(placement, size)
+        if layout is None or not self._is_held_back(self._layout(placement, size), placement):
+            return layout
+        # Such small micro-batches keep the device waiting, so a larger one may repay its recomputation.
+        largest = self._largest_size(placement, self._blocks) or size
+        larger = [each for each in self._sizes if size < each <= largest]
+        for each in dict.fromkeys([*larger[:1], *larger[-1:]]):
+            if self._seconds(self._layout(placement, each)) < self._seconds(layout):
+                layout = min(layout, self._least_recomputed(placement, each) or layout, key=self._seconds)
+        return layout
