@@ -14,7 +14,7 @@ from tests.support.marks import wide
 from tests.support.ranks import command, config_of, train
 from trainer.config.checks import apply_device_defaults, auto_keys
 from trainer.errors import EXIT_RESTART
-from trainer.planning import budget
+from trainer.planning.planner import room_for_tensors
 from trainer.training.passes import Passes
 
 AUTO = "train.micro_batch_size=auto"
@@ -65,7 +65,7 @@ def test_it_obeys_the_user_and_names_what_would_fit(crowded, tmp_path, capsys):
     assert "does not fit" in run.output
     assert not (tmp_path / "run").exists()
     [advice] = [line.split() for line in run.output.splitlines() if "activation_checkpointing=true" in line]
-    assert planned(capsys, *crowded, *advice)["peak"] <= budget.room_for_tensors(planned(capsys, *crowded)["budget"])
+    assert planned(capsys, *crowded, *advice)["peak"] <= room_for_tensors(planned(capsys, *crowded)["budget"])
 
 
 def test_a_task_that_cannot_be_estimated_trains_in_the_smallest_layout(toy):

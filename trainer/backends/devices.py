@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from trainer.backends import xla
+from trainer.backends import cuda_kernels, xla
 from trainer.config.schema import BackendConfig, Config
 from trainer.errors import InputError
 
@@ -55,7 +55,7 @@ def claim_device(backend: str, config: BackendConfig, local_rank: int) -> torch.
         raise InputError(f"Local rank {local_rank} has no GPU: this machine has {torch.cuda.device_count()}.")
     torch.cuda.set_device(local_rank)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
-    torch.backends.cudnn.benchmark = config.cudnn_benchmark
+    cuda_kernels.choose_kernels(config)
     return torch.device("cuda", local_rank)
 
 
@@ -83,8 +83,12 @@ def memory_bytes(device: torch.device, config: BackendConfig, local_ranks: int) 
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / local_ranks
 
 
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
 def peak_flops(device: torch.device, config: BackendConfig) -> float | None:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    name = device_name(device)
     known = next((teraflops for model, teraflops in _PEAK_TERAFLOPS.items() if re.search(rf"\b{model}\b", name)), None)
     return 1e12 * teraflops if (teraflops := config.peak_tflops or known) else None
 

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from trainer.backends import devices, xla
 from trainer.backends.network import choose_gloo_interface
@@ -53,7 +54,9 @@ class World:
         self.devices_per_rank = 1
         self.shares_memory = self.backend == "cpu" and config.backend.shared_memory
         self.exchanges: dict[int, Exchange | None] = {}
-        """By the number of shards. All engines of a run share them."""
+        self.meshes: dict[int, DeviceMesh] = {}
+        """Both by the number of shards. All engines of a run share them."""
+        self.store = rendezvous.store
         if self.backend == "xla":
             self.devices_per_rank = xla.start(config, self.size, self.local_size)
         elif config.devices not in (None, self.local_size):

@@ -26,6 +26,8 @@ class Progress:
     clean_steps: int = 0
     schedule_steps: dict[str, int] = field(default_factory=dict)
     """Where each model is in its schedule: the steps so far, less those that overflowed."""
+    tuning: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The settings that `backend.tune` kept, by the devices that it timed them on."""
 
     def schedule_step(self, model: str) -> int:
         return self.schedule_steps.get(model, min(self.updates.get(model, 0), self.step))  # version 0.1 had only these

@@ -7,10 +7,10 @@ from dataclasses import asdict
 from typing import Any
 
 from trainer.config.checks import apply_device_defaults, auto_keys
+from trainer.config.layouts import Layout, as_overrides
 from trainer.config.schema import AUTO, Config
 from trainer.errors import EXIT_FAILURE, InputError
-from trainer.planning.budget import Layout, as_overrides, room_for_tensors
-from trainer.planning.planner import Workload, open_planner
+from trainer.planning.planner import Workload, open_planner, room_for_tensors
 from trainer.planning.trace import Estimate
 from trainer.reporting.console import Console, size
 from trainer.reporting.reporter import PLAN_COLUMNS, plan_rows

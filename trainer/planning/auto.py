@@ -21,11 +21,11 @@ from trainer.backends.devices import default_precision, memory_bytes
 from trainer.backends.handover import hand_over, take_over
 from trainer.backends.world import World
 from trainer.config.checks import auto_keys
+from trainer.config.layouts import MICRO_BATCH, Layout, apply_layout, as_overrides
 from trainer.config.schema import AUTO, Config, from_plain
 from trainer.data.image_dataset import ImageDataset
 from trainer.errors import InputError
 from trainer.pipelines.latent_diffusion import LatentDiffusion
-from trainer.planning.budget import MICRO_BATCH, Layout, apply_layout, as_overrides
 from trainer.planning.planner import DoesNotFit, Workload, open_planner
 from trainer.planning.recovery import Recovery
 from trainer.reporting.console import size

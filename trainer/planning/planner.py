@@ -10,13 +10,13 @@ from pathlib import Path
 
 from trainer.backends.world import World
 from trainer.config.checks import auto_keys
+from trainer.config.layouts import MICRO_BATCH, Layout, as_overrides, changes_to, with_layout
 from trainer.config.schema import AUTO, Config
 from trainer.errors import InputError
 from trainer.models import single_file
 from trainer.pipelines.base import open_pipeline
 from trainer.pipelines.language_model import LanguageModelFamily
-from trainer.planning import budget, published
-from trainer.planning.budget import MICRO_BATCH, Layout
+from trainer.planning import published
 from trainer.planning.search import Search
 from trainer.planning.stand_ins import fake_world
 from trainer.planning.trace import Estimate, Tracer
@@ -26,6 +26,12 @@ from trainer.sharding.fsdp2 import default_unit_params
 from trainer.training.assembly import micro_batch_rows, set_up_task
 
 _TRACED_SAMPLE_STEPS = 1
+_ALLOCATOR_SHARE, _LIBRARY_BYTES = 0.1, 1e9
+
+
+def room_for_tensors(device_bytes: float) -> float:
+    """Less a share for the allocator's slack, and what CUDA, cuDNN and NCCL take for themselves."""
+    return device_bytes * (1 - _ALLOCATOR_SHARE) - min(_LIBRARY_BYTES, device_bytes / 8)
 
 
 class DoesNotFit(InputError):
@@ -54,7 +60,7 @@ class Planner:
         self.on_estimate: Callable[[Estimate], None] = lambda estimate: None
 
     def estimate(self, layout: Layout) -> Estimate:
-        return self.tracer.estimate(budget.with_layout(self._config, layout))
+        return self.tracer.estimate(with_layout(self._config, layout))
 
     def fit(self, device_bytes: float, fixed: Collection[str]) -> tuple[Layout | None, Estimate]:
         """The fastest layout that fits, if there is one, among those that leave the `fixed` keys alone."""
@@ -83,7 +89,7 @@ class Planner:
 
     def _search(self, device_bytes: float, free: Collection[str]) -> tuple[Layout | None, Estimate]:
         """With no layout that fits, the estimate is of the most frugal one."""
-        config, room = self._config, budget.room_for_tensors(device_bytes)
+        config, room = self._config, room_for_tensors(device_bytes)
         # An encoder that only fills a cache has the device to itself, and its layout costs a step nothing.
         of_caches: Layout = {
             f"models.{encoding.model}.offload": True
@@ -95,7 +101,7 @@ class Planner:
 
         def estimate(layout: Layout) -> Estimate:
             if str(layout) not in tried:
-                tried[str(layout)] = self.tracer.estimate(budget.with_layout(config, of_caches | layout), room)
+                tried[str(layout)] = self.tracer.estimate(with_layout(config, of_caches | layout), room)
                 self.on_estimate(tried[str(layout)])
             return tried[str(layout)]
 
@@ -118,12 +124,12 @@ class Planner:
             )
         else:
             host = f", and {size(estimate.offloaded)} of host memory for each" if estimate.offloaded else ""
-            overrides = " ".join(budget.as_overrides(budget.changes_to(self._config, layout)))
+            overrides = " ".join(as_overrides(changes_to(self._config, layout)))
             advice = f"With these settings it needs {size(estimate.peak)} a device{host}:\n  {overrides}"
         return (
             f"This run does not fit: even one sample at a time needs about {size(least.peak)} for "
             f"{least.largest_phase}, and a device of {size(device_bytes)} has room for "
-            f"{size(budget.room_for_tensors(device_bytes))} of tensors.\n{advice}\n"
+            f"{size(room_for_tensors(device_bytes))} of tensors.\n{advice}\n"
             "To try it anyway, set train.micro_batch_size=1."
         )
 

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from trainer.backends.failure import is_out_of_memory
+from trainer.config.layouts import MICRO_BATCH, Layout, as_overrides
 from trainer.errors import Restart
 from trainer.files import digest
-from trainer.planning.budget import MICRO_BATCH, Layout, as_overrides
 from trainer.training.run import Run
 
 

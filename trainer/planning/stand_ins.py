@@ -29,6 +29,7 @@ class _FakeWorld(World):
         self.rank = self.local_rank = 0
         self.size, self.local_size, self.devices_per_rank = devices * nodes, devices, 1
         self.backend, self.device, self.shares_memory = "fake", torch.device("cpu"), False
+        self.meshes = {}
         self.watchdog = mock.create_autospec(Watchdog, instance=True)  # there is no other rank to watch
 
     def gather(self, value: T) -> list[T]:

@@ -15,6 +15,7 @@ from trainer.backends.world import World
 from trainer.checkpoint.state import Progress
 from trainer.checkpoint.tensors import collect
 from trainer.config.checks import auto_keys
+from trainer.config.layouts import with_layout
 from trainer.config.schema import AUTO, Config, ModelConfig
 from trainer.data.cache import Encoding
 from trainer.data.image_dataset import Source
@@ -22,7 +23,6 @@ from trainer.data.loader import WEIGHT, Batch, GlobalBatch, stack_samples
 from trainer.data.order import Slot, rank_share
 from trainer.optim.ema import Ema
 from trainer.optim.optimizers import OptimizerFactory
-from trainer.planning.budget import with_layout
 from trainer.planning.cost import CPU, GPU, Work
 from trainer.planning.dry_run import DryRun
 from trainer.planning.ledger import Ledger

@@ -16,8 +16,7 @@ class Meshes:
     """Makes each mesh once: every one costs process groups, which all ranks must create in the same order."""
 
     def __init__(self, world: World) -> None:
-        self._world = world
-        self._made: dict[int, DeviceMesh] = {}
+        self._world, self._made = world, world.meshes
 
     def with_shards(self, shards: int) -> DeviceMesh:
         if shards not in self._made:

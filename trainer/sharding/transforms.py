@@ -93,7 +93,9 @@ def use_channels_last(model: nn.Module, plan: ModelPlan) -> None:
 def compile_blocks(model: nn.Module, plan: ModelPlan) -> None:
     if plan.compiled:
         import torch._dynamo
+        import torch._inductor.config
 
+        torch._inductor.config.fallback_random = True  # so that dropout draws the masks of the eager block
         # Blocks of one class share their code, and each width, bucket and mode of it is a version of its own.
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
     for path in plan.compiled:

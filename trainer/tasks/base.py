@@ -124,6 +124,11 @@ class Task(ABC, Generic[Family]):
         """Random numbers that are the same for the whole step, on every rank, so they may choose what is called."""
         return Draws(self.config.seed, "step", self.step)
 
+    @property
+    def is_built_in(self) -> bool:
+        """`auto` takes shortcuts only with code that is known to allow them."""
+        return type(self).__module__.startswith("trainer.")
+
     def graph_key(self) -> Hashable:
         """For `backend.cuda_graphs`: the Python values that change what `loss` computes from step to step.
 

@@ -46,7 +46,7 @@ def cacheable(
 def may_cache(task: Task) -> bool:
     """`auto` leaves a user's own task alone: it may call an encoder in a way that no cache answers."""
     choice = task.config.data.cache
-    return choice is True or (choice == AUTO and type(task).__module__.startswith("trainer."))
+    return choice is True or (choice == AUTO and task.is_built_in)
 
 
 def encode_for_samples(

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
 from typing import cast
 
 from trainer.backends.devices import peak_flops
@@ -10,28 +9,24 @@ from trainer.backends.signals import StopRequest
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.tensors import reported
 from trainer.config.optimizer_rules import replaces_lr
-from trainer.data.loader import Batch, GlobalBatch, load_batches
-from trainer.data.order import Slot
-from trainer.optim.ema import Ema
-from trainer.optim.optimizers import OptimizerFactory
 from trainer.reporting import logs
 from trainer.reporting.console import Console
 from trainer.reporting.reporter import PLAN_COLUMNS, Reporter, RunReporter, plan_rows
-from trainer.seeding import Draws
 from trainer.sharding.engine import Engine
 from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.tasks.base import SampleRequest
-from trainer.training import resume
-from trainer.training.assembly import Blueprint, draft, micro_batch_rows, uses_graphs
+from trainer.training.assembly import Blueprint, micro_batch_rows, uses_graphs
 from trainer.training.caching import fill_cache
 from trainer.training.callbacks import Callback, OnCheckpoint, Profiling, Reporting, Sampling, Saving, Validation
 from trainer.training.graphs import Graphs
+from trainer.training.loading import draft_run, load_state, start_loading
 from trainer.training.loop import Loop
 from trainer.training.notes import layout_notes, sharing_notes
 from trainer.training.run import Run
+from trainer.training.speed_checks import check_speed_settings
 from trainer.training.state import TrainingState
 from trainer.training.step import Stepper, StepSettings
-from trainer.training.tuning import check_tuning
+from trainer.training.tuning import tune
 
 
 def fit(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -> None:
@@ -40,20 +35,24 @@ def fit(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -> None
     cached = run.cached_encodings(requests)
 
     # The last checks, on models that have no weights yet.
-    blueprint = draft(config, run.pipeline, world, task.models(), run.start.saved_models, cached)
-    check_tuning(config, world, blueprint, run.console)
-    factories = {n: OptimizerFactory(config, n, blueprint.root[n], blueprint.engine) for n in config.trained_models}
-    for name, factory in factories.items():
-        factory.check(blueprint.plans[name], resumes=run.start.resumes)
+    blueprint, factories = draft_run(run, cached)
+    check_speed_settings(config, world, blueprint, run.console)
 
     _open_folder(run)
     _introduce(run, blueprint, rows)
     for encoding in cached:
         run.pipeline.caches[encoding.model] = fill_cache(encoding, run.identity, run.pipeline, world, run.console)
 
+    if tune(run, blueprint, cached):
+        blueprint, factories = draft_run(run, cached)
+        world.from_main(functools.partial(run.folder.write_config, config))
+
     # Before the weights load: a forked worker would keep the old copy of all host memory that training changes.
-    batches = _start_loading(run, rows)
-    state = _load_state(run, blueprint.shard(), factories)
+    batches = start_loading(run, run.order.batches(run.progress.position), config.data.workers)
+    state = load_state(run, blueprint, factories, run.progress)
+    if run.start.checkpoint:
+        verb = "Resuming" if run.start.resumes else "Starting with the weights"
+        run.console.say(f"{verb} from {run.start.checkpoint}")
 
     reporter = _open_reporter(run, state.engine)
     graphs = Graphs(cast(Fsdp2Engine, state.engine), task, Console().warn) if uses_graphs(config, world) else None
@@ -63,20 +62,6 @@ def fit(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -> None
     Loop(world, stepper, callbacks, stop, peak and peak * world.device_count).run(batches, run.last_step)
     world.from_main(reporter.close)
     state.optimizers.clear()  # the export needs the memory
-
-
-def _start_loading(run: Run, rows: int) -> Iterator[GlobalBatch]:
-    task, dataset, seed = run.task, run.data.training, run.config.seed
-
-    def prepare(slot: Slot, *phase: str) -> Batch:
-        if not slot.is_late:
-            dataset.fetch(slot.index)
-        example = dataset.example(slot.index, Draws(seed, slot.position))
-        return task.prepare(example, Draws(seed, slot.position, *phase))
-
-    redraws = {p.name: lambda slot, name=p.name: prepare(slot, name) for p in task.phases() if p.fresh_draws}
-    slots = run.order.batches(run.progress.position)
-    return load_batches(slots, prepare, rows, run.config.data.workers, run.world, task.collate, redraws)
 
 
 def _open_folder(run: Run) -> None:
@@ -116,20 +101,6 @@ def _introduce(run: Run, blueprint: Blueprint, rows: int) -> None:
         console.say(f"note: {note}")
     for note in layout_notes(blueprint.root, accumulates=batch_size > rows * world.size, pads=world.backend == "xla"):
         console.say(f"note: {note}")
-
-
-def _load_state(run: Run, engine: Engine, factories: Mapping[str, OptimizerFactory]) -> TrainingState:
-    optimizers = {name: factory.build() for name, factory in factories.items()}
-    for optimizer in optimizers.values():
-        engine.prepare_optimizer(optimizer)
-    state = TrainingState(engine, optimizers, Ema(engine, run.config.models), run.progress)
-    with run.world.watchdog.patient():
-        resume.restore(state, run.start, run.config)
-        run.world.barrier()
-    if run.start.checkpoint:
-        verb = "Resuming" if run.start.resumes else "Starting with the weights"
-        run.console.say(f"{verb} from {run.start.checkpoint}")
-    return state
 
 
 def _open_reporter(run: Run, engine: Engine) -> Reporter:

@@ -21,7 +21,7 @@ Passes = Callable[[Batch], Batch]
 Outcome = tuple[dict[str, float], dict[Bucket, torch.Tensor]]
 """The terms and the gradients, on the host."""
 # Some backward kernels add in no fixed order, so two eager passes differ too.
-_TOLERANCES = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 3e-2}
+TOLERANCES = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 3e-2}
 
 
 class _CannotReplay(Exception):
@@ -32,7 +32,7 @@ class Graphs:
     def __init__(self, engine: Fsdp2Engine, task: Task, warn: Callable[[str], None]) -> None:
         self._engine, self._task, self._warn = engine, task, warn
         self._recorder = cuda_graphs.Recorder(engine.world.device)
-        self._tolerance = max(_TOLERANCES[plan.dtypes.compute] for plan in engine.plans.values())
+        self._tolerance = max(TOLERANCES[plan.dtypes.compute] for plan in engine.plans.values())
         self._seen: set[Hashable] = set()
         self._replays: dict[Hashable, Passes] = {}
         self._has_failed, self._on_cpu = False, engine.world.device.type == "cpu"

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -91,6 +91,8 @@ class Stepper:
         self._passes = Passes(task, engine, graphs, counts_flops=counts_flops)
         self.flops_per_sample = 0.0
         """Of the last step."""
+        self.on_gradients: Callable[[Phase], None] = lambda phase: None
+        """Called before a phase's gradients are clipped."""
         device, scaled = engine.world.device, any(plan.dtypes.compute == "fp16" for plan in engine.plans.values())
         progress.loss_scale = (progress.loss_scale or settings.precision.initial_scale) if scaled else None
         self._scaling = None
@@ -123,6 +125,7 @@ class Stepper:
             own = micro_batches(phase.name if phase.fresh_draws else None)
             work = PhaseWork(phase, own, layout, derive_seed(seed, at), scale)
             measured.append(self._measure(phase, self._passes.accumulate(work)))
+            self.on_gradients(phase)
             self.flops_per_sample += self._passes.flops_per_sample(work)
             norm = torch.stack([measured[-1][f"grad_norm/{name}"] for name in phase.updates]).norm()
             skips.append(~norm.isfinite())

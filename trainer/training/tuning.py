@@ -1,36 +1,233 @@
-"""Checks the settings for speed against the devices and the plans, which the config alone does not tell."""
+"""`backend.tune`: tries the faster paths on the device, and keeps those that win and agree with the eager step."""
 
-import operator
+import gc
+import itertools
+import logging
+import math
+import random
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
 
-from trainer.backends import xla, xla_attention
-from trainer.backends.world import World
-from trainer.config.checks import CUDA_SWITCHES
-from trainer.config.schema import Config
-from trainer.errors import InputError
-from trainer.reporting.console import Console
-from trainer.sharding.batch_norm import batch_norms
-from trainer.training.assembly import Blueprint, uses_graphs
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from trainer.backends import cuda_graphs, cuda_kernels
+from trainer.backends.devices import device_name, memory_bytes, peak_memory_bytes
+from trainer.config.layouts import Layout, apply_layout, as_overrides, value_of
+from trainer.config.schema import AUTO
+from trainer.data.cache import Encoding
+from trainer.data.loader import GlobalBatch
+from trainer.errors import Restart
+from trainer.training.assembly import Blueprint, micro_batch_rows
+from trainer.training.loading import start_loading
+from trainer.training.run import Run
+from trainer.training.speed_checks import graph_obstacle
+from trainer.training.trial import Trial, run_trial
+
+_LEAST_STEPS, _LEAST_SECONDS = 200, 600.0  # of the rest of a run that `auto` tunes
+_HOPED_GAIN = 0.1  # of the rest of the run, which must pay for a trial
+_LEAST_GAIN = 1.02  # any less is noise
+_COMPILE_SECONDS = 60.0  # for each shape
+_INSPECTED_BATCHES, _MOST_SHAPES = 16, 8
+_FAILURE_WAIT = timedelta(seconds=60)
+
+log = logging.getLogger(__name__)
 
 
-def check_tuning(config: Config, world: World, blueprint: Blueprint, console: Console) -> None:
-    root, plans = blueprint.root, blueprint.plans.values()
-    if uses_graphs(config, world) and (wrapped := [plan.name for plan in plans if plan.wrapped]):
-        raise InputError(
-            f"backend.cuda_graphs cannot capture a model that is sharded or offloaded: {', '.join(wrapped)}. "
-            "Set fsdp.strategy=replicate with no offload, or backend.cuda_graphs=false."
+class TrialFailed(Exception):
+    """On every rank. The message is the reason."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    settings: Layout
+    seconds_per_shape: float = 0.0
+    """What it takes to set up, if it does that again for each shape of a batch."""
+
+
+def tune(run: Run, blueprint: Blueprint, cached: Sequence[Encoding]) -> Layout:
+    """Writes its choice into the run's config, and returns it. A run keeps the choice that it made on such devices."""
+    config, world = run.config, run.world
+    if not config.backend.tune or world.backend == "xla" or config.fsdp.engine != "fsdp2":
+        return {}
+    sharded = [name for name, plan in blueprint.plans.items() if plan.wrapped]
+    devices = world.from_main(lambda: f"{world.size} x {device_name(world.device)}, sharding {sharded}")
+    if devices in run.progress.tuning:
+        kept = {key: value for key, value in run.progress.tuning[devices].items() if _is_unset(run, key)}
+        run.console.say(f"Tuned as before: {' '.join(as_overrides(kept)) or 'no change'}")
+    elif config.backend.tune == AUTO and run.total_steps - run.progress.step < _LEAST_STEPS:
+        return {}
+    else:
+        with _host_generators_restored():
+            kept = Tuner(run, blueprint, cached).choose()
+        _free_memory(run)
+        if kept is None:
+            return {}
+        run.progress.tuning[devices] = kept
+    _apply(run, kept)
+    return kept
+
+
+class Tuner:
+    """Each candidate is tried on top of those that have won so far."""
+
+    def __init__(self, run: Run, blueprint: Blueprint, cached: Sequence[Encoding]) -> None:
+        self._run, self._blueprint, self._cached = run, blueprint, cached
+        self._is_auto = run.config.backend.tune == AUTO
+        self._samples = micro_batch_rows(run.config.train, run.world) * run.world.size
+        self._micro_steps = (run.total_steps - run.progress.step) * math.ceil(
+            run.config.train.batch_size / self._samples
         )
-    if uses_graphs(config, world) and world.size > 1 and (names := [n for n in root.trained if batch_norms(root[n])]):
-        raise InputError(
-            f"backend.cuda_graphs cannot capture BatchNorm across ranks, which {', '.join(names)} has. "
-            "Set backend.cuda_graphs=false."
+
+    def choose(self) -> Layout | None:
+        """None if the run is not tuned."""
+        run, started = self._run, time.monotonic()
+        if not any(self._candidates()):
+            return None
+        try:
+            best = eager = self._try("eager", {}, _LEAST_SECONDS / self._micro_steps if self._is_auto else 0.0)
+        except TrialFailed as failure:
+            run.console.say(f"Not tuned, since a trial step failed: {failure}")
+            return None
+        if self._is_auto and eager.step_seconds * self._micro_steps < _LEAST_SECONDS:
+            return None
+        kept: Layout = {}
+        dropped = []
+        for candidate in self._candidates():
+            try:
+                best = self._improve_on(best, eager, kept, candidate)
+                kept |= candidate.settings
+            except TrialFailed as failure:
+                dropped.append(f"{candidate.name} ({failure})")
+        gain = f"{' '.join(as_overrides(kept))}, {eager.step_seconds / best.step_seconds:.2f}x as fast"
+        run.console.say(
+            f"Tuned in {time.monotonic() - started:.0f} s: {gain if kept else 'no change'}."
+            + (f" Dropped: {', '.join(dropped)}." if dropped else "")
         )
-    if config.fsdp.unit_params is not None and world.device_count == 1 and not any(plan.wrapped for plan in plans):
-        console.warn("fsdp.unit_params has no effect: nothing is sharded on one device.")
-    on_tpu = world.backend == "xla" and xla.has_tpu()
-    if on_tpu and config.backend.tpu_flash_attention and not xla_attention.can_trace_kernel():
-        console.warn("Flash attention needs jax, which the `tpu` extra installs. Attention will take more memory.")
-    if not on_tpu and not config.backend.tpu_flash_attention:
-        console.warn("backend.tpu_flash_attention has no effect: this run is not on a TPU.")
-    for key in CUDA_SWITCHES if world.backend != "cuda" else ():
-        if operator.attrgetter(key)(config):
-            console.warn(f"{key} has no effect: it is a setting of CUDA.")
+        return kept
+
+    def _candidates(self) -> Iterator[Candidate]:
+        run, root = self._run, self._blueprint.root
+        models, device, offered = run.config.models, run.world.device, []
+        if any(type(module) is nn.Conv2d for module in root.modules()):
+            offered.append(Candidate("channels-last", {"backend.channels_last": True}))
+            if device.type == "cuda":
+                offered.append(Candidate("cuDNN's benchmark", {"backend.cudnn_benchmark": True}, 5.0))
+        if device.type == "cuda":
+            kernel = cuda_kernels.other_attention(device)
+            offered.append(Candidate(f"{kernel} attention", {"backend.attention": kernel}))
+        # A frozen encoder takes as long to compile, and has less to gain.
+        heavy = [name for name in self._blueprint.plans if models[name].trained or models[name].source]
+        offered.append(Candidate("compile", {f"models.{name}.compile": True for name in heavy}, _COMPILE_SECONDS))
+        if self._allows_graphs():
+            offered.append(Candidate("CUDA graphs", {"backend.cuda_graphs": True}, 1.0))
+        for candidate in offered:
+            if unset := {key: value for key, value in candidate.settings.items() if _is_unset(run, key)}:
+                yield Candidate(candidate.name, unset, candidate.seconds_per_shape)
+
+    def _allows_graphs(self) -> bool:
+        """A graph freezes Python's state, and a few steps cannot show that a user's own code has none."""
+        run, world = self._run, self._run.world
+        targets = [run.config.pipeline._target_, *(model._target_ for model in run.config.models.values())]
+        is_known = run.task.is_built_in and all(target.startswith("trainer.") for target in targets if target)
+        # Graphs keep their activations while a new shape, or a sample, runs eagerly.
+        room = memory_bytes(world.device, run.config.backend, world.local_size) - 2 * peak_memory_bytes(world.device)
+        can_capture = cuda_graphs.are_available(world.device) and not graph_obstacle(self._blueprint)
+        return is_known and can_capture and min(world.gather(room)) > 0
+
+    def _improve_on(self, best: Trial, eager: Trial, kept: Layout, candidate: Candidate) -> Trial:
+        settings, cost = kept | candidate.settings, best.total_seconds
+        if candidate.seconds_per_shape:
+            shapes = self._count_shapes(settings)
+            if shapes > _MOST_SHAPES:
+                raise TrialFailed("the batches have too many shapes")
+            cost += shapes * candidate.seconds_per_shape
+        if self._is_auto and cost > _HOPED_GAIN * best.step_seconds * self._micro_steps:
+            raise TrialFailed("the run is too short")
+        trial = self._try(candidate.name, settings)
+        if disagreement := trial.disagreement(eager, self._run.world):
+            raise TrialFailed(disagreement)
+        if best.step_seconds < _LEAST_GAIN * trial.step_seconds:
+            raise TrialFailed(f"{best.step_seconds / trial.step_seconds:.2f}x")
+        return trial
+
+    def _batches(self, count: int) -> Iterator[GlobalBatch]:
+        """The first micro-step of each of the run's next steps."""
+        batches = itertools.islice(self._run.order.batches(self._run.progress.position), count)
+        return start_loading(self._run, [slots[: self._samples] for slots in batches], workers=0)
+
+    def _count_shapes(self, settings: Layout) -> int:
+        with _under(self._run, settings):
+            batches = self._batches(_INSPECTED_BATCHES)
+            shapes = {tuple(value.shape for value in batch.micro_batches[0].values()) for batch in batches}
+        return max(self._run.world.gather(len(shapes)))
+
+    def _try(self, name: str, settings: Layout, least_seconds: float = 0.0) -> Trial:
+        run = self._run
+        note = run.folder.path / f".tuning-failed-{name.replace(' ', '-')}"
+        if any(run.world.gather(note.exists())):
+            raise TrialFailed("it failed on some ranks only")
+        _free_memory(run)
+        try:
+            with _under(run, settings):
+                return run_trial(run, self._cached, next(self._batches(1)), least_seconds)
+        except Exception as error:
+            log.info("The trial of %s failed.", name, exc_info=True)
+            reason = f"{type(error).__name__}: {error}".strip().splitlines()[0].rstrip(".")
+        if not self._all_ranks_failed(name):
+            note.touch()
+            raise Restart(
+                f"The trial of {name} failed on rank {run.world.rank}: {reason}. The next start leaves it out."
+            )
+        raise TrialFailed(reason)
+
+    def _all_ranks_failed(self, name: str) -> bool:
+        """A rank that has not failed waits in a collective, which nothing can call it out of."""
+        world = self._run.world
+        world.store.set(f"failed/{name}/{world.rank}", "")
+        try:
+            with world.watchdog.patient():
+                world.store.wait([f"failed/{name}/{rank}" for rank in range(world.size)], _FAILURE_WAIT)
+        except dist.DistError:
+            return False
+        return True
+
+
+def _free_memory(run: Run) -> None:
+    gc.collect()  # the sharded models of the last trial are a reference cycle
+    if run.world.backend == "cuda":
+        torch.cuda.empty_cache()
+
+
+def _is_unset(run: Run, key: str) -> bool:
+    return value_of(run.config, key) is None
+
+
+def _apply(run: Run, settings: Layout) -> None:
+    apply_layout(run.config, settings)
+    if run.world.backend == "cuda":
+        cuda_kernels.choose_kernels(run.config.backend)
+
+
+@contextmanager
+def _under(run: Run, settings: Layout) -> Iterator[None]:
+    _apply(run, settings)
+    try:
+        yield
+    finally:
+        _apply(run, dict.fromkeys(settings))
+
+
+@contextmanager
+def _host_generators_restored() -> Iterator[None]:
+    """Each step seeds torch's own."""
+    states = random.getstate(), np.random.get_state()
+    yield
+    random.setstate(states[0])
+    np.random.set_state(states[1])

@@ -1,4 +1,4 @@
-"""Layouts as config keys, and the share of a device's memory that their tensors may take."""
+"""Settings that a run chooses for itself, which change its speed and memory and not its result."""
 
 import copy
 from typing import Any
@@ -9,17 +9,15 @@ from trainer.config.schema import Config
 Layout = dict[str, Any]
 """Config keys and their values."""
 MICRO_BATCH = "train.micro_batch_size"
-_ALLOCATOR_SHARE, _LIBRARY_BYTES = 0.1, 1e9
-
-
-def room_for_tensors(device_bytes: float) -> float:
-    """Less a share for the allocator's slack, and what CUDA, cuDNN and NCCL take for themselves."""
-    return device_bytes * (1 - _ALLOCATOR_SHARE) - min(_LIBRARY_BYTES, device_bytes / 8)
 
 
 def _holder(config: Config, key: str) -> tuple[Any, str]:
     section, *_, leaf = parts = key.split(".")
     return config.models[parts[1]] if section == "models" else getattr(config, section), leaf
+
+
+def value_of(config: Config, key: str) -> Any:
+    return getattr(*_holder(config, key))
 
 
 def apply_layout(config: Config, layout: Layout) -> Config:
@@ -35,7 +33,7 @@ def with_layout(config: Config, layout: Layout) -> Config:
 
 
 def changes_to(config: Config, layout: Layout) -> Layout:
-    return {key: value for key, value in layout.items() if getattr(*_holder(config, key)) != value}
+    return {key: value for key, value in layout.items() if value_of(config, key) != value}
 
 
 def as_overrides(layout: Layout) -> list[str]:

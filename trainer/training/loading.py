@@ -1,0 +1,53 @@
+"""Loads what the steps of an open run need: its batches, and its models with their optimizers."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from trainer.checkpoint.state import Progress
+from trainer.data.cache import Encoding
+from trainer.data.loader import Batch, GlobalBatch, load_batches
+from trainer.data.order import Slot
+from trainer.optim.ema import Ema
+from trainer.optim.optimizers import OptimizerFactory
+from trainer.seeding import Draws
+from trainer.training import resume
+from trainer.training.assembly import Blueprint, draft, micro_batch_rows
+from trainer.training.run import Run
+from trainer.training.state import TrainingState
+
+
+def start_loading(run: Run, slots: Iterable[list[Slot]], workers: int) -> Iterator[GlobalBatch]:
+    task, dataset, seed = run.task, run.data.training, run.config.seed
+
+    def prepare(slot: Slot, *phase: str) -> Batch:
+        if not slot.is_late:
+            dataset.fetch(slot.index)
+        example = dataset.example(slot.index, Draws(seed, slot.position))
+        return task.prepare(example, Draws(seed, slot.position, *phase))
+
+    redraws = {p.name: lambda slot, name=p.name: prepare(slot, name) for p in task.phases() if p.fresh_draws}
+    rows = micro_batch_rows(run.config.train, run.world)
+    return load_batches(slots, prepare, rows, workers, run.world, task.collate, redraws)
+
+
+def draft_run(run: Run, cached: Sequence[Encoding]) -> tuple[Blueprint, dict[str, OptimizerFactory]]:
+    """Its models have no weights yet."""
+    config = run.config
+    blueprint = draft(config, run.pipeline, run.world, run.task.models(), run.start.saved_models, cached)
+    factories = {n: OptimizerFactory(config, n, blueprint.root[n], blueprint.engine) for n in config.trained_models}
+    for name, factory in factories.items():
+        factory.check(blueprint.plans[name], resumes=run.start.resumes)
+    return blueprint, factories
+
+
+def load_state(
+    run: Run, blueprint: Blueprint, factories: dict[str, OptimizerFactory], progress: Progress
+) -> TrainingState:
+    engine = blueprint.shard()
+    optimizers = {name: factory.build() for name, factory in factories.items()}
+    for optimizer in optimizers.values():
+        engine.prepare_optimizer(optimizer)
+    state = TrainingState(engine, optimizers, Ema(engine, run.config.models), progress)
+    with run.world.watchdog.patient():
+        resume.restore(state, run.start, run.config)
+        run.world.barrier()
+    return state

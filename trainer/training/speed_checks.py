@@ -1,0 +1,40 @@
+"""Checks the settings for speed against the devices and the plans, which the config alone does not tell."""
+
+import operator
+
+from trainer.backends import xla, xla_attention
+from trainer.backends.world import World
+from trainer.config.checks import CUDA_SWITCHES
+from trainer.config.schema import Config
+from trainer.errors import InputError
+from trainer.reporting.console import Console
+from trainer.sharding.batch_norm import batch_norms
+from trainer.training.assembly import Blueprint, uses_graphs
+
+
+def graph_obstacle(blueprint: Blueprint) -> str | None:
+    root = blueprint.root
+    if wrapped := [plan.name for plan in blueprint.plans.values() if plan.wrapped]:
+        return (
+            f"a model that is sharded or offloaded: {', '.join(wrapped)}. "
+            "Set fsdp.strategy=replicate with no offload, or backend.cuda_graphs=false."
+        )
+    if blueprint.engine.world.size > 1 and (names := [name for name in root.trained if batch_norms(root[name])]):
+        return f"BatchNorm across ranks, which {', '.join(names)} has. Set backend.cuda_graphs=false."
+    return None
+
+
+def check_speed_settings(config: Config, world: World, blueprint: Blueprint, console: Console) -> None:
+    plans = blueprint.plans.values()
+    if uses_graphs(config, world) and (obstacle := graph_obstacle(blueprint)):
+        raise InputError(f"backend.cuda_graphs cannot capture {obstacle}")
+    if config.fsdp.unit_params is not None and world.device_count == 1 and not any(plan.wrapped for plan in plans):
+        console.warn("fsdp.unit_params has no effect: nothing is sharded on one device.")
+    on_tpu = world.backend == "xla" and xla.has_tpu()
+    if on_tpu and config.backend.tpu_flash_attention and not xla_attention.can_trace_kernel():
+        console.warn("Flash attention needs jax, which the `tpu` extra installs. Attention will take more memory.")
+    if not on_tpu and not config.backend.tpu_flash_attention:
+        console.warn("backend.tpu_flash_attention has no effect: this run is not on a TPU.")
+    for key in CUDA_SWITCHES if world.backend != "cuda" else ():
+        if operator.attrgetter(key)(config):
+            console.warn(f"{key} has no effect: it is a setting of CUDA.")
