@@ -23,6 +23,7 @@ from benchmarks.ranks import answer, read_order, wait_for_turn
 from benchmarks.workloads import WORKLOADS, Workload
 from trainer.backends.devices import peak_memory_bytes
 from trainer.data.images import to_tensor
+from trainer.sharding.precision import TORCH_DTYPES
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if ON_GPU else torch.device("cpu")
@@ -62,11 +63,15 @@ def adamw(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5, fused=True)
 
 
-def with_accelerate(model: nn.Module, accumulation: int, *, communicates: bool, tuned: bool) -> MicroStep:
+def with_accelerate(
+    model: nn.Module, accumulation: int, precision: str, *, communicates: bool, tuned: bool
+) -> MicroStep:
     from accelerate import Accelerator, DistributedDataParallelKwargs
 
     options = DistributedDataParallelKwargs(gradient_as_bucket_view=tuned)
-    accelerator = Accelerator(mixed_precision="bf16", cpu=not ON_GPU, kwargs_handlers=[options])
+    accelerator = Accelerator(
+        mixed_precision="no" if precision == "fp32" else precision, cpu=not ON_GPU, kwargs_handlers=[options]
+    )
     optimizer = adamw(model.to(DEVICE))
     if communicates:
         model, optimizer = accelerator.prepare(model, optimizer)
@@ -84,14 +89,16 @@ def with_accelerate(model: nn.Module, accumulation: int, *, communicates: bool, 
     return micro_step
 
 
-def with_deepspeed(model: nn.Module, accumulation: int, rows: int, stage: int, *, tuned: bool) -> MicroStep:
+def with_deepspeed(
+    model: nn.Module, accumulation: int, precision: str, rows: int, stage: int, *, tuned: bool
+) -> MicroStep:
     import deepspeed
 
     config = {
         "train_micro_batch_size_per_gpu": rows,
         "gradient_accumulation_steps": accumulation,
         "gradient_clipping": 1.0,
-        "bf16": {"enabled": True},
+        "bf16": {"enabled": precision == "bf16"},
         "zero_optimization": {"stage": stage}
         | ({"reduce_bucket_size": 10**7, "overlap_comm": ON_GPU} if tuned else {}),
     }
@@ -104,19 +111,23 @@ def with_deepspeed(model: nn.Module, accumulation: int, rows: int, stage: int, *
     return micro_step
 
 
-def run_peer(name: str, workload: Workload, accumulation: int, turns: Iterator[None], *, tuned: bool) -> None:
+def run_peer(
+    name: str, workload: Workload, accumulation: int, precision: str, turns: Iterator[None], *, tuned: bool
+) -> None:
     model, rows = Trained(workload.model), workload.per_device
     if name.startswith("zero"):
-        micro_step = with_deepspeed(model, accumulation, rows, int(name[-1]), tuned=tuned)
+        micro_step = with_deepspeed(model, accumulation, precision, rows, int(name[-1]), tuned=tuned)
     else:
-        micro_step = with_accelerate(model, accumulation, communicates=name == "ddp", tuned=tuned)
-    vae = AutoencoderKL.from_pretrained(workload.model / "vae").to(DEVICE, torch.bfloat16).requires_grad_(False)
+        micro_step = with_accelerate(model, accumulation, precision, communicates=name == "ddp", tuned=tuned)
+    vae = (
+        AutoencoderKL.from_pretrained(workload.model / "vae").to(DEVICE, TORCH_DTYPES[precision]).requires_grad_(False)
+    )
     tokenizer, scheduler = CLIPTokenizer.from_pretrained(workload.model / "tokenizer"), DDPMScheduler()
     files = sorted(workload.data.glob("*.png"))
     for _ in turns:
         for number in range(1, accumulation + 1):
             chosen = [files[index] for index in torch.randint(len(files), (rows,))]
-            pixels = torch.stack([to_tensor(Image.open(file)) for file in chosen]).to(DEVICE, torch.bfloat16)
+            pixels = torch.stack([to_tensor(Image.open(file)) for file in chosen]).to(DEVICE, TORCH_DTYPES[precision])
             ids = tokenizer(
                 [f.with_suffix(".txt").read_text() for f in chosen], padding="max_length", return_tensors="pt"
             ).input_ids
@@ -132,12 +143,12 @@ def run_trainer(settings: list[str], folder: Path, turns: Iterator[None]) -> Non
     from trainer.cli import main
     from trainer.training import fit
 
-    def load_batches_in_turns(*arguments: Any, load: Callable[..., Iterator] = fit.load_batches) -> Iterator:
+    def load_batches_in_turns(*arguments: Any, load: Callable[..., Iterator] = fit.start_loading) -> Iterator:
         return (batch for _, batch in zip(turns, load(*arguments), strict=False))
 
-    fit.load_batches = load_batches_in_turns
+    fit.start_loading = load_batches_in_turns
     endless = "train.steps=1000000", "checkpoint.every=0", "backend.stall_seconds=86400"
-    sys.exit(main([*settings, *endless, "data.workers=0", f"output_dir={folder}"]))
+    sys.exit(main(["backend.tune=false", *settings, *endless, "data.workers=0", f"output_dir={folder}"]))
 
 
 def timed_turns(imports: int) -> Iterator[None]:
@@ -166,10 +177,10 @@ def main() -> None:
         bf16_kernels.install()
     turns = timed_turns(imports=0 if ON_GPU else psutil.Process().memory_info().rss)
     if name:
-        run_peer(name, workload, order["accumulation"], turns, tuned=order["tuned"])
+        run_peer(name, workload, order["accumulation"], order["precision"], turns, tuned=order["tuned"])
     else:
         settings = workload.settings(int(os.environ["WORLD_SIZE"]), order["accumulation"])
-        run_trainer([*settings, "precision=bf16", *order["settings"]], folder / "run", turns)
+        run_trainer([*settings, f"precision={order['precision']}", *order["settings"]], folder / "run", turns)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from trainer.backends.launcher import local_rendezvous
 CASES = [f"{form}:{rows}{more}" for form in FORMS for rows in (100_000, 1_000_000) for more in ("", ":all")]
 CASES += ["parquet:10000000", "parquet:10000000:all"]
 SETTINGS = ["+experiment=sd_unet_te", "backend=cpu", "train.batch_size=8", "train.steps=1000000", "sample.steps=1"]
+SETTINGS += ["backend.tune=false"]
 EXTRAS = ["data.buckets=true", "validation.fraction=0.01"]
 LIBRARIES = ["diffusers.models.unets.unet_2d_condition", "transformers.models.clip.modeling_clip", "peft"]
 LIBRARIES += ["torch.utils.tensorboard", "trainer.cli.rank", "trainer.cli.train", "trainer.pipelines.miniature"]
@@ -37,7 +38,7 @@ def one_rank(result: str, *settings: str) -> None:
     from trainer.training import fit
     from trainer.training.step import Stepper
 
-    started, step, start_loading, runs = time.perf_counter(), Stepper.step, fit._start_loading, []
+    started, step, start_loading, runs = time.perf_counter(), Stepper.step, fit.start_loading, []
 
     def first_step(*arguments: Any) -> None:
         step(*arguments)
@@ -52,7 +53,7 @@ def one_rank(result: str, *settings: str) -> None:
         os._exit(0)
 
     Stepper.step = first_step
-    fit._start_loading = lambda run, *rest: runs.append(run) or start_loading(run, *rest)
+    fit.start_loading = lambda run, *rest: runs.append(run) or start_loading(run, *rest)
     sys.exit(cli.main(list(settings)))
 
 

@@ -37,7 +37,7 @@ PLAN = [["model"], ["vae"]]
 
 
 def command(folder: Path, stop_at: int) -> list[str]:
-    settings = "+experiment=vae", "devices=1", "train.steps=10000000", f"train.stop_at={stop_at}"
+    settings = "+experiment=vae", "devices=1", "train.steps=10000000", "backend.tune=false", f"train.stop_at={stop_at}"
     return [sys.executable, "-m", "trainer", *settings, f"output_dir={folder}"]
 
 

@@ -51,7 +51,8 @@ class Result:
 def start(contender: Contender, options: argparse.Namespace) -> Ranks:
     variables = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}  # DeepSpeed builds with ninja
     variables |= {} if torch.cuda.is_available() else {"DS_ACCELERATOR": "cpu"}
-    order = vars(contender) | {"workload": options.workload, "widen": options.widen}
+    order = vars(contender) | {"workload": options.workload, "precision": options.precision}
+    order["widen"] = options.widen and options.precision == "bf16"
     order["settings"] = [*contender.settings, *options.settings]
     return Ranks("benchmarks.contender", options.devices, order, **variables)
 
@@ -96,6 +97,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("settings", nargs="*", help="further KEY=VALUE settings for this trainer")
     parser.add_argument("--workload", choices=WORKLOADS, default="mid")
+    parser.add_argument("--precision", choices=("bf16", "fp32"), default="bf16")
     parser.add_argument("--devices", type=int, default=torch.cuda.device_count() or 2)
     parser.add_argument("--rounds", type=int, help="how often each contender is started: 1, or 3 with --apart")
     parser.add_argument("--steps", type=int, default=24, help="timed in each round; half as many under accumulation")

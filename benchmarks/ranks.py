@@ -34,6 +34,10 @@ class Ranks:
         self._process.wait()
         self._temporary.cleanup()
 
+    @property
+    def log(self) -> str:
+        return (self._folder / "log").read_text()
+
     def take_turn(self) -> list[Any] | None:
         """Every rank's next answer. None if a rank has failed."""
         files = [self._folder / f"answer-{self._turn}-{rank}" for rank in range(self._devices)]
@@ -42,7 +46,7 @@ class Ranks:
         _wait_until(lambda: self._process.poll() is not None or all(map(Path.exists, files)))
         if all(map(Path.exists, files)):
             return [json.loads(file.read_text()) for file in files]
-        print((self._folder / "log").read_text()[-4000:], file=sys.stderr)
+        print(self.log[-4000:], file=sys.stderr)
         return None
 
 

@@ -66,7 +66,7 @@ def measure_rank() -> None:
 
     Stepper.step = profiled_step
     order = read_order()
-    length = "train.steps=1000", f"train.stop_at={_WARM_UP_STEPS + _STEPS}"
+    length = "train.steps=1000", "backend.tune=false", f"train.stop_at={_WARM_UP_STEPS + _STEPS}"
     assert main([*order["settings"], *length, "data.workers=0", f"output_dir={order['folder']}/run"]) == 0
     answer(seconds)
 

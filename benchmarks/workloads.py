@@ -46,6 +46,9 @@ class Workload:
     def prepare(self) -> None:
         if not (self.model / "model_index.json").exists():
             _write_model(self)
+        self.write_images()
+
+    def write_images(self) -> None:
         self.data.mkdir(parents=True, exist_ok=True)
         rng = np.random.default_rng(0)
         for index in range(IMAGES) if not any(self.data.iterdir()) else ():

@@ -1,5 +1,6 @@
 """Runs the tests marked `gpu`, then times this trainer and a plain diffusers loop on one GPU, each eager and tuned.
 
+The tuned trainer has its defaults, and the tuned loop has every fast path switched on by hand.
 The jobs are SD 1.5 with its text encoder, an SDXL LoRA and a Flux LoRA, at full size with random weights.
 The exit status is 1 if a test or a contender did not succeed.
 """

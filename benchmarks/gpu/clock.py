@@ -26,9 +26,13 @@ class Clock:
         self._line, self._device_lock, self._timed_steps = line, device_lock, timed_steps
         self._measured: dict[str, Any] = {}
 
+    def taking_turns(self) -> Any:
+        """A context, or a decorator, for work that times the device or would disturb another's timing."""
+        return _device_unless_compiling(self._device_lock)
+
     def steps(self) -> Iterator[None]:
         """A step is everything between two items. The host waits for the device only around the timed ones."""
-        with _device_unless_compiling(self._device_lock):
+        with self.taking_turns():
             yield from [None] * _WARM_UP_STEPS
             _synchronise()
             gc.collect()

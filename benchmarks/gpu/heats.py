@@ -21,6 +21,7 @@ _OVERDRAFT = 1.5  # a heat may take this much of its share: one that is cut shor
 _USUAL_TIMING_SECONDS, _LONGEST_TIMING_SECONDS = 8.0, 60.0  # of one contender
 _TIMING_SHARE = 0.25  # the most of a heat's time that is kept back for timing
 _LEAST_SECONDS_TO_RETRY = 30.0  # a new process has its imports to do
+_CHOICE = re.compile(r"^(?:Chose |Tuned |Not tuned|.*runs eagerly).*", re.MULTILINE)
 _OUT_OF_MEMORY = re.compile(r"^.*(?:out of memory|ALLOC_FAILED|can't allocate memory).*", re.MULTILINE)
 
 
@@ -110,8 +111,8 @@ class Race:
     def _success(self, contender: Contender, measured: dict[str, Any]) -> Result:
         process = self._processes[contender]
         process.end()
-        fallback = next((line.strip() for line in process.output.splitlines() if "runs eagerly" in line), None)
-        result = Result(contender.entry, OK, runs_eagerly=fallback, **measured)
+        choices = " ".join(_CHOICE.findall(process.output)) or None
+        result = Result(contender.entry, OK, choices=choices, **measured)
         if result.loss is None or math.isfinite(result.loss):
             return result
         return dataclasses.replace(result, status=FAILED, cause=f"The loss is {result.loss}.", loss=None)

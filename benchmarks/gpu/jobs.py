@@ -24,6 +24,8 @@ class Job(Workload):
     timed_steps: int
     gigabytes: float
     """An estimate of what one contender takes of a GPU, which decides how many warm up together."""
+    card: int
+    """The gigabytes that the trainer's defaults plan for."""
     lora: bool = False
     """An adapter on the denoiser, under activation checkpointing. Otherwise it and the text encoders train whole."""
     t5_tokens: int | None = None
@@ -57,9 +59,31 @@ class Job(Workload):
 
 def list_jobs(folder: Path, *, tiny: bool) -> list[Job]:
     jobs = [
-        Job("SD 1.5 + text encoder", "sd15", 512, 4, folder, RandomStableDiffusion, timed_steps=30, gigabytes=25),
-        Job("SDXL LoRA", "sdxl", 1024, 2, folder, RandomSdxl, timed_steps=10, gigabytes=14, lora=True),
-        Job("Flux LoRA", "flux", 512, 1, folder, RandomFlux, timed_steps=10, gigabytes=39, lora=True, t5_tokens=512),
+        Job(
+            "SD 1.5 + text encoder",
+            "sd15",
+            512,
+            4,
+            folder,
+            RandomStableDiffusion,
+            timed_steps=30,
+            gigabytes=25,
+            card=32,
+        ),
+        Job("SDXL LoRA", "sdxl", 1024, 2, folder, RandomSdxl, timed_steps=10, gigabytes=14, card=24, lora=True),
+        Job(
+            "Flux LoRA",
+            "flux",
+            512,
+            1,
+            folder,
+            RandomFlux,
+            timed_steps=10,
+            gigabytes=39,
+            card=40,
+            lora=True,
+            t5_tokens=512,
+        ),
     ]
     small = {"resolution": 16, "timed_steps": 2, "workers": 1, "tiny": True}
     return [dataclasses.replace(job, **small, t5_tokens=job.t5_tokens and 16) if tiny else job for job in jobs]

@@ -61,7 +61,7 @@ def _contenders(jobs: list[Job]) -> list[Contender]:
     return [
         Contender(
             Entry(job.name, job.per_device, job.resolution, loop, tuned),
-            job.gigabytes,
+            job.card if tuned and loop == TRAINER else job.gigabytes,
             functools.partial(compete, job, loop, tuned),
         )
         for tuned in (False, True)

@@ -39,8 +39,8 @@ class Result:
     peak_reserved_bytes: int | None = None
     loss: float | None = None
     flops_per_sample: float | None = None
-    runs_eagerly: str | None = None
-    """What the trainer said, if it gave up its CUDA graph."""
+    choices: str | None = None
+    """What the trainer said of its layout, its tuning, and a CUDA graph that it gave up."""
 
     @classmethod
     def failure(cls, entry: Entry, status: str, cause: str, output: str) -> Self:
@@ -80,7 +80,7 @@ class Report:
         row |= {"flops_per_sample": self._flops_per_sample.get(entry.job)}
         figures = zip(self._figures(result), ("images a second", "MFU", "GB", "GB reserved"), strict=True)
         words = [f"{figure} {unit}" for figure, unit in figures if figure] if result.status == OK else [result.status]
-        words += filter(None, [result.cause, result.runs_eagerly])
+        words += filter(None, [result.cause, result.choices])
         self._write(row, f"{entry.job}, {entry.contender}: {'; '.join(words)}")
 
     def conclude(self) -> None:
@@ -89,7 +89,7 @@ class Report:
         results = [self._results[entry] for entry in entries]
         rows = [_COLUMNS, ["---"] * len(_COLUMNS), *map(self._row, results)]
         notes = [_describe_tests(self._tests)] if self._tests else []
-        notes += [f"{r.entry.job}, {r.entry.contender}: {n}" for r in results if (n := r.cause or r.runs_eagerly)]
+        notes += [f"{r.entry.job}, {r.entry.contender}: {n}" for r in results if (n := r.cause or r.choices)]
         notes += [", ".join(f"{key} {value}" for key, value in self._setting.items() if value)]
         text = "\n".join([*(f"| {' | '.join(row)} |" for row in rows), "", *(f"- {note}" for note in notes)])
         self._file.with_suffix(".md").write_text(f"{text}\n")

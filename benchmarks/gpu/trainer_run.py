@@ -16,8 +16,6 @@ from trainer.reporting.metrics import read_metrics
 from trainer.reporting.run_folder import RunFolder
 from trainer.training import fit
 
-TUNED = ("fsdp.compile=true", "backend.channels_last=true", "backend.cudnn_benchmark=true", "backend.cuda_graphs=true")
-
 
 def settings_for(job: Job, *, tuned: bool) -> list[str]:
     settings = [*job.settings(devices=1), f"backend={DEVICE.type}", "precision=bf16", f"data.workers={job.workers}"]
@@ -29,25 +27,27 @@ def settings_for(job: Job, *, tuned: bool) -> list[str]:
     if job.lora:
         denoiser = f"models.{job.pipeline.denoiser}"
         settings += ["roles.denoiser=lora", "roles.text_encoders=frozen"]
-        settings += [f"{denoiser}.lora.rank={LORA_RANK}", f"{denoiser}.activation_checkpointing=true"]
-    if tuned:
-        settings += [*TUNED, *(f"models.{name}.compile=false" for name in job.pipeline.traits.keys() - job.compiled)]
-    return settings
+        settings += [f"{denoiser}.lora.rank={LORA_RANK}"]
+        settings += [] if tuned else [f"{denoiser}.activation_checkpointing=true"]
+    if not tuned:
+        return [*settings, "data.cache=false", "backend.tune=false"]
+    # The defaults of a GPU, written out so that `--tiny` has them too.
+    return [*settings, "train.micro_batch_size=auto", "data.cache=auto", f"backend.memory_gb={job.card}"]
 
 
 def run_trainer(job: Job, clock: Clock, *, tuned: bool) -> NoReturn:
-    scratch, load_batches = tempfile.mkdtemp(dir=job.folder), fit.load_batches
+    scratch, start_loading = tempfile.mkdtemp(dir=job.folder), fit.start_loading
     folder = RunFolder(f"{scratch}/run")
 
     def load_batches_by_the_clock(*args: Any, **kwargs: Any) -> Iterator[Any]:
-        batches = load_batches(*args, **kwargs)
+        batches = start_loading(*args, **kwargs)
         for _ in clock.steps():
             yield next(batches)
         # Metrics are written some steps late, and a loss that is not finite is written as null.
         losses = [math.nan if row["loss"] is None else row["loss"] for row in read_metrics(folder.metrics)]
         clock.finish(loss=losses[-1] if losses else None)
 
-    fit.load_batches = load_batches_by_the_clock
+    fit.start_loading, fit.tune = load_batches_by_the_clock, clock.taking_turns()(fit.tune)
     places = f"output_dir={folder.path}", f"data.cache_dir={scratch}/cache"
     with local_rendezvous(1) as environments:
         os.environ |= environments[0]

@@ -46,6 +46,9 @@ def test_tiny_run_measures_every_contender(tmp_path):
         assert row["mfu"] == pytest.approx(row["images_per_second"] * plain["flops_per_sample"] / PEAK_TERAFLOPS / 1e12)
         assert row["loss"] == pytest.approx(plain["loss"], rel=0.5)  # the same weights, but other noise
         assert f"| {row['images_per_second'] / plain['images_per_second']:.2f} |" in table
+        assert (row["loop"] == TRAINER and row["tuned"]) == all(
+            word in str(row["choices"]) for word in ("Chose", "Tuned")
+        )
         assert row["device"] == "CPU"
         assert row["torch"]
 
@@ -118,7 +121,7 @@ def test_failures_are_recorded_with_their_causes(tmp_path):
         "eager": falls_back,
     }
     *first_tries, alone = race([[contender(*named) for named in works.items()]], 120, tmp_path)
-    assert {row["job"]: (row["status"], row["cause"] or row["runs_eagerly"]) for row in first_tries} == {
+    assert {row["job"]: (row["status"], row["cause"] or row["choices"]) for row in first_tries} == {
         "raises": ("failed", "Exit status 1. ValueError: no such layer"),
         "dies": ("failed", "Exit status 3."),
         "diverges": ("failed", "The loss is nan."),

@@ -1,5 +1,6 @@
 """The families whose text encoder is a language model, each against its stock diffusers pipeline."""
 
+import dataclasses
 import functools
 import json
 import re
@@ -132,6 +133,33 @@ def test_a_padded_batch_equals_the_stock_pipeline_on_each_sample(name, options, 
     images = to_images(pipeline.generate(models, captions, [0, 1, 2], size=size, sources=examples))
     for seed, (image, caption, source) in enumerate(zip(images, captions, sources, strict=True)):
         assert difference(image, family.draw(pipe, caption, size, source, seed)) <= 1
+
+
+@pytest.mark.parametrize("name", ["qwen_image", "qwen_image_edit", "z_image", "krea2"])
+@pytest.mark.parametrize("captions", [("cat", "owl"), ("cat", "red dog " * 16)])
+@torch.no_grad()
+def test_a_batch_is_cut_to_its_longest_caption_and_masked_only_if_padded(
+    name, captions, configure, folder_of, monkeypatch
+):
+    config = configure("pipeline.prompt_tokens=256")
+    task, models = set_up_task(config, open_pipeline(config)), PlainModels(FAMILIES[name].load(folder_of(name)))
+    example, calls = task.dataset().example(0), []
+    samples = [task.prompt_inputs(dataclasses.replace(example, caption=caption)) for caption in captions]
+    noisy, timesteps = torch.randn(2, *task.pipeline.codec.latent_shape(*SQUARE)), torch.tensor([900.0, 20.0])
+
+    def attend(query, key, value, attn_mask=None, stock=torch.nn.functional.scaled_dot_product_attention, **options):
+        calls[-1].append((key.shape[-2], attn_mask is not None))
+        return stock(query, key, value, attn_mask, **options)
+
+    prompts, predictions = [task.prompts(models, batch) for batch in (stacked(samples), task.collate(samples))], []
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+    for each in prompts:
+        calls.append([])
+        predictions.append(task.pipeline.denoise(models, noisy, timesteps, each))
+    torch.testing.assert_close(*predictions, atol=2e-5, rtol=1e-4)
+    (padded_keys, _), (keys, _) = map(max, calls)
+    assert keys <= padded_keys - 128
+    assert any(is_masked for _, is_masked in calls[1]) == (captions[1] != "owl")
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -134,8 +134,8 @@ class Tuner:
     def _allows_graphs(self) -> bool:
         """A graph freezes Python's state, and a few steps cannot show that a user's own code has none."""
         run, world = self._run, self._run.world
-        targets = [run.config.pipeline._target_, *(model._target_ for model in run.config.models.values())]
-        is_known = run.task.is_built_in and all(target.startswith("trainer.") for target in targets if target)
+        targets = [model._target_ for model in run.config.models.values() if model._target_]
+        is_known = run.task.is_built_in and all(target.startswith("trainer.") for target in targets)
         # Graphs keep their activations while a new shape, or a sample, runs eagerly.
         room = memory_bytes(world.device, run.config.backend, world.local_size) - 2 * peak_memory_bytes(world.device)
         can_capture = cuda_graphs.are_available(world.device) and not graph_obstacle(self._blueprint)
