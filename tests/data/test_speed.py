@@ -73,12 +73,9 @@ def test_a_resumed_run_keeps_its_pixels(quick, tmp_path):
     assert_identical(resumed.weights, full.weights)
 
 
-@pytest.mark.parametrize(
-    ("cores", "ranks", "devices_a_rank", "count"), [(2, 2, 1, 1), (16, 4, 1, 3), (192, 8, 1, 8), (96, 1, 4, 32)]
-)
-def test_workers_follow_the_cores(cores, ranks, devices_a_rank, count, monkeypatch):
-    monkeypatch.setattr(workers, "usable_cores", lambda: cores)
-    world = SimpleNamespace(local_size=ranks, devices_per_rank=devices_a_rank)
+@pytest.mark.parametrize(("cores", "devices_a_rank", "count"), [(1, 1, 1), (4, 1, 3), (24, 1, 8), (96, 4, 32)])
+def test_workers_follow_the_cores(cores, devices_a_rank, count):
+    world = SimpleNamespace(cores=cores, devices_per_rank=devices_a_rank)
     assert workers.worker_count(config_of("+experiment=vae", "pipeline=sd15").data.workers, world) == count
     assert workers.worker_count(0, world) == 0
 

@@ -8,6 +8,7 @@ import sys
 import torch
 
 from trainer.backends import cuda_kernels, xla
+from trainer.backends.cores import allowed_cores
 from trainer.config.schema import BackendConfig, Config
 from trainer.errors import InputError
 
@@ -94,4 +95,4 @@ def peak_flops(device: torch.device, config: BackendConfig) -> float | None:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(allowed_cores())

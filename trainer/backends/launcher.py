@@ -16,7 +16,7 @@ from typing import cast
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext, start_processes
 
-from trainer.backends.devices import usable_cores
+from trainer.backends.cores import allowed_cores, share_of_cores
 from trainer.backends.failure import MEMORY_ADVICE
 from trainer.backends.signals import STOP_SIGNALS
 from trainer.errors import EXIT_ABORTED, EXIT_FAILURE, EXIT_UNFINISHED
@@ -32,7 +32,7 @@ def local_rendezvous(ranks: int) -> Iterator[dict[int, dict[str, str]]]:
     port = listener.getsockname()[1]
     store = dist.TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     defaults = {
-        "OMP_NUM_THREADS": str(max(1, usable_cores() // ranks)),
+        "OMP_NUM_THREADS": str(share_of_cores(allowed_cores(), [allowed_cores()] * ranks)),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
     shared = {key: os.environ.get(key, value) for key, value in defaults.items()} | {

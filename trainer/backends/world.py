@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from trainer.backends import devices, xla
+from trainer.backends.cores import allowed_cores, share_of_cores
 from trainer.backends.network import choose_gloo_interface
 from trainer.backends.rendezvous import Rendezvous
 from trainer.backends.shared_memory import Exchange
@@ -62,9 +63,15 @@ class World:
         elif config.devices not in (None, self.local_size):
             raise InputError(f"devices={config.devices}, but torchrun started {self.local_size} rank(s) on this node.")
         self.device = devices.claim_device(self.backend, config.backend, self.local_rank)
+        watchdog.activity.computes_on_host = self.backend == "cpu"
         on_gpu = self.backend == "cuda"
         with without_gloo_greetings():
             self._join(rendezvous, on_gpu)
+        self.cores = self._own_cores()
+
+    def _own_cores(self) -> int:
+        first, own = self.rank - self.local_rank, allowed_cores()
+        return share_of_cores(own, self.gather(own)[first : first + self.local_size])
 
     def _join(self, rendezvous: Rendezvous, on_gpu: bool) -> None:
         choose_gloo_interface(rendezvous.store, self.rank, self.size)

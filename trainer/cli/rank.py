@@ -20,6 +20,7 @@ def run_rank(job: Job) -> int:
     quieten_before_imports()
     if os.environ.get("LOCAL_RANK", "0") != "0":
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    from trainer.backends.cores import use_threads
     from trainer.backends.failure import Failures
     from trainer.backends.rendezvous import join_rendezvous
     from trainer.backends.watchdog import Watchdog
@@ -40,6 +41,7 @@ def run_rank(job: Job) -> int:
         watchdog = Watchdog(rendezvous, config.backend.stall_seconds, failures.end_job)
         with watchdog.patient():
             world = World(config, rendezvous, watchdog)
+        use_threads(world.cores)
         # Under torchrun each rank composed its own config, with its own clock in the default folder's name.
         config.output_dir = world.from_main(lambda: config.output_dir)
         config.data.workers = worker_count(config.data.workers, world)

@@ -73,10 +73,14 @@ class _Shares(Dataset):
 
     def _batches(self, shares: list[list[tuple[Slot, bool]]], prepare: Prepare) -> list[Batch]:
         return [
-            dict(self._collate([prepare(slot) for slot, _ in rows]))
+            dict(self._collate([self._prepared(prepare, slot) for slot, _ in rows]))
             | {WEIGHT: torch.tensor([float(is_real) for _, is_real in rows])}
             for rows in shares
         ]
+
+    def _prepared(self, prepare: Prepare, slot: Slot) -> Batch:
+        self._world.watchdog.tick()  # a large batch of slow samples is not a stall
+        return prepare(slot)
 
 
 def _unchanged(batch: Any) -> Any:

@@ -14,7 +14,6 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from trainer.backends.devices import usable_cores
 from trainer.backends.signals import STOP_SIGNALS, exit_with_parent
 from trainer.backends.world import World
 from trainer.errors import RunError
@@ -38,7 +37,7 @@ def worker_count(setting: int | str, world: World) -> int:
     """For `auto`, one for each core of this rank but the one that runs the steps."""
     if isinstance(setting, int):
         return setting
-    return max(1, min(usable_cores() // world.local_size - 1, _MOST_WORKERS_A_DEVICE * world.devices_per_rank))
+    return max(1, min(world.cores - 1, _MOST_WORKERS_A_DEVICE * world.devices_per_rank))
 
 
 @dataclass
