@@ -8,6 +8,7 @@ import copy
 import functools
 import json
 import logging
+import math
 import os
 import shutil
 import subprocess
@@ -29,6 +30,7 @@ from trainer.pipelines.latent_diffusion import LatentDiffusion
 from trainer.planning.planner import DoesNotFit, Workload, open_planner
 from trainer.planning.recovery import Recovery
 from trainer.reporting.console import size
+from trainer.sharding.batch_norm import batch_norms
 from trainer.training.run import Run
 
 _MOST_SECONDS = 300  # a loop in a task may never end on tensors that have no values
@@ -54,6 +56,8 @@ def choose_layout(run: Run) -> Recovery | None:
     if "refusal" in answer:
         raise InputError(answer["refusal"])
     if "failure" in answer:
+        if MICRO_BATCH in keys and _has_batch_norm(run):  # whose statistics would be those of single samples
+            frugal[MICRO_BATCH] = math.ceil(config.train.batch_size / world.size)
         apply_layout(config, frugal)
         console.warn(
             f"This run's memory cannot be estimated ({answer['failure']}), so it takes the layout that needs least: "
@@ -65,6 +69,10 @@ def choose_layout(run: Run) -> Recovery | None:
     recovery = Recovery(run, layout, answer["peak"], answer["recomputable"], frugal) if MICRO_BATCH in keys else None
     apply_layout(config, frugal | (recovery.layout if recovery else layout))
     return recovery
+
+
+def _has_batch_norm(run: Run) -> bool:
+    return any(batch_norms(run.pipeline.specs[name].build_empty()) for name in run.config.trained_models)
 
 
 def _workload(run: Run) -> Workload:

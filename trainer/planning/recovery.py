@@ -51,5 +51,5 @@ class Recovery:
             self._note(self._attempt).touch()
             raise Restart(
                 f"Rank {self._run.world.rank} ran out of memory at {MICRO_BATCH}={self.layout[MICRO_BATCH]}. "
-                "The next start of this run takes a smaller layout, which gives the same result."
+                "The next start of this run takes a smaller layout, with the same global batch."
             ) from error
