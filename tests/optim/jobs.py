@@ -48,6 +48,7 @@ def errors(model, points):
 @dataclass
 class EachAlone(Task):
     overflows_at: int = 0
+    factor: float = 1e30
 
     def dataset(self):
         return POINTS
@@ -59,7 +60,7 @@ class EachAlone(Task):
         return {"points": example}
 
     def loss(self, models, batch, phase):
-        factor = 1e30 if self.overflows_at and self.step == self.overflows_at else 1
+        factor = self.factor if self.overflows_at and self.step == self.overflows_at else 1
         return {name: errors(models[name], batch["points"]) * factor for name in self.config.models}
 
     def sample_requests(self, dataset):

@@ -83,8 +83,6 @@ class Regression(Task):
             return method_loss(models, points)
         if self.kind == "reentrant":
             return twice_loss(models, points, functools.partial(checkpoint, use_reentrant=True))
-        if self.kind == "nan at 4":
-            return regression_loss(models, points) * (torch.nan if self.step == 4 and rank() == 1 else 1)
         assert self.kind != "reads a tensor" or points.isfinite().all()
         assert self.kind != "draws on the host" or random.random() < 1
         if self.kind == "evaluates":

@@ -132,11 +132,12 @@ def test_out_of_memory_lists_what_helps(toy):
     assert "train.micro_batch_size" in message
 
 
-def test_non_finite_loss_stops_before_anything_is_saved(quick):
-    run = train(*quick, "models.unet.lr=1e30", "checkpoint.every=1", status=1)
-    assert "At step 2, loss" in only_error(run)
-    assert len(run.metrics) == 1
-    assert "step-00000002" not in kept(run.folder)
+def test_a_run_that_has_diverged_stops_and_keeps_its_earlier_checkpoints(quick):
+    run = train(*quick, "models.unet.lr=1e30", "checkpoint.every=1", "checkpoint.keep=2", status=1)
+    assert "At step 6, loss" in only_error(run)
+    assert "from step 2 on" in only_error(run)
+    assert len(run.metrics) == 5
+    assert kept(run.folder).keys() == {"step-00000001", "step-00000002"}
     assert not (run.folder / "export").exists()
 
 

@@ -93,23 +93,6 @@ def test_every_step_is_logged_late(toy, tmp_path):
     assert max(earlier) <= 8
 
 
-def check_that_weights_are_finite(stepper):
-    engine = stepper._engine
-    assert all(engine.local(p).isfinite().all() for name in ("first", "last") for p in engine.trained_parameters(name))
-    print("the weights are finite", flush=True)
-
-
-@pytest.mark.parametrize("layout", [[], ["fsdp.strategy=replicate", "optimizer=sgd", "optimizer.eps=null"]])
-def test_a_step_that_is_not_finite_is_skipped_and_never_saved(layout, toy):
-    """The host is two steps on before it knows, and the save of step 3 may still be in flight."""
-    settings = *toy, *layout, "+task.kind=nan at 4", "checkpoint.every=3"
-    run = train(*settings, prepare=BeforeStep(5, None, check_that_weights_are_finite), status=1)
-    assert "the weights are finite" in run.output
-    assert "At step 4, loss" in run.output
-    assert [row["step"] for row in run.metrics] == [1, 2, 3]
-    assert [path.name for path in (run.folder / "checkpoints").iterdir()] == ["step-00000003"]
-
-
 def fail(stepper):
     raise ValueError("on purpose")
 

@@ -21,11 +21,17 @@ class Progress:
     position: int = 0
     """Samples taken from the stream."""
     updates: dict[str, int] = field(default_factory=dict)
-    """How many each model has had. A step that overflowed fp16 is no update."""
+    """How many each model has had. A step that was skipped is no update."""
     loss_scale: float | None = None
     clean_steps: int = 0
     schedule_steps: dict[str, int] = field(default_factory=dict)
-    """Where each model is in its schedule: the steps so far, less those that overflowed."""
+    """Where each model is in its schedule: the steps so far, less those that were skipped."""
+    skipped_steps: int = 0
+    """How many were not finite."""
+    # What stops a run that has no loss scale.
+    recent_skips: list[int] = field(default_factory=list)
+    skips_in_a_row: dict[str, int] = field(default_factory=dict)
+    """By phase."""
     tuning: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The settings that `backend.tune` kept, by the devices that it timed them on."""
 

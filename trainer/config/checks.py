@@ -130,6 +130,10 @@ def check_for_xla(config: Config) -> None:
     for name, model in config.models.items():
         refusals = {
             f"fp16 (for {name})": ((model.dtype or config.precision.compute) == "fp16", "TPUs have no fp16; use bf16"),
+            "precision.master=bf16": (
+                config.precision.master == "bf16",
+                "it has no stochastic rounding, without which most updates are lost; use precision.master=fp32",
+            ),
             f"models.{name}.offload": (model.offload, "XLA keeps every tensor on the device"),
             f"models.{name}.quantize": (model.quantize, "it needs the FSDP2 engine"),
             f"models.{name}.compile": (model.compile, "XLA compiles every step already"),

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from trainer.optim.shards import ShardedOptimizer, is_stack, local, require, zeros_like
+from trainer.optim.updates import descend_, lerp_
 from trainer.sharding.local_step import Group
 
 _LEAST_PARAMETER_SCALE = 1e-3
@@ -39,7 +40,11 @@ class Adafactor(ShardedOptimizer):
         if not (active := self.with_gradients()):
             return
         sums = self._sums_of_squares([p for _, p in active if p.ndim > 1])
-        updates = [self._precondition(group, p, sums.get(p)) for group, p in active]
+        numbers = self.count_step([p for _, p in active])
+        updates = [
+            self._precondition(group, p, sums.get(p), number ** group["decay_rate"])
+            for (group, p), number in zip(active, numbers, strict=True)
+        ]
         update_sizes = self._root_mean_squares(updates, [p for _, p in active])
         weight_sizes = None
         if self._scale_parameter:
@@ -48,10 +53,9 @@ class Adafactor(ShardedOptimizer):
             weight, lr = local(parameter), group["lr"]
             if weight_sizes is not None:
                 lr = lr * weight_sizes[at].clamp(min=_LEAST_PARAMETER_SCALE)
-            if group["weight_decay"]:
-                weight.mul_(1 - lr * group["weight_decay"])
             clipping = (update_sizes[at] / group["clip_threshold"]).clamp(min=1.0)
-            weight.addcmul_(updates[at].view(weight.shape), -lr / clipping)
+            update = updates[at].view(weight.shape).div_(clipping)
+            descend_([weight], [update], lr, self.found_inf, group["weight_decay"])
 
     def _gradient_matrix(self, parameter: torch.Tensor) -> tuple[torch.Tensor, slice]:
         """This rank's rows of it, and which those are."""
@@ -74,20 +78,23 @@ class Adafactor(ShardedOptimizer):
             by_column.copy_(squares.sum(0))
         return dict(zip(parameters, self.shards.sum(sums).split(sizes), strict=True))
 
-    def _precondition(self, group: Group, parameter: torch.Tensor, sums: torch.Tensor | None) -> torch.Tensor:
+    def _precondition(
+        self, group: Group, parameter: torch.Tensor, sums: torch.Tensor | None, share: torch.Tensor
+    ) -> torch.Tensor:
         """Moves the second moment on, and divides the gradient by its root."""
         state = self.state[parameter]
-        state["step"] = state.get("step", 0) + 1
-        share = state["step"] ** group["decay_rate"]
         if sums is None:
             if "exp_avg_sq" not in state:
                 state["exp_avg_sq"] = zeros_like(parameter)
             gradient, average = local(parameter.grad), local(state["exp_avg_sq"])
-            return gradient.mul_(average.lerp_(gradient.square() + group["eps"], share).rsqrt())
+            lerp_([average], [gradient.square() + group["eps"]], share, self.found_inf)
+            return gradient.mul_(average.rsqrt())
         height, width = _matrix_shape(parameter)
-        for entry, means in (("exp_avg_sq_row", sums[:height] / width), ("exp_avg_sq_col", sums[height:] / height)):
-            means += group["eps"]
-            state[entry] = state[entry].float().lerp_(means, share) if entry in state else means
+        means = {"exp_avg_sq_row": sums[:height] / width, "exp_avg_sq_col": sums[height:] / height}
+        for entry, mean in means.items():
+            mean += group["eps"]
+            state[entry] = state[entry].float() if entry in state else torch.zeros_like(mean)
+        lerp_([state[entry] for entry in means], list(means.values()), share, self.found_inf)
         gradient, rows = self._gradient_matrix(parameter)
         by_row, by_column = state["exp_avg_sq_row"], state["exp_avg_sq_col"]
         return gradient.mul_((by_row[rows] / by_row.mean()).rsqrt()[:, None]).mul_(by_column.rsqrt())

@@ -10,6 +10,7 @@ number of ranks. Here each shard is padded to whole blocks, and the state is ord
 import functools
 import math
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -19,7 +20,8 @@ from torchao.optim.adam import single_param_adam
 from torchao.optim.quant_utils import create_dynamic_map, dequant_with_qmap, quantize_8bit_with_qmap, scale_tensor
 
 from trainer.optim.shards import ShardedOptimizer, local, zeros_like
-from trainer.sharding.local_step import Group, parameters_of, sharded_like
+from trainer.sharding.local_step import parameters_of, sharded_like
+from trainer.sharding.rounding import rounding_paused
 
 _BLOCK = 256
 _LEAST_QUANTIZED = 4096
@@ -46,12 +48,18 @@ class AdamW8bit(ShardedOptimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        for group, parameter in self.with_gradients():
-            state = self.state[parameter]
-            if not state:
+        if not (active := self.with_gradients()):
+            return
+        for _, parameter in active:
+            if not self.state[parameter]:
                 self._start(parameter)
-            state["step"] += 1
-            weight, gradient, settings = local(parameter), local(parameter.grad), _settings(group, state["step"])
+        numbers = self.count_step([parameter for _, parameter in active])
+        skipped = numbers.new_zeros((), dtype=torch.bool) if self.found_inf is None else self.found_inf > 0
+        rates = {id(group): numbers.new_ones(()) * group["lr"] for group in self.param_groups}
+        for (group, parameter), number in zip(active, numbers, strict=True):
+            state, weight, gradient = self.state[parameter], local(parameter), local(parameter.grad)
+            # What changes from step to step is a tensor, so that a compiled step is compiled once.
+            settings = skipped, number.clone(), rates[id(group)], *group["betas"], group["weight_decay"], group["eps"]
             if not _is_quantized(parameter):
                 _step_floats(weight, gradient, [local(state[moment]) for moment in _MOMENTS], *settings)
             elif weight.numel():
@@ -114,7 +122,8 @@ class AdamW8bit(ShardedOptimizer):
         elements = torch.arange(rows.start * width, rows.stop * width, device=self._device)
         scales = saved[elements // saved_shard_size, elements % saved_shard_size // _BLOCK]
         values = _in_blocks(self._maps[moment][local(state[moment]).flatten().int()] * scales)
-        _quantize(values, self._codes[parameter, moment][: len(values)], self._maps[moment], own_scales[: len(values)])
+        codes, scales = _quantized(values, self._maps[moment])
+        self._codes[parameter, moment][: len(values)], own_scales[: len(values)] = codes, scales
 
 
 def _is_quantized(parameter: torch.Tensor) -> bool:
@@ -140,33 +149,48 @@ def _in_blocks(tensor: torch.Tensor) -> torch.Tensor:
     return (pad(flat, (0, missing)) if missing else flat).view(-1, _BLOCK)
 
 
-def _settings(group: Group, step: int) -> tuple[Any, ...]:
-    """What changes from step to step is a tensor on the host, so that a compiled step is compiled once."""
-    return torch.tensor(float(step)), torch.tensor(group["lr"]), *group["betas"], group["weight_decay"], group["eps"]
+def _stepped(
+    weight: torch.Tensor, gradient: torch.Tensor, moments: list[torch.Tensor], step: torch.Tensor, *settings: Any
+) -> torch.Tensor:
+    """The new weight, in fp32. The moments move in place."""
+    new = weight.to(torch.float32, copy=True)
+    single_param_adam(new, gradient, step, *moments, None, *settings, IS_ADAMW=True, BF16_STOCHASTIC_ROUND=False)
+    return new
 
 
 def _step_floats(
-    weight: torch.Tensor, gradient: torch.Tensor, moments: list[torch.Tensor], step: torch.Tensor, *settings: Any
+    weight: torch.Tensor, gradient: torch.Tensor, moments: list[torch.Tensor], skipped: torch.Tensor, *settings: Any
 ) -> None:
-    single_param_adam(weight, gradient, step, *moments, None, *settings, IS_ADAMW=True, BF16_STOCHASTIC_ROUND=False)
+    floats = [moment.to(torch.float32, copy=True) for moment in moments]
+    for old, new in zip([weight, *moments], [_stepped(weight, gradient, floats, *settings), *floats], strict=True):
+        old.copy_(torch.where(skipped, old, new))
 
 
 def _step_blocks(
-    weights: torch.Tensor, gradients: torch.Tensor, moments: list[tuple[torch.Tensor, ...]], *settings: Any
+    weights: torch.Tensor,
+    gradients: torch.Tensor,
+    moments: list[tuple[torch.Tensor, ...]],
+    skipped: torch.Tensor,
+    *settings: Any,
 ) -> None:
     """Each of `moments` is its codes, the values that codes stand for, and its scales."""
     floats = [dequant_with_qmap(*moment) for moment in moments]
-    _step_floats(weights, gradients, floats, *settings)
-    for values, moment in zip(floats, moments, strict=True):
-        _quantize(values, *moment)
+    weights.copy_(torch.where(skipped, weights, _stepped(weights, gradients, floats, *settings)))
+    for values, (codes, code_values, scales) in zip(floats, moments, strict=True):
+        for old, new in zip((codes, scales), _quantized(values, code_values), strict=True):
+            old.copy_(torch.where(skipped, old, new))
 
 
-def _quantize(values: torch.Tensor, codes: torch.Tensor, code_values: torch.Tensor, scales: torch.Tensor) -> None:
-    scaled, new_scales = scale_tensor(values, _BLOCK)
-    codes.copy_(quantize_8bit_with_qmap(scaled, code_values))
-    scales.copy_(new_scales)
+def _quantized(values: torch.Tensor, code_values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The codes, and the scales."""
+    scaled, scales = scale_tensor(values, _BLOCK)
+    return quantize_8bit_with_qmap(scaled, code_values), scales
 
 
-def _compiled_step(*arguments: Any) -> None:
-    with torch._dynamo.utils.disable_cache_limit():  # it compiles once for each size, as in torchao
-        torch.compile(_step_blocks, fullgraph=True, dynamic=False)(*arguments)
+def _compiled_step(weights: torch.Tensor, *arguments: Any) -> None:
+    wide = weights.float()
+    # It compiles once for each size, as in torchao.
+    with torch._dynamo.utils.disable_cache_limit(), nullcontext() if wide is weights else rounding_paused():
+        torch.compile(_step_blocks, fullgraph=True, dynamic=False)(wide, *arguments)
+    if wide is not weights:
+        weights.copy_(wide)

@@ -8,6 +8,7 @@ import torch
 
 from trainer.config.schema import ModelConfig
 from trainer.optim.update_count import UpdateCount
+from trainer.optim.updates import Rate, lerp_
 from trainer.sharding.engine import Engine, LiveState
 from trainer.sharding.local_step import local_shards
 
@@ -45,13 +46,11 @@ class Ema:
         self._engine.flush()
 
     @torch.no_grad()
-    def update(self, model: str, count: UpdateCount, skipped: torch.Tensor) -> None:
-        """Call it once the gradients are freed, since it may need as much memory."""
+    def update(self, model: str, count: UpdateCount, found_inf: torch.Tensor | None) -> None:
         if model in self.state:
-            _move(*self._shards(model), count.look_up(functools.partial(self._share_of_weights, model)), skipped)
+            _move(*self._shards(model), count.look_up(functools.partial(self._share_of_weights, model)), found_inf)
         for name in (name for name in self._engine.root.averages if self._engine.plans[name].ema_of == model):
-            share = count.look_up(lambda _: 1 - self._decays[name])  # noqa: B023 (called at once)
-            _move(*self._beside_source(name), share, skipped)
+            _move(*self._beside_source(name), 1 - self._decays[name], found_inf)
             self._copy_buffers(name)
 
     @torch.no_grad()
@@ -91,15 +90,12 @@ class Ema:
 
 
 def _move(
-    averages: list[torch.Tensor], weights: list[torch.Tensor], share: float | torch.Tensor, skipped: torch.Tensor
+    averages: list[torch.Tensor], weights: list[torch.Tensor], share: Rate, found_inf: torch.Tensor | None
 ) -> None:
-    weights = list(map(torch.Tensor.float, weights))
-    if isinstance(share, torch.Tensor):  # a fused lerp takes only numbers
-        changes = torch._foreach_sub(weights, averages)
-        torch._foreach_mul_(changes, (share * ~skipped).to(averages[0].device))
-        torch._foreach_add_(averages, changes)
+    if averages[0].device.type == "xla":  # it has no fused kernels, and its host skips
+        torch._foreach_lerp_(averages, weights, float(share))
     else:
-        torch._foreach_lerp_(averages, weights, share)
+        lerp_(averages, weights, share, found_inf)
 
 
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

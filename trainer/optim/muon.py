@@ -13,6 +13,7 @@ from torch.optim import _muon as torch_muon
 
 from trainer.optim.groups import HIDDEN
 from trainer.optim.shards import ShardedOptimizer, is_stack, local, require, zeros_like
+from trainer.optim.updates import descend_, lerp_
 from trainer.sharding.local_step import Group, LocalStep
 
 _RATE_RULES = ("match_rms_adamw", "original")
@@ -86,7 +87,8 @@ class Muon(ShardedOptimizer):
         state, gradient = self.state[parameter], local(parameter.grad)
         if not state:
             state["momentum_buffer"] = zeros_like(parameter)
-        momentum = local(state["momentum_buffer"]).lerp_(gradient, 1 - self._momentum)
+        momentum = local(state["momentum_buffer"])
+        lerp_([momentum], [gradient], 1 - self._momentum, self.found_inf)
         direction = gradient.lerp_(momentum, self._momentum) if self._nesterov else momentum
         return direction.to(torch.bfloat16, copy=True)
 
@@ -94,9 +96,9 @@ class Muon(ShardedOptimizer):
         return torch_muon._zeropower_via_newtonschulz(matrix, _COEFFICIENTS, self._ns_steps, torch_muon.EPS)
 
     def _apply(self, group: Group, weight: torch.Tensor, update: torch.Tensor, shape: torch.Size) -> None:
-        lr = torch_muon._adjust_lr(group["lr"], self._rate_rule, shape)
-        weight.mul_(1 - group["lr"] * group["weight_decay"])
-        weight.add_(update.to(weight.device).reshape(weight.shape), alpha=-lr)
+        ratio = torch_muon._adjust_lr(1.0, self._rate_rule, shape)  # it scales the update, and not the decay
+        update = update.to(weight.device).reshape(weight.shape)
+        descend_([weight], [update], group["lr"] * ratio, self.found_inf, group["weight_decay"] / ratio)
 
 
 def _matrix_shape(parameter: torch.Tensor) -> torch.Size:

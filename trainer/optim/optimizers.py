@@ -26,7 +26,7 @@ PRESETS = {
     "adafactor": "trainer.optim.adafactor:Adafactor",
     "prodigy": "trainer.optim.prodigy:Prodigy",
     "muon": "trainer.optim.muon:Muon",
-    "schedule_free": "schedulefree:AdamWScheduleFree",
+    "schedule_free": "trainer.optim.schedule_free:ScheduleFree",
     "adamw8bit": "trainer.optim.adamw8bit:AdamW8bit",
 }
 _PACKAGES = {"schedule_free": "schedulefree", "adamw8bit": "torchao"}

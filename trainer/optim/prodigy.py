@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from trainer.optim.shards import ShardedOptimizer, local, require, zeros_like
+from trainer.optim.updates import descend_, lerp_
 from trainer.sharding.local_step import Group, local_shards, sharded_like
 
 _CHUNK_ELEMENTS = 1 << 25  # bounds the temporaries of the foreach operators
@@ -100,16 +101,16 @@ class Prodigy(ShardedOptimizer):
         products = torch._foreach_sub(chunk.p0, chunk.weights)
         torch._foreach_mul_(products, gradients)
         progress = torch.cat(list(map(torch.flatten, products))).sum(dtype=torch.float32)
+        del products
 
         torch._foreach_mul_(gradients, d.to(dtype))
-        torch._foreach_lerp_(chunk.exp_avg, gradients, 1 - self._beta1)
-        torch._foreach_mul_(chunk.exp_avg_sq, self._beta2)
-        torch._foreach_addcmul_(chunk.exp_avg_sq, gradients, gradients, value=1 - self._beta2)
+        lerp_(chunk.exp_avg, gradients, 1 - self._beta1, self.found_inf)
+        lerp_(chunk.exp_avg_sq, torch._foreach_mul(gradients, gradients), 1 - self._beta2, self.found_inf)
 
         growth = d / self._d0
-        torch._foreach_mul_(gradients, (growth if self._safeguards_warmup else growth * rate).to(dtype))
-        torch._foreach_mul_(chunk.s, self._beta3)
-        torch._foreach_add_(chunk.s, gradients)
+        weight = growth if self._safeguards_warmup else growth * rate
+        torch._foreach_mul_(gradients, (weight / (1 - self._beta3)).to(dtype))
+        lerp_(chunk.s, gradients, 1 - self._beta3, self.found_inf)  # beta3 * s + weight * gradient
         length = torch.stack(torch._foreach_norm(chunk.s, 1)).sum(dtype=torch.float64)
         return torch.stack([growth * d * rate * progress, length])
 
@@ -122,18 +123,16 @@ class Prodigy(ShardedOptimizer):
         d_max = shared["d_max"].maximum(estimate)
         new = {"d": d_max.minimum(d * self._growth_rate), "d_max": d_max, "d_numerator": numerator}
         for key, value in (new | {"k": shared["k"] + 1}).items():
-            shared[key] = torch.where(denominator > 0, value, shared[key])
+            shared[key] = self.unless_skipped(torch.where(denominator > 0, value, shared[key]), shared[key])
         return denominator > 0
 
     def _move_weights(self, chunk: _Chunk, old_d: torch.Tensor, d: torch.Tensor, rate: torch.Tensor) -> None:
-        dtype, step_size = chunk.weights[0].dtype, old_d * rate
-        if chunk.group["weight_decay"] and self._decouple:
-            decays = torch._foreach_mul(chunk.weights, (step_size * chunk.group["weight_decay"]).to(dtype))
-            torch._foreach_sub_(chunk.weights, decays)
+        dtype = chunk.weights[0].dtype
         updates = torch._foreach_sqrt(chunk.exp_avg_sq)
         torch._foreach_add_(updates, [(d * chunk.group["eps"]).to(dtype)] * len(updates))
         torch._foreach_reciprocal_(updates)
         torch._foreach_mul_(updates, chunk.exp_avg)
-        # Without momentum, the authors scale the gradient by the new estimate, where `exp_avg` holds the old one.
-        torch._foreach_mul_(updates, (step_size if self._beta1 else d * rate).to(dtype))
-        torch._foreach_sub_(chunk.weights, updates)
+        if not self._beta1:  # the authors then scale the gradient by the new estimate; `exp_avg` holds the old one
+            torch._foreach_mul_(updates, (d / old_d).to(dtype))
+        decay = chunk.group["weight_decay"] if self._decouple else 0.0
+        descend_(chunk.weights, updates, old_d * rate, self.found_inf, decay)

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from trainer.optim.shards import ShardedOptimizer
 from trainer.sharding.engine import Engine, LiveState
-from trainer.sharding.local_step import LR_RATIO, Group, parameters_of, steps_locally
+from trainer.sharding.local_step import LR_RATIO, Group, SkipsOnDevice, parameters_of, steps_locally
 
 Entries = dict[str, Any]
 _PICKLED = "_pickled"
@@ -43,6 +43,8 @@ def take_state(optimizer: torch.optim.Optimizer, names: Mapping[torch.Tensor, st
     if not (steps_locally(optimizer) or isinstance(optimizer, ShardedOptimizer)):
         for at, group in enumerate(groups):
             sections[f"group{at}"] = group | {"params": " ".join(names[parameters[i]] for i in group["params"])}
+            if isinstance(optimizer, SkipsOnDevice):
+                del sections[f"group{at}"]["lr"]  # every step sets it, also one that is skipped
     return OptimizerState(by_parameter, {section: _flatten(values) for section, values in sections.items()})
 
 

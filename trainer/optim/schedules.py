@@ -5,6 +5,10 @@ import math
 from trainer.config.schema import ScheduleConfig
 
 
+def is_constant(schedule: ScheduleConfig) -> bool:
+    return schedule.name == "constant" and not schedule.warmup_steps
+
+
 def lr_factor(schedule: ScheduleConfig, updates_done: int, total_steps: int) -> float:
     warmup = schedule.warmup_steps or 0
     if updates_done < warmup:

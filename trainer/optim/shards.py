@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from trainer.sharding.local_step import Group, local_shards, parameters_of, sharded_like
+from trainer.sharding.local_step import Group, SkipsOnDevice, local_shards, parameters_of, sharded_like
 
 _LONGEST_KERNEL = 32
 
@@ -58,7 +58,7 @@ class Shards:
         return incoming
 
 
-class ShardedOptimizer(torch.optim.Optimizer):
+class ShardedOptimizer(SkipsOnDevice, torch.optim.Optimizer):
     """Its groups hold settings and no state. A step may overwrite the gradients."""
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
@@ -68,6 +68,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def with_gradients(self) -> list[tuple[Group, torch.Tensor]]:
         """The same on all ranks: one that holds no rows of a parameter has an empty gradient for it."""
         return [(group, p) for group in self.param_groups for p in group["params"] if p.grad is not None]
+
+    def count_step(self, parameters: list[torch.Tensor]) -> torch.Tensor:
+        """Returns the number of this step for each parameter. The counts stay on the device, where a step may skip."""
+        device, states = local(parameters[0]).device, [self.state[parameter] for parameter in parameters]
+        done = torch.stack([torch.as_tensor(s.get("step", 0), dtype=torch.float32, device=device) for s in states])
+        for state, count in zip(states, torch.unbind_copy(self.unless_skipped(done + 1, done)), strict=True):
+            state["step"] = count
+        return done + 1
 
 
 def require(holds: bool, rule: str) -> None:

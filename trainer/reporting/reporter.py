@@ -81,6 +81,8 @@ class RunReporter(Reporter):
         for tracker in self._trackers:
             tracker.scalars(step, {key: value for key, value in metrics.items() if math.isfinite(value)})
         self._update_bar(step, step_detail(metrics))
+        if metrics.get("skipped") and "loss_scale" not in metrics:  # a loss scale overflows by design
+            self._console.warn(f"Step {step} is not finite, and was skipped ({metrics['skipped_steps']} so far).")
         if warning := self._data_wait.warning(metrics):
             self._console.warn(warning)
         if "validation_loss" in metrics:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._utils import _unflatten_dense_tensors
 
 from trainer.backends.world import World
 from trainer.models.composite import Composite
@@ -44,6 +45,15 @@ def replaced_by(values: Values) -> Iterator[None]:
             setattr(*home, buffer)
 
 
+def _holds_floats(home: Home) -> bool:
+    buffer = getattr(*home)
+    return buffer is not None and buffer.is_floating_point() and buffer.numel() > 0
+
+
+def _flat(buffers: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat(list(map(torch.flatten, buffers)))
+
+
 def _is_power_iteration(module: nn.Module, name: str) -> bool:
     """Spectral norm's vectors, in either of torch's forms. They follow the weights, and not the data."""
     stem, _, vector = name.rpartition("_")
@@ -59,6 +69,7 @@ class Buffers:
         self._averaged: list[Home] = []
         self._vectors_before: Values = []
         self._averaged_before: Values = []
+        self._floats_before: tuple[list[Home], list[torch.Size], torch.Tensor] | None = None
         self.changing: list[Home] = []
         """Those that the data may change."""
         for name, plan in plans.items():
@@ -82,6 +93,21 @@ class Buffers:
 
     def begin_phase(self) -> None:
         self._vectors_before, self._averaged_before = copies_of(self._vectors), copies_of(self._averaged)
+        if homes := [home for home in self.changing if _holds_floats(home)]:
+            buffers = [getattr(*home).detach() for home in homes]
+            self._floats_before = homes, [buffer.shape for buffer in buffers], _flat(buffers)
+
+    @torch.no_grad()
+    def repair(self, skipped: torch.Tensor) -> None:
+        """After a phase that was skipped, puts back the values that it has left not finite, as in a running mean."""
+        if self._floats_before is None:
+            return
+        (homes, shapes, before), self._floats_before = self._floats_before, None
+        buffers = [getattr(*home) for home in homes]
+        if [getattr(buffer, "shape", None) for buffer in buffers] == shapes:
+            now = _flat(buffers)
+            repaired = torch.where(skipped & ~now.isfinite(), before, now)
+            torch._foreach_copy_(buffers, list(_unflatten_dense_tensors(repaired, buffers)))
 
     @torch.no_grad()
     def begin_pass(self, *, is_padding: bool) -> None:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import repeat
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -23,6 +24,7 @@ from trainer.sharding.buckets import for_each
 from trainer.sharding.buffers import Buffers
 from trainer.sharding.local_step import (
     LocalStep,
+    SkipsOnDevice,
     gradients_of,
     is_fused,
     local_shards,
@@ -30,9 +32,11 @@ from trainer.sharding.local_step import (
     same_draws_on_all_ranks,
     steps_locally,
     stock_step,
+    told_of_inf,
 )
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
+from trainer.sharding.rounding import stochastic_rounding
 
 LiveState = dict[Any, dict[str, Any]]
 """What an optimizer or an average keeps for each of `Engine.parameters`, by entry (`exp_avg`, `step`, ...)."""
@@ -56,6 +60,7 @@ class Engine(ABC):
         self._buffer_homes: dict[str, dict[str, tuple[nn.Module, str]]] = {}
         self._trained: dict[str, list[nn.Parameter]] = {}
         self._local_steps: WeakKeyDictionary[torch.optim.Optimizer, LocalStep] = WeakKeyDictionary()
+        self._bf16_elements: WeakKeyDictionary[torch.optim.Optimizer, int | None] = WeakKeyDictionary()
         self._shared_seed = 0
         self.usage_checksum = 0
         """Differs between ranks that gave gradients to different parameters, where no collective would notice."""
@@ -207,16 +212,31 @@ class Engine(ABC):
         """Called once, on a new optimizer."""
 
     def skips_on_device(self, model: str, optimizer: torch.optim.Optimizer) -> bool:
-        """Whether `step` obeys the tensor `optimizer.found_inf`, and takes a tensor for `lr`."""
-        return is_fused(optimizer) and not self.plans[model].offload
+        """Whether `step` takes `found_inf`, and a tensor for `lr`."""
+        return (is_fused(optimizer) or isinstance(optimizer, SkipsOnDevice)) and not self.plans[model].offload
 
-    def step(self, optimizer: torch.optim.Optimizer, lr: float | torch.Tensor) -> None:
-        if steps_locally(optimizer):
-            self._local_steps.setdefault(optimizer, LocalStep())(optimizer, lr)
-        else:
-            self._shared_seed = derive_seed(self._shared_seed, "optimizer")
-            with same_draws_on_all_ranks(self._shared_seed, self.world.device):
-                stock_step(optimizer, lr)
+    def step(
+        self, optimizer: torch.optim.Optimizer, lr: float | torch.Tensor, found_inf: torch.Tensor | None = None
+    ) -> None:
+        """Changes nothing if `found_inf` is 1."""
+        with self._rounding(optimizer), told_of_inf(optimizer, found_inf):
+            if steps_locally(optimizer):
+                self._local_steps.setdefault(optimizer, LocalStep())(optimizer, lr)
+            else:
+                with same_draws_on_all_ranks(self._next_shared_seed(), self.world.device):
+                    stock_step(optimizer, lr)
+
+    def _rounding(self, optimizer: torch.optim.Optimizer) -> AbstractContextManager[None]:
+        """Its seed follows from the step's, so a resume needs no generator's state."""
+        if optimizer not in self._bf16_elements:
+            weights = [self.local(p) for p in parameters_of(optimizer) if p.dtype == torch.bfloat16]
+            self._bf16_elements[optimizer] = sum(map(torch.numel, weights)) if weights else None
+        elements = self._bf16_elements[optimizer]
+        return nullcontext() if elements is None else stochastic_rounding(self._next_shared_seed(), elements)
+
+    def _next_shared_seed(self) -> int:
+        self._shared_seed = derive_seed(self._shared_seed, "optimizer")
+        return self._shared_seed
 
     # Checkpoints. These tensors have their global shapes and the model's own names, whatever the engine holds.
 

@@ -75,11 +75,30 @@ def is_fused(optimizer: torch.optim.Optimizer) -> bool:
     return steps_locally(optimizer) and all(_is_fused_group(optimizer, group) for group in optimizer.param_groups)
 
 
+class SkipsOnDevice:
+    """Marks another optimizer that does the same."""
+
+    found_inf: torch.Tensor | None = None
+
+    def unless_skipped(self, new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+        return new if self.found_inf is None else torch.where(self.found_inf > 0, old, new)
+
+
+@contextmanager
+def told_of_inf(optimizer: Any, found_inf: torch.Tensor | None) -> Iterator[None]:
+    """As torch's `GradScaler` tells an optimizer."""
+    if found_inf is None:
+        yield
+        return
+    optimizer.found_inf = found_inf
+    try:
+        yield
+    finally:
+        del optimizer.found_inf
+
+
 def _is_fused_group(optimizer: torch.optim.Optimizer, group: Group) -> bool:
-    if isinstance(optimizer, torch.optim.SGD) and group["fused"] is None:
-        # In bf16, torch's CPU kernel leaves most elements unchanged.
-        return all(parameter.dtype == torch.float32 for parameter in group["params"][:1])
-    return bool(group["fused"])
+    return isinstance(optimizer, torch.optim.SGD) if group["fused"] is None else bool(group["fused"])
 
 
 def stock_step(optimizer: torch.optim.Optimizer, lr: float | torch.Tensor) -> None:

@@ -154,7 +154,7 @@ class XlaEngine(Engine):
     def skips_on_device(self, model: str, optimizer: torch.optim.Optimizer) -> bool:
         return False
 
-    def step(self, optimizer: torch.optim.Optimizer, lr: float | torch.Tensor) -> None:
+    def step(self, optimizer: torch.optim.Optimizer, lr: float | torch.Tensor, found_inf: Any = None) -> None:
         stock_step(optimizer, lr)
 
     def preset_options(self, preset: str) -> dict[str, Any]:

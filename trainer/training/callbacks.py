@@ -42,7 +42,7 @@ class StepEnd:
 
 class Callback:
     needs_weights: ClassVar[bool] = True
-    """It runs right after its step, once all steps so far are known to be finite. Otherwise it may run steps late."""
+    """It runs right after its step, once the outcome of all steps so far is known. Otherwise it may run steps late."""
 
     def is_due(self, end: StepEnd) -> bool:
         return False
@@ -157,6 +157,8 @@ class Saving(Callback):
         return self._saver.interval_has_passed()
 
     def run(self, end: StepEnd, metrics: Metrics) -> None:
+        if max(self._state.progress.skips_in_a_row.values(), default=0) > 1 and not end.is_last:
+            return  # the run may have diverged, and a save would prune a checkpoint from before that
         self._saver.save(self._state.progress, self._before_commit, background=not end.is_last, is_final=end.is_final)
         if self._on_checkpoint:
             self._saver.wait()

@@ -21,7 +21,7 @@ from trainer.training.callbacks import Callback, OnCheckpoint, Profiling, Report
 from trainer.training.graphs import Graphs
 from trainer.training.loading import draft_run, load_state, start_loading
 from trainer.training.loop import Loop
-from trainer.training.notes import layout_notes, sharing_notes
+from trainer.training.notes import layout_notes, rounding_notes, sharing_notes
 from trainer.training.run import Run
 from trainer.training.speed_checks import check_speed_settings
 from trainer.training.state import TrainingState
@@ -97,7 +97,7 @@ def _introduce(run: Run, blueprint: Blueprint, rows: int) -> None:
     for name in (name for name in run.config.trained_models if replaces_lr(run.config, name)):
         console.say(f"Prodigy finds the step size of {name}, so it runs at lr=1, not {run.config.models[name].lr:g}.")
     console.table(PLAN_COLUMNS, plan_rows(blueprint.plans.values()))
-    for note in sharing_notes(run.config, blueprint.plans, blueprint.engine):
+    for note in (*sharing_notes(run.config, blueprint.plans, blueprint.engine), *rounding_notes(run.config)):
         console.say(f"note: {note}")
     for note in layout_notes(blueprint.root, accumulates=batch_size > rows * world.size, pads=world.backend == "xla"):
         console.say(f"note: {note}")

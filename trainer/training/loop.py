@@ -12,7 +12,8 @@ from trainer.data.loader import GlobalBatch
 from trainer.errors import SAME_CALLS, RunError
 from trainer.training.backlog import Backlog, Entry
 from trainer.training.callbacks import Callback, StepEnd
-from trainer.training.step import NotFinite, Stepper
+from trainer.training.skips import NotFinite
+from trainer.training.step import Stepper
 
 
 class Loop:

@@ -27,6 +27,14 @@ def layout_notes(root: Composite, *, accumulates: bool, pads: bool) -> Iterator[
         yield f"BatchNorm in {', '.join(names)} also counts the rows that pad a short batch on this backend."
 
 
+def rounding_notes(config: Config) -> Iterator[str]:
+    if config.precision.master == "bf16":
+        yield "The bf16 master weights and their optimizer state are rounded at random. The draws depend on the layout."
+    optimizers = {name: config.optimizer_for(name) for name in config.trained_models}
+    if names := [name for name, own in optimizers.items() if own.name == "adamw8bit" and not own._target_]:
+        yield f"The 8-bit optimizer state of {', '.join(names)} is quantised in blocks that depend on the layout."
+
+
 def sharing_notes(config: Config, plans: Mapping[str, ModelPlan], engine: Engine) -> Iterator[str]:
     holders: dict[str, str] = {}
     for name, plan in plans.items():

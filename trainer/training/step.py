@@ -1,7 +1,6 @@
 """One training step: for each phase, accumulate, clip once, and update. Nothing in it waits for the device."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -13,21 +12,18 @@ from trainer.config.schema import Config, PrecisionConfig, ScheduleConfig
 from trainer.data.loader import Batch, GlobalBatch
 from trainer.errors import RunError
 from trainer.optim.loss_scale import LossScale
-from trainer.optim.schedules import lr_factor
-from trainer.optim.update_count import UpdateCount
+from trainer.optim.schedules import is_constant, lr_factor
+from trainer.optim.update_count import Skipped, UpdateCount
 from trainer.seeding import derive_seed
 from trainer.tasks.base import Phase, Task
 from trainer.training.graphs import Graphs
 from trainer.training.losses import layout_of, on_device
 from trainer.training.passes import Passes, PhaseWork, no_gradient
+from trainer.training.skips import NotFinite, count_skips
 from trainer.training.state import TrainingState
 from trainer.training.step_metrics import Metrics, step_metrics
 
 _MODE = operator.attrgetter("training")
-
-
-class NotFinite(RunError):
-    """All ranks raise it at the same step."""
 
 
 @dataclass
@@ -99,10 +95,16 @@ class Stepper:
         if progress.loss_scale:
             interval = settings.precision.growth_interval
             self._scaling = LossScale(progress.loss_scale, progress.clean_steps, interval, device)
-        count = functools.partial(UpdateCount, may_skip=scaled, device=device)
-        self._updates = {name: count(progress.updates.get(name, 0)) for name in optimizers}
+        self._skips_on_device = {name: engine.skips_on_device(name, each) for name, each in optimizers.items()}
+        self._updates: dict[str, UpdateCount] = {}
         # Counted in steps, so that a schedule spans the run however often its model is updated.
-        self._schedule_steps = {name: count(progress.schedule_step(name)) for name in optimizers}
+        self._schedule_steps: dict[str, UpdateCount] = {}
+        for name, may_skip in self._skips_on_device.items():
+            # The device counts only where something depends on the count.
+            warms_up = may_skip and name in self._ema.state
+            varies = may_skip and not is_constant(settings.models[name].schedule)
+            self._updates[name] = UpdateCount(progress.updates.get(name, 0), may_skip=warms_up, device=device)
+            self._schedule_steps[name] = UpdateCount(progress.schedule_step(name), may_skip=varies, device=device)
         self._modules = list(engine.root.modules())
         self._modes: list[bool] = []
 
@@ -118,7 +120,7 @@ class Stepper:
         phases, layout = self._due(every_phase, progress.step + 1), layout_of(batch, engine.world)
         micro_batches = functools.cache(lambda draws: on_device(batch, engine, draws))
         measured: list[Batch] = []
-        skips: list[torch.Tensor] = []
+        skips: list[Skipped] = []
         self.flops_per_sample = 0.0
         for at, phase in enumerate(phases):
             engine.root.updating = phase.updates
@@ -127,25 +129,25 @@ class Stepper:
             measured.append(self._measure(phase, self._passes.accumulate(work)))
             self.on_gradients(phase)
             self.flops_per_sample += self._passes.flops_per_sample(work)
-            norm = torch.stack([measured[-1][f"grad_norm/{name}"] for name in phase.updates]).norm()
-            skips.append(~norm.isfinite())
-            self._update(phase, norm, skips[-1], rates)
-        scaling = self._advance(phases, skips)
+            skips.append(self._update(phase, measured[-1], rates))
+        outcome = self._advance(phases, skips)
         engine.flush()
         progress.step, progress.position = progress.step + 1, batch.slots[-1].position + 1
-        values = engine.start_read([*(value for own in measured for value in own.values()), *scaling])
+        values = engine.start_read([*(value for own in measured for value in own.values()), *outcome])
         keys, by_phase = [list(own) for own in measured], any(phase.every > 1 for phase in every_phase)
         return QueuedStep(progress.step, phases, keys, by_phase, values, engine.metrics(), engine.usage_checksum)
 
-    def _advance(self, phases: list[Phase], skips: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Moves the schedules on. Under fp16, returns each phase's skip, the next scale and its clean steps."""
+    def _advance(self, phases: list[Phase], skips: list[Skipped]) -> list[torch.Tensor]:
+        """Moves the schedules on. Returns each phase's skip and, under fp16, the next scale and its clean steps."""
         for name, count in self._schedule_steps.items():
             own = [skip for phase, skip in zip(phases, skips, strict=True) if name in phase.updates]
-            count.attempt(torch.stack(own).any() if own and self._scaling else None)
+            count.attempt(functools.reduce(operator.or_, own) if own else False)
+        device = self._engine.world.device
+        flags = [torch.full((), float(s), device=device) if isinstance(s, bool) else s.float() for s in skips]
         if not self._scaling:
-            return []
-        self._scaling.update(torch.stack(skips).any())
-        return [*(skip.float() for skip in skips), self._scaling.scale, self._scaling.clean_steps]
+            return flags
+        self._scaling.update(torch.stack(flags).any())
+        return [*flags, self._scaling.scale, self._scaling.clean_steps]
 
     def _stopped_after(self, steps: int) -> list[str]:
         return [name for name, model in self._settings.models.items() if model.stop_at and steps >= model.stop_at]
@@ -185,35 +187,34 @@ class Stepper:
         keys = [*losses, *(f"grad_norm/{name}" for name in phase.updates)]
         return dict(zip(keys, [*totals[: len(losses)], *norms], strict=True))
 
-    def _update(
-        self, phase: Phase, norm: torch.Tensor, skipped: torch.Tensor, rates: Mapping[str, float | torch.Tensor]
-    ) -> None:
+    def _update(self, phase: Phase, measured: Batch, rates: Mapping[str, float | torch.Tensor]) -> Skipped:
+        """Changes nothing if the gradients are not finite or, without a loss scale, the loss is not."""
         engine, limit = self._engine, self._settings.max_grad_norm
+        norm = torch.stack([measured[f"grad_norm/{name}"] for name in phase.updates]).norm()
+        losses = [value for key, value in measured.items() if key.startswith("loss/") and not self._scaling]
+        not_finite = ~sum(losses, start=norm).isfinite()
+        found_inf = not_finite.float()
+        skipped: Skipped = not_finite
+        if not all(self._skips_on_device[name] for name in phase.updates):
+            skipped = bool(engine.read([found_inf])[0])
         factor = self._unscaled((limit / (norm + 1e-6)).clamp(max=1.0) if limit else torch.ones_like(norm))
-        for name in phase.updates:
-            optimizer, rate = self._optimizers[name], rates[name]
+        for name in phase.updates if skipped is not True else ():
             if limit or self._scaling:
                 engine.scale_gradients(name, factor)
-            if engine.skips_on_device(name, optimizer):
-                optimizer.found_inf = skipped.float()  # type: ignore[attr-defined]
-                engine.step(optimizer, rate)
-                del optimizer.found_inf  # type: ignore[attr-defined]
-            elif isinstance(rate, torch.Tensor):  # fp16, and an optimizer that only the host can skip
-                is_skipped, rate = engine.read([skipped.float(), rate])
-                if not is_skipped:
-                    engine.step(optimizer, rate)
-            else:  # if the norm is not finite, the run stops before these weights are seen
-                engine.step(optimizer, rate)
-            self._updates[name].attempt(skipped)
+            engine.step(self._optimizers[name], rates[name], found_inf if skipped is not_finite else None)
         engine.zero_gradients()
+        engine.buffer_state.repair(not_finite)
         for name in phase.updates:
-            self._ema.update(name, self._updates[name], skipped)
+            self._updates[name].attempt(skipped)
+            if skipped is not True:
+                self._ema.update(name, self._updates[name], found_inf if skipped is not_finite else None)
+        return skipped
 
     def conclude(self, queued: QueuedStep) -> Metrics:
         """The deferred read. Call it for each step in order, once the device has run that step."""
         progress, values = self.progress, iter(queued.values.tolist())
         measured = [{key: next(values) for key in keys} for keys in queued.keys]
-        skips = [bool(next(values, False)) for _ in queued.phases]
+        skips = [bool(next(values)) for _ in queued.phases]
         metrics = step_metrics(queued.phases, measured, by_phase=queued.by_phase)
         stopped = self._stopped_after(queued.number - 1)
         for name, count in self._schedule_steps.items():
@@ -223,20 +224,20 @@ class Stepper:
                 self._updates[name].confirm(skipped=skipped)
             count.confirm(skipped=any(own))
             progress.updates[name], progress.schedule_steps[name] = self._updates[name].confirmed, count.confirmed
-        metrics |= queued.known
+        progress.skipped_steps += any(skips)
+        metrics |= queued.known | {"skipped": any(skips)}
+        if progress.skipped_steps:
+            metrics["skipped_steps"] = progress.skipped_steps
         if progress.loss_scale:
             if any(skips) and progress.loss_scale <= 1:
                 raise NotFinite(
                     "The loss or its gradients overflow fp16 even without scaling. "
                     "Use precision=bf16, or models.<name>.dtype=fp32 for the model that overflows."
                 )
-            metrics |= {"loss_scale": progress.loss_scale, "skipped": any(skips)}
+            metrics["loss_scale"] = progress.loss_scale
             progress.loss_scale, progress.clean_steps = next(values), int(next(values))
-        elif bad := [
-            key for key, value in metrics.items() if not math.isfinite(value) and not key.startswith("metric/")
-        ]:
-            raise NotFinite(
-                f"At step {queued.number}, {', '.join(bad)} is not finite. Nothing from this step on was saved. "
-                "Try lower learning rates or precision=fp32."
-            )
+        else:
+            failed = {phase.name for phase, skip in zip(queued.phases, skips, strict=True) if skip}
+            by_phase = {phase.name: phase.name in failed for phase in queued.phases}
+            count_skips(progress, queued.number, by_phase, metrics, is_final=queued.number == self.total_steps)
         return metrics
