@@ -11,13 +11,13 @@ GRAPHS = "backend.cuda_graphs=true", "fsdp.strategy=replicate"
 
 
 def test_replays_match_plain_pytorch(settings, expected):
-    """The short batch that ends an epoch is padded to the same shape."""
+    """A rank's three rows are micro-batches of two shapes. The short batch that ends an epoch has the second."""
     run = train(
         *settings, *GRAPHS, "train.micro_batch_size=2", "sample.every=4", "sample.steps=1", prepare=TapedGraphs()
     )
     assert_follows(run, expected())
-    assert run.output.count("rank 1 captured") == 1
-    assert run.output.count("rank 1 replayed") == 1 + 6 * 2 + 3, "the check, then all micro-steps after step 1"
+    assert run.output.count("rank 1 captured") == 2
+    assert run.output.count("rank 1 replayed") == 2 + 6 * 2 + 3, "the checks, then all micro-steps after step 1"
 
 
 def test_each_shape_phase_and_key_has_a_graph_and_the_checks_leave_no_trace(settings, tmp_path):
