@@ -112,12 +112,10 @@ def diffusion_loss(
     return errors.mean() + (mse_loss(pipe.vae.decode(sampled).sample, pixels) if reconstruct else 0)
 
 
-def ddpm_loss(pipe, pixels, positions, **conditions):
+def ddpm_loss(pipe, pixels, positions):
     noise = normal(positions, "noise", pixels.shape[1:])
     timesteps = torch.tensor([int(u * 1000) for u in uniform(positions, "timestep")])
-    return mse_loss(
-        pipe.unet(pipe.scheduler.add_noise(pixels, noise, timesteps), timesteps, **conditions).sample, noise
-    )
+    return mse_loss(pipe.unet(pipe.scheduler.add_noise(pixels, noise, timesteps), timesteps).sample, noise)
 
 
 def vae_loss(pipe, pixels, captions, positions, *, judge=None):

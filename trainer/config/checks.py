@@ -25,6 +25,7 @@ _SWITCHES = {
     "wandb.name": "wandb.project",
 }
 CUDA_SWITCHES = ("backend.cudnn_benchmark", "backend.attention", "backend.cuda_graphs", "checkpoint.pinned_staging")
+_ROLE_MODELS = {"denoiser": ("unet", "transformer"), "text_encoders": ("text_encoder",), "autoencoder": ("vae",)}
 _TRAINING_KEYS = ("lr", "optimizer", "schedule", "ema", "stop_at")
 
 
@@ -241,8 +242,8 @@ def why_unused(config: Config, key: str) -> str | None:
         return "it is a setting of CUDA"
     if key == "backend.shared_memory" and config.backend.name in ("cuda", "xla"):
         return "it is a setting of CPU ranks"
-    if section == "roles" and "vae" not in config.models:
-        return "roles are those of the diffusion families"
+    if section == "roles" and not any(name.startswith(_ROLE_MODELS.get(rest, "")) for name in config.models):
+        return "no model of this pipeline has that role"
     if key == "profile" and (config.profile or 0) > (config.train.steps or math.inf):
         return "the run ends before that step"
     if key == "fsdp.min_params" and not any(model.wrap.policy == "size" for model in models):
