@@ -11,6 +11,7 @@ import logging
 import math
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -33,7 +34,7 @@ from trainer.reporting.console import size
 from trainer.sharding.batch_norm import batch_norms
 from trainer.training.run import Run
 
-_MOST_SECONDS = 300  # a loop in a task may never end on tensors that have no values
+_MOST_SECONDS = 300  # of one trace: a loop in a task may never end on tensors that have no values
 _LEAST_READS = 2  # of each sample, for a cache to repay its own pass over the data
 _DISK_SHARE = 0.5  # checkpoints need room too
 _SPARE_TOKENS = 8  # a caption's length varies a little with its template and the order of its tags
@@ -114,20 +115,21 @@ def _ask(config: Config, world: World, device_bytes: float, workload: Workload) 
         question["workload"] = asdict(workload)
         with hand_over(question, config) as file:
             command, environment = [sys.executable, "-m", __name__, file], os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-            try:
-                process = subprocess.run(command, env=environment, capture_output=True, timeout=_MOST_SECONDS)
-            except subprocess.TimeoutExpired:
-                return {"failure": f"it took over {_MOST_SECONDS} s"}
+            process = subprocess.run(command, env=environment, capture_output=True)
         if answer.exists():
             return json.loads(answer.read_text(encoding="utf-8"))
+    if process.returncode == -signal.SIGALRM:
+        return {"failure": f"one step took over {_MOST_SECONDS} s"}
     log.warning("The estimate failed:\n%s", process.stderr.decode(errors="replace"))
     return {"failure": f"its process ended with status {process.returncode}"}
 
 
 def _answer(question: dict[str, Any]) -> dict[str, Any]:
+    signal.alarm(_MOST_SECONDS)
     try:
         config, workload = from_plain(Config, question["config"]), Workload(**question["workload"])
         with open_planner(config, question["devices"], 1, workload) as planner:
+            planner.on_estimate = lambda estimate: signal.alarm(_MOST_SECONDS)
             layout, estimate = planner.choose(question["bytes"])
     except DoesNotFit as error:
         return {"refusal": str(error)}

@@ -57,7 +57,7 @@ class Planner:
     def __init__(self, config: Config, tracer: Tracer, world: World) -> None:
         self._config, self.tracer, self._world = config, tracer, world
         self._plans = tracer.plans(config)
-        self.on_estimate: Callable[[Estimate], None] = lambda estimate: None
+        self.on_estimate: Callable[[Estimate], object] = lambda estimate: None
 
     def estimate(self, layout: Layout) -> Estimate:
         return self.tracer.estimate(with_layout(self._config, layout))

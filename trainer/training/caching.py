@@ -21,6 +21,7 @@ from trainer.pipelines.base import Pipeline
 from trainer.reporting.console import Console
 from trainer.sharding.engine import Engine
 from trainer.tasks.base import SampleRequest, Task
+from trainer.tasks.text_to_image import TextToImage
 from trainer.training.assembly import draft, micro_batch_rows, model_dtypes
 from trainer.training.sampling import evaluating
 
@@ -53,7 +54,8 @@ def encode_for_samples(
     task: Task, requests: Sequence[SampleRequest], changing: Collection[str], world: World
 ) -> list[Encoding]:
     """Runs the text encoders alone, and keeps their outputs. A run that caches may have no room for all its models."""
-    encodings = task.encodings([], requests) if may_cache(task) else []
+    reads_only_requests = task.is_built_in or type(task).sample is TextToImage.sample
+    encodings = task.encodings([], requests) if may_cache(task) and reads_only_requests else []
     encodings = [each for each in encodings if each.parts is None and not each.obstacle and each.model not in changing]
     for encoding in encodings:
         engine, cache = draft(task.config, task.pipeline, world, [encoding.model]).shard(), MemoryCache()

@@ -203,6 +203,7 @@ def _free_memory(run: Run) -> None:
     gc.collect()  # the sharded models of the last trial are a reference cycle
     if run.world.backend == "cuda":
         torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
 
 
 def _is_unset(run: Run, key: str) -> bool:
