@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
+from diffusers import DDPMPipeline, UNet2DModel
 from peft import PeftModel
 
 from tests.support import reference, tiny
@@ -22,9 +22,7 @@ STEPS = 4
 def flat(tmp_path_factory):
     """With every file at the top, as google/ddpm-cifar10-32 has them, and made for smaller images than ours."""
     torch.manual_seed(0)
-    blocks = {"down_block_types": ["DownBlock2D", "AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D", "UpBlock2D"]}
-    unet = UNet2DModel(tiny.SIDE // 2, block_out_channels=[8, 16], layers_per_block=1, norm_num_groups=4, **blocks)
-    pipe, folder = DDPMPipeline(unet, DDPMScheduler(beta_end=0.015)), tmp_path_factory.mktemp("ddpm")
+    pipe, folder = tiny.tiny_ddpm(), tmp_path_factory.mktemp("ddpm")
     for part in (pipe.unet, pipe.scheduler):
         part.save_pretrained(folder)
     pipe.save_config(folder)

@@ -18,9 +18,7 @@ from tests.support.compare import assert_close, assert_identical, assert_metrics
 from tests.support.language_families import EXAMPLE, FAMILIES, PROMPT_TOKENS
 from tests.support.marks import wide_but
 from tests.support.on_host import PlainModels, stacked
-from tests.support.operators import WatchSteps
 from tests.support.ranks import command, run_job, sample
-from tests.training.test_steady_state import DEFERRED_READ
 from trainer.cli.job import Job
 from trainer.config.compose import compose
 from trainer.config.overrides import parse
@@ -263,17 +261,6 @@ def test_buckets_with_flips_dropout_and_caches(name, configure, tmp_path):
     cached = run_job(Job(configure(*data, "data.cache=true", f"output_dir={tmp_path / 'cached'}")), 2)
     assert "2 bucket(s)" in plain.output
     assert cached.losses == pytest.approx(plain.losses, abs=1e-5)
-
-
-@pytest.mark.parametrize("name", names("qwen_image", "z_image"))
-def test_a_bf16_step_reads_nothing_back(name, configure, tmp_path):
-    """The vision tower of the family that edits reads its image's size, unless its outputs are cached."""
-    watch, cached = WatchSteps(tmp_path / "seen.json", range(2, 4)), ["roles.text_encoders=frozen", "data.cache=true"]
-    config = configure("precision=bf16", "data.workers=1", "train.steps=4", *cached * (name == "qwen_image_edit"))
-    run_job(Job(config), 1, prepare=watch)
-    steps = watch.read()
-    assert len(steps[0]["operators"]) > 100
-    assert [read for step in steps for read in step["reads"] if read != DEFERRED_READ] == []
 
 
 @pytest.mark.parametrize("name", names())

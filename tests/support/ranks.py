@@ -87,7 +87,8 @@ def _run_ranks(job, ranks, logs, *, prepare=None, seconds=240, environment=None)
     with local_rendezvous(ranks) as environments:
         inherited = os.environ | (environment or {})
         # The libraries that the fork server has imported may have started CUDA, which does not survive a fork.
-        context = multiprocessing.get_context("spawn") if job.config.backend.name == "cuda" else CONTEXT
+        on_gpus = job.config.backend.name == "cuda" and torch.cuda.device_count()
+        context = multiprocessing.get_context("spawn") if on_gpus else CONTEXT
         processes = [
             context.Process(target=_rank, args=(job, inherited | environments[rank], logs, prepare))
             for rank in range(ranks)

@@ -2,7 +2,15 @@
 
 import numpy as np
 import torch
-from diffusers import AutoencoderKL, PNDMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+from diffusers import (
+    AutoencoderKL,
+    DDPMPipeline,
+    DDPMScheduler,
+    PNDMScheduler,
+    StableDiffusionPipeline,
+    UNet2DConditionModel,
+    UNet2DModel,
+)
 from PIL import Image
 from transformers import CLIPTextConfig, CLIPTextModel
 
@@ -68,6 +76,12 @@ def tiny_pipeline(*, prediction="epsilon", dropout=0.0, seed=0):
     )
     models = tiny_vae(), CLIPTextModel(tiny_text_config(tokenizer)), tokenizer, tiny_unet(dropout=dropout)
     return StableDiffusionPipeline(*models, scheduler, None, None, requires_safety_checker=False)
+
+
+def tiny_ddpm():
+    blocks = {"down_block_types": ["DownBlock2D", "AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D", "UpBlock2D"]}
+    unet = UNet2DModel(SIDE // 2, block_out_channels=[8, 16], layers_per_block=1, norm_num_groups=4, **blocks)
+    return DDPMPipeline(unet, DDPMScheduler(beta_end=0.015))
 
 
 def write_images(folder, count, size=(SIDE, SIDE)):

@@ -1,4 +1,4 @@
-"""The host never waits for the device, and still learns everything about every step."""
+"""The host reads each step late, and still learns everything about it. test_second_device.py finds the waits."""
 
 import functools
 import json
@@ -7,65 +7,14 @@ import random
 import pytest
 import torch
 
-from tests.support import families, toys
+from tests.support import toys
 from tests.support.compare import assert_metrics
 from tests.support.faults import BeforeStep
 from tests.support.operators import WatchSteps
 from tests.support.ranks import train
-from trainer.config.compose import choices
 from trainer.optim.loss_scale import LossScale
 from trainer.optim.update_count import UpdateCount
 from trainer.training.step import Stepper
-
-DEFERRED_READ = "tolist in conclude"
-SHORT = "backend=cpu", "train.steps=5", "train.batch_size=2", "sample.every=0", "data.workers=1"
-
-
-def assert_steady(*settings, folder, ranks=1):
-    """Steps 2 to 4. With a worker, all that the rank does to tensors would be on the device."""
-    watch = WatchSteps(folder / "seen.json", range(2, 5))
-    train(*settings, *SHORT, f"output_dir={folder / 'run'}", ranks=ranks, prepare=watch)
-    steps = watch.read()
-    assert [read for step in steps for read in step["reads"] if read != DEFERRED_READ] == []
-    assert len(steps[0]["operators"]) > 100
-    return steps
-
-
-def without_the_loader(step):
-    """Its tensors arrive from the worker at their own pace."""
-    return [name for name in step["operators"] if not name.startswith(("aten.empty.", "aten.set_", "profiler"))]
-
-
-# Conversations differ in length, and stock chat models read how many image tokens a batch has.
-@pytest.mark.parametrize("name", sorted(set(choices("experiment")) - {"custom", "vlm_chat"}))
-def test_a_built_in_job_reads_nothing_and_repeats_its_operators(name, tmp_path):
-    options = ["task.class_images=2", "sample.steps=1"] * (name == "dreambooth")
-    options += ["task.student_every=1"] * name.startswith("dmd2")  # or steps with and without the student alternate
-    first, *later = map(without_the_loader, assert_steady(f"+experiment={name}", *options, folder=tmp_path))
-    assert later == [first] * 2
-
-
-@pytest.mark.parametrize("name", families.FAMILIES)
-def test_a_family_reads_nothing_and_copies_no_constants(name, images, tmp_path):
-    families.FAMILIES[name][0]().save_pretrained(tmp_path / "model")
-    settings = f"pipeline={name}", f"pipeline.path={tmp_path / 'model'}", f"data.path={images}", "data.resolution=8"
-    steps = assert_steady("+experiment=sd_unet_te", *settings, "precision=bf16", folder=tmp_path)
-    first, *later = map(without_the_loader, steps)
-    assert later == [first] * 2
-    assert not [operator for operator in first if "meshgrid" in operator or "lift_fresh" in operator]
-
-
-@pytest.mark.parametrize(
-    ("ranks", "layout"),
-    [
-        (2, ["models.text_encoder.strategy=replicate", "models.unet.ema=0.5", "precision=bf16"]),
-        (2, ["precision=fp16", "models.unet.ema=0.5", "fsdp.strategy=grad_op"]),
-        (1, ["precision=fp16", "optimizer=sgd", "optimizer.eps=null", "train.micro_batch_size=1"]),
-        (2, ["fsdp.engine=fsdp1"]),
-    ],
-)
-def test_no_layout_reads(ranks, layout, quick, tmp_path):
-    assert_steady(*quick, *layout, folder=tmp_path, ranks=ranks)
 
 
 def test_a_read_in_a_loss_would_be_found(toy, tmp_path):

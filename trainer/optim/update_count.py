@@ -37,4 +37,5 @@ class UpdateCount:
             return value_at(self.confirmed + most)
         values = [value_at(self.confirmed + more) for more in range(most + 1)]
         table = torch.tensor(values + [0.0] * (-len(values) % _TABLE_ROWS), dtype=torch.float32)
+        table = table.pin_memory() if self._on_device.is_cuda else table  # or the copy may wait for the device
         return table.to(self._on_device.device, non_blocking=True).gather(0, self._on_device - self.confirmed)[0]
