@@ -32,6 +32,7 @@ def test_the_last_value_that_fits_is_found_on_any_rising_curve():
         room = rng.uniform(-1, max(peaks.values()) + 5)
         fitting = [value for value in values if peaks[value] <= room]
         assert last_that_fits(values, peaks.__getitem__, room) == (fitting[-1] if fitting else None)
+        assert last_that_fits(values, peaks.__getitem__, room, slack=2) in (fitting[-3:] or [None])
 
 
 def job(share, host_seconds):
@@ -40,11 +41,10 @@ def job(share, host_seconds):
     def estimate(layout):
         is_on, rows = layout.get("models.net.activation_checkpointing"), layout[MICRO_BATCH]
         recomputed = layout.get("models.net.recomputed_blocks", BLOCKS) if is_on else 0
-        seconds = max(share, host_seconds * math.ceil(share / rows)) * (1 + recomputed / BLOCKS / 3)
         is_whole = layout["models.net.strategy"] == "replicate"
-        return SimpleNamespace(
-            peak=(20 if is_whole else 5) + rows * (BLOCKS - 0.9 * recomputed), seconds=seconds + (not is_whole)
-        )
+        plain = share, host_seconds * math.ceil(share / rows)
+        busy = [seconds * (1 + recomputed / BLOCKS / 3) + (not is_whole) for seconds in plain]
+        return SimpleNamespace(peak=(20 if is_whole else 5) + rows * (BLOCKS - 0.9 * recomputed), busy=busy)
 
     return estimate
 
@@ -66,7 +66,7 @@ def test_it_comes_near_the_fastest_layout_that_fits_with_few_traces():
         assert bool(layout) == bool(fitting)
         if layout:
             assert estimate(layout).peak <= room
-            ratios.append(estimate(layout).seconds / min(each.seconds for each in fitting))
+            ratios.append(max(estimate(layout).busy) / min(max(each.busy) for each in fitting))
         assert len(tried) <= 30
     assert max(ratios) < 1.25
     assert sum(ratios) / len(ratios) < 1.02

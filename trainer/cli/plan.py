@@ -68,7 +68,7 @@ def _verdict(budget: float | None, layout: Layout | None) -> str:
 
 
 def _plain(estimate: Estimate) -> dict[str, Any]:
-    fields = {key: value for key, value in vars(estimate).items() if key not in ("plans", "seconds")}
+    fields = {key: value for key, value in vars(estimate).items() if key not in ("plans", "busy")}
     return {"models": {name: asdict(plan) for name, plan in estimate.plans.items()}, "peak": estimate.peak, **fields}
 
 

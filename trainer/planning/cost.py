@@ -51,11 +51,12 @@ class Speeds:
     is_asynchronous: bool
     """The host queues operators while the device runs earlier ones."""
 
-    def seconds(self, work: Work, collectives: int, communicated_bytes: int) -> float:
+    def busy(self, work: Work, collectives: int, communicated_bytes: int) -> list[float]:
+        """The seconds of each party that works at the same time. The longest is the step's."""
         device = work.flops / self.flops + _ACCESSES * work.bytes_written / self.memory_bytes
         host = work.operators * self.operator_seconds + collectives * self.collective_seconds
-        passes = max(device, host) if self.is_asynchronous else device + host
-        return passes + communicated_bytes / self.link_bytes
+        link = communicated_bytes / self.link_bytes
+        return [device + link, host + link] if self.is_asynchronous else [device + host + link]
 
 
 GPU = Speeds(2e14, 1.5e12, 1e11, operator_seconds=1.5e-5, collective_seconds=3e-4, is_asynchronous=True)

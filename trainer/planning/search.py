@@ -10,6 +10,7 @@ from trainer.sharding.plan import ModelPlan
 
 _WORTH_A_SEARCH = 1.1
 """A layout that is slower by less than this factor is within the error of the estimated time."""
+_COARSENESS = 30  # recomputing 1/30 of the blocks too many costs 1% of a step, and saves traces
 
 
 def micro_batch_sizes(share: int) -> list[int]:
@@ -17,8 +18,11 @@ def micro_batch_sizes(share: int) -> list[int]:
     return sorted({math.ceil(share / micro_steps) for micro_steps in range(1, share + 1)})
 
 
-def last_that_fits(values: Sequence[int], peak_of: Callable[[int], float], room: float) -> int | None:
-    """The peak must rise along `values`. It does so almost linearly, so interpolation needs few tries."""
+def last_that_fits(values: Sequence[int], peak_of: Callable[[int], float], room: float, slack: int = 0) -> int | None:
+    """Or one up to `slack` places before it. The peak must rise along `values`.
+
+    It does so almost linearly, so interpolation needs few tries.
+    """
     if peak_of(values[-1]) <= room:
         return values[-1]
     if peak_of(values[0]) > room:
@@ -26,11 +30,11 @@ def last_that_fits(values: Sequence[int], peak_of: Callable[[int], float], room:
     fits, too_large = 0, len(values) - 1
     distances = [abs(value - values[0]) for value in values]
     tries = 0
-    while too_large - fits > 1:
+    while too_large - fits > 1 + slack:
         low, high = peak_of(values[fits]), peak_of(values[too_large])
         share = (room - low) / (high - low) if tries < 3 or tries % 2 == 0 else 0.5  # halving ends it on any curve
         guess = bisect.bisect_right(distances, distances[fits] + share * (distances[too_large] - distances[fits])) - 1
-        guess = min(max(guess, fits + 1), too_large - 1)
+        guess = min(max(guess, fits + 1 + slack), too_large - 1)
         fits, too_large = (guess, too_large) if peak_of(values[guess]) <= room else (fits, guess)
         tries += 1
     return values[fits]
@@ -108,7 +112,7 @@ class Search:
         return layout
 
     def _seconds(self, layout: Layout) -> float:
-        return self._estimate(layout).seconds
+        return max(self._estimate(layout).busy)
 
     def _is_held_back(self, layout: Layout, placement: Layout) -> bool:
         """Whether it is clearly slower than it would be with all the memory that it could use."""
@@ -124,7 +128,7 @@ class Search:
         def peak_of(recomputed: int) -> float:
             return self._estimate(self._layout(placement, size, recomputed)).peak
 
-        recomputed = last_that_fits(range(self._blocks, -1, -1), peak_of, self._room)
+        recomputed = last_that_fits(range(self._blocks, -1, -1), peak_of, self._room, self._blocks // _COARSENESS)
         return None if recomputed is None else self._layout(placement, size, recomputed)
 
     def _fastest_with(self, placement: Layout) -> Layout | None:
@@ -133,12 +137,32 @@ class Search:
         else:
             size = self._sizes[0]
             layout = self._least_recomputed(placement, size)
-        if layout is None or not self._is_held_back(self._layout(placement, size), placement):
+        if layout is None or not self._blocks or not self._is_held_back(self._layout(placement, size), placement):
             return layout
         # Such small micro-batches keep the device waiting, so a larger one may repay its recomputation.
-        largest = self._largest_size(placement, self._blocks) or size
-        larger = [each for each in self._sizes if size < each <= largest]
-        for each in dict.fromkeys([*larger[:1], *larger[-1:]]):
-            if self._seconds(self._layout(placement, each)) < self._seconds(layout):
-                layout = min(layout, self._least_recomputed(placement, each) or layout, key=self._seconds)
-        return layout
+        best = min(self._sizes[self._sizes.index(size) :], key=lambda each: self._predicted_seconds(placement, each))
+        return (
+            min(layout, self._least_recomputed(placement, best) or layout, key=self._seconds) if best > size else layout
+        )
+
+    def _predicted_seconds(self, placement: Layout, size: int) -> float:
+        """With as little recomputation as fits. Interpolated between the extreme layouts, so it takes no new trace."""
+        smallest, largest = self._sizes[0], self._sizes[-1]
+        by_rows = (size - smallest) / (largest - smallest)
+        by_micro_steps = (largest - math.ceil(largest / size)) / (largest - 1)
+        peaks, times = [], []
+        for recomputed in 0, self._blocks:
+            low, high = (self._estimate(self._layout(placement, each, recomputed)) for each in (smallest, largest))
+            peaks.append(_between(low.peak, high.peak, by_rows))
+            times.append(max(_between(a, b, by_micro_steps) for a, b in zip(low.busy, high.busy, strict=True)))
+        if peaks[1] > self._room:
+            return math.inf
+        return (
+            _between(times[0], times[1], (peaks[0] - self._room) / (peaks[0] - peaks[1]))
+            if peaks[0] > self._room
+            else times[0]
+        )
+
+
+def _between(start: float, end: float, share: float) -> float:
+    return start + share * (end - start)

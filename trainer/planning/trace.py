@@ -62,8 +62,8 @@ class Estimate:
     """The whole tensors' sizes, of which a device sends and receives nearly all (twice that for an all-reduce)."""
     flops_per_sample: float
     """All that the passes of a step execute, recomputation and padding included, over the samples of the batch."""
-    seconds: float
-    """Of a step, good only for ranking layouts."""
+    busy: list[float]
+    """`Speeds.busy` of a step, good only for ranking layouts."""
 
     @property
     def peak(self) -> int:
@@ -122,6 +122,7 @@ class Tracer:
         task.pipeline.caches.update(caches)
         self._sample = task.prepare(example, Draws(0))
         self._last: _Setup | None = None
+        self._other_peaks: dict[str, dict[str, int]] = {}
 
     def _sharded(
         self, config: Config, called: list[str], cached: Sequence[Encoding] = (), *, trains: bool = True
@@ -167,7 +168,11 @@ class Tracer:
         """If a training step alone takes more than `room`, the other phases are not traced."""
         estimate = self._training(config)
         if estimate.peak <= room:
-            estimate.phases |= self._other_phases(config)
+            # Recomputation changes none of them.
+            key = f"{estimate.micro_batch_size} {[(m.strategy, m.offload) for m in config.models.values()]}"
+            if key not in self._other_peaks:
+                self._other_peaks[key] = self._other_phases(config)
+            estimate.phases |= self._other_peaks[key]
         return estimate
 
     def _training(self, config: Config) -> Estimate:
@@ -216,7 +221,7 @@ class Tracer:
             collectives=collectives,
             communicated=communicated,
             flops_per_sample=passes.flops / (rows * traced) * sum(computed_rows) / samples,
-            seconds=speeds.seconds(work, sum(collectives.values()), sum(communicated.values())),
+            busy=speeds.busy(work, sum(collectives.values()), sum(communicated.values())),
         )
 
     def _other_phases(self, config: Config) -> dict[str, int]:
