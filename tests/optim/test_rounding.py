@@ -154,3 +154,16 @@ def test_a_run_and_its_average_move_as_with_fp32_masters(tmp_path):
 def test_xla_refuses_bf16_masters():
     with pytest.raises(InputError, match=r"precision\.master=bf16 does not work with backend=xla"):
         config_of("+experiment=sd_unet_te", "backend=xla", *BF16)
+
+
+@pytest.mark.wide
+def test_the_compiled_8_bit_step_that_gpus_take_is_rounded_too():
+    from trainer.optim import adamw8bit
+
+    optimizer = adamw8bit.AdamW8bit([weight := nn.Parameter(torch.full((256, 256), 0.75).bfloat16())], 1e-4)
+    optimizer._step_blocks = adamw8bit._compiled_step
+    for step in range(10):
+        weight.grad = torch.ones_like(weight)
+        with stochastic_rounding(1000 * step, weight.numel()):
+            optimizer.step()
+    assert 0.75 - weight.float().mean().item() == pytest.approx(1e-3, rel=0.05)

@@ -3,12 +3,12 @@
 import functools
 import random
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from safetensors.torch import load_model
 from torch import nn
-from torch.distributed import get_backend
+from torch.distributed import get_backend, get_world_size
 from torch.distributed import get_rank as rank
 from torch.utils.checkpoint import checkpoint
 
@@ -106,6 +106,19 @@ class Regression(Task):
                 models["first"](points, batch["level"])
         overflows = self.kind == "overflows" and self.step == 2 and rank() == 1
         return regression_loss(models, points) * (1e30 if overflows else self.weight)
+
+
+@dataclass
+class BadRows(Regression):
+    """The last rank alone meets them."""
+
+    at: list[int] = field(default_factory=list)
+
+    def loss(self, models, batch, phase):
+        is_bad = self.step in self.at and rank() == get_world_size() - 1
+        if self.kind == "loss alone":
+            return regression_loss(models, batch["points"]) + (torch.inf if is_bad else 0)
+        return regression_loss(models, batch["points"] * (torch.nan if is_bad else 1))
 
 
 @dataclass

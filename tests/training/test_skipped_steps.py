@@ -1,16 +1,13 @@
 """A rare step that is not finite is skipped and counted. Many stop the run."""
 
 import math
-from dataclasses import dataclass, field
 
 import pytest
 import torch
 from torch import nn
-from torch.distributed import get_rank, get_world_size
 
 from tests.optim import jobs
 from tests.optim.test_presets import expected, stored
-from tests.support import toys
 from tests.support.compare import assert_identical
 from tests.support.marks import wide
 from tests.support.operators import WatchSteps
@@ -74,24 +71,11 @@ def test_the_run_goes_on_as_without_that_step_and_keeps_its_count(tmp_path):
     jobs.assert_weights(jobs.exported(run.folder / "export", "adamw"), plain)
 
 
-@dataclass
-class BadRows(toys.Regression):
-    """The last rank alone meets them."""
-
-    at: list[int] = field(default_factory=list)
-
-    def loss(self, models, batch, phase):
-        is_bad = self.step in self.at and get_rank() == get_world_size() - 1
-        if self.kind == "loss alone":
-            return toys.regression_loss(models, batch["points"]) + (math.inf if is_bad else 0)
-        return toys.regression_loss(models, batch["points"] * (math.nan if is_bad else 1))
-
-
 def normalised():
     return nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
 
 
-BAD_ROWS = f"task._target_={__name__}.BadRows"
+BAD_ROWS = "task._target_=tests.support.toys.BadRows"
 
 
 def test_running_statistics_survive_a_bad_row(toy):

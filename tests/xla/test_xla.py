@@ -123,6 +123,13 @@ def test_parts_have_their_own_rates(toy, tmp_path):
     torch.testing.assert_close(on_xla(*settings).weights, on_cpu.weights, atol=1e-5, rtol=0)
 
 
+def test_a_step_that_is_not_finite_is_skipped(toy, tmp_path):
+    settings = *toy, "task._target_=tests.support.toys.BadRows", "+task.at=[3]", "models.last.ema=0.5"
+    run = on_xla(*settings, devices=2)
+    assert [row["step"] for row in run.metrics if row["skipped"]] == [3]
+    torch.testing.assert_close(run.weights, train(*settings, f"output_dir={tmp_path / 'cpu'}", ranks=1).weights)
+
+
 def test_resume_is_bit_identical(toy, tmp_path):
     settings = *toy, "models.first.ema=0.5", "optimizer=sgd", "optimizer.eps=null", "optimizer.momentum=0.9"
     hybrid = *settings, "models.first.strategy=hybrid", "fsdp.group_size=3"

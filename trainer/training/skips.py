@@ -25,7 +25,8 @@ def count_skips(
     if not any(skipped.values()):
         return
     progress.recent_skips = [*(other for other in progress.recent_skips if other > step - _RECENT_STEPS), step]
-    recent, in_a_row = progress.recent_skips, max(progress.skips_in_a_row.values())
+    recent = progress.recent_skips
+    in_a_row = max(progress.skips_in_a_row.get(phase, 0) for phase in skipped)
     never_worked = in_a_row == step and (step > 1 or is_final)
     never_recovered = in_a_row > 1 and is_final
     if never_worked or never_recovered or in_a_row >= _MOST_IN_A_ROW or len(recent) >= _MOST_RECENT:
