@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -24,6 +24,7 @@ from trainer.data.order import Slot, rank_share
 from trainer.optim.ema import Ema
 from trainer.optim.optimizers import OptimizerFactory
 from trainer.planning.cost import CPU, GPU, Work
+from trainer.planning.cuda_autocast import autocast_as_on_a_gpu
 from trainer.planning.dry_run import DryRun
 from trainer.planning.ledger import Ledger
 from trainer.planning.stand_ins import FakeCache, FakeEngine, attention_as_on_a_gpu, whole_bytes
@@ -134,7 +135,10 @@ class Tracer:
 
     @contextmanager
     def _tracing(self, engine: FakeEngine) -> Iterator[None]:
-        with engine.ledger, nullcontext() if self._task.config.backend.name == "cpu" else attention_as_on_a_gpu():
+        with engine.ledger, ExitStack() as stack:
+            if self._task.config.backend.name != "cpu":
+                stack.enter_context(attention_as_on_a_gpu())
+                stack.enter_context(autocast_as_on_a_gpu())
             yield
 
     def plans(self, config: Config) -> Mapping[str, ModelPlan]:
