@@ -144,4 +144,4 @@ def test_the_example_trains_both_pretrained_models_and_its_script_draws_the_runs
     }
     assert_matches(run, {"unet": pipe.unet, "text_encoder": encoder, "projection": projection}, loss, exported)
     [ours] = sample(run, "sample.prompts=[a cat]", "sample.steps=2", ranks=1)
-    assert difference(ours, example("score").draw(export, ["a cat"], steps=2)[0]) <= 1
+    assert difference(ours, example("score").draw(export, ["a cat"], [0], steps=2)[0]) <= 1

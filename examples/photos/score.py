@@ -38,8 +38,8 @@ class Judge:
 
 
 @torch.no_grad()
-def draw(export: Path | None, prompts: list[str], steps: int = STEPS) -> list[Image.Image]:
-    """Image `i` has the seed `i`. Without an export it is the start of training, where the projection is zero."""
+def draw(export: Path | None, prompts: list[str], seeds: list[int], steps: int = STEPS) -> list[Image.Image]:
+    """Without an export it is the start of training, where the projection is zero."""
     if export:
         unet = UNet2DModel.from_pretrained(export / "unet")
         encoder = AutoModel.from_pretrained(export / "text_encoder", add_pooling_layer=False)
@@ -50,7 +50,7 @@ def draw(export: Path | None, prompts: list[str], steps: int = STEPS) -> list[Im
         unet, labels = UNet2DModel.from_pretrained(BASE), None
     scheduler = sampler(DDPMScheduler.from_pretrained(export / "scheduler" if export else BASE))
     scheduler.set_timesteps(steps)
-    generators = [torch.Generator().manual_seed(seed) for seed in range(len(prompts))]
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds]
     pixels = torch.stack([torch.randn(3, SIDE, SIDE, generator=generator) for generator in generators])
     for timestep in scheduler.timesteps:
         pixels = scheduler.step(unet(pixels, timestep, labels).sample, timestep, pixels).prev_sample
@@ -62,7 +62,12 @@ def score(export: Path, crops: Path, picture: Path, per_caption: int = 6) -> Non
     held_out, captions = read_crops(crops / "held_out", SIDE)
     print(f"The judge is right on {judge.accuracy(held_out, captions):.0%} of {len(held_out)} real held-out crops.")
     prompts = [caption for caption in CAPTIONS for _ in range(per_caption)]
-    drawn = {"before": draw(None, prompts), "after": draw(export, prompts)}
+    # Every caption gets the same seeds, so only the prompt can tell its images apart. The base reads no prompt.
+    seeds = list(range(per_caption))
+    drawn = {
+        "before": draw(None, [""] * per_caption, seeds) * len(CAPTIONS),
+        "after": draw(export, prompts, seeds * len(CAPTIONS)),
+    }
     for when, images in drawn.items():
         print(f"{when} training: {judge.accuracy(images, prompts):.0%} of {len(images)} images follow their prompt.")
     cells = []

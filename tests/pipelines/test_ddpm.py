@@ -84,6 +84,12 @@ def test_refusals(setting, words, job):
         set_up_task(config, open_pipeline(config))
 
 
+def test_dreambooth_is_refused(job):
+    config = config_of("+experiment=dreambooth", *job[1:], "task.instance_prompt=a cat")
+    with pytest.raises(InputError, match="reads prompts"):
+        set_up_task(config, open_pipeline(config))
+
+
 def test_keys_of_text_get_a_warning(job, capsys):
     idle = ["sample.guidance", "task.caption_dropout", "data.caption_column", "roles.text_encoders"]
     warn_of_unused(config_of(*job, "sample.every=1"), [*idle, "roles.denoiser", "sample.steps", "sample.per_prompt"])

@@ -35,6 +35,8 @@ class DreamBooth(Diffusion):
 
     def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
         super().setup(config, pipeline)
+        if not self.reads_text:
+            raise InputError("dreambooth needs a family that reads prompts. Use +experiment=sd_unet_te.")
         if pipeline.edits_images and self.class_prompt:
             raise InputError("task.class_prompt does not apply to a family that edits: class images have no sources.")
         self._class_folder = Path(self.class_path or Path(config.output_dir, "class_images")).expanduser()

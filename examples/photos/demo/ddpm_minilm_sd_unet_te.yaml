@@ -13,13 +13,13 @@ models:
   projection:
     lr: 2e-2
 train:
-  steps: 120
+  steps: 140
   batch_size: 4
 schedule:
   name: cosine
   warmup_steps: 5
 sample:
-  every: 120
+  every: 140
   per_prompt: 1
 checkpoint:
-  every: 60
+  every: 70
