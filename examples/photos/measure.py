@@ -23,12 +23,12 @@ def measure_vae(path: str, crops: Path) -> str:
 
 
 def measure_siglip(path: str, crops: Path) -> str:
-    """Each crop against each photograph's caption."""
+    """Every fourth crop, against each photograph's caption."""
     model, processor = SiglipModel.from_pretrained(path), AutoProcessor.from_pretrained(path)
-    images, captions = read_crops(crops, SIGLIP_SIDE)
+    images, captions = (rows[::4] for rows in read_crops(crops, SIGLIP_SIDE))
     candidates = [photo.caption for photo in PHOTOS]
     inputs = processor(images, candidates, padding="max_length", return_tensors="pt")
-    logits = torch.cat([model(inputs.input_ids, rows).logits_per_image for rows in inputs.pixel_values.split(ROWS)])
+    logits = model(inputs.input_ids, inputs.pixel_values).logits_per_image
     right = torch.tensor([candidates.index(caption) for caption in captions])
     loss = binary_cross_entropy_with_logits(logits, one_hot(right).float(), reduction="sum") / len(images)
     accuracy = (logits.argmax(1) == right).float().mean()
