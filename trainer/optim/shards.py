@@ -73,7 +73,8 @@ class ShardedOptimizer(SkipsOnDevice, torch.optim.Optimizer):
         """Returns the number of this step for each parameter. The counts stay on the device, where a step may skip."""
         device, states = local(parameters[0]).device, [self.state[parameter] for parameter in parameters]
         done = torch.stack([torch.as_tensor(s.get("step", 0), dtype=torch.float32, device=device) for s in states])
-        for state, count in zip(states, torch.unbind_copy(self.unless_skipped(done + 1, done)), strict=True):
+        counts = torch.ops.aten.unbind_copy(self.unless_skipped(done + 1, done))
+        for state, count in zip(states, counts, strict=True):
             state["step"] = count
         return done + 1
 
