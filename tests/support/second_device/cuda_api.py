@@ -116,6 +116,7 @@ def replace_cuda_api(runtime, devices):
         "set_rng_state": lambda state, device=None: GENERATOR.set_state(state),
     }
     vars(torch.cuda).update(functions)
+    torch.accelerator.current_stream = torch.cuda.current_stream  # which FSDP uses too
     torch.Tensor.record_stream = lambda tensor, stream: None
     _resize_storages_with(runtime)
     _use_gloo_for_nccl()
