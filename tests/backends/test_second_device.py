@@ -227,8 +227,8 @@ def test_a_quantized_lora_on_cached_encodings(name, family, on_device):
 
 
 def waits_of(settings):
-    if "fsdp.offload=true" in settings:  # the gradients move to the host, whose optimizer needs their norm
-        return "Event.synchronize in the backward pass", "trainer/sharding/"
+    if "fsdp.offload=true" in settings:  # the gradients move to the host, whose optimizer works with the device
+        return "Event.synchronize in the backward pass", "trainer/sharding/", "trainer/optim/"
     if "fsdp.engine=fsdp1" in settings:  # it keeps the host at most two gathers ahead
         return ("Event.synchronize",)
     return ()
