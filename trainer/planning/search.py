@@ -118,11 +118,9 @@ class Search:
         """Whether it is clearly slower than it would be with all the memory that it could use."""
         return self._seconds(layout) > _WORTH_A_SEARCH * self._seconds(self._layout(placement, self._sizes[-1]))
 
-    def _largest_size(self, placement: Layout, recomputed: int) -> int | None:
-        def peak_of(size: int) -> float:
-            return self._estimate(self._layout(placement, size, recomputed)).peak
-
-        return last_that_fits(self._sizes, peak_of, self._room)
+    def _largest_size(self, placement: Layout) -> int | None:
+        """With nothing recomputed."""
+        return last_that_fits(self._sizes, lambda size: self._estimate(self._layout(placement, size)).peak, self._room)
 
     def _least_recomputed(self, placement: Layout, size: int) -> Layout | None:
         def peak_of(recomputed: int) -> float:
@@ -132,18 +130,18 @@ class Search:
         return None if recomputed is None else self._layout(placement, size, recomputed)
 
     def _fastest_with(self, placement: Layout) -> Layout | None:
-        if size := self._largest_size(placement, recomputed=0):
-            layout: Layout | None = self._layout(placement, size)
-        else:
-            size = self._sizes[0]
-            layout = self._least_recomputed(placement, size)
-        if layout is None or not self._blocks or not self._is_held_back(self._layout(placement, size), placement):
-            return layout
-        # Such small micro-batches keep the device waiting, so a larger one may repay its recomputation.
-        best = min(self._sizes[self._sizes.index(size) :], key=lambda each: self._predicted_seconds(placement, each))
-        return (
-            min(layout, self._least_recomputed(placement, best) or layout, key=self._seconds) if best > size else layout
-        )
+        plain_size = self._largest_size(placement)
+        size = best = plain_size or self._sizes[0]
+        if not plain_size and self._estimate(self._layout(placement, size, self._blocks)).peak > self._room:
+            return None
+        if self._blocks and self._is_held_back(self._layout(placement, size), placement):
+            # Such small micro-batches keep the device waiting, so a larger one may repay its recomputation.
+            larger = self._sizes[self._sizes.index(size) :]
+            best = min(larger, key=lambda each: self._predicted_seconds(placement, each))
+        recomputing = self._least_recomputed(placement, best) if best > size else None
+        if plain_size:
+            return min(filter(None, [self._layout(placement, size), recomputing]), key=self._seconds)
+        return recomputing or self._least_recomputed(placement, size)
 
     def _predicted_seconds(self, placement: Layout, size: int) -> float:
         """With as little recomputation as fits. Interpolated between the extreme layouts, so it takes no new trace."""

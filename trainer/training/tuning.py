@@ -65,11 +65,11 @@ def tune(run: Run, blueprint: Blueprint, cached: Sequence[Encoding]) -> Layout:
         return {}
     else:
         with _host_generators_restored():
-            kept = Tuner(run, blueprint, cached).choose()
+            chosen = Tuner(run, blueprint, cached).choose()
         _free_memory(run)
-        if kept is None:
+        if chosen is None:
             return {}
-        run.progress.tuning[devices] = kept
+        kept = run.progress.tuning[devices] = chosen
     _apply(run, kept)
     return kept
 
