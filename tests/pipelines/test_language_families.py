@@ -8,6 +8,7 @@ import shutil
 
 import pytest
 import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
 from peft import PeftModel
 from PIL import Image
 from safetensors.torch import load_file
@@ -27,6 +28,7 @@ from trainer.data.images import to_images
 from trainer.errors import InputError
 from trainer.models.pretrained import library_class
 from trainer.pipelines.base import open_pipeline
+from trainer.pipelines.sampler import sample_latents
 from trainer.planning import published
 from trainer.training.assembly import set_up_task
 
@@ -169,6 +171,12 @@ def test_a_negative_prompt_is_the_stock_pipelines(name, configure, folder_of):
     [image] = to_images(pipeline.generate(PlainModels(pipe), [PROMPT], [0], sources=sources))
     assert difference(image, family.draw(pipe, PROMPT, source=source, negative="cat dog cat")) <= 1
     assert difference(image, family.draw(pipe, PROMPT, source=source)) > 1
+
+
+def test_a_number_of_steps_that_the_scheduler_cannot_take_is_named():
+    scheduler = FlowMatchEulerDiscreteScheduler(shift_terminal=0.02)
+    with pytest.raises(InputError, match=r"sample\.steps=1"):
+        sample_latents(scheduler, 1, {"sigmas": [1.0]}, (1,), [0], lambda latents, timestep: latents)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from trainer.errors import InputError
+
 
 def sample_latents(
     scheduler: Any,
@@ -18,6 +20,8 @@ def sample_latents(
     """`predict` takes noisy latents and one timestep. `options` are for `set_timesteps`."""
     scheduler = type(scheduler).from_config(scheduler.config)  # it keeps state from step to step
     scheduler.set_timesteps(steps, **options)
+    if not scheduler.timesteps.isfinite().all():  # as `shift_terminal` makes a single one
+        raise InputError(f"This model's scheduler cannot take sample.steps={steps}. Set more.")
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
     step_options = {"generator": generators} if "generator" in inspect.signature(scheduler.step).parameters else {}
     latents = torch.stack([torch.randn(shape, generator=generator) for generator in generators])

@@ -25,7 +25,7 @@ from trainer.reporting.logs import capture_library_logs
 from trainer.sharding.fsdp2 import default_unit_params
 from trainer.training.assembly import micro_batch_rows, set_up_task
 
-_TRACED_SAMPLE_STEPS = 1
+_TRACED_SAMPLE_STEPS = 2  # not every scheduler can take one
 _ALLOCATOR_SHARE, _LIBRARY_BYTES = 0.1, 1e9
 
 

@@ -33,7 +33,7 @@ from trainer.sharding.plan import ModelPlan
 from trainer.tasks.base import SampleRequest, Task
 from trainer.tasks.text_to_image import TextToImage
 from trainer.training.assembly import lay_out, micro_batch_rows
-from trainer.training.caching import cacheable, may_cache
+from trainer.training.caching import cacheable, has_stock_samples, may_cache
 from trainer.training.losses import layout_of, loss_shares
 from trainer.training.sampling import evaluating
 from trainer.training.state import TrainingState
@@ -106,7 +106,8 @@ class Tracer:
         if task.reads_images:
             dataset: Any = task.read_images([Source("data.path", "shapes:rings", limit=1)])
             example = dataclasses.replace(dataset.example(0), caption=_LONGEST_CAPTION)
-            if isinstance(task, TextToImage):  # other samples take less memory than the same rows in training
+            # Samples that are not drawn from prompts take less memory than the same rows in training.
+            if isinstance(task, TextToImage) and has_stock_samples(task):
                 self._requests = [
                     dataclasses.replace(request, label=_LONGEST_CAPTION) for request in task.sample_requests(dataset)
                 ]

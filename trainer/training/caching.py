@@ -50,12 +50,16 @@ def may_cache(task: Task) -> bool:
     return choice is True or (choice == AUTO and task.is_built_in)
 
 
+def has_stock_samples(task: Task) -> bool:
+    """Those read no prompt but their requests', and branch on no value."""
+    return task.is_built_in or type(task).sample is TextToImage.sample
+
+
 def encode_for_samples(
     task: Task, requests: Sequence[SampleRequest], changing: Collection[str], world: World
 ) -> list[Encoding]:
     """Runs the text encoders alone, and keeps their outputs. A run that caches may have no room for all its models."""
-    reads_only_requests = task.is_built_in or type(task).sample is TextToImage.sample
-    encodings = task.encodings([], requests) if may_cache(task) and reads_only_requests else []
+    encodings = task.encodings([], requests) if may_cache(task) and has_stock_samples(task) else []
     encodings = [each for each in encodings if each.parts is None and not each.obstacle and each.model not in changing]
     for encoding in encodings:
         engine, cache = draft(task.config, task.pipeline, world, [encoding.model]).shard(), MemoryCache()
