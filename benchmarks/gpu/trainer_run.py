@@ -31,7 +31,9 @@ def settings_for(job: Job, *, tuned: bool) -> list[str]:
         settings += [] if tuned else [f"{denoiser}.activation_checkpointing=true"]
     if not tuned:
         return [*settings, "data.cache=false", "backend.tune=false"]
-    # The defaults of a GPU, written out so that `--tiny` has them too.
+    # The defaults of a GPU, written out so that `--tiny` has them too. `auto` would take this benchmark's
+    # random-weight families for a user's own code, and try less.
+    settings += ["backend.tune=true"]
     return [*settings, "train.micro_batch_size=auto", "data.cache=auto", f"backend.memory_gb={job.card}"]
 
 

@@ -14,7 +14,7 @@ from tests.support.marks import wide
 from tests.support.ranks import command, config_of, train
 from trainer.config.checks import apply_device_defaults, auto_keys
 from trainer.errors import EXIT_RESTART
-from trainer.planning.planner import room_for_tensors
+from trainer.planning.planner import Workload, open_planner, room_for_tensors
 from trainer.training.passes import Passes
 
 AUTO = "train.micro_batch_size=auto"
@@ -96,6 +96,14 @@ def test_what_does_not_fit_whole_is_sharded(settings, capsys):
     job = *settings, "devices=2", "train.micro_batch_size=1"
     room = just_room_for(0.95 * planned(capsys, *job, "fsdp.strategy=replicate")["peak"])
     assert planned(capsys, *job, "fsdp.strategy=auto", room)["models"]["unet"]["shards"] == 2
+
+
+def test_replicas_are_not_chosen_where_the_host_would_hold_one_for_each_rank(settings, capsys):
+    job = *settings, "fsdp.strategy=auto", "backend.memory_gb=8", "devices=2"
+    models = planned(capsys, *job, "models.unet.offload=true")["models"]
+    assert [models[name]["strategy"] for name in ("unet", "text_encoder")] == ["full", "replicate"]
+    with open_planner(config_of(*job), 2, 1, Workload(snapshot_room=1000)) as planner:
+        assert planner.choose(8e9)[0]["models.unet.strategy"] == "grad_op"
 
 
 def fill_the_disk(rank):

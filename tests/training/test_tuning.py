@@ -80,7 +80,7 @@ def test_a_faster_path_is_kept_changes_no_result_and_resumes_exactly(settings, e
 
 def test_a_slower_path_is_dropped_and_graphs_are_tried_where_nothing_is_sharded(settings, expected):
     run = train(*settings, TUNE, NO_COMPILE, ranks=1, prepare=Timed(channels_last=1.25, cuda_graphs=0.5))
-    assert "backend.cuda_graphs=true, 2.00x as fast. Dropped: channels-last (0.80x)." in tuned_line(run)
+    assert "backend.cuda_graphs=true, 2.00x as fast. Dropped: channels-last (0.80x as fast)." in tuned_line(run)
     assert_follows(run, expected())
 
 
@@ -113,13 +113,23 @@ def test_keys_that_the_user_set_stay_and_other_devices_are_tuned_again(toy):
     assert ": models.first.compile=true, 2.00x" in tuned_line(
         train(*job, "train.stop_at=2", prepare=Timed(compiled="right"))
     )
-    assert "Dropped: compile (0.50x)" in tuned_line(train(*job, ranks=1, prepare=Timed(compile=2, compiled="right")))
+    assert "Dropped: compile (0.50x as fast)" in tuned_line(
+        train(*job, ranks=1, prepare=Timed(compile=2, compiled="right"))
+    )
 
 
 @pytest.mark.parametrize(("steps", "seconds", "trials"), [(199, 100, 0), (200, 0.1, 1), (200, 3.5, 1), (200, 100, 2)])
 def test_auto_tunes_only_what_the_run_repays(steps, seconds, trials, toy):
     run = train(*toy, f"train.steps={steps}", "train.stop_at=1", ranks=1, prepare=Timed(seconds, compiled="right"))
     assert run.output.count("runs a trial") == trials
+
+
+def test_auto_gives_a_users_own_code_no_path_that_a_later_step_could_trip_over(toy):
+    job = *toy, "+models.conv={_target_: torch.nn.Conv2d, args: {in_channels: 1, out_channels: 1, kernel_size: 1}}"
+    run = train(
+        *job, "train.steps=200", "train.stop_at=1", ranks=1, prepare=Timed(100, cuda_graphs=0.5, compiled="right")
+    )
+    assert tuned_line(run).endswith("models.first.compile=true models.last.compile=true, 2.00x as fast.")
 
 
 @dataclass
@@ -144,34 +154,35 @@ def test_really_compiled_blocks_with_dropout_agree(toy):
     assert "models.first.compile=true models.last.compile=true" in tuned_line(run)
 
 
+@pytest.fixture
+def choose_kernels():
+    yield lambda attention: cuda_kernels.choose_kernels(BackendConfig(attention=attention))
+    cuda_kernels.choose_kernels(BackendConfig())
+    torch.backends.cuda.enable_cudnn_sdp(True)
+
+
+def test_cudnns_attention_is_off_unless_it_is_chosen_and_torchs_function_stays(choose_kernels):
+    choose_kernels("cudnn")
+    choose_kernels(None)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+    assert torch.nn.functional.scaled_dot_product_attention is scaled_dot_product_attention
+
+
 @pytest.mark.parametrize(
-    ("chosen", "keys", "is_masked", "may_use_cudnn"),
-    [
-        (None, 192, True, False),
-        ("cudnn", 64, True, False),
-        (None, 192, False, True),
-        ("cudnn", 128, True, True),
-        ("flash", 128, False, False),
-    ],
+    ("keys", "is_masked", "may_use_cudnn"), [(192, True, False), (192, False, True), (128, True, True)]
 )
-def test_cudnn_never_gets_the_masked_lengths_at_which_it_fails(chosen, keys, is_masked, may_use_cudnn, monkeypatch):
+def test_cudnn_never_gets_the_masked_lengths_at_which_it_fails(keys, is_masked, may_use_cudnn, choose_kernels):
     allowed = []
 
-    def attention(*args, **kwargs):
-        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
-        return scaled_dot_product_attention(*args, **kwargs)
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+            return func(*args, **(kwargs or {}))
 
-    monkeypatch.setattr(cuda_kernels, "_stock_attention", attention)
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", None)  # so that it is put back
-    query, key, mask = (
-        torch.randn(1, 2, 5, 8),
-        torch.randn(1, 2, keys, 8),
-        torch.rand(5, keys) < 0.9 if is_masked else None,
-    )
-    try:
-        cuda_kernels.choose_kernels(BackendConfig(attention=chosen))
+    query, key = torch.randn(1, 2, 5, 8), torch.randn(1, 2, keys, 8)
+    mask = torch.rand(5, keys) < 0.9 if is_masked else None
+    choose_kernels("cudnn")
+    with Watch():
         found = torch.nn.functional.scaled_dot_product_attention(query, key, key, attn_mask=mask, scale=0.5)
-    finally:
-        cuda_kernels.choose_kernels(BackendConfig())
-    assert allowed == [may_use_cudnn]
+    assert allowed[-1] == may_use_cudnn
     torch.testing.assert_close(found, scaled_dot_product_attention(query, key, key, attn_mask=mask, scale=0.5))

@@ -81,7 +81,11 @@ def memory_bytes(device: torch.device, config: BackendConfig, local_ranks: int) 
         return 1e9 * config.memory_gb
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / local_ranks
+    return host_memory_bytes() / local_ranks
+
+
+def host_memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def device_name(device: torch.device) -> str:

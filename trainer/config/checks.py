@@ -269,9 +269,9 @@ def why_unused(config: Config, key: str) -> str | None:
         return f"the mode of {name} is {model.mode}"
     if option == "schedule.final_ratio" and config.schedule_for(name).name == "constant":
         return "the schedule is constant"
-    if option == "recomputed_blocks" and not model.activation_checkpointing:
-        return f"models.{name}.activation_checkpointing is not true"
-    uses_classes = model.wrap.policy == "layer" or model.activation_checkpointing or model.compile
+    if option == "recomputed_blocks" and not model.recomputes:
+        return f"models.{name}.activation_checkpointing is false"
+    uses_classes = model.wrap.policy == "layer" or model.recomputes or model.compile
     if (option == "wrap.classes" and not uses_classes) or (option == "wrap.min_params" and model.wrap.policy != "size"):
         return f"the wrap policy of {name} is {model.wrap.policy}"
     return None

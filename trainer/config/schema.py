@@ -115,7 +115,7 @@ class ModelConfig:
     offload: bool = II("fsdp.offload")
     activation_checkpointing: bool | None = II("fsdp.activation_checkpointing")
     recomputed_blocks: int | None = bounded(None, least=1)
-    """How many blocks `activation_checkpointing` applies to, from the first. Null is all."""
+    """Activation checkpointing of only so many blocks, from the first."""
     compile: bool | None = II("fsdp.compile")
     find_unused_parameters: bool | None = None
     """Null detects LayerDrop and lists of experts."""
@@ -129,6 +129,12 @@ class ModelConfig:
         whole = next(mode for mode in ("lora", "train", "frozen") if mode in modes)
         if whole != self.mode:
             self.mode, self.parts = whole, {REST: PartConfig(["*"], self.mode), **self.parts}
+
+    @property
+    def recomputes(self) -> bool:
+        if self.activation_checkpointing is None:
+            return bool(self.recomputed_blocks)
+        return self.activation_checkpointing
 
     @property
     def sharding(self) -> str:

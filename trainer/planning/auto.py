@@ -19,7 +19,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
-from trainer.backends.devices import default_precision, memory_bytes
+from trainer.backends.devices import default_precision, host_memory_bytes, memory_bytes
 from trainer.backends.handover import hand_over, take_over
 from trainer.backends.world import World
 from trainer.config.checks import auto_keys
@@ -37,6 +37,7 @@ from trainer.training.run import Run
 _MOST_SECONDS = 300  # of one trace: a loop in a task may never end on tensors that have no values
 _LEAST_READS = 2  # of each sample, for a cache to repay its own pass over the data
 _DISK_SHARE = 0.5  # checkpoints need room too
+_HOST_SHARE = 0.5  # so do the loaders and the libraries
 _SPARE_TOKENS = 8  # a caption's length varies a little with its template and the order of its tags
 
 log = logging.getLogger(__name__)
@@ -67,8 +68,8 @@ def choose_layout(run: Run) -> Recovery | None:
         return None
     layout: Layout = answer["layout"]
     console.say(f"Chose {' '.join(as_overrides(layout)) or 'no change'}, for an estimated {size(answer['peak'])}")
-    recovery = Recovery(run, layout, answer["peak"], answer["recomputable"], frugal) if MICRO_BATCH in keys else None
-    apply_layout(config, frugal | (recovery.layout if recovery else layout))
+    recovery = Recovery(run, layout, answer["peak"], answer["recomputable"] if MICRO_BATCH in keys else [], frugal)
+    apply_layout(config, frugal | recovery.layout)
     return recovery
 
 
@@ -79,6 +80,7 @@ def _has_batch_norm(run: Run) -> bool:
 def _workload(run: Run) -> Workload:
     """Also settles `data.cache=auto` where the size of an entry does not matter."""
     config, world, parts, workload = run.config, run.world, run.data.parts, Workload()
+    workload.snapshot_room = _HOST_SHARE * min(world.gather(host_memory_bytes() / world.local_size))
     is_listed = all(isinstance(part, ImageDataset) and not part.is_checked_late for part in parts)
     if config.data.cache == AUTO:
         samples_read = run.total_steps * run.order.samples_per_epoch / run.order.steps_per_epoch

@@ -25,6 +25,7 @@ from trainer.reporting.logs import capture_library_logs
 from trainer.sharding.fsdp2 import default_unit_params
 from trainer.training.assembly import micro_batch_rows, set_up_task
 
+_SAVED_BYTES_A_PARAMETER = 16  # fp32 weights, Adam's two moments and an EMA
 _TRACED_SAMPLE_STEPS = 2  # not every scheduler can take one
 _ALLOCATOR_SHARE, _LIBRARY_BYTES = 0.1, 1e9
 
@@ -40,7 +41,7 @@ class DoesNotFit(InputError):
 
 @dataclass
 class Workload:
-    """What is known of the data, which a plan does not read."""
+    """What a run knows of its data and its host, and a plan does not."""
 
     caption_tokens: int | None = None
     """Of the longest caption."""
@@ -48,14 +49,16 @@ class Workload:
     """By encoder."""
     cache_room: float = 0
     """The bytes that `data.cache=auto` may fill."""
+    snapshot_room: float = math.inf
+    """The host's bytes that one rank's background save may take."""
 
     def has_room_for(self, entry_bytes: Mapping[str, int]) -> bool:
         return sum(count * entry_bytes.get(model, 0) for model, count in self.cache_entries.items()) <= self.cache_room
 
 
 class Planner:
-    def __init__(self, config: Config, tracer: Tracer, world: World) -> None:
-        self._config, self.tracer, self._world = config, tracer, world
+    def __init__(self, config: Config, tracer: Tracer, world: World, workload: Workload) -> None:
+        self._config, self.tracer, self._world, self._workload = config, tracer, world, workload
         self._plans = tracer.plans(config)
         self.on_estimate: Callable[[Estimate], object] = lambda estimate: None
 
@@ -84,12 +87,16 @@ class Planner:
 
     def recomputable(self) -> list[str]:
         """The models that have blocks, and whose checkpointing the user has left open."""
-        models = self._config.models
-        return [n for n, plan in self._plans.items() if plan.blocks and models[n].activation_checkpointing is None]
+        unset = [n for n, m in self._config.models.items() if m.activation_checkpointing is None and not m.recomputes]
+        return [name for name, plan in self._plans.items() if plan.blocks and name in unset]
 
     def _search(self, device_bytes: float, free: Collection[str]) -> tuple[Layout | None, Estimate]:
         """With no layout that fits, the estimate is of the most frugal one."""
         config, room = self._config, room_for_tensors(device_bytes)
+        # Each rank would keep its own copy of an offloaded replica in the host's memory.
+        settled = [f"models.{name}.strategy" for name, model in config.models.items() if model.offload]
+        settled += [f"models.{n}.activation_checkpointing" for n, m in config.models.items() if m.recomputed_blocks]
+        free = [key for key in free if key not in settled]
         # An encoder that only fills a cache has the device to itself, and its layout costs a step nothing.
         of_caches: Layout = {
             f"models.{encoding.model}.offload": True
@@ -107,12 +114,18 @@ class Planner:
 
         share = math.ceil(config.train.batch_size / self._world.size)
         rows = share if MICRO_BATCH in free else micro_batch_rows(config.train, self._world)
-        search = Search(self._plans, free, rows, room, estimate)
+        search = Search(self._plans, free, rows, room, estimate, may_replicate_state=self._host_holds_replicas())
         if (layout := search.fastest()) is None:
             return None, self.estimate(of_caches | search.most_frugal())
         return {key: value for key, value in layout.items() if key != MICRO_BATCH or key in free} | of_caches, estimate(
             layout
         )
+
+    def _host_holds_replicas(self) -> bool:
+        """For a background save, each rank copies all of the weights and optimizer state that it holds."""
+        parameters = sum(plan.parameters for plan in self._plans.values() if plan.mode == "train")
+        snapshot = _SAVED_BYTES_A_PARAMETER * parameters * self._config.checkpoint.asynchronous
+        return snapshot <= self._workload.snapshot_room
 
     def _what_would_fit(self, device_bytes: float, least: Estimate) -> str:
         faster = ["fsdp.strategy"] if all(self._config.models[n].strategy == "full" for n in self._plans) else []
@@ -157,7 +170,7 @@ def open_planner(config: Config, devices: int, nodes: int, workload: Workload | 
         capture_library_logs()
         gc.disable()  # each collection would walk every library and model
         try:
-            yield Planner(config, Tracer(set_up_task(config, pipeline), world, workload.has_room_for), world)
+            yield Planner(config, Tracer(set_up_task(config, pipeline), world, workload.has_room_for), world, workload)
         finally:
             gc.enable()
 

@@ -24,7 +24,7 @@ class Recovery:
         for name in recomputable:
             last_resort |= {f"models.{name}.activation_checkpointing": True, f"models.{name}.recomputed_blocks": None}
         self._layouts = [chosen]
-        while (size := self._layouts[-1][MICRO_BATCH]) > 1:
+        while (size := self._layouts[-1].get(MICRO_BATCH, 1)) > 1:
             self._layouts.append(chosen | {MICRO_BATCH: math.ceil(size / 2)})
         if any(self._layouts[-1].get(key) != value for key, value in last_resort.items()):
             self._layouts.append(chosen | last_resort)
@@ -50,6 +50,6 @@ class Recovery:
             self._run.folder.path.mkdir(parents=True, exist_ok=True)
             self._note(self._attempt).touch()
             raise Restart(
-                f"Rank {self._run.world.rank} ran out of memory at {MICRO_BATCH}={self.layout[MICRO_BATCH]}. "
+                f"Rank {self._run.world.rank} ran out of memory. "
                 "The next start of this run takes a smaller layout, with the same global batch."
             ) from error

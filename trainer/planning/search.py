@@ -50,9 +50,12 @@ class Search:
         share: int,
         room: float,
         estimate: Callable[[Layout], Estimate],
+        *,
+        may_replicate_state: bool = True,
     ) -> None:
         """`share` is a device's part of the batch, or the micro-batch if that is not free."""
         self._plans, self._free, self._room, self._estimate = plans, free, room, estimate
+        self._may_replicate_state = may_replicate_state
         self._names = sorted((n for n in plans if not plans[n].ema_of), key=lambda name: -plans[name].parameters)
         self._sizes = micro_batch_sizes(share) if MICRO_BATCH in free else [share]
         # A frozen model keeps activations only if gradients pass through it, so it comes last.
@@ -80,6 +83,8 @@ class Search:
         """From the fastest to the most frugal, the largest model first: those without offload, and those with it."""
         trained_whole = [name for name in self._names if self._plans[name].mode == "train"]
         sharded = [self._move(self._names, "strategy", "replicate")]
+        if not self._may_replicate_state:
+            sharded[0] |= self._move(trained_whole, "strategy", "grad_op")
         for names, strategy in (trained_whole, "grad_op"), (self._names[:1], "full"), (self._names, "full"):
             if (placement := sharded[-1] | self._move(names, "strategy", strategy)) != sharded[-1]:
                 sharded.append(placement)

@@ -100,7 +100,7 @@ class _Setup:
 class Tracer:
     def __init__(self, task: Task, world: World, has_room_for: Callable[[dict[str, int]], bool]) -> None:
         """`has_room_for` tells `data.cache=auto` whether the disk holds entries of these sizes, by encoder."""
-        self._task, self._pipeline, self._world = task, task.pipeline, world
+        self._task, self.pipeline, self._world = task, task.pipeline, world
         config, self._dry_run = task.config, DryRun(computes_batch=task.branches_on_batch)
         self._requests: list[SampleRequest] = []
         if task.reads_images:
@@ -130,7 +130,7 @@ class Tracer:
         self, config: Config, called: list[str], cached: Sequence[Encoding] = (), *, trains: bool = True
     ) -> FakeEngine:
         engine = FakeEngine(self._world, config.fsdp, static_gradients=bool(config.backend.cuda_graphs))
-        root, plans = lay_out(config, self._pipeline, engine, called, (), cached, trains=trains)
+        root, plans = lay_out(config, self.pipeline, engine, called, (), cached, trains=trains)
         engine.shard_into(Ledger(self._dry_run), root, plans)
         return engine
 

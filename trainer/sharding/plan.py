@@ -120,9 +120,9 @@ def plan_model(
     unit_limit: int = 0,
 ) -> ModelPlan:
     policy = config.wrap.policy
-    needs_blocks = policy == "layer" or config.activation_checkpointing or config.compile
+    needs_blocks = policy == "layer" or config.recomputes or config.compile
     blocks = block_paths(name, model, config.wrap.classes if needs_blocks else None, traits)
-    if not blocks and config.activation_checkpointing:
+    if not blocks and config.recomputes:
         raise InputError(f"{name} has no repeated blocks to recompute. Name some in models.{name}.wrap.classes.")
     for method in traits.methods:
         if not callable(getattr(model, method, None)):
@@ -141,6 +141,8 @@ def plan_model(
     if policy == "layer" and not config.wrap.classes and unit_limit:
         units = _cut(model, _by_stage(model, traits.stage_classes, unit_limit, is_unit))
     outer_blocks = outermost(blocks)
+    if config.recomputes and (config.recomputed_blocks or 0) > len(outer_blocks):
+        raise InputError(f"models.{name}.recomputed_blocks={config.recomputed_blocks}, but it has {len(outer_blocks)}.")
     autocast = dtypes.compute != "fp32" and not traits.block_classes
     patterns = fp32_patterns(model, dtypes.compute) if autocast else []
     kept = [p for p, m in model.named_modules() if can_be_called(m) and any(matches(each, p) for each in patterns)]
@@ -152,7 +154,7 @@ def plan_model(
     skips_modules = config.trained and has_layer_drop(model) if chosen is None else chosen
     return ModelPlan(
         *(name, config.mode, policy, config.sharding, dtypes, units, traits, shards, config.offload),
-        recomputed=outer_blocks[: config.recomputed_blocks] if config.activation_checkpointing else (),
+        recomputed=outer_blocks[: config.recomputed_blocks] if config.recomputes else (),
         compiled=(outer_blocks or ("",)) if config.compile else (),
         blocks=outer_blocks,
         casting=tuple(dict.fromkeys(unit.path for unit in (*unmerged, *units) if unit.path and not autocast)),

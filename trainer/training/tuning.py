@@ -6,6 +6,7 @@ import logging
 import math
 import random
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from trainer.config.schema import AUTO
 from trainer.data.cache import Encoding
 from trainer.data.loader import GlobalBatch
 from trainer.errors import Restart
+from trainer.files import digest
 from trainer.training.assembly import Blueprint, micro_batch_rows
 from trainer.training.loading import start_loading
 from trainer.training.run import Run
@@ -115,31 +117,30 @@ class Tuner:
     def _candidates(self) -> Iterator[Candidate]:
         run, root = self._run, self._blueprint.root
         models, device, offered = run.config.models, run.world.device, []
-        if any(type(module) is nn.Conv2d for module in root.modules()):
+        # A few steps cannot show that a user's own code never calls `view`, or has no state that a graph would freeze.
+        is_trusted = not self._is_auto or _is_built_in(run)
+        has_convolutions = any(type(module) is nn.Conv2d for module in root.modules())
+        if has_convolutions and is_trusted:
             offered.append(Candidate("channels-last", {"backend.channels_last": True}))
-            if device.type == "cuda":
-                offered.append(Candidate("cuDNN's benchmark", {"backend.cudnn_benchmark": True}, 5.0))
+        if has_convolutions and device.type == "cuda":
+            offered.append(Candidate("cuDNN's benchmark", {"backend.cudnn_benchmark": True}, 5.0))
         if device.type == "cuda":
-            kernel = cuda_kernels.other_attention(device)
-            offered.append(Candidate(f"{kernel} attention", {"backend.attention": kernel}))
+            offered.append(Candidate("cuDNN's attention", {"backend.attention": "cudnn"}, 1.0))
         # A frozen encoder takes as long to compile, and has less to gain.
         heavy = [name for name in self._blueprint.plans if models[name].trained or models[name].source]
         offered.append(Candidate("compile", {f"models.{name}.compile": True for name in heavy}, _COMPILE_SECONDS))
-        if self._allows_graphs():
+        if is_trusted and self._allows_graphs():
             offered.append(Candidate("CUDA graphs", {"backend.cuda_graphs": True}, 1.0))
         for candidate in offered:
             if unset := {key: value for key, value in candidate.settings.items() if _is_unset(run, key)}:
                 yield Candidate(candidate.name, unset, candidate.seconds_per_shape)
 
     def _allows_graphs(self) -> bool:
-        """A graph freezes Python's state, and a few steps cannot show that a user's own code has none."""
         run, world = self._run, self._run.world
-        targets = [model._target_ for model in run.config.models.values() if model._target_]
-        is_known = run.task.is_built_in and all(target.startswith("trainer.") for target in targets)
         # Graphs keep their activations while a new shape, or a sample, runs eagerly.
         room = memory_bytes(world.device, run.config.backend, world.local_size) - 2 * peak_memory_bytes(world.device)
         can_capture = cuda_graphs.are_available(world.device) and not graph_obstacle(self._blueprint)
-        return is_known and can_capture and min(world.gather(room)) > 0
+        return can_capture and min(world.gather(room)) > 0
 
     def _improve_on(self, best: Trial, eager: Trial, kept: Layout, candidate: Candidate) -> Trial:
         settings, cost = kept | candidate.settings, best.total_seconds
@@ -154,7 +155,7 @@ class Tuner:
         if disagreement := trial.disagreement(eager, self._run.world):
             raise TrialFailed(disagreement)
         if best.step_seconds < _LEAST_GAIN * trial.step_seconds:
-            raise TrialFailed(f"{best.step_seconds / trial.step_seconds:.2f}x")
+            raise TrialFailed(f"{best.step_seconds / trial.step_seconds:.2f}x as fast")
         return trial
 
     def _batches(self, count: int) -> Iterator[GlobalBatch]:
@@ -170,7 +171,7 @@ class Tuner:
 
     def _try(self, name: str, settings: Layout, least_seconds: float = 0.0) -> Trial:
         run = self._run
-        note = run.folder.path / f".tuning-failed-{name.replace(' ', '-')}"
+        note = run.folder.path / f".tuning-failed-{digest(f'{name} {self._samples}')[:8]}"
         if any(run.world.gather(note.exists())):
             raise TrialFailed("it failed on some ranks only")
         _free_memory(run)
@@ -180,23 +181,30 @@ class Tuner:
         except Exception as error:
             log.info("The trial of %s failed.", name, exc_info=True)
             reason = f"{type(error).__name__}: {error}".strip().splitlines()[0].rstrip(".")
-        if not self._all_ranks_failed(name):
+            place = "".join(traceback.format_tb(error.__traceback__))
+        if not self._all_ranks_failed_at(name, place):
             note.touch()
             raise Restart(
                 f"The trial of {name} failed on rank {run.world.rank}: {reason}. The next start leaves it out."
             )
         raise TrialFailed(reason)
 
-    def _all_ranks_failed(self, name: str) -> bool:
-        """A rank that has not failed waits in a collective, which nothing can call it out of."""
+    def _all_ranks_failed_at(self, name: str, place: str) -> bool:
+        """Otherwise their collectives no longer match, and nothing can call a rank out of one."""
         world = self._run.world
-        world.store.set(f"failed/{name}/{world.rank}", "")
+        keys = [f"failed/{name}/{rank}" for rank in range(world.size)]
+        world.store.set(keys[world.rank], place)
         try:
             with world.watchdog.patient():
-                world.store.wait([f"failed/{name}/{rank}" for rank in range(world.size)], _FAILURE_WAIT)
+                world.store.wait(keys, _FAILURE_WAIT)
         except dist.DistError:
             return False
-        return True
+        return len({world.store.get(key) for key in keys}) == 1
+
+
+def _is_built_in(run: Run) -> bool:
+    targets = run.config.pipeline._target_, *(model._target_ for model in run.config.models.values())
+    return run.task.is_built_in and all(target.startswith("trainer.") for target in targets if target)
 
 
 def _free_memory(run: Run) -> None:
