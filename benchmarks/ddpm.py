@@ -24,7 +24,8 @@ from benchmarks.workloads import Workload
 from trainer.data.images import to_tensor
 
 MODEL = "google/ddpm-cifar10-32"
-IMAGES = Workload("ddpm", "ddpm", resolution=32, per_device=4)
+BATCH_SIZE = 4  # over all ranks, as in examples/photos
+IMAGES = Workload("ddpm", "ddpm", resolution=32, per_device=BATCH_SIZE)
 TUNED, BY_HAND = "tuned", "by hand"
 SETTINGS = {
     TUNED: ["backend.tune=true"],
@@ -42,7 +43,7 @@ def run_by_hand(turns: Iterator[None]) -> None:
     unet, optimizer = accelerator.prepare(unet, adamw(unet.to(accelerator.device)))
     files = sorted(IMAGES.data.glob("*.png"))
     for _ in turns:
-        chosen = torch.randint(len(files), (IMAGES.per_device,))
+        chosen = torch.randint(len(files), (BATCH_SIZE // accelerator.num_processes,))
         pixels = torch.stack([to_tensor(Image.open(files[index])) for index in chosen]).to(accelerator.device)
         noise, timesteps = torch.randn_like(pixels), torch.randint(1000, (len(pixels),), device=accelerator.device)
         prediction = unet(scheduler.add_noise(pixels, noise, timesteps), timesteps).sample
@@ -58,8 +59,8 @@ def one_rank() -> None:
         if os.environ["WORLD_SIZE"] == "1":  # the turns need a group, and accelerate makes none for one process
             torch.distributed.init_process_group("gloo")
         return run_by_hand(turns)
-    job = [setting for setting in IMAGES.settings(int(os.environ["WORLD_SIZE"])) if not setting.startswith("pipeline.")]
-    job += [f"pipeline.path={MODEL}", "precision=fp32", "fsdp.strategy=auto", *order["settings"]]
+    job = ["+experiment=sd_unet_te", "pipeline=ddpm", f"data.path={IMAGES.data}", f"train.batch_size={BATCH_SIZE}"]
+    job += ["sample.every=0", "precision=fp32", "fsdp.strategy=replicate", *order["settings"]]
     run_trainer(job, Path(order["folder"], "run"), turns)
 
 
@@ -72,7 +73,7 @@ def race(devices: int, steps: int) -> None:
             if not all(running[name].take_turn() for _ in range(_WARM_UP_STEPS)):
                 raise SystemExit(f"'{name}' failed.")
         turns = [{name: ranks.take_turn() for name, ranks in running.items()} for _ in range(steps)]
-        print(*(line for line in running[TUNED].log.splitlines() if line.startswith(("Chose", "Tuned"))), sep="\n")
+        print(*(line for line in running[TUNED].log.splitlines() if line.startswith("Tuned")), sep="\n")
     seconds = {name: [max(rank["seconds"] for rank in turn[name]) for turn in turns] for name in SETTINGS}
     print(f"| {devices} rank(s) | s a step | The tuned run's throughput beside it |\n|---|---|---|")
     for name, own in seconds.items():
