@@ -130,6 +130,7 @@ class Tracer:
         self, config: Config, called: list[str], cached: Sequence[Encoding] = (), *, trains: bool = True
     ) -> FakeEngine:
         engine = FakeEngine(self._world, config.fsdp, static_gradients=bool(config.backend.cuda_graphs))
+        engine.replicas.keeps_memory = config.backend.name == "cpu" and self._world.size > 1
         root, plans = lay_out(config, self.pipeline, engine, called, (), cached, trains=trains)
         engine.shard_into(Ledger(self._dry_run), root, plans)
         return engine

@@ -72,6 +72,7 @@ class Bucket:
         self.casts, self._is_lent = masters[0].dtype != compute, False
         self.total: torch.Tensor | None = None
         """The gradients so far, as one flat tensor."""
+        self._kept: torch.Tensor | None = None
         self.used: tuple[bool, ...] = ()
         """Which parameters have had a gradient. Empty if none has."""
         self.reduction: Any = None
@@ -112,7 +113,10 @@ class Bucket:
             return
         self.wait_for_reduction()
         complete = all(used)
-        flat = self._flat(torch.empty if complete else torch.zeros, self._summed_in)
+        if complete and self.total is None and self._kept is not None:
+            flat = self._kept
+        else:
+            flat = self._flat(torch.empty if complete else torch.zeros, self._summed_in)
         views = _unflatten_dense_tensors(flat, self._masters)
         torch._foreach_copy_(list(compress(views, used)), list(compress(gradients, used)))
         self.total = flat if self.total is None else self.total.add_(flat)
@@ -133,6 +137,10 @@ class Bucket:
         if self.reduction is not None:
             self.reduction.wait()
             self.reduction = None
+
+    def keep_memory(self) -> None:
+        """Each step's gradients then go to the same place."""
+        self._kept = self._flat(torch.empty, self._summed_in)
 
     def reserve_total(self) -> None:
         self.total = self._flat(torch.zeros, self._summed_in)

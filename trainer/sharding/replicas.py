@@ -28,6 +28,8 @@ class Replicas:
         self._order: list[Bucket] = []
         self.exchange: Exchange | None = None
         self.is_last_pass = False
+        self.keeps_memory = world.backend == "cpu" and world.size > 1
+        """A GPU's allocator caches what is freed. The host's gives it back, and the page faults cost 4% of a step."""
 
     @property
     def buckets(self) -> Collection[Bucket]:
@@ -59,6 +61,8 @@ class Replicas:
                 self._uneven += [bucket] if plan.unused_parameters and self._ranks > 1 else []
                 if self._static:
                     bucket.reserve_total()
+                elif self.keeps_memory:
+                    bucket.keep_memory()
 
     def lend_weights(self, updating: Collection[str] = ()) -> None:
         for bucket in self._frozen:
