@@ -24,6 +24,7 @@ NEEDS_TORCH_XLA = ("trainer.backends.xla", "trainer.sharding.xla")
 # The fixture lists whole modules. No user's code builds on these names in them.
 INTERNAL = (
     "trainer.backends.world.World",  # the constructor, not the methods: an engine is given its world
+    "trainer.data.loader.GlobalBatch",  # the constructor: only the loader makes one
     "trainer.data.shapes.*",  # draws the demo's data
     "trainer.data.text.decode_text",  # a source calls `captions_of_file`
     "trainer.sharding.cpu_collectives.*",  # parts of the FSDP2 engine

@@ -21,7 +21,8 @@ ODD_SETTING = 'sample.prompts=it\'s $(touch x) a `cat`; "big"'
 
 
 def test_ctrl_c_saves_and_leaves_no_process_and_a_live_run_holds_its_folder(quick, tmp_path):
-    settings, log, folder = [*quick, "train.steps=100000", "data.workers=1"], tmp_path / "log", tmp_path / "run"
+    settings = [*quick, "train.steps=100000", "backend.tune=false", "data.workers=1"]
+    log, folder = tmp_path / "log", tmp_path / "run"
     with running(sys.executable, "-m", "trainer", *settings, log=log) as launcher:
         wait_for(lambda: steps_done(folder) > 1, launcher, log)
         family = psutil.Process(launcher.pid).children(recursive=True)

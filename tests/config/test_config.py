@@ -91,7 +91,7 @@ def test_command_line_beats_family_and_a_real_model_inherits_nothing_from_the_de
 def test_sources_and_models_can_be_added():
     config = config_of(DEMO, "data.sources.cats.path=a b", "data.sources.cats.weight=2", "+models.judge.path=x")
     assert (config.data.path, config.data.sources["cats"].path, config.data.sources["cats"].weight) == (None, "a b", 2)
-    assert (config.models["judge"].path, config.models["judge"].strategy) == ("x", "full")
+    assert (config.models["judge"].path, config.models["judge"].sharding) == ("x", "full")
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def test_what_fits_is_replicated_and_cached_to_the_same_result(settings, expecte
     config = yaml.safe_load((run.folder / "config.yaml").read_text())
     assert config["models"]["unet"]["strategy"] == "replicate"
     assert config["data"]["cache"] is True
-    assert "vae: 0 of" in run.output
+    assert "output(s) were cached" in run.output
     assert_follows(run, expected())
 
 

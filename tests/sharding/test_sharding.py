@@ -136,8 +136,8 @@ def record_shares(folder, rank):
     def held(tensors):
         return sum((t.to_local() if isinstance(t, DTensor) else t).numel() for t in tensors)
 
-    def step(engine, optimizer, lr, take_step=Engine.step):
-        take_step(engine, optimizer, lr)
+    def step(engine, optimizer, *arguments, take_step=Engine.step):
+        take_step(engine, optimizer, *arguments)
         parameters = optimizer.param_groups[0]["params"]
         shares = [parameters, [p.grad for p in parameters if p.grad is not None]]
         shares.append([state["exp_avg"] for state in optimizer.state.values()])

@@ -34,7 +34,7 @@ from trainer.training.trial import Trial, run_trial
 _LEAST_STEPS, _LEAST_SECONDS = 200, 600.0  # of the rest of a run that `auto` tunes
 _HOPED_GAIN = 0.1  # of the rest of the run, which must pay for a trial
 _LEAST_GAIN = 1.02  # any less is noise
-_COMPILE_SECONDS = 60.0  # for each shape
+_COMPILE_SECONDS = 180.0  # for each shape
 _INSPECTED_BATCHES, _MOST_SHAPES = 16, 8
 _FAILURE_WAIT = timedelta(seconds=60)
 
@@ -99,6 +99,7 @@ class Tuner:
             return None
         if self._is_auto and eager.step_seconds * self._micro_steps < _LEAST_SECONDS:
             return None
+        run.console.say("Timing the faster paths, which can take minutes. backend.tune=false skips this.")
         kept: Layout = {}
         dropped = []
         for candidate in self._candidates():

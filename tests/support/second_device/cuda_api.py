@@ -97,6 +97,7 @@ def replace_cuda_api(runtime, devices):
         "get_device_properties": lambda device=None: PROPERTIES,
         "is_bf16_supported": lambda including_emulation=True: True,
         "max_memory_allocated": lambda device=None: 0,
+        "reset_peak_memory_stats": lambda device=None: None,
         "empty_cache": lambda: None,
         "Event": Event,
         "Stream": Stream,
