@@ -284,7 +284,7 @@ def test_every_optimizer_matches_its_library_across_a_resume(ranks, layout, on_d
 
 def test_the_defaults_of_a_gpu_choose_a_layout_and_tune_it(on_device, toy):
     defaults = "train.micro_batch_size=null", "fsdp.strategy=null", "data.cache=null", "backend.tune=true"
-    run = on_device(*toy, *defaults, "precision=fp32", ranks=2)
+    run = on_device(*toy, *defaults, "precision=fp32", ranks=2, may_wait=["graphs.py"])  # if they win
     assert "Chose train.micro_batch_size=2" in run.output
     assert "Tuned in" in run.output
     assert "Error" not in run.output
