@@ -63,10 +63,11 @@ def fit(model, pairs, most=100):
     groups = [{"params": [p for p in model.parameters() if p.ndim]}, {"params": [model.logit_scale], "weight_decay": 0}]
     optimizer, rows = torch.optim.AdamW(groups, eps=reference.EPS), []
     for step, (_, indices) in enumerate(STEPS):
+        model.logit_scale.data.clamp_(max=math.log(most))
         seen = model.vision_model(inputs["pixel_values"][indices]).pooler_output
         read = model.text_model(inputs["input_ids"][indices], inputs["attention_mask"][indices]).pooler_output
         logits = normalize(model.visual_projection(seen)) @ normalize(model.text_projection(read)).T
-        logits, labels = logits * model.logit_scale.clamp(max=math.log(most)).exp(), torch.arange(len(indices))
+        logits, labels = logits * model.logit_scale.exp(), torch.arange(len(indices))
         loss = (cross_entropy(logits, labels) + cross_entropy(logits.T, labels)) / 2
         optimizer.zero_grad()
         loss.backward()
@@ -75,6 +76,7 @@ def fit(model, pairs, most=100):
             group["lr"] = 1e-3 * reference.warm_cosine(step, len(STEPS))
         optimizer.step()
         rows.append({"loss": loss.item(), "grad_norm": norm.item()})
+    model.logit_scale.data.clamp_(max=math.log(most))
     return rows, model
 
 
@@ -107,10 +109,12 @@ def test_matches_on_other_layouts(layout, job, plain):
     check(train(*job, layout, "train.micro_batch_size=2", "sample.every=4"), plain)
 
 
-def test_random_towers_under_a_cap_on_the_scale(job, pairs):
+@pytest.mark.parametrize("engine", ["fsdp2", pytest.param("fsdp1", marks=pytest.mark.wide)])
+def test_random_towers_that_start_above_the_cap_on_the_scale_come_down(engine, job, pairs):
     model = reference.seeded("clip", lambda: CLIPModel(CLIPConfig.from_pretrained(BUNDLED / "clip")))
     settings = f"models.clip.path={BUNDLED / 'clip'}", "pipeline.random_weights=true", "task.max_logit_scale=10"
-    check(train(*job, *settings), fit(model, pairs, most=10))
+    check(run := train(*job, *settings, f"fsdp.engine={engine}"), fit(model, pairs, most=10))
+    assert run.metrics[-1]["metric/logit_scale"] < 9.99
 
 
 @pytest.mark.wide

@@ -172,6 +172,13 @@ class Engine(ABC):
             self._trained[model] = [p for p in self.parameters(model).values() if p.requires_grad]
         return self._trained[model]
 
+    def trained_names(self, model: str) -> list[str]:
+        return [name for name, parameter in self.parameters(model).items() if parameter.requires_grad]
+
+    @torch.no_grad()
+    def clamp(self, model: str, name: str, least: float, most: float) -> None:
+        self.local(self.parameters(model)[name]).clamp_(least, most)
+
     def local(self, tensor: torch.Tensor) -> torch.Tensor:
         """A plain view of this rank's part."""
         return local_shards([tensor])[0]

@@ -138,6 +138,13 @@ class Fsdp1Engine(Engine):
         first_names = {piece.holder: name for name, piece in self._pieces[model].items()}
         return {name: holder for holder, name in first_names.items()}
 
+    def trained_names(self, model: str) -> list[str]:
+        return [name for name, piece in self._pieces[model].items() if piece.holder.requires_grad]
+
+    def clamp(self, model: str, name: str, least: float, most: float) -> None:
+        piece = self._pieces[model][name]
+        piece.holder.detach().view(-1)[piece.in_holder].clamp_(least, most)
+
     def has_gradients(self, model: str) -> bool:
         return any(flat.grad is not None for flat in self._flat[model])
 

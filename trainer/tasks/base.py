@@ -143,6 +143,10 @@ class Task(ABC, Generic[Family]):
     def phases(self) -> list[Phase]:
         return [Phase("train", tuple(self.config.trained_models))]
 
+    def weight_limits(self, model: str, name: str) -> tuple[float, float] | None:
+        """The least and the most that a trained parameter is clamped to, at the start and after each update."""
+        return None
+
     @property
     def reads_images(self) -> bool:
         return type(self).dataset is Task.dataset

@@ -3,6 +3,7 @@
 A SigLIP (Zhai et al. 2023) keeps its own loss, which says yes or no to each pair.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,10 +32,10 @@ _SAMPLED_IMAGES, _CANDIDATES = 12, 64
 
 
 def _embed(clip: Any, pixels: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Unit vectors for the images and the texts, the inverse of the temperature, and SigLIP's bias."""
+    """Unit vectors for the images and the texts, the logarithm of the scale, and SigLIP's bias."""
     images = clip.get_image_features(pixel_values=pixels).pooler_output
     texts = clip.get_text_features(input_ids=ids).pooler_output
-    scale = clip.logit_scale.float().exp()
+    scale = clip.logit_scale.to(torch.float32, copy=True)
     bias = getattr(clip, "logit_bias", torch.zeros_like(scale)).to(scale.dtype, copy=True)
     return normalize(images.float(), dim=-1), normalize(texts.float(), dim=-1), scale, bias
 
@@ -52,6 +53,10 @@ class Contrastive(Task[Clip]):
             raise InputError("train.batch_size must be at least 2: the other samples of a batch are the negatives.")
         if config.data.caption_chunks > 1:
             raise InputError("data.caption_chunks does not apply: CLIP reads a caption in one piece.")
+        self._log_cap = math.log(self.max_logit_scale or (math.inf if pipeline.is_siglip else 100))
+
+    def weight_limits(self, model: str, name: str) -> tuple[float, float] | None:
+        return (-math.inf, self._log_cap) if (model, name) == ("clip", "logit_scale") else None
 
     def check_data(self, dataset: Any) -> list[str]:
         cut = sum(map(self.pipeline.is_too_long, sampled_captions(dataset)))
@@ -63,9 +68,10 @@ class Contrastive(Task[Clip]):
     def loss(self, models: Composite, batch: Batch, phase: str) -> dict[str, torch.Tensor | Metric]:
         """A rank computes only its own rows and columns of the matrix of logits."""
         ids = batch["ids"]
-        images, texts, scale, bias = models.within("clip", _embed, batch["pixels"], ids)
-        if self.max_logit_scale or not self.pipeline.is_siglip:
-            scale = scale.clamp(max=self.max_logit_scale or 100)
+        images, texts, log_scale, bias = models.within("clip", _embed, batch["pixels"], ids)
+        # It is above the cap if it is frozen there, or rounded up. A plain clamp would take away its gradient.
+        excess = (log_scale.detach() - self._log_cap).clamp(min=0)
+        scale = (log_scale - excess).exp()
         all_images, all_texts = models.gather(torch.stack([images, texts], dim=1)).unbind(1)
         per_image, matched = scale * images @ all_texts.T, scale * (images * texts).sum(1)
         # By its tokens, so that another sample's copy of the right caption is right too.

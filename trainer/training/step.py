@@ -105,6 +105,12 @@ class Stepper:
             varies = may_skip and not is_constant(settings.models[name].schedule)
             self._updates[name] = UpdateCount(progress.updates.get(name, 0), may_skip=warms_up, device=device)
             self._schedule_steps[name] = UpdateCount(progress.schedule_step(name), may_skip=varies, device=device)
+        self._limits = {
+            model: {name: limits for name in engine.trained_names(model) if (limits := task.weight_limits(model, name))}
+            for model in optimizers
+        }
+        for name in optimizers:
+            self._clamp(name)
         self._modules = list(engine.root.modules())
         self._modes: list[bool] = []
 
@@ -202,6 +208,7 @@ class Stepper:
             if limit or self._scaling:
                 engine.scale_gradients(name, factor)
             engine.step(self._optimizers[name], rates[name], found_inf if skipped is not_finite else None)
+            self._clamp(name)
         engine.zero_gradients()
         engine.buffer_state.repair(not_finite)
         for name in phase.updates:
@@ -209,6 +216,10 @@ class Stepper:
             if skipped is not True:
                 self._ema.update(name, self._updates[name], found_inf if skipped is not_finite else None)
         return skipped
+
+    def _clamp(self, model: str) -> None:
+        for name, limits in self._limits[model].items():
+            self._engine.clamp(model, name, *limits)
 
     def conclude(self, queued: QueuedStep) -> Metrics:
         """The deferred read. Call it for each step in order, once the device has run that step."""
