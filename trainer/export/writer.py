@@ -232,7 +232,8 @@ def _write_model(
     spec: ModelSpec, entries: list[_Entry], read_base: Callable[[str], torch.Tensor], saved: _Saved, folder: Path
 ) -> None:
     folder.mkdir()
-    spec.export_config(folder, max(entries, key=lambda entry: entry.size).dtype)
+    largest = max(entries, key=lambda entry: entry.size, default=None)  # a helper may have no weights
+    spec.export_config(folder, largest.dtype if largest else torch.float32)
     stem = spec.weights.stem
     shards = list(_shards(entries, saved.options.shard_megabytes * 1e6, spec.weights.joins_previous))
     weight_map: dict[str, str] = {}

@@ -122,8 +122,6 @@ def plan_model(
     policy = config.wrap.policy
     needs_blocks = policy == "layer" or config.recomputes or config.compile
     blocks = block_paths(name, model, config.wrap.classes if needs_blocks else None, traits)
-    if not blocks and config.recomputes:
-        raise InputError(f"{name} has no repeated blocks to recompute. Name some in models.{name}.wrap.classes.")
     for method in traits.methods:
         if not callable(getattr(model, method, None)):
             raise InputError(f"models.{name}.methods: {type(model).__name__} has no method '{method}'.")

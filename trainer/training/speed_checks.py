@@ -1,6 +1,7 @@
 """Checks the settings for speed against the devices and the plans, which the config alone does not tell."""
 
 import operator
+from collections.abc import Collection
 
 from trainer.backends import xla, xla_attention
 from trainer.backends.world import World
@@ -9,6 +10,7 @@ from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.reporting.console import Console
 from trainer.sharding.batch_norm import batch_norms
+from trainer.sharding.plan import ModelPlan
 from trainer.training.assembly import Blueprint, uses_graphs
 
 
@@ -24,8 +26,22 @@ def graph_obstacle(blueprint: Blueprint) -> str | None:
     return None
 
 
+def _check_recomputation(config: Config, plans: Collection[ModelPlan], console: Console) -> None:
+    """The setting for all models passes over one that has no blocks. A model's own setting is refused."""
+    has_effect = any(plan.recomputed for plan in plans)
+    for plan in plans:
+        if plan.recomputed or not config.models[plan.name].recomputes:
+            continue
+        problem = f"{plan.name} has no repeated blocks to recompute. Name some in models.{plan.name}.wrap.classes."
+        if not config.fsdp.activation_checkpointing:
+            raise InputError(f"models.{plan.name}.activation_checkpointing: {problem}")
+        if plan.parameters >= config.fsdp.small_params or not has_effect:
+            console.warn(f"fsdp.activation_checkpointing: {problem}")
+
+
 def check_speed_settings(config: Config, world: World, blueprint: Blueprint, console: Console) -> None:
     plans = blueprint.plans.values()
+    _check_recomputation(config, plans, console)
     if uses_graphs(config, world) and (obstacle := graph_obstacle(blueprint)):
         raise InputError(f"backend.cuda_graphs cannot capture {obstacle}")
     if config.fsdp.unit_params is not None and world.device_count == 1 and not any(plan.wrapped for plan in plans):
