@@ -74,3 +74,10 @@ def test_a_typo_stops_a_sweep_before_any_job(tmp_path, capsys):
         command("-m", "+experiment=vae", setting, f"output_dir={tmp_path / 'sweep'}", status=2)
         assert words in capsys.readouterr().err
     assert not (tmp_path / "sweep").exists()
+
+
+@pytest.mark.wide
+def test_a_sweep_over_the_batch_size_scores_a_contrastive_loss_on_the_same_batches(tmp_path, forked_ranks):
+    still = "models.first.lr=1e-12", "models.last.lr=1e-12", "train.steps=1", "validation.fraction=0.4"
+    rows = sweep(tmp_path, "task._target_=tests.training.test_phases.Contrastive", "train.batch_size=2,3", *still)
+    assert float(rows[0]["objective"]) == pytest.approx(float(rows[1]["objective"]), abs=1e-5)

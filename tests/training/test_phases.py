@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from safetensors.torch import load_model
 from torch import nn
 from torch.nn.functional import cross_entropy
 
@@ -61,6 +62,33 @@ def test_a_contrastive_loss_sees_the_whole_batch(ranks, kind, layout, toy):
     assert run.losses == pytest.approx([row["loss"] for row in rows], abs=1e-5)
     assert [row["metric/rows"] for row in run.metrics] == pytest.approx([7, 3] * 3)
     toys.assert_exported(run, models)
+
+
+@dataclass
+class AboveTheMean(Contrastive):
+    def loss(self, models, batch, phase):
+        """The count depends on the mean, through a comparison."""
+        first, weights = batch["points"][:, 0], batch["sample_weight"]
+        above = models.total(((first > models.total((first * weights).sum())) * weights).sum())
+        return super().loss(models, batch, phase)["loss"] + above
+
+    def validation_dataset(self, path):
+        return POINTS
+
+
+@pytest.mark.parametrize(("ranks", "rows"), [(2, 1), wide(1, 3), wide(3, 3)])
+def test_a_loss_that_spans_the_batch_is_validated_in_global_batches(ranks, rows, toy):
+    settings = f"task._target_={__name__}.AboveTheMean", "+task.kind=centred", "validation.path=points", "train.steps=1"
+    layout = "validation.batch_size=7", "train.batch_size=9", f"train.micro_batch_size={rows}"
+    run = train(*toy, *settings, *layout, ranks=ranks)
+    models = toys.start()
+    for name in ("first", "last"):
+        load_model(models[name], run.folder / "export" / name / "model.safetensors")
+    losses = [
+        contrastive_loss("centred")(models, points) + (points[:, 0] > points[:, 0].mean()).float().mean()
+        for points in POINTS.split(7)
+    ]
+    assert run.metrics[-1]["validation_loss"] == pytest.approx(torch.cat(losses).mean().item(), abs=1e-5)
 
 
 def critic_loss(models, points, noise, scale):

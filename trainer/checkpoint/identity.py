@@ -182,6 +182,8 @@ def changes(saved: Identity, current: Identity) -> list[str]:
 def changed_validation(saved: Identity, current: Identity) -> list[str]:
     """It changes nothing that is learned, but scores on different data cannot be compared."""
     before, now = (flatten({"validation": asdict(identity.config.validation)}) for identity in (saved, current))
+    if saved.config.validation.batch_size is None:  # a sweep sets it for jobs that may be older than the key
+        now["validation.batch_size"] = None
     lines = _differences(before | {"validation.every": 0}, now | {"validation.every": 0})
     if saved.validation is None:
         return lines

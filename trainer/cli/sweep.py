@@ -75,6 +75,10 @@ def sweep(settings: Sequence[Override], config_dirs: Sequence[Path]) -> int:
     chose_validation = any(s.key in ("validation.path", "validation.fraction") for s in settings)
     if not (chose_validation or first.validation.path or first.validation.fraction):
         fixed.append(_HELD_OUT)
+    chose_batches = first.validation.batch_size or any(s.key == "validation.batch_size" for s in varied)
+    if any(s.key == "train.batch_size" for s in varied) and not chose_batches:
+        # A contrastive loss is lower in smaller batches, so all jobs are scored on the same ones.
+        fixed.append(Override("", "validation.batch_size", str(first.train.batch_size)))
     attempt, console = uuid.uuid4().hex, Console()
 
     def run_job(_: Any) -> float:

@@ -336,6 +336,8 @@ class ValidationConfig:
     fraction: float = bounded(0.0, least=0, most=1)
     max_samples: int = bounded(256, least=1)
     every: int = bounded(0, least=0)
+    batch_size: int | None = bounded(None, least=1)
+    """What `models.gather` and `models.total` span. Null is `train.batch_size`."""
 
 
 @dataclass

@@ -50,6 +50,11 @@ class Example:
         """Channels first, from -1 to 1."""
         return self._view(0)
 
+    def image(self) -> Image.Image:
+        """Flipped but not cropped, for a processor that does its own sizing."""
+        image = self._decoded(0)
+        return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.flipped else image
+
     @cached_property
     def conditioning(self) -> torch.Tensor:
         """The conditioning image, under the same crop and flip."""
@@ -78,10 +83,12 @@ class Example:
         return torch.from_numpy(np.array(self._cropped(levels, Image.Resampling.BILINEAR)))[None] / 255
 
     def _view(self, which: int) -> torch.Tensor:
+        return images.to_tensor(self._cropped(self._decoded(which), Image.Resampling.LANCZOS))
+
+    def _decoded(self, which: int) -> Image.Image:
         stored, scaled = self.record.images[which], covering_size(*self.original_size, self.size)
         with self._reading(stored, self.record.facts[which].digest, "the image") as data:
-            image = stored.decode(data, scaled) if self.reduced else stored.decode(data)
-        return images.to_tensor(self._cropped(image, Image.Resampling.LANCZOS))
+            return stored.decode(data, scaled) if self.reduced else stored.decode(data)
 
     @contextmanager
     def _reading(self, stored: StoredImage, checked_digest: str, what: str) -> Iterator[bytes]:

@@ -27,6 +27,8 @@ class Pipeline(ABC):
     """One for each model in `config.models`."""
     skipped: Collection[str] = ()
     """Models whose weights neither the run nor its export needs."""
+    has_image_processor = False
+    """Its stock processor scales the images, so by default it is given them at their full size."""
 
     def __init__(self, config: Config) -> None:
         self.config = config

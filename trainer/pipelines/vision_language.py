@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer
 
 from trainer.config.schema import Config
+from trainer.data.example import Example
 from trainer.errors import InputError
 from trainer.models.pretrained import LoadableSpec, TransformersSpec
-from trainer.models.weights import read_json
+from trainer.pipelines import processing
 from trainer.pipelines.base import Pipeline
 from trainer.pipelines.listed import ListedModels
 
@@ -33,11 +34,11 @@ class VisionLanguage(ListedModels):
             self.tokenizer = AutoTokenizer.from_pretrained(language.folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise InputError(f"models.language_model.path: cannot load its tokenizer: {error}") from None
-        processor = vision.folder / "preprocessor_config.json"
-        levels = read_json(processor) if processor.is_file() else {}
-        self._mean, self._deviation = (torch.tensor(levels.get(f"image_{key}", [0.5] * 3)) for key in ("mean", "std"))
         if config.data.resolution % self.size_multiple:
             raise InputError(f"data.resolution={config.data.resolution} must be a multiple of {self.size_multiple}.")
+        self.has_image_processor = any(vision.folder.glob("*processor_config.json"))
+        if self.has_image_processor:
+            self._image_processor = _open_image_processor(vision, config.data.trained_resolutions[0])
 
     def _pretrained(self, name: str) -> TransformersSpec:
         spec = self.bases[name]
@@ -59,9 +60,50 @@ class VisionLanguage(ListedModels):
             arguments = {"width": self._width("language_model")}
         return super().base_spec(name, arguments)
 
+    def pixel_values(self, example: Example) -> torch.Tensor:
+        has_own_levels = type(self).normalised is not VisionLanguage.normalised
+        if has_own_levels or not self.has_image_processor:
+            return self.normalised(example.pixels)
+        return processing.pixel_values(self._image_processor, example, self.config.data)
+
     def normalised(self, pixels: torch.Tensor) -> torch.Tensor:
         """From -1 to 1, to what the vision tower was trained on."""
-        return ((pixels + 1) / 2 - self._mean[:, None, None]) / self._deviation[:, None, None]
+        return processing.normalised(self._image_processor, pixels) if self.has_image_processor else pixels
+
+    def finish_export(self, folder: Path) -> None:
+        """The processor as it was in training, also in place of the copy beside a trained tower."""
+        if not self.has_image_processor:
+            return
+        self._image_processor.save_pretrained(folder / "image_processor")
+        if (tower := folder / "vision_tower").is_dir():
+            for file in tower.glob("*processor_config.json"):
+                file.unlink()
+            self._image_processor.save_pretrained(tower)
+
+    def how_to_load(self, folder: Path, shown_as: str | None = None) -> str:
+        lines = [super().how_to_load(folder, shown_as)]
+        if (folder / "image_processor").is_dir():
+            path = str(Path(shown_as or folder, "image_processor"))
+            lines.append("from transformers import AutoImageProcessor")
+            lines.append(f"image_processor = AutoImageProcessor.from_pretrained({path!r})")
+        return "\n".join(lines)
+
+
+def _open_image_processor(tower: TransformersSpec, side: int) -> Any:
+    """The tower's own. If that gives another size, it scales to `side` instead, and still crops or squeezes."""
+    try:
+        processor = AutoImageProcessor.from_pretrained(tower.folder, trust_remote_code=False)
+        if not processing.gives_squares_of(processor, side):
+            square = {"height": side, "width": side}
+            size = {"shortest_edge": side} if "shortest_edge" in dict(processor.size) else square
+            sizes = {"size": size, "crop_size": square}
+            processor = AutoImageProcessor.from_pretrained(tower.folder, trust_remote_code=False, **sizes)
+        if processing.gives_squares_of(processor, side):
+            return processor
+    except Exception as error:  # each processor raises what it likes
+        reason = " ".join(str(error).split())[:400]
+        raise InputError(f"Cannot use the image processor of {tower.origin}: {reason}") from None
+    raise InputError(f"The image processor of {tower.origin} cannot give squares of data.resolution={side}.")
 
 
 class TinyVisionLanguage(VisionLanguage):

@@ -15,6 +15,7 @@ BUNDLED = Path(__file__).resolve().parent.parent / "mini"
 
 
 class ModelWithProcessor(ListedModels):
+    has_image_processor = True
     model_name: ClassVar[str]
     """Its key under `models`."""
     real_command: ClassVar[str | None] = None

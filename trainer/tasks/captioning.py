@@ -14,6 +14,7 @@ from trainer.data.images import to_images
 from trainer.data.loader import COUNT, Batch
 from trainer.errors import InputError
 from trainer.models.composite import Composite
+from trainer.pipelines.processing import caption_options
 from trainer.pipelines.vision_language import VisionLanguage
 from trainer.seeding import Draws
 from trainer.tasks.base import Captioned, SampleRequest, Task
@@ -35,8 +36,13 @@ class Captioning(Task[VisionLanguage]):
         self._end = pipeline.tokenizer.eos_token_id
 
     def _tokens(self, caption: str) -> list[int]:
-        # A caption that spells out a special token is still text.
-        return self.pipeline.tokenizer(caption, add_special_tokens=False, split_special_tokens=True).input_ids
+        tokenizer = self.pipeline.tokenizer
+        return tokenizer(caption, add_special_tokens=False, **caption_options(tokenizer, caption)).input_ids
+
+    def _pixel_values(self, example: Example) -> torch.Tensor:
+        if isinstance(self.pipeline, VisionLanguage):
+            return self.pipeline.pixel_values(example)
+        return self.pipeline.normalised(example.pixels)  # a family of another class
 
     def check_data(self, dataset: ImageDataset) -> list[str]:
         cut = sum(len(self._tokens(caption)) >= self.max_tokens for caption in sampled_captions(dataset))
@@ -45,7 +51,7 @@ class Captioning(Task[VisionLanguage]):
     def prepare(self, example: Example, draws: Draws) -> Batch:
         tokens = [*self._tokens(example.caption), self._end][: self.max_tokens]
         return {
-            "pixels": self.pipeline.normalised(example.pixels),
+            "pixels": self._pixel_values(example),
             "ids": torch.tensor(tokens + [self._end] * (self.max_tokens - len(tokens))),
             COUNT: torch.tensor(len(tokens)),
         }
@@ -68,14 +74,15 @@ class Captioning(Task[VisionLanguage]):
         return (losses * (torch.arange(self.max_tokens, device=ids.device) < batch[COUNT][:, None])).sum(1)
 
     def sample_requests(self, dataset: ImageDataset | None) -> list[SampleRequest]:
-        return [SampleRequest(e.caption, 0, e.pixels) for e in dataset.showcase(_SAMPLED_IMAGES)] if dataset else []
+        return [SampleRequest(e.caption, 0, e) for e in dataset.showcase(_SAMPLED_IMAGES)] if dataset else []
 
     def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> list[Captioned]:
         """Greedy. Every rank writes all `max_tokens`: one that stopped early would leave the others waiting."""
-        pixels = torch.stack([request.input for request in requests])
-        image = self._image_tokens(models, models.to_device(self.pipeline.normalised(pixels)))
+        pixels = torch.stack([self._pixel_values(request.input) for request in requests])
+        image = self._image_tokens(models, models.to_device(pixels))
         ids = torch.full((len(requests), self.max_tokens), self._end)
         for place in range(self.max_tokens):
             ids[:, place] = models.to_host(self._logits(models, image, models.to_device(ids)).argmax(-1))[:, place]
         rows = [row[: [*row, self._end].index(self._end)] for row in ids.tolist()]
-        return list(map(Captioned, to_images(pixels), map(self.pipeline.tokenizer.decode, rows)))
+        shown = to_images(torch.stack([request.input.pixels for request in requests]))
+        return list(map(Captioned, shown, map(self.pipeline.tokenizer.decode, rows)))

@@ -63,7 +63,7 @@ class Contrastive(Task[Clip]):
         return [f"{cut} caption(s) are cut to the model's {self.pipeline.max_tokens} tokens."] if cut else []
 
     def prepare(self, example: Example, draws: Draws) -> Batch:
-        return {"pixels": self.pipeline.normalised(example.pixels), "ids": self.pipeline.tokenize([example.caption])[0]}
+        return {"pixels": self.pipeline.pixel_values(example), "ids": self.pipeline.tokenize([example.caption])[0]}
 
     def loss(self, models: Composite, batch: Batch, phase: str) -> dict[str, torch.Tensor | Metric]:
         """A rank computes only its own rows and columns of the matrix of logits."""
@@ -91,12 +91,14 @@ class Contrastive(Task[Clip]):
         examples = dataset.showcase(_SAMPLED_IMAGES)
         captions = list(dict.fromkeys([*(example.caption for example in examples), *sampled_captions(dataset)]))
         candidates = self.config.sample.prompts or captions[:_CANDIDATES]
-        return [SampleRequest(example.caption, 0, (example.pixels, candidates)) for example in examples]
+        return [SampleRequest(example.caption, 0, (example, candidates)) for example in examples]
 
     def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> list[Captioned]:
         """Zero-shot classification: each image under the candidate that is nearest to it."""
-        pixels, candidates = torch.stack([request.input[0] for request in requests]), requests[0].input[1]
-        inputs = self.pipeline.normalised(pixels), self.pipeline.tokenize(candidates * models.local_devices)
+        examples, candidates = [request.input[0] for request in requests], requests[0].input[1]
+        pixels = torch.stack([self.pipeline.pixel_values(example) for example in examples])
+        inputs = pixels, self.pipeline.tokenize(candidates * models.local_devices)
         images, texts, *_ = models.within("clip", _embed, *map(models.to_device, inputs))
         nearest = models.to_host((images @ texts.T).argmax(1)) % len(candidates)
-        return list(map(Captioned, to_images(pixels), [candidates[index] for index in nearest.tolist()]))
+        shown = to_images(torch.stack([example.pixels for example in examples]))
+        return list(map(Captioned, shown, [candidates[index] for index in nearest.tolist()]))

@@ -94,7 +94,7 @@ def _gather_inputs(config: Config, world: World, folder: RunFolder, store: Check
     if start.checkpoint and start.state:
         follow_checkpoint(pipeline.specs, start.checkpoint, start.state.identity.whole_models)
     if config.data.reduced_decoding is None:
-        config.data.reduced_decoding = start.reduced_decoding
+        config.data.reduced_decoding = start.reduced_decoding and (start.resumes or not pipeline.has_image_processor)
     keep_data_order(config.data, start.state.identity.config.data if start.state and start.resumes else None)
 
     generated = store.folder / "generated" if config.checkpoint.dir else None

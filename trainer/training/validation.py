@@ -1,9 +1,11 @@
-"""The held-out loss: the same noise and timesteps in every run, and each sample counted once."""
+"""The held-out loss: the same noise, timesteps and batches on every layout, and each sample counted once."""
+
+import torch
 
 from trainer.data.dataset import Dataset
-from trainer.data.loader import Batch, load_batches
+from trainer.data.loader import WEIGHT, Batch, GlobalBatch, load_batches
 from trainer.data.order import Slot, single_pass
-from trainer.seeding import Draws
+from trainer.seeding import Draws, derive_seed
 from trainer.sharding.engine import Engine
 from trainer.tasks.base import Task
 from trainer.training.losses import layout_of, loss_count, loss_shares, total_loss
@@ -12,20 +14,46 @@ from trainer.training.whole_batch import WholeBatch
 
 
 def validation_loss(task: Task, engine: Engine, dataset: Dataset, rows: int, workers: int) -> float:
-    task, world = task.for_validation(), engine.world
+    batch_size = task.config.validation.batch_size or task.config.train.batch_size
+    task = task.for_validation()
 
     def prepare(slot: Slot) -> Batch:
         return task.prepare(dataset.example(slot.index), Draws("validation", slot.position))
 
-    batches = single_pass(map(dataset.shape_of, range(len(dataset))), rows * world.size)
+    batches = single_pass(map(dataset.shape_of, range(len(dataset))), batch_size)
     total = count = 0.0
     with evaluating(engine):
-        for batch in load_batches(batches, prepare, rows, workers, world, task.collate):
-            rows_of_rank = {key: engine.to_device(value) for key, value in batch.micro_batches[0].items()}
-            engine.root.whole_batch = WholeBatch(layout_of(batch, world))
-            terms = engine.run(loss_shares, task, rows_of_rank, task.phases()[0].name)
-            total += engine.read([engine.total(total_loss(terms))])[0]
-            count += float(loss_count([rows_of_rank], len(batch.slots), engine))
-            world.watchdog.tick()
+        for batch in load_batches(batches, prepare, rows, workers, engine.world, task.collate):
+            mean, counted = _mean_loss(task, engine, batch)
+            total += mean * counted
+            count += counted
     engine.root.whole_batch = None
     return total / count
+
+
+def _mean_loss(task: Task, engine: Engine, batch: GlobalBatch) -> tuple[float, float]:
+    """Of one global batch, as a training step computes it. The second number is what it is the mean over."""
+    micro_batches = [{key: engine.to_device(value) for key, value in micro.items()} for micro in batch.micro_batches]
+    count = loss_count(micro_batches, len(batch.slots), engine)
+    micro_batches = [micro | {WEIGHT: micro[WEIGHT] / count} for micro in micro_batches]
+    engine.root.whole_batch = whole = WholeBatch(layout_of(batch, engine.world))
+
+    def run(micro_step: int) -> torch.Tensor:
+        whole.begin_pass(micro_step)
+        if whole.calls:  # each pass over a micro-batch needs the same random numbers
+            engine.seed(derive_seed("validation", batch.slots[0].position, micro_step))
+        loss = total_loss(engine.run(loss_shares, task, micro_batches[micro_step], task.phases()[0].name))
+        engine.flush()
+        engine.world.watchdog.tick()
+        return loss
+
+    def run_all() -> None:
+        losses[:] = map(run, range(len(micro_batches)))
+
+    losses = [run(0)]
+    if whole.calls:  # the loss looks beyond its micro-batch, and each call may depend on the one before
+        whole.collect_values(run_all, rounds=len(whole.calls))
+        run_all()
+    else:
+        losses += map(run, range(1, len(micro_batches)))
+    return engine.read([engine.total(torch.stack(losses).sum())])[0], float(count)
