@@ -9,6 +9,7 @@ EXIT_BAD_INPUT = 2
 EXIT_UNFINISHED = 75  # EX_TEMPFAIL: schedulers read it as "run this again"
 EXIT_RESTART = 76
 EXIT_ABORTED = 130
+TRUST_CODE = "checkpoint.trust_code=true"
 SAME_CALLS = (
     "Every rank must call the same models in the same order and use the same parameters, whatever its batch holds. "
     "For a model that does not, set models.<name>.find_unused_parameters=true."

@@ -20,6 +20,7 @@ from trainer.cli.job import Job
 from trainer.config.compose import compose
 from trainer.config.overrides import parse
 from trainer.config.schema import PartConfig
+from trainer.errors import TRUST_CODE
 from trainer.models.parts import apply_parts, part_of
 from trainer.pipelines.base import open_pipeline
 
@@ -120,7 +121,7 @@ def test_parts_train_resume_and_export_as_in_plain_pytorch(engine, tmp_path):
     assert_metrics(run, rows)
 
     export = run.folder / "export"
-    command("export", run.folder, "export.merge_lora=true", "-o", tmp_path / "merged")
+    command("export", run.folder, TRUST_CODE, "export.merge_lora=true", "-o", tmp_path / "merged")
     for name, model in models.items():
         found = [LlamaForCausalLM.from_pretrained(tmp_path / "merged" / name)]
         if name in ADAPTED:
@@ -159,7 +160,7 @@ def test_batch_statistics_are_exported_with_the_adapter_and_dropout_applies(toy,
     settings = *toy, "train.batch_size=5", *(f"models.first.{setting}" for setting in own)
     run = train(*settings, ranks=1)
     assert_metrics(run, rows)
-    command("export", run.folder, "export.merge_lora=true", "-o", tmp_path / "merged")
+    command("export", run.folder, TRUST_CODE, "export.merge_lora=true", "-o", tmp_path / "merged")
     load_model(merged := normalised(), tmp_path / "merged" / "first" / "model.safetensors")
     adapted = PeftModel.from_pretrained(reference.seeded("first", normalised), run.folder / "export" / "first_lora")
     for model in (merged, adapted):

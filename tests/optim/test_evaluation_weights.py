@@ -13,6 +13,7 @@ from tests.optim.jobs import POINTS, exported, job, outputs_in
 from tests.support import reference
 from tests.support.compare import assert_identical
 from tests.support.ranks import command, sample, train
+from trainer.errors import TRUST_CODE
 
 MODELS = {
     "preset": ["optimizer=schedule_free"],
@@ -94,7 +95,7 @@ def test_validation_and_the_export_use_them(runs):
 def test_the_commands_use_them_from_a_checkpoint_in_mid_run(runs, tmp_path):
     busy, _, [image] = runs
     assert_outputs(evaluation_models(5), outputs_in(image))
-    command("export", busy.folder, "--step", 6, "export.ema=false", "-o", tmp_path / "export")
+    command("export", busy.folder, TRUST_CODE, "--step", 6, "export.ema=false", "-o", tmp_path / "export")
     assert_exported(evaluation_models(6, ema=False), tmp_path / "export")
 
 

@@ -24,6 +24,7 @@ from trainer.cli.saved_run import open_saved_run
 from trainer.config import compose as composing
 from trainer.config.overrides import parse
 from trainer.config.schema import from_plain
+from trainer.errors import TRUST_CODE
 
 CONF = Path(__file__).parents[1] / "conf"
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -134,7 +135,7 @@ def launch_forked(arguments, ranks):
 
 def sample(run, *settings, ranks=2, **options):
     """The images that the sharded models make from the newest checkpoint of a run."""
-    saved = open_saved_run(run.folder, None, [parse(s) for s in (f"devices={ranks}", *settings)], ["*"])
+    saved = open_saved_run(run.folder, None, [parse(s) for s in (f"devices={ranks}", TRUST_CODE, *settings)], ["*"])
     with tempfile.TemporaryDirectory() as output:
         run_job(Job(saved.config, "sample", {"checkpoint": str(saved.checkpoint), "output": output}), ranks, **options)
         return [Image.open(file).copy() for file in sorted(Path(output).glob("*/0*.png"))]

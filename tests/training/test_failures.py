@@ -19,6 +19,7 @@ from tests.support.ranks import command, config_of, run_job, train
 from trainer.checkpoint.manifest import find_damage
 from trainer.checkpoint.saver import Saver
 from trainer.cli.job import Job
+from trainer.errors import TRUST_CODE
 
 
 def only_error(run):
@@ -197,7 +198,7 @@ def test_an_update_that_overflows_is_not_exported_and_replaces_no_checkpoint(ste
     assert "not finite" in only_error(run)
     assert kept(run.folder) == {f"step-{number:08d}": [] for number in checkpoints}
     assert not (run.folder / "export").exists()
-    command("export", run.folder, f"--step={checkpoints[0]}")
+    command("export", run.folder, TRUST_CODE, f"--step={checkpoints[0]}")
 
 
 @pytest.mark.parametrize("mode", ["train", "lora", "merged"])

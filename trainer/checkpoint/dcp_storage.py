@@ -1,17 +1,45 @@
 """torch.distributed.checkpoint's own file format, written to and read from a `Folder`."""
 
 import dataclasses
+import io
 import os
+import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import PurePath
+from pathlib import PurePath, PurePosixPath
 from typing import Any
 
+import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import FileSystem
+from torch.distributed.checkpoint.planner import LoadItemType
 
 from trainer.checkpoint.folders import Folder
 from trainer.checkpoint.manifest import Manifest, new_file
+from trainer.errors import InputError
+
+_METADATA_NAMES = {
+    "torch": ("Size",),
+    "torch.serialization": ("_get_layout",),
+    "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
+    "torch.distributed.checkpoint.metadata": (
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+        *("TensorStorageMetadata", "ChunkStorageMetadata", "BytesStorageMetadata"),
+    ),
+}
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """A checkpoint may be anyone's, and a pickle calls whatever it names."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name in _METADATA_NAMES.get(module, ()):
+            return super().find_class(module, name)
+        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return dtype
+        if module.startswith("pathlib") and name == "PosixPath":
+            return PurePosixPath  # which cannot touch a file
+        raise pickle.UnpicklingError(f"it names {module}.{name}")
 
 
 class _Files(FileSystem):
@@ -63,7 +91,27 @@ class Writer(dcp.FileSystemWriter):
 class Reader(dcp.FileSystemReader):
     def __init__(self, folder: Folder) -> None:
         super().__init__(folder.name)
-        self.fs = _Files(folder)
+        self.fs, self._folder = _Files(folder), folder
+
+    def read_metadata(self, *arguments: Any, **options: Any) -> dcp.Metadata:
+        content = io.BytesIO(self._folder.read(".metadata"))
+        try:
+            metadata = _MetadataUnpickler(content).load()
+            if not isinstance(metadata, dcp.Metadata):
+                raise pickle.UnpicklingError(f"it holds a {type(metadata).__name__}")
+        except Exception as error:  # a pickle's faults come as nearly any class
+            raise InputError(f"The .metadata of {self._folder} is not a list of tensors: {error}.") from None
+        return metadata
+
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Any:
+        """torch reads a tensor with `weights_only`, and anything else as a whole pickle."""
+        for item in plan.items:
+            if item.type == LoadItemType.BYTE_IO:
+                raise InputError(f"{self._folder} holds a pickle for {item.dest_index.fqn}, and not a tensor.")
+        try:
+            return super().read_data(plan, planner)
+        except pickle.UnpicklingError:
+            raise InputError(f"{self._folder} holds Python objects in place of tensors.") from None
 
     def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
         """In the order of the files, so that no block of a remote one is fetched twice."""

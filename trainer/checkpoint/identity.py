@@ -95,7 +95,7 @@ def resolved(place: str | None, working_directory: str = "") -> str | None:
     return os.path.realpath(Path(working_directory, path)) if path else place and one_spelling(place)
 
 
-def _settings(identity: Identity) -> dict[str, Any]:
+def _settings(identity: Identity, task: dict[str, Any]) -> dict[str, Any]:
     config, plain = identity.config, asdict(identity.config)
     plain["data"]["reduced_decoding"] = bool(config.data.reduced_decoding)
     plain["data"] |= {"check": config.data.check or "start", "shuffle": config.data.shuffle or "global"}
@@ -112,10 +112,16 @@ def _settings(identity: Identity) -> dict[str, Any]:
             del own["lora"]
     settings = {key: value for key, value in flatten(plain).items() if ".args." in key or not _is_exempt(key)}
     settings = {key: value for key, value in settings.items() if not key.startswith(("optimizer.", "task."))}
-    fields = config.task
-    with contextlib.suppress(InputError):  # a saved run's class may be gone; a field that it has gained has its default
-        fields = task_fields(config.task)
-    return settings | flatten({"task": fields | identity.task})
+    return settings | flatten({"task": _task_as_built(config.task, task) | identity.task})
+
+
+def _task_as_built(saved: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:
+    """A field that the task has gained has its default. Only the user's own class and values are built for that."""
+    if saved.get("_target_") == current["_target_"]:
+        differing = {name: value for name, value in saved.items() if name not in current or value != current[name]}
+        with contextlib.suppress(InputError):
+            return task_fields({name: value for name, value in current.items() if name in saved}) | differing
+    return saved
 
 
 def _is_exempt(key: str) -> bool:
@@ -131,7 +137,7 @@ def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 
 def _changed_settings(saved: Identity, current: Identity) -> list[str]:
-    before, now = _settings(saved), _settings(current)
+    before, now = (_settings(identity, current.config.task) for identity in (saved, current))
     # A new mode, or a model more or less, brings keys of its own that say nothing more.
     modes = [key for key in before | now if key.endswith(".mode") and before.get(key) != now.get(key)]
     implied = [k for k in before.keys() ^ now.keys() for m in modes if k != m and k.startswith(m.removesuffix("mode"))]

@@ -6,6 +6,7 @@ from trainer.checkpoint.manifest import MANIFEST, find_damage
 from trainer.checkpoint.store import STEP, CheckpointStore, Verify, step_of
 from trainer.checkpoint.tensors import reported
 from trainer.config.paths import RunPaths
+from trainer.config.urls import is_plain_place
 from trainer.errors import InputError
 
 
@@ -41,5 +42,7 @@ def _checkpoints_of(key: str, given: Folder) -> Folder:
     folders = given.list().folders
     recorded = RunPaths(given.path).recorded_checkpoint_dir() if isinstance(given, DiskFolder) else None
     if recorded and not any(CheckpointStore(given / "checkpoints").committed()):  # a folder that has moved has its own
+        if not is_plain_place(recorded):
+            raise InputError(f"{given} has its checkpoints in {recorded}. If you trust that, give it as {key}.")
         return _reached(key, recorded)
     return given if "checkpoints" not in folders and any(map(STEP.fullmatch, folders)) else given / "checkpoints"

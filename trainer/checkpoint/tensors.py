@@ -138,8 +138,10 @@ class Restorer:
         self._load(targets)
         return self._engine.to_live(model, state)
 
-    def load_optimizer(self, model: str, optimizer: torch.optim.Optimizer, *, settings_changed: bool) -> None:
-        saved = OptimizerState(self.read_state("optimizer", model), self._read_sections(model))
+    def load_optimizer(
+        self, model: str, optimizer: torch.optim.Optimizer, *, settings_changed: bool, trusted: bool = False
+    ) -> None:
+        saved = OptimizerState(self.read_state("optimizer", model), self._read_sections(model), trusted)
         names = _names(self._engine, model)
         dtype = self._stored[f"{model}.{names[self._engine.trained_parameters(model)[0]]}"].properties.dtype
         put_state(self._engine, optimizer, names, saved, saved_dtype=dtype, settings_changed=settings_changed)

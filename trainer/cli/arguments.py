@@ -19,7 +19,7 @@ from trainer.config.compose import choices, compose
 from trainer.config.schema import DTYPES
 from trainer.config.targets import allow_imports
 from trainer.config.urls import local_path
-from trainer.errors import EXIT_ABORTED, InputError, RunError
+from trainer.errors import EXIT_ABORTED, TRUST_CODE, InputError, RunError
 from trainer.reporting.logs import quieten_before_imports
 
 _SAMPLE_KEYS = (
@@ -140,6 +140,7 @@ def _saved_run_parser(command: str, description: str) -> _Parser:
     parser = _Parser(prog=f"python -m trainer {command}", description=description, allow_abbrev=False)
     parser.add_argument("run", metavar="RUN_DIR", help="a run folder, its checkpoint.dir, or one checkpoint")
     parser.add_argument("--step", type=int, help="a kept step (default: the newest)")
+    parser.epilog = f"For a run with a task, a family or a model of your own, add {TRUST_CODE}."
     return parser
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from trainer.checkpoint.folders import DiskFolder, Folder, folder_at
 from trainer.checkpoint.locate import locate
 from trainer.checkpoint.state import RunState, read_state
+from trainer.cli.trust import refuse_chosen_code
 from trainer.config.compose import override_saved
 from trainer.config.overrides import Override
 from trainer.config.paths import RunPaths
@@ -55,7 +56,13 @@ def open_saved_run(
     for model in config.models.values():
         model.lora.path = None
     config.checkpoint.allow_changes = False  # what was allowed then is in the checkpoint by now
-    always = "pipeline.path", "models.*.path", "import_paths", "checkpoint.allow_changes"
+    config.checkpoint.trust_code = False  # no checkpoint vouches for itself
+    always = "pipeline.path", "models.*.path", "import_paths", "checkpoint.allow_changes", "checkpoint.trust_code"
     config = override_saved(config, overrides, [*always, *allowed])
+    if not config.checkpoint.trust_code:
+        given = {override.key for override in overrides}
+        refuse_chosen_code(config, checkpoint, given)
+        if "import_paths" not in given:  # a library that looks for an optional module would find it there
+            config.import_paths = []
     allow_imports(config.import_paths)
     return SavedRun(checkpoint, state, config, _run_folder(folder_at(place), checkpoint))

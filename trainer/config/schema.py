@@ -362,6 +362,7 @@ class CheckpointConfig:
     asynchronous: bool = True
     pinned_staging: bool = False
     allow_changes: bool = False
+    trust_code: bool = False
     init_from: str | None = None
     dir: str | None = None
 

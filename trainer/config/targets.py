@@ -1,6 +1,7 @@
 """Finds the classes that `_target_` keys name."""
 
 import pkgutil
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
@@ -35,6 +36,15 @@ def find_class(key: str, target: str, base: type[T]) -> type[T]:
     return found
 
 
+def _as_text(value: Any) -> Any:
+    """The config is resolved. Resolving it again would let a checkpoint read the environment, or call any resolver."""
+    if isinstance(value, dict):
+        return {key: _as_text(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_text(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
 def instantiate(key: str, section: dict[str, Any], base: type[T]) -> T:
     """Builds the dataclass that a section names, holding the section to the class's fields, types and limits."""
     kind: Any = find_class(f"{key}._target_", section.get("_target_", ""), base)
@@ -42,7 +52,7 @@ def instantiate(key: str, section: dict[str, Any], base: type[T]) -> T:
         raise InputError(
             f"{key}._target_={section['_target_']} must be a dataclass, whose fields are the {key}.* keys."
         )
-    options = {name: value for name, value in section.items() if name != "_target_"}
+    options = {name: _as_text(value) for name, value in section.items() if name != "_target_"}
     valid = [field.name for field in fields(kind)]
     for name in options.keys() - valid:
         raise InputError(f"Unknown key '{key}.{name}'. {suggest(name, valid)}")

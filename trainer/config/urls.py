@@ -10,11 +10,17 @@ _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::|://)")
 # A password, or the query of a signed URL. `user@host` alone names an Azure container or a hub revision.
 _SECRET = re.compile(r"://[^/:@\s]*:(?!\d+/)[^@\s]*@|://[^?\s]*\?\S*=")
 _ONE_SLASH = re.compile(r"(s3a?|gs|gcs|https?|hf|az|abfss?):/(?!/)", re.IGNORECASE)  # as `pathlib` leaves a URL
+_STORE = re.compile(r"(s3a?|gs|gcs|https?|hf|az|abfss?|file)://", re.IGNORECASE)
 _URL_KEYS = ("output_dir", "checkpoint.dir", "checkpoint.init_from", "validation.path", "data.*path")
 
 
 def is_url(text: str | None) -> bool:
     return bool(text and _SCHEME.match(text))
+
+
+def is_plain_place(text: str) -> bool:
+    """A path or a store. Some of fsspec's other schemes, and its chains of them, run templates or read pickles."""
+    return not is_url(text) or bool(_STORE.match(text) and "::" not in text)
 
 
 def local_path(text: str) -> Path | None:

@@ -49,7 +49,7 @@ _COMPANIONS = (
 def library_class(library: str, name: str) -> Any:
     """Only classes that ship with the two libraries: code in a model's folder is never run."""
     found = getattr(importlib.import_module(library), name, None) if library in SPECS else None
-    if found is None:
+    if not isinstance(found, type):
         raise InputError(f"{library}.{name} is not a class of the installed diffusers or transformers.")
     return found
 

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.files import digest, file_stamp
+from trainer.models.hub import Location
 from trainer.models.pretrained import DiffusersSpec, TransformersSpec, library_class
 from trainer.models.weights import WeightFiles, read_header, read_json
 
@@ -90,6 +91,8 @@ def convert(file: Path, stock_class: str, config: Config) -> Path:
     folder = config.data.cache_root / "converted" / digest(f"{file_stamp(file.resolve())} {layout} {marked} {is_edm}")
     if folder.is_dir():
         return folder
+    if config.pipeline.config_path or beside.is_file():
+        _check_libraries(Location("pipeline.config_path", str(layout)).root / "model_index.json")
     partial = folder.with_name(f".{uuid.uuid4().hex}")
     try:
         pipe = library_class("diffusers", stock_class).from_single_file(
@@ -115,6 +118,14 @@ def convert(file: Path, stock_class: str, config: Config) -> Path:
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return folder
+
+
+def _check_libraries(index_file: Path) -> None:
+    """diffusers imports whichever module the index names for a component. It leaves the safety checker out."""
+    index = read_json(index_file) if index_file.is_file() else {}
+    for name, entry in index.items():
+        if isinstance(entry, list) and entry[0] not in (None, "diffusers", "transformers") and name != "safety_checker":
+            raise InputError(f"{index_file}: the {name} is of {entry[0]}, and not of diffusers or transformers.")
 
 
 def _marked_scheduler(names: Collection[str], metadata: dict[str, str]) -> dict[str, Any]:

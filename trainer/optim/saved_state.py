@@ -5,6 +5,7 @@ other keys, `group<n>` for each parameter group, and `rest` for whatever else th
 """
 
 import base64
+import functools
 import io
 import pickle
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from trainer.optim.shards import ShardedOptimizer
+from trainer.optim.state_pickle import unpickle_state
 from trainer.sharding.engine import Engine, LiveState
 from trainer.sharding.local_step import LR_RATIO, Group, SkipsOnDevice, parameters_of, steps_locally
 
@@ -29,6 +31,8 @@ _FROM_CONFIG = ("lr", LR_RATIO, "betas", "eps", "momentum", "weight_decay")
 class OptimizerState:
     by_parameter: LiveState
     sections: dict[str, Entries]
+    trusted: bool = False
+    """Whether its pickles may run code."""
 
 
 def take_state(optimizer: torch.optim.Optimizer, names: Mapping[torch.Tensor, str]) -> OptimizerState:
@@ -59,12 +63,13 @@ def put_state(
 ) -> None:
     """`saved_dtype` is that of the weights in the checkpoint."""
     device, fresh = parameters_of(optimizer)[0].device, optimizer.state_dict()
-    sections = {section: _unflatten(entries, device, move=True) for section, entries in saved.sections.items()}
+    unflatten = functools.partial(_unflatten, device=device, optimizer=type(optimizer), trusted=saved.trusted)
+    sections = {section: unflatten(entries, move=True) for section, entries in saved.sections.items()}
     rest, shared = sections.get("rest", {}), sections.get("state", {})
     if not _is_standard(fresh):
         optimizer.load_state_dict(rest or fresh)
         return
-    state = {p: _unflatten(entries, device) for p, entries in saved.by_parameter.items()}
+    state = {p: unflatten(entries) for p, entries in saved.by_parameter.items()}
     groups = _saved_groups(optimizer, names, sections, _FROM_CONFIG if settings_changed else ())
     if rest or type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict:
         indices = [index for group in fresh["param_groups"] for index in group["params"]]
@@ -133,7 +138,7 @@ def _flatten(values: Mapping[Any, Any]) -> Entries:
             return key
 
     if others:
-        Pickler(file := io.BytesIO()).dump(others)
+        Pickler(file := io.BytesIO(), protocol=4).dump(others)
         entries[_PICKLED] = base64.b64encode(file.getvalue()).decode()
     return entries
 
@@ -145,17 +150,18 @@ def _storable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-def _unflatten(entries: Entries, device: torch.device, *, move: bool = False) -> dict[Any, Any]:
+def _unflatten(
+    entries: Entries, device: torch.device, optimizer: type, *, trusted: bool, move: bool = False
+) -> dict[Any, Any]:
     """Tensors inside the pickle go to `device`. With `move`, so do the others."""
     values = {key: value for key, value in entries.items() if not key.startswith(_PICKLED)}
     if move:
         values = {key: value.to(device) if isinstance(value, torch.Tensor) else value for key, value in values.items()}
 
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, key: str) -> torch.Tensor:
-            entries[key] = entries[key].to(device)
-            return entries[key]
+    def tensor(key: str) -> torch.Tensor:
+        entries[key] = entries[key].to(device)
+        return entries[key]
 
     if _PICKLED in entries:
-        values |= Unpickler(io.BytesIO(base64.b64decode(entries[_PICKLED]))).load()
+        values |= unpickle_state(base64.b64decode(entries[_PICKLED]), tensor, optimizer, trusted=trusted)
     return values

@@ -118,8 +118,12 @@ class DiffusersFolder(ListedModels):
 
     def load(self, component: str, kind: Any = None) -> Any:
         kind = kind or library_class(*self._entry(component))
+        if kind.__module__.startswith("diffusers.") and "Pipeline" in kind.__name__:  # they import their folder's code
+            raise InputError(f"pipeline.path: the {component} of {self.path()} is a {kind.__name__}.")
+        # Or transformers would offer to run the code in that folder.
+        options = {"trust_remote_code": False} if kind.__module__.startswith("transformers.") else {}
         try:
-            return kind.from_pretrained(self._location.root / self._subfolder(component))
+            return kind.from_pretrained(self._location.root / self._subfolder(component), **options)
         except (OSError, ValueError) as error:
             raise InputError(f"pipeline.path: cannot load the {component} of {self.path()}: {error}") from None
 

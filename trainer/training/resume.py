@@ -149,7 +149,8 @@ def restore(state: TrainingState, start: Start, config: Config) -> None:
     if restorer and saved and start.resumes:
         for name in continued:
             before, now = (optimizer_settings(each, name) for each in (saved.identity.config, config))
-            restorer.load_optimizer(name, state.optimizers[name], settings_changed=before != now)
+            trusted = config.checkpoint.trust_code
+            restorer.load_optimizer(name, state.optimizers[name], settings_changed=before != now, trusted=trusted)
         for name in state.ema.state:
             state.ema.restore(name, restorer.read_state("ema", name))
 
