@@ -8,6 +8,7 @@ task:
   _target_: trainer.tasks.vlm_chat.Chat
   max_tokens: null
   max_new_tokens: 32
+  ignore_fields: []
 
 schedule:
   name: cosine

@@ -115,7 +115,7 @@ BAD = [
     ({"messages": say("a", "\ud83d")}, "surrogate"),
     ({"messages": say("a", [IMAGE]), "image": PAIR[0]}, "an answer with an image"),
     ({"messages": say([{"type": "video"}], "b")}, "neither text nor an image"),
-    ({"messages": say("a", "b"), "tools": [{}]}, "it has 'tools'"),
+    ({"messages": say("a", "b"), "video": "a.mp4"}, "it has 'video'"),
     ({"messages": say([IMAGE], "b"), "images": PAIR}, "2 image.* 1 place"),
     ({"conversations": llava("<image> a", "b")}, "0 image.* 1 place"),
     ({"messages": say("<image>a", "b"), "images": []}, "has 0 image"),
@@ -143,3 +143,20 @@ def test_a_changed_image_is_noticed(folder):
     assert written(folder, FORMS["trl"]).fingerprint() != before.fingerprint()
     with pytest.raises(InputError, match=r"row 1: images/red\.png: it has changed"):
         before.example(0).images()
+
+
+def test_the_arguments_of_tools_are_as_written_in_json_and_in_a_table(folder):
+    datasets = pytest.importorskip("datasets")
+    calls = [[{"function": {"name": "zoom", "arguments": given}}] for given in ({"by": 1.5}, {"times": 2, "at": "7"})]
+    rows = [{"messages": [*say("a"), {"role": "assistant", "content": None, "tool_calls": own}]} for own in calls]
+    datasets.Dataset.from_list(rows).to_parquet(folder / "chats.parquet")
+    for dataset in (written(folder, *rows), read(folder / "chats.parquet")):
+        assert [row.messages[1]["tool_calls"] for row in dataset.rows] == calls
+
+
+def test_a_code_page_is_never_guessed(folder):
+    row = {"messages": say("Qu'est-ce que c'est, à côté?", "Un éléphant très âgé, près de la forêt.")}
+    (folder / "chats.jsonl").write_text(json.dumps(row, ensure_ascii=False), "cp1252")
+    with pytest.raises(InputError, match=r"chats\.jsonl.*data\.encoding"):
+        read(folder / "chats.jsonl")
+    assert read(folder / "chats.jsonl", encoding="cp1252").example(0).text(0) == row["messages"][0]["content"]

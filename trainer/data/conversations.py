@@ -1,8 +1,9 @@
 """The conversations of a run. Every row and every image is checked before training."""
 
 import copy
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from PIL import Image
@@ -21,6 +22,9 @@ from trainer.seeding import Draws
 
 _SHOWN_FAULTS = 10
 _MANY_ROWS = 5000
+_GONE = object()
+Field = tuple[Any, ...]
+"""The keys that lead to a value of a conversation, such as `("messages", 1, "name")` or `("options", "tools")`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +37,14 @@ class Conversation:
     """The indices of the messages that are learned."""
     records: tuple[Record, ...] = ()
     """One for each image."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for the chat template, such as `tools`."""
+    plain: tuple[int, ...] = ()
+    """The indices of the messages whose content the row has as a string."""
+    developer: tuple[int, ...] = ()
+    """The indices of the system messages whose role the row calls `developer`."""
+    left_out: dict[Field, str] = field(default_factory=dict)
+    """The fields that turn out to have no effect, each with the words of its warning, if it needs one."""
 
     def images(self) -> list[Image.Image]:
         return list(map(_decoded, self.records))
@@ -43,10 +55,46 @@ class Conversation:
         count = sum(part["type"] == "image" for message in messages for part in message["content"])
         if text is not None:
             messages = [{"role": "user", "content": [*[{"type": "image"}] * count, {"type": "text", "text": text}]}]
+            return replace(self, messages=messages, answers=(), records=self.records[:count], plain=(), developer=())
         return replace(self, messages=messages, answers=(), records=self.records[:count])
 
     def text(self, message: int) -> str:
         return " ".join(part["text"] for part in self.messages[message]["content"] if part["type"] == "text")
+
+    def extra_fields(self) -> Iterator[tuple[Field, Any]]:
+        """All but the roles, the texts and the places of images."""
+        yield from ((("options", key), value) for key, value in self.options.items())
+        for at, message in enumerate(self.messages):
+            for key in (key for key in message if key not in ("role", "content")):
+                yield ("messages", at, key), message[key]
+            for index, part in enumerate(message["content"]):
+                for key in (key for key in part if key not in ("type", "text")):
+                    yield ("messages", at, "content", index, key), part[key]
+
+    def changed(self, field: Field, value: Any) -> "Conversation":
+        return replace(self, **{field[0]: _changed(getattr(self, field[0]), field[1:], value)})
+
+    def without(self, field: Field) -> "Conversation":
+        return self.changed(field, _GONE)
+
+
+def _changed(tree: Any, keys: Field, value: Any) -> Any:
+    tree = copy.copy(tree)
+    if len(keys) > 1:
+        tree[keys[0]] = _changed(tree[keys[0]], keys[1:], value)
+    elif value is _GONE:
+        del tree[keys[0]]
+    else:
+        tree[keys[0]] = value
+    return tree
+
+
+def _content_of(row: Conversation) -> list[Any]:
+    """What is trained on."""
+    for unread in (keys for keys in row.left_out if keys[0] in ("messages", "options")):
+        row = row.without(unread)
+    images = [record.facts[0].digest for record in row.records]
+    return [row.messages, row.answers, images, *filter(None, [row.options])]
 
 
 def _decoded(record: Record) -> Image.Image:
@@ -69,12 +117,17 @@ class Conversations(Dataset):
         config: DataConfig,
         measure: Callable[[Conversation], int],
         progress_bar: ProgressBar = no_progress_bar,
+        ignored: Collection[str] = (),
     ) -> None:
-        """`measure` gives a conversation's length, or raises `BadRow` if the model cannot take it."""
+        """`measure` gives a conversation's length, or raises `BadRow` if the model cannot take it.
+
+        It may add to the conversation's `left_out`. The fields that are named in `ignored` are not read.
+        """
         super().__init__()
         if not path:
             raise InputError(f"{key} is not set. Give it a .json or .jsonl file of conversations.")
         source = read_chat_rows(key, path, config)
+        source.ignored = ignored
         rows = _parsed(source, faults := list[str]())
         self._report(faults, config)
         records = {id(record): record for row in rows for record in row.records}
@@ -95,6 +148,7 @@ class Conversations(Dataset):
         self._report(faults, config)
         if not self.rows:
             raise InputError("\n".join([f"{key}: there are no usable conversations in {path}.", *self.warnings]))
+        self._warn_of_fields()
         counts = [len(row.records) for row in self.rows]
         if not any(counts):
             self.warnings.append(f"No conversation in {path} has an image. They are read from 'images' or 'image'.")
@@ -110,6 +164,15 @@ class Conversations(Dataset):
             raise InputError(f"{listed}\nMend them, or leave them out with data.skip_unreadable=true.")
         self.warnings += [f"{listed}\nThey are left out."] if faults else []
 
+    def _warn_of_fields(self) -> None:
+        names: dict[str, list[str]] = defaultdict(list)
+        for row in self.rows:
+            for words in dict.fromkeys(filter(None, row.left_out.values())):
+                names[words].append(row.name)
+        self.warnings += [
+            f"{len(rows)} conversation(s) {words}. The first is {rows[0]}." for words, rows in names.items()
+        ]
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -118,8 +181,7 @@ class Conversations(Dataset):
 
     def fingerprint(self) -> str:
         """Of the content alone, so the files may move or change their format."""
-        rows = ([row.messages, row.answers, [record.facts[0].digest for record in row.records]] for row in self.rows)
-        return digest("".join(digest(ascii(row)) for row in rows))
+        return digest("".join(digest(ascii(_content_of(row))) for row in self.rows))
 
     def subset(self, indices: Sequence[int]) -> Self:
         part = copy.copy(self)
@@ -138,11 +200,13 @@ def _parsed(source: ChatRows, faults: list[str]) -> list[Conversation]:
     shared: dict[Any, Record] = {}  # an image that several rows name is checked once
     for where, row in source.rows:
         try:
-            messages, answers, cells = parse_row(row)
-            found = [source.image(cell, where) for cell in cells]
+            chat = parse_row(row, source.ignored)
+            found = [source.image(cell, where) for cell in chat.images]
         except BadRow as error:
             faults.append(f"{where}: {error}")
         else:
             records = tuple(shared.setdefault(record.images[0].stamp(), record) for record in found)
-            rows.append(Conversation(where, messages, answers, records))
+            left_out = {("row", key): f"have '{key}', which is not read" for key in chat.unread}
+            forms = chat.plain, chat.developer
+            rows.append(Conversation(where, chat.messages, chat.answers, records, chat.options, *forms, left_out))
     return rows

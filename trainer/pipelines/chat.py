@@ -22,10 +22,9 @@ class ChatModel(ModelWithProcessor):
             raise InputError(f"{origin} is a {type(self.model).__name__}, not a decoder that reads images as tokens.")
         if not self.processor.chat_template:
             raise InputError(f"{origin} has no chat template. Set pipeline.processor_args.chat_template.")
-        self.encoder = ChatEncoder(self.processor)
         try:
+            self.encoder = ChatEncoder(self.processor)
             self._ends_answers = self.encoder.ends_answers()
-            self.encoder.blank  # noqa: B018 (tries the processor)
         except (BadRow, ValueError, TypeError, KeyError) as error:
             raise InputError(f"The processor of {origin} cannot encode a simple conversation: {error}") from None
         self.context_length: int | None = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)

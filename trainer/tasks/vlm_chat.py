@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -38,6 +38,8 @@ class Chat(Task[ChatModel]):
     """Of a conversation with its images. Null is the model's context length."""
     max_new_tokens: int = bounded(32, least=1)
     """Of a sampled answer."""
+    ignore_fields: list[str] = field(default_factory=list)
+    """Fields of rows, messages and parts to train without."""
 
     def setup(self, config: Config, pipeline: ChatModel) -> None:
         super().setup(config, pipeline)
@@ -50,7 +52,7 @@ class Chat(Task[ChatModel]):
     def _read(self, key: str, path: str | None) -> Conversations:
         limit = self.max_tokens or self.pipeline.context_length or 2**31
         measure = functools.partial(self.pipeline.encoder.measure, max_tokens=limit)
-        return Conversations(key, path, self.config.data, measure, self.progress_bar)
+        return Conversations(key, path, self.config.data, measure, self.progress_bar, self.ignore_fields)
 
     def dataset(self) -> Conversations:
         return self._read("data.path", self.config.data.path)

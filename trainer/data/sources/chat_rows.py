@@ -5,7 +5,7 @@ import contextlib
 import functools
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from trainer.data import shape_chats
 from trainer.data.records import Facts, ImageFile, Record, StoredImage
 from trainer.data.sources import annotations, arrow, generated, splits, tables
 from trainer.data.sources.detect import check_path
-from trainer.data.sources.messages import IMAGE_COLUMNS, BadRow, parse_row
+from trainer.data.sources.messages import IMAGE_COLUMNS, JSON, BadRow, parse_row
 from trainer.data.sources.tree import Tree
 from trainer.errors import InputError, some_of, suggest
 from trainer.files import digest, file_stamp
@@ -36,6 +36,8 @@ class ChatRows:
     options: tuple[str, ...] = ()
     """Which of `data.split` and `data.subset` chose these rows."""
     warnings: list[str] = field(default_factory=list)
+    ignored: Collection[str] = ()
+    """The names of fields that are not to be read."""
 
     def image(self, cell: Any, where: str) -> Record:
         if isinstance(cell, generated.Drawing):
@@ -61,7 +63,8 @@ class ChatRows:
         tree, written = Tree(self.folder), []
         for _, row in self.rows:
             with contextlib.suppress(BadRow):
-                written += [path for cell in parse_row(row)[2] if isinstance(path := _unwrapped(cell), str)]
+                cells = parse_row(row, self.ignored).images
+                written += [path for cell in cells if isinstance(path := _unwrapped(cell), str)]
         return tree, annotations.image_folder(tree, self.file_name, written)
 
 
@@ -149,11 +152,7 @@ def _parquet(path: Path, files: list[Path], config: DataConfig) -> ChatRows:
 
 
 def _json(file: Path, config: DataConfig) -> ChatRows:
-    guesses: list[str] = []
-    source = ChatRows("JSON", tables.read_json_rows(file, config, guesses), config, file.parent, file.name)
-    if guesses:
-        source.warnings.append(f"{file} is not UTF-8, and is read by a guess. If that is wrong, set data.encoding.")
-    return source
+    return ChatRows("JSON", tables.read_json_rows(file, config, JSON), config, file.parent, file.name)
 
 
 def _generated(path: str, config: DataConfig) -> ChatRows:
@@ -189,11 +188,20 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value] if value else []
 
 
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys of all others, such as the arguments of every other tool."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
 def _table_rows(dataset: Any, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """The images stay in the memory-mapped table."""
     stamp = " ".join(file_stamp(file["filename"]) for file in dataset.cache_files) or name
     columns, table = [column for column in IMAGE_COLUMNS if column in dataset.column_names], dataset.data
+    structs = [name for name, kind in dataset.features.items() if name not in columns and "Json" not in repr(kind)]
     for at, row in enumerate(dataset.remove_columns(columns)):
+        row |= {column: _without_nulls(row[column]) for column in structs}
         for column in columns:
             row[column] = []
             for index, value in enumerate(_as_list(table.column(column)[at].as_py())):

@@ -55,12 +55,12 @@ def read_table(file: Path, config: DataConfig, guesses: list[str] | None = None)
     return Table(columns, rows, is_coco or columns.is_chat)
 
 
-def read_json_rows(file: Path, config: DataConfig, guesses: list[str]) -> Rows:
+def read_json_rows(file: Path, config: DataConfig, decoder: json.JSONDecoder) -> Rows:
     """The lines of JSON Lines, or the items of a JSON list, whatever they hold."""
-    text = decode_text(read_bytes(file), file, config.encoding, guesses).lstrip("\ufeff")
+    text = decode_text(read_bytes(file), file, config.encoding).lstrip("\ufeff")
     if _is_json_lines(text, file):
-        return _json_lines(text, file)
-    content = _parse(text, file)
+        return _json_lines(text, file, decoder)
+    content = _parse(text, file, decoder=decoder)
     return _json_rows(content if isinstance(content, list) else [content], file, config)
 
 
@@ -68,20 +68,20 @@ def _is_json_lines(text: str, file: Path) -> bool:
     return file.suffix.lower() == ".jsonl" or bool(re.match(r"\s*\{.*\}\s*[\r\n]\s*\{", text))  # under either name
 
 
-def _parse(text: str, file: Path, first_line: int = 1) -> Any:
+def _parse(text: str, file: Path, first_line: int = 1, decoder: json.JSONDecoder = JSON) -> Any:
     try:
-        return JSON.decode(text)
+        return decoder.decode(text)
     except json.JSONDecodeError as error:
         raise InputError(f"{file}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}).") from None
     except RecursionError:
         raise InputError(f"{file}, line {first_line}: the JSON is nested too deeply.") from None
 
 
-def _json_lines(text: str, file: Path) -> Rows:
+def _json_lines(text: str, file: Path, decoder: json.JSONDecoder = JSON) -> Rows:
     # Not `splitlines`, which also splits at characters that a JSON string may hold.
     lines = (line.lstrip("\ufeff") for line in text.replace("\r\n", "\n").replace("\r", "\n").split("\n"))
-    where = f"{file}, line "
-    return [(f"{where}{number}", _parse(line, file, number)) for number, line in enumerate(lines, 1) if line.strip()]
+    numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    return [(f"{file}, line {number}", _parse(line, file, number, decoder)) for number, line in numbered]
 
 
 def _json_rows(content: Any, file: Path, config: DataConfig) -> Rows:
