@@ -11,6 +11,6 @@ fsdp:
   wrap_policy: whole
 models:
   controlnet:
-    lr: 4e-3
+    lr: ${default_lr:4e-3}
 train:
   steps: 500

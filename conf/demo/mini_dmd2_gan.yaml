@@ -6,4 +6,4 @@ defaults:
 models:
   discriminator:
     args: {width: 32}
-    lr: 3e-4
+    lr: ${default_lr:3e-4}

@@ -11,9 +11,9 @@ task:
   class_images: 64
 models:
   unet:
-    lr: 2e-4
+    lr: ${default_lr:2e-4}
   text_encoder:
-    lr: 1e-4
+    lr: ${default_lr:1e-4}
 train:
   steps: 150
 sample:

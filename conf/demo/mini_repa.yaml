@@ -14,4 +14,4 @@ models:
     args: {hidden_size: 48, num_hidden_layers: 2, num_attention_heads: 4, image_size: 32, patch_size: 8}
   projector:
     args: {width: 128}
-    lr: 1e-3
+    lr: ${default_lr:1e-3}

@@ -11,7 +11,7 @@ data:
   path: shapes:toy
 models:
   new_tokens:
-    lr: 1e-2
+    lr: ${default_lr:1e-2}
 train:
   steps: 100
 sample:

@@ -9,4 +9,4 @@ task:
 models:
   discriminator:
     args: {width: 16, layers: 2}
-    lr: 4e-4
+    lr: ${default_lr:4e-4}

@@ -7,4 +7,4 @@ defaults:
 models:
   controlnet:
     mode: train
-    lr: 1e-5
+    lr: ${default_lr:1e-5}

@@ -9,5 +9,5 @@ models:
     _target_: trainer.tasks.networks.feature_discriminator
     args: {inputs: "width_of:denoiser", width: 512}
     mode: train
-    lr: 1e-4
+    lr: ${default_lr:1e-4}
     export: false

@@ -14,4 +14,4 @@ models:
     _target_: trainer.tasks.networks.feature_projector
     args: {inputs: "width_of:denoiser", outputs: "width_of:encoder", width: 2048}
     mode: train
-    lr: 1e-4
+    lr: ${default_lr:1e-4}

@@ -7,4 +7,4 @@ defaults:
 models:
   new_tokens:
     mode: train
-    lr: 5e-4
+    lr: ${default_lr:5e-4}

@@ -13,4 +13,4 @@ models:
     _target_: trainer.tasks.networks.patch_discriminator
     args: {width: 64, layers: 3}
     mode: train
-    lr: 1e-4
+    lr: ${default_lr:1e-4}

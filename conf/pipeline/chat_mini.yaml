@@ -9,7 +9,7 @@ pipeline:
 models:
   vlm:
     path: null
-    lr: 1e-3
+    lr: ${default_lr:1e-3}
 
 data:
   workers: 0

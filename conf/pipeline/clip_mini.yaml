@@ -10,7 +10,7 @@ pipeline:
 models:
   clip:
     path: null
-    lr: 2e-3
+    lr: ${default_lr:2e-3}
 
 data:
   resolution: 32

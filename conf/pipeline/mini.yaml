@@ -12,7 +12,7 @@ models:
   text_encoder:
     lr: ${by_mode:${.mode},7e-4,3e-3}
   vae:
-    lr: 2e-4
+    lr: ${default_lr:2e-4}
 
 data:
   resolution: 32

@@ -5,7 +5,7 @@ pipeline:
 models:
   vision_tower:
     path: facebook/dinov2-small
-    lr: 2e-6
+    lr: ${default_lr:2e-6}
   language_model:
     path: HuggingFaceTB/SmolLM2-135M-Instruct
     mode: train
@@ -13,12 +13,12 @@ models:
   projector:
     _target_: trainer.tasks.networks.projector
     mode: train
-    lr: 1e-3
+    lr: ${default_lr:1e-3}
   encoder:
     _target_: trainer.tasks.networks.transformer_encoder
     args: {layers: 2}
     mode: train
-    lr: 1e-4
+    lr: ${default_lr:1e-4}
 
 data:
   resolution: 224

@@ -9,14 +9,14 @@ pipeline:
 models:
   vision_tower:
     path: null
-    lr: 1e-3
+    lr: ${default_lr:1e-3}
   language_model:
     path: null
-    lr: 2e-3
+    lr: ${default_lr:2e-3}
   projector:
-    lr: 2e-3
+    lr: ${default_lr:2e-3}
   encoder:
-    lr: 2e-3
+    lr: ${default_lr:2e-3}
 
 data:
   resolution: 32

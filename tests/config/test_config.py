@@ -4,7 +4,7 @@ import random
 import re
 import subprocess
 import sys
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -14,8 +14,14 @@ from tests.support.ranks import command, config_of
 from trainer.config.compose import choices, compose
 from trainer.config.overrides import parse
 from trainer.config.schema import Config, flatten, from_plain
+from trainer.tasks.autoencoder import Autoencoder
 
 DEMO = "+experiment=sd_unet_te"
+
+
+@dataclass
+class OwnTask(Autoencoder):
+    pass
 
 
 @pytest.mark.parametrize(
@@ -48,6 +54,10 @@ DEMO = "+experiment=sd_unet_te"
         ("models={unte: {lr: 1}}", ["unte", "'unet'"]),
         ("data.sources={cats: {pth: a}}", ["data.sources.cats.pth", "path'"]),
         ("data.sources={cats: a}", ["data.sources.cats", "{name: value"]),
+        ("optimizer=null", ["optimizer.name", "adamw"]),
+        ("schedule=null", ["schedule.name", "cosine"]),
+        ("models.unet.lr=null", ["models.unet.lr"]),
+        ("import_paths=[no/such/folder]", ["import_paths", "does not exist"]),
         ("photos", ["'photos' is not a key=value"]),
         ("--frobnicate", ["--frobnicate"]),
     ],
@@ -113,7 +123,8 @@ def test_sources_and_models_can_be_added():
     ],
 )
 def test_a_mapping_is_the_same_as_its_keys(mapping, keys):
-    assert config_of(DEMO, "output_dir=x", mapping) == config_of(DEMO, "output_dir=x", *keys)
+    start = DEMO, "output_dir=x", "optimizer._target_=own.Optimizer"
+    assert config_of(*start, mapping) == config_of(*start, *keys)
 
 
 def test_mappings_can_be_swept(tmp_path, capsys):
@@ -206,6 +217,25 @@ def test_a_setting_that_is_switched_off_is_reported(capsys):
     assert capsys.readouterr().err.count("has no effect") == 2
     command("+experiment=vae", "data.shuffle_tags=true", "data.path=no/such/folder", status=2)
     assert "data.shuffle_tags has no effect: this task reads no text" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["backend.tune=auto", "fsdp.engine=fsdp1"],
+        ["backend.tune=auto", "backend=xla"],
+        ["data.cache=auto", "task._target_=tests.config.test_config.OwnTask"],
+        ["optimizer=sgd", "optimizer._target_=torch.optim.Adam"],
+        ["optimizer.weight_decay=0.1", "models.vae.optimizer=sgd"],
+        ["optimizer.eps=1e-6", "optimizer.args.eps=1e-7"],
+        ["schedule.warmup_steps=5", "models.vae.schedule.warmup_steps=2"],
+        ["roles.autoencoder=lora", "models.vae.mode=train"],
+    ],
+)
+def test_a_setting_that_another_one_replaces_is_reported(settings, capsys):
+    command("+experiment=vae", *settings, "data.path=no/such/folder", status=2)
+    [key] = re.findall(r"warning: (\S+) has no effect", capsys.readouterr().err)
+    assert settings[0].partition("=")[0] in key
 
 
 def test_help_lists_every_choice(capsys):

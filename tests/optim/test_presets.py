@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor
 
+import trainer.training.run
 from tests.optim import jobs
 from tests.optim.jobs import PRESETS, TOLERANCES, assert_follows, assert_weights, exported
 from tests.support import reference
@@ -20,8 +21,6 @@ from tests.support.operators import WatchSteps
 from tests.support.ranks import command, config_of, train
 from trainer.checkpoint.state import read_state
 from trainer.checkpoint.tensors import stored_tensors
-from trainer.config.checks import why_unused
-from trainer.config.optimizer_rules import learning_rate
 from trainer.errors import InputError
 from trainer.models.parts import paths_by_parameter
 from trainer.optim.adafactor import Adafactor
@@ -50,7 +49,6 @@ def assert_all_follow(run, **tolerances):
 def test_on_one_device(five):
     run = train(*five, ranks=1)
     assert_all_follow(run, adamw8bit=1e-3)
-    assert "Prodigy finds the step size of prodigy" in run.output
     assert max(row["lr/prodigy"] for row in run.metrics) == 1
 
 
@@ -206,13 +204,38 @@ def test_muon_takes_the_hidden_matrices_of_stock_models(base):
     assert hidden(normed) == {"0.parametrizations.weight.original", "1.parametrizations.weight.original1"}
 
 
-def test_prodigy_takes_a_rate_that_was_meant_for_adamw_as_1():
-    demo = "+experiment=sd_unet_te", "pipeline=sd15", "data.path=shapes:rings", "optimizer=prodigy"
-    config = config_of(*demo, "models.text_encoder.lr=0.5")
-    assert [learning_rate(config, name) for name in ("unet", "text_encoder")] == [1, 0.5]
-    assert [learning_rate(config, "unet", part_lr) for part_lr in (5e-6, 0.25)] == [0.5, 0.25]
-    assert "Prodigy" in why_unused(config, "models.unet.lr")
-    assert why_unused(config, "models.text_encoder.lr") is None
+def test_prodigy_has_its_own_default_rate():
+    demo = "+experiment=vae_gan", "optimizer=prodigy", "models.vae.lr=0.5"
+    models = config_of(*demo).models
+    assert (models["vae"].lr, models["discriminator"].lr) == (0.5, 1)
+
+
+@pytest.mark.parametrize(
+    ("key", "settings"),
+    [
+        ("models.last.lr", ["models.last.lr=1e-4"]),
+        (
+            "models.last.parts.bias.lr",
+            ["models.last.lr=${default_lr:1e-4}", "models.last.parts={bias: {match: [bias], lr: 1e-5}}"],
+        ),
+    ],
+)
+def test_prodigy_refuses_a_rate_that_was_meant_for_adamw(key, settings, toy, tmp_path):
+    output = train(*toy, "optimizer=prodigy", *settings, ranks=1, status=2).output
+    assert f"{key} is below 0.01" in output
+    assert not (tmp_path / "run").exists()
+
+
+def allow_small_rates(rank):
+    trainer.training.run.refuse_replaced_rates = lambda *arguments: None
+
+
+def test_a_run_that_an_earlier_release_began_at_such_a_rate_goes_on_at_1(toy, tmp_path):
+    prodigy = *toy, "optimizer=prodigy", "optimizer.args.d0=1e-3"
+    unbroken = train(*prodigy, "models.last.lr=1", f"output_dir={tmp_path / 'unbroken'}", ranks=1)
+    train(*prodigy, "models.last.lr=1e-4", "train.stop_at=2", ranks=1, prepare=allow_small_rates)
+    train(*prodigy, "models.last.lr=1e-4", "train.stop_at=4", ranks=1)
+    assert train(*prodigy, "models.last.lr=1", ranks=1).losses == unbroken.losses
 
 
 def record_state_bytes(file, stepper):
@@ -252,7 +275,6 @@ def test_the_state_of_sd15_is_a_small_share_of_adamws(name, share, capsys):
         *((["fsdp.engine=fsdp1", f"optimizer={name}"], "fsdp.engine=fsdp2") for name in PRESETS if "free" not in name),
         *((["backend=xla", f"optimizer={name}"], "backend=xla") for name in PRESETS),
         (["optimizer=adafactor", "optimizer.betas=[0.9,0.99]"], "does not apply to adafactor"),
-        (["optimizer=schedule_free", "optimizer.betas=[0,0.99]"], "above 0"),
     ],
 )
 def test_what_cannot_work_is_refused_by_the_config(settings, words, toy):
@@ -270,6 +292,5 @@ def test_a_missing_package_is_named(toy):
 
 
 def test_an_option_that_a_preset_lacks_is_named(toy):
-    output = train(*toy, "optimizer=prodigy", "optimizer.args.slice_p=11", ranks=1, status=2).output
-    assert "slice_p" in output
-    assert "Traceback" not in output
+    with pytest.raises(InputError, match=r"optimizer\.args\.slice_p does not apply to prodigy"):
+        config_of(*toy, "optimizer=prodigy", "optimizer.args.slice_p=11")

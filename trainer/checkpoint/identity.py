@@ -15,6 +15,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from trainer.checkpoint.state import BaseWeights, Identity
+from trainer.config.optimizer_rules import learning_rate
 from trainer.config.schema import Config, flatten
 from trainer.config.targets import instantiate
 from trainer.config.urls import local_path, one_spelling
@@ -102,6 +103,8 @@ def _settings(identity: Identity, task: dict[str, Any]) -> dict[str, Any]:
     for name, model in config.models.items():
         own = plain["models"][name]
         own |= {"optimizer": asdict(config.optimizer_for(name)), "schedule": asdict(config.schedule_for(name))}
+        for each in (own, *own["parts"].values()) if model.trained else ():
+            each["lr"] = each["lr"] and learning_rate(config, name, each["lr"])
         own |= {"ema": model.ema_decay, "order of parts": list(model.parts)}
         own |= {"base weights": identity.bases[name].fingerprint[:12]} if name in identity.bases else {}
         for unused in (

@@ -34,7 +34,7 @@ def run_rank(job: Job) -> int:
     capture_library_logs()
     config, failures = job.config, Failures(int(os.environ["RANK"]))
     try:
-        if os.environ["RANK"] == "0":
+        if os.environ["RANK"] == "0" and job.given:  # our own launcher has warned already
             warn_of_unused(config, job.given)
         rendezvous = join_rendezvous(config.backend.stall_seconds)
         failures.store = rendezvous.side_channel()

@@ -1,18 +1,16 @@
-"""Checks of values, alone and across keys, that need neither torch nor a model."""
+"""Checks across keys, that need neither torch nor a model."""
 
 import importlib.util
 import math
 import operator
-from dataclasses import asdict, fields, is_dataclass
-from typing import Any
+from dataclasses import asdict
 
 from trainer.config.copies import MIRRORED, check_copies
-from trainer.config.optimizer_rules import LEAST_PRODIGY_LR, PRESET_OPTIONS, XLA_PRESETS, check_support, replaces_lr
-from trainer.config.schema import AUTO, NEW_TOKENS, Config, OptimizerConfig, flatten
+from trainer.config.optimizer_rules import XLA_PRESETS, check_support
+from trainer.config.schema import AUTO, NEW_TOKENS, REST, Config, flatten
 from trainer.config.urls import check_url_setting, refuse_remote_output
-from trainer.errors import InputError, suggest
+from trainer.errors import InputError
 
-_LIMITS = {"least": (operator.ge, "at least"), "above": (operator.gt, "above"), "most": (operator.le, "at most")}
 _SWITCHES = {
     "data.bucket_step": "data.buckets",
     "data.max_aspect_ratio": "data.buckets",
@@ -26,39 +24,17 @@ _SWITCHES = {
 }
 CUDA_SWITCHES = ("backend.cudnn_benchmark", "backend.attention", "backend.cuda_graphs", "checkpoint.pinned_staging")
 _ROLE_MODELS = {"denoiser": ("unet", "transformer"), "text_encoders": ("text_encoder",), "autoencoder": ("vae",)}
+_MODEL_DEFAULTS = {
+    **{f"fsdp.{key}": key for key in ("strategy", "offload", "activation_checkpointing", "compile")},
+    "fsdp.wrap_policy": "wrap.policy",
+    "fsdp.min_params": "wrap.min_params",
+}
 _TRAINING_KEYS = ("lr", "optimizer", "schedule", "ema", "stop_at")
-
-
-def check_fields(section: Any, prefix: str = "") -> None:
-    """Holds each field of a dataclass to the choices or limits in its metadata."""
-    for field in fields(section):
-        key, value = prefix + field.name, getattr(section, field.name)
-        if "auto" in field.metadata and type(value) is not int:
-            if value not in (AUTO, field.default):
-                raise InputError(f"{key}={value} is not valid: it must be a whole number or auto.")
-        elif "switch" in field.metadata:
-            if value not in (True, False, AUTO, field.default):
-                raise InputError(f"{key}={value} is not valid: it must be true, false or auto.")
-        elif is_dataclass(value):
-            check_fields(value, f"{key}.")
-        elif isinstance(value, dict):
-            for name, item in value.items():
-                if is_dataclass(item):
-                    check_fields(item, f"{key}.{name}.")
-        elif value is not None:
-            if "choices" in field.metadata and value not in field.metadata["choices"]:
-                raise InputError(f"{key}={value} is not valid. {suggest(value, field.metadata['choices'])}")
-            for limit, (holds, words) in _LIMITS.items():
-                if limit in field.metadata and not (math.isfinite(value) and holds(value, field.metadata[limit])):
-                    raise InputError(f"{key}={value} is not valid: it must be {words} {field.metadata[limit]}.")
 
 
 def check_config(config: Config) -> None:
     for key, value in flatten(asdict(config)).items():
         check_url_setting(key, value)
-    check_fields(config)
-    if not config.output_dir:
-        raise InputError("output_dir is empty.")
     refuse_remote_output(config.output_dir)
     if config.train.steps is None and config.train.epochs is None:
         raise InputError("Set train.steps or train.epochs.")
@@ -66,38 +42,22 @@ def check_config(config: Config) -> None:
     check_copies(config)
     if not config.trained_models:
         raise InputError(f"Every model is frozen. Set models.<name>.mode=train for one of: {', '.join(config.models)}.")
-    if config.sample.prompts == []:
-        raise InputError(
-            "sample.prompts is empty. Set sample.every=0 for no samples, or null for captions of the data."
-        )
     for name, model in config.models.items():
-        if model.wrap.classes == []:
-            raise InputError(f"models.{name}.wrap.classes is empty. Use models.{name}.wrap.policy=whole for one unit.")
         if model.quantize and model.mode == "train":
             raise InputError(
                 f"models.{name}.quantize applies to frozen weights. Set models.{name}.mode=lora or frozen."
             )
         if model.quantize and not importlib.util.find_spec("torchao"):
             raise InputError(f"models.{name}.quantize needs this package's `torchao` extra: pip install torchao")
-        if model.lora.targets == []:
-            raise InputError(f"models.{name}.lora.targets is empty.")
-        for layer, size in model.lora.layers.items():
-            if not (len(size) == 2 and size[0] >= 1 and size[1] > 0):
-                raise InputError(f"models.{name}.lora.layers: {layer} needs [rank, alpha], both above 0.")
         for label, part in model.parts.items():
-            if not (part.match and all(part.match)):
-                raise InputError(f"models.{name}.parts.{label}.match is empty. Give it patterns of module paths.")
             if not (part.mode or part.lr or part.weight_decay is not None):
                 raise InputError(f"models.{name}.parts.{label} changes nothing. Set its mode, lr or weight_decay.")
-        if not (isinstance(model.ema, int | float | None) and 0 <= model.ema_decay < 1):
-            raise InputError(f"models.{name}.ema={model.ema} is not valid: it must be true, false or a decay below 1.")
     _check_engine(config)
     if config.backend.name == "xla":
         check_for_xla(config)
     for name in config.trained_models:
         if config.models[name].lr is None:
             raise InputError(f"models.{name}.lr is not set.")
-        _check_optimizer(name, config.optimizer_for(name))
         check_support(config, name)
 
 
@@ -161,32 +121,17 @@ def _check_data(config: Config) -> None:
         raise InputError(f"data.sources.{name}.path is not set.")
     try:
         b"a".decode(data.encoding or "utf-8", "replace")
-    except LookupError:
+    except (LookupError, ValueError):
         raise InputError(f"data.encoding={data.encoding} is not an encoding. Western Windows uses cp1252.") from None
     sides = data.resolutions
-    if sides is not None and not (sides and min(sides) > 0 and len(set(sides)) == len(sides)):
-        raise InputError(f"data.resolutions={sides} must list different sizes above 0, such as [512,768].")
+    if sides and len(set(sides)) < len(sides):
+        raise InputError(f"data.resolutions={sides} must list different sizes, such as [512,768].")
     if [data.mask == "alpha", bool(data.mask_path), bool(data.mask_column)].count(True) > 1:
         raise InputError("Set only one of data.mask=alpha, data.mask_path and data.mask_column.")
     if validation.path and validation.fraction:
         raise InputError("Set validation.path or validation.fraction, not both.")
     if validation.every and not (validation.path or validation.fraction):
         raise InputError("validation.every needs data to validate on. Set validation.path or validation.fraction.")
-
-
-def _check_optimizer(model: str, optimizer: OptimizerConfig) -> None:
-    betas = optimizer.betas
-    if optimizer._target_:
-        return
-    if betas is not None and not (len(betas) == 2 and all(0 <= beta < 1 for beta in betas)):
-        raise InputError(f"optimizer.betas={betas} (for {model}) must be two numbers from 0 to below 1.")
-    takes = PRESET_OPTIONS[str(optimizer.name)]
-    for option in ("betas", "eps", "momentum"):
-        if getattr(optimizer, option) is not None and option not in takes:
-            raise InputError(
-                f"optimizer.{option} does not apply to {optimizer.name}, the optimizer of {model}. "
-                f"It takes: {', '.join(sorted(takes))}."
-            )
 
 
 def auto_keys(config: Config) -> list[str]:
@@ -208,7 +153,37 @@ def apply_device_defaults(config: Config, backend: str) -> Config:
     return config
 
 
+def _why_replaced(config: Config, key: str) -> str | None:
+    """Of a key that is only the default of the models' own."""
+    section, _, rest = key.partition(".")
+    option, trained = rest.partition(".")[0], config.trained_models
+    if section == "optimizer" and rest in ("name", "betas", "eps", "weight_decay", "momentum"):
+        if rest == "name" and config.optimizer._target_:
+            return "optimizer._target_ is set"
+        if all(rest in config.optimizer_for(name).args for name in trained):
+            return f"optimizer.args.{rest} is set"
+    if section == "optimizer" and option == "args":
+        is_taken = any(config.optimizer.args.keys() <= config.optimizer_for(name).args.keys() for name in trained)
+        return None if is_taken else "every trained model has another optimizer"
+    if section in ("optimizer", "schedule") and option:
+        taken = [getattr(getattr(config, f"{section}_for")(name), option) for name in trained]
+    elif key in _MODEL_DEFAULTS:
+        taken = [operator.attrgetter(_MODEL_DEFAULTS[key])(model) for model in config.models.values()]
+    elif section == "roles" and option:
+        taken = [model.parts[REST].mode if REST in model.parts else model.mode for model in config.models.values()]
+    elif key == "precision.compute":
+        taken = [model.dtype or config.precision.compute for model in config.models.values()]
+    else:
+        return None
+    value = operator.attrgetter(key)(config)
+    return None if value is None or value in taken else "each model that it applies to has a setting of its own"
+
+
 def why_unused(config: Config, key: str) -> str | None:
+    return _why_switched_off(config, key) or _why_replaced(config, key)
+
+
+def _why_switched_off(config: Config, key: str) -> str | None:
     section, _, rest = key.partition(".")
     if section == "sample" and rest != "every" and not config.sample.every:
         return "sample.every is 0"
@@ -227,15 +202,18 @@ def why_unused(config: Config, key: str) -> str | None:
         dtypes = {model.dtype or config.precision.compute for model in config.models.values()}
         return None if dtypes & {"fp16", "auto"} else "nothing computes in fp16"
     models = config.models.values()
+    is_fsdp2 = config.fsdp.engine == "fsdp2" and config.backend.name != "xla"
     if key == "fsdp.group_size" and not any(model.strategy == "hybrid" for model in models):
         return "no model's strategy is hybrid"
     if key in ("fsdp.reduce_once", "fsdp.prefetch", "fsdp.unit_params"):
-        if config.fsdp.engine == "fsdp1" or config.backend.name == "xla":
+        if not is_fsdp2:
             return "it is a setting of the FSDP2 engine"
         if all(model.strategy == "replicate" and not model.offload for model in models):
             return "no model is sharded"
     if key == "fsdp.unit_params" and not any(m.wrap.policy == "layer" and not m.wrap.classes for m in models):
         return "no model is wrapped by its default layers"
+    if key == "backend.tune" and config.backend.tune and not is_fsdp2:
+        return "only the FSDP2 engine is tuned"
     if key == "precision.reduce" and config.backend.name == "xla":
         return "XLA's compiler chooses how gradients are reduced"
     if key == "backend.tf32" and config.backend.name in ("cpu", "xla"):
@@ -263,8 +241,6 @@ def why_unused(config: Config, key: str) -> str | None:
         return None if is_its_own else f"{name} follows {model.ema_of}"
     if option.startswith((*_TRAINING_KEYS, "parts")) and not model.trained:
         return f"{name} is frozen"
-    if option == "lr" and replaces_lr(config, name):
-        return f"Prodigy finds the step size itself, and takes a rate below {LEAST_PRODIGY_LR} as 1"
     if option.startswith("lora.") and model.mode != "lora":
         return f"the mode of {name} is {model.mode}"
     if option == "schedule.final_ratio" and config.schedule_for(name).name == "constant":

@@ -23,8 +23,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.checks import check_config
-from trainer.config.overrides import Override, is_section, not_a_mapping
+from trainer.config.optimizer_rules import adapt_default_lr, check_options
+from trainer.config.overrides import Override, checked_setting, is_section
 from trainer.config.schema import Config, ModelConfig, PartConfig, SourceConfig, flatten, from_plain, type_at
+from trainer.config.values import BadValue, checked
 from trainer.config.yaml_files import SCHEME, YamlFiles
 from trainer.errors import InputError, nearest, suggest
 
@@ -46,6 +48,8 @@ def _by_mode(mode: str, whole: float, lora: float, *, _parent_: Any) -> float:
 
 
 OmegaConf.register_new_resolver("by_mode", _by_mode, replace=True)
+OmegaConf.register_new_resolver("default_lr", float, replace=True)
+_DEFAULT_RATES = ("${by_mode:", "${default_lr:")  # which no user has chosen for their optimizer
 
 
 class _OwnFolder(SearchPathPlugin):
@@ -71,6 +75,8 @@ def hydra_arguments(
     groups = [_as_group_choice(o, config_dirs) for o in overrides if _chooses_file(o, config_dirs)]
     # A sweep hands each job the blanks that `_new_entries` gave it.
     values = [o for o in overrides if not (_chooses_file(o, config_dirs) or o.key.startswith("blank@"))]
+    for leaf in (leaf for o in values if not o.is_sweep for leaf in o.leaves()):
+        leaf.check()
     if not any(o.key == "experiment" for o in groups):
         near = [f"'{o.key}' is not a key. " for o in values if difflib.get_close_matches(o.key, ["experiment"])]
         experiments = ", ".join(choices("experiment", config_dirs))
@@ -98,12 +104,32 @@ def peek(overrides: Sequence[Override], config_dirs: Sequence[Path] = ()) -> Dic
 def to_config(composed: DictConfig, config_dirs: Sequence[Path] = ()) -> Config:
     with reworded_errors():
         plain = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    config: Config = from_plain(Config, plain)
+    written = flatten(cast(dict[str, Any], OmegaConf.to_container(composed)))
+    with _naming_references(written):
+        config: Config = from_plain(Config, checked("", plain, Config))
+    for folder in config.import_paths:
+        if not Path(folder).exists():
+            raise InputError(f"import_paths: {folder} does not exist.")
     config.import_paths = [str(Path(folder).resolve()) for folder in [*map(str, config_dirs), *config.import_paths]]
     for model in config.models.values():
         model.settle_mode()
+    for name in config.trained_models:
+        check_options(config, name)
+        if str(written.get(f"models.{name}.lr")).startswith(_DEFAULT_RATES):
+            adapt_default_lr(config, name)
     check_config(config)
     return config
+
+
+@contextmanager
+def _naming_references(written: dict[str, Any]) -> Iterator[None]:
+    """The user may have set only the key that the bad one refers to."""
+    try:
+        yield
+    except BadValue as error:
+        if "${" in str(written.get(error.key)):
+            raise InputError(f"{error} It comes from {written[error.key]}.") from None
+        raise
 
 
 def override_saved(config: Config, overrides: Sequence[Override], allowed: Sequence[str]) -> Config:
@@ -114,13 +140,15 @@ def override_saved(config: Config, overrides: Sequence[Override], allowed: Seque
         key = GROUP_KEYS.get(override.key, override.key)
         if key not in valid:
             raise InputError(f"This command does not take '{override.key}'. {suggest(key, valid)}")
+        replace(override, key=key).check()
         with reworded_errors():
             typed = OmegaConf.structured(Config)
             OmegaConf.update(typed, key, OverridesParser.create().parse_override(f"key={override.value}").value())
             value = OmegaConf.select(typed, key)
         *parents, leaf = key.split(".")
         section = functools.reduce(dict.__getitem__, parents, plain)
-        section[leaf] = OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
+        value = OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
+        section[leaf] = checked_setting(key, value)
     changed: Config = from_plain(Config, plain)
     check_config(changed)
     return changed
@@ -178,8 +206,6 @@ def _as_setting(override: Override, known_keys: list[str], models: list[str]) ->
         if override.prefix:
             raise InputError(f"Unknown key '{key}'. {suggest(parts[2], ModelConfig.__dataclass_fields__)}")
         raise InputError(f"{key}: there is no model '{parts[1]}'. {suggest(parts[1], models)}")
-    if is_section(type_at(key)) and "${" not in override.text:
-        raise not_a_mapping(key, override.text)
     # The task checks its own options, so `+` may add one that its YAML file leaves out.
     is_free_form = type_at(key) is Any and (bool(override.prefix) or bool({"args", "processor_args"} & {*parts}))
     is_free_form |= (key.startswith("data.sources") or parts[2:3] == ["parts"]) and type_at(key) is not None

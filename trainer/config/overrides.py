@@ -13,8 +13,9 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trainer.config.schema import OptimizerConfig, ScheduleConfig, type_at
+from trainer.config.schema import Config, OptimizerConfig, ScheduleConfig, type_at
 from trainer.config.urls import check_url_setting
+from trainer.config.values import checked
 from trainer.errors import InputError
 
 _ARGUMENT = re.compile(r"(\+\+|\+|~|)([\w./@-]+)(?:=(.*))?", re.DOTALL)
@@ -60,8 +61,25 @@ class Override:
         pairs = (pair for mapping in mappings for pair in _leaves(self.key, mapping))
         return [Override(self.prefix, key, _written(value)) for key, value in pairs]
 
+    def check(self) -> None:
+        """Of a leaf, before Hydra, which would take 7 for true. What a reference gives is checked once it is known."""
+        if self.value is None or self.prefix == "~" or "${" in self.value:
+            return
+        if is_section(type_at(self.key)):
+            raise not_a_mapping(self.key, self.text)
+        with contextlib.suppress(HydraException):
+            checked_setting(self.key, OverridesParser.create().parse_override(f"key={self.value}").value())
+
     def __str__(self) -> str:
         return f"{self.prefix}{self.key}" + ("" if self.value is None else f"={self.value}")
+
+
+def checked_setting(key: str, value: Any) -> Any:
+    section, _, name = key.rpartition(".")
+    kind = type_at(section) if section else Config
+    if get_origin(kind) is dict:  # whose field has the rules
+        return checked_setting(section, {name: value})[name]
+    return checked(section, {name: value}, kind)[name] if is_dataclass(kind) else value
 
 
 def is_section(kind: Any) -> bool:

@@ -1,11 +1,14 @@
 """Every config key, with its type, default and allowed values."""
 
+import functools
 import os
 from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from omegaconf import II
+
+from trainer.config.values import Positive
 
 AUTO = "auto"
 DTYPES = ("bf16", "fp16", "fp32")
@@ -13,11 +16,14 @@ MODES = ("train", "lora", "frozen")
 POLICIES = ("layer", "size", "whole")
 STRATEGIES = (AUTO, "full", "grad_op", "hybrid", "replicate")
 REST = "_rest"
+WIDTH_OF = "width_of:"
 NEW_TOKENS = "new_tokens"
 """The model that holds the vectors of `pipeline.new_tokens`."""
 _USUAL_EMA_DECAY = 0.9999
 _MOST_ROWS_CHECKED_AT_START = 50_000
-_SWITCH_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_LARGEST_SIDE = 2**16
+Auto = Literal["auto"]
+"""A field that takes it is typed `Any`, with its real type as a rule, since OmegaConf cannot merge a union."""
 T = TypeVar("T")
 
 
@@ -26,21 +32,15 @@ def one_of(default: str | None, *choices: str) -> Any:
 
 
 def bounded(default: float | None, **limits: float) -> Any:
-    """A number with any of the limits `least`, `above` and `most`."""
+    """A number with any of the limits `least`, `above`, `most` and `below`."""
     return field(default=default, metadata=limits)
 
 
-def _as_count(value: Any) -> Any:
-    """A field that takes a whole number or `auto` is typed `Any`, since OmegaConf cannot merge a union.
-
-    It then does not convert the text that `${oc.env:NAME}` gives.
-    """
-    return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
-
-
-def _as_switch(value: Any) -> Any:
-    """Likewise for a field that takes true, false or `auto`."""
-    return _SWITCH_WORDS.get(str(value).lower(), value)
+def ruled(default: Any, **rules: Any) -> Any:
+    """A field with any of the rules of `trainer.config.values`. A callable `default` makes the default."""
+    if callable(default):
+        return field(default_factory=default, metadata=rules)
+    return field(default=default, metadata=rules)
 
 
 @dataclass
@@ -51,7 +51,7 @@ class OptimizerConfig:
         None, "adamw", "adam", "sgd", "adafactor", "prodigy", "muon", "schedule_free", "adamw8bit"
     )
     _target_: str | None = None
-    betas: list[float] | None = None
+    betas: list[float] | None = ruled(None, least=0, most=1)
     eps: float | None = bounded(None, above=0)
     weight_decay: float | None = bounded(None, least=0)
     momentum: float | None = bounded(None, least=0, most=1)
@@ -80,7 +80,7 @@ class LoraConfig:
     targets: list[str] | None = None
     dropout: float = bounded(0.0, least=0, most=0.99)
     path: str | None = None
-    layers: dict[str, list[float]] = field(default_factory=dict)
+    layers: dict[str, list[float]] = ruled(dict, kind=dict[str, tuple[Annotated[float, {"least": 1}], Positive]])
     """The rank and alpha of each layer, where they were read from a file. Opening the pipeline fills it in."""
 
 
@@ -88,7 +88,7 @@ class LoraConfig:
 class PartConfig:
     """Settings left at null are the model's."""
 
-    match: list[str] = field(default_factory=list)
+    match: list[str] = ruled(list, fewest=1)
     mode: str | None = one_of(None, *MODES)
     lr: float | None = bounded(None, above=0)
     weight_decay: float | None = bounded(None, least=0)
@@ -105,7 +105,7 @@ class ModelConfig:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     stop_at: int | None = bounded(None, least=1)
-    ema: Any = False  # a bool or a decay; OmegaConf cannot merge a union here
+    ema: Any = ruled(False, kind=float | bool | None, least=0, below=1)
     lora: LoraConfig = field(default_factory=LoraConfig)
     parts: dict[str, PartConfig] = field(default_factory=dict)
     wrap: WrapConfig = field(default_factory=WrapConfig)
@@ -195,21 +195,18 @@ class PrecisionConfig:
 @dataclass
 class BackendConfig:
     name: str = one_of("auto", "auto", "cpu", "cuda", "xla")
-    stall_seconds: float = bounded(600.0, least=1)
+    stall_seconds: float = bounded(600.0, least=1, most=10**9)
     tf32: bool = True
     peak_tflops: float | None = bounded(None, above=0)
     memory_gb: float | None = bounded(None, above=0)
     shared_memory: bool = True
-    tune: Any = field(default=AUTO, metadata={"switch": True})
+    tune: Any = ruled(AUTO, kind=bool | Auto)
     """Chooses the next four, and `fsdp.compile`, where they are null. Otherwise null is off."""
     channels_last: bool | None = None
     cudnn_benchmark: bool | None = None
     attention: str | None = one_of(None, "cudnn", "flash")
     cuda_graphs: bool | None = None
     tpu_flash_attention: bool = True
-
-    def __post_init__(self) -> None:
-        self.tune = _as_switch(self.tune)
 
 
 @dataclass
@@ -256,15 +253,15 @@ class DataConfig(SourceConfig):
     mask_column: str | None = None
     encoding: str | None = None
     caption_per_line: bool = False
-    default_caption: str | None = None
+    default_caption: str | None = ruled(None, blank=True)
     folder_repeats: bool | None = None
     follow_links: bool = False
     skip_unreadable: bool = False
     max_megapixels: float = bounded(256.0, above=0)
     max_caption_length: int = bounded(100_000, least=1)
 
-    resolution: int = bounded(512, least=1)
-    resolutions: list[int] | None = None
+    resolution: int = bounded(512, least=1, most=_LARGEST_SIDE)
+    resolutions: list[int] | None = ruled(None, least=1, most=_LARGEST_SIDE)
     buckets: bool = False
     bucket_step: int | None = bounded(None, least=1)
     max_aspect_ratio: float = bounded(2.0, least=1)
@@ -282,13 +279,10 @@ class DataConfig(SourceConfig):
     shuffle_megabytes: float = bounded(4000.0, above=0)
     shard_cache_megabytes: float = bounded(20_000.0, above=0)
 
-    workers: Any = field(default=AUTO, metadata={"least": 0, "auto": True})
-    cache: Any = field(default=None, metadata={"switch": True})
+    workers: Any = ruled(AUTO, kind=int | Auto, least=0, most=1024)
+    cache: Any = ruled(None, kind=bool | Auto | None)
     """Null is `auto` on GPUs, and false elsewhere."""
     cache_dir: str | None = None
-
-    def __post_init__(self) -> None:
-        self.workers, self.cache = _as_count(self.workers), _as_switch(self.cache)
 
     @property
     def paired_path(self) -> str | None:
@@ -333,7 +327,7 @@ class DataConfig(SourceConfig):
 @dataclass
 class ValidationConfig:
     path: str | None = None
-    fraction: float = bounded(0.0, least=0, most=1)
+    fraction: float = bounded(0.0, least=0, below=1)
     max_samples: int = bounded(256, least=1)
     every: int = bounded(0, least=0)
     batch_size: int | None = bounded(None, least=1)
@@ -345,13 +339,10 @@ class TrainConfig:
     steps: int | None = bounded(1000, least=1)
     epochs: int | None = bounded(None, least=1)
     batch_size: int = bounded(8, least=1)
-    micro_batch_size: Any = field(default=None, metadata={"least": 1, "auto": True})
+    micro_batch_size: Any = ruled(None, kind=int | Auto | None, least=1)
     """Null is `auto` on GPUs, and a device's whole share elsewhere."""
     max_grad_norm: float | None = bounded(1.0, above=0)
     stop_at: int | None = bounded(None, least=1)
-
-    def __post_init__(self) -> None:
-        self.micro_batch_size = _as_count(self.micro_batch_size)
 
 
 @dataclass
@@ -370,11 +361,11 @@ class CheckpointConfig:
 @dataclass
 class SampleConfig:
     every: int = bounded(250, least=0)
-    prompts: list[str] | None = None
+    prompts: list[str] | None = ruled(None, blank=True)
     per_prompt: int = bounded(2, least=1)
     steps: int = bounded(25, least=1)
     guidance: float = bounded(7.5, least=0)
-    negative_prompt: str | None = None
+    negative_prompt: str | None = ruled(None, blank=True)
     true_cfg: float = bounded(1.0, least=1)
 
 
@@ -399,7 +390,7 @@ class WandbConfig:
 class Config:
     output_dir: str = ""
     seed: int = bounded(0, least=0, most=2**31)
-    devices: int | None = bounded(None, least=1)
+    devices: int | None = bounded(None, least=1, most=2**16)
     profile: int | None = bounded(None, least=1)
     task: dict[str, Any] = field(default_factory=dict)
     pipeline: PipelineConfig = field(default_factory=PipelineConfig)
@@ -472,6 +463,7 @@ def from_plain(kind: Any, value: Any) -> Any:
     return value
 
 
+@functools.lru_cache(maxsize=4096)
 def type_at(key: str) -> Any:
     """The declared type of a dotted key: `Any` inside a free-form section, None if there is no such key."""
     kind: Any = Config

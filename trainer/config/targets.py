@@ -1,16 +1,18 @@
 """Finds the classes that `_target_` keys name."""
 
+import inspect
 import pkgutil
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trainer.config.checks import check_fields
+from trainer.config.schema import WIDTH_OF, ModelConfig
+from trainer.config.values import checked
 from trainer.errors import InputError, suggest
 
 T = TypeVar("T")
@@ -45,6 +47,17 @@ def _as_text(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
+def check_model_arguments(models: Mapping[str, ModelConfig]) -> None:
+    """Of this package's own networks, whose annotations hold their limits."""
+    for name, model in models.items():
+        if not (model._target_ or "").startswith("trainer."):
+            continue
+        kinds = inspect.get_annotations(find(f"models.{name}._target_", str(model._target_)))
+        for argument, value in model.args.items():
+            if argument in kinds and not str(value).startswith(WIDTH_OF):
+                model.args[argument] = checked(f"models.{name}.args.{argument}", value, kinds[argument])
+
+
 def instantiate(key: str, section: dict[str, Any], base: type[T]) -> T:
     """Builds the dataclass that a section names, holding the section to the class's fields, types and limits."""
     kind: Any = find_class(f"{key}._target_", section.get("_target_", ""), base)
@@ -57,8 +70,7 @@ def instantiate(key: str, section: dict[str, Any], base: type[T]) -> T:
     for name in options.keys() - valid:
         raise InputError(f"Unknown key '{key}.{name}'. {suggest(name, valid)}")
     try:
-        built: Any = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(kind), options))
+        built: Any = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(kind), checked(key, options, kind)))
     except OmegaConfBaseException as error:
         raise InputError(f"{key}.{error.full_key}: {str(error).splitlines()[0]}") from None
-    check_fields(built, f"{key}.")
     return built

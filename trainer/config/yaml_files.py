@@ -5,12 +5,15 @@ import io
 import itertools
 import re
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
+from trainer.config.overrides import checked_setting
+from trainer.config.schema import flatten, type_at
 from trainer.errors import InputError
 
 SCHEME = "trainer"
@@ -34,7 +37,23 @@ class YamlFiles(FileConfigSource):
             raise InputError(f"{file} must hold `key: value` lines.")
         stream.seek(0)
         package = _declared_package(text) or ("_global_" if is_global else None)
-        return ConfigResult(self.provider, self.full_path(), OmegaConf.load(stream), {"package": package})
+        config = OmegaConf.load(stream)
+        if package == "_global_" and isinstance(settings := OmegaConf.to_container(config), dict):
+            _refuse_misread_values(file, settings)
+        return ConfigResult(self.provider, self.full_path(), config, {"package": package})
+
+
+def _refuse_misread_values(file: Path, settings: dict[Any, Any]) -> None:
+    """To YAML, `no` is false and `2024.10` is 2024.1, which OmegaConf would turn into other text. It takes 7 for true.
+
+    Other values are checked at the end, since the command line may replace them.
+    """
+    for key, value in flatten(settings).items():
+        kinds = {type(item) for item in (value if isinstance(value, list) else [value])}
+        if kinds & {bool, float} and type_at(key) in (str, str | None, list[str], list[str] | None):
+            raise InputError(f"{key} in {file} takes text, and YAML reads it as {value}. Put it in quotes.")
+        if type(value) is int and type_at(key) in (bool, bool | None):
+            checked_setting(key, value)
 
 
 def _read(file: Path) -> str:

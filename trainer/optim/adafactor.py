@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from trainer.optim.shards import ShardedOptimizer, is_stack, local, require, zeros_like
+from trainer.optim.shards import ShardedOptimizer, is_stack, local, zeros_like
 from trainer.optim.updates import descend_, lerp_
 from trainer.sharding.local_step import Group
 
@@ -28,8 +28,6 @@ class Adafactor(ShardedOptimizer):
         decay_rate: float = -0.8,
         scale_parameter: bool = False,
     ) -> None:
-        require(clip_threshold > 0, "clip_threshold must be above 0")
-        require(decay_rate <= 0, "decay_rate must be at most 0")
         defaults = {"lr": lr, "eps": eps, "weight_decay": weight_decay, "clip_threshold": clip_threshold}
         super().__init__(params, defaults | {"decay_rate": decay_rate})
         self._scale_parameter = scale_parameter

@@ -12,11 +12,10 @@ import torch
 from torch.optim import _muon as torch_muon
 
 from trainer.optim.groups import HIDDEN
-from trainer.optim.shards import ShardedOptimizer, is_stack, local, require, zeros_like
+from trainer.optim.shards import ShardedOptimizer, is_stack, local, zeros_like
 from trainer.optim.updates import descend_, lerp_
 from trainer.sharding.local_step import Group, LocalStep
 
-_RATE_RULES = ("match_rms_adamw", "original")
 _COEFFICIENTS = (torch_muon.DEFAULT_A, torch_muon.DEFAULT_B, torch_muon.DEFAULT_C)
 
 
@@ -35,8 +34,6 @@ class Muon(ShardedOptimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
     ) -> None:
-        require(adjust_lr_fn in _RATE_RULES, f"adjust_lr_fn must be {' or '.join(_RATE_RULES)}")
-        require(isinstance(ns_steps, int) and 0 < ns_steps < 100, "ns_steps must be a whole number from 1 to 99")
         adamw = torch.optim.AdamW([torch.empty(0)], lr, betas, eps, fused=True).defaults
         super().__init__(params, adamw | {"weight_decay": weight_decay, HIDDEN: False})
         for group in self.param_groups:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trainer.optim.shards import ShardedOptimizer, local, require, zeros_like
+from trainer.optim.shards import ShardedOptimizer, local, zeros_like
 from trainer.optim.updates import descend_, lerp_
 from trainer.sharding.local_step import Group, local_shards, sharded_like
 
@@ -47,9 +47,6 @@ class Prodigy(ShardedOptimizer):
         d_coef: float = 1.0,
         growth_rate: float = math.inf,
     ) -> None:
-        require(d0 > 0 and d_coef > 0, "d0 and d_coef must be above 0")
-        require(growth_rate >= 1, "growth_rate must be at least 1")
-        require(beta3 is None or 0 <= beta3 < 1, "beta3 must be from 0 to below 1")
         super().__init__(params, {"lr": lr, "eps": eps, "weight_decay": weight_decay})
         self._beta1, self._beta2 = betas
         self._beta3 = math.sqrt(self._beta2) if beta3 is None else beta3

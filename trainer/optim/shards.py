@@ -77,8 +77,3 @@ class ShardedOptimizer(SkipsOnDevice, torch.optim.Optimizer):
         for state, count in zip(states, counts, strict=True):
             state["step"] = count
         return done + 1
-
-
-def require(holds: bool, rule: str) -> None:
-    if not holds:
-        raise ValueError(rule)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 
 from trainer.config.schema import Config
-from trainer.config.targets import find_class
+from trainer.config.targets import check_model_arguments, find_class
 from trainer.data.cache import Cache
 from trainer.models.spec import ModelSpec
 
@@ -96,6 +96,7 @@ class Pipeline(ABC):
 
 
 def open_pipeline(config: Config, *, with_weights: bool = True) -> Pipeline:
+    check_model_arguments(config.models)
     pipeline = find_class("pipeline._target_", config.pipeline._target_, Pipeline)(config)  # type: ignore[type-abstract]
     if with_weights:
         pipeline.fetch()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from trainer.config.copies import DENOISER, inherit, resolve_sources
-from trainer.config.schema import Config, ModelConfig
+from trainer.config.schema import WIDTH_OF, Config, ModelConfig
 from trainer.errors import InputError, some_of, suggest
 from trainer.models.hub import Location
 from trainer.models.lora import LoraSpec
@@ -16,8 +16,6 @@ from trainer.models.new_modules import TargetSpec
 from trainer.models.pretrained import LoadableSpec, PretrainedSpec, pretrained_spec
 from trainer.models.spec import AdaptedSpec, ModelSpec, Traits
 from trainer.pipelines.base import Adapters, Pipeline
-
-_WIDTH_OF = "width_of:"
 
 
 class ListedModels(Pipeline):
@@ -61,8 +59,8 @@ class ListedModels(Pipeline):
         """The arguments of a model that are written `width_of:<model>`, with those models."""
         references = {}
         for key, value in self.config.models[name].args.items():
-            if isinstance(value, str) and value.startswith(_WIDTH_OF):
-                other = value.removeprefix(_WIDTH_OF)
+            if isinstance(value, str) and value.startswith(WIDTH_OF):
+                other = value.removeprefix(WIDTH_OF)
                 other = getattr(self, "denoiser", other) if other == DENOISER else other
                 if other not in self.config.models:
                     known = suggest(other, self.config.models)

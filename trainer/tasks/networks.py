@@ -2,14 +2,16 @@
 
 import itertools
 import math
+from typing import Annotated
 
 import torch
 from torch import nn
 
+from trainer.config.values import Count
 from trainer.errors import InputError
 
 
-def patch_discriminator(width: int = 64, layers: int = 3) -> nn.Module:
+def patch_discriminator(width: Count = 64, layers: Annotated[int, {"least": 0}] = 3) -> nn.Module:
     """Scores overlapping patches as real or made (Isola et al. 2017).
 
     With group norm in place of the usual batch norm, so that a score does not depend on the rest of the batch.
@@ -35,7 +37,7 @@ class FeatureHead(nn.Sequential):
         return super().forward(features)
 
 
-def feature_discriminator(inputs: int, width: int = 512) -> nn.Module:
+def feature_discriminator(inputs: Count, width: Count = 512) -> nn.Module:
     """A logit for each place of the map."""
 
     def block(channels: int) -> nn.Module:
@@ -46,17 +48,19 @@ def feature_discriminator(inputs: int, width: int = 512) -> nn.Module:
     return FeatureHead(inputs, block(inputs), block(width), nn.Conv2d(width, 1, 1))
 
 
-def feature_projector(inputs: int, outputs: int, width: int = 2048) -> nn.Module:
+def feature_projector(inputs: Count, outputs: Count, width: Count = 2048) -> nn.Module:
     """A three-layer MLP on each place of the map."""
     first, second, third = (nn.Conv2d(*sizes, 1) for sizes in itertools.pairwise([inputs, width, width, outputs]))
     return FeatureHead(inputs, first, nn.SiLU(), second, nn.SiLU(), third)
 
 
-def projector(inputs: int, outputs: int) -> nn.Module:
+def projector(inputs: Count, outputs: Count) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, outputs), nn.GELU(), nn.Linear(outputs, outputs))
 
 
-def transformer_encoder(width: int, layers: int = 2, heads: int | None = None) -> nn.Module:
+def transformer_encoder(
+    width: Count, layers: Count = 2, heads: Annotated[int | None, {"least": 1}] = None
+) -> nn.Module:
     heads = heads or math.gcd(width, 8)
     layer = nn.TransformerEncoderLayer(width, heads, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)
     return nn.TransformerEncoder(layer, layers, enable_nested_tensor=False)

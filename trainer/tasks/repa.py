@@ -17,7 +17,6 @@ from trainer import (
     Diffusion,
     Draws,
     Example,
-    InputError,
     LatentDiffusion,
     Metric,
     Task,
@@ -26,6 +25,7 @@ from trainer import (
 )
 
 _ANY_SIZE = "interpolate_pos_encoding"
+_RGB = {"kind": tuple[float, float, float]}
 
 
 @dataclass
@@ -33,15 +33,13 @@ class Repa(Diffusion):
     alignment_weight: float = bounded(0.5, least=0)
     layer: str | None = None
     encoder_size: int = bounded(224, least=1)
-    encoder_mean: list[float] = field(default_factory=lambda: [0.485, 0.456, 0.406])
-    encoder_std: list[float] = field(default_factory=lambda: [0.229, 0.224, 0.225])
+    encoder_mean: list[float] = field(default_factory=lambda: [0.485, 0.456, 0.406], metadata=_RGB)
+    encoder_std: list[float] = field(default_factory=lambda: [0.229, 0.224, 0.225], metadata=_RGB | {"above": 0})
 
     def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
         super().setup(config, pipeline)
         pipeline.check_model_configs()
         self.feature_layer = self.layer or pipeline.feature_layer
-        if not (len(self.encoder_mean) == len(self.encoder_std) == 3 and min(self.encoder_std) > 0):
-            raise InputError("task.encoder_mean and task.encoder_std take three numbers each, the second above 0.")
 
     def for_validation(self) -> Task:
         """The denoising loss alone, so that runs with and without alignment compare."""

@@ -95,7 +95,7 @@ def _introduce(run: Run, blueprint: Blueprint, rows: int) -> None:
     if run.order.samples_per_epoch < batch_size:
         console.warn(f"A step never spans two epochs, so each has only {run.order.samples_per_epoch} sample(s).")
     for name in (name for name in run.config.trained_models if replaces_lr(run.config, name)):
-        console.say(f"Prodigy finds the step size of {name}, so it runs at lr=1, not {run.config.models[name].lr:g}.")
+        console.say(f"Prodigy goes on with {name} as this run began: at lr=1, not {run.config.models[name].lr:g}.")
     console.table(PLAN_COLUMNS, plan_rows(blueprint.plans.values()))
     for note in (*sharing_notes(run.config, blueprint.plans, blueprint.engine), *rounding_notes(run.config)):
         console.say(f"note: {note}")

@@ -12,6 +12,7 @@ from trainer.checkpoint import identity
 from trainer.checkpoint.state import Identity, Progress
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.tensors import follow_checkpoint, reported
+from trainer.config.optimizer_rules import refuse_replaced_rates
 from trainer.config.schema import Config
 from trainer.data.cache import Encoding
 from trainer.data.contents import describe
@@ -91,6 +92,7 @@ def _gather_inputs(config: Config, world: World, folder: RunFolder, store: Check
     task, pipeline = open_task(config, world)
     logs.capture_library_logs()
     start = resume.find_start(config, folder, store, world)
+    refuse_replaced_rates(config, start.state.identity.config if start.state and start.resumes else None)
     if start.checkpoint and start.state:
         follow_checkpoint(pipeline.specs, start.checkpoint, start.state.identity.whole_models)
     if config.data.reduced_decoding is None:

@@ -91,6 +91,8 @@ class Tuner:
         """None if the run is not tuned."""
         run, started = self._run, time.monotonic()
         if not any(self._candidates()):
+            if not self._is_auto:
+                run.console.warn("backend.tune=true has no effect: every setting that it would try is set already.")
             return None
         try:
             best = eager = self._try("eager", {}, _LEAST_SECONDS / self._micro_steps if self._is_auto else 0.0)

@@ -12,6 +12,6 @@ models:
     _target_: transformers.GPT2LMHeadModel
     args: {n_layer: 2, n_embd: 64, n_head: 4}
     mode: train
-    lr: 3e-3
+    lr: ${default_lr:3e-3}
 
 train: {steps: 100, batch_size: 8}

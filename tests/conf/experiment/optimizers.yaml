@@ -15,7 +15,7 @@ models:
   prodigy:
     _target_: tests.optim.jobs.Net
     mode: train
-    lr: 1e-5
+    lr: ${default_lr:1e-5}
     optimizer: {name: prodigy, weight_decay: 0.1, args: {d0: 1e-3}}
   muon:
     _target_: tests.optim.jobs.Net
