@@ -1,6 +1,7 @@
 """Random numbers that depend on what they are for, never on which rank or process asks."""
 
 import hashlib
+import pickle
 import random
 from collections.abc import Sequence
 
@@ -32,6 +33,17 @@ def scrambled(count: int) -> np.ndarray:
         values *= np.uint64(factor)
         values ^= values >> np.uint64(shift)
     return values
+
+
+def host_generators() -> list[bytes]:
+    """The states of torch's, Python's and NumPy's global generators."""
+    states = torch.get_rng_state().numpy(force=True), random.getstate(), np.random.get_state()
+    return [pickle.dumps(state) for state in states]
+
+
+def global_generators(device: torch.device) -> list[bytes]:
+    on_gpu = [torch.cuda.get_rng_state(device).numpy().tobytes()] if device.type == "cuda" else []
+    return [*host_generators(), *on_gpu]
 
 
 class Draws:

@@ -11,7 +11,7 @@ from tests.support.ranks import train
 from tests.support.research import JOBS, RARER_JOBS, assert_match_plain_pytorch, settings_of
 from trainer.sharding.transforms import checkpoint_eagerly
 
-NEED_ALL_ROWS = ("batch_norm", "penalised_batch_norm", "running_mean")
+NEED_ALL_ROWS = ("batch_norm", "penalised_batch_norm")
 ANY_ROWS = [job for job in JOBS if job not in NEED_ALL_ROWS]
 EVERY_MODULE = "fsdp.wrap_policy=size", "fsdp.min_params=1"
 LAYOUTS = {
@@ -23,7 +23,7 @@ LAYOUTS = {
         ["fsdp.strategy=grad_op", "train.micro_batch_size=1", "fsdp.prefetch=1"],
     ),
     "activation checkpointing": (2, JOBS, ["fsdp.activation_checkpointing=true"]),
-    "replicate": (2, JOBS, ["fsdp.strategy=replicate"]),
+    "replicate": (2, JOBS | RARER_JOBS, ["fsdp.strategy=replicate"]),
     "one device": (1, JOBS, []),
 }
 WIDE_LAYOUTS = {
@@ -49,9 +49,7 @@ def test_research_jobs_match_plain_pytorch(layout, tmp_path):
     ids=["bf16, sharded", "fp16, replicated"],
 )
 def test_they_follow_it_in_half_precision(settings, tmp_path):
-    """A write to a replicated weight would reach only its half-precision copy."""
-    jobs = [job for job in JOBS if job != "clipped" or "precision=bf16" in settings]
-    assert_match_plain_pytorch(jobs, tmp_path, *settings, tolerance=4e-2)
+    assert_match_plain_pytorch(JOBS, tmp_path, *settings, tolerance=4e-2)
 
 
 def test_a_block_that_is_never_called_survives_accumulation_in_bf16(tmp_path):
@@ -77,7 +75,7 @@ def test_buffers_resume_on_another_number_of_ranks(tmp_path):
 
 def test_fsdp1_has_batch_norm_across_ranks_and_names_what_it_cannot_do(tmp_path):
     assert_match_plain_pytorch(["batch_norm", "running_mean"], tmp_path, "fsdp.engine=fsdp1", "fsdp.wrap_policy=whole")
-    for job in ("called_children", "inner_feature", "self_writing"):
+    for job in ("called_children", "inner_feature"):
         run = train(
             *settings_of([job], tmp_path), "fsdp.engine=fsdp1", f"output_dir={tmp_path / f'{job} run'}", status=1
         )

@@ -341,6 +341,7 @@ def settings_of(jobs, folder):
         model = f"_target_: {__name__}.build, args: {{job: {job}}}, path: {folder / job}, mode: train, lr: {RATE}"
         settings.append(f"+models.{job}={{{model}}}")
     settings += ["models.branching.find_unused_parameters=true"] * ("branching" in jobs)
+    settings += ["models.running_mean.state.mean=[mean]"] * ("running_mean" in jobs)
     return [*settings, f"train.steps={STEPS}", f"train.batch_size={BATCH}"]
 
 

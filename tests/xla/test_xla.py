@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.support import stateful
 from tests.support.compare import assert_follows, assert_identical, assert_same_updates, difference
 from tests.support.experiments import CASES, settings_of
 from tests.support.processes import running, wait_for
@@ -147,3 +148,16 @@ def test_resume_is_bit_identical(toy, tmp_path):
 def test_what_xla_cannot_do_is_refused(setting, settings, capsys):
     command(*settings, "backend=xla", setting, status=2)
     assert "backend=xla" in capsys.readouterr().err
+
+
+def test_state_leaves_the_padding_of_a_short_batch_out(tmp_path):
+    xla = {"ranks": 1, "environment": UNOPTIMISED}
+    layout, jobs = ("backend=xla", "devices=2"), ["codebook", "act_norm", "batch_norm"]
+    stateful.assert_all_match(stateful.train_jobs(jobs, tmp_path, *layout, **xla), jobs, tolerance=1e-3)
+    run = stateful.train_jobs(["codebook"], tmp_path / "other", *layout, declared=False, status=1, **xla)
+    assert "codebook.blocks.0.inner.codes would count the padding" in run.output
+
+
+def test_state_under_fsdp2_on_torch_2_9(tmp_path):
+    run = stateful.train_jobs(stateful.JOBS, tmp_path, "precision=bf16", "fsdp.activation_checkpointing=true")
+    stateful.assert_all_match(run, stateful.JOBS, tolerance=6e-2)

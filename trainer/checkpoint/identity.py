@@ -32,6 +32,7 @@ MAY_CHANGE = {
         "data.shard_cache_megabytes",
         *("models.*.strategy", "models.*.wrap.*", "models.*.offload", "models.*.activation_checkpointing"),
         *("models.*.recomputed_blocks", "models.*.compile", "models.*.methods", "models.*.find_unused_parameters"),
+        "models.*.state.*",
     ),
     "precision": ("precision.*", "models.*.dtype"),
     "length": ("train.steps", "train.epochs", "train.stop_at"),

@@ -34,6 +34,8 @@ class Progress:
     """By phase."""
     tuning: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The settings that `backend.tune` kept, by the devices that it timed them on."""
+    changed_state: list[str] = field(default_factory=list)
+    """The parameters, buffers and attributes that forward passes change, as `<model>.<name>`."""
 
     def schedule_step(self, model: str) -> int:
         return self.schedule_steps.get(model, min(self.updates.get(model, 0), self.step))  # version 0.1 had only these

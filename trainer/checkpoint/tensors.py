@@ -5,6 +5,7 @@ optimizer.<model>.<parameter>.<entry>
 optimizer.<model>/<section>.<entry>
 optimizer.<model>/evaluation.<parameter>
 ema.<model>.<parameter>.average
+<objects>
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -17,6 +18,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
+from trainer.checkpoint import objects
 from trainer.checkpoint.dcp_storage import Reader
 from trainer.checkpoint.folders import Folder, folder_at
 from trainer.errors import InputError, RunError, some_of
@@ -51,9 +53,9 @@ def collect(
     """This rank's tensors, and the optimizer state that is not tensors."""
     entries: dict[str, Any] = {}
     for model in models:
-        # Buffers such as batch statistics differ between ranks; rank 0's are the ones that are kept.
         own = engine.weights(model) | (engine.buffers(model) if engine.world.is_main else {})
         entries |= {f"{model}.{name}": tensor for name, tensor in own.items()}
+    entries |= _changed_state(engine)
     for model, optimizer in optimizers.items():
         entries |= _evaluation_weights(engine, model, optimizer)
         state = take_state(optimizer, _names(engine, model))
@@ -63,6 +65,19 @@ def collect(
         entries |= _under(f"ema.{model}.", engine.to_saved(model, averages))
     tensors = {key: value for key, value in entries.items() if isinstance(value, torch.Tensor)}
     return tensors, {key: value for key, value in entries.items() if key not in tensors}
+
+
+def _changed_state(engine: Engine) -> dict[str, torch.Tensor]:
+    """What forward passes have changed, in frozen models too. The ranks agree on it, and rank 0 writes it."""
+    tensors, others = engine.state.saved_tensors(), engine.state.saved_objects()
+    if others:
+        tensors[objects.KEY] = objects.pack(others)
+    written = _written_parameters(engine)
+    return {name: tensor for name, tensor in tensors.items() if engine.world.is_main or name in written}
+
+
+def _written_parameters(engine: Engine) -> list[str]:
+    return [f"{model}.{name}" for model, plan in engine.plans.items() for name in plan.written]
 
 
 def _under(prefix: str, state: SavedState) -> dict[str, Any]:
@@ -107,7 +122,9 @@ class Restorer:
         """`for_optimizer` takes the weights that the saved optimizer goes on from, and not its evaluation weights."""
         weights, stored = self._engine.weights(model), self._stored
         targets = {}
-        for name, tensor in (weights | self._engine.buffers(model)).items():
+        changing = self._engine.plans[model].state  # `load_changed_state` reads those
+        buffers = {name: buffer for name, buffer in self._engine.buffers(model).items() if name not in changing}
+        for name, tensor in (weights | buffers).items():
             key = None if for_optimizer else result_key(stored, model, name, averaged=averaged)
             targets[key or f"{model}.{name}"] = tensor
         if unfit := [key for key, tensor in targets.items() if key not in stored or stored[key].size != tensor.shape]:
@@ -116,6 +133,27 @@ class Restorer:
             )
         self._load(targets)
         self._engine.set_weights(model, weights)
+
+    @torch.no_grad()
+    def load_changed_state(self, *, with_task: bool) -> None:
+        """Call it before `load_weights`, which may take the averages of parameters instead."""
+        state, stored, device = self._engine.state, self._stored, self._engine.world.device
+        current, written = state.saved_tensors(), _written_parameters(self._engine)
+        parameters = {name: current[name] for name in written if name in stored}
+        if unfit := [name for name, parameter in parameters.items() if stored[name].size != parameter.shape]:
+            raise InputError(f"{self._checkpoint} is of another model: it has another shape for {some_of(unfit)}.")
+        others = {  # a buffer may have grown, or have been None
+            name: torch.empty(stored[name].size, dtype=stored[name].properties.dtype)
+            for name in (*state.slots, objects.KEY)
+            if name in stored and name not in written
+        }
+        if parameters or others:
+            self._load(parameters | others)
+        values = objects.unpack(others.pop(objects.KEY), device) if objects.KEY in others else {}
+        values |= {
+            name: tensor.to(current[name].device if name in current else device) for name, tensor in others.items()
+        }
+        state.load(values, with_task=with_task)
 
     @torch.no_grad()
     def read_state(self, kind: str, model: str) -> LiveState:

@@ -37,9 +37,12 @@ def sample(config: Config, world: World, checkpoint: Folder, output: Path) -> in
     if not requests:
         raise InputError("The task of this run makes no samples.")
     encoded = encode_for_samples(task, requests, saved_models, world)
-    engine = draft(config, pipeline, world, task.models(), saved_models, encoded, trains=False).shard()
+    changed = state.progress.changed_state
+    engine = draft(config, pipeline, world, task.models(), saved_models, encoded, changed, trains=False).shard()
+    engine.state.add_task(task, changed)
     with world.watchdog.patient():
         restorer = tensors.Restorer(engine, checkpoint, {})
+        restorer.load_changed_state(with_task=True)
         for name in saved_models:
             restorer.load_weights(name, averaged=config.export.ema)
     rows = micro_batch_rows(config.train, world)

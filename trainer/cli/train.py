@@ -1,6 +1,8 @@
 """The `train` command, as each rank runs it."""
 
+import copy
 import functools
+import gc
 import shlex
 from contextlib import nullcontext
 from pathlib import Path
@@ -16,14 +18,24 @@ from trainer.export import writer
 from trainer.export.every_checkpoint import LoraExports
 from trainer.export.folder import ExportFolder
 from trainer.planning.auto import choose_layout
+from trainer.sharding.state.messages import StateFound
 from trainer.training.callbacks import OnCheckpoint
 from trainer.training.fit import fit
 from trainer.training.run import Run, open_run
 
 
 def train(config: Config, world: World, stop: StopRequest, *, in_sweep: bool = False) -> int:
-    with open_run(config, world, in_sweep=in_sweep) as run:
-        return _train(run, stop)
+    """The run starts again whenever a step is the first to change something that it should have known of."""
+    changed_state: list[str] = []
+    while True:
+        with open_run(copy.deepcopy(config), world, in_sweep=in_sweep) as run:
+            run.progress.changed_state = sorted({*run.progress.changed_state, *changed_state})
+            try:
+                return _train(run, stop)
+            except StateFound as found:
+                run.console.say(str(found))
+                changed_state += found.names
+        gc.collect()  # the models' memory
 
 
 def _train(run: Run, stop: StopRequest) -> int:

@@ -9,7 +9,7 @@ DENOISER = "denoiser"
 """Stands for the family's own name of it, so that one experiment serves every family."""
 MIRRORED = (
     *("mode", "lora", "parts", "wrap", "strategy", "dtype", "quantize", "offload"),
-    *("activation_checkpointing", "recomputed_blocks", "find_unused_parameters"),
+    *("activation_checkpointing", "recomputed_blocks", "find_unused_parameters", "state"),
 )
 """An EMA takes these from its source, so that each of its shards lies beside the one that it follows."""
 

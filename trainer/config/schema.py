@@ -95,6 +95,20 @@ class PartConfig:
 
 
 @dataclass
+class StateConfig:
+    """How what a forward pass changes is combined over ranks. Each is a list of patterns."""
+
+    gather: list[str] = field(default_factory=list)
+    """Modules. The others name tensors and attributes."""
+    sum: list[str] = field(default_factory=list)
+    mean: list[str] = field(default_factory=list)
+    max: list[str] = field(default_factory=list)
+    min: list[str] = field(default_factory=list)
+    same: list[str] = field(default_factory=list)
+    local: list[str] = field(default_factory=list)
+
+
+@dataclass
 class ModelConfig:
     mode: str = one_of("frozen", *MODES)
     path: str | None = None
@@ -119,6 +133,7 @@ class ModelConfig:
     compile: bool | None = II("fsdp.compile")
     find_unused_parameters: bool | None = None
     """Null detects LayerDrop and lists of experts."""
+    state: StateConfig = field(default_factory=StateConfig)
     copy_of: str | None = None
     ema_of: str | None = None
     export: bool = True

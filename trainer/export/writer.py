@@ -4,7 +4,7 @@ import functools
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from trainer.checkpoint import objects
 from trainer.checkpoint.dcp_storage import Reader
 from trainer.checkpoint.folders import Folder
 from trainer.checkpoint.identity import check_base
@@ -29,13 +30,14 @@ from trainer.files import EXPORT_MARKER
 from trainer.models.lora_files import KOHYA_FILE
 from trainer.models.parts import base_name
 from trainer.models.reader import WeightReader
-from trainer.models.spec import AdaptedSpec, ModelSpec, persistent_buffers
+from trainer.models.spec import EXTRA_STATE_FILE, AdaptedSpec, ModelSpec, persistent_buffers
 from trainer.pipelines import new_tokens, token_files
 from trainer.pipelines.base import Adapters, Pipeline
 from trainer.pipelines.diffusers_folder import DiffusersFolder
 from trainer.pipelines.latent_diffusion import LatentDiffusion
 from trainer.pipelines.new_tokens import NewTokens
 from trainer.sharding.precision import TORCH_DTYPES
+from trainer.sharding.state.names import EXTRA_STATE, TASK, entries_of
 
 
 @dataclass(frozen=True)
@@ -95,12 +97,31 @@ class _Saved:
     def __init__(self, checkpoint: Folder, options: ExportConfig) -> None:
         self._checkpoint, self.options = checkpoint, options
         self.tensors = stored_tensors(checkpoint)
+        packed = self.load({objects.KEY: torch.uint8})[objects.KEY] if objects.KEY in self.tensors else None
+        self._objects = {} if packed is None else objects.unpack(packed, torch.device("cpu"))
+
+    def names(self, model: str) -> list[str]:
+        """Of a frozen model, the checkpoint holds only what forward passes have changed."""
+        return entries_of(model, self.tensors)
+
+    def extra_state(self, model: str) -> dict[str, Any]:
+        """The entries of its `state_dict` that are no tensors."""
+        names = [name for name in entries_of(model, self._objects) if model == TASK or name.endswith(EXTRA_STATE)]
+        return {name: self._objects[f"{model}.{name}"] for name in names}
 
     def key(self, model: str, name: str) -> str | None:
         return result_key(self.tensors, model, name, averaged=self.options.ema)
 
     def dtype(self, natural: torch.dtype) -> torch.dtype:
         return TORCH_DTYPES[self.options.dtype] if self.options.dtype and natural.is_floating_point else natural
+
+    def entry(self, name: str, key: str, shape_in_base: tuple[int, ...] | None = None) -> _Entry:
+        """A scalar is trained as one row, and a buffer may have grown."""
+        stored = self.tensors[key]
+        shape = tuple(stored.size)
+        if shape_in_base is not None and math.prod(shape_in_base) == math.prod(shape):
+            shape = shape_in_base
+        return _Entry(name, shape, self.dtype(stored.properties.dtype), key)
 
     def load(self, dtypes: Mapping[str, torch.dtype]) -> dict[str, torch.Tensor]:
         tensors = {key: torch.empty(self.tensors[key].size, dtype=dtype) for key, dtype in dtypes.items()}
@@ -110,9 +131,9 @@ class _Saved:
     def adapter(self, model: str, spec: AdaptedSpec) -> dict[str, torch.Tensor]:
         """All that training has changed."""
         empty = spec.build_empty()
-        keys = {name: str(self.key(model, name)) for name, weight in empty.named_parameters() if weight.requires_grad}
+        keys = {name: key for name, _ in empty.named_parameters() if (key := self.key(model, name))}
         loaded = self.load(dict.fromkeys(keys.values(), torch.float32))
-        buffers = [name for name in persistent_buffers(empty) if name not in spec.traits.constant_buffers]
+        buffers = [name for name in self.names(model) if name not in keys]
         return {name: loaded[key] for name, key in keys.items()} | self._changed_buffers(model, spec.base, buffers)
 
     def _changed_buffers(self, model: str, base: ModelSpec, names: list[str]) -> dict[str, torch.Tensor]:
@@ -122,10 +143,11 @@ class _Saved:
         before = base.build_empty()
         WeightReader(base, before).load_buffers(before)
         now = self.load({key: self.tensors[key].properties.dtype for key in keys.values()})
+        start = persistent_buffers(before)
         return {
             name: now[key]
             for name, key in keys.items()
-            if not torch.equal(now[key], before.get_buffer(base_name(name)).to(now[key].dtype))
+            if base_name(name) not in start or not torch.equal(now[key], start[base_name(name)].to(now[key].dtype))
         }
 
 
@@ -140,6 +162,7 @@ def _write_all(saved: _Saved, state: RunState, pipeline: Pipeline, folder: Path,
         _write_tokens(saved, tokens, pipeline.specs[new_tokens.MODEL], folder)
     if not only_adapters:
         pipeline.finish_export(folder)
+    _write_objects(saved, exported, folder)
     (folder / CARD).write_text(model_card(state, pipeline, saved.options, folder), encoding="utf-8")
     for file in folder.rglob("*.safetensors"):  # safetensors makes its files private to their owner
         shutil.copymode(folder / CARD, file)
@@ -147,11 +170,14 @@ def _write_all(saved: _Saved, state: RunState, pipeline: Pipeline, folder: Path,
 
 def _write_models(saved: _Saved, state: RunState, pipeline: Pipeline, adapters: Adapters, folder: Path) -> None:
     identity, merged = state.identity, pipeline.merges_adapters
-    for name in pipeline.start_export(folder, identity.saved_models if merged else identity.whole_models):
+    frozen = [name for name in pipeline.specs if name not in identity.saved_models]
+    with_state = [name for name in frozen if saved.names(name) or saved.extra_state(name)]
+    changed = [*(identity.saved_models if merged else identity.whole_models), *with_state]
+    for name in pipeline.start_export(folder, changed):
         if not pipeline.config.models[name].export:
             continue
         spec = pipeline.specs[name]
-        own_names = WeightReader(spec, spec.build_empty()).own_name if name in identity.saved_models else {}
+        own_names = WeightReader(spec, spec.build_empty()).own_name if saved.names(name) else {}
         read_base: Callable[[str], torch.Tensor] = spec.weights.read
         if merged and isinstance(spec, AdaptedSpec):
             read_base = functools.partial(_read_merged, spec, own_names, adapters[name])
@@ -159,10 +185,23 @@ def _write_models(saved: _Saved, state: RunState, pipeline: Pipeline, adapters: 
         entries = []
         for stored, shape in spec.weights.shapes.items():
             key = saved.key(name, own_names[stored]) if stored in own_names else None
-            dtype = saved.dtype(saved.tensors[key].properties.dtype if key else spec.weights.dtype(stored))
-            entries.append(_Entry(stored, shape, dtype, key))
+            from_base = _Entry(stored, shape, saved.dtype(spec.weights.dtype(stored)), None)
+            entries.append(saved.entry(stored, key, shape) if key else from_base)
+        for own in entries_of(name, state.progress.changed_state):  # such as a buffer that was None
+            if own not in own_names.values() and (key := saved.key(name, own)):
+                entries.append(saved.entry(base_name(own), key))
         _write_model(spec, entries, read_base, saved, folder / name)
         spec.weights.release()
+
+
+def _write_objects(saved: _Saved, models: Iterable[str], folder: Path) -> None:
+    """safetensors cannot hold them."""
+    if of_task := saved.extra_state(TASK):
+        torch.save(of_task, folder / "task_state.pt")
+    for name in models:
+        if extra_state := saved.extra_state(name):
+            (own := folder / (name if (folder / name).exists() else f"{name}_lora")).mkdir(exist_ok=True)
+            torch.save(extra_state, own / EXTRA_STATE_FILE)
 
 
 def _write_adapters(saved: _Saved, state: RunState, pipeline: Pipeline, adapters: Adapters, folder: Path) -> None:
@@ -254,7 +293,12 @@ def _write_shard(
     for entry in shard:
         key = entry.checkpoint_key
         tensor = trained[key].reshape(entry.shape) if key else read_base(entry.name).to(entry.dtype)
-        if not _is_finite(tensor) and (spec.weights.read(entry.name).isfinite() & ~tensor.isfinite()).any():
+        is_in_base = spec.weights.shapes.get(entry.name) == entry.shape
+        if (
+            is_in_base
+            and not _is_finite(tensor)
+            and (spec.weights.read(entry.name).isfinite() & ~tensor.isfinite()).any()
+        ):
             # The base's own infinities, as in a mask, are no fault. Find out whether the cast made these.
             exact = saved.load({key: torch.float32})[key] if key else read_base(entry.name)
             _finite(f"{file.parent.name}.{entry.name}", exact, entry.dtype)

@@ -39,6 +39,8 @@ def _keeping_values(keeps: bool) -> Iterator[None]:
 def _on_meta(parameter: nn.Parameter) -> nn.Parameter:
     empty = nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"), parameter.requires_grad)
     vars(empty).update(vars(parameter))
+    if issubclass(type(parameter), nn.Parameter):
+        empty.__class__ = type(parameter)
     return empty
 
 

@@ -55,6 +55,7 @@ class Composite(nn.Module):
         """How many devices this rank drives. The rows given to `to_device` must be a multiple of it."""
         self.to_device, self.to_host = transfers.to_device, transfers.to_host
         self.whole_batch: AcrossTheBatch | None = None
+        self.around_pass: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.around_loss: AbstractContextManager[Any] = nullcontext()
         for name, model in models.items():
             if not name.isidentifier() or name in _RESERVED_NAMES or hasattr(self, name):
@@ -113,7 +114,7 @@ class Composite(nn.Module):
         return self
 
     def forward(self, compute: Callable[..., Any], *arguments: Any) -> Any:
-        with self.around_loss:
+        with self.around_pass(), self.around_loss:
             return compute(self, *arguments)
 
 

@@ -14,6 +14,9 @@ from trainer.models.building import parameters_on_meta as parameters_on_meta
 from trainer.models.building import replace_parameters as replace_parameters
 from trainer.models.weights import Weights
 
+EXTRA_STATE_FILE = "extra_state.pt"
+"""Beside a model's weights, with the entries of its `state_dict` that are no tensors."""
+
 
 @dataclass(frozen=True)
 class Traits:

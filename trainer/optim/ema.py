@@ -51,12 +51,15 @@ class Ema:
             _move(*self._shards(model), count.look_up(functools.partial(self._share_of_weights, model)), found_inf)
         for name in (name for name in self._engine.root.averages if self._engine.plans[name].ema_of == model):
             _move(*self._beside_source(name), 1 - self._decays[name], found_inf)
-            self._copy_buffers(name)
+            self._copy_state(name)
 
     @torch.no_grad()
     def start_from_source(self, name: str) -> None:
         _copy(*self._beside_source(name))
-        self._copy_buffers(name)
+        own, source = (self._engine.buffers(model) for model in (name, str(self._engine.plans[name].ema_of)))
+        constant = [key for key in own if key not in self._engine.plans[name].state]
+        _copy([own[key] for key in constant], [source[key] for key in constant])
+        self._copy_state(name)
         self._engine.flush()
 
     def _beside_source(self, name: str) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
@@ -64,9 +67,13 @@ class Ema:
         engine, source = self._engine, str(self._engine.plans[name].ema_of)
         return local_shards(engine.trained_parameters(name)), local_shards(engine.trained_parameters(source))
 
-    def _copy_buffers(self, name: str) -> None:
-        own, source = (self._engine.buffers(model) for model in (name, str(self._engine.plans[name].ema_of)))
-        _copy(list(own.values()), list(source.values()))
+    def _copy_state(self, name: str) -> None:
+        """What forward passes change, and no optimizer."""
+        engine, plan = self._engine, self._engine.plans[name]
+        engine.state.copy(str(plan.ema_of), name)
+        own, source = engine.parameters(name), engine.parameters(str(plan.ema_of))
+        frozen = [key for key in plan.written if not source[key].requires_grad]
+        _copy(local_shards([own[key] for key in frozen]), local_shards([source[key] for key in frozen]))
 
     def _share_of_weights(self, model: str, updates_done: int) -> float:
         """The decay rises to its limit as in diffusers' EMAModel, so that a short run is not held to its start."""

@@ -12,8 +12,12 @@ from torch.overrides import TorchFunctionMode
 from trainer.sharding.collectives import sum_over_ranks
 
 
+def is_batch_norm(module: nn.Module | None) -> bool:
+    return isinstance(module, _BatchNorm)
+
+
 def batch_norms(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if isinstance(module, _BatchNorm)]
+    return list(filter(is_batch_norm, model.modules()))
 
 
 class GlobalBatchNorm(TorchFunctionMode):

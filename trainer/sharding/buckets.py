@@ -9,12 +9,14 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, repeat
-from operator import attrgetter, is_not, or_, setitem
+from operator import is_not, or_, setitem
 from typing import Any
 
 import torch
 from torch import nn
 from torch._utils import _unflatten_dense_tensors
+
+from trainer.sharding.state.writes import unwatched_data
 
 BUCKET_PARAMETERS = 8_000_000
 _ALIGNMENT = 128
@@ -90,7 +92,7 @@ class Bucket:
             return tuple(map(torch.Tensor.detach, self._masters))
         copies = _unflatten_dense_tensors(self._flat(torch.empty, self._compute), self._masters)
         torch._foreach_copy_(list(copies), list(self._masters))
-        return tuple(map(attrgetter("data"), copies))  # as views, none could be changed in place
+        return tuple(map(unwatched_data, copies))  # as views, none could be changed in place
 
     def lend(self, *, training: bool) -> None:
         if training:

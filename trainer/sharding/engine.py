@@ -21,7 +21,6 @@ from trainer.models.spec import persistent_buffers
 from trainer.seeding import derive_seed
 from trainer.sharding.autocast import MixedOperands
 from trainer.sharding.buckets import for_each
-from trainer.sharding.buffers import Buffers
 from trainer.sharding.local_step import (
     LocalStep,
     SkipsOnDevice,
@@ -37,6 +36,7 @@ from trainer.sharding.local_step import (
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
 from trainer.sharding.rounding import stochastic_rounding
+from trainer.sharding.state.tracker import StateTracker
 
 LiveState = dict[Any, dict[str, Any]]
 """What an optimizer or an average keeps for each of `Engine.parameters`, by entry (`exp_avg`, `step`, ...)."""
@@ -82,6 +82,9 @@ class Engine(ABC):
         for name, reader in readers.items():
             reader.load_buffers(root[name])
         self._shard(readers)
+        for model in plans:
+            for name, master in self.parameters(model).items():
+                self.state.extras.give_to_master(f"{model}.{name}", master)
         for reader in readers.values():
             reader.release()
 
@@ -89,7 +92,7 @@ class Engine(ABC):
         self.root, self.plans = root, plans
         if any(plan.autocast for plan in plans.values()):
             root.around_loss = MixedOperands(self.world.device.type)
-        self.buffer_state = Buffers(self.world, root, plans if self.world.backend != "xla" else {})
+        self.state = StateTracker(self.world, root, plans, self.parameters)
         for name, model in root.named_children():
             root.compute_dtypes[name] = TORCH_DTYPES[plans[name].dtypes.compute]
             in_base = plans[name].traits.constant_buffers if plans[name].mode == "lora" else ()
@@ -257,7 +260,8 @@ class Engine(ABC):
         """Takes back the result of `weights` after a checkpoint was read into it. Views need nothing more."""
 
     def buffers(self, model: str) -> dict[str, torch.Tensor]:
-        return {name: getattr(module, leaf) for name, (module, leaf) in self._buffer_homes[model].items()}
+        homes = self._buffer_homes[model].items()
+        return {name: buffer for name, (module, leaf) in homes if (buffer := getattr(module, leaf)) is not None}
 
     def empty_like(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """Room for state that is sharded like one of `weights` or `parameters`."""

@@ -19,10 +19,12 @@ from trainer.errors import InputError, RunError
 from trainer.models.composite import Composite
 from trainer.models.reader import WeightReader
 from trainer.models.spec import move_buffers
+from trainer.sharding.buckets import homes_of
 from trainer.sharding.engine import Engine, LiveState, SavedState
 from trainer.sharding.meshes import Meshes
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
+from trainer.sharding.state.writes import Place
 from trainer.sharding.transforms import transform
 
 
@@ -44,6 +46,11 @@ class Fsdp1Engine(Engine):
         return replace(plan, uncast=(), fp32_modules=())
 
     def check(self, root: Composite, plans: Mapping[str, ModelPlan]) -> None:
+        for name, plan in plans.items():
+            if plan.written:
+                raise InputError(
+                    f"A forward pass writes to parameters of {name}, which FSDP1 would lose. Use fsdp.engine=fsdp2."
+                )
         for name, plan in plans.items() if not self.config.use_orig_params else ():
             for path, members in _unit_members(root[name], plan).items():
                 if len({parameter.requires_grad for parameter in members.values()}) > 1:
@@ -61,11 +68,12 @@ class Fsdp1Engine(Engine):
         self._wrapped = self._wrap(self.root, None)
 
     def _shard_model(self, model: nn.Module, plan: ModelPlan, reader: WeightReader | None) -> None:
-        transform(self.root, plan)
+        transform(self.root, plan, self.state)
         if plan.trained and self.world.device.type == "cpu":
             _guard_group_norms(model)
         move_buffers(model, self.world.device)
         self._pieces[plan.name], self._flat[plan.name] = {}, []
+        homes = homes_of(model)
         for path, members in _unit_members(model, plan).items():
             # A flat tensor has one dtype, so the base of an adapter is kept as master weights too.
             for name, parameter in members.items():
@@ -73,10 +81,18 @@ class Fsdp1Engine(Engine):
                 value = value.copy_(reader.read(name)) if reader else value.zero_()
                 torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
             described = {name: (p.shape, self.is_saved(plan.name, p)) for name, p in members.items()}
+            self._watch_calls(model.get_submodule(path), [place for p in members.values() for place in homes[p]])
             unit = self._wrap(model.get_submodule(path), plan)
             self.root.set_submodule(".".join(filter(None, [plan.name, path])), unit)
             if members:
                 self._record(plan.name, path, unit._flat_param, described)
+
+    def _watch_calls(self, unit: nn.Module, places: list[Place]) -> None:
+        """For each call, FSDP1 makes new views of the flat tensor, which become plain attributes."""
+        attributes = {id(module._parameters): vars(module) for module in unit.modules()}
+        tables, names, watches = [attributes[id(table)] for table, _ in places], [name for _, name in places], []
+        unit.register_forward_pre_hook(lambda *_: watches.append(self.state.watch(tables, names)))
+        unit.register_forward_hook(lambda *_: self.state.close(watches.pop()))
 
     def _wrap(self, module: nn.Module, plan: ModelPlan | None) -> FullyShardedDataParallel:
         options: dict[str, Any] = {"device_id": self.world.device, "use_orig_params": self.config.use_orig_params}

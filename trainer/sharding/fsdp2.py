@@ -67,9 +67,11 @@ class Fsdp2Engine(Engine):
         for name, plan in self.plans.items():
             for parameter_name, parameter in self.root[name].named_parameters():
                 parameter.data = parameter.data.to(plan.storage_dtype(parameter, parameter_name))
-            transform(self.root, plan)
+            transform(self.root, plan, self.state)
             if plan.wrapped:
                 self._wrap(self.root[name], plan)
+            else:
+                self.state.watch_plain_parameters(self.root[name])
         if self._units:
             # The root holds no parameters. Sharding it gives all models one set of streams and one end of backward.
             plain = {p for name, plan in self.plans.items() if not plan.wrapped for p in self.root[name].parameters()}
@@ -77,7 +79,7 @@ class Fsdp2Engine(Engine):
             fully_shard(self.root, mesh=mesh, mp_policy=_policy(None), ignored_params=plain)
         if any(plan.trained and not plan.wrapped for plan in self.plans.values()):
             self.replicas.exchange = self._meshes.exchange(1)
-        self._on_demand = OnDemand(self.root, self._groups, self.world.device)
+        self._on_demand = OnDemand(self.root, self._groups, self.state)
         in_order = [unit for unit, plan in self._units.items() if not plan.skips_modules]
         self._prefetcher = Prefetcher(in_order, self.config.prefetch)
 

@@ -37,7 +37,7 @@ class Fsdp2Unit:
         infos = [parameter._module_info for parameter in self._parameters]
         homes = [[(i.module, i.param_name), *zip(i.shared_modules, i.shared_param_names, strict=True)] for i in infos]
         places = [(owner._parameters, name, at) for at, own in enumerate(homes) for owner, name in own]
-        self._tables, self._names, self._indices = zip(*places, strict=True)
+        self.tables, self.names, self._indices = zip(*places, strict=True)
         self._as_stored = [names[own[0]] in plan.uncast for own in homes]
         self._suspended: dict[str, Any] = {}
         self.had_gradient = [False] * len(homes)
@@ -108,17 +108,17 @@ class Fsdp2Unit:
 
     def install(self, tensors: Sequence[torch.Tensor]) -> None:
         """Puts one tensor for each parameter into the modules, in place of FSDP's."""
-        for_each(setitem, self._tables, self._names, map(tensors.__getitem__, self._indices))
+        for_each(setitem, self.tables, self.names, map(tensors.__getitem__, self._indices))
 
     def show_own_tensors(self) -> None:
         """Undoes `install`, unless FSDP has."""
         own = attrgetter("sharded_param" if self._group.is_sharded else "_unsharded_param")
-        if self._tables[0][self._names[0]] is not own(self._parameters[0]):
+        if self.tables[0][self.names[0]] is not own(self._parameters[0]):
             self.install(list(map(own, self._parameters)))
 
     def substitutes(self, stand_ins: Sequence[torch.Tensor]) -> list[tuple[int, torch.Tensor]]:
         """The tensors in the modules that are neither FSDP's nor these, with their places."""
-        found: list[Any] = list(map(getitem, self._tables, self._names))
+        found: list[Any] = list(map(getitem, self.tables, self.names))
         if all(map(is_, found, map(stand_ins.__getitem__, self._indices))):
             return []
         known = {*map(id, stand_ins), *map(id, self.sharded())}
@@ -127,7 +127,7 @@ class Fsdp2Unit:
 
     def put_back(self, substitutes: Sequence[tuple[int, torch.Tensor]]) -> None:
         for at, tensor in substitutes:
-            self._tables[at][self._names[at]] = tensor
+            self.tables[at][self.names[at]] = tensor
 
     def hold(self) -> None:
         """All-gathers the weights, which then stay, with their gradients, until `release`."""

@@ -17,23 +17,20 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
 from trainer.sharding import autograd_graph
 from trainer.sharding.autocast import outside_the_loss
 from trainer.sharding.fsdp2_unit import Fsdp2Unit, unnoticed_by_fsdp
-from trainer.sharding.meshes import own_rows
 from trainer.sharding.stand_in import StandIn
-from trainer.sharding.writes import WatchedParameter, Writes
+from trainer.sharding.state.tracker import StateTracker
+from trainer.sharding.state.writes import Watch
 
 _MOST_KNOWN_GRAPHS = 256
-_PARAMETERS = (nn.Parameter, WatchedParameter)
-_PLAIN_TENSORS = (torch.Tensor, *_PARAMETERS)
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +41,7 @@ class _Call:
 
     unit: Fsdp2Unit
     first: int
-    writes_before: int
+    watch: Watch | None
     end: float = math.inf
     outputs: tuple[int, ...] = ()
     lives: tuple[Callable[[], object], ...] = ()
@@ -56,15 +53,13 @@ class _Call:
 
 
 class OnDemand:
-    def __init__(self, root: nn.Module, units: Sequence[Fsdp2Unit], device: torch.device) -> None:
-        self._root, self._units, self._device = root, units, device
+    def __init__(self, root: nn.Module, units: Sequence[Fsdp2Unit], state: StateTracker) -> None:
+        self._root, self._units, self._state, self._device = root, units, state, state.world.device
         self._stand_ins: dict[Fsdp2Unit, list[torch.Tensor]] = {}
         self._shards: dict[Fsdp2Unit, list[nn.Parameter]] = {}
-        self._writes: dict[Fsdp2Unit, Writes] = {}
         self._calls: list[_Call] = []
         self._open_calls: list[_Call] = []
         self._held: list[Fsdp2Unit] = []
-        self._handed_out: dict[Fsdp2Unit, None] = {}
         self._is_in_pass = self._is_in_forward = False
         self._plain_graphs: set[Hashable] = set()
         self._has_met_inner_feature = False
@@ -84,9 +79,9 @@ class OnDemand:
                 yield
         finally:
             self._is_in_forward = False
-        handed_out, self._handed_out = self._handed_out, {}
-        for unit in handed_out:
-            self._keep_changes(unit)
+        for unit in self._units:  # the loss may have given a module a new parameter
+            replaced = unit.substitutes(self._stand_ins[unit])
+            self._state.discovery.note_parameters([(unit.tables[at], unit.names[at]) for at, _ in replaced])
 
     def before_backward(self, loss: torch.Tensor) -> None:
         if self._units:
@@ -116,6 +111,8 @@ class OnDemand:
             StandIn.of(shard, dtype, self._device, functools.partial(self._gather, unit, index))
             for index, (shard, dtype) in enumerate(zip(unit.sharded(), unit.compute_dtypes(), strict=True))
         ]
+        unit.install(self._stand_ins[unit])
+        self._state.extras.give(unit.tables, unit.names)
 
     def _on_freed(self, unit: Fsdp2Unit) -> None:
         if self._is_in_pass:
@@ -125,8 +122,6 @@ class OnDemand:
         if not self._is_in_pass:  # a task has kept the stand-in
             return self._shards[unit][index]
         self._hold(unit, "a parameter is used outside the call of its unit")
-        if self._is_in_forward:
-            self._handed_out[unit] = None
         return unit.gathered(index)
 
     def _hold(self, unit: Fsdp2Unit, reason: str) -> None:
@@ -134,8 +129,9 @@ class OnDemand:
             return
         substitutes = unit.substitutes(self._stand_ins[unit])
         unit.hold()
+        if self._is_in_forward:
+            self._state.watch(unit.tables, unit.names)
         unit.put_back(substitutes)
-        self._watch(unit)
         self._held.append(unit)
         if (unit.plan.name, reason) not in self._reported:
             self._reported.add((unit.plan.name, reason))
@@ -147,22 +143,6 @@ class OnDemand:
             unit.release()
         return held
 
-    @torch.no_grad()
-    def _keep_changes(self, unit: Fsdp2Unit) -> None:
-        """A loss may write to a parameter, as weight clipping does, and has then written to the gathered copy."""
-        for index, shard in enumerate(self._shards[unit]):
-            local, whole = cast(DTensor, shard).to_local(), unit.gathered(index)
-            if local.numel():
-                rows = whole[own_rows(len(whole), cast(DTensor, shard).device_mesh)].to(local.device)
-                torch.where(rows == local.to(rows.dtype), local, rows.to(local.dtype), out=local)
-
-    def _watch(self, unit: Fsdp2Unit) -> Writes:
-        """The unit must be gathered. torch.compile is given only plain parameters."""
-        if unit not in self._writes:
-            is_watched = unit.plan.trained and not unit.plan.compiled
-            self._writes[unit] = Writes([unit.gathered(at) for at in range(len(self._shards[unit])) if is_watched])
-        return self._writes[unit]
-
     def _before_call(self, unit: Fsdp2Unit, gather: Callable[..., Any], *arguments: Any) -> Any:
         with outside_the_loss():
             substitutes = unit.substitutes(self._stand_ins[unit]) if self._is_in_forward else []
@@ -173,13 +153,14 @@ class OnDemand:
             if substitutes:
                 unit.put_back(substitutes)
             if self._is_in_forward:
-                self._open_calls.append(_Call(unit, autograd_graph.next_number(), self._watch(unit).count()))
+                watch = None if unit.is_held else self._state.watch(unit.tables, unit.names)
+                self._open_calls.append(_Call(unit, autograd_graph.next_number(), watch))
         return inputs
 
     def _after_call(self, unit: Fsdp2Unit, free: Callable[..., Any], *arguments: Any) -> Any:
         with outside_the_loss():
             if self._is_in_forward:
-                self._close_call(unit, [leaf for leaf in tree_leaves(arguments[-1]) if type(leaf) in _PLAIN_TENSORS])
+                self._close_call(unit, list(filter(_is_plain_tensor, tree_leaves(arguments[-1]))))
             output = free(*arguments)
         # A unit that keeps its weights after its call may still free them in the middle of the backward pass.
         if self._is_in_forward and not (unit.is_sharded or unit.is_held):
@@ -187,13 +168,13 @@ class OnDemand:
         return output
 
     def _close_call(self, unit: Fsdp2Unit, outputs: list[torch.Tensor]) -> None:
-        if any(type(tensor) in _PARAMETERS or type(tensor._base) in _PARAMETERS for tensor in outputs):
+        if any(_is_parameter(tensor) or _is_parameter(tensor._base) for tensor in outputs):
             self._hold(unit, "a unit returns a view of a parameter")
         call = self._open_calls.pop()
         while call.unit is not unit:  # an inner call raised an error that the model caught
             call = self._open_calls.pop()
-        if self._writes[unit].count() != call.writes_before:
-            self._keep_changes(unit)
+        if call.watch:
+            self._state.close(call.watch)
         call.end = autograd_graph.next_number()
         if call.end > call.first:
             nodes = [tensor.grad_fn for tensor in outputs if tensor.grad_fn]
@@ -233,3 +214,11 @@ class OnDemand:
         if len(self._plain_graphs) >= _MOST_KNOWN_GRAPHS:
             self._plain_graphs.clear()
         self._plain_graphs.add(graph)
+
+
+def _is_parameter(value: Any) -> bool:
+    return issubclass(type(value), nn.Parameter) and not isinstance(value, StandIn)
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    return type(value) is torch.Tensor or _is_parameter(value)

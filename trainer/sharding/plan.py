@@ -1,8 +1,8 @@
 """Wrap policies. They turn a model into a plan of units, which is plain data that any engine can apply."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ from trainer.sharding.autocast import fp32_patterns, uncast_parameters
 from trainer.sharding.blocks import block_paths, can_be_called, expert_lists, has_layer_drop, is_inside, outermost
 from trainer.sharding.precision import TORCH_DTYPES, Dtypes
 from trainer.sharding.quantization import PACKED, quantizable_layers
+from trainer.sharding.state.names import LOCAL, gathered_modules, state_rules
 
 # These read their children's weights without calling the children, so a child's unit would have to stay gathered.
 # So do the layers of an adapter, which have a `base_layer`.
@@ -72,6 +73,12 @@ class ModelPlan:
     base_holder: str | None = None
     """Of the copies that share one set of frozen weights, the one that loads them. It may be this model."""
     ema_of: str | None = None
+    state: Mapping[str, str] = field(default_factory=dict)
+    """The entries that a pass changes, each with the rule that combines it."""
+    written: tuple[str, ...] = ()
+    """The parameters among them."""
+    gathered: tuple[str, ...] = ()
+    """Paths of the modules that are called on the rows of all ranks."""
 
     @property
     def is_of_family(self) -> bool:
@@ -118,6 +125,7 @@ def plan_model(
     shards: int,
     small_params: int = 0,
     unit_limit: int = 0,
+    found_state: Collection[str] = (),
 ) -> ModelPlan:
     policy = config.wrap.policy
     needs_blocks = policy == "layer" or config.recomputes or config.compile
@@ -141,12 +149,16 @@ def plan_model(
     outer_blocks = outermost(blocks)
     if config.recomputes and (config.recomputed_blocks or 0) > len(outer_blocks):
         raise InputError(f"models.{name}.recomputed_blocks={config.recomputed_blocks}, but it has {len(outer_blocks)}.")
-    autocast = dtypes.compute != "fp32" and not traits.block_classes
+    state = state_rules(name, model, config.state, found_state, trained=config.mode != "frozen")
+    written = {own: parameter for own, parameter in model.named_parameters() if own in state}
+    autocast = dtypes.compute != "fp32" and (bool(written) or not traits.block_classes)
     patterns = fp32_patterns(model, dtypes.compute) if autocast else []
     kept = [p for p, m in model.named_modules() if can_be_called(m) and any(matches(each, p) for each in patterns)]
     uncast = tuple(uncast_parameters(model, dtypes.compute, autocast=autocast))
     if config.mode != "frozen" and dtypes.storage != "fp32":  # a unit's trained parameters have one dtype
         uncast, kept = tuple(uncast_parameters(model, "fp32", autocast=False)), []
+    # Half precision would round a small write away, such as that of a moving average.
+    uncast += tuple(own for own, each in written.items() if dtypes.storage == "fp32" or not each.requires_grad)
     quantized = _quantized_layers(name, model, config.quantize, uncast) if config.quantize else ()
     chosen = config.find_unused_parameters
     skips_modules = config.trained and has_layer_drop(model) if chosen is None else chosen
@@ -164,6 +176,9 @@ def plan_model(
         unused_parameters=config.trained and (skips_modules or (chosen is None and bool(experts))),
         skips_modules=skips_modules,
         ema_of=config.ema_of,
+        state=dict.fromkeys(state, LOCAL) if config.ema_of else state,  # each update gives it its source's
+        written=tuple(written),
+        gathered=gathered_modules(name, model, config.state),
     )
 
 

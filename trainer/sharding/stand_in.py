@@ -16,7 +16,6 @@ _NEED_NO_VALUES = {
     torch.numel,
 }
 _SET_REQUIRES_GRAD = (Tensor.requires_grad.__set__, Tensor.requires_grad_)  # type: ignore[attr-defined]
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class StandIn(Tensor):
@@ -44,8 +43,6 @@ class StandIn(Tensor):
             args[0]._shard.requires_grad_(*args[1:], **kwargs)
         elif func not in _NEED_NO_VALUES:
             args, kwargs = tree_map_only(StandIn, lambda stand_in: stand_in._fetch(), (args, kwargs))
-        if func == _SET_DATA:  # FSDP all-gathers into the memory that the parameter has now
-            return args[0].data.copy_(args[1])
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -11,11 +11,12 @@ from torch.utils.checkpoint import checkpoint
 
 from trainer.models.composite import Composite
 from trainer.sharding.autocast import is_in_the_loss
-from trainer.sharding.buffers import copies_of, replaced_by, state_buffers
 from trainer.sharding.entry import Caller, autocast_of, entry_of
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
 from trainer.sharding.quantization import QuantizedLinear, nf4_pairs
+from trainer.sharding.state.slots import Slot, copy_of
+from trainer.sharding.state.tracker import StateTracker
 
 RunCheckpointed = Callable[[nn.Module, Caller, tuple[Any, ...], dict[str, Any]], Any]
 _CACHE_ARGUMENTS = ("past_key_values", "past_key_value", "layer_past")
@@ -29,7 +30,9 @@ def checkpoint_eagerly(block: nn.Module, forward: Caller, args: tuple[Any, ...],
     return checkpoint(lambda _, *inputs: forward(*inputs, **kwargs), marker, *args, use_reentrant=False)
 
 
-def transform(root: Composite, plan: ModelPlan, run_checkpointed: RunCheckpointed = checkpoint_eagerly) -> None:
+def transform(
+    root: Composite, plan: ModelPlan, state: StateTracker, run_checkpointed: RunCheckpointed = checkpoint_eagerly
+) -> None:
     """From the inside out. Adapters come first, when the model is built, and sharding comes last."""
     model = root[plan.name]
     quantize_layers(model, plan)
@@ -37,7 +40,7 @@ def transform(root: Composite, plan: ModelPlan, run_checkpointed: RunCheckpointe
     keep_modules_in_fp32(model, plan)
     use_channels_last(model, plan)
     compile_blocks(model, plan)
-    recompute_blocks(model, plan, run_checkpointed)
+    recompute_blocks(model, plan, state, run_checkpointed)
     entry = entry_of(model, plan)
     entry.is_idle = lambda: plan.trained and plan.name not in root.updating
     entry.outer = lambda: root[plan.name]
@@ -103,17 +106,17 @@ def compile_blocks(model: nn.Module, plan: ModelPlan) -> None:
         block.forward = torch.compile(block.forward, dynamic=False)
 
 
-def recompute_blocks(model: nn.Module, plan: ModelPlan, run_checkpointed: RunCheckpointed = checkpoint_eagerly) -> None:
+def recompute_blocks(model: nn.Module, plan: ModelPlan, state: StateTracker, run_checkpointed: RunCheckpointed) -> None:
     """Activation checkpointing."""
 
     def recomputing(block: nn.Module, forward: Caller) -> Caller:
-        buffers = state_buffers(block)
+        slots = state.slots_in(block)
 
         @functools.wraps(forward)
         def call(*args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
                 return forward(*args, **kwargs)
-            repeatable = _with_the_same_buffers(forward, buffers) if buffers and block.training else forward
+            repeatable = _from_the_same_state(forward, slots) if slots else forward
             args = tuple(None if _is_empty_cache(value) else value for value in args)
             kwargs |= {name: None for name in _CACHE_ARGUMENTS if _is_empty_cache(kwargs.get(name))}
             # A recomputation remembers autocast, which a block that the loss calls itself does not have yet.
@@ -127,16 +130,16 @@ def recompute_blocks(model: nn.Module, plan: ModelPlan, run_checkpointed: RunChe
         block.forward = recomputing(block, block.forward)
 
 
-def _with_the_same_buffers(forward: Caller, buffers: list[tuple[nn.Module, str]]) -> Caller:
-    """A recomputation starts from the buffers that the first call saw, and its changes to them are dropped."""
-    before, is_first = copies_of(buffers), True
+def _from_the_same_state(forward: Caller, slots: list[Slot]) -> Caller:
+    """A recomputation starts from the state that the first call saw, and its changes to it are dropped."""
+    before, is_first = [copy_of(slot.visible()) for slot in slots], True
 
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal is_first
-        if is_first:
+        with ExitStack() as stack:
+            for slot, value in () if is_first else zip(slots, before, strict=True):
+                stack.enter_context(slot.showing(value))
             is_first = False
-            return forward(*args, **kwargs)
-        with replaced_by(before):
             return forward(*args, **kwargs)
 
     return call

@@ -52,7 +52,8 @@ class XlaEngine(Engine):
             self._move(model, plan, readers.get(name))
             for unit in plan.units:
                 self._constrain(model.get_submodule(unit.path), barrier=plan.reshards_after_forward and bool(unit.path))
-            transform(self.root, plan, _checkpoint)
+            transform(self.root, plan, self.state, _checkpoint)
+            self.state.watch_plain_parameters(model)
         self.flush()
 
     def _move(self, model: nn.Module, plan: ModelPlan, reader: WeightReader | None) -> None:

@@ -16,7 +16,7 @@ from trainer.data.cache import Encoding
 from trainer.data.image_dataset import ImageDataset, Needs, Source, configured_sources
 from trainer.data.inspection import ProgressBar, no_progress_bar
 from trainer.data.loader import Batch, stack_samples
-from trainer.errors import InputError
+from trainer.errors import InputError, some_of
 from trainer.models.composite import Composite
 from trainer.pipelines.base import Pipeline
 from trainer.seeding import Draws
@@ -89,6 +89,8 @@ class Task(ABC, Generic[Family]):
     samples_from_prompts: ClassVar[bool] = True
     branches_on_batch: ClassVar[bool] = False
     """Whether a model's shapes depend on the values of large inputs, which `plan` must then really compute."""
+    state_rules: ClassVar[Mapping[str, str]] = {}
+    """By key of `state_dict`, how the ranks' changes are combined. The others must be the same on all ranks."""
     _family: ClassVar[type[Pipeline] | None] = None
 
     def __init_subclass__(cls) -> None:
@@ -128,6 +130,23 @@ class Task(ABC, Generic[Family]):
     def is_built_in(self) -> bool:
         """`auto` takes shortcuts only with code that is known to allow them."""
         return type(self).__module__.startswith("trainer.")
+
+    def state_dict(self) -> Mapping[str, Any]:
+        """What `loss` changes in the task. Every checkpoint holds it."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        raise InputError(
+            f"{type(self).__name__} has the state {some_of(list(state))}, in itself or in its checkpoint, and needs a "
+            "load_state_dict for it."
+        )
+
+    def watched_attributes(self) -> list[str]:
+        """Without a `state_dict`, a number or a tensor that `loss` changes is taken for state."""
+        if self.is_built_in or type(self).state_dict is not Task.state_dict:
+            return []
+        own = vars(self).keys() - {"_current_step", "has_read_step"}
+        return sorted(name for name in own if isinstance(vars(self)[name], int | float | torch.Tensor))
 
     def graph_key(self) -> Hashable:
         """For `backend.cuda_graphs`: the Python values that change what `loss` computes from step to step.

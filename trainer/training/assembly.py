@@ -25,6 +25,7 @@ from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.plan import ModelPlan, plan_model, shard_count
 from trainer.sharding.precision import Dtypes, resolve_dtypes
 from trainer.sharding.shared_bases import share_bases
+from trainer.sharding.state.names import entries_of
 from trainer.tasks.base import Task
 
 
@@ -129,6 +130,7 @@ def lay_out(
     called: Collection[str],
     from_checkpoint: Collection[str],
     cached: Sequence[Encoding],
+    changed_state: Collection[str] = (),
     *,
     trains: bool = True,
 ) -> tuple[Composite, dict[str, ModelPlan]]:
@@ -158,13 +160,14 @@ def lay_out(
         if not trains and pipeline.specs[name].traits.block_classes:  # it computes wholly in one dtype
             dtypes = replace(dtypes, storage=dtypes.compute)
         shards = shard_count(options.sharding, world.device_count, group_size)
-        plan = plan_model(name, model, options, pipeline.specs[name].traits, dtypes, shards, *limits)
+        found = entries_of(options.ema_of or name, changed_state)
+        plan = plan_model(name, model, options, pipeline.specs[name].traits, dtypes, shards, *limits, found)
         plans[name] = replace(plan, channels_last=bool(config.backend.channels_last), device_type=world.device.type)
     if engine.shares_bases:
         unchanged = [
             n for n, plan in plans.items() if plan.mode == "lora" or not (plan.trained or n in from_checkpoint)
         ]
-        plans = share_bases(plans, {name: config.origin_of(name) for name in unchanged})
+        plans = share_bases(plans, {name: config.origin_of(name) for name in unchanged if not plans[name].written})
     plans = {name: engine.adapt(plan) for name, plan in plans.items()}
     averages = [name for name in config.ema_models if name in models]
     root = Composite(models, config.trained_models, engine, world.devices_per_rank, averages)
@@ -179,13 +182,14 @@ def draft(
     called: Collection[str],
     from_checkpoint: Collection[str] = (),
     cached: Sequence[Encoding] = (),
+    changed_state: Collection[str] = (),
     *,
     trains: bool = True,
 ) -> Blueprint:
     """Models in `from_checkpoint` are left empty for it. Unless it `trains`, a family's need no master weights."""
     with world.watchdog.patient():
         engine = make_engine(config, world)
-        root, plans = lay_out(config, pipeline, engine, called, from_checkpoint, cached, trains=trains)
+        root, plans = lay_out(config, pipeline, engine, called, from_checkpoint, cached, changed_state, trains=trains)
         from_files = [name for name, plan in plans.items() if name not in from_checkpoint or plan.mode == "lora"]
         readers = {name: WeightReader(pipeline.specs[name], root[name]) for name in from_files}
     return Blueprint(root, plans, engine, readers)

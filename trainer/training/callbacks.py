@@ -160,6 +160,8 @@ class Saving(Callback):
         in_a_row = max(self._state.progress.skips_in_a_row.values(), default=0)
         if metrics.get("skipped") and in_a_row > 1 and not end.is_last:
             return  # the run may have diverged, and a save would prune a checkpoint from before that
+        self._state.engine.state.learn(thoroughly=True)
+        self._state.progress.changed_state = self._state.engine.state.found_names()
         self._saver.save(self._state.progress, self._before_commit, background=not end.is_last, is_final=end.is_final)
         if self._on_checkpoint:
             self._saver.wait()

@@ -14,6 +14,7 @@ from trainer.reporting.console import Console
 from trainer.reporting.reporter import PLAN_COLUMNS, Reporter, RunReporter, plan_rows
 from trainer.sharding.engine import Engine
 from trainer.sharding.fsdp2 import Fsdp2Engine
+from trainer.sharding.state.messages import StateFound
 from trainer.tasks.base import SampleRequest
 from trainer.training.assembly import Blueprint, micro_batch_rows, uses_graphs
 from trainer.training.caching import fill_cache
@@ -49,17 +50,21 @@ def fit(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -> None
 
     # Before the weights load: a forked worker would keep the old copy of all host memory that training changes.
     batches = start_loading(run, run.order.batches(run.progress.position), config.data.workers)
-    state = load_state(run, blueprint, factories, run.progress)
+    state = load_state(run, task, blueprint, factories, run.progress)
     if run.start.checkpoint:
         verb = "Resuming" if run.start.resumes else "Starting with the weights"
         run.console.say(f"{verb} from {run.start.checkpoint}")
 
     reporter = _open_reporter(run, state.engine)
     graphs = Graphs(cast(Fsdp2Engine, state.engine), task, Console().warn) if uses_graphs(config, world) else None
-    stepper = Stepper(StepSettings.of(config), task, state, run.total_steps, graphs)
+    stepper = Stepper(StepSettings.of(config), task, state, run.total_steps, graphs, say=run.console.say)
     callbacks = _callbacks(run, state, reporter, requests, rows, on_checkpoint)
     peak = peak_flops(world.device, config.backend)
-    Loop(world, stepper, callbacks, stop, peak and peak * world.device_count).run(batches, run.last_step)
+    try:
+        Loop(world, stepper, callbacks, stop, peak and peak * world.device_count).run(batches, run.last_step)
+    except StateFound:
+        world.from_main(reporter.close)
+        raise
     world.from_main(reporter.close)
     state.optimizers.clear()  # the export needs the memory
 
@@ -99,7 +104,7 @@ def _introduce(run: Run, blueprint: Blueprint, rows: int) -> None:
     console.table(PLAN_COLUMNS, plan_rows(blueprint.plans.values()))
     for note in (*sharing_notes(run.config, blueprint.plans, blueprint.engine), *rounding_notes(run.config)):
         console.say(f"note: {note}")
-    for note in layout_notes(blueprint.root, accumulates=batch_size > rows * world.size, pads=world.backend == "xla"):
+    for note in layout_notes(blueprint.root, accumulates=batch_size > rows * world.size):
         console.say(f"note: {note}")
 
 

@@ -2,18 +2,17 @@
 
 import functools
 import math
-import pickle
-import random
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 
 from trainer.backends import cuda_graphs
 from trainer.data.loader import Batch
+from trainer.seeding import host_generators
 from trainer.sharding.buckets import Bucket
 from trainer.sharding.fsdp2 import Fsdp2Engine
+from trainer.sharding.state.messages import shown
 from trainer.tasks.base import Task
 
 Passes = Callable[[Batch], Batch]
@@ -55,6 +54,8 @@ class Graphs:
 
     def _checked_replay(self, eager: Passes, batch: Batch) -> Passes | None:
         """None if the gradients overflow, as they do while the fp16 loss scale settles, so cannot be compared."""
+        if names := self._engine.state.need_the_host():
+            raise _CannotReplay(f"Python keeps track of {shown(names)}, which a graph would freeze")
         inputs = {name: value.clone() for name, value in batch.items()}
         with self._undone(), self._refusing_host_state():
             expected = self._outcome(self._recorder.rehearse(functools.partial(eager, dict(batch))))
@@ -81,7 +82,7 @@ class Graphs:
         """A graph would freeze it, and one replay on the same batch could not show that."""
         task, root = self._task, self._engine.root
         is_keyed, task.has_read_step = task.graph_key() is not None, False
-        buffers, generators = dict(root.named_buffers()), _host_generators()
+        buffers, generators = dict(root.named_buffers()), host_generators()
         yield
         if task.has_read_step and not is_keyed:
             raise _CannotReplay(
@@ -90,7 +91,7 @@ class Graphs:
         if root.whole_batch and root.whole_batch.was_called:
             raise _CannotReplay("the loss calls models.gather or models.total, which look beyond one micro-batch")
         # On a CPU, torch's generator is the device's.
-        if _host_generators()[self._on_cpu :] != generators[self._on_cpu :]:
+        if host_generators()[self._on_cpu :] != generators[self._on_cpu :]:
             raise _CannotReplay("the task or a model draws random numbers on the host, which a graph would freeze")
         for name, buffer in root.named_buffers():
             if buffer is not buffers.get(name):
@@ -98,21 +99,14 @@ class Graphs:
 
     @contextmanager
     def _undone(self) -> Iterator[None]:
-        """Leaves no trace of a trial pass in the gradients, the buffers or torch's random streams."""
-        engine, device = self._engine, self._engine.world.device
-        buffers = dict(engine.root.named_buffers(remove_duplicate=False))
-        values = {buffer: buffer.clone() for buffer in buffers.values()}
+        """Leaves no trace of a trial pass in the gradients, the state or torch's random streams."""
+        engine = self._engine
         try:
-            with torch.random.fork_rng([] if self._on_cpu else [device]):
+            with engine.state.undone(), torch.random.fork_rng([] if self._on_cpu else [engine.world.device]):
                 yield
         finally:
             engine.replicas.take_weights_back()
             engine.zero_gradients()
-            for buffer, value in values.items():
-                buffer.copy_(value)
-            for name, buffer in buffers.items():
-                path, _, leaf = name.rpartition(".")
-                setattr(engine.root.get_submodule(path), leaf, buffer)
 
     def _outcome(self, terms: Batch) -> Outcome:
         buckets = self._engine.replicas.buckets
@@ -129,7 +123,3 @@ class Graphs:
         error = math.hypot(*(float((gradients[b].float() - wanted[b].float()).norm()) for b in wanted))
         if not error <= self._tolerance * size:
             raise _CannotReplay(f"the replay's gradients are {error:.3g} from the eager ones, whose norm is {size:.3g}")
-
-
-def _host_generators() -> list[bytes]:
-    return [pickle.dumps(state) for state in (torch.get_rng_state().numpy(), random.getstate(), np.random.get_state())]

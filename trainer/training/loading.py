@@ -9,6 +9,7 @@ from trainer.data.order import Slot
 from trainer.optim.ema import Ema
 from trainer.optim.optimizers import OptimizerFactory
 from trainer.seeding import Draws
+from trainer.tasks.base import Task
 from trainer.training import resume
 from trainer.training.assembly import Blueprint, draft, micro_batch_rows
 from trainer.training.run import Run
@@ -31,8 +32,8 @@ def start_loading(run: Run, slots: Iterable[list[Slot]], workers: int) -> Iterat
 
 def draft_run(run: Run, cached: Sequence[Encoding]) -> tuple[Blueprint, dict[str, OptimizerFactory]]:
     """Its models have no weights yet."""
-    config = run.config
-    blueprint = draft(config, run.pipeline, run.world, run.task.models(), run.start.saved_models, cached)
+    config, changed = run.config, run.progress.changed_state
+    blueprint = draft(config, run.pipeline, run.world, run.task.models(), run.start.saved_models, cached, changed)
     factories = {n: OptimizerFactory(config, n, blueprint.root[n], blueprint.engine) for n in config.trained_models}
     for name, factory in factories.items():
         factory.check(blueprint.plans[name], resumes=run.start.resumes)
@@ -40,9 +41,10 @@ def draft_run(run: Run, cached: Sequence[Encoding]) -> tuple[Blueprint, dict[str
 
 
 def load_state(
-    run: Run, blueprint: Blueprint, factories: dict[str, OptimizerFactory], progress: Progress
+    run: Run, task: Task, blueprint: Blueprint, factories: dict[str, OptimizerFactory], progress: Progress
 ) -> TrainingState:
     engine = blueprint.shard()
+    engine.state.add_task(task, progress.changed_state)
     optimizers = {name: factory.build() for name, factory in factories.items()}
     for optimizer in optimizers.values():
         engine.prepare_optimizer(optimizer)

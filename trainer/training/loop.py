@@ -10,6 +10,7 @@ from trainer.backends.streams import Mark
 from trainer.backends.world import World
 from trainer.data.loader import GlobalBatch
 from trainer.errors import SAME_CALLS, RunError
+from trainer.sharding.state.messages import Disagreement
 from trainer.training.backlog import Backlog, Entry
 from trainer.training.callbacks import Callback, StepEnd
 from trainer.training.skips import NotFinite
@@ -36,7 +37,7 @@ class Loop:
                 while self._step(batches, last_step):
                     pass
             except Exception as error:
-                if not isinstance(error, NotFinite):
+                if not isinstance(error, NotFinite | Disagreement):
                     with suppress(OSError, RuntimeError):
                         self._backlog.read_after_failure()
                 raise
@@ -54,8 +55,15 @@ class Loop:
 
         # A signal reaches one rank and clocks differ, so the ranks decide together.
         own = [self._stop.requested, self._backlog.is_due(), peak_memory_bytes(device), waited]
-        own += [queued.checksum, -queued.checksum, *(callback.is_overdue() for callback in self._callbacks)]
-        stopping, reads, memory, waited, highest, negated_lowest, *overdue = self._world.largest(own)
+        own += [
+            self.stepper.has_found_state,
+            queued.checksum,
+            -queued.checksum,
+            *(callback.is_overdue() for callback in self._callbacks),
+        ]
+        stopping, reads, memory, waited, has_found_state, highest, negated_lowest, *overdue = self._world.largest(own)
+        if has_found_state:
+            self.stepper.learn_state()
         if highest != -negated_lowest:
             raise RunError(f"The ranks gave gradients to different parameters. {SAME_CALLS}")
 

@@ -1,6 +1,6 @@
-"""What a run says at its start if the layout changes its result by more than rounding, or costs it a copy."""
+"""What a run says if the layout changes its result by more than rounding, or costs it a copy."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import nn
 
@@ -9,13 +9,13 @@ from trainer.models.composite import Composite
 from trainer.sharding.batch_norm import batch_norms
 from trainer.sharding.engine import Engine
 from trainer.sharding.plan import ModelPlan
+from trainer.sharding.state.messages import shown
 
 _RANDOM_RATES = ("dropout", "drop_prob", "drop_path", "layerdrop")
 
 
-def layout_notes(root: Composite, *, accumulates: bool, pads: bool) -> Iterator[str]:
-    """`pads` if the engine cannot leave the padding of a short batch out."""
-    if names := [name for name in root.trained if any(map(_has_dropout, root[name].modules()))]:
+def layout_notes(root: Composite, *, accumulates: bool) -> Iterator[str]:
+    if names := with_dropout(root):
         yield f"Dropout is on in {', '.join(names)}. Its masks depend on the devices and the micro-batch size."
     names = [name for name in root.trained if batch_norms(root[name])]
     if names and accumulates:
@@ -23,8 +23,23 @@ def layout_notes(root: Composite, *, accumulates: bool, pads: bool) -> Iterator[
             f"BatchNorm in {', '.join(names)} sees one micro-step's rows, not the whole batch, so the result depends "
             "on train.micro_batch_size."
         )
-    if names and pads:
-        yield f"BatchNorm in {', '.join(names)} also counts the rows that pad a short batch on this backend."
+
+
+def running_state_note(names: Sequence[str]) -> str:
+    return (
+        f"Each micro-step changes {shown(names)}, as under accumulation in plain PyTorch, so the result depends on "
+        "train.micro_batch_size. State that is declared as sum, mean, max, min or same does not."
+    )
+
+
+RANDOM_DRAWS_NOTE = (
+    "The loss or a model draws random numbers from a global generator, as dropout and torch.randn_like do. They depend "
+    "on the devices and the micro-batch size. Those that `prepare` takes from `draws` do not."
+)
+
+
+def with_dropout(root: Composite) -> list[str]:
+    return [name for name in root.trained if any(map(_has_dropout, root[name].modules()))]
 
 
 def rounding_notes(config: Config) -> Iterator[str]:

@@ -1,24 +1,31 @@
 """The forward and backward passes of one phase, over all of a rank's micro-batches."""
 
 import functools
+import math
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
 
+from trainer.checkpoint import objects
 from trainer.data.loader import WEIGHT, Batch
 from trainer.errors import RunError
 from trainer.models.composite import Composite
-from trainer.seeding import derive_seed
-from trainer.sharding.buffers import copies_of
+from trainer.seeding import derive_seed, global_generators
 from trainer.sharding.engine import Engine
 from trainer.sharding.explain import explained
+from trainer.sharding.state.gathering import Rows
+from trainer.sharding.state.names import UNDECLARED
+from trainer.sharding.state.phase import PhaseState
+from trainer.sharding.state.tracker import refuse_differences
 from trainer.tasks.base import Phase, Task
 from trainer.training.flops import FlopCounter
 from trainer.training.graphs import Graphs
 from trainer.training.losses import loss_shares, total_loss
+from trainer.training.notes import RANDOM_DRAWS_NOTE, running_state_note, with_dropout
 from trainer.training.whole_batch import BatchLayout, WholeBatch
 
 _MOST_COUNTED_SHAPES = 256
@@ -33,60 +40,102 @@ class PhaseWork:
     loss_scale: torch.Tensor | None
 
 
+@dataclass
+class PhaseResult:
+    terms: Batch
+    """This rank's share of each."""
+    differences: Batch
+    """For each piece of state that must agree, 1 if it does not."""
+    state: PhaseState
+    """To be committed before the update."""
+
+
 class Passes:
-    def __init__(self, task: Task, engine: Engine, graphs: Graphs | None, *, counts_flops: bool) -> None:
-        self._task, self._engine, self._graphs = task, engine, graphs
+    def __init__(
+        self, task: Task, engine: Engine, graphs: Graphs | None, note: Callable[[str], None], *, counts_flops: bool
+    ) -> None:
+        self._task, self._engine, self._graphs, self._note = task, engine, graphs, note
         # Compiled blocks cannot be watched.
         self._counts_flops = counts_flops and not any(plan.compiled for plan in engine.plans.values())
         self._flops_per_sample: dict[tuple[object, ...], float] = {}
         self._rounds: dict[tuple[Phase, int], int] = {}
+        self._has_values = engine.world.backend != "fake"
+        self._inspected: set[str] = set()
+        """The phases that have run. The first run of each is checked on the host, which waits for the device."""
+        self._of_whole_batch: dict[str, dict[str, bool]] = defaultdict(dict)
+        """By phase, whether each piece of state is computed from `models.gather` or `models.total`."""
 
     def flops_per_sample(self, work: PhaseWork) -> float:
         rows = [len(batch[WEIGHT]) for batch in work.micro_batches]
         each = [self._flops_per_sample.get(_kind(work.phase, batch), 0.0) for batch in work.micro_batches]
         return statistics.fmean(each, rows)
 
-    def accumulate(self, work: PhaseWork) -> Batch:
-        """Leaves the gradients of the global batch in the models. Returns this rank's share of each term."""
+    def accumulate(self, work: PhaseWork) -> PhaseResult:
+        """Leaves the gradients of the global batch in the models."""
         engine, layout = self._engine, work.layout
         engine.root.whole_batch = whole = WholeBatch(layout)
-        eager = functools.partial(self._forward_and_backward, work, whole)
         by_kind = {_kind(work.phase, batch): batch for batch in work.micro_batches}
-        fastest = {kind: self._graphs.fastest(kind, eager, batch) for kind, batch in by_kind.items() if self._graphs}
+        rehearsal = functools.partial(self._forward_and_backward, work, whole, None)
+        fastest = {kind: self._graphs.fastest(kind, rehearsal, b) for kind, b in by_kind.items() if self._graphs}
+        state = PhaseState(
+            engine.state, [name for name, is_so in self._of_whole_batch[work.phase.name].items() if is_so]
+        )
         totals: Batch = {}
-        engine.buffer_state.begin_phase()
         for micro_step, batch in enumerate(work.micro_batches):
             engine.begin_micro_step(last=micro_step == layout.micro_steps - 1)
-            self._begin_pass(work, whole, micro_step)
-            passes = fastest.get(_kind(work.phase, batch), eager)
+            self._begin_pass(work, whole, state, micro_step)
+            passes = fastest.get(_kind(work.phase, batch), rehearsal)
+            if passes is rehearsal:
+                passes = functools.partial(self._forward_and_backward, work, whole, state)
             with explained(engine.plans, engine.config.engine):
                 for name, term in passes(batch).items():
                     totals[name] = term + totals.get(name, 0.0)
+            state.end_pass(len(layout.span(micro_step)) / layout.samples, is_only=layout.micro_steps == 1)
             engine.flush()
             engine.world.watchdog.tick()
-        engine.buffer_state.end_phase(sum(len(layout.span(at)) for at in range(layout.micro_steps)) / layout.samples)
+        differences = state.combine()
+        if self._is_new(work.phase):
+            self._inspect_state(work, whole, state, differences)
         engine.finish_gradients()
         engine.root.whole_batch = None
-        return totals
+        return PhaseResult(totals, differences, state)
 
-    def _begin_pass(self, work: PhaseWork, whole: WholeBatch, micro_step: int) -> None:
+    def _is_new(self, phase: Phase) -> bool:
+        return self._has_values and phase.name not in self._inspected
+
+    def _inspect_state(self, work: PhaseWork, whole: WholeBatch, state: PhaseState, differences: Batch) -> None:
+        self._inspected.add(work.phase.name)
+        tracker = self._engine.state
+        refuse_differences(tracker, differences)
+        if tracker.ranks > 1 and not whole.was_called:
+            state.refuse_counts_of_rows(sum(len(batch[WEIGHT]) for batch in work.micro_batches))
+        if work.layout.micro_steps > 1 and (names := state.running()):
+            self._note(running_state_note(names))
+        objects.pack(tracker.saved_objects())  # refused now, and not at the first checkpoint
+
+    def _begin_pass(self, work: PhaseWork, whole: WholeBatch, state: PhaseState, micro_step: int) -> None:
         whole.begin_pass(micro_step)
-        self._engine.buffer_state.begin_pass(is_padding=not work.layout.span(micro_step))
+        rows = Rows(len(work.layout.span(micro_step)), len(work.micro_batches[micro_step][WEIGHT]))
+        state.begin_pass(rows, is_first=micro_step == 0)
         if whole.calls:  # each pass over a micro-batch needs the same dropout masks
             self._engine.seed(derive_seed(work.seed, micro_step))
 
-    def _forward_and_backward(self, work: PhaseWork, whole: WholeBatch, batch: Batch) -> Batch:
-        engine, may_repeat = self._engine, work.layout.micro_steps > 1 and whole.micro_step == 0
-        buffers = copies_of(engine.buffer_state.changing) if may_repeat else []
-        with self._counting(work.phase, batch):
+    def _forward_and_backward(
+        self, work: PhaseWork, whole: WholeBatch, state: PhaseState | None, batch: Batch
+    ) -> Batch:
+        """A graph is rehearsed and captured without `state`."""
+        engine, is_first = self._engine, whole.micro_step == 0
+        with (
+            self._counting(work.phase, batch),
+            self._inspecting() if is_first and self._is_new(work.phase) else nullcontext(),
+        ):
             terms = engine.forward(loss_shares, self._task, batch, work.phase.name)
-        if may_repeat and whole.calls:
+        if state and is_first and whole.calls:
             del terms  # frees the activations
             engine.abandon()
-            self._look_ahead(work, whole)
-            for home, value in buffers:
-                getattr(*home).data.copy_(value)
-            self._begin_pass(work, whole, 0)
+            self._look_ahead(work, whole, state)
+            state.restore()
+            self._begin_pass(work, whole, state, 0)
             terms = engine.forward(loss_shares, self._task, batch, work.phase.name)
         loss = whole.with_surrogates(total_loss(terms))
         if not loss.requires_grad:
@@ -94,7 +143,18 @@ class Passes:
         engine.backward(loss if work.loss_scale is None else loss * work.loss_scale)
         return {name: term.detach() for name, term in terms.items()}
 
-    def _look_ahead(self, work: PhaseWork, whole: WholeBatch) -> None:
+    @contextmanager
+    def _inspecting(self) -> Iterator[None]:
+        """Around a phase's first forward pass, since a recomputation may fail on state that is not known."""
+        engine = self._engine
+        generators = global_generators(engine.world.device)
+        yield
+        has_drawn = global_generators(engine.world.device) != generators
+        engine.state.learn(thoroughly=True, restarts=True)
+        if any(engine.world.gather(has_drawn)) and not with_dropout(engine.root):
+            self._note(RANDOM_DRAWS_NOTE)
+
+    def _look_ahead(self, work: PhaseWork, whole: WholeBatch, state: PhaseState) -> None:
         """Finds what `models.gather` and `models.total` return, and the gradients of the gathered rows."""
 
         def collect(models: Composite, batch: Batch) -> None:
@@ -104,17 +164,40 @@ class Passes:
             loss = total_loss(loss_shares(models, self._task, batch, work.phase.name))
             whole.add_gradients(loss, 1.0 if work.loss_scale is None else work.loss_scale)
 
-        def run_all(compute: Callable[[Composite, Batch], None]) -> None:
-            for micro_step, batch in enumerate(work.micro_batches):
-                self._begin_pass(work, whole, micro_step)
+        def run(compute: Callable[[Composite, Batch], None], micro_steps: int = len(work.micro_batches)) -> None:
+            state.restore()
+            for micro_step, batch in enumerate(work.micro_batches[:micro_steps]):
+                self._begin_pass(work, whole, state, micro_step)
                 self._engine.forward(compute, batch)
                 self._engine.abandon()
                 self._engine.flush()
                 self._engine.world.watchdog.tick()
 
+        self._find_state_of_whole_batch(work, whole, state, functools.partial(run, collect, 1))
         key = work.phase, len(whole.calls)
-        self._rounds[key] = whole.collect_values(functools.partial(run_all, collect), self._rounds.get(key))
-        whole.collect_gradients(functools.partial(run_all, differentiate), self._rounds[key])
+        self._rounds[key] = whole.collect_values(functools.partial(run, collect), self._rounds.get(key))
+        whole.collect_gradients(functools.partial(run, differentiate), self._rounds[key])
+
+    def _find_state_of_whole_batch(
+        self, work: PhaseWork, whole: WholeBatch, state: PhaseState, run_first: Callable[[], None]
+    ) -> None:
+        """A queue that takes the gathered rows must take them once, and not in every micro-step.
+
+        Such state differs between two passes that are given other placeholders. All of its module's goes with it.
+        """
+        sorted_out, undeclared = self._of_whole_batch[work.phase.name], state.named(UNDECLARED)
+        unsorted = [name for name in undeclared if name not in sorted_out]
+        if not (unsorted and (changed := state.changed(unsorted))):
+            return
+        whole.placeholder = 1.0
+        run_first()
+        with_ones = self._engine.state.values(undeclared)
+        whole.placeholder = math.nan
+        run_first()
+        modules = {name.rpartition(".")[0] for name in state.changed(undeclared, since=with_ones)}
+        once = [name for name in undeclared if name.rpartition(".")[0] in modules]
+        sorted_out |= dict.fromkeys(changed, False) | dict.fromkeys(once, True)
+        state.change_once(once)
 
     @contextmanager
     def _counting(self, phase: Phase, batch: Batch) -> Iterator[None]:

@@ -55,7 +55,7 @@ def find_start(config: Config, folder: RunFolder, store: CheckpointStore, world:
                 f"{folder.path} has an export but no checkpoint, so it cannot be resumed. Set another output_dir; "
                 f"to train on from that export, add pipeline.path={folder.export}"
             )
-        restarted = [f"{folder.path} has no checkpoint, so its run starts again."] if folder.metrics.exists() else []
+        restarted = [f"{folder.path} has no checkpoint, so its run starts again."] if _has_metrics(folder) else []
         if not config.checkpoint.init_from:
             return Start(warnings=restarted)
         source, warnings = locate("checkpoint.init_from", config.checkpoint.init_from, verify=verify)
@@ -73,6 +73,10 @@ def find_start(config: Config, folder: RunFolder, store: CheckpointStore, world:
         return request
 
 
+def _has_metrics(folder: RunFolder) -> bool:
+    return folder.metrics.is_file() and folder.metrics.stat().st_size > 0
+
+
 def _refuse_another_runs_folder(folder: RunFolder, store: CheckpointStore, newest: Folder | None) -> None:
     """With another `checkpoint.dir` than last time, the folder's metrics could be lost, or its run start over."""
     before = folder.recorded_checkpoint_dir()
@@ -81,7 +85,7 @@ def _refuse_another_runs_folder(folder: RunFolder, store: CheckpointStore, newes
     if newest:
         is_refused = History(folder, store.folder).is_of_another_run(newest)
     elif before:
-        is_refused = folder.metrics.is_file() and folder.metrics.stat().st_size > 0
+        is_refused = _has_metrics(folder)
     else:
         is_refused = any(CheckpointStore(folder.checkpoints).committed())
     if is_refused:
@@ -140,6 +144,7 @@ def restore(state: TrainingState, start: Start, config: Config) -> None:
         n for n in state.optimizers if saved and start.resumes and _keeps_optimizer_state(saved.identity, config, n)
     ]
     if restorer:
+        restorer.load_changed_state(with_task=start.resumes)
         for name in start.saved_models:
             restorer.load_weights(name, for_optimizer=name in continued)
     for name in state.ema.state:

@@ -107,6 +107,8 @@ def _gather_inputs(config: Config, world: World, folder: RunFolder, store: Check
 
     current = _identify(config, world, pipeline, data, start)
     progress = start.state.progress if start.state and start.resumes else Progress()
+    if start.state:  # weights from `checkpoint.init_from` come with the models' state
+        progress.changed_state = start.state.progress.changed_state
     return Run(
         config, world, console, folder, store, task, pipeline, data, order, start, current, progress, total_steps
     )

@@ -15,9 +15,12 @@ from trainer.optim.loss_scale import LossScale
 from trainer.optim.schedules import is_constant, lr_factor
 from trainer.optim.update_count import Skipped, UpdateCount
 from trainer.seeding import derive_seed
+from trainer.sharding.state.messages import disagreement
+from trainer.sharding.state.phase import PhaseState
 from trainer.tasks.base import Phase, Task
 from trainer.training.graphs import Graphs
 from trainer.training.losses import layout_of, on_device
+from trainer.training.notes import running_state_note
 from trainer.training.passes import Passes, PhaseWork, no_gradient
 from trainer.training.skips import NotFinite, count_skips
 from trainer.training.state import TrainingState
@@ -34,10 +37,12 @@ class QueuedStep:
     phases: list[Phase]
     keys: list[list[str]]
     """Of what each phase has measured."""
+    compared_state: list[str]
+    """What must agree on all ranks."""
     by_phase: bool
     """The phases differ from step to step, so each metric is named by its phase."""
     values: torch.Tensor
-    """Once the device has run the step: one for each key, and then those of `_advance`."""
+    """Once the device has run the step: one for each key and each compared name, then those of `_advance`."""
     known: Metrics
     checksum: int
     """The engine's `usage_checksum`."""
@@ -80,11 +85,13 @@ class Stepper:
         graphs: Graphs | None = None,
         *,
         counts_flops: bool = True,
+        say: Callable[[str], None] = lambda text: None,
     ) -> None:
         engine, optimizers, progress = state.engine, state.optimizers, state.progress
         self._settings, self._task, self._engine, self._optimizers = settings, task, engine, optimizers
         self._ema, self.progress, self.total_steps, self._graphs = state.ema, progress, total_steps, graphs
-        self._passes = Passes(task, engine, graphs, counts_flops=counts_flops)
+        self._note = functools.cache(lambda text: say(f"note: {text}"))
+        self._passes, self._accumulates = Passes(task, engine, graphs, self._note, counts_flops=counts_flops), False
         self.flops_per_sample = 0.0
         """Of the last step."""
         self.on_gradients: Callable[[Phase], None] = lambda phase: None
@@ -126,22 +133,43 @@ class Stepper:
         phases, layout = self._due(every_phase, progress.step + 1), layout_of(batch, engine.world)
         micro_batches = functools.cache(lambda draws: on_device(batch, engine, draws))
         measured: list[Batch] = []
+        differences: list[tuple[str, torch.Tensor]] = []
         skips: list[Skipped] = []
+        self._accumulates = layout.micro_steps > 1
         self.flops_per_sample = 0.0
         for at, phase in enumerate(phases):
             engine.root.updating = phase.updates
             own = micro_batches(phase.name if phase.fresh_draws else None)
             work = PhaseWork(phase, own, layout, derive_seed(seed, at), scale)
-            measured.append(self._measure(phase, self._passes.accumulate(work)))
+            result = self._passes.accumulate(work)
+            measured.append(self._measure(phase, result.terms))
+            differences += result.differences.items()
             self.on_gradients(phase)
             self.flops_per_sample += self._passes.flops_per_sample(work)
-            skips.append(self._update(phase, measured[-1], rates))
+            skips.append(self._update(phase, measured[-1], rates, result.state))
         outcome = self._advance(phases, skips)
         engine.flush()
         progress.step, progress.position = progress.step + 1, batch.slots[-1].position + 1
-        values = engine.start_read([*(value for own in measured for value in own.values()), *outcome])
-        keys, by_phase = [list(own) for own in measured], any(phase.every > 1 for phase in every_phase)
-        return QueuedStep(progress.step, phases, keys, by_phase, values, engine.metrics(), engine.usage_checksum)
+        scalars = [*(value for own in measured for value in own.values()), *(flag for _, flag in differences), *outcome]
+        return QueuedStep(
+            number=progress.step,
+            phases=phases,
+            keys=[list(own) for own in measured],
+            compared_state=[name for name, _ in differences],
+            by_phase=any(phase.every > 1 for phase in every_phase),
+            values=engine.start_read(scalars),
+            known=engine.metrics(),
+            checksum=engine.usage_checksum,
+        )
+
+    @property
+    def has_found_state(self) -> bool:
+        """Whether this rank has changed something for the first time. All ranks must then call `learn_state`."""
+        return bool(self._engine.state.discovery.found)
+
+    def learn_state(self) -> None:
+        if (names := self._engine.state.learn()) and self._accumulates:
+            self._note(running_state_note(names))
 
     def _advance(self, phases: list[Phase], skips: list[Skipped]) -> list[torch.Tensor]:
         """Moves the schedules on. Returns each phase's skip and, under fp16, the next scale and its clean steps."""
@@ -193,12 +221,15 @@ class Stepper:
         keys = [*losses, *(f"grad_norm/{name}" for name in phase.updates)]
         return dict(zip(keys, [*totals[: len(losses)], *norms], strict=True))
 
-    def _update(self, phase: Phase, measured: Batch, rates: Mapping[str, float | torch.Tensor]) -> Skipped:
+    def _update(
+        self, phase: Phase, measured: Batch, rates: Mapping[str, float | torch.Tensor], state: PhaseState
+    ) -> Skipped:
         """Changes nothing if the gradients are not finite or, without a loss scale, the loss is not."""
         engine, limit = self._engine, self._settings.max_grad_norm
         norm = torch.stack([measured[f"grad_norm/{name}"] for name in phase.updates]).norm()
         losses = [value for key, value in measured.items() if key.startswith("loss/") and not self._scaling]
         not_finite = ~sum(losses, start=norm).isfinite()
+        state.commit(not_finite)
         found_inf = not_finite.float()
         skipped: Skipped = not_finite
         if not all(self._skips_on_device[name] for name in phase.updates):
@@ -210,7 +241,6 @@ class Stepper:
             engine.step(self._optimizers[name], rates[name], found_inf if skipped is not_finite else None)
             self._clamp(name)
         engine.zero_gradients()
-        engine.buffer_state.repair(not_finite)
         for name in phase.updates:
             self._updates[name].attempt(skipped)
             if skipped is not True:
@@ -225,6 +255,8 @@ class Stepper:
         """The deferred read. Call it for each step in order, once the device has run that step."""
         progress, values = self.progress, iter(queued.values.tolist())
         measured = [{key: next(values) for key in keys} for keys in queued.keys]
+        if different := [name for name in queued.compared_state if next(values)]:
+            raise disagreement(list(dict.fromkeys(different)), self._engine.state.rules)
         skips = [bool(next(values)) for _ in queued.phases]
         metrics = step_metrics(queued.phases, measured, by_phase=queued.by_phase)
         stopped = self._stopped_after(queued.number - 1)

@@ -55,7 +55,7 @@ def run_trial(run: Run, cached: Sequence[Encoding], batch: GlobalBatch, least_se
     config, world, started = run.config, run.world, time.perf_counter()
     task = _copy_of(run.task)
     progress = dataclasses.replace(copy.deepcopy(run.progress), loss_scale=_LOSS_SCALE)
-    state = load_state(run, *draft_run(run, cached), progress)
+    state = load_state(run, task, *draft_run(run, cached), progress)
     engine, outcome = state.engine, dict[str, torch.Tensor]()
     graphs = Graphs(cast(Fsdp2Engine, engine), task, _refuse) if uses_graphs(config, world) else None
     stepper = Stepper(StepSettings.of(config), task, state, run.total_steps, graphs, counts_flops=False)

@@ -25,6 +25,7 @@ from trainer.data.cache import Encoding
 from trainer.data.loader import GlobalBatch
 from trainer.errors import Restart
 from trainer.files import digest
+from trainer.sharding.state.messages import StateFound
 from trainer.training.assembly import Blueprint, micro_batch_rows
 from trainer.training.loading import start_loading
 from trainer.training.run import Run
@@ -181,6 +182,8 @@ class Tuner:
         try:
             with _under(run, settings):
                 return run_trial(run, self._cached, next(self._batches(1)), least_seconds)
+        except StateFound:
+            raise
         except Exception as error:
             log.info("The trial of %s failed.", name, exc_info=True)
             reason = f"{type(error).__name__}: {error}".strip().splitlines()[0].rstrip(".")

@@ -4,6 +4,7 @@ With one micro-step, a collective is enough. Under accumulation the loss is comp
 caching (Gao et al. 2021): to collect the values, to find the loss's gradient with respect to them, and to train.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -53,6 +54,8 @@ class WholeBatch:
     micro_step: int = 0
     calls: list[_Call] = field(default_factory=list)
     was_called: bool = False
+    placeholder: float = math.nan
+    """Stands for a value that has not been collected yet. NaN marks whatever is computed from it."""
     _is_collecting: bool = True
     _next_call: int = 0
     _leaves: list[tuple[_Call, Tensor]] = field(default_factory=list)
@@ -85,8 +88,9 @@ class WholeBatch:
             call.collected = call.collected + own.detach()
         if call.gradient is not None:  # its gradient with respect to `own` is the true loss's
             self._surrogates.append((own * call.gradient).sum())
-        if call.value is None:  # NaN marks whatever is computed from it
-            return torch.full_like(own, torch.nan if own.is_floating_point() else 0) + 0 * own
+        if call.value is None:
+            fits = own.is_floating_point() or not math.isnan(self.placeholder)
+            return torch.full_like(own, self.placeholder if fits else 0) + 0 * own
         leaf = call.value.detach().requires_grad_(call.is_differentiable)
         self._leaves += [(call, leaf)] * call.is_differentiable
         return leaf

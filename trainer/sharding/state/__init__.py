@@ -1,0 +1,1 @@
+"""State that a forward pass changes: buffers, parameters, attributes, extra state and the task's own."""

@@ -1,0 +1,112 @@
+"""One value from those that several ranks and micro-batches have left, by a declared rule or by their agreement."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from trainer.sharding.state.slots import copy_of
+
+Values = dict[str, Any]
+_ROUNDING = 1e-4  # of a change: a GPU's kernels may add in any order
+
+
+def outline(value: Any, *, with_numbers: bool = True) -> str:
+    """All of a value but the contents of its tensors, which are on the device."""
+
+    def describe(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.shape, leaf.dtype
+        if isinstance(leaf, np.ndarray):
+            return leaf.tobytes()
+        if isinstance(leaf, set):
+            return sorted(map(repr, leaf))
+        return "number" if isinstance(leaf, int | float) and not with_numbers else leaf
+
+    return repr(tree_map(describe, value))
+
+
+def tensors_of(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _norm(values: Tensor) -> Tensor:
+    return values.nan_to_num(0, 0, 0).norm()
+
+
+def differs(found: Any, wanted: Any, start: Any, device: torch.device) -> Tensor:
+    """By more than the rounding of the change from `start`. The answer stays on the device."""
+    is_different = torch.full((), outline(found) != outline(wanted), device=device)
+    if outline(found) != outline(wanted):
+        return is_different
+    has_start = outline(start, with_numbers=False) == outline(wanted, with_numbers=False)
+    starts = tensors_of(start if has_start else wanted)
+    for own, other, before in zip(tensors_of(found), tensors_of(wanted), starts, strict=True):
+        is_far = (own != other).any()
+        if own.is_floating_point():
+            slack = _ROUNDING * _norm(other - before) + torch.finfo(own.dtype).eps * _norm(other)
+            is_far = (_norm(own - other) > slack) | (own.isfinite() != other.isfinite()).any()
+        is_different = is_different | is_far.to(device)
+    return is_different
+
+
+def of_first_rank(value: Any) -> Any:
+    shared = tree_map(lambda leaf: leaf.contiguous() if isinstance(leaf, Tensor) else leaf, copy_of(value))
+    for tensor in tensors_of(shared):
+        dist.broadcast(tensor, 0)
+    return shared
+
+
+def unequal_outlines(outlines: list[Mapping[str, str]]) -> list[str]:
+    names = dict.fromkeys(name for own in outlines for name in own)
+    return [name for name in names if len({own.get(name) for own in outlines}) > 1]
+
+
+class Reduction:
+    """Of one declared tensor or number, over passes that each started from `start`."""
+
+    def __init__(self, rule: str, start: Any) -> None:
+        self._rule, self._start = rule, start
+        self._total: Tensor | None = None
+        self._like: Any = None
+
+    def add(self, value: Tensor | float, share_of_rows: float) -> None:
+        """A row of padding repeats a real one, so it changes no maximum."""
+        self._like, now = value, _exact(value)
+        if self._rule in ("max", "min"):
+            extreme = torch.maximum if self._rule == "max" else torch.minimum
+            self._total = now.clone() if self._total is None else extreme(self._total, now)
+            return
+        before = self._before(now)
+        change = torch.where(now == before, 0, now - before)  # a mask may hold infinities
+        weight = share_of_rows if self._rule == "mean" else 1
+        own = change * weight if share_of_rows else torch.zeros_like(change * weight)
+        self._total = own if self._total is None else self._total + own
+
+    def _before(self, like: Tensor) -> Tensor:
+        return torch.zeros_like(like) if self._start is None else _exact(self._start).to(like.device)
+
+    def result(self, ranks: int) -> Any:
+        assert self._total is not None
+        total = self._total.contiguous()
+        if ranks > 1:
+            dist.all_reduce(
+                total, {"max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}.get(self._rule, dist.ReduceOp.SUM)
+            )
+        if self._rule in ("sum", "mean"):
+            total = self._before(total) + total
+        if total.is_floating_point() and not _exact(self._like).is_floating_point():
+            total = total.round()
+        return total.to(self._like.dtype) if isinstance(self._like, Tensor) else type(self._like)(total.item())
+
+
+def _exact(value: Tensor | float) -> Tensor:
+    if not isinstance(value, Tensor):
+        return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.long)
+    return value.detach().to(
+        torch.promote_types(value.dtype, torch.float32) if value.is_floating_point() else torch.long
+    )

@@ -1,0 +1,110 @@
+"""`models.<name>.state.gather`: a module that is called on the rows of all ranks changes as it would in one process."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from trainer.backends.world import World
+from trainer.errors import RunError
+from trainer.sharding.collectives import sum_over_ranks
+from trainer.sharding.local_step import same_draws_on_all_ranks
+
+Caller = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Of one pass on this rank. The real ones come first."""
+
+    real: int
+    computed: int
+
+
+class Gatherer:
+    def __init__(self, world: World, ranks: int) -> None:
+        self._world, self._ranks, self._is_inside = world, ranks, False
+        self.rows: Rows | None = None
+        """None outside training, where state is put back afterwards."""
+
+    def attach(self, module: nn.Module, name: str) -> None:
+        """To every method of its own, since a flow has an `inverse` and a normaliser an `update`."""
+        own_classes = [kind for kind in type(module).__mro__ if kind not in nn.Module.__mro__]
+        methods = {key for kind in own_classes for key, value in vars(kind).items() if inspect.isfunction(value)}
+        for key in methods:
+            if key == "forward" or not (key.startswith("__") or hasattr(nn.Module, key)):
+                setattr(module, key, self._gathering(getattr(module, key), name))
+
+    def _gathering(self, method: Caller, name: str) -> Caller:
+        @torch.compiler.disable
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            leaves, layout = tree_flatten((args, kwargs))
+            lengths = {at: len(leaf) for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.ndim}
+            rows = self.rows
+            if self._is_inside or not (rows and lengths) or (self._ranks == 1 and rows.real == rows.computed):
+                return method(*args, **kwargs)
+
+            def on(inputs: list[Any]) -> Any:
+                own_args, own_kwargs = tree_unflatten(inputs, layout)
+                return method(*own_args, **own_kwargs)
+
+            length = next(iter(lengths.values()))
+            if length % rows.computed or (length != rows.computed and 0 < rows.real < rows.computed):
+                raise RunError(
+                    f"{name} is called on the batch's real rows, so its first tensor needs one for each of the "
+                    f"{rows.computed} samples here, and has {length}. Name a module around it in state.gather."
+                )
+            self._is_inside = True
+            try:
+                by_rows = [at for at in lengths if lengths[at] == length]
+                return self._on_all_rows(on, leaves, by_rows, length * rows.real // rows.computed, name)
+            finally:
+                self._is_inside = False
+
+        return call
+
+    def _on_all_rows(
+        self, call: Callable[[list[Any]], Any], leaves: list[Any], by_rows: list[int], real: int, name: str
+    ) -> Any:
+        length, inputs = len(leaves[by_rows[0]]), list(leaves)
+        if self._ranks == 1:
+            for at in by_rows:
+                inputs[at] = leaves[at][:real]
+            return _own_rows(call(inputs), range(real), real, length)
+        # From torch's generator, so that a recomputation draws it again.
+        report = real, {at: leaves[at].shape[1:] for at in by_rows}, int(torch.randint(2**62, ()))
+        counts, shapes, seeds = zip(*self._world.gather(report), strict=True)
+        first, total = sum(counts[: self._world.rank]), sum(counts)
+        for at in (at for at in by_rows if all(at in own for own in shapes)):
+            if len({own[at] for own in shapes}) > 1:
+                raise RunError(
+                    f"{name} is called on the rows of all ranks, whose shapes differ: "
+                    f"{[list(own[at]) for own in shapes]}. Pad them to one shape in the task's collate."
+                )
+            inputs[at] = _joined(leaves[at][:real], first, total)
+        with same_draws_on_all_ranks(seeds[0], self._world.device):
+            return _own_rows(call(inputs), range(first, first + real), total, length)
+
+
+def _joined(own: Tensor, first: int, total: int) -> Tensor:
+    margins = [0, 0] * (own.ndim - 1) + [first, total - first - len(own)]
+    return sum_over_ranks(pad(own if own.is_floating_point() else own.long(), margins)).to(own.dtype)
+
+
+def _own_rows(outputs: Any, own: range, total: int, length: int) -> Any:
+    """Padding gets the first row's. An output without rows, such as a mean loss, is the same on all ranks."""
+
+    def select(output: Tensor) -> Tensor:
+        if output.shape[:1] != (total,):
+            return output
+        padding = output[:1].expand(length - len(own), *output.shape[1:])
+        return torch.cat([output[own.start : own.stop], padding])
+
+    return tree_map_only(Tensor, select, outputs)

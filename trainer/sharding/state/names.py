@@ -1,0 +1,112 @@
+"""Which entries of a model can be state, and the rule by which each is combined over ranks and micro-batches."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import asdict
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainer.config.schema import StateConfig
+from trainer.errors import InputError, suggest
+from trainer.models.parts import covers, matches
+from trainer.sharding.batch_norm import batch_norms
+from trainer.sharding.blocks import can_be_called, is_inside, outermost
+
+UNDECLARED, GATHER, BATCH_NORM, SAME, LOCAL = "undeclared", "gather", "batch norm", "same", "local"
+REDUCTIONS = ("sum", "mean", "max", "min")
+EXTRA_STATE = "_extra_state"
+TASK = "<task>"
+"""Stands where a model's name would."""
+_LIBRARIES = ("torch", "transformers", "diffusers", "peft", "timm", "torchvision", "trainer")
+_MODULE_INTERNALS = set(vars(nn.Module()))
+
+
+def joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def entries_of(model: str, names: Collection[str]) -> list[str]:
+    return [name.partition(".")[2] for name in names if name.partition(".")[0] == model]
+
+
+def has_extra_state(module: nn.Module) -> bool:
+    return type(module).get_extra_state is not nn.Module.get_extra_state
+
+
+def is_of_library(module: nn.Module) -> bool:
+    """Such a class saves all its state but a few flags. Its other attributes are settings and caches."""
+    return type(module).__module__.partition(".")[0] in _LIBRARIES
+
+
+def is_plain_value(value: Any) -> bool:
+    return type(value) in (bool, int, float) or (type(value) is Tensor and not value.requires_grad)
+
+
+def watched_attributes(module: nn.Module) -> list[str]:
+    # The older weight norm and spectral norm, and pruning, compute their attribute anew before each call.
+    computed = {
+        getattr(hook, key, None) for hook in module._forward_pre_hooks.values() for key in ("name", "_tensor_name")
+    }
+    own = {name: value for name, value in vars(module).items() if name not in _MODULE_INTERNALS | computed}
+    if is_of_library(module):
+        return [name for name, value in own.items() if type(value) is bool]
+    return [name for name, value in own.items() if is_plain_value(value)]
+
+
+def _candidates(model: nn.Module) -> Iterator[str]:
+    yield from (name for name, _ in model.named_parameters())
+    for path, module in model.named_modules():
+        own = [*module._buffers, *watched_attributes(module), *[EXTRA_STATE] * has_extra_state(module)]
+        yield from (joined(path, name) for name in own)
+
+
+def _is_power_iteration(module: nn.Module, name: str) -> bool:
+    """Spectral norm's vectors, in either of torch's forms. They follow the weights, and not the data."""
+    stem, _, vector = name.rpartition("_")
+    return vector in ("u", "v") and (type(module).__name__ == "_SpectralNorm" or hasattr(module, f"{stem}_orig"))
+
+
+def gathered_modules(name: str, model: nn.Module, config: StateConfig) -> tuple[str, ...]:
+    paths = [path for path, module in model.named_modules() if can_be_called(module) or not path]
+    for pattern in config.gather:
+        if not any(covers(pattern, path) for path in paths):
+            raise InputError(f"models.{name}.state.gather: '{pattern}' matches no module. {suggest(pattern, paths)}")
+    return outermost([path for path in paths if any(covers(pattern, path) for pattern in config.gather)])
+
+
+def default_rule(entry: str, gathered: Collection[str]) -> str:
+    return GATHER if any(not path or is_inside(entry, path) for path in gathered) else UNDECLARED
+
+
+def state_rules(
+    name: str, model: nn.Module, config: StateConfig, found: Collection[str], *, trained: bool
+) -> dict[str, str]:
+    """By entry of the model: those that torch is known to change, those `found` changing, and the declared ones."""
+    gathered, norms = gathered_modules(name, model, config), set(batch_norms(model))
+    rules = {entry: default_rule(entry, gathered) for entry in found}
+    for path, module in model.named_modules():
+        if has_extra_state(module):
+            rules[joined(path, EXTRA_STATE)] = default_rule(joined(path, EXTRA_STATE), gathered)
+        for leaf, buffer in module._buffers.items():
+            if buffer is not None and (trained or joined(path, leaf) in found):
+                if module in norms and leaf in ("running_mean", "running_var", "num_batches_tracked"):
+                    rules[joined(path, leaf)] = BATCH_NORM
+                elif _is_power_iteration(module, leaf):
+                    rules[joined(path, leaf)] = SAME
+    return rules | _declared(name, model, config)
+
+
+def _declared(name: str, model: nn.Module, config: StateConfig) -> dict[str, str]:
+    patterns = [(rule, pattern) for rule, own in asdict(config).items() if rule != GATHER for pattern in own]
+    candidates = list(_candidates(model)) if patterns else []
+    declared: dict[str, str] = {}
+    for rule, pattern in patterns:
+        key = f"models.{name}.state.{rule}"
+        if not (entries := [entry for entry in candidates if matches(pattern, entry)]):
+            raise InputError(f"{key}: '{pattern}' matches no tensor or attribute. {suggest(pattern, candidates)}")
+        for entry in entries:
+            if declared.setdefault(entry, rule) != rule:
+                raise InputError(f"{key}: {entry} is also in models.{name}.state.{declared[entry]}.")
+            if rule == LOCAL and entry in dict(model.named_parameters()):
+                raise InputError(f"{key}: {entry} is a parameter, which all ranks share. Make it a buffer.")
+    return declared

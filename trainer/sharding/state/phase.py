@@ -1,0 +1,157 @@
+"""State through the micro-batches of one phase.
+
+Undeclared state changes with each micro-batch in turn, as under accumulation in plain PyTorch. Where a rule gives the
+result for the whole batch, each pass starts from the same values instead.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from trainer.errors import RunError
+from trainer.sharding.state import messages
+from trainer.sharding.state.combining import Reduction, Values, differs, outline
+from trainer.sharding.state.gathering import Rows
+from trainer.sharding.state.names import BATCH_NORM, GATHER, REDUCTIONS, SAME, UNDECLARED
+from trainer.sharding.state.tracker import StateTracker
+
+
+class PhaseState:
+    def __init__(self, tracker: StateTracker, of_whole_batch: Collection[str] = ()) -> None:
+        """`of_whole_batch` is undeclared state that is computed from the whole batch, and so changes once."""
+        self._tracker, self._device = tracker, tracker.world.device
+        self._start = tracker.open()
+        self._rules = dict(tracker.rules)
+        self._reductions = {
+            name: Reduction(rule, self._start[name]) for name, rule in self._rules.items() if rule in REDUCTIONS
+        }
+        self._of_first_pass: Values = {}
+        self._differences: dict[str, Tensor] = {}
+        self.change_once(of_whole_batch)
+
+    def named(self, *rules: str) -> list[str]:
+        return [name for name, rule in self._rules.items() if rule in rules]
+
+    def change_once(self, names: Collection[str]) -> None:
+        self._rules |= {name: SAME for name in names if name in self._rules}
+
+    def changed(self, names: Collection[str], since: Values | None = None) -> list[str]:
+        """On any rank. It waits for the device."""
+        before, slots = self._start if since is None else since, self._tracker.slots
+        own = [name for name in names if differs(slots[name].get(), before[name], None, self._device)]
+        on_any_rank = {name for part in self._tracker.world.gather(own) for name in part}
+        return [name for name in names if name in on_any_rank]
+
+    def restore(self) -> None:
+        """Before the passes are run again from the first."""
+        self._tracker.restore(self._start)
+
+    def begin_pass(self, rows: Rows, *, is_first: bool) -> None:
+        self._rows = rows
+        self._tracker.set_rows(rows)
+        if not is_first:
+            self._tracker.set({name: self._start[name] for name in self.named(SAME, *REDUCTIONS)})
+
+    def end_pass(self, share_of_rows: float, *, is_only: bool) -> None:
+        """After the backward pass."""
+        tracker = self._tracker
+        is_padded = tracker.world.backend == "xla" and self._rows.real < self._rows.computed
+        if is_padded and (counting := self.changed(self.named(UNDECLARED, "sum", "mean"))):
+            raise messages.meets_padding(counting)
+        for name, reduction in self._reductions.items():
+            value = tracker.slots[name].get()
+            if not isinstance(value, Tensor | int | float | None):
+                raise RunError(f"{messages.shown([name])} is no tensor or number, so it has no {self._rules[name]}.")
+            if value is not None:
+                reduction.add(value, share_of_rows)
+        for name, value in tracker.values([] if is_only else self.named(SAME)).items():
+            first = self._of_first_pass.setdefault(name, value)
+            if first is not value:
+                self._note(name, differs(value, first, self._start[name], self._device))
+
+    def _note(self, name: str, is_different: Tensor) -> None:
+        self._differences[name] = self._differences.get(name, False) | is_different
+
+    def combine(self) -> dict[str, Tensor]:
+        """After the last pass. Returns, on the device, whether each value that should agree does not."""
+        tracker = self._tracker
+        tracker.set_rows(None)
+        if self._reductions and tracker.ranks > 1:
+            tracker.check_outlines(self._reductions)
+        has_value = {name: each for name, each in self._reductions.items() if tracker.slots[name].get() is not None}
+        tracker.set({name: reduction.result(tracker.ranks) for name, reduction in has_value.items()})
+        shared = self.named(UNDECLARED, GATHER, SAME)
+        for name, is_different in tracker.agree(shared, self._start).items() if shared else ():
+            self._note(name, is_different)
+        if not self._differences:
+            return {}
+        flags = torch.stack(list(self._differences.values())).float()
+        if tracker.ranks > 1:
+            dist.all_reduce(flags, dist.ReduceOp.MAX)
+        return dict(zip(self._differences, flags, strict=True))
+
+    def refuse_counts_of_rows(self, rows: int) -> None:
+        """`self.seen += len(x)` agrees on all ranks, and is wrong on all. It waits for the device."""
+        own = []
+        for name in self.named(UNDECLARED):
+            now, before = _number(self._tracker.slots[name].get()), _number(self._start[name])
+            if now is not None and before is not None and now != before and (now - before) % rows == 0:
+                own.append(name)
+        of_ranks = self._tracker.world.gather(own)
+        if names := [name for name in own if all(name in part for part in of_ranks)]:
+            raise messages.may_count_rows(names)
+
+    def running(self) -> list[str]:
+        """What has changed from one micro-batch to the next. BatchNorm has a note of its own."""
+        return self.changed(self.named(UNDECLARED, GATHER))
+
+    @torch.no_grad()
+    def commit(self, skipped: Tensor) -> None:
+        """If the update is skipped, first puts back the values that are not finite, as in a running mean."""
+        live: list[Tensor] = []
+        before: list[Tensor] = []
+        for name, start in self._start.items():
+            slot = self._tracker.slots[name]
+            now = slot.get()
+            if self._rules[name] == BATCH_NORM and now.is_floating_point():
+                live.append(now)
+                before.append(start)
+            elif any(map(_may_need_repair, tree_leaves(now))) and _have_one_form(now, start):
+                slot.set(tree_map(lambda own, old: _repaired(own, old, skipped), now, start))
+        if live:  # a model has hundreds of them
+            repaired = _repaired(_flat(live), _flat(before), skipped).split([tensor.numel() for tensor in live])
+            torch._foreach_copy_(live, [part.view_as(tensor) for part, tensor in zip(repaired, live, strict=True)])
+        self._tracker.commit()
+
+
+def _may_need_repair(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.is_floating_point()
+    return isinstance(value, float) and not math.isfinite(value)
+
+
+def _have_one_form(first: Any, second: Any) -> bool:
+    return outline(first, with_numbers=False) == outline(second, with_numbers=False)
+
+
+def _flat(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(map(torch.flatten, tensors)))
+
+
+def _repaired(now: Any, before: Any, skipped: Tensor) -> Any:
+    if not _may_need_repair(now):
+        return now
+    if isinstance(now, Tensor):
+        return torch.where(skipped.to(now.device) & ~now.isfinite(), before, now)
+    return before if skipped else now
+
+
+def _number(value: Any) -> float | None:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    return value if type(value) in (int, float) else None

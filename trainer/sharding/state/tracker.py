@@ -1,0 +1,328 @@
+"""Keeps state as plain PyTorch would have it, on any layout and however often a pass is run.
+
+The plans name the state that is known. It is copied before each phase, put back before a pass is repeated, and
+combined over the ranks afterwards. Everything else is only watched. A step that changes something unknown raises
+`StateFound`, unless knowing would have made no difference, and the run then starts again with that in its plans.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.backends.world import World
+from trainer.errors import InputError, suggest
+from trainer.models.composite import Composite
+from trainer.sharding.batch_norm import GlobalBatchNorm, is_batch_norm
+from trainer.sharding.buckets import homes_of
+from trainer.sharding.parameter_extras import ParameterExtras
+from trainer.sharding.plan import ModelPlan
+from trainer.sharding.state import messages
+from trainer.sharding.state.combining import Values, differs, of_first_rank, outline, tensors_of, unequal_outlines
+from trainer.sharding.state.discovery import Discovery
+from trainer.sharding.state.gathering import Gatherer, Rows
+from trainer.sharding.state.messages import StateFound
+from trainer.sharding.state.names import (
+    BATCH_NORM,
+    EXTRA_STATE,
+    LOCAL,
+    REDUCTIONS,
+    SAME,
+    TASK,
+    UNDECLARED,
+    default_rule,
+    entries_of,
+    joined,
+)
+from trainer.sharding.state.slots import (
+    Entry,
+    ExtraState,
+    Slot,
+    Stateful,
+    TaskEntry,
+    WrittenParameter,
+    copy_of,
+    state_of,
+)
+from trainer.sharding.state.writes import Watch, recording_data_writes
+
+Masters = Callable[[str], Mapping[str, nn.Parameter]]
+
+
+class StateTracker:
+    """Names are whole: `<model>.<path>.<entry>`, or the task's `<task>.<key>`."""
+
+    def __init__(self, world: World, root: Composite, plans: Mapping[str, ModelPlan], masters: Masters) -> None:
+        self.world, self._plans, self._masters = world, plans, masters
+        self.ranks = 1 if world.backend == "xla" else world.size
+        self.slots: dict[str, Slot] = {}
+        self.rules: dict[str, str] = {}
+        self.extras, self.discovery = ParameterExtras(root), Discovery()
+        self.discovery.known = self.slots
+        self._gatherer = Gatherer(world, self.ranks)
+        self._batch_norm = GlobalBatchNorm(world.rank, self.ranks)
+        self._modules = dict(root.named_modules())
+        self._task: Stateful | None = None
+        self._plain_tables: list[dict[str, Any]] = []
+        self._plain_names: list[str] = []
+        self._watches: set[Watch] = set()
+        self._is_open = self._is_spoiled = False
+        for plan in plans.values():
+            self._add_model(root[plan.name], plan)
+        root.around_pass = self._around_pass
+
+    def _add_model(self, model: nn.Module, plan: ModelPlan) -> None:
+        for entry, rule in plan.state.items():
+            self._add(joined(plan.name, entry), rule)
+        if not plan.ema_of:  # whose state is its source's
+            self.discovery.add_model(plan.name, model)
+        gathered = {joined(plan.name, path).rstrip("."): model.get_submodule(path) for path in plan.gathered}
+        inside = {module for outer in gathered.values() for module in outer.modules()}
+        for path, module in model.named_modules(prefix=plan.name):
+            changes = self.rules.get(f"{path}.num_batches_tracked") == BATCH_NORM
+            if not is_batch_norm(module) or not (plan.trained or changes or plan.dtypes.compute != "fp32"):
+                continue
+            if self.world.backend != "xla":
+                (GlobalBatchNorm(0, 1) if module in inside else self._batch_norm).attach(module)
+            elif (plan.trained or changes) and module not in inside:  # to leave the padding out
+                gathered[path] = module
+        for path, module in gathered.items():
+            self._gatherer.attach(module, path)
+
+    def _add(self, name: str, rule: str) -> None:
+        (model, _, entry), (path, _, leaf) = name.partition("."), name.rpartition(".")
+        self.rules[name] = rule
+        if model == TASK:
+            self.slots[name] = Entry((vars(self._task), entry))
+            return
+        if (module := self._modules.get(path)) is None:
+            raise InputError(f"The checkpoint holds the state {name}, but {model} has no such module.")
+        if leaf == EXTRA_STATE:
+            self.slots[name] = ExtraState(module)
+        elif (parameter := module._parameters.get(leaf)) is not None:
+            places = homes_of(self._modules[model])[parameter]
+            self.slots[name] = WrittenParameter(name, places, lambda: self._masters(model)[entry], self.world.device)
+        else:
+            self.slots[name] = Entry((vars(module) if leaf in vars(module) else module._buffers, leaf))
+
+    def add_task(self, task: Stateful, found: Collection[str]) -> None:
+        """`found` are the names of what earlier steps have changed."""
+        self._task, rules = task, (*REDUCTIONS, SAME, LOCAL)
+        entries = [*state_of(task), *task.watched_attributes()]
+        for key, rule in task.state_rules.items():
+            if rule not in rules or key not in entries:
+                advice = suggest(rule, rules) if rule not in rules else f"It has no such state. {suggest(key, entries)}"
+                raise InputError(f"{type(task).__name__}.state_rules has '{key}': '{rule}'. {advice}")
+        self.discovery.add_attributes(TASK, task, task.watched_attributes())
+        for key in sorted({*entries_of(TASK, found), *task.state_rules}.intersection(task.watched_attributes())):
+            self._add(joined(TASK, key), task.state_rules.get(key, UNDECLARED))
+        self.list_task_state()
+
+    def list_task_state(self) -> None:
+        """Its keys may change."""
+        for name in [name for name, slot in self.slots.items() if isinstance(slot, TaskEntry)]:
+            del self.slots[name], self.rules[name]
+        for key in state_of(self._task) if self._task else ():
+            assert self._task
+            self.slots[joined(TASK, key)] = TaskEntry(self._task, key)
+            self.rules[joined(TASK, key)] = self._task.state_rules.get(key, UNDECLARED)
+
+    def module_of(self, name: str) -> nn.Module | None:
+        return self._modules.get(name.rpartition(".")[0])
+
+    def slots_in(self, block: nn.Module) -> list[Slot]:
+        inside = set(block.modules())
+        return [slot for name, slot in self.slots.items() if self.module_of(name) in inside]
+
+    def need_the_host(self) -> list[str]:
+        """The state that Python changes, and not only the device."""
+        on_device = (name for name, slot in self.slots.items() if type(slot) is Entry and torch.is_tensor(slot.get()))
+        gathered = [name for name, plan in self._plans.items() if plan.gathered and self.ranks > 1]
+        return sorted({*self.slots, *gathered}.difference(on_device))
+
+    # Watching
+
+    def watch_plain_parameters(self, model: nn.Module) -> None:
+        """For a model whose modules hold whole tensors throughout a pass."""
+        for module in model.modules():
+            for name, _ in module.named_parameters(recurse=False, remove_duplicate=False):
+                self._plain_tables.append(module._parameters)
+                self._plain_names.append(name)
+
+    def watch(self, tables: Sequence[dict[str, Any]], names: Sequence[str]) -> Watch:
+        """Of parameters that have just been put into their modules, until `close` or the end of the forward pass."""
+        self.extras.give(tables, names)
+        self._watches.add(watch := Watch(tables, names))
+        return watch
+
+    def close(self, watch: Watch) -> None:
+        self._watches.discard(watch)
+        self.discovery.note_parameters([place for place, _ in watch.changes()])
+
+    @contextmanager
+    def _around_pass(self) -> Iterator[None]:
+        """A pass that does not train, as for a sample, leaves no trace."""
+        self.discovery.start(with_sums=self.world.backend in ("cpu", "cuda"))
+        with nullcontext() if self._is_open else self.undone():
+            for slot in self.slots.values():
+                slot.begin_pass()
+            with recording_data_writes():
+                self.watch(self._plain_tables, self._plain_names)
+                yield
+                for watch in list(self._watches):
+                    self.close(watch)
+                self.discovery.look()
+            for slot in self.slots.values():
+                slot.end_pass()
+
+    def learn(self, *, thoroughly: bool = False, restarts: bool = False) -> list[str]:
+        """For all ranks together. Returns the new state, which is tracked from now on, or raises `StateFound`."""
+        restarts |= self._is_spoiled
+        if thoroughly:
+            self.discovery.look()
+            restarts |= bool(self.discovery.compare_sums())
+        reports = self.world.gather((self.discovery.found, restarts))
+        names = sorted({name for found, _ in reports for name in found})
+        if names and (any(restarts for _, restarts in reports) or not all(map(self._was_exact, names))):
+            raise StateFound(self.found_names(), names)
+        self.discovery.found = set()
+        for name in names:
+            model, _, entry = name.partition(".")
+            self._add(name, default_rule(entry, self._plans[model].gathered if model != TASK else ()))
+            self.slots[name].open()
+        if names:
+            self.discovery.watch_anew()
+            refuse_differences(self, self.agree(names, {}))
+        return names
+
+    def _was_exact(self, name: str) -> bool:
+        """Whether a step has changed it as plain PyTorch would, without knowing it."""
+        model, module, leaf = name.partition(".")[0], self.module_of(name), name.rpartition(".")[2]
+        if model == TASK:
+            return True
+        has_average = any(plan.ema_of == model for plan in self._plans.values())
+        is_parameter = module is not None and leaf in module._parameters
+        return not (is_parameter or has_average or self._plans[model].recomputed or is_batch_norm(module))
+
+    # Checkpoints
+
+    def found_names(self) -> list[str]:
+        """What a resumed run must know from its start."""
+        names = [name for name, slot in self.slots.items() if isinstance(slot, Entry | WrittenParameter)]
+        return [name for name in names if not (self.rules[name] == BATCH_NORM and self._plan_of(name).trained)]
+
+    def _plan_of(self, name: str) -> ModelPlan:
+        return self._plans[name.partition(".")[0]]
+
+    def saved_tensors(self) -> dict[str, Tensor]:
+        """The state that is a tensor in its model's `state_dict`. A parameter is this rank's shard."""
+        tensors = {}
+        for name, slot in self.slots.items():
+            module, leaf = self.module_of(name), name.rpartition(".")[2]
+            if isinstance(slot, WrittenParameter):
+                tensors[name] = slot.master().detach()
+            elif module is not None and _is_in_state_dict(module, leaf) and torch.is_tensor(value := slot.get()):
+                tensors[name] = value.detach()
+        return tensors
+
+    def saved_objects(self) -> dict[str, Any]:
+        """All other state."""
+        self.list_task_state()
+        tensors = self.saved_tensors()
+        return {name: slot.get() for name, slot in self.slots.items() if name not in tensors}
+
+    def load(self, values: Values, *, with_task: bool) -> None:
+        """Of anything but parameters."""
+        of_task = {name: value for name, value in values.items() if name.partition(".")[0] == TASK}
+        for name, value in values.items():
+            if isinstance(self.slots.get(name), Entry | ExtraState) and (with_task or name not in of_task):
+                self.slots[name].open()
+                self.slots[name].set(value)
+        state = {
+            name.partition(".")[2]: v for name, v in of_task.items() if not isinstance(self.slots.get(name), Entry)
+        }
+        if self._task and state and with_task:
+            self._task.load_state_dict(state)
+
+    def copy(self, source: str, target: str) -> None:
+        """From one model to another of its class, apart from parameters."""
+        for name, slot in self.slots.items():
+            model, _, entry = name.partition(".")
+            if model == source and not isinstance(slot, WrittenParameter):
+                self.slots[joined(target, entry)].open()
+                self.slots[joined(target, entry)].set(slot.get())
+
+    # Copies
+
+    def open(self) -> Values:
+        """Before passes. Returns a copy of all state. `commit` must follow."""
+        self.list_task_state()
+        self._is_open = True
+        for slot in self.slots.values():
+            slot.open()
+        return self.values(self.slots)
+
+    def values(self, names: Collection[str]) -> Values:
+        return {name: copy_of(self.slots[name].get()) for name in names}
+
+    def set(self, values: Values) -> None:
+        for name, value in values.items():
+            self.slots[name].set(value)
+
+    def restore(self, values: Values) -> None:
+        """Undoes the passes since `open`, which cannot be done for what they are the first to change."""
+        self._is_spoiled |= bool(self.discovery.found)
+        self.set(values)
+
+    def commit(self) -> None:
+        self._is_open = False
+        for slot in self.slots.values():
+            slot.commit()
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """Passes inside leave no trace."""
+        before = self.open()
+        try:
+            yield
+        finally:
+            self.restore(before)
+            self.commit()
+
+    def set_rows(self, rows: Rows | None) -> None:
+        self._gatherer.rows = rows
+        self._batch_norm.is_padding = rows is not None and not rows.real
+
+    # Ranks
+
+    def check_outlines(self, names: Collection[str]) -> None:
+        """Over the hosts, so that the collectives that follow match."""
+        own = {name: outline(self.slots[name].get(), with_numbers=self.rules[name] not in REDUCTIONS) for name in names}
+        if unequal := unequal_outlines(self.world.gather(own)):
+            raise messages.disagreement(unequal, self.rules)
+
+    def agree(self, names: Collection[str], start: Values) -> dict[str, Tensor]:
+        """Gives all ranks the first one's values. Returns, on the device, whether this rank's were others."""
+        if self.ranks == 1:
+            return {}
+        self.check_outlines(names)
+        differences = {}
+        for name in (name for name in names if tensors_of(self.slots[name].get())):
+            own = self.slots[name].get()
+            first = of_first_rank(own)
+            differences[name] = differs(own, first, start.get(name), self.world.device)
+            self.slots[name].set(first)
+        return differences
+
+
+def _is_in_state_dict(module: nn.Module, leaf: str) -> bool:
+    return leaf == EXTRA_STATE or (leaf in module._buffers and leaf not in module._non_persistent_buffers_set)
+
+
+def refuse_differences(tracker: StateTracker, differences: Mapping[str, Tensor]) -> None:
+    """It waits for the device."""
+    different = tracker.world.gather([name for name, flag in differences.items() if flag])
+    if names := list(dict.fromkeys(name for own in different for name in own)):
+        raise messages.disagreement(names, tracker.rules)
