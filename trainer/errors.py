@@ -4,6 +4,8 @@ import difflib
 import re
 from collections.abc import Iterable, Sequence
 
+from trainer.redaction import redact
+
 EXIT_FAILURE = 1
 EXIT_BAD_INPUT = 2
 EXIT_UNFINISHED = 75  # EX_TEMPFAIL: schedulers read it as "run this again"
@@ -19,8 +21,11 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 
 
 def printable(text: str) -> str:
-    """Captions and file names come from anywhere, and a terminal would obey the escape sequences in them."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Captions and file names come from anywhere, and a terminal would obey the escape sequences in them.
+
+    Every message and line of the log passes here, so this is also where they lose their secrets.
+    """
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], redact(text))
 
 
 class RunError(Exception):

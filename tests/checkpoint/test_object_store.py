@@ -240,7 +240,7 @@ def test_a_url_with_a_secret_is_refused_and_not_repeated(arguments, capsys, tmp_
 
 def test_a_message_leaves_out_the_password_of_an_endpoint():
     error = ValueError("Invalid endpoint: http://me:hunter2@store/a")
-    assert cause_of(error) == "ValueError: Invalid endpoint: http://store/a"
+    assert str(InputError(cause_of(error))) == "ValueError: Invalid endpoint: http://***:***@store/a"
 
 
 def test_a_url_as_output_dir_is_refused(capsys):

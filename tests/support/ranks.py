@@ -17,6 +17,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from trainer import cli
+from trainer.backends.handover import read_handed
 from trainer.backends.launcher import local_rendezvous
 from trainer.cli.job import Job
 from trainer.cli.rank import run_rank
@@ -125,7 +126,7 @@ def run_job(job, ranks, *, prepare=None, status=0, seconds=240, environment=None
 
 def launch_forked(arguments, ranks):
     """Takes the place of the launcher, under the fixture `forked_ranks`."""
-    job = from_plain(Job, json.loads(Path(arguments[-1]).read_text())["work"])
+    job = from_plain(Job, read_handed(arguments[-1])["work"])
     with tempfile.NamedTemporaryFile() as stdout, tempfile.NamedTemporaryFile() as stderr:
         status = _run_ranks(job, ranks, [stdout.name, stderr.name])
         os.write(1, stdout.read())

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import tempfile
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -15,19 +16,28 @@ from trainer.backends.signals import exit_with_parent
 from trainer.config.schema import Config, flatten
 from trainer.config.targets import allow_imports
 from trainer.errors import InputError
+from trainer.redaction import map_text, seal, unseal
 
 
 @contextmanager
 def hand_over(work: dict[str, Any], config: Config) -> Iterator[str]:
     """Yields the name of a file for `take_over`."""
     with tempfile.NamedTemporaryFile("w", prefix="trainer-job-", suffix=".json") as file:
-        json.dump({"work": work, "parent": os.getpid(), "import_path": sys.path, "script": _script(config)}, file)
+        mark = uuid.uuid4().hex  # which no text in a checkpoint's config can hold
+        handed = {"work": work, "parent": os.getpid(), "import_path": sys.path, "script": _script(config)}
+        json.dump(map_text(handed, lambda text: seal(text, mark)) | {"mark": mark}, file)
         file.flush()
         yield file.name
 
 
+def read_handed(file: str) -> dict[str, Any]:
+    """A kill leaves the file behind, so its secrets travel in the environment."""
+    sealed = json.loads(Path(file).read_text(encoding="utf-8"))
+    return map_text(sealed, lambda text: unseal(text, sealed["mark"]))
+
+
 def take_over(file: str) -> dict[str, Any]:
-    handed = json.loads(Path(file).read_text(encoding="utf-8"))
+    handed = read_handed(file)
     exit_with_parent(handed["parent"])
     allow_imports(handed["import_path"])
     if handed["script"]:

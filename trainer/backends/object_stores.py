@@ -1,7 +1,6 @@
 """Opens the file system behind an fsspec URL, and turns its failures into messages."""
 
 import os
-import re
 import threading
 import uuid
 from collections.abc import Iterator
@@ -17,7 +16,6 @@ _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _S3_RETRIES = {"mode": "standard", "max_attempts": 20}  # minutes; botocore's default gives up in seconds
 _GCS_SILENCE_SECONDS = 60  # gcsfs would wait for ever
 _PROBE_SECONDS = 30
-_PASSWORD = re.compile(r"(?<=://)[^/@\s]*:[^@\s]*@")
 
 
 def open_url(key: str, url: str, *, patient: bool = True) -> tuple[fsspec.AbstractFileSystem, str]:
@@ -90,4 +88,4 @@ def store_errors(action: str, kind: type[RunError] = RunError) -> Iterator[None]
 
 def cause_of(error: BaseException) -> str:
     text = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-    return _PASSWORD.sub("", text).rstrip(". ")  # an endpoint's address may hold one
+    return text.rstrip(". ")

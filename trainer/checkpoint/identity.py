@@ -7,7 +7,7 @@ import contextlib
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,19 @@ from typing import Any
 from safetensors import SafetensorError
 
 from trainer.checkpoint.state import BaseWeights, Identity
+from trainer.config.environment import watching_environment
 from trainer.config.optimizer_rules import learning_rate
+from trainer.config.references import plain_values, stored, without_credentials
 from trainer.config.schema import Config, flatten
 from trainer.config.targets import instantiate
 from trainer.config.urls import local_path, one_spelling
+from trainer.credentials import HIDDEN
 from trainer.data.memo import Memo
 from trainer.errors import InputError, some_of
 from trainer.files import digest, file_stamp
 from trainer.models.spec import ModelSpec
 from trainer.pipelines.base import Pipeline
+from trainer.redaction import map_text, redact, remember
 from trainer.tasks.base import Task
 
 MAY_CHANGE = {
@@ -83,8 +87,30 @@ def base_configs(pipeline: Pipeline) -> dict[str, Any]:
 
 def task_fields(section: dict[str, Any]) -> dict[str, Any]:
     """All of them, with the defaults of those that the config leaves out."""
-    task: Any = instantiate("task", section, Task)  # type: ignore[type-abstract]
+    with watching_environment() as variables:  # a default may refer to it
+        task: Any = instantiate("task", section, Task)  # type: ignore[type-abstract]
+    for name in variables:
+        remember(os.environ[name], name, is_credential=False)
     return json.loads(json.dumps({"_target_": section["_target_"], **asdict(task)}, default=str))
+
+
+def as_stored(identity: Identity) -> Identity:
+    """With no secret. A field of the task that would hold one is left to the config, which has its digest."""
+    config = stored(identity.config)
+    hidden = {key.split(".")[1] for key, own in config.references.items() if own.digest and key.startswith("task.")}
+    task = {name: without_credentials(f"task.{name}", value) for name, value in identity.task.items()}
+    return replace(
+        identity,
+        config=config,
+        task={name: value for name, value in task.items() if name not in hidden and map_text(value, redact) == value},
+        bases={name: replace(base, source=redact(base.source)) for name, base in identity.bases.items()},
+        data=_with_names_redacted(identity.data),
+        validation=identity.validation and _with_names_redacted(identity.validation),
+    )
+
+
+def _with_names_redacted(data: dict[str, Any]) -> dict[str, Any]:
+    return {part: map_text(value, redact) if part == "names" else value for part, value in data.items()}
 
 
 def init_path(identity: Identity) -> str | None:
@@ -98,7 +124,7 @@ def resolved(place: str | None, working_directory: str = "") -> str | None:
 
 
 def _settings(identity: Identity, task: dict[str, Any]) -> dict[str, Any]:
-    config, plain = identity.config, asdict(identity.config)
+    config, plain = identity.config, plain_values(identity.config)
     plain["data"]["reduced_decoding"] = bool(config.data.reduced_decoding)
     plain["data"] |= {"check": config.data.check or "start", "shuffle": config.data.shuffle or "global"}
     for name, model in config.models.items():
@@ -107,7 +133,9 @@ def _settings(identity: Identity, task: dict[str, Any]) -> dict[str, Any]:
         for each in (own, *own["parts"].values()) if model.trained else ():
             each["lr"] = each["lr"] and learning_rate(config, name, each["lr"])
         own |= {"ema": model.ema_decay, "order of parts": list(model.parts)}
-        own |= {"base weights": identity.bases[name].fingerprint[:12]} if name in identity.bases else {}
+        is_from_args = model.mode == "train" and model._target_ and not model.path  # which are compared themselves
+        if name in identity.bases and not is_from_args:
+            own["base weights"] = identity.bases[name].fingerprint[:12]
         for unused in (
             [] if model.trained else ["lr", "optimizer", "schedule", "stop_at", *["ema"] * (not model.ema_of)]
         ):
@@ -116,7 +144,8 @@ def _settings(identity: Identity, task: dict[str, Any]) -> dict[str, Any]:
             del own["lora"]
     settings = {key: value for key, value in flatten(plain).items() if ".args." in key or not _is_exempt(key)}
     settings = {key: value for key, value in settings.items() if not key.startswith(("optimizer.", "task."))}
-    return settings | flatten({"task": _task_as_built(config.task, task) | identity.task})
+    settings |= flatten({"task": _task_as_built(config.task, task) | identity.task})
+    return {key: without_credentials(key, value) for key, value in settings.items()}
 
 
 def _task_as_built(saved: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:
@@ -146,6 +175,7 @@ def _changed_settings(saved: Identity, current: Identity) -> list[str]:
     modes = [key for key in before | now if key.endswith(".mode") and before.get(key) != now.get(key)]
     implied = [k for k in before.keys() ^ now.keys() for m in modes if k != m and k.startswith(m.removesuffix("mode"))]
     implied += [key for key in before.keys() ^ now.keys() if key.endswith(".base weights")]  # of a skipped model
+    implied += [key for key in before | now if HIDDEN in (before.get(key), now.get(key))]
     return _differences(*({key: value for key, value in side.items() if key not in implied} for side in (before, now)))
 
 
@@ -243,5 +273,6 @@ def encoder_identity(identity: Identity, model: str) -> str:
     """All of a run that a frozen model's output depends on, besides its input and its dtype."""
     own = {key: value for key, value in (identity.base_configs or {}).items() if key.startswith(f"{model}/")}
     options = identity.config.models[model]
-    built_by = identity.config.pipeline._target_, options.args, *filter(None, [options.quantize])
+    arguments = without_credentials(f"models.{model}.args", options.args)
+    built_by = identity.config.pipeline._target_, arguments, *filter(None, [options.quantize])
     return f"{identity.bases[model].fingerprint} {built_by} {json.dumps(own, sort_keys=True)}"

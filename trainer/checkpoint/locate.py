@@ -8,6 +8,7 @@ from trainer.checkpoint.tensors import reported
 from trainer.config.paths import RunPaths
 from trainer.config.urls import is_plain_place
 from trainer.errors import InputError
+from trainer.redaction import ENVIRONMENT_REFERENCE
 
 
 def locate(key: str, place: str, step: int | None = None, verify: Verify = find_damage) -> tuple[Folder, list[str]]:
@@ -42,6 +43,8 @@ def _checkpoints_of(key: str, given: Folder) -> Folder:
     folders = given.list().folders
     recorded = RunPaths(given.path).recorded_checkpoint_dir() if isinstance(given, DiskFolder) else None
     if recorded and not any(CheckpointStore(given / "checkpoints").committed()):  # a folder that has moved has its own
+        if ENVIRONMENT_REFERENCE.search(recorded):
+            raise InputError(f"{given} has its checkpoints in {recorded}. Set that as it was, or give it as {key}.")
         if not is_plain_place(recorded):
             raise InputError(f"{given} has its checkpoints in {recorded}. If you trust that, give it as {key}.")
         return _reached(key, recorded)

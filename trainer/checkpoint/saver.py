@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 
 from trainer.backends.streams import Mark
 from trainer.checkpoint.dcp_storage import Writer
+from trainer.checkpoint.identity import as_stored
 from trainer.checkpoint.manifest import write_file
 from trainer.checkpoint.state import STATE_FILE, Identity, Progress, RunState, library_versions
 from trainer.checkpoint.store import CheckpointStore
@@ -33,7 +34,7 @@ class Saver:
         self._ema = ema
         self._store, self._engine, self._optimizers, self._identity = store, engine, optimizers, identity
         self._world, self._options = engine.world, identity.config.checkpoint
-        self._versions = library_versions()
+        self._versions, self._stored_identity = library_versions(), as_stored(identity)
         self._background = ThreadPoolExecutor(max_workers=1, thread_name_prefix="checkpoint")
         self._in_flight: Future[None] | None = None
         self._last_save = time.monotonic()
@@ -56,7 +57,7 @@ class Saver:
                     )
                 self._keep = None  # the run ends with its last checkpoint, but that replaces no good one
             tensors, values = collect(self._engine, self._identity.saved_models, self._optimizers, self._ema.state)
-            state = RunState(progress, self._identity, values, self._versions).to_json()
+            state = RunState(progress, self._stored_identity, values, self._versions).to_json()
             if background and self._options.asynchronous:
                 pinned = self._options.pinned_staging and self._world.backend == "cuda"
                 copies = self._engine.start_snapshot(tensors) if pinned else self._engine.snapshot(tensors)

@@ -6,16 +6,15 @@ import re
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
-
-import yaml
 
 from trainer import __version__
 from trainer.cli.job import Job, start, under_torchrun
 from trainer.config import overrides
 from trainer.config.compose import choices, compose
+from trainer.config.environment import remember_typed_secrets
+from trainer.config.references import as_yaml
 from trainer.config.schema import DTYPES
 from trainer.config.targets import allow_imports
 from trainer.config.urls import local_path
@@ -48,6 +47,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = {"train": _train, "export": _export, "sample": _sample, "plan": _plan}
     command = commands[arguments.pop(0)] if arguments and arguments[0] in commands else _train
     quieten_before_imports()
+    for argument in arguments:
+        remember_typed_secrets(argument)
     try:
         return command(arguments)
     except RunError as error:
@@ -95,7 +96,7 @@ def _train(arguments: list[str]) -> int:
             raise InputError(f"{setting.key} applies only to a sweep, with -m. The run folder is output_dir.")
     config = compose(settings, options.config_dir)
     if options.cfg:
-        print(yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True), end="")
+        print(as_yaml(config), end="")
         return 0
     return start(Job(config, given=[setting.key for setting in settings]))
 
@@ -181,7 +182,8 @@ def _sample(arguments: list[str]) -> int:
 
     from trainer.cli.saved_run import open_saved_run
 
-    run = open_saved_run(options.run, options.step, settings, ["sample.[!e]*", *_SAMPLE_KEYS])
+    needs = "task.*", "sample.negative_prompt" if prompts else "sample.*"
+    run = open_saved_run(options.run, options.step, settings, ["sample.[!e]*", *_SAMPLE_KEYS], needs)
     run.config.sample.prompts = prompts or run.config.sample.prompts
     for model in run.config.models.values():
         model.compile = False  # a few images do not repay it

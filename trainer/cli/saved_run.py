@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,11 @@ from trainer.cli.trust import refuse_chosen_code
 from trainer.config.compose import override_saved
 from trainer.config.overrides import Override
 from trainer.config.paths import RunPaths
+from trainer.config.references import restored
 from trainer.config.schema import BackendConfig, Config
 from trainer.config.targets import allow_imports
 from trainer.config.urls import check_url
+from trainer.errors import InputError
 from trainer.reporting.console import Console
 
 
@@ -37,15 +40,38 @@ def _run_folder(given: Folder, checkpoint: Folder) -> Path | None:
     return None if given == checkpoint.parent else given.path
 
 
+def _with_hidden_values(saved: Config, overrides: Sequence[Override], needs: Sequence[str]) -> Config:
+    given = {override.key: override.text for override in overrides}
+    trusted = given.get("checkpoint.trust_code", "").lower() == "true"
+    found = restored(saved, trusted=trusted)
+
+    def is_missed(key: str) -> bool:
+        is_needed = any(fnmatchcase(key, pattern) for pattern in ("pipeline.*", "models.*", *needs))
+        return is_needed and key not in given and not key.endswith(".lora.path") and ".optimizer." not in key
+
+    for key in filter(is_missed, found.lost):
+        variables = " and ".join(saved.references[key].variables)
+        advice = f"Set {variables} as in training, or add" if variables else "Add"
+        raise InputError(f"The checkpoint has {key} only as {found.lost[key]}. {advice} {key}=VALUE.")
+    for key in filter(is_missed, found.without_credential):
+        Console().warn(f"{key} lacks its credential, which no checkpoint holds. If that is needed, add {key}=VALUE.")
+    return found.config
+
+
 def open_saved_run(
-    place: str | Path, step: int | None, overrides: Sequence[Override], allowed: Sequence[str]
+    place: str | Path,
+    step: int | None,
+    overrides: Sequence[Override],
+    allowed: Sequence[str],
+    needs: Sequence[str] = (),
 ) -> SavedRun:
+    """`allowed` are patterns of the keys that the command takes. It reads those of the models, and `needs`."""
     check_url("RUN_DIR", str(place))
     checkpoint, warnings = locate("RUN_DIR", str(place), step)
     for warning in warnings:
         Console().warn(warning)
     state = read_state(checkpoint)
-    config = read_state(checkpoint).identity.config
+    config = _with_hidden_values(state.identity.config, overrides, needs)
     # The machine that trained may not be this one, and the command may be run from another folder.
     config.backend, config.devices = BackendConfig(), 1
     holders: list[Any] = [config.pipeline, config.data, config.validation]
@@ -58,7 +84,7 @@ def open_saved_run(
     config.checkpoint.allow_changes = False  # what was allowed then is in the checkpoint by now
     config.checkpoint.trust_code = False  # no checkpoint vouches for itself
     always = "pipeline.path", "models.*.path", "import_paths", "checkpoint.allow_changes", "checkpoint.trust_code"
-    config = override_saved(config, overrides, [*always, *allowed])
+    config = override_saved(config, overrides, [*always, *allowed, *state.identity.config.references])
     if not config.checkpoint.trust_code:
         given = {override.key for override in overrides}
         refuse_chosen_code(config, checkpoint, given)

@@ -21,15 +21,18 @@ from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
 
 from trainer.cli.job import Job, start, under_torchrun
 from trainer.config import overrides
 from trainer.config.compose import CONF_DIR, compose, hydra_arguments, is_group, peek, reworded_errors
+from trainer.config.environment import remember_secrets
 from trainer.config.overrides import Override
 from trainer.config.urls import refuse_remote_output
 from trainer.errors import EXIT_ABORTED, EXIT_BAD_INPUT, EXIT_FAILURE, EXIT_UNFINISHED, InputError, RunError
 from trainer.files import write_atomically
 from trainer.ownership import OwnedFolder, remove
+from trainer.redaction import redact, seal, unseal
 from trainer.reporting.console import Console
 from trainer.reporting.metrics import latest_rows
 from trainer.reporting.run_folder import RunFolder
@@ -61,6 +64,7 @@ def sweep(settings: Sequence[Override], config_dirs: Sequence[Path]) -> int:
     for group, (module, extra) in _PLUGINS.items():
         if any(s.key == group for s in settings) and not _has_plugin(module):
             raise InputError(f"+{group}= needs this package's `{extra}` extra: pip install {module.replace('_', '-')}")
+    settings = [_sealed(setting) for setting in settings]
     hydra_arguments(settings, config_dirs)
     varied = [s for s in settings if s.is_sweep]
     fixed = [s for s in settings if not s.is_sweep and not s.key.startswith("hydra")]
@@ -82,8 +86,9 @@ def sweep(settings: Sequence[Override], config_dirs: Sequence[Path]) -> int:
     attempt, console = uuid.uuid4().hex, Console()
 
     def run_job(_: Any) -> float:
-        own = [overrides.parse(text) for text in HydraConfig.get().overrides.task]
-        return _run_job(fixed, [o for o in own if o.key not in {s.key for s in fixed}], config_dirs, folder, attempt)
+        unresolved: Any = OmegaConf.to_container(HydraConfig.get().overrides.task)
+        own = [o for o in map(_from_hydra, unresolved) if o.key not in {s.key for s in fixed}]
+        return _run_job(fixed, own, _shown_values(own, varied), config_dirs, folder, attempt)
 
     # Plug-ins rewrite the values that they are given, so Hydra sees only what it must choose from.
     shown = [s for s in settings if s in varied or s.key.startswith("hydra") or is_group(s.key, config_dirs)]
@@ -102,6 +107,34 @@ def sweep(settings: Sequence[Override], config_dirs: Sequence[Path]) -> int:
     _report(outcomes, owned, console)
     statuses = {outcome.status for outcome in outcomes} - {0}
     return next(iter(statuses & {EXIT_UNFINISHED, EXIT_ABORTED}), EXIT_FAILURE if statuses else 0)
+
+
+def _sealed(setting: Override) -> Override:
+    """Hydra writes down what it is given, and a launcher pickles what the jobs need."""
+    for choice in setting.choices:
+        remember_secrets(setting.key, choice)
+    return replace(setting, value=setting.value and seal(setting.value, only_typed=True))
+
+
+def _from_hydra(argument: str) -> Override:
+    """Hydra writes the text of a `choice(...)` with escapes, in place of its quotes."""
+    key, _, value = argument.partition("=")
+    if "\\" in value and value[0] not in "'\"[{":
+        argument = f"{key}={overrides.quote(str(Override('', key, value).choices[0]))}"
+    return overrides.parse(argument)
+
+
+def _shown_values(own: Sequence[Override], varied: Sequence[Override]) -> dict[str, str]:
+    """Choices that differ only in what is hidden are numbered."""
+    values = {}
+    for setting in own:
+        values[setting.key] = redact(unseal(setting.text))
+        choices = [str(choice) for other in varied if other.key == setting.key for choice in other.choices]
+        chosen = str(next(iter(setting.choices), ""))
+        alike = list(dict.fromkeys(each for each in choices if redact(unseal(each)) == redact(unseal(chosen))))
+        if len(alike) > 1 and chosen in alike:
+            values[setting.key] += f" ({alike.index(chosen) + 1})"
+    return values
 
 
 def _claim(folder: Path, *, optimises: bool) -> OwnedFolder:
@@ -143,9 +176,13 @@ def _folder_name(values: dict[str, str]) -> str:
 
 
 def _run_job(
-    fixed: list[Override], own: list[Override], config_dirs: Sequence[Path], sweep: Path, attempt: str
+    fixed: list[Override],
+    own: list[Override],
+    values: dict[str, str],
+    config_dirs: Sequence[Path],
+    sweep: Path,
+    attempt: str,
 ) -> float:
-    values = {setting.key: setting.text for setting in own}
     folder = sweep / _folder_name(values)
     Console().say(f"\nJob {folder.name}", "bold")
     had_run = any(latest_rows(RunFolder(folder).metrics))

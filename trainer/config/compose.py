@@ -23,6 +23,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.checks import check_config
+from trainer.config.environment import reference_of, remember_secrets, resolve, watching_environment
 from trainer.config.optimizer_rules import adapt_default_lr, check_options
 from trainer.config.overrides import Override, checked_setting, is_section
 from trainer.config.schema import Config, ModelConfig, PartConfig, SourceConfig, flatten, from_plain, type_at
@@ -103,13 +104,14 @@ def peek(overrides: Sequence[Override], config_dirs: Sequence[Path] = ()) -> Dic
 
 def to_config(composed: DictConfig, config_dirs: Sequence[Path] = ()) -> Config:
     with reworded_errors():
-        plain = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+        plain, references = resolve(composed)
     written = flatten(cast(dict[str, Any], OmegaConf.to_container(composed)))
     with _naming_references(written):
         config: Config = from_plain(Config, checked("", plain, Config))
     for folder in config.import_paths:
         if not Path(folder).exists():
             raise InputError(f"import_paths: {folder} does not exist.")
+    config.references = references
     config.import_paths = [str(Path(folder).resolve()) for folder in [*map(str, config_dirs), *config.import_paths]]
     for model in config.models.values():
         model.settle_mode()
@@ -141,13 +143,15 @@ def override_saved(config: Config, overrides: Sequence[Override], allowed: Seque
         if key not in valid:
             raise InputError(f"This command does not take '{override.key}'. {suggest(key, valid)}")
         replace(override, key=key).check()
-        with reworded_errors():
+        with reworded_errors(), watching_environment() as variables:
             typed = OmegaConf.structured(Config)
             OmegaConf.update(typed, key, OverridesParser.create().parse_override(f"key={override.value}").value())
             value = OmegaConf.select(typed, key)
         *parents, leaf = key.split(".")
         section = functools.reduce(dict.__getitem__, parents, plain)
         value = OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
+        remember_secrets(key, value)
+        plain["references"][key] = asdict(reference_of(key, value, variables))
         section[leaf] = checked_setting(key, value)
     changed: Config = from_plain(Config, plain)
     check_config(changed)

@@ -13,6 +13,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainer.config.environment import remember_typed_secrets
 from trainer.config.schema import Config, OptimizerConfig, ScheduleConfig, type_at
 from trainer.config.urls import check_url_setting
 from trainer.config.values import checked
@@ -52,6 +53,18 @@ class Override:
                 parsed = OverridesParser.create().parse_override(f"key={self.value}")
                 values = parsed.sweep_iterator() if parsed.is_sweep_override() else [parsed.value()]
                 return [value for value in values if isinstance(value, dict)]
+        return []
+
+    @property
+    def choices(self) -> list[Any]:
+        """The value, or each value of a sweep that lists them."""
+        with contextlib.suppress(HydraException):
+            parsed = OverridesParser.create().parse_override(f"key={self.value}")
+            if not parsed.is_sweep_override():
+                return [parsed.value()]
+            if parsed.is_choice_sweep():
+                texts = parsed.sweep_string_iterator()
+                return [OverridesParser.create().parse_override(f"key={text}").value() for text in texts]
         return []
 
     def leaves(self) -> list["Override"]:
@@ -105,6 +118,7 @@ def is_setting(word: str) -> bool:
 
 
 def parse(argument: str, *, sweep: bool = False) -> Override:
+    remember_typed_secrets(argument)
     match = _ARGUMENT.fullmatch(argument)
     if not match or argument.startswith("-") or (match[3] is None and match[1] != "~"):
         raise InputError(f"'{argument}' is not a key=value setting. Quote values that hold spaces; see --help.")

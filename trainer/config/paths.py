@@ -1,6 +1,7 @@
 """The files and folders of a run: those that it writes, and those that it reads and may not write to."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -8,8 +9,18 @@ from pathlib import Path
 
 import yaml
 
-from trainer.config.schema import Config, flatten
+from trainer.config.references import as_yaml, recovered, stored
+from trainer.config.schema import Config, Reference, flatten
 from trainer.errors import InputError
+from trainer.files import CONFIG_HEADER
+
+_PLACE, _PLACE_NOTE = "checkpoint.dir", "\n# To find checkpoint.dir again: "
+
+
+def config_file_text(config: Config) -> str:
+    reference = stored(config).references.get(_PLACE) if _PLACE in config.references else None
+    note = f"{_PLACE_NOTE}{json.dumps(asdict(reference))}\n" if reference else ""
+    return CONFIG_HEADER + as_yaml(config) + note
 
 
 class RunPaths:
@@ -29,8 +40,11 @@ class RunPaths:
 
     def recorded_checkpoint_dir(self) -> str | None:
         """The `checkpoint.dir` of the run that last used this folder."""
-        with contextlib.suppress(OSError, yaml.YAMLError, TypeError, KeyError):
-            return yaml.safe_load(self.config.read_bytes())["checkpoint"]["dir"]
+        with contextlib.suppress(OSError, yaml.YAMLError, TypeError, KeyError, ValueError):
+            text = self.config.read_text(encoding="utf-8-sig")
+            written, note = yaml.safe_load(text)["checkpoint"]["dir"], text.partition(_PLACE_NOTE)[2]
+            found = recovered(_PLACE, written, Reference(**json.loads(note))) if note else None
+            return found.public if found else written
         return None
 
 

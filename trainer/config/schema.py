@@ -402,6 +402,17 @@ class WandbConfig:
 
 
 @dataclass
+class Reference:
+    """Of a value that is not written down."""
+
+    variables: list[str] = field(default_factory=list)
+    credentials: list[str] = field(default_factory=list)
+    """Those of the variables that hold one."""
+    digest: str | None = None
+    """Only in a checkpoint."""
+
+
+@dataclass
 class Config:
     output_dir: str = ""
     seed: int = bounded(0, least=0, most=2**31)
@@ -424,6 +435,8 @@ class Config:
     export: ExportConfig = field(default_factory=ExportConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     import_paths: list[str] = field(default_factory=list)
+    references: dict[str, Reference] = field(default_factory=dict, metadata={"omegaconf_ignore": True})
+    """By key. It is found as the config is resolved, and is no setting."""
 
     @property
     def trained_models(self) -> list[str]:

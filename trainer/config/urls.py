@@ -4,11 +4,11 @@ import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from trainer.credentials import unsigned_urls
 from trainer.errors import InputError
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::|://)")
-# A password, or the query of a signed URL. `user@host` alone names an Azure container or a hub revision.
-_SECRET = re.compile(r"://[^/:@\s]*:(?!\d+/)[^@\s]*@|://[^?\s]*\?\S*=")
+_QUERY = re.compile(r"://[^?\s]*\?\S*=")
 _ONE_SLASH = re.compile(r"(s3a?|gs|gcs|https?|hf|az|abfss?):/(?!/)", re.IGNORECASE)  # as `pathlib` leaves a URL
 _STORE = re.compile(r"(s3a?|gs|gcs|https?|hf|az|abfss?|file)://", re.IGNORECASE)
 _URL_KEYS = ("output_dir", "checkpoint.dir", "checkpoint.init_from", "validation.path", "data.*path")
@@ -36,7 +36,7 @@ def one_spelling(url: str) -> str:
 
 
 def holds_secret(text: str) -> bool:
-    return is_url(text) and bool(_SECRET.search(text))
+    return is_url(text) and (bool(_QUERY.search(text)) or unsigned_urls(text) != text)
 
 
 def check_url(name: str, url: str) -> None:
@@ -44,7 +44,7 @@ def check_url(name: str, url: str) -> None:
         raise InputError(f"{name} would be a folder on this disk. A URL starts with two slashes: {mistyped[0]}/")
     if holds_secret(url):
         raise InputError(
-            f"{name} holds a password or a signature, which would be written to logs and saved configs. Give "
+            f"{name} holds a password or a signature, which every use of that URL would carry along. Give "
             "credentials to the store's library instead, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
         )
 

@@ -12,9 +12,11 @@ from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
+from trainer.config.environment import remember_secrets
 from trainer.config.overrides import checked_setting
 from trainer.config.schema import flatten, type_at
 from trainer.errors import InputError
+from trainer.redaction import seal
 
 SCHEME = "trainer"
 _GLOBAL_GROUPS = ("experiment", "demo")  # the config has no sections of these names for their keys to go in
@@ -40,7 +42,7 @@ class YamlFiles(FileConfigSource):
         config = OmegaConf.load(stream)
         if package == "_global_" and isinstance(settings := OmegaConf.to_container(config), dict):
             _refuse_misread_values(file, settings)
-        return ConfigResult(self.provider, self.full_path(), config, {"package": package})
+        return ConfigResult(self.provider, self.full_path(), _sealed(config), {"package": package})
 
 
 def _refuse_misread_values(file: Path, settings: dict[Any, Any]) -> None:
@@ -54,6 +56,27 @@ def _refuse_misread_values(file: Path, settings: dict[Any, Any]) -> None:
             raise InputError(f"{key} in {file} takes text, and YAML reads it as {value}. Put it in quotes.")
         if type(value) is int and type_at(key) in (bool, bool | None):
             checked_setting(key, value)
+
+
+def _sealed(loaded: Any) -> Any:
+    """In a sweep, Hydra and its launchers write down the config that they are given."""
+    plain: Any = OmegaConf.to_container(loaded)
+    remember_secrets("", plain)
+    sealed = _sealed_value(plain)
+    if sealed == plain or not isinstance(plain, dict):
+        return loaded
+    return OmegaConf.create(sealed | {key: plain[key] for key in plain.keys() & {"defaults"}})
+
+
+def _sealed_value(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _sealed_value(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_sealed_value(item) for item in value]
+    sealed = seal(str(value), only_typed=True)
+    if sealed == str(value):
+        return value
+    return sealed if isinstance(value, str) else f"${{oc.decode:{sealed}}}"
 
 
 def _read(file: Path) -> str:

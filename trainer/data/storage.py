@@ -15,6 +15,7 @@ import pyarrow as pa
 from trainer.config.schema import DataConfig
 from trainer.errors import RunError
 from trainer.files import file_stamp, sync
+from trainer.redaction import with_references, with_values
 
 VERSION = 1
 """Raised whenever a listing or its file changes."""
@@ -38,7 +39,7 @@ def cache_folder(config: DataConfig, name: str) -> Path:
 
 def save(file: Path, table: pa.Table, notes: Notes) -> None:
     temporary = file.with_name(f".{file.name}.{uuid.uuid4().hex}.tmp")
-    table = table.combine_chunks().replace_schema_metadata({"notes": json.dumps(notes)})
+    table = table.combine_chunks().replace_schema_metadata({"notes": json.dumps(with_references(notes))})
     try:
         with pa.OSFile(str(temporary), "wb") as sink, pa.ipc.new_file(sink, table.schema) as writer:
             writer.write_table(table)
@@ -55,7 +56,7 @@ def load(file: Path, *, mapped: bool = True) -> tuple[pa.Table, Notes] | None:
     try:
         with (pa.memory_map if mapped else pa.OSFile)(str(file)) as source:
             table = pa.ipc.open_file(source).read_all()
-        return table.replace_schema_metadata(), json.loads(table.schema.metadata[b"notes"])
+        return table.replace_schema_metadata(), with_values(json.loads(table.schema.metadata[b"notes"]))
     except (OSError, ValueError, KeyError, TypeError, pa.ArrowException):
         return None
 

@@ -9,6 +9,7 @@ from trainer.checkpoint.state import RunState
 from trainer.config.optimizer_rules import learning_rate
 from trainer.config.schema import ExportConfig
 from trainer.pipelines.base import Pipeline
+from trainer.redaction import redact
 
 CARD = "README.md"
 _CLOSING = "The licences and limits of the base models and of the training data apply to these weights.\n"
@@ -36,7 +37,7 @@ def model_card(state: RunState, pipeline: Pipeline, options: ExportConfig, folde
         for name, model in config.models.items()
     ]
     versions = ", ".join(f"{library} {version}" for library, version in state.versions.items())
-    return "\n".join(
+    card = "\n".join(
         [
             f"---\n{yaml.safe_dump(header)}---\n",
             "# Model card\n",
@@ -48,3 +49,4 @@ def model_card(state: RunState, pipeline: Pipeline, options: ExportConfig, folde
             _CLOSING,
         ]
     )
+    return redact(card)

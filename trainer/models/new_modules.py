@@ -1,6 +1,7 @@
 """Models that a `_target_` builds: new modules, those that load their own weights, and those with a `path`."""
 
 import functools
+import inspect
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -9,8 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer.config.references import without_credentials
 from trainer.config.schema import ModelConfig
 from trainer.config.targets import find
+from trainer.credentials import HIDDEN, mask_urls
 from trainer.errors import InputError
 from trainer.models.building import seeded
 from trainer.models.hub import Location
@@ -23,10 +26,12 @@ from trainer.models.pretrained import (
 )
 from trainer.models.spec import Traits, canonical_names
 from trainer.models.weights import MadeWeights, WeightFiles, Weights, WeightsView
+from trainer.redaction import ENVIRONMENT_REFERENCE, map_text, mask_credentials, redact
 from trainer.seeding import derive_seed
 
 # torch's newer weight norm loads the names of the older one.
 _OLD_WEIGHT_NORM = {"parametrizations.weight.original0": "weight_g", "parametrizations.weight.original1": "weight_v"}
+_CALLS = {"os": "path.expandvars", "yaml": "safe_load"}
 
 
 def seeded_weights(construct: Callable[[], nn.Module], seed: int, name: str) -> dict[str, torch.Tensor]:
@@ -42,6 +47,18 @@ def _weights_of(module: nn.Module) -> dict[str, torch.Tensor]:
 
 def _is_of_transformers(module: nn.Module) -> bool:
     return hasattr(module, "base_model_prefix") and hasattr(getattr(module, "config", None), "save_pretrained")
+
+
+def _as_python(shown: Any, value: Any) -> str:
+    """An argument, which reads the environment where the config did."""
+    if isinstance(shown, dict):
+        return "{" + ", ".join(f"{key!r}: {_as_python(item, value[key])}" for key, item in shown.items()) + "}"
+    if isinstance(shown, list):
+        return "[" + ", ".join(map(_as_python, shown, value)) + "]"
+    if shown == value or not ENVIRONMENT_REFERENCE.search(str(shown)):
+        return repr(shown)
+    text = "os.path.expandvars({!r})".format(ENVIRONMENT_REFERENCE.sub(r"${\1}", shown))
+    return text if isinstance(value, str) else f"yaml.safe_load({text})"  # as `oc.decode` has
 
 
 class RandomWeightsSpec(TransformersSpec):
@@ -67,9 +84,17 @@ class RandomWeightsSpec(TransformersSpec):
 
 class TargetSpec(LoadableSpec):
     def __init__(
-        self, name: str, config: ModelConfig, seed: int, traits: Traits, location: Location | Path | None
+        self,
+        name: str,
+        config: ModelConfig,
+        seed: int,
+        traits: Traits,
+        location: Location | Path | None,
+        shown_arguments: dict[str, Any] | None = None,
     ) -> None:
         """`location` is a folder or a hub repository with the weights, or their one file."""
+        self._public_arguments = without_credentials(f"models.{name}.args", config.args)
+        self._shown_arguments = self._public_arguments if shown_arguments is None else shown_arguments
         self._name, self._target, self._arguments = name, str(config._target_), config.args
         self.traits, self.is_new = traits, location is None
         self.origin = location.path if isinstance(location, Location) else str(location or self._target)
@@ -88,7 +113,8 @@ class TargetSpec(LoadableSpec):
             )
             return converted_weights(files, self._empty) if _is_of_transformers(self._empty) else files
         # A checkpoint holds a trained module whole, so its start need not be the same bits on another machine.
-        recipe = f"{self._target} {sorted(self._arguments.items())}" if self._is_saved_whole else None
+        arguments = sorted((key, value) for key, value in self._public_arguments.items() if value != HIDDEN)
+        recipe = f"{self._target} {arguments}" if self._is_saved_whole else None
         return MadeWeights(lambda: _weights_of(self.construct()), stem, recipe)
 
     def construct(self) -> nn.Module:
@@ -138,20 +164,39 @@ class TargetSpec(LoadableSpec):
             self._empty.config.architectures, self._empty.config.dtype = [type(self._empty).__name__], dtype
             self._empty.config.save_pretrained(folder)
         else:
-            (folder / "config.json").write_text(
-                json.dumps({"_target_": self._target, "args": self._arguments}, indent=2)
-            )
+            recipe = {"_target_": self._target, "args": self._shown_arguments}
+            (folder / "config.json").write_text(json.dumps(recipe, indent=2))
+            return
+        self._hide_secrets(folder / "config.json")
+
+    def _hide_secrets(self, file: Path) -> None:
+        """A library's config keeps any argument. Those that it declares stay, since it cannot load without them."""
+        saved = json.loads(file.read_text(encoding="utf-8"))
+        declaring = type(self._empty.config) if _is_of_transformers(self._empty) else type(self._empty)
+        declared = inspect.signature(declaring.__init__).parameters
+        written = map_text(saved, lambda text: mask_urls(mask_credentials(text)))
+        for key, shown in self._shown_arguments.items():
+            is_needed = key in declared and self._public_arguments[key] == self._arguments[key]
+            if key in saved and shown != self._arguments[key] and not is_needed:
+                written[key] = shown
+        if "_name_or_path" in saved:
+            written["_name_or_path"] = redact(str(saved["_name_or_path"]))
+        if written != saved:
+            file.write_text(json.dumps(written, indent=2) + "\n", encoding="utf-8")
 
     def loading_lines(self, variable: str, path: str) -> list[str]:
         kind = type(self._empty)
         if hasattr(kind, "save_config") or _is_of_transformers(self._empty):
             return stock_loading_lines(kind.__module__, kind.__name__, variable, path)
         module, _, name = self._target.rpartition(".")
-        arguments = ", ".join(f"{key}={value!r}" for key, value in self._arguments.items())
+        arguments = ", ".join(
+            f"{key}={_as_python(value, self._arguments[key])}" for key, value in self._shown_arguments.items()
+        )
+        imports = [f"import {module}" for module, call in _CALLS.items() if f"{module}.{call}(" in arguments]
         is_base_file = isinstance(self._location, Path) and path == self.origin
         if is_base_file and not path.endswith(".safetensors"):
             loading = ["import torch", f"{variable}.load_state_dict(torch.load({path!r}))"]
         else:
             file = path if is_base_file else f"{path}/model.safetensors"
             loading = ["from safetensors.torch import load_model", f"load_model({variable}, {file!r})"]
-        return [loading[0], f"from {module} import {name}", f"{variable} = {name}({arguments})", loading[1]]
+        return [*imports, loading[0], f"from {module} import {name}", f"{variable} = {name}({arguments})", loading[1]]

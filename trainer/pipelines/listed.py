@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from trainer.config.copies import DENOISER, inherit, resolve_sources
+from trainer.config.references import shown
 from trainer.config.schema import WIDTH_OF, Config, ModelConfig
 from trainer.errors import InputError, some_of, suggest
 from trainer.models.hub import Location
@@ -16,6 +17,7 @@ from trainer.models.new_modules import TargetSpec
 from trainer.models.pretrained import LoadableSpec, PretrainedSpec, pretrained_spec
 from trainer.models.spec import AdaptedSpec, ModelSpec, Traits
 from trainer.pipelines.base import Adapters, Pipeline
+from trainer.redaction import redact
 
 
 class ListedModels(Pipeline):
@@ -113,7 +115,8 @@ class ListedModels(Pipeline):
             raise InputError(f"models.{name}._target_ is not set, and {found}.")
         widths = {key: self.width_of(other) for key, other in self._width_references(name).items()}
         model = dataclasses.replace(model, args=(arguments or {}) | model.args | widths)
-        return TargetSpec(name, model, self.config.seed, traits, location or weight_file)
+        written = shown(dataclasses.replace(self.config, models={name: model}))["models"][name]["args"]
+        return TargetSpec(name, model, self.config.seed, traits, location or weight_file, written)
 
     def adapter_path(self, name: str) -> str | None:
         return self.config.models[name].lora.path
@@ -151,7 +154,9 @@ class ListedModels(Pipeline):
 
     def hub_ids(self) -> list[str]:
         locations = [spec.location for spec in self.bases.values() if isinstance(spec, PretrainedSpec)]
-        return sorted({location.path for location in locations if location.on_hub})
+        return sorted(
+            {location.path for location in locations if location.on_hub and redact(location.path) == location.path}
+        )
 
     def start_export(self, folder: Path, changed: Collection[str]) -> list[str]:
         """A frozen pretrained model is not copied."""

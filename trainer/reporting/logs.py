@@ -5,6 +5,7 @@ import logging.handlers
 import os
 from pathlib import Path
 
+from trainer.redaction import redact_standard_streams
 from trainer.reporting.log_file import LogFile
 
 _LIBRARIES = ("torch", "diffusers", "transformers", "huggingface_hub", "peft", "datasets", "torch_xla")
@@ -12,6 +13,7 @@ _LIBRARIES = ("torch", "diffusers", "transformers", "huggingface_hub", "peft", "
 
 def quieten_before_imports() -> None:
     """These are read once, when a library loads."""
+    redact_standard_streams()  # before any handler takes hold of one
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads do not survive the fork of a loader worker

@@ -9,12 +9,9 @@ import re
 import socket
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 
-import yaml
-
-from trainer.config.paths import RunPaths, is_model_key, paths_read, refuse_to_write_inputs
+from trainer.config.paths import RunPaths, config_file_text, is_model_key, paths_read, refuse_to_write_inputs
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.files import CONFIG_HEADER
@@ -93,7 +90,7 @@ class RunFolder(RunPaths):
             os.pwrite(self._lock, f"process {os.getpid()} on {socket.gethostname()}".ljust(200).encode(), 0)
 
     def write_config(self, config: Config) -> None:
-        self.write(self.config, CONFIG_HEADER + yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True))
+        self.write(self.config, config_file_text(config))
         for growing in (self.metrics, self.log):
             self.owned.record(growing)
 

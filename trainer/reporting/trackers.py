@@ -2,20 +2,27 @@
 
 import importlib.util
 import os
+import shlex
 import socket
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 from PIL import Image
 
+from trainer.config.references import shown
 from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
+from trainer.redaction import redact
+from trainer.reporting.console import Console
 from trainer.reporting.run_folder import RunFolder
 from trainer.reporting.thinning import Stretch, is_image_due
+
+_WANDB_FINISH_SECONDS = 120.0
 
 
 class Tracker(Protocol):
@@ -88,6 +95,10 @@ class WeightsAndBiases:
         import wandb
 
         options, id_file = config.wandb, folder.wandb_id
+        self._patience = _finish_seconds()
+        settings = wandb.Settings(silent=True, console="off", finish_timeout=self._patience, finish_timeout_raises=True)
+        # W&B records the command line, which under torchrun holds the user's settings.
+        typed, sys.argv = sys.argv, [redact(argument) for argument in sys.argv]
         try:
             self._run = wandb.init(
                 project=options.project,
@@ -96,11 +107,13 @@ class WeightsAndBiases:
                 id=id_file.read_text() if id_file.is_file() else None,
                 resume="allow",
                 dir=folder.path,
-                config=asdict(config),
-                settings=wandb.Settings(silent=True, console="off"),
+                config=shown(config),
+                settings=settings,
             )
         except wandb.Error as error:
             raise InputError(f"wandb.project: {error}. Run `wandb login`, or set WANDB_MODE=offline.") from None
+        finally:
+            sys.argv = typed
         folder.write(id_file, self._run.id)
         self._run.define_metric("*", step_metric="step")
         self._image = wandb.Image
@@ -114,8 +127,24 @@ class WeightsAndBiases:
             self._run.log({"step": step, "samples": self._image(grid)})
 
     def close(self) -> None:
+        """A server that does not answer costs the run neither its export nor its exit."""
+        folder = Path(self._run.dir).parent
         with _wandb_errors():
-            self._run.finish()
+            try:
+                self._run.finish()
+            except TimeoutError:
+                Console().warn(
+                    f"Weights & Biases has not taken the last data in {self._patience:g} s. "
+                    f"To send it later, run: wandb sync {shlex.quote(str(folder))}"
+                )
+
+
+def _finish_seconds() -> float:
+    """W&B's own default is to wait for ever."""
+    try:
+        return float(os.environ.get("WANDB_FINISH_TIMEOUT") or _WANDB_FINISH_SECONDS)
+    except ValueError:
+        raise InputError("WANDB_FINISH_TIMEOUT must be a number of seconds.") from None
 
 
 @contextmanager

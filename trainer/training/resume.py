@@ -12,6 +12,7 @@ from trainer.checkpoint.state import Identity, RunState, read_state
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.tensors import Restorer, reported
 from trainer.config.optimizer_rules import optimizer_settings
+from trainer.config.references import aligned
 from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
 from trainer.files import EXPORT_MARKER
@@ -98,6 +99,7 @@ def _refuse_another_runs_folder(folder: RunFolder, store: CheckpointStore, newes
 
 def _checked_state(checkpoint: Folder, config: Config) -> RunState:
     state = read_state(checkpoint)
+    state.identity.config = aligned(state.identity.config, config)
     for name in state.identity.saved_models:
         if name not in config.models:
             raise InputError(f"{checkpoint} holds a {name}, which this run does not have. Is it of another experiment?")

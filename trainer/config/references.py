@@ -1,0 +1,201 @@
+"""A config as it is written down: with `${oc.env:NAME}` for what came from the environment, and with no credential.
+
+A checkpoint also has a digest of each value that it leaves out, less its credentials. So a resume can tell that the
+value has changed, and `export` takes from the environment only what the checkpoint's author had too.
+"""
+
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Collection, Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from trainer.config.environment import is_credential, is_harmless, leaves, reference_of, remember_secrets
+from trainer.config.schema import Config, Reference, from_plain
+from trainer.config.urls import one_spelling
+from trainer.credentials import HIDDEN, mask_urls, unsigned_urls
+from trainer.redaction import map_text, mask_credentials, reference_to, replace_all
+
+# `checkpoint.dir` is tidied after it is read.
+_SPELLINGS = (str, one_spelling, lambda text: str(Path(os.path.expanduser(text))))  # noqa: PTH111 (it never raises)
+
+
+def _entries(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dict[str, Any], str]]:
+    """The key of each value, the mapping that holds it, and its name there."""
+    for name, value in section.items():
+        if isinstance(value, dict):
+            yield from _entries(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", section, name
+
+
+def plain_values(config: Config) -> dict[str, Any]:
+    plain = asdict(config)
+    del plain["references"]
+    return plain
+
+
+def _mask_by_key(key: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _mask_by_key(f"{key}.{name}", item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_mask_by_key(key, item) for item in value]
+    return HIDDEN if is_credential(key, value) else value
+
+
+def without_credentials(key: str, value: Any) -> Any:
+    """All of a value that can decide a result."""
+    return map_text(_mask_by_key(key, value), lambda text: mask_credentials(unsigned_urls(text)))
+
+
+def _comparable(key: str, value: Any, reference: Reference) -> Any:
+    """Also without the credentials that are too short to be known wherever they stand."""
+    own = {os.environ.get(name, ""): HIDDEN for name in reference.credentials}
+    return without_credentials(key, map_text(value, lambda text: replace_all(text, own)))
+
+
+def _digest(key: str, comparable: Any) -> str:
+    return _slow_digest(key, json.dumps(comparable, default=str))
+
+
+@functools.cache
+def _slow_digest(salt: str, text: str) -> str:
+    """The value may be a password under a name that does not say so."""
+    return hashlib.scrypt(text.encode(), salt=f"fsdp-trainer {salt}".encode(), n=2**14, r=8, p=1, dklen=16).hex()
+
+
+def _shown(key: str, value: Any, reference: Reference | None) -> Any:
+    def mask(text: str) -> str:
+        return mask_urls(mask_credentials(text))
+
+    values = {name: os.environ.get(name, "") for name in reference.variables} if reference else {}
+    if not values or value is None:
+        return map_text(_mask_by_key(key, value), mask)
+    whole = reference_to(list(values)[-1])
+    if is_harmless(key, value) and not isinstance(value, str):
+        return whole if any(_reads_as(given, value) for given in values.values()) else value
+    texts = [item for _, item in leaves(key, value) if isinstance(item, str)]
+    references = {}
+    for name, given in values.items():
+        spellings = [spell(given) for spell in _SPELLINGS] if given else []
+        found = next((spelling for spelling in spellings if any(spelling in text for text in texts)), None)
+        if found is None:  # a resolver has made something else of it
+            masked = _mask_by_key(key, value)
+            return map_text(masked, lambda text: text if text == HIDDEN else whole)
+        references[found] = reference_to(name)
+    referring = map_text(value, lambda text: replace_all(text, references))
+    return map_text(_mask_by_key(key, referring) if isinstance(value, list) else referring, mask)
+
+
+def _reads_as(given: str, value: Any) -> bool:
+    """A learning rate that only follows from a mode in the environment does not."""
+    try:
+        return float(given) == value
+    except ValueError:
+        return given.replace(" ", "").lower() == str(value).replace(" ", "").lower()
+
+
+def _references(config: Config) -> dict[str, Reference]:
+    """With the keys that have taken their text from another since, as an EMA does from its source."""
+    values = {key: section[name] for key, section, name in _entries(plain_values(config))}
+    texts = {str(values[key]): own for key, own in config.references.items() if not is_harmless(key, values.get(key))}
+    copies = {key: texts[str(value)] for key, value in values.items() if ".lora." in key and str(value) in texts}
+    return copies | config.references
+
+
+def shown(config: Config) -> dict[str, Any]:
+    """For people and trackers."""
+    plain, references = plain_values(config), _references(config)
+    for key, section, name in _entries(plain):
+        section[name] = _shown(key, section[name], references.get(key))
+    return plain
+
+
+def as_yaml(config: Config) -> str:
+    return yaml.safe_dump(shown(config), sort_keys=False, allow_unicode=True)
+
+
+def stored(config: Config) -> Config:
+    """For a checkpoint."""
+    plain, known, references = plain_values(config), _references(config), {}
+    for key, section, name in _entries(plain):
+        value, reference = section[name], known.get(key, Reference())
+        if reference.variables and is_harmless(key, value):
+            references[key] = reference
+        elif (written := _shown(key, value, reference)) is not value and written != value:  # a NaN is not itself
+            section[name] = written
+            references[key] = replace(reference, digest=_digest(key, _comparable(key, value, reference)))
+    return replace(from_plain(Config, plain), references=references)
+
+
+def aligned(saved: Config, current: Config) -> Config:
+    """A checkpoint's config, with this run's values for those that it left out and that have not changed."""
+    plain = plain_values(saved)
+    remember_secrets("", plain)  # earlier releases wrote them down
+    now = {key: section[name] for key, section, name in _entries(plain_values(current))}
+    for key, section, name in _entries(plain):
+        before = saved.references.get(key)
+        if not (before and before.digest and key in now):
+            continue
+        if _digest(key, _comparable(key, now[key], current.references.get(key, before))) == before.digest:
+            section[name] = now[key]
+        elif isinstance(section[name], str) and section[name] != HIDDEN:
+            section[name] += " as it was then"
+    return from_plain(Config, plain)
+
+
+class Recovered(NamedTuple):
+    public: Any
+    """Exactly what the digest was made of, so a checkpoint's author learns nothing from it."""
+    whole: Any
+    """With the credentials that the environment has now."""
+
+
+def recovered(key: str, written: Any, reference: Reference) -> Recovered | None:
+    """A value that was left out. None if the environment does not have it any more."""
+
+    def filled(spell: Any, withheld: Collection[str]) -> Any:
+        known = [name for name in reference.variables if name in os.environ and name not in withheld]
+        values = {reference_to(name): HIDDEN for name in reference.credentials}
+        values |= {reference_to(name): spell(os.environ[name]) for name in known}
+        return map_text(written, lambda text: replace_all(text, values))
+
+    for spell in _SPELLINGS:
+        comparable = without_credentials(key, filled(spell, reference.credentials))
+        if _digest(key, comparable) == reference.digest:
+            return Recovered(comparable, filled(spell, ()))
+    return None
+
+
+@dataclass
+class Restored:
+    config: Config
+    lost: dict[str, Any]
+    """What is written for each key whose value cannot be had."""
+    without_credential: list[str]
+
+
+def restored(saved: Config, *, trusted: bool) -> Restored:
+    """For a command that has only the checkpoint."""
+    plain, references, lost, without_credential = plain_values(saved), {}, {}, []
+    for key, section, name in _entries(plain):
+        written, reference = section[name], saved.references.get(key, Reference())
+        if not reference.digest:
+            continue
+        if not (found := recovered(key, written, reference)):
+            lost[key] = written
+            continue
+        value = found.whole if trusted and HIDDEN not in str(found.whole) else found.public
+        if value != found.whole or HIDDEN in str(value):
+            without_credential.append(key)
+        if value == found.whole or trusted:  # otherwise what is then hidden would tell of variables that it only names
+            read = [each for each in reference.variables if reference_to(each) in str(written) and each in os.environ]
+            references[key] = reference_of(key, value, [each for each in read if os.environ[each] in str(value)])
+        section[name] = value if value != HIDDEN else "" if key.startswith("task.") else None  # a task's has a type
+    remember_secrets("", plain)
+    return Restored(replace(from_plain(Config, plain), references=references), lost, without_credential)
