@@ -39,7 +39,7 @@ class Key:
 
 def keys_of(section, path="", **more):
     hints = get_type_hints(section)
-    for field in fields(section):
+    for field in (each for each in fields(section) if not each.metadata.get("omegaconf_ignore")):
         name, kind = path + field.name, field.metadata.get("kind", hints[field.name])
         rules = {"fewest": int(field.default_factory is not list), **field.metadata}
         yield Key(name, kind, rules, **more)
