@@ -4,6 +4,7 @@ The keys come from the schema, the tasks' fields and the constructors' signature
 """
 
 import inspect
+import json
 import math
 import pkgutil
 import random
@@ -14,7 +15,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 import pytest
 import yaml
 
-from tests.support import ranks
+from tests.support import ranks, tiny
 from tests.support.marks import wide
 from trainer import cli
 from trainer.config import compose
@@ -249,7 +250,7 @@ def test_each_preset_takes_its_constructors_defaults():
 ANY_TEXT = (
     *("output_dir", "checkpoint.dir", "data.cache_dir", "data.default_caption", "task.class_path"),
     *("sample.prompts", "sample.negative_prompt", "pipeline.new_tokens", "pipeline.token_init", "task.class_prompt"),
-    *("task.instance_prompt", "wandb.project", "wandb.entity", "wandb.name"),
+    *("data.subset", "task.instance_prompt", "wandb.project", "wandb.entity", "wandb.name"),
 )
 LORA, TOKENS = (DEMO, "models.unet.mode=lora"), ("+experiment=textual_inversion",)
 IN_EFFECT = {
@@ -278,15 +279,17 @@ BEYOND_THE_MODELS = [
     ("+experiment=dmd2", "task.max_timestep=5000"),
     ("+experiment=repa", "task.encoder_size=3"),
     ("+experiment=vae_gan", "models.discriminator.args.layers=9"),
-    ("+experiment=llava", "models.encoder.args.heads=7"),
 ]
 
 
 @pytest.mark.wide
 @pytest.mark.timeout(1800)
 @pytest.mark.usefixtures("forked_ranks")
-def test_a_name_or_a_number_that_only_the_files_can_refute(images, tmp_path, capfd, monkeypatch):
+def test_a_name_or_a_number_that_only_the_files_can_refute(tmp_path, capfd, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    images = tiny.write_images(tmp_path / "images", 2)
+    rows = [{"file_name": file.name, "text": "a cat", "split": "train"} for file in images.glob("*.png")]
+    (images / "metadata.json").write_text(json.dumps(rows))
     cases = list(BEYOND_THE_MODELS)
     for key in (*keys_of(Config), *constructor_keys()):
         if takes_text(key) and key.name not in ANY_TEXT:

@@ -118,6 +118,11 @@ def test_keys_that_the_user_set_stay_and_other_devices_are_tuned_again(toy):
     )
 
 
+def test_tuning_with_nothing_left_to_try_says_so(toy):
+    run = train(*toy, TUNE, "fsdp.compile=false", "train.stop_at=1", prepare=Timed())
+    assert run.output.count("warning: backend.tune=true has no effect") == 1
+
+
 @pytest.mark.parametrize(("steps", "seconds", "trials"), [(199, 100, 0), (200, 0.1, 1), (200, 3.5, 1), (200, 100, 2)])
 def test_auto_tunes_only_what_the_run_repays(steps, seconds, trials, toy):
     run = train(*toy, f"train.steps={steps}", "train.stop_at=1", ranks=1, prepare=Timed(seconds, compiled="right"))

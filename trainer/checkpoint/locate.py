@@ -28,7 +28,7 @@ def locate(key: str, place: str, step: int | None = None, verify: Verify = find_
             return chosen, []
         newest, damaged = store.newest_whole(store.committed(), verify)
     if newest is None:
-        raise InputError(f"{place} is not a run folder with a checkpoint.")
+        raise InputError(f"{key}: {place} is not a run folder with a checkpoint.")
     return newest, [f"{bad} is damaged ({fault}); using {newest.name}." for bad, fault in damaged.items()]
 
 

@@ -49,15 +49,16 @@ class OptimizerFactory:
         self._config, self._lr = config.optimizer_for(name), learning_rate(config, name)
         self._preset = None if self._config._target_ else self._config.name
         self._label = f"The optimizer of {name}, {self._config._target_ or self._preset},"
+        self._section = f"models.{name}.optimizer" if config.models[name].optimizer._target_ else "optimizer"
         self._make, self._options = self._find(), self._read_options()
         self._settings = settings_by_path(config, name, model)
 
     def _find(self) -> Callable[..., Any]:
         if target := self._config._target_:
-            found = find("optimizer._target_", target)
+            found = find(f"{self._section}._target_", target)
             if not callable(found) or (isinstance(found, type) and not hasattr(found, "step")):
                 raise InputError(
-                    f"optimizer._target_={target} is not a subclass of Optimizer, or a function that returns one."
+                    f"{self._section}._target_={target} is not a subclass of Optimizer, or a function that returns one."
                 )
             return found
         try:

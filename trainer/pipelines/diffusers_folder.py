@@ -179,7 +179,9 @@ class DiffusersFolder(ListedModels):
         if name not in self.traits:
             return super().base_spec(name, arguments)
         if self.config.models[name]._target_ or self.config.models[name].args:
-            raise InputError(f"models.{name} is the pipeline's own, and takes no _target_ or args. It takes a path.")
+            raise InputError(
+                f"models.{name}._target_ and .args do not apply: {name} is the pipeline's own, and takes a path."
+            )
         (library, class_name), traits = self._entry(name), self.traits_of(name)
         library_class(library, class_name)
         kind = Sd3TransformerSpec if class_name == "SD3Transformer2DModel" else SPECS[library]

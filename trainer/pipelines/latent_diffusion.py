@@ -14,7 +14,7 @@ from trainer.data.cache import Encoding
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.loader import Batch, stack_samples
-from trainer.errors import InputError
+from trainer.errors import InputError, nearest
 from trainer.models.composite import Composite
 from trainer.models.pretrained import LoadableSpec
 from trainer.models.spec import Traits
@@ -210,6 +210,15 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
     ) -> torch.Tensor:
         """The prediction, in fp32, of the family's denoiser or of another `model` of the same class."""
         return self.call_denoiser(models[model or self.denoiser], noisy, timesteps, prompts).float()
+
+    def layer_to_tap(self, chosen: str | None) -> str:
+        """The module of the denoiser that `task.layer` names, or else the family's usual one."""
+        modules = dict(self.specs[self.denoiser].build_empty().named_modules()) if chosen else {}
+        if chosen and chosen not in modules:
+            raise InputError(
+                f"task.layer: {self.denoiser} has no module '{chosen}'. The nearest is '{nearest(chosen, modules)}'."
+            )
+        return chosen or self.feature_layer
 
     def feature_map(self, output: Any, latents: torch.Tensor) -> torch.Tensor:
         """What `models.tap` took from a block of the denoiser, as (batch, channels, height, width)."""

@@ -70,7 +70,10 @@ class NewTokens:
         tokenizer.expand = functools.partial(_expand, self.names, stock)
         for name, count in zip(self.names, self.counts, strict=True):
             if count > tokenizer.limit:
-                raise InputError(f"'{name}' would have {count} vectors, and {encoder} takes {tokenizer.limit} tokens.")
+                raise InputError(
+                    f"'{name}' would have {count} vectors, and {encoder} takes {tokenizer.limit} tokens. "
+                    "Set fewer in pipeline.token_vectors."
+                )
             parts, first = [name, *(f"{name}_{index}" for index in range(1, count))], len(stock)
             # A known word is in the vocabulary under a mark, as `dog</w>`. A new `dog` would also split `hotdog`.
             known = [*parts, f"{name}_{count}", f"{name}</w>", f"\N{LOWER ONE EIGHTH BLOCK}{name}"]

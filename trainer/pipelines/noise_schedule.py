@@ -85,7 +85,10 @@ class NoiseSchedule(ABC):
         if (steps, shape) not in self._grids:
             scheduler = self.few_step_scheduler()
             if steps > (most := scheduler.config.get("original_inference_steps", steps)):
-                raise InputError(f"{type(scheduler).__name__} takes at most {most} steps, not {steps}.")
+                raise InputError(
+                    f"{type(scheduler).__name__} takes at most {most} steps, not {steps}. "
+                    "Lower sample.steps or task.solver_steps."
+                )
             scheduler.set_timesteps(steps, **self.sampler_options(shape, steps))
             self._grids[steps, shape] = scheduler.timesteps
         return self._grids[steps, shape].clone()

@@ -40,7 +40,7 @@ class Dmd2(TextToImage):
         if config.validation.path or config.validation.fraction:
             raise InputError("DMD2 has no validation loss: neither of its losses says how good the student is.")
         self.needs_pixels = self.has_gan = "discriminator" in config.models
-        self.feature_layer = (self.layer or pipeline.feature_layer) if self.has_gan else ""
+        self.feature_layer = pipeline.layer_to_tap(self.layer) if self.has_gan else ""
         self.matching_schedule = pipeline.noise_schedule.between(self.min_timestep, self.max_timestep)
 
     def why_unused(self, key: str) -> str | None:

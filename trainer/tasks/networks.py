@@ -62,5 +62,7 @@ def transformer_encoder(
     width: Count, layers: Count = 2, heads: Annotated[int | None, {"least": 1}] = None
 ) -> nn.Module:
     heads = heads or math.gcd(width, 8)
+    if width % heads:
+        raise InputError(f"args.heads={heads} must divide the width, {width}.")
     layer = nn.TransformerEncoderLayer(width, heads, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)
     return nn.TransformerEncoder(layer, layers, enable_nested_tensor=False)

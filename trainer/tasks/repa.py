@@ -17,6 +17,7 @@ from trainer import (
     Diffusion,
     Draws,
     Example,
+    InputError,
     LatentDiffusion,
     Metric,
     Task,
@@ -39,7 +40,11 @@ class Repa(Diffusion):
     def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
         super().setup(config, pipeline)
         pipeline.check_model_configs()
-        self.feature_layer = self.layer or pipeline.feature_layer
+        self.feature_layer = pipeline.layer_to_tap(self.layer)
+        encoder = pipeline.bases["encoder"].build_empty() if "encoder" in pipeline.bases else None
+        patch = getattr(getattr(encoder, "config", None), "patch_size", None)
+        if isinstance(patch, int) and self.encoder_size < patch:
+            raise InputError(f"task.encoder_size={self.encoder_size} is less than one patch of the encoder.")
 
     def for_validation(self) -> Task:
         """The denoising loss alone, so that runs with and without alignment compare."""

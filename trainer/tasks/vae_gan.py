@@ -15,6 +15,8 @@ from trainer.tasks.base import Phase, Task, mean_per_sample
 
 _IMAGENET = (0.485, 0.229), (0.456, 0.224), (0.406, 0.225)  # each channel's mean and standard deviation
 
+_PATCH_DISCRIMINATOR = "trainer.tasks.networks.patch_discriminator"
+
 
 @dataclass
 class VaeGan(Autoencoder):
@@ -32,6 +34,9 @@ class VaeGan(Autoencoder):
             raise InputError(
                 "task.adaptive_weight needs the gradient of the VAE's last layer: set models.vae.mode=train."
             )
+        judge, side = self.config.models.get("discriminator"), min(self.config.data.trained_resolutions)
+        if judge and judge._target_ == _PATCH_DISCRIMINATOR and not side >> judge.args.get("layers", 3):
+            raise InputError(f"Each of models.discriminator.args.layers halves the image, which has {side} pixels.")
         return ["vae", "discriminator", *(["perceptual"] if "perceptual" in self.config.models else [])]
 
     def why_unused(self, key: str) -> str | None:

@@ -73,10 +73,10 @@ def index_source(
 ) -> Listing:
     """`shards` are the `named_shards`, if they are known."""
     shards = named_shards(key, path, config) if shards is None else shards
-    if config.paired_path and not Path(path).expanduser().is_dir():
-        raise InputError(
-            f"data.{'rejected' if config.pairs else 'conditioning'}_path pairs two folders, but {path} is not a folder."
-        )
+    for side in (path, config.paired_path) if config.paired_path else ():
+        if not Path(side).expanduser().is_dir():
+            paired_key = "data.rejected_path" if config.pairs else "data.conditioning_path"
+            raise InputError(f"{paired_key} pairs two folders, but {side} is not a folder.")
     if path.startswith(generated.PREFIX):
         return generated.list_generated(path, config.trained_resolutions[0], as_pairs=config.pairs)
     if shards and shards[0].is_remote:
