@@ -151,12 +151,28 @@ def test_side_files_are_left_out_and_named(image, side, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("image", "side"),
+    [
+        ("pictures/a.png", "masks/a.png"),
+        ("frames/clip/1.jpg", "depth/clip/1.png"),
+        ("JPEGImages/480p/a.jpg", "Annotations/480p/a.png"),
+        ("voc/JPEGImages/a.jpg", "voc/SegmentationClass/a.png"),
+        ("x/holiday/a.jpg", "x/Masks/a.png"),
+    ],
+)
+def test_side_files_are_left_out_where_nothing_has_a_caption(image, side, tmp_path):
+    lay_out(tmp_path, image, side, captioned=False)
+    assert names(read(tmp_path, needs=Needs(captions=False)), tmp_path) == [image]
+
+
+@pytest.mark.parametrize(
     ("files", "captioned"),
     [
         ("gas.png gas_mask.png mask.png", True),
         ("a.png masks/a.png", True),
         ("gas_mask.png mask.png", False),
         ("mask/1.png no_mask/1.png", False),
+        ("normal/1.png pneumonia/1.png", False),
     ],
 )
 def test_images_of_masks_are_images(files, captioned, tmp_path):

@@ -7,6 +7,7 @@ import itertools
 import json
 import random
 import shutil
+import tarfile
 from collections import Counter
 
 import pytest
@@ -15,7 +16,7 @@ from PIL import Image
 
 import trainer.data.images
 from tests.support import sources, tiny
-from tests.support.sources import read, write_tar
+from tests.support.sources import image_bytes, read, write_tar
 from trainer.data.image_dataset import Needs
 from trainer.data.order import Order
 from trainer.errors import InputError
@@ -69,10 +70,8 @@ def test_csv_as_spreadsheets_save_it(seed, folder):
     writer.writerows([*before, header, *rows[:2], ["", ""], *rows[2:], []])
     (folder / rng.choice(["metadata.csv", "Metadata.CSV"])).write_bytes(text.getvalue().encode(encoding))
     if encoding == "cp1252":
-        try:
-            assert captions(read(folder)) == AWKWARD
-        except InputError as refusal:
-            assert "cp1252 ('café')" in str(refusal)
+        with pytest.raises(InputError, match=r"cp1252 \('café'\)"):
+            read(folder)
     assert captions(read(folder, encoding="cp1252" if encoding == "cp1252" else None)) == AWKWARD
 
 
@@ -200,6 +199,23 @@ def test_conditioning_images_are_cropped_and_flipped_with_their_targets(tmp_path
     assert len({(example.crop, example.flipped) for example in examples}) > 8
     for example in examples:
         torch.testing.assert_close(example.conditioning, -example.pixels)
+
+
+def test_zeros_inside_a_shard_join_two_archives_or_are_damage(tmp_path):
+    def archive(names):
+        members = [member for name in names for member in ((f"{name}.png", image), (f"{name}.txt", name.encode()))]
+        return write_tar(tmp_path / "part", *members).read_bytes()
+
+    image, shard = image_bytes(), tmp_path / "a.tar"
+    unpadded = archive("cd")[: 2 * 2048 + 1024]  # as Go's and Rust's writers end it
+    shard.write_bytes(archive("ab") + unpadded + archive("efghijk") + archive("l"))
+    with tarfile.open(shard, ignore_zeros=True) as stock:
+        assert captions(read(shard)) == [name[0] for name in stock.getnames()[::2]] == list("abcdefghijkl")
+    whole = archive("abcdefgh")
+    for damaged in (whole[:4096] + bytes(4096) + whole[8192:], whole[:4096] + bytes(3 << 20)):
+        shard.write_bytes(damaged)
+        with pytest.raises(InputError, match=r"a\.tar is not a whole tar file.*byte 4096"):
+            read(shard)
 
 
 def test_shards_that_cannot_be_read_by_offset_are_refused(folder, tmp_path):

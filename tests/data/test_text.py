@@ -19,10 +19,9 @@ SHORT = ["a", "007", "café", "猫", "кот", "고양이", "قطة", "😀😀"
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 def test_unicode_needs_no_guess(encoding):
     for text in SHORT:
-        assert decode_text(f"\ufeff{text}".encode(encoding), "a.txt", None, guesses := []) == text
+        assert decode_text(f"\ufeff{text}".encode(encoding), "a.txt", None) == text
         if "16" not in encoding or text.isascii():
-            assert decode_text(text.encode(encoding), "a.txt", "cp1252", guesses) == text
-        assert not guesses
+            assert decode_text(text.encode(encoding), "a.txt", "cp1252") == text
 
 
 @pytest.mark.parametrize(
@@ -32,33 +31,26 @@ def test_unicode_needs_no_guess(encoding):
         ("shift_jis", "赤い猫がソファに座っている"),
         ("gbk", "一只红色的猫坐在沙发上 女孩, 微笑, 蓝天 北京的夜景 a photo of 熊猫"),
         ("utf-16-le", "рыжий кот сидит на диване"),
+        ("cp866", "кот сидит на окне"),
+        ("mac_roman", "a café in Paris at night"),
+        ("cp1251", "кот"),
     ],
 )
-def test_a_clear_guess_is_taken_and_reported(encoding, text, tmp_path):
+def test_a_code_page_is_never_guessed(encoding, text, tmp_path):
     (lay_out(tmp_path, "a.png") / "a.txt").write_bytes(text.encode(encoding))
-    dataset = read(tmp_path)
-    assert dataset.captions() == [text]
-    assert "a.txt as " in dataset.warnings[0]
-    assert not read(tmp_path, encoding=encoding).warnings
-
-
-@pytest.mark.parametrize(
-    ("encoding", "text"), [("cp1252", "niño"), ("gbk", "北京的夜景"), ("cp1251", "кот"), ("utf-16-le", "кот")]
-)
-def test_what_could_be_several_code_pages_needs_the_option(encoding, text):
     with pytest.raises(InputError, match=r"a\.txt, line 1: this is not UTF-8.*data\.encoding"):
-        decode_text(text.encode(encoding), "a.txt", None, [])
-    assert decode_text(text.encode(encoding), "a.txt", encoding, []) == text
+        read(tmp_path)
+    assert read(tmp_path, encoding=encoding).captions() == [text]
 
 
 def test_rival_readings_are_shown_where_they_differ():
     with pytest.raises(InputError, match=r"(?=.*cp1252 \('(niño|pequeño)'\))(?=.*cp1250 \('(nińo|pequeńo)'\))"):
-        decode_text("a café in Paris, el niño pequeño".encode("cp1252"), "a.txt", None, [])
+        decode_text("a café in Paris, el niño pequeño".encode("cp1252"), "a.txt", None)
 
 
 def test_a_damaged_unicode_file_is_not_taken_for_a_code_page():
     with pytest.raises(InputError, match="line 2: this is not text, or it is damaged"):
-        decode_text(codecs.BOM_UTF8 + b"a cat\nin a caf\xe9", "a.txt", "cp1252", [])
+        decode_text(codecs.BOM_UTF8 + b"a cat\nin a caf\xe9", "a.txt", "cp1252")
 
 
 def test_control_characters_are_shown_as_text(tmp_path, capsys, monkeypatch):

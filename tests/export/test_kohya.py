@@ -205,6 +205,16 @@ def test_a_family_chooses_its_naming(tmp_path):
     assert tensors["lycoris_transformer_blocks_0_attn_to_q.alpha"] == 3
 
 
+def test_a_lora_that_cannot_be_exported_is_not_lost_with_its_checkpoint(quick, tmp_path):
+    job = *quick, "roles.denoiser=lora", "roles.text_encoders=frozen", "train.steps=2", "export.every_checkpoint=true"
+    job = *job, "checkpoint.every=1", "checkpoint.keep=1"
+    (obstacle := tmp_path / "run/loras/step-00000001").parent.mkdir(parents=True)
+    obstacle.write_text("mine")
+    assert "The LoRA of step 1 is not exported" in train(*job, ranks=1, status=2).output
+    obstacle.unlink()
+    assert len(list(train(*job, ranks=1).folder.glob(f"loras/*/{KOHYA}"))) == 2
+
+
 def test_a_run_exports_every_checkpoint_and_is_trained_on_without_its_file(quick, base, tmp_path):
     settings = *quick, "roles.denoiser=lora", "roles.text_encoders=lora", "train.steps=3", "models.unet.lr=5e-2"
     sizes = "models.unet.lora.rank=2", "models.unet.lora.alpha=6", "models.unet.lora.targets=[attn1.to_?,conv1]"

@@ -245,7 +245,7 @@ def test_an_adapter_is_in_the_parts_of_its_layer():
         (["parts.a={match: [x], mode: frozn}"], "Did you mean 'frozen'"),
         (["parts.a={match: x, mode: frozen}"], "models.unet.parts.a"),
         (["parts.a=attn1"], "is not valid. Write"),
-        (["parts.a.mode=train"], "models.unet.parts.a.match is empty"),
+        (["parts.a.mode=train"], "models.unet.parts.a.match.*a list that is not empty"),
         (["parts.a.match=attn1"], "changes nothing"),
         (["parts.a={match: [atn1], mode: frozen}"], "'atn1' matches no module with parameters. Did you mean 'attn1'"),
         (["parts.a={match: [atn1], mode: lora}"], "'atn1' matches no module"),
@@ -255,7 +255,7 @@ def test_an_adapter_is_in_the_parts_of_its_layer():
         (["mode=lora", "parts.a={match: [conv_out], lr: 1}"], "nothing in it is trained"),
         (["mode=lora", "parts.a={match: [mid_block], mode: frozen}"], "No layer of unet is left"),
         (["mode=lora", "lora.targets=up_blocks.*.to_q"], "no layer is named"),
-        (["mode=lora", "lora.dropout=1"], "must be at most"),
+        (["mode=lora", "lora.dropout=1"], "at most 0.99"),
     ],
 )
 def test_a_wrong_part_is_named(settings, words, shared_settings):

@@ -216,7 +216,7 @@ def test_long_captions_and_tokens_that_no_caption_has(settings):
     [
         (["pipeline.new_tokens=null"], "new_tokens is not set"),
         (["pipeline.token_init=[dog]"], "for each of the 2 new"),
-        (["pipeline.token_init=[dog,'']"], "empty entry"),
+        (["pipeline.token_init=[dog,'']"], "text that is not empty"),
         (["pipeline.new_tokens=[<toy>,a]"], "already has a token 'a'"),
         (["pipeline.new_tokens=[<toy>,owl]"], "already has a token 'owl'"),
         (["pipeline.new_tokens=[<toy>,my hat]"], "must be one word"),

@@ -207,7 +207,7 @@ def test_dmd2_needs_only_prompts_unless_it_has_a_discriminator(settings_of, by_t
         ("dmd2", "models.teacher.copy_of=teacher", "leads in a circle"),
         ("dmd2", "models.teacher.path=elsewhere", "takes its class and weights from"),
         ("dmd2", "task.min_timestep=990", "must be below task.max_timestep"),
-        ("repa", "task.encoder_std=[1,1]", "three numbers each"),
+        ("repa", "task.encoder_std=[1,1]", "a list of 3 numbers"),
     ],
 )
 def test_what_cannot_work_is_refused_early(job, setting, message, settings_of):

@@ -120,6 +120,14 @@ def test_half_precision(name, precision, case_of, start_of, settings):
     assert_same_updates(run.weights, final_weights(case), start_of(name), 0.3)
 
 
+def test_dreambooth_refuses_the_class_images_of_another_prompt(quick, tmp_path):
+    job = "+experiment=dreambooth", *quick[1:], "task.instance_prompt=a", f"task.class_path={tmp_path / 'class'}"
+    job = *job, "task.class_images=1", "sample.steps=1", "train.stop_at=1"
+    train(*job, "task.class_prompt=dog", ranks=1)
+    second = train(*job, "task.class_prompt=cat", f"output_dir={tmp_path / 'cat'}", ranks=1, status=2)
+    assert "generated for another task.class_prompt" in second.output
+
+
 @pytest.mark.wide
 def test_dreambooth_with_every_memory_saving_at_once(quick, base, tmp_path):
     """It also generates the class images that are missing, across the ranks, and keeps those that are there."""

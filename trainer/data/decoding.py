@@ -1,4 +1,4 @@
-"""Bytes to text. charset-normalizer finds and ranks the readings; a guess is taken only if it has no rival."""
+"""Bytes to text. A code page is never guessed: charset-normalizer only offers readings for the message."""
 
 import codecs
 import contextlib
@@ -19,8 +19,8 @@ _MOST_CHAOS = 0.1
 _CLEAR_LEAD = 0.05
 
 
-def decode_text(data: bytes, name: object, encoding: str | None, guesses: list[str] | None = None) -> str:
-    """Unicode, else `encoding`, else the one code page that fits, if there are `guesses` to note it in."""
+def decode_text(data: bytes, name: object, encoding: str | None) -> str:
+    """Unicode, or else `encoding`."""
     if not data.startswith(codecs.BOM_UTF8) and not _CONTROL.search(data):  # most text, far sooner
         with contextlib.suppress(UnicodeError):
             return data.decode()
@@ -38,9 +38,6 @@ def decode_text(data: bytes, name: object, encoding: str | None, guesses: list[s
             if _is_text(text := data.decode(encoding)):
                 return text
     rivals = [] if is_marked else _likeliest(sorted(readings))
-    if len(rivals) == 1 and not encoding and guesses is not None:
-        guesses.append(f"{name} as {_quote(rivals)[0]}")
-        return str(rivals[0])
     line = re.split("[\0\ufffd]", data.decode(errors="replace"))[0].count("\n") + 1
     if is_marked or (0 in data and not rivals):
         raise InputError(f"{name}, line {line}: this is not text, or it is damaged.")

@@ -136,7 +136,7 @@ def _save(file: Path, rows: Rows, listing: Listing, notes: storage.Notes) -> Non
     rows.table = rows.table.combine_chunks()
     rows.layout.content = rows.content_digest()
     notes |= {"layout": vars(rows.layout), "kind": listing.kind, "options": sorted(listing.options)}
-    notes |= {"missing": few(listing.missing), "guessed": few(listing.guessed_encodings), "warnings": listing.warnings}
+    notes |= {"missing": few(listing.missing), "warnings": listing.warnings}
     notes |= {"left_out": {reason: few(names) for reason, names in listing.left_out.items() if names}}
     storage.save(file, rows.table, notes)
 
@@ -144,7 +144,7 @@ def _save(file: Path, rows: Rows, listing: Listing, notes: storage.Notes) -> Non
 def _mapped(file: Path, config: DataConfig) -> Listing:
     table, notes = storage.load_saved(file)
     listing = Listing(notes["kind"], warnings=notes["warnings"], options=set(notes["options"]), is_late=True)
-    listing.missing, listing.guessed_encodings = FirstNames(*notes["missing"]), FirstNames(*notes["guessed"])
+    listing.missing = FirstNames(*notes["missing"])
     left_out: dict[str, Any] = {reason: FirstNames(*names) for reason, names in notes["left_out"].items()}
     listing.left_out |= left_out
     listing.rows = Rows(table, Layout(**notes["layout"]), config, file)

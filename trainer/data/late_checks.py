@@ -91,7 +91,7 @@ class LateSource(Sequence[Record]):
     def _read_captions(self, record: Record) -> None:
         config = self.rows.config
         try:
-            record.captions = read_caption_files(record.name, record.caption_files, config, []) or record.captions
+            record.captions = read_caption_files(record.name, record.caption_files, config) or record.captions
         except (OSError, InputError) as error:
             raise BadRecord(f"{record.name} (its caption file: {reason(error).rstrip('.')})") from None
         if self.needs_captions and not record.captions:

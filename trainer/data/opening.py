@@ -79,11 +79,6 @@ class Opener:
             note = f", {sum(bool(record.mask) for record in records)} with a mask" if config.has_masks else ""
         unit = "pair" if config.pairs else "prompt" if listing.kind == "prompts" else "image"
         summary = [f"{len(records)} {unit}(s) in {source.path} ({listing.kind}){note}", *_left_out(listing)]
-        if guesses := listing.guessed_encodings:
-            listing.warnings.append(
-                f"{len(guesses)} file(s) are not UTF-8, and are read by a guess: {some_of(guesses, 3)}. "
-                "If that is wrong, set data.encoding"
-            )
         warnings = [f"{warning}." for warning in listing.warnings]
         return Opened(records, listing.rows or listing.blocks, listing.options, summary, warnings)
 

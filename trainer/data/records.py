@@ -106,7 +106,6 @@ class Listing:
     """Rows whose image is not there."""
     left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """What is there and is not data, under the words that say why."""
-    guessed_encodings: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     options: set[str] = field(default_factory=set)
     """Which of `FORM_OPTIONS` this kind of source has read."""

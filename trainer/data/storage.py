@@ -17,7 +17,7 @@ from trainer.errors import RunError
 from trainer.files import file_stamp, sync
 from trainer.redaction import with_references, with_values
 
-VERSION = 1
+VERSION = 2
 """Raised whenever a listing or its file changes."""
 Notes = dict[str, Any]
 _watched: ContextVar[dict[str, str]] = ContextVar("watched")

@@ -31,10 +31,8 @@ def check_caption_size(size: int, where: object, config: DataConfig) -> None:
         raise _too_long(where, config)
 
 
-def captions_of_file(
-    data: bytes, name: object, config: DataConfig, guesses: list[str] | None = None
-) -> tuple[str, ...]:
-    text = decode_text(data, name, config.encoding, guesses)
+def captions_of_file(data: bytes, name: object, config: DataConfig) -> tuple[str, ...]:
+    text = decode_text(data, name, config.encoding)
     return clean_captions(text.splitlines() if config.caption_per_line else [text], name, config)
 
 

@@ -29,7 +29,7 @@ class LoraExports:
             self._console.warn(f"export.every_checkpoint leaves out what is trained whole: {', '.join(whole)}.")
 
     def write(self, step: int) -> None:
-        """A failure here is no reason to stop training."""
+        """A failure stops the run, which would otherwise prune the checkpoint. A resume tries again."""
         checkpoint, config = self._store.path(step), self._pipeline.config
         state, target = read_state(checkpoint), ExportFolder(self._folder / f"step-{step:08d}", config.models)
         if writer.is_current(target.path, checkpoint, state, config.export):
@@ -40,4 +40,4 @@ class LoraExports:
                 allowed = config.checkpoint.allow_changes
                 writer.export(checkpoint, state, self._pipeline, target, allow_changes=allowed, only_adapters=True)
         except RunError as error:
-            self._console.warn(f"The LoRA of step {step} is not exported: {error}")
+            raise type(error)(f"The LoRA of step {step} is not exported: {error}") from None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from trainer.pipelines.latent_diffusion import LatentDiffusion
 from trainer.seeding import Draws, derive_seed
 from trainer.tasks.base import SampleRequest
 from trainer.tasks.diffusion import Diffusion
+
+_GENERATED = re.compile(r"[0-9a-f]{8}-\d{5}\.png")
 
 
 @dataclass
@@ -67,10 +70,17 @@ class DreamBooth(Diffusion):
 
     def missing_images(self) -> dict[Path, SampleRequest]:
         present = set(Tree(self._class_folder).images) if self._class_folder.is_dir() else set()
-        if not self.class_prompt or len(present) >= self.class_images:
+        if not self.class_prompt:
+            return {}
+        tag = digest(self.class_prompt)[:8]
+        if stale := sorted(name for name in present if _GENERATED.fullmatch(name) and not name.startswith(tag)):
+            raise InputError(
+                f"{self._class_folder} holds {len(stale)} image(s) that were generated for another task.class_prompt, "
+                f"such as {stale[0]}. Set another task.class_path, or rename them if they do show this class."
+            )
+        if len(present) >= self.class_images:
             return {}
         self.read_images(self._instance_sources)  # a fault in them should not wait for the generating
-        tag = digest(self.class_prompt)[:8]
         names = {f"{tag}-{index:05d}.png": derive_seed("class", index) for index in range(self.class_images)}
         absent = [name for name in names if name not in present][: self.class_images - len(present)]
         return {self._class_folder / name: SampleRequest(self.class_prompt, names[name]) for name in absent}

@@ -99,7 +99,7 @@ def _list_sidecars(tree: Tree, names: list[str], config: DataConfig, listing: Li
             record.caption_files = tuple(found)
         else:
             try:
-                texts = read_caption_files(file, [root + each for each in found], config, listing.guessed_encodings)
+                texts = read_caption_files(file, [root + each for each in found], config)
             except OSError as error:
                 listing.missing.append(f"{file} (its caption file {' or '.join(found)}: {error.strerror})")
                 continue
@@ -111,11 +111,11 @@ def _list_sidecars(tree: Tree, names: list[str], config: DataConfig, listing: Li
         listing.warnings.append(f"{len(orphans)} caption file(s) in {tree.root} have no image: {some_of(orphans)}")
 
 
-def read_caption_files(image: str, files: Sequence[str], config: DataConfig, guesses: list[str]) -> tuple[str, ...]:
+def read_caption_files(image: str, files: Sequence[str], config: DataConfig) -> tuple[str, ...]:
     texts = set()
     for file in files:
         check_caption_size(os.stat(file).st_size, file, config)  # noqa: PTH116
-        texts.add(captions_of_file(read_regular(file), file, config, guesses))
+        texts.add(captions_of_file(read_regular(file), file, config))
     if len(texts := texts - {()}) > 1:
         names = " and ".join(map(posixpath.basename, files))
         raise InputError(f"{image} has two different captions, in {names}. Remove one.")

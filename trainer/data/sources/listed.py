@@ -14,7 +14,7 @@ from trainer.errors import InputError
 class ListedImages:
     def __init__(self, tree: Tree, name: str, config: DataConfig, listing: Listing) -> None:
         self._tree, self._file, self._config, self._listing = tree, tree.root / name, config, listing
-        self._table = table = tables.read_table(self._file, config, listing.guessed_encodings)
+        self._table = table = tables.read_table(self._file, config)
         self.folder = posixpath.dirname(name)
         """What the rows' paths are relative to."""
         if table.is_annotation:

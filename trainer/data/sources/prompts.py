@@ -41,7 +41,7 @@ def record_of(prompt: str, where: str, config: DataConfig) -> Record:
 
 def list_prompts(file: Path, config: DataConfig) -> Listing:
     listing = Listing("prompts")
-    text = decode_text(read_bytes(file), file, config.encoding, listing.guessed_encodings)
+    text = decode_text(read_bytes(file), file, config.encoding)
     # Not `splitlines`, which also splits at characters that pasted text holds and editors show within a line.
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         if captions := clean_captions([line], where := f"{file}, line {number}", config):

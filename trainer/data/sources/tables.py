@@ -35,8 +35,8 @@ class Table:
     """COCO's or LLaVA's, whose paths start at a folder that the file does not name."""
 
 
-def read_table(file: Path, config: DataConfig, guesses: list[str] | None = None) -> Table:
-    text = decode_text(read_bytes(file), file, config.encoding, guesses).lstrip("\ufeff")
+def read_table(file: Path, config: DataConfig) -> Table:
+    text = decode_text(read_bytes(file), file, config.encoding).lstrip("\ufeff")
     if file.suffix.lower() in (".csv", ".tsv"):
         return Table(*_read_csv(text, file, config))
     is_coco = False

@@ -63,7 +63,6 @@ def index_shards(shards: Sequence[Shard], config: DataConfig) -> Listing:
     scans = shard_index.scan_all(shards, scan, (options, config.has_mask_files, config.buckets), config)
     for shard, (_, notes) in zip(shards, scans, strict=True):
         listing.warnings += notes["warnings"]
-        listing.guessed_encodings += notes["guessed_encodings"]
         listing.missing += [f"{shard}/{name} (no image)" for name in notes["missing"]]
         for reason, names in notes["left_out"].items():
             listing.left_out[reason] += names
@@ -109,7 +108,7 @@ def _scan(shard: Shard, config: DataConfig, cache: ShardCache | None) -> shard_i
     targets, seconds, captions, columns_of = [], [], [], dict[tuple[str, ...], Columns]()
     for parts in _without_side_files(groups, shard, notes):
         target, second = _images(parts, shard)
-        texts = _captions(shard, parts, config, notes.guessed_encodings, columns_of)
+        texts = _captions(shard, parts, config, columns_of)
         if target:
             targets.append(target)
             seconds.append(second)
@@ -124,7 +123,7 @@ def _scan(shard: Shard, config: DataConfig, cache: ShardCache | None) -> shard_i
             columns[f"{role}_part"] = pa.array([part and part.size for part in found], pa.int64())
     for axis, name in enumerate(("width", "height") if config.buckets else ()):
         columns[name] = pa.array([part.learned[axis] for part in targets], pa.int32())
-    remarks = {key: getattr(notes, key) for key in ("warnings", "guessed_encodings", "left_out", "missing")}
+    remarks = {key: getattr(notes, key) for key in ("warnings", "left_out", "missing")}
     return pa.table(columns), remarks | {"content": content.hexdigest()}
 
 
@@ -182,16 +181,16 @@ def _images(parts: list[Part], shard: Shard) -> tuple[Part | None, Part | None]:
 
 
 def _captions(
-    shard: Shard, parts: list[Part], config: DataConfig, guesses: list[str], columns_of: dict[tuple[str, ...], Columns]
+    shard: Shard, parts: list[Part], config: DataConfig, columns_of: dict[tuple[str, ...], Columns]
 ) -> tuple[str, ...]:
     for part in parts:
         if part.suffix in CAPTION_SUFFIXES and not config.caption_column:
             check_caption_size(part.size, where := f"{shard.path}/{part.name}", config)
-            return captions_of_file(_text_of(part, where), where, config, guesses)
+            return captions_of_file(_text_of(part, where), where, config)
     for part in parts:
         if part.suffix == ".json":
             where = f"{shard.path}/{part.name}"
-            text = decode_text(_text_of(part, where), where, config.encoding, guesses)
+            text = decode_text(_text_of(part, where), where, config.encoding)
             try:
                 row = dict(tables.JSON.decode(text))
             except (ValueError, TypeError, RecursionError):

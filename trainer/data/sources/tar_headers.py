@@ -8,6 +8,8 @@ from trainer.data.shards import Shard
 
 _BLOCK = 512
 _END = bytes(_BLOCK)
+_RECORD = 20 * _BLOCK
+_MOST_PADDING = 2 << 20
 _READ_AHEAD = 16 << 20
 _FILE, _FOLDER, _PAX, _LONG_NAME = b"0\x007", b"5", b"xX", b"L"
 _IGNORED = b"gK"
@@ -40,7 +42,13 @@ class Download:
 def members(data: Any) -> Iterator[tuple[str, int, int, bool]]:
     """The name, offset and size of all but folders, and whether it is a plain file. Raises ValueError on damage."""
     at, total, extended = 0, len(data), dict[bytes, bytes]()
-    while (header := data[at : at + _BLOCK]) != _END:
+    start = 0  # of this archive, where several are joined
+    while True:
+        if (header := data[at : at + _BLOCK]) == _END:
+            start = at = _past_the_end(data, start, at)
+            if at == total:
+                return
+            continue
         if not _is_sound(header):
             if not at and header.startswith(_COMPRESSED):
                 raise Compressed
@@ -65,6 +73,19 @@ def members(data: Any) -> Iterator[tuple[str, int, int, bool]]:
                 continue
             yield name.decode(errors="surrogateescape"), at, size, is_file
         at += -(-size // _BLOCK) * _BLOCK
+
+
+def _past_the_end(data: Any, start: int, at: int) -> int:
+    """Where the zeros at `at` stop. Writers end an archive with two blocks of them, or fill up its last record."""
+    rest = data[at : at + _MOST_PADDING]
+    zeros = len(rest) - len(rest.lstrip(b"\0"))
+    if at + zeros == len(data):
+        return len(data)
+    zeros -= zeros % _BLOCK
+    fills_a_record = 2 * _BLOCK < zeros < 2 * _BLOCK + _RECORD and (at + zeros - start) % _RECORD == 0
+    if zeros == 2 * _BLOCK or fills_a_record:
+        return at + zeros
+    raise ValueError(f"it has a stretch of zeros at byte {at}, as an unfinished download has")
 
 
 def _is_sound(header: bytes) -> bool:
