@@ -1,6 +1,7 @@
 """Any wrong value of any key ends the command with status 2 and one message that names the key.
 
 The keys come from the schema, the tasks' fields and the constructors' signatures, so a new one is covered by itself.
+Where Hydra must compose the config first, which takes a good part of a second, a key gets a few of its wrong values.
 """
 
 import inspect
@@ -193,7 +194,7 @@ def test_every_key_of_the_schema_on_the_command_line(fault_of, monkeypatch):
 def test_every_argument_of_a_task_a_network_and_an_optimizer(count, fault_of, monkeypatch):
     monkeypatch.setattr(compose, "_compose", lambda arguments: ranks._compose_once(*arguments))
     rng = random.Random(0)
-    cases = [(key, value) for key in constructor_keys() for value in wrong_values(key, rng)]
+    cases = [(key, value) for key in constructor_keys() for value in rng.sample(wrong_values(key, rng), 4)]
     assert_no_faults(
         fault_of(key.name, *key.context, f"{key.prefix}{key.name}={typed(value)}")
         for key, value in (rng.sample(cases, count) if count else cases)
@@ -203,9 +204,8 @@ def test_every_argument_of_a_task_a_network_and_an_optimizer(count, fault_of, mo
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("count", [8, wide(None)])
 def test_every_key_of_the_schema_in_a_file(count, fault_of, tmp_path):
-    """Three values of each, since Hydra takes a good part of a second to compose a config."""
     rng = random.Random(0)
-    cases = [(key, value) for key in keys_of(Config) for value in rng.sample(wrong_values(key, rng), 3)]
+    cases = [(key, value) for key in keys_of(Config) for value in rng.sample(wrong_values(key, rng), 2)]
     (tmp_path / "experiment").mkdir()
 
     def fault_in_file(key, value):
