@@ -9,6 +9,7 @@ import shutil
 import pytest
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
+from diffusers.pipelines.qwenimage.pipeline_qwenimage_edit_plus import calculate_dimensions
 from peft import PeftModel
 from PIL import Image
 from safetensors.torch import load_file
@@ -24,6 +25,7 @@ from trainer.cli.job import Job
 from trainer.config.compose import compose
 from trainer.config.overrides import parse
 from trainer.config.targets import allow_imports
+from trainer.data.buckets import source_size
 from trainer.data.images import to_images
 from trainer.errors import InputError
 from trainer.models.pretrained import library_class
@@ -133,6 +135,55 @@ def test_a_padded_batch_equals_the_stock_pipeline_on_each_sample(name, options, 
     images = to_images(pipeline.generate(models, captions, [0, 1, 2], size=size, sources=examples))
     for seed, (image, caption, source) in enumerate(zip(images, captions, sources, strict=True)):
         assert difference(image, family.draw(pipe, caption, size, source, seed)) <= 1
+
+
+@pytest.fixture
+def odd_sources(tmp_path):
+    """Square targets. Their sources are tall, wide or square, and each has the area of a target already."""
+    tiny.write_images(tmp_path / "targets", 6, (16, 16))
+    (tmp_path / "sources").mkdir()
+    for file, size in zip(sorted((tmp_path / "targets").glob("*.png")), [(8, 32), (32, 8), (16, 16)] * 2, strict=True):
+        Image.open(file).rotate(90).resize(size).save(tmp_path / "sources" / file.name)
+    return f"data.path={tmp_path / 'targets'}", f"data.conditioning_path={tmp_path / 'sources'}", "data.resolution=16"
+
+
+@pytest.mark.parametrize("name", ["qwen_image_edit"])
+@pytest.mark.parametrize("check", ["start", "read"])
+@torch.no_grad()
+def test_a_source_of_another_shape_is_read_as_the_stock_pipeline_reads_it(
+    name, check, configure, folder_of, odd_sources, tmp_path
+):
+    config = configure(*SAMPLING, *odd_sources, f"data.check={check}")
+    task, family, files = set_up_task(config, open_pipeline(config)), FAMILIES[name], sources_in(tmp_path / "sources")
+    dataset, pipe = task.dataset(), family.load(folder_of(name))
+    assert [group.indices.tolist() for group in dataset.groups()] == [[0, 3], [1, 4], [2, 5]]
+    assert len({group.bucket for group in dataset.groups()}) == 3
+    noisy, timestep = torch.randn(1, *task.pipeline.codec.latent_shape(16, 16)), torch.tensor([500.0])
+    for index in range(2):
+        example = dataset.example(index)
+        prompts = task.prompts(PlainModels(pipe), task.collate([task.prompt_inputs(example)]))
+        made = task.pipeline.denoise(PlainModels(pipe), noisy, timestep, prompts)
+        wanted = family.predict(pipe, noisy[0], timestep[0], example.caption, (16, 16), files[index])
+        torch.testing.assert_close(family.packed(pipe, made), wanted, atol=2e-5, rtol=1e-4)
+    [shown] = task.sample(PlainModels(pipe), task.sample_requests(dataset))
+    assert difference(shown.crop((0, 16, 16, 32)), family.draw(pipe, PROMPT, (16, 16), files[0])) <= 1
+
+
+@pytest.mark.parametrize("size", [(640, 1920), (1000, 750), (1920, 1080), (333, 334)])
+def test_a_source_has_the_stock_pipelines_size(size):
+    assert source_size(size, 1024, 16) == calculate_dimensions(1024**2, size[0] / size[1])
+
+
+@pytest.mark.parametrize("name", ["qwen_image_edit"])
+@torch.no_grad()
+def test_the_loading_code_gives_the_stock_encoder_its_3d_positions(name, configure, folder_of, pairs, tmp_path):
+    family, source = FAMILIES[name], sources_in(pairs[1])[0]
+    pipe = family.load(folder_of(name))
+    wanted, options = family.draw(pipe, PROMPT, source=source), {"num_inference_steps": 3, **family.guided}
+    exec("\n".join(open_pipeline(configure()).how_to_load(tmp_path).splitlines()[-2:]), {"pipe": pipe})
+    with family._tiny_sources(SQUARE):
+        [image] = pipe(source, PROMPT, width=tiny.SIDE, height=tiny.SIDE, generator=torch.manual_seed(0), **options)[0]
+    assert difference(image, wanted) == 0
 
 
 @pytest.mark.parametrize("name", ["qwen_image", "qwen_image_edit", "z_image", "krea2"])
@@ -262,6 +313,7 @@ def test_buckets_with_flips_dropout_and_caches(name, configure, tmp_path):
     for folder in ("targets", "sources"):
         tiny.write_images(tmp_path / folder, 4, (24, 12))
         tiny.write_images(tmp_path / folder / "tall", 3, (12, 24))
+    tiny.write_images(tmp_path / "sources", 2, (10, 40))
     data = [f"data.path={tmp_path / 'targets'}", "data.buckets=true", "data.resolution=16", "data.bucket_step=4"]
     data += [f"data.conditioning_path={tmp_path / 'sources'}"] * (name == "qwen_image_edit")
     data += ["data.flip=true", "task.caption_dropout=0.5", "roles.text_encoders=frozen"]

@@ -188,7 +188,13 @@ class QwenImageEdit(QwenImage):
             return super().load(folder, trained)
 
     def call(self, pipe, prompt, size, source, **options):
-        with self._tiny_sources(size):
+        def with_token_types(encoder, args, inputs):
+            """The stock pipeline drops this output of its processor (huggingface/diffusers#14194)."""
+            types = pipe.processor.create_mm_token_type_ids(inputs["input_ids"].tolist())
+            return args, inputs | {"mm_token_type_ids": torch.tensor(types)}
+
+        hook = pipe.text_encoder.register_forward_pre_hook(with_token_types, with_kwargs=True)
+        with hook, self._tiny_sources(source.size):
             return super().call(pipe, prompt, size, source, image=source, **options)
 
     @contextlib.contextmanager

@@ -11,6 +11,9 @@ from trainer.errors import InputError
 Size = tuple[int, int]
 """Width, height."""
 _LARGEST_DEFAULT_STEP = 64
+_STEPS_OF_A_SOURCE = 32
+_MOST_ROUNDING = 0.04
+"""How far rounding each side of a megapixel to 32 pixels, as the stock pipelines do, can change its proportions."""
 
 
 def bucket_sizes(config: DataConfig, multiple: int, resolution: int | None = None) -> tuple[Size, ...]:
@@ -28,6 +31,17 @@ def bucket_sizes(config: DataConfig, multiple: int, resolution: int | None = Non
             sizes |= {(short, long), (long, short)}
     # Of two sizes with one shape, the larger comes first, and so is the one that is chosen.
     return tuple(sorted(sizes, key=lambda size: (-size[0] * size[1], size)))
+
+
+def have_one_shape(first: Size, second: Size) -> bool:
+    return abs(math.log(first[0] * second[1] / (first[1] * second[0]))) <= _MOST_ROUNDING
+
+
+def source_size(source: Size, side: int, multiple: int) -> Size:
+    """The size of those proportions with the area of a square of `side`. At 1024 it is the stock pipelines' own."""
+    step = max(1, side // _STEPS_OF_A_SOURCE // multiple) * multiple
+    stretch = math.sqrt(source[0] / source[1])
+    return max(1, round(side * stretch / step)) * step, max(1, round(side / stretch / step)) * step
 
 
 @functools.lru_cache(maxsize=4096)

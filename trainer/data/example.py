@@ -7,10 +7,10 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from trainer.data import images
-from trainer.data.buckets import Size
+from trainer.data.buckets import Size, have_one_shape
 from trainer.data.inspection import reason
 from trainer.data.records import Record, StoredImage
 from trainer.errors import InputError
@@ -33,6 +33,8 @@ class Example:
     flipped: bool = False
     reduced: bool = False
     """Whether a large JPEG is decoded at a reduced size."""
+    source_size: Size | None = None
+    """Of the source of an edit, if it has another shape than its target, and so cannot share its crop."""
 
     @property
     def original_size(self) -> Size:
@@ -57,8 +59,17 @@ class Example:
 
     @cached_property
     def conditioning(self) -> torch.Tensor:
-        """The conditioning image, under the same crop and flip."""
-        return self._view(1)
+        """The conditioning image, under the same crop and flip. With a `source_size`, it is scaled to that instead."""
+        if not self.source_size:
+            return self._view(1)
+        stored = self.record.images[1]
+        with self._reading(stored, self.record.facts[1].digest, "the image") as data:
+            image = stored.decode(data)
+        if self.flipped:
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        if have_one_shape(image.size, self.source_size):
+            return images.to_tensor(image.resize(self.source_size, Image.Resampling.LANCZOS))
+        return images.to_tensor(ImageOps.fit(image, self.source_size, Image.Resampling.LANCZOS))
 
     @property
     def rejected(self) -> "Example":

@@ -4,7 +4,7 @@ import copy
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +13,7 @@ import numpy as np
 
 from trainer.config.schema import DataConfig, SourceConfig
 from trainer.config.urls import is_url
-from trainer.data.buckets import Size, bucket_sizes, nearest_bucket, nearest_buckets
+from trainer.data.buckets import Size, bucket_sizes, have_one_shape, nearest_bucket, nearest_buckets, source_size
 from trainer.data.dataset import Dataset, spread
 from trainer.data.example import Example, covering_size
 from trainer.data.inspection import ProgressBar, no_progress_bar
@@ -110,7 +110,7 @@ class ImageDataset(Dataset):
             raise InputError("data.mask, data.mask_path and data.mask_column do not apply: this loss takes no mask.")
         if any(side % needs.size_multiple for side in config.resolutions or ()):
             raise InputError(f"data.resolutions={config.resolutions} must be multiples of {needs.size_multiple}.")
-        self._config, self._sources = config, list(sources)
+        self._config, self._sources, self._needs = config, list(sources), needs
         self._sizes = [bucket_sizes(config, needs.size_multiple, side) for side in config.trained_resolutions]
         reserved, opened = _reserved_folders(sources, config, elsewhere or {}), []
         for number, source in enumerate(sources):
@@ -181,7 +181,21 @@ class ImageDataset(Dataset):
             return np.zeros(len(self), np.int16)
         return nearest_buckets(self._view.numbers("width"), self._view.numbers("height"), sizes)
 
-    def shape_of(self, index: int) -> Size:
+    def shape_of(self, index: int) -> Size | tuple[Size, Size]:
+        """The bucket. An edit whose source has another size also has that."""
+        size, source = self._size_of(index), self._source_size_of(index)
+        return size if source == size else (size, source)
+
+    def _source_size_of(self, index: int) -> Size:
+        if not self._needs.edits:
+            return self._size_of(index)
+        part, row = self._view.locate(index % len(self))
+        target, source = part.sizes(row) if isinstance(part, LateSource) else _sizes_in(part[row])
+        if have_one_shape(target, source):
+            return self._size_of(index)
+        return source_size(source, self._config.trained_resolutions[index // len(self)], self._needs.size_multiple)
+
+    def _size_of(self, index: int) -> Size:
         part, row = self._view.locate(index % len(self))
         if isinstance(part, LateSource):
             width, height = (max(1, int(part.rows.numbers(side, 1)[row])) for side in ("width", "height"))
@@ -204,13 +218,24 @@ class ImageDataset(Dataset):
                         index_type(count * len(self._sizes))
                     )
                     members.setdefault((source, sizes[place]), []).append(found)
-        buckets, groups = [size for sizes in self._sizes for size in sizes], []
+        buckets: list[Hashable] = [size for sizes in self._sizes for size in sizes]
+        groups = []
         for source, size in sorted(members):
-            indices, blocks = np.concatenate(members.pop((source, size))), self._blocks[source]
-            shown = math.floor(len(indices) * passes[source] + 0.5)
-            homes = block_of[indices % count] if blocks else None
-            groups.append(Group(indices, shown, buckets.index(size), blocks, homes))
+            for shape, indices in self._by_shape(np.concatenate(members.pop((source, size))), size).items():
+                buckets += [shape] * (shape not in buckets)
+                shown, blocks = math.floor(len(indices) * passes[source] + 0.5), self._blocks[source]
+                homes = block_of[indices % count] if blocks else None
+                groups.append(Group(indices, shown, buckets.index(shape), blocks, homes))
         return groups
+
+    def _by_shape(self, indices: np.ndarray, size: Size) -> dict[Hashable, np.ndarray]:
+        """The members of one bucket, as they can share a batch."""
+        if not self._needs.edits:
+            return {size: indices}
+        members: dict[Hashable, list[int]] = {}
+        for index in indices.tolist():
+            members.setdefault(self.shape_of(index), []).append(index)
+        return {shape: np.array(own, indices.dtype) for shape, own in members.items()}
 
     def fetch(self, index: int) -> None:
         part, row = self._view.locate(index % len(self))
@@ -233,19 +258,22 @@ class ImageDataset(Dataset):
         raise InputError(f"{_MOST_TRIES} samples in a row cannot be read, so data.skip_unreadable gives up.")
 
     def example(self, index: int, draws: Draws | None = None) -> Example:
-        record, size, config = self._checked_record(index), self.shape_of(index), self._config
+        record, size, config = self._checked_record(index), self._size_of(index), self._config
         scaled = covering_size(record.facts[0].width, record.facts[0].height, size)
         spare = scaled[0] - size[0], scaled[1] - size[1]
         captions, crop = record.captions or ("",), (spare[0] // 2, spare[1] // 2)
         reduced = bool(config.reduced_decoding)
+        source: Size | None = None
+        if self._needs.edits and not (self._source_size_of(index) == size and have_one_shape(*_sizes_in(record))):
+            source = self._source_size_of(index)
         if draws is None:
-            return Example(record, captions[0], size, crop, reduced=reduced)
+            return Example(record, captions[0], size, crop, reduced=reduced, source_size=source)
         caption = captions[draws.below("caption", len(captions))]
         if config.shuffle_tags:
             caption = shuffle_tags(caption, config.keep_tags, draws)
         if config.crop == "random":
             crop = draws.below("crop_left", spare[0] + 1), draws.below("crop_top", spare[1] + 1)
-        return Example(record, caption, size, crop, config.flip and bool(draws.below("flip", 2)), reduced)
+        return Example(record, caption, size, crop, config.flip and bool(draws.below("flip", 2)), reduced, source)
 
     def views(self) -> Iterator[Example]:
         """Every way in which an image can appear, unless crops are random."""
@@ -259,7 +287,7 @@ class ImageDataset(Dataset):
     def showcase(self, count: int) -> list[Example]:
         """An even spread of the images that share the first one's shape, so that they fit in one batch."""
         places = self._buckets(self._sizes[0])
-        alike = np.flatnonzero(places == places[0])
+        alike = self._by_shape(np.flatnonzero(places == places[0]), self._size_of(0))[self.shape_of(0)]
         return [self.example(int(alike[at])) for at in spread(len(alike), count)]
 
     def captions(self) -> list[str]:
@@ -272,6 +300,10 @@ def sampled_captions(dataset: Any) -> list[str]:
     if isinstance(dataset, ImageDataset) and dataset.is_checked_late:
         dataset = dataset.subset(spread(len(dataset), _SAMPLED_CAPTIONS))
     return dataset.captions()
+
+
+def _sizes_in(record: Record) -> list[Size]:
+    return [(facts.width, facts.height) for facts in record.facts]
 
 
 def _content_lines(records: Sequence[Record]) -> list[str]:

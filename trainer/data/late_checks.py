@@ -13,6 +13,7 @@ import numpy as np
 
 from trainer.backends.devices import usable_cores
 from trainer.data import images
+from trainer.data.buckets import Size
 from trainer.data.dataset import spread
 from trainer.data.inspection import MOST_THREADS, ProgressBar, reason
 from trainer.data.masks import check_mask
@@ -136,7 +137,7 @@ class LateSource(Sequence[Record]):
             self.rows[row].images[0].fetch()
 
     def learn_all(self, progress_bar: ProgressBar) -> None:
-        """For `data.cache`, whose keys are the images' digests. They are remembered between starts."""
+        """A cache's keys are the images' digests, and edits are batched by their sizes. Both are remembered."""
         config, layout = self.rows.config, self.rows.layout
         memo = Memo(f"{layout.root} {layout.shards[:1]} facts", config)
         known = np.zeros((len(self), self.wanted), [("digest", "S32"), ("width", "i4"), ("height", "i4")])
@@ -163,6 +164,11 @@ class LateSource(Sequence[Record]):
                 update(min(number * _CHUNK, len(self)), "")
         memo.save()
         self._known = known
+
+    def sizes(self, row: int) -> list[Size]:
+        """Of each image of a row, after `learn_all`. One that cannot be read is a square."""
+        assert self._known is not None
+        return [(max(1, int(facts["width"])), max(1, int(facts["height"]))) for facts in self._known[row]]
 
     def fingerprint(self) -> str:
         """Of the index. It says nothing of what is in loose files, so an even spread of those is read too."""

@@ -42,6 +42,8 @@ class Needs:
     """Whether it can use them."""
     pixels: bool = True
     """If not, a file of prompts will do."""
+    edits: bool = False
+    """Conditioning images are the sources of edits, which keep their own proportions."""
 
 
 @dataclass
@@ -114,7 +116,7 @@ class Opener:
         if bare and (not config.skip_unreadable or len(bare) == len(rows)):
             raise InputError(f"{len(bare)} image(s) have no mask: {some_of(bare)}.")
         late = LateSource(rows, self._wanted, self._needs.captions, self._default_caption, self._requires_masks, number)
-        if config.cache is True and self._needs.pixels:
+        if self._needs.edits or (config.cache is True and self._needs.pixels):
             late.learn_all(progress_bar)
         return late
 

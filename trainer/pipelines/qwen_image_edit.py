@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -24,6 +25,10 @@ from trainer.pipelines.prompts import TemplateTokenizer
 from trainer.pipelines.qwen_image import QwenImage
 
 _IMAGE_TOKEN = "<|image_pad|>"
+_WITH_POSITIONS = """\
+# Without mm_token_type_ids, which diffusers 0.43 leaves out, the text encoder gives the source 1-D positions
+token_types = lambda model, inputs: {"mm_token_type_ids": (inputs["input_ids"] == model.config.image_token_id).int()}
+pipe.text_encoder.register_forward_pre_hook(lambda m, args, kw: (args, token_types(m, kw) | kw), with_kwargs=True)"""
 
 
 class EditEncoder(PromptEncoder):
@@ -45,13 +50,15 @@ class EditEncoder(PromptEncoder):
 
     def source(self, example: Example) -> CacheInput:
         """What the VAE is given."""
-        key = f"source {example.record.facts[1].digest} {example.key}"
-        return CacheInput(key, example.record.name, lambda: {"pixels": _source_pixels(example)}, example.size)
+        view = f"{example.source_size} {example.flipped}" if example.source_size else example.key
+        key, size = f"source {example.record.facts[1].digest} {view}", example.source_size or example.size
+        return CacheInput(key, example.record.name, lambda: {"pixels": _source_pixels(example)}, size)
 
     def instruction(self, caption: str, example: Example) -> CacheInput:
         """What the text encoder is given."""
-        key = f"{self.source(example).key} {self.tokenizers['text_encoder'](caption).tolist()}"
-        return CacheInput(key, f"'{caption}'", functools.partial(self._tokenize, caption, example), example.size)
+        source = self.source(example)
+        key = f"{source.key} {self.tokenizers['text_encoder'](caption).tolist()}"
+        return CacheInput(key, f"'{caption}'", functools.partial(self._tokenize, caption, example), source.shape)
 
     def _tokenize(self, caption: str, example: Example) -> Batch:
         family, stock, [image] = self.family, self.family.stock, to_images(_source_pixels(example)[None])
@@ -59,10 +66,14 @@ class EditEncoder(PromptEncoder):
         seen = family.image_processor(stock.image_processor.resize(image, height, width), return_tensors="pt")
         image_tokens = len(seen.pixel_values) // family.image_processor.merge_size**2
         ids = family.template_tokenizer(image_tokens)(caption)
-        return {"ids": ids, "patches": seen.pixel_values, "grid": seen.image_grid_thw[0]}
+        # The encoder would work its 3-D positions out from `mm_token_type_ids` with many waits for the device.
+        is_image = (ids[None] == family.tokenizer.convert_tokens_to_ids(_IMAGE_TOKEN)).int()
+        positions, _ = family.empty_encoder.model.get_rope_index(ids[None], is_image, seen.image_grid_thw)
+        return {"ids": ids, "positions": positions[:, 0], "patches": seen.pixel_values, "grid": seen.image_grid_thw[0]}
 
     def run_encoder(self, encoder: str, models: Composite, batch: Batch) -> Batch:
         images = {"pixel_values": batch["patches"].flatten(0, 1), "image_grid_thw": batch["grid"]}
+        images["position_ids"] = batch["positions"][..., : batch["ids"].shape[1]].transpose(0, 1)
         # `_tokenize` gives each image its number of tokens. transformers would count them again on the device, and
         # find none under `plan`, whose large tensors have no values.
         with mock.patch.object(modeling_qwen2_5_vl, "torch_compilable_check", lambda *_: None, create=True):
@@ -82,10 +93,11 @@ class QwenImageEdit(QwenImage):
     def make_prompt_encoder(self) -> EditEncoder:
         # The whole processor also holds one for video, which needs torchvision.
         self.image_processor = self.load("processor", Qwen2VLImageProcessorPil)
+        self.empty_encoder: Any = self.bases["text_encoder"].build_empty()
         return EditEncoder(self)
 
     def template_tokenizer(self, image_tokens: int = 0) -> TemplateTokenizer:
-        """The samples of a batch share a bucket, and so their number of image tokens."""
+        """The samples of a batch share the size of their sources, and so their number of image tokens."""
         image = f"Picture 1: <|vision_start|>{_IMAGE_TOKEN * image_tokens}<|vision_end|>"
 
         def template(caption: str) -> str:
@@ -109,11 +121,14 @@ class QwenImageEdit(QwenImage):
         def instructions() -> Iterator[CacheInput]:
             return itertools.starmap(self.prompt_encoder.instruction, edits)
 
-        settings = f"{text.settings} {self.image_processor.to_json_string()}"
+        settings = f"{text.settings} {self.image_processor.to_json_string()} 3-D positions"
         return [
             dataclasses.replace(vae, inputs=images),
             dataclasses.replace(text, settings=settings, inputs=instructions, obstacle=text.obstacle or vae.obstacle),
         ]
+
+    def how_to_load(self, folder: Path, shown_as: str | None = None) -> str:
+        return f"{super().how_to_load(folder, shown_as)}\n{_WITH_POSITIONS}"
 
 
 def _source_pixels(example: Example) -> torch.Tensor:

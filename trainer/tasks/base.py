@@ -190,7 +190,8 @@ class Task(ABC, Generic[Family]):
 
     def read_images(self, sources: Sequence[Source]) -> ImageDataset:
         multiple, pixels = self.pipeline.size_multiple, self.needs_pixels or self.needs_conditioning
-        needs = Needs(self.needs_captions, self.needs_conditioning, multiple, self.reads_masks, pixels)
+        edits = getattr(self.pipeline, "edits_images", False)
+        needs = Needs(self.needs_captions, self.needs_conditioning, multiple, self.reads_masks, pixels, edits)
         elsewhere = {"validation.path": self.config.validation.path, "output_dir": self.config.output_dir}
         return ImageDataset(sources, self.config.data, needs, self.progress_bar, elsewhere)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from trainer.config.schema import Config
 from trainer.config.targets import find
@@ -12,7 +12,7 @@ from trainer.data.cache import Encoding
 from trainer.data.dataset import spread
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset, sampled_captions
-from trainer.data.images import to_images
+from trainer.data.images import to_images, to_tensor
 from trainer.data.loader import Batch
 from trainer.errors import InputError
 from trainer.models.composite import Composite
@@ -160,4 +160,5 @@ class TextToImage(Task[LatentDiffusion]):
             return to_images(self.pipeline.generate(models, prompts, seeds, self.denoise))
         sources = [request.input for request in requests]
         edited = self.pipeline.generate(models, prompts, seeds, self.denoise, size=sources[0].size, sources=sources)
-        return to_images(torch.cat([torch.stack([source.conditioning for source in sources]), edited], dim=2))
+        shown = [ImageOps.pad(to_images(each.conditioning[None])[0], each.size, color="white") for each in sources]
+        return to_images(torch.cat([torch.stack(list(map(to_tensor, shown))), edited], dim=2))
