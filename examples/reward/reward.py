@@ -15,6 +15,7 @@ from trainer import (
     InputError,
     LatentDiffusion,
     Metric,
+    Phase,
     TextToImage,
     bounded,
     mean_per_sample,
@@ -48,6 +49,10 @@ class Reward(TextToImage):
         super().setup(config, pipeline)
         if self.backprop_steps > self.steps:
             raise InputError("task.backprop_steps cannot be more than task.steps.")
+
+    def phases(self) -> list[Phase]:
+        """Only the denoiser: the reference reads the same prompts, and would drift with a trained text encoder."""
+        return [Phase("train", (self.pipeline.denoiser,))]
 
     def prepare(self, example: Example, draws: Draws) -> Batch:
         shape = self.pipeline.codec.latent_shape(*example.size)

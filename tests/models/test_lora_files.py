@@ -1,14 +1,18 @@
 """Starting from LoRA files that other programs wrote."""
 
+import json
 import re
 
 import pytest
 import torch
+import transformers
 from diffusers import StableDiffusionPipeline
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, inject_adapter_in_model
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
+from tests.models.test_pretrained import TEXT, VISION, open_spec
 from tests.support import families, loras, reference
+from tests.support.language_families import _multimodal
 from tests.support.ranks import config_of
 from trainer import InputError
 from trainer.pipelines.base import open_pipeline
@@ -138,6 +142,7 @@ def test_the_fused_layers_of_kohya(family, fused, tmp_path):
 
 KOHYA_TO_Q = f"lora_unet_{TO_Q.replace('.', '_')}"
 PLAIN = {f"{KOHYA_TO_Q}.lora_down.weight": torch.ones(2, 8), f"{KOHYA_TO_Q}.lora_up.weight": torch.ones(8, 2)}
+BARE = {f"{TO_Q}.lora_A.weight": torch.ones(2, 8), f"{TO_Q}.lora_B.weight": torch.ones(8, 2)}
 
 
 @pytest.mark.parametrize(
@@ -151,6 +156,16 @@ PLAIN = {f"{KOHYA_TO_Q}.lora_down.weight": torch.ones(2, 8), f"{KOHYA_TO_Q}.lora
         (PLAIN | {f"{KOHYA_TO_Q}.alpha": torch.tensor(torch.nan)}, "seed=0", "not above 0"),
         ({key.replace("mid", "top"): value for key, value in PLAIN.items()}, "seed=0", "no place for lora_unet_top"),
         ({key.replace("unet", "te"): value for key, value in PLAIN.items()}, "seed=0", "no plain LoRA for unet"),
+        (PLAIN | {f"{KOHYA_TO_Q}.lora_up.scale_weight": torch.ones(())}, "seed=0", "also holds .*scale_weight"),
+        (PLAIN | {f"{KOHYA_TO_Q}.diff_b": torch.ones(8)}, "seed=0", "full differences"),
+        (PLAIN | {f"{TO_Q}.alpha": torch.ones(())}, "seed=0", "no layer of that name"),
+        ({key: value.to(torch.int8) for key, value in PLAIN.items()}, "seed=0", "are quantised"),
+        (BARE | {f"{TO_Q}.lora_B.bias": torch.ones(8)}, "seed=0", "also holds .*lora_B.bias"),
+        (
+            BARE | {key.replace("mid", "top"): value.clone() for key, value in BARE.items()},
+            "seed=0",
+            "no place for top",
+        ),
         (PLAIN, "models.unet.lora.rank=16", "Set models.unet.lora.rank=2"),
         (PLAIN, "models.unet.lora.targets=to_k", "Add them to models.unet.lora.targets"),
         (PLAIN, "models.unet.parts.a={match: [attn1], mode: train}", "give another mode"),
@@ -160,3 +175,80 @@ PLAIN = {f"{KOHYA_TO_Q}.lora_down.weight": torch.ones(2, 8), f"{KOHYA_TO_Q}.lora
 def test_what_cannot_be_trained_on_is_named(tensors, setting, words, opened, tmp_path):
     with pytest.raises(InputError, match=words):
         opened(saved(tensors, tmp_path), setting)
+
+
+@pytest.mark.parametrize("form", ["peft", "diffusers"])
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        *[("init_lora_weights", value) for value in ("pissa", "pissa_niter_4", "olora", "loftq", "corda")],
+        *[(field, True) for field in ("use_dora", "lora_bias", "use_qalora", "of_a_later_release")],
+        *[(field, [1]) for field in ("trainable_token_indices", "alora_invocation_tokens", "target_parameters")],
+        *[("layer_replication", [[0, 1]]), ("peft_type", "ADALORA"), ("r", 3), ("rank_pattern", {"to_q": 3})],
+        *[("target_modules", ["to_k"]), ("lora_alpha", "high"), ("alpha_pattern", {"(": 1})],
+    ],
+)
+def test_a_field_that_cannot_be_obeyed_is_named(form, field, value, opened, tmp_path):
+    fields = {"r": 2, "lora_alpha": 4, "target_modules": ["to_q"], field: value}
+    if form == "peft":
+        (tmp_path / "adapter_config.json").write_text(json.dumps(fields))
+        save_file({f"base_model.model.{key}": t for key, t in BARE.items()}, tmp_path / "adapter_model.safetensors")
+    else:
+        StableDiffusionPipeline.save_lora_weights(tmp_path, BARE, unet_lora_adapter_metadata=fields)
+    with pytest.raises(InputError, match=rf"\b{field}\b"):
+        opened(tmp_path)
+
+
+def _llava():
+    towers = {"vision_config": transformers.CLIPVisionConfig(**VISION), "text_config": transformers.LlamaConfig(**TEXT)}
+    return transformers.LlavaForConditionalGeneration(transformers.LlavaConfig(**towers))
+
+
+def _qwen():
+    return _multimodal(transformers.Qwen2_5_VLForConditionalGeneration, 2)
+
+
+OLD_LLAVA = {
+    "model.language_model.": "language_model.model.",
+    "model.vision_tower.": "vision_tower.vision_model.",
+    "model.multi_modal": "multi_modal",
+    "lm_head": "language_model.lm_head",
+}
+
+
+@pytest.mark.parametrize(
+    ("build", "old_names", "file"),
+    [
+        (_llava, OLD_LLAVA, "adapter_model.safetensors"),
+        (_qwen, {"model.language_model.": "model.", "model.visual.": "visual."}, "adapter_model.bin"),
+    ],
+)
+def test_an_adapter_with_the_names_of_transformers_4_51(build, old_names, file, tmp_path):
+    """It starts as the model that was saved. PEFT 0.22 itself finds only some of these layers."""
+    (model := build()).save_pretrained(tmp_path / "base")
+    targets = ["q_proj", "qkv", "up_proj", "linear_1", "lm_head"]
+    config = LoraConfig(
+        r=2, lora_alpha=6, alpha_pattern={"up_proj": 1}, target_modules=targets, init_lora_weights=False
+    )
+    get_peft_model(model, config).save_pretrained(tmp_path / "lora", save_embedding_layers=False)
+    tensors = load_file(new := tmp_path / "lora" / "adapter_model.safetensors")
+    for own, old in old_names.items():
+        tensors = {key.replace(f"base_model.model.{own}", f"base_model.model.{old}"): t for key, t in tensors.items()}
+    (torch.save if file.endswith(".bin") else save_file)(tensors, new.with_name("old"))
+    new.unlink()
+    new.with_name("old").rename(new.with_name(file))
+    spec = open_spec("vlm", path=str(tmp_path / "base"), mode="lora", lr=1, lora={"path": str(new.parent)})
+    found = loras.changes_of(spec, spec.added_weights(spec.build_empty()))
+    torch.testing.assert_close(found, loras.changes(model))
+
+
+def test_a_head_that_peft_has_untied_is_refused(tmp_path):
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT, tie_word_embeddings=True))
+    model.save_pretrained(tmp_path / "base")
+    adapter = get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["lm_head"]))
+    torch.nn.init.normal_(model.lm_head.modules_to_save["default"].weight)
+    adapter.save_pretrained(tmp_path / "lora")
+    options = {"lora": {"path": str(tmp_path / "lora")}, "parts": {"head": {"match": ["lm_head"], "mode": "train"}}}
+    spec = open_spec("lm", path=str(tmp_path / "base"), mode="lora", lr=1, **options)
+    with pytest.raises(InputError, match="modules_to_save"):
+        spec.added_weights(spec.build_empty())

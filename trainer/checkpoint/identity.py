@@ -69,7 +69,7 @@ def base_weights(spec: ModelSpec, config: Config) -> BaseWeights:
     except (OSError, SafetensorError) as error:
         raise InputError(f"The weights at {spec.origin} have been changed or removed: {error}") from None
     memo.save()
-    return BaseWeights(spec.origin, fingerprint)
+    return BaseWeights(spec.origin, weights.decoding + fingerprint)
 
 
 def base_configs(pipeline: Pipeline) -> dict[str, Any]:

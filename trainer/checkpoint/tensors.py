@@ -118,15 +118,18 @@ class Restorer:
         self._stored = stored_tensors(checkpoint)
 
     @torch.no_grad()
-    def load_weights(self, model: str, *, averaged: bool = False, for_optimizer: bool = False) -> None:
+    def load_weights(
+        self, model: str, *, averaged: bool = False, for_optimizer: bool = False, saved_as: str | None = None
+    ) -> None:
         """`for_optimizer` takes the weights that the saved optimizer goes on from, and not its evaluation weights."""
         weights, stored = self._engine.weights(model), self._stored
         targets = {}
-        changing = self._engine.plans[model].state  # `load_changed_state` reads those
+        saved_as = saved_as or model
+        changing = self._engine.plans[model].state if saved_as == model else ()  # `load_changed_state` reads those
         buffers = {name: buffer for name, buffer in self._engine.buffers(model).items() if name not in changing}
         for name, tensor in (weights | buffers).items():
-            key = None if for_optimizer else result_key(stored, model, name, averaged=averaged)
-            targets[key or f"{model}.{name}"] = tensor
+            key = None if for_optimizer else result_key(stored, saved_as, name, averaged=averaged)
+            targets[key or f"{saved_as}.{name}"] = tensor
         if unfit := [key for key, tensor in targets.items() if key not in stored or stored[key].size != tensor.shape]:
             raise InputError(
                 f"{self._checkpoint} is of another {model}: it lacks, or has another shape for, {some_of(unfit)}."

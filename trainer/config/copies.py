@@ -22,6 +22,8 @@ def check_copies(config: Config) -> None:
     for name, model in config.models.items():
         if model.copy_of and model.ema_of:
             raise InputError(f"Set models.{name}.copy_of or models.{name}.ema_of, not both.")
+        if model.from_base and not model.copy_of:
+            raise InputError(f"models.{name}.from_base applies only to a model with copy_of.")
         for option in ("path", "_target_", "args", "methods") if model.source else ():
             if getattr(model, option):
                 raise InputError(

@@ -80,6 +80,8 @@ class LoraConfig:
     targets: list[str] | None = None
     dropout: float = bounded(0.0, least=0, most=0.99)
     path: str | None = None
+    frozen: bool = False
+    """The adapters are used and saved, but not trained."""
     layers: dict[str, list[float]] = ruled(dict, kind=dict[str, tuple[Annotated[float, {"least": 1}], Positive]])
     """The rank and alpha of each layer, where they were read from a file. Opening the pipeline fills it in."""
 
@@ -135,6 +137,8 @@ class ModelConfig:
     """Null detects LayerDrop and lists of experts."""
     state: StateConfig = field(default_factory=StateConfig)
     copy_of: str | None = None
+    from_base: bool = False
+    """A copy starts from its source's base weights, without its LoRA and its `checkpoint.init_from`."""
     ema_of: str | None = None
     export: bool = True
 
@@ -158,7 +162,7 @@ class ModelConfig:
 
     @property
     def trained(self) -> bool:
-        return self.mode != "frozen" and not self.ema_of
+        return self.mode != "frozen" and not self.ema_of and not (self.mode == "lora" and self.lora.frozen)
 
     @property
     def source(self) -> str | None:

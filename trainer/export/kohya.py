@@ -8,7 +8,7 @@ import torch
 
 from trainer.checkpoint.state import RunState
 from trainer.models.lora import LoraSpec, is_plain_lora
-from trainer.models.lora_files import OUR_METADATA, LowRank
+from trainer.models.lora_files import LowRank
 from trainer.models.lora_names import KohyaNaming, spelled, swaps_halves, text_encoder_path, text_encoder_prefix
 from trainer.models.lora_targets import adaptable_layers, weight_shape
 from trainer.pipelines.base import Adapters
@@ -108,4 +108,4 @@ def kohya_metadata(pipeline: DiffusersFolder, state: RunState) -> dict[str, str]
             "modelspec.title": f"LoRA at step {state.progress.step}",
             "modelspec.resolution": f"{side}x{side}",
         }
-    return OUR_METADATA | {key: str(value) for key, value in fields.items() if value is not None}
+    return pipeline.lora_metadata() | {key: str(value) for key, value in fields.items() if value is not None}

@@ -44,7 +44,7 @@ class Composite(nn.Module):
         super().__init__()
         self.trained = tuple(trained)
         self.averages = tuple(averages)
-        """The models with `ema_of`. They are laid out like their sources, and no phase ever updates them."""
+        """Those with `ema_of` or `lora.frozen`. They are laid out as if they trained, and no phase updates them."""
         self.compute_dtypes: dict[str, torch.dtype] = {}
         """Tensors that a model is given inside a list or a dict are not cast for it."""
         self.updating: Collection[str] = ()

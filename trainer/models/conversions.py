@@ -75,6 +75,18 @@ class _Conversion:
         return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in stored.items()}
 
 
+def renamer(model: Any) -> Callable[[str], str]:
+    """From the name that any release of transformers gave a tensor of this model, to its own."""
+    renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, library.WeightRenaming)]
+    own_tensors = model.state_dict()
+
+    def rename(stored: str) -> str:
+        own = library.rename_source_key(stored, renamings, [], model.base_model_prefix, own_tensors)[0]
+        return own if own in own_tensors and stored not in own_tensors else stored
+
+    return rename
+
+
 class ConvertedWeights(WeightsView):
     """A tensor that is only renamed keeps its stored name here. A converted one has the model's own."""
 
@@ -134,9 +146,11 @@ class ConvertedWeights(WeightsView):
         tensor = conversion.convert(self.base.read)[name]
         return (tensor[rows] if rows and tensor.ndim else tensor).clone(memory_format=torch.contiguous_format)
 
+    def sources(self, name: str) -> list[str]:
+        return list(self._conversions[name].renamed.values()) if name in self._conversions else [name]
+
     def dtype(self, name: str) -> torch.dtype:
-        conversion = self._conversions.get(name)
-        return self.base.dtype(next(iter(conversion.renamed.values())) if conversion else name)
+        return self.base.dtype(self.sources(name)[0])
 
     def joins_previous(self, name: str) -> bool:
         return name in self._conversions and name != next(iter(self._conversions[name].shapes))

@@ -26,6 +26,9 @@ class SelectedWeights(WeightsView):
     def _source(self, name: str) -> Weights:
         return self._new if self._new and name in self._new_shapes else self.base
 
+    def sources(self, name: str) -> list[str]:
+        return [name] if name in self.base.shapes else []
+
     def read(self, name: str, rows: slice | None = None) -> torch.Tensor:
         return self._source(name).read(name, rows)
 
@@ -60,6 +63,9 @@ class TowerWeights(WeightsView):
                 self._sources[own] = base.stored_names[in_whole]
         self.stored_names = {own: own for own in self._sources}
         self._shapes = {own: base.shapes[source] for own, source in self._sources.items()}
+
+    def sources(self, name: str) -> list[str]:
+        return [self._sources[name]]
 
     def read(self, name: str, rows: slice | None = None) -> torch.Tensor:
         return self.base.read(self._sources[name], rows)

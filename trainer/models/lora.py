@@ -14,16 +14,9 @@ from torch import nn
 
 from trainer.config.schema import LoraConfig, PartConfig
 from trainer.errors import InputError, some_of
-from trainer.models.lora_files import (
-    DIFFUSERS_FILE,
-    OUR_METADATA,
-    PEFT_FILE,
-    PEFT_PREFIX,
-    LowRank,
-    find_adapter_file,
-    read_lora,
-)
+from trainer.models.lora_files import DIFFUSERS_FILE, OUR_METADATA, PEFT_FILE, LowRank, find_adapter_file
 from trainer.models.lora_names import KnownNames
+from trainer.models.lora_settings import PEFT_PREFIX
 from trainer.models.lora_start import LoraStart, start_from
 from trainer.models.lora_targets import adaptable_layers, is_transposed, takes_adapter, targeted_layers
 from trainer.models.parts import ADAPTER_NAME, base_name, part_of, paths_by_parameter
@@ -50,7 +43,7 @@ class LoraSpec(AdaptedSpec):
         parts: Mapping[str, PartConfig] | None = None,
         known_names: KnownNames | None = None,
     ) -> None:
-        self._name, self._options, self._seed, self._parts = name, options, seed, parts or {}
+        self._name, self.options, self._seed, self._parts = name, options, seed, parts or {}
         self._known_names = known_names or KnownNames()
         self.base, self.origin, self.traits = base, base.origin, base.traits
         self.plain = base.build_empty()
@@ -71,24 +64,24 @@ class LoraSpec(AdaptedSpec):
 
     @functools.cached_property
     def start(self) -> LoraStart | None:
-        if not (path := self._options.path):
+        if not (path := self.options.path):
             return None
         if not (file := find_adapter_file(path, self._name)):
             raise InputError(
                 f"models.{self._name}.lora.path: {path} is not a LoRA in a .safetensors file, "
                 f"or a folder with {DIFFUSERS_FILE} or {PEFT_FILE}."
             )
-        return start_from(read_lora(file), self._name, self.plain, self._known_names)
+        return start_from(file, self._name, self.plain, self._known_names)
 
     def _configured_sizes(self, rank: int = DEFAULT_RANK, alpha: float | None = None) -> dict[str, Size]:
-        options = self._options
+        options = self.options
         size = Size(options.rank or rank, options.alpha or alpha or options.rank or rank)
         return dict.fromkeys(
             targeted_layers(self._name, self.plain, options.targets, self.traits.lora_targets, self._parts), size
         )
 
     def _recorded_sizes(self) -> dict[str, Size]:
-        key, layers = f"models.{self._name}.lora.layers", self._options.layers
+        key, layers = f"models.{self._name}.lora.layers", self.options.layers
         if unknown := sorted(layers.keys() - adaptable_layers(self.plain).keys()):
             raise InputError(f"{key}: {self._name} has no layer {some_of(unknown, 3)}.")
         if layers:
@@ -103,7 +96,7 @@ class LoraSpec(AdaptedSpec):
         return fits and all(name in start.file.uniform_layers and name.startswith(prefixes) for name in start.taken)
 
     def _sizes_in(self, start: LoraStart) -> dict[str, Size]:
-        key, options, file = f"models.{self._name}", self._options, start.file.path
+        key, options, file = f"models.{self._name}", self.options, start.file.path
         sizes = {path: Size(layer.rank, options.alpha or layer.alpha) for path, layer in start.layers.items()}
         ranks = sorted({size.rank for size in sizes.values()})
         if options.rank and ranks != [options.rank]:
@@ -137,7 +130,7 @@ class LoraSpec(AdaptedSpec):
             lora_alpha=self.usual.alpha,
             rank_pattern=exceptions("rank"),
             alpha_pattern=exceptions("alpha"),
-            lora_dropout=self._options.dropout,
+            lora_dropout=self.options.dropout,
             target_modules=_exactly(self.sizes) if any(p.endswith(endings) for p in others) else list(self.sizes),
             fan_in_fan_out=any(is_transposed(self.plain.get_submodule(path)) for path in self.sizes),
         )
@@ -171,7 +164,7 @@ class LoraSpec(AdaptedSpec):
                 factors = earlier[layer].with_alpha(self.sizes[layer].alpha)
                 added[name].copy_((factors.down if side == "lora_A" else factors.up).reshape(parameter.shape))
             elif layer in earlier:
-                raise InputError(f"{self._options.path} has another rank for {layer} than this run.")
+                raise InputError(f"{self.options.path} has another rank for {layer} than this run.")
             elif side == "lora_A":
                 generator = torch.Generator().manual_seed(derive_seed(self._seed, "init", self._name, layer))
                 nn.init.kaiming_uniform_(added[name], a=math.sqrt(5), generator=generator)
@@ -182,6 +175,7 @@ class LoraSpec(AdaptedSpec):
         if not (self.start and self.start.weights):
             return {}
         canonical, base = canonical_names(self.plain), WeightReader(self.base, self.plain)
+        self._refuse_untied(self.start, base)
         weights = {canonical[name]: tensor for name, tensor in self.start.weights.items()}
         frozen = (weights.keys() & dict(self.plain.named_parameters()).keys()) - self.trained_whole
         if changed := sorted(n for n in frozen if not torch.equal(base.read(n).to(weights[n].dtype), weights[n])):
@@ -191,6 +185,22 @@ class LoraSpec(AdaptedSpec):
             )
         names = [name for name in model.state_dict() if not ADAPTER_NAME.fullmatch(name)]
         return {name: weights[base_name(name)] for name in names if base_name(name) in weights.keys() - frozen}
+
+    def _refuse_untied(self, start: LoraStart, base: WeightReader) -> None:
+        """PEFT trains a copy of each of `modules_to_save`, which is then no longer tied to anything."""
+        settings = start.file.peft_settings
+        copied = () if settings.get("ensure_weight_tying") else tuple(settings.get("modules_to_save") or ())
+        for paths in (paths for paths in paths_by_parameter(self.plain).values() if len(paths) > 1):
+            stored = [path for path in paths if path in start.weights]
+            values = [start.weights[path] for path in stored]
+            is_copy = [path.rpartition(".")[0].endswith(copied) for path in stored]
+            if stored and len(stored) < len(paths) and all(is_copy):
+                values.append(base.read(paths[0]).to(values[0].dtype))
+            if not all(torch.equal(values[0], value) for value in values):
+                raise InputError(
+                    f"Under its modules_to_save, {start.file.path} has other values for {' than for '.join(paths)}, "
+                    f"which {self._name} ties. Merge it into its base first, with PEFT's merge_and_unload."
+                )
 
     def factors(self, adapter: Mapping[str, torch.Tensor], layer: str) -> LowRank:
         down, up = (adapter[f"{layer}.lora_{side}.default.weight"] for side in "AB")

@@ -1,30 +1,29 @@
 """Reads the LoRA files of kohya's scripts, diffusers and PEFT."""
 
-import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors.torch import load_file
 
-from trainer.errors import InputError
-from trainer.models.parts import ADAPTER_NAME
-from trainer.models.weights import read_header, read_json
+from trainer.errors import InputError, some_of
+from trainer.models.lora_settings import PEFT_PREFIX, Settings, check_fields, read_settings, stated_alpha
+from trainer.models.parts import ADAPTER_NAME, base_name
+from trainer.models.weights import WeightFiles, read_header
 
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 KOHYA_FILE = "lora_kohya.safetensors"
 PEFT_FILE = "adapter_model.safetensors"
-PEFT_PREFIX = "base_model.model."
-DIFFUSERS_SETTINGS = "lora_adapter_metadata"
+_PEFT_PICKLE = "adapter_model.bin"
+DISTILLED_FROM = "distilled_from"
 OUR_METADATA = {"format": "pt", "software": "fsdp-trainer"}
 
 _FACTOR = re.compile(r"(.+?)(?:\.lora_|\.lora\.|_lora\.|\.lora_linear_layer\.)(A|B|down|up)(?:\.default)?\.weight")
 _OTHER_METHODS = {
     "DoRA": re.compile(r"dora_scale|lora_magnitude_vector"),
+    "LoRA of an embedding table": re.compile(r"\.lora_embedding_[AB]"),
     "LyCORIS LoHa": re.compile(r"\.hada_"),
     "LyCORIS LoKr": re.compile(r"\.lokr_"),
     "LyCORIS OFT": re.compile(r"\.b?oft_"),
@@ -80,6 +79,9 @@ class LoraFile:
     """Such as the weights of a trained head."""
     uniform_layers: set[str]
     """Those that another program wrote with `lora_A` and `lora_B`, under one alpha for the whole model."""
+    peft_settings: Settings
+    distilled_from: str | None
+    """`base` or `tuned`, if the file says that it is a few-step student of such a teacher."""
 
 
 def find_adapter_file(path: str, model: str | None = None) -> Path | None:
@@ -88,10 +90,12 @@ def find_adapter_file(path: str, model: str | None = None) -> Path | None:
     if local.is_file() and local.suffix == ".safetensors":
         names = read_header(local)[0]
         return local if any("lora" in name for name in names) or _other_method(list(names)) else None
+    if local.is_file() and local.name == _PEFT_PICKLE:
+        return local
     if model and (own := local / f"{model}_lora" / PEFT_FILE).is_file():
         return own
     is_model = any((local / marker).is_file() for marker in ("config.json", "model_index.json"))
-    files = [DIFFUSERS_FILE] if is_model else [DIFFUSERS_FILE, PEFT_FILE, KOHYA_FILE]
+    files = [DIFFUSERS_FILE] if is_model else [DIFFUSERS_FILE, PEFT_FILE, _PEFT_PICKLE, KOHYA_FILE]
     return next((local / name for name in files if (local / name).is_file()), None)
 
 
@@ -99,63 +103,67 @@ def _other_method(names: Sequence[str]) -> str | None:
     return next((method for method, sign in _OTHER_METHODS.items() if any(map(sign.search, names))), None)
 
 
-def read_lora(file: Path) -> LoraFile:
-    names, metadata = read_header(file)
-    if method := _other_method(list(names)):
+def read_lora(file: Path, rename: Callable[[str], str] = str) -> LoraFile:
+    """`rename` gives the model's own name of a tensor in a file of PEFT's."""
+    stored = WeightFiles(file, file.stem)
+    if method := _other_method(list(stored.shapes)):
         raise InputError(
             f"{file} is a {method}, and only a plain LoRA can be trained on. Merge it into its base first."
         )
-    tensors, settings = load_file(file), _peft_settings(file, metadata)
-    found = LoraFile(file, {}, {}, set())
-    factors: dict[str, dict[str, str]] = {}
-    for name in names:
-        if match := _FACTOR.fullmatch(name):
-            side = "down" if match[2] in ("A", "down") else "up"
-            factors.setdefault(match[1], {})[side] = name
-    for layer, sides in factors.items():
-        if len(sides) < 2:
-            raise InputError(f"{file} has only one of the two matrices of {layer}.")
-        down, up, alpha = tensors.pop(sides["down"]), tensors.pop(sides["up"]), tensors.pop(f"{layer}.alpha", None)
-        if min(down.ndim, up.ndim) < 2 or not 0 < len(down) == up.shape[1]:
-            raise InputError(f"{file}: the two matrices of {layer} do not fit each other.")
+    settings = read_settings(file, stored.metadata, is_peft_file=file.name in (PEFT_FILE, _PEFT_PICKLE))
+    for own in settings.values() if file.name in (PEFT_FILE, _PEFT_PICKLE) else ():
+        check_fields(file, own)  # another method's file has no layer to check them for
+    tensors = {name: stored.read(name) for name in stored.shapes}
+    found = LoraFile(file, {}, {}, set(), settings.get(PEFT_PREFIX, {}), stored.metadata.get(DISTILLED_FROM))
+    lacks_alpha = False
+    for layer, sides in _factors(file, tensors).items():
+        down, up = tensors.pop(sides["down"]), tensors.pop(sides["up"])
+        alpha = tensors.pop(f"{layer}.alpha", tensors.pop(f"{sides['down']}.alpha", None))
+        lacks_alpha |= alpha is None
+        _check_factors(file, layer, down, up)
         prefix = next(prefix for prefix in (PEFT_PREFIX, f"{layer.partition('.')[0]}.", "") if layer.startswith(prefix))
         own = settings.get(prefix) or settings.get("", {})
-        stated = _stated_alpha(own, layer.removeprefix(prefix) if prefix in settings else layer, len(down))
-        # To kohya's scripts, an alpha of 0 is the rank.
-        value = stated if alpha is None else (alpha.item() or len(down)) if alpha.numel() == 1 else math.nan
+        check_fields(file, own)
+        name = _renamed(f"{layer}.weight", rename).removesuffix(".weight")
+        if alpha is None:
+            spellings = [each.removeprefix(prefix) for each in (layer, name)] + [layer]
+            value = stated_alpha(file, own, spellings, len(down))
+        else:  # to kohya's scripts, an alpha of 0 is the rank
+            value = (alpha.item() or len(down)) if alpha.numel() == 1 else math.nan
         if not (0 < value < math.inf and down.float().isfinite().all() and up.float().isfinite().all()):
             raise InputError(f"{file}: {layer} has weights that are not finite, or an alpha that is not above 0.")
-        found.layers[layer.replace(".processor.", ".")] = LowRank(down.float(), up.float(), float(value))
+        found.layers[name.replace(".processor.", ".")] = LowRank(down.float(), up.float(), float(value))
         varies = alpha is not None or own.get("alpha_pattern") or own.get("use_rslora")
-        if (
-            ADAPTER_NAME.fullmatch(sides["down"])
-            and not varies
-            and metadata.get("software") != OUR_METADATA["software"]
-        ):
+        is_ours = stored.metadata.get("software") == OUR_METADATA["software"]
+        if ADAPTER_NAME.fullmatch(sides["down"]) and not varies and not is_ours:
             found.uniform_layers.add(layer)
-    found.others = {name: tensor for name, tensor in tensors.items() if not name.endswith(".alpha")}
+    # Tools that remove layers leave their alphas behind. But one may also be of a layer that seems to have none.
+    strays = sorted(name for name in tensors if name.endswith(".alpha") and not name.startswith(PEFT_PREFIX))
+    if strays and lacks_alpha:
+        raise InputError(f"{file} has {some_of(strays, 3)}, and no layer of that name.")
+    found.others = {_renamed(name, rename): tensor for name, tensor in tensors.items() if name not in strays}
     return found
 
 
-def _peft_settings(file: Path, metadata: dict[str, str]) -> dict[str, dict[str, Any]]:
-    """The fields of PEFT's `LoraConfig`, by the prefix of the layers that they are for."""
-    beside = file.with_name("adapter_config.json")
-    if file.name == PEFT_FILE or (beside.is_file() and DIFFUSERS_SETTINGS not in metadata):
-        return {PEFT_PREFIX: read_json(beside)}
-    try:
-        fields = dict(json.loads(metadata.get(DIFFUSERS_SETTINGS, "{}")))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"Cannot read the {DIFFUSERS_SETTINGS} of {file}: {error}") from None
-    settings: dict[str, dict[str, Any]] = {}
-    for key, value in fields.items():
-        model, dot, field = key.rpartition(".")
-        settings.setdefault(model + dot, {})[field] = value
-    return settings
+def _factors(file: Path, names: Iterable[str]) -> dict[str, dict[str, str]]:
+    """The names of each layer's `down` and `up`."""
+    factors: dict[str, dict[str, str]] = {}
+    for match in filter(None, map(_FACTOR.fullmatch, names)):
+        side = "down" if match[2] in ("A", "down") else "up"
+        factors.setdefault(match[1], {})[side] = match[0]
+    for layer in (layer for layer, sides in factors.items() if len(sides) < 2):
+        raise InputError(f"{file} has only one of the two matrices of {layer}.")
+    return factors
 
 
-def _stated_alpha(settings: dict[str, Any], layer: str, rank: int) -> float:
-    from peft.utils.other import get_pattern_key
+def _check_factors(file: Path, layer: str, down: torch.Tensor, up: torch.Tensor) -> None:
+    if min(down.ndim, up.ndim) < 2 or not 0 < len(down) == up.shape[1]:
+        raise InputError(f"{file}: the two matrices of {layer} do not fit each other.")
+    if not (down.is_floating_point() and up.is_floating_point()):
+        raise InputError(f"{file}: the matrices of {layer} are quantised. Use the LoRA that they were made from.")
 
-    by_pattern = settings.get("alpha_pattern") or {}
-    alpha = by_pattern.get(get_pattern_key(by_pattern, layer), settings.get("lora_alpha", rank))
-    return alpha * math.sqrt(rank) if settings.get("use_rslora") else alpha
+
+def _renamed(name: str, rename: Callable[[str], str]) -> str:
+    if not name.startswith(PEFT_PREFIX):
+        return name
+    return PEFT_PREFIX + rename(base_name(name.removeprefix(PEFT_PREFIX)))

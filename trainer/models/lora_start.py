@@ -2,15 +2,17 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from torch import nn
 
 from trainer.errors import InputError, some_of
-from trainer.models.lora_files import PEFT_PREFIX, LoraFile, LowRank
+from trainer.models.lora_files import LoraFile, LowRank, read_lora
 from trainer.models.lora_names import KnownNames, spelled, swaps_halves, text_encoder_path
+from trainer.models.lora_settings import PEFT_PREFIX
 from trainer.models.lora_targets import adaptable_layers, weight_shape
 from trainer.models.parts import base_name
 
@@ -25,7 +27,8 @@ class LoraStart:
     """The file's names of both."""
 
 
-def start_from(file: LoraFile, name: str, model: nn.Module, known: KnownNames) -> LoraStart:
+def start_from(source: Path, name: str, model: nn.Module, known: KnownNames) -> LoraStart:
+    file = read_lora(source, _renamer(model))
     layers, start = adaptable_layers(model), LoraStart(file)
     prefixes = (PEFT_PREFIX, f"{name}.", *known.prefixes)
     own = {spelling: [path] for path in layers for spelling in _other_spellings(type(model).__name__, path)}
@@ -45,12 +48,37 @@ def start_from(file: LoraFile, name: str, model: nn.Module, known: KnownNames) -
             }
             start.taken.add(stored)
     _take_weights(start, model, prefixes)
-    if unknown := sorted(n for n in (*file.layers, *file.others) if n.startswith(prefixes) and n not in start.taken):
+    _refuse_leftovers(start, name)
+    left = {*file.layers, *file.others} - start.taken
+    if all(stored.startswith(prefixes) for stored in start.taken):
+        unknown = sorted(stored for stored in left if stored.startswith(prefixes))
+    else:  # its names have no prefix, so only a text encoder's can be told from this model's
+        unknown = sorted(stored for stored in left if not stored.startswith(("text_encoder", "lora_te")))
+    if unknown:
         raise InputError(f"{file.path} is an adapter for another model: {name} has no place for {some_of(unknown, 3)}.")
     if not start.layers:
         held = f" It has {some_of(sorted(file.layers), 2)}." if file.layers else ""
         raise InputError(f"{file.path} has no plain LoRA for {name}.{held}")
     return start
+
+
+def _renamer(model: nn.Module) -> Callable[[str], str]:
+    if not hasattr(getattr(model, "config", None), "model_type") or not hasattr(model, "base_model_prefix"):
+        return str
+    from trainer.models.conversions import renamer  # a job with no such model need not import transformers
+
+    return renamer(model)
+
+
+def _refuse_leftovers(start: LoraStart, name: str) -> None:
+    """Whatever else a file holds for a layer, such as a bias or a scale, would change what its matrices mean."""
+    file, layers = start.file, tuple(f"{layer}." for layer in start.taken)
+    others = (stored for stored in file.others if stored not in start.taken)
+    if extra := sorted(stored for stored in others if stored.replace(".processor.", ".").startswith(layers)):
+        raise InputError(
+            f"{file.path} is not a plain LoRA for {name}: it also holds {some_of(extra, 3)}. Merge it into its base "
+            "first."
+        )
 
 
 def _other_spellings(class_name: str, path: str) -> set[str]:

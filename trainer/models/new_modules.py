@@ -16,6 +16,7 @@ from trainer.config.targets import find
 from trainer.credentials import HIDDEN, mask_urls
 from trainer.errors import InputError
 from trainer.models.building import seeded
+from trainer.models.float8 import decoded
 from trainer.models.hub import Location
 from trainer.models.pretrained import (
     DiffusersSpec,
@@ -108,9 +109,8 @@ class TargetSpec(LoadableSpec):
     def find_weights(self) -> Weights:
         stem = DiffusersSpec.stem if hasattr(self._empty, "save_config") else "model"
         if location := self._location:
-            files = WeightFiles(
-                location if isinstance(location, Path) else location.fetch_weights("", stem, None), stem
-            )
+            place = location if isinstance(location, Path) else location.fetch_weights("", stem, None)
+            files = decoded(WeightFiles(place, stem))
             return converted_weights(files, self._empty) if _is_of_transformers(self._empty) else files
         # A checkpoint holds a trained module whole, so its start need not be the same bits on another machine.
         arguments = sorted((key, value) for key, value in self._public_arguments.items() if value != HIDDEN)

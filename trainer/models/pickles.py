@@ -22,8 +22,9 @@ class PickleReader:
         self._tensors: dict[str, torch.Tensor] = {}
         self._mapped_bytes = 0
 
-    def shapes(self, file: Path) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(tensor.shape) for name, tensor in _load(file).items()}
+    def contents(self, file: Path) -> tuple[dict[str, tuple[int, ...]], dict[str, torch.dtype]]:
+        tensors = _load(file).items()
+        return {name: tuple(tensor.shape) for name, tensor in tensors}, {name: tensor.dtype for name, tensor in tensors}
 
     def read(self, file: Path, name: str, rows: slice | None) -> torch.Tensor:
         # Pages of a mapped file count as this process's memory until it is closed.

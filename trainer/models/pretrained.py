@@ -19,12 +19,19 @@ from torch import nn
 from trainer.errors import InputError, some_of, suggest
 from trainer.models.building import parameters_on_meta, replace_parameters, seeded
 from trainer.models.fitting import SelectedWeights, TowerWeights, differing_ties, tower_paths, unfit_parameters
+from trainer.models.float8 import decoded
 from trainer.models.hub import Location
 from trainer.models.spec import ModelSpec, Traits, persistent_buffers
 from trainer.models.weights import MadeWeights, WeightFiles, Weights, WeightsView, read_json
 from trainer.seeding import derive_seed
 
 _ALLOW_RESIZING = "ignore_mismatched_sizes"
+_QUANTISED = "holds quantised weights. Use the model that they were made from."
+_REFUSED_FIELDS = {
+    "quantization_config": _QUANTISED,
+    "compression_config": _QUANTISED,
+    "transformers_weights": "names its own weight file. Load it in transformers, and save it again.",
+}
 _COMPANIONS = (
     "*token*.json",
     "*processor_config.json",
@@ -108,8 +115,9 @@ class PretrainedSpec(LoadableSpec):
             {key: value for key, value in request.args.items() if key != _ALLOW_RESIZING} if request else {}
         )
         self._new_parameters: list[str] = []
-        if self.config.get("quantization_config"):
-            raise InputError(f"{self.origin} holds quantised weights. Use the model that they were made from.")
+        for part in (self.config, *(value for value in self.config.values() if isinstance(value, dict))):
+            for key in (key for key in _REFUSED_FIELDS if part.get(key)):
+                raise InputError(f"{self.origin} {_REFUSED_FIELDS[key]} Its config.json sets {key}.")
         if request:
             self._apply(request)
 
@@ -121,9 +129,8 @@ class PretrainedSpec(LoadableSpec):
         return True
 
     def find_weights(self) -> Weights:
-        return WeightFiles(
-            self.location.fetch_weights(self._subfolder, self.stem, self._variant), self.stem, self._variant
-        )
+        folder = self.location.fetch_weights(self._subfolder, self.stem, self._variant)
+        return decoded(WeightFiles(folder, self.stem, self._variant))
 
     def _refuse_unknown(self, request: Request, keys: Iterable[str], valid: Iterable[str]) -> None:
         for key in keys:

@@ -1,10 +1,13 @@
 """Reads a model's base weights by the model's own names."""
 
+import re
+
 import torch
 from torch import nn
 
 from trainer.errors import InputError, some_of
 from trainer.models.spec import ModelSpec, canonical_names, persistent_buffers
+from trainer.models.weights import Weights, WeightsView
 
 
 class WeightReader:
@@ -26,6 +29,13 @@ class WeightReader:
                     f"{spec.origin} does not fit its config: {name} has shape {list(stored_shape)}, "
                     f"not {list(parameter.shape)}."
                 )
+            dtype = self._files.dtype(self.stored_name[name])
+            if parameter.is_floating_point() and not dtype.is_floating_point:
+                raise InputError(
+                    f"{spec.origin} holds quantised weights: {name} is stored as {dtype}. Use the model that they "
+                    "were made from."
+                )
+        self._files.check_unread(self.own_name.keys(), _harmless(model, spec.weights))
 
     def read(self, name: str, rows: slice | None = None) -> torch.Tensor:
         if name in self._added:
@@ -40,3 +50,16 @@ class WeightReader:
         for name, buffer in persistent_buffers(model).items():
             if name in self.stored_name:
                 buffer.copy_(self.read(name))
+
+
+def _harmless(model: nn.Module, weights: Weights) -> set[str]:
+    """Stored tensors that the model computes for itself, or that its class says to pass over."""
+    while isinstance(weights, WeightsView):
+        weights = weights.base
+    computed = {name.rpartition(".")[2] for name, _ in model.named_buffers()} - {"weight"}
+    patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    return {
+        name
+        for name in weights.shapes
+        if name.rpartition(".")[2] in computed or any(re.search(pattern, name) for pattern in patterns)
+    }

@@ -14,9 +14,10 @@ from safetensors.torch import save_file
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.files import digest, file_stamp
+from trainer.models.float8 import Float8Weights, decoded
 from trainer.models.hub import Location
 from trainer.models.pretrained import DiffusersSpec, TransformersSpec, library_class
-from trainer.models.weights import WeightFiles, read_header, read_json
+from trainer.models.weights import WeightFiles, Weights, read_header, read_json
 
 FILE = "single_file.safetensors"
 Tensors = dict[str, torch.Tensor]
@@ -34,6 +35,12 @@ _SD2_LAYOUTS = {
 }
 # Empty or small tensors by which a file tells a loader how to sample it.
 _V_PREDICTION, _ZERO_SNR, _EDM_MARKS = "v_pred", "ztsnr", ("edm_mean", "edm_vpred.sigma_max")
+_PARAMETER = re.compile(r"(?<!lora_up)(?<!lora_down)(?<!lora_[AB])\.(in_proj_)?(weight|bias)$")
+# Marks, noise schedules, an EMA, and what the text encoders hold outside their layers.
+_NO_PARAMETER = re.compile(
+    r"^[^.]*$|^(model_ema|model_sampling|edm_vpred|denoiser)\."
+    r"|\.(position_ids|logit_scale|text_projection|positional_embedding|attn_mask)$"
+)
 _UNET_ENDS = {
     "time_embedding.linear_1": "time_embed.0",
     "time_embedding.linear_2": "time_embed.2",
@@ -88,15 +95,22 @@ def convert(file: Path, stock_class: str, config: Config) -> Path:
     if not layout and any(name.startswith("cond_stage_model.model.") for name in names):
         layout = _sd2_layout(file, marked, metadata)
     is_edm = any(mark in names for mark in _EDM_MARKS)
-    folder = config.data.cache_root / "converted" / digest(f"{file_stamp(file.resolve())} {layout} {marked} {is_edm}")
+    weights = _checked_weights(file)
+    has_float8 = isinstance(weights, Float8Weights)
+    made_from = f"{file_stamp(file.resolve())} {layout} {marked} {is_edm}" + " float8" * has_float8
+    folder = config.data.cache_root / "converted" / digest(made_from)
     if folder.is_dir():
         return folder
     if config.pipeline.config_path or beside.is_file():
         _check_libraries(Location("pipeline.config_path", str(layout)).root / "model_index.json")
     partial = folder.with_name(f".{uuid.uuid4().hex}")
+    plain = partial.with_name(f"{partial.name}.safetensors")
     try:
+        if has_float8:  # diffusers would pass the scales over
+            _save_in_half(weights, plain)
+        source = plain if has_float8 else file
         pipe = library_class("diffusers", stock_class).from_single_file(
-            str(file), config=layout, dtype=_main_dtype(file)
+            str(source), config=layout, dtype=_main_dtype(source)
         )
         if is_edm and not type(pipe.scheduler).__name__.startswith("EDM"):
             raise InputError(
@@ -117,6 +131,7 @@ def convert(file: Path, stock_class: str, config: Config) -> Path:
         ) from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+        plain.unlink(missing_ok=True)
     return folder
 
 
@@ -126,6 +141,25 @@ def _check_libraries(index_file: Path) -> None:
     for name, entry in index.items():
         if isinstance(entry, list) and entry[0] not in (None, "diffusers", "transformers") and name != "safety_checker":
             raise InputError(f"{index_file}: the {name} is of {entry[0]}, and not of diffusers or transformers.")
+
+
+def _checked_weights(file: Path) -> Weights:
+    """diffusers takes the tensors whose names it knows, whatever lies beside them."""
+    files = WeightFiles(file, DiffusersSpec.stem)
+    weights = decoded(files)
+    parameters = {name for name in weights.shapes if _PARAMETER.search(name)}
+    for name in (name for name in parameters if not weights.dtype(name).is_floating_point):
+        raise files.refusal(f"the {weights.dtype(name)} of {name}")
+    weights.check_unread(parameters, {name for name in weights.shapes if _NO_PARAMETER.search(name)})
+    return weights
+
+
+def _save_in_half(weights: Weights, file: Path) -> None:
+    def read(name: str) -> torch.Tensor:
+        return weights.read(name).half() if weights.dtype(name).is_floating_point else weights.read(name)
+
+    file.parent.mkdir(parents=True, exist_ok=True)
+    save_file({name: read(name) for name in weights.shapes}, file)
 
 
 def _marked_scheduler(names: Collection[str], metadata: dict[str, str]) -> dict[str, Any]:

@@ -3,18 +3,23 @@
 import functools
 import json
 import math
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 
-from trainer.errors import InputError
+from trainer.errors import InputError, some_of
 from trainer.models.pickles import PickleReader
 
 _FALLBACK_VARIANTS = (None, "fp16", "bf16")
+_OPTIONAL_IN_A_LAYER = ("bias", "running_mean", "running_var", "num_batches_tracked", "_extra_state")
+"""The stock loaders pass these over where a config has switched them off."""
+_OF_QUANTISATION = re.compile(r"[._](scale|quant|absmax|zero)")
+"""After the name of a parameter that is no layer's `weight`, such as that of fused experts."""
 
 
 def variants_to_try(variant: str | None) -> tuple[str | None, ...]:
@@ -63,6 +68,8 @@ class Weights(ABC):
     """Those that hold all of it, if any do."""
     needs_one_file = False
     """True if its stock loader could not read these tensors from several files."""
+    decoding = ""
+    """Tells these weights from others that the same files could be read as."""
 
     @property
     @abstractmethod
@@ -76,6 +83,9 @@ class Weights(ABC):
 
     def dtype(self, name: str) -> torch.dtype:
         return self.read(name, slice(0, 1)).dtype
+
+    def check_unread(self, read: Collection[str], harmless: Collection[str]) -> None:  # noqa: B027 (only files have any)
+        """Refuses a tensor that is neither `read` nor `harmless`, if it may change what those that are read mean."""
 
     def numel(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
@@ -103,6 +113,7 @@ class WeightsView(Weights):
 
     def __init__(self, base: Weights) -> None:
         self.base, self.stem, self.files = base, base.stem, base.files
+        self.decoding = base.decoding
         self._shapes: dict[str, tuple[int, ...]] = {}
         self.stored_names: dict[str, str] = {}
         """Maps the model's own names to the names here."""
@@ -113,6 +124,13 @@ class WeightsView(Weights):
 
     def release(self) -> None:
         self.base.release()
+
+    def sources(self, name: str) -> list[str]:
+        """The tensors of `base` that this one is made from."""
+        return [name]
+
+    def check_unread(self, read: Collection[str], harmless: Collection[str]) -> None:
+        self.base.check_unread({source for name in read for source in self.sources(name)}, harmless)
 
     def fingerprint(self) -> str:
         return self.base.fingerprint()
@@ -128,9 +146,20 @@ class WeightFiles(Weights):
             usual, pickled = (file_patterns(stem, variant, pickled=pickled)[0] for pickled in (False, True))
             raise InputError(f"{folder} has no {usual} or {pickled}.")
         self._pickles = None if files[0].suffix == ".safetensors" else PickleReader()
-        by_file = {file: self._pickles.shapes(file) if self._pickles else read_header(file)[0] for file in files}
-        self._files = {name: file for file, shapes in by_file.items() for name in shapes}
-        self._shapes = {name: by_file[file][name] for name, file in self._files.items()}
+        self._files: dict[str, Path] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._dtypes: dict[str, torch.dtype] = {}
+        self.metadata: dict[str, str] = {}
+        for file in files:
+            if self._pickles:
+                shapes, dtypes = self._pickles.contents(file)
+            else:
+                shapes, metadata = read_header(file)
+                dtypes = _dtypes_in(file, shapes)
+                self.metadata |= metadata
+            self._files |= dict.fromkeys(shapes, file)
+            self._shapes |= shapes
+            self._dtypes |= dtypes
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -144,6 +173,28 @@ class WeightFiles(Weights):
             if rows is None or not self._shapes[name]:
                 return opened.get_tensor(name).clone()
             return opened.get_slice(name)[rows].clone()
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self._dtypes[name]
+
+    def check_unread(self, read: Collection[str], harmless: Collection[str]) -> None:
+        """Files may hold more than a model needs, such as another head, but nothing more of a layer that it has."""
+        layers = {name.removesuffix(".weight") for name in read if name.endswith(".weight")}
+        parameters, suspects = set(read), []
+        for name in self._shapes.keys() - parameters - set(harmless):
+            layer, _, leaf = name.rpartition(".")
+            is_in_layer = any(name[:at] in layers for at, letter in enumerate(name) if letter == ".")
+            extends_name = any(name[: match.start()] in parameters for match in _OF_QUANTISATION.finditer(name))
+            if (is_in_layer or extends_name) and not (layer in layers and leaf in _OPTIONAL_IN_A_LAYER):
+                suspects.append(name)
+        if suspects:
+            raise self.refusal(some_of(sorted(suspects), 3))
+
+    def refusal(self, what: str) -> InputError:
+        return InputError(
+            f"{self.files[0]} holds quantised or adapted weights that cannot be read here: {what} would change what "
+            "they mean. Use the model that they were made from, or save them merged and dequantised."
+        )
 
     def release(self) -> None:
         if self._pickles:
@@ -185,3 +236,16 @@ def read_header(file: Path) -> tuple[dict[str, tuple[int, ...]], dict[str, str]]
             return shapes, opened.metadata() or {}
     except (OSError, SafetensorError) as error:
         raise InputError(f"{file} is not a whole safetensors file: {error}") from None
+
+
+def _dtypes_in(file: Path, names: Collection[str]) -> dict[str, torch.dtype]:
+    """safetensors has its own names for them, so the smallest tensor of each kind is read."""
+    with safe_open(file, "pt") as opened:
+        by_size = sorted(names, key=lambda name: -math.prod(opened.get_slice(name).get_shape()))
+        kinds = {name: opened.get_slice(name).get_dtype() for name in by_size}
+        smallest = {kind: name for name, kind in kinds.items()}
+        try:
+            dtypes = {kind: opened.get_tensor(name).dtype for kind, name in smallest.items()}
+        except (SafetensorError, RuntimeError) as error:
+            raise InputError(f"{file} holds tensors that torch cannot read: {error}") from None
+    return {name: dtypes[kind] for name, kind in kinds.items()}

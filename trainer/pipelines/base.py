@@ -64,6 +64,9 @@ class Pipeline(ABC):
         """The bases' files, other than weights, that decide what is learned. A name starts with its model's."""
         return {f"{name}/{file.name}": file for name, spec in self.specs.items() for file in spec.config_files()}
 
+    def check_new_run(self) -> None:  # noqa: B027 (most check all when they open)
+        """Refuses files that a run which has already been trained on them may go on with."""
+
     def notice(self) -> str | None:
         """Shown when a run starts."""
         return None

@@ -14,8 +14,9 @@ from trainer.files import EXPORT_MARKER
 from trainer.models import single_file
 from trainer.models.hub import CONFIG_FILES, Location
 from trainer.models.lora import LoraSpec, is_plain_lora, stored_form
-from trainer.models.lora_files import DIFFUSERS_FILE, DIFFUSERS_SETTINGS, KOHYA_FILE, OUR_METADATA, find_adapter_file
+from trainer.models.lora_files import DIFFUSERS_FILE, DISTILLED_FROM, KOHYA_FILE, OUR_METADATA, find_adapter_file
 from trainer.models.lora_names import KnownNames, KohyaNaming, usual_naming
+from trainer.models.lora_settings import DIFFUSERS_SETTINGS
 from trainer.models.pretrained import SPECS, LoadableSpec, library_class
 from trainer.models.sd3_transformer import Sd3TransformerSpec
 from trainer.models.weights import file_patterns, read_json
@@ -227,6 +228,12 @@ class DiffusersFolder(ListedModels):
                 variant.unlink() if plain.exists() else variant.rename(plain)
         return [*self.traits, *added]
 
+    def lora_metadata(self) -> dict[str, str]:
+        if not self.config.pipeline.few_step:
+            return OUR_METADATA
+        teachers = [model for model in self.config.models.values() if model.copy_of and not model.trained]
+        return OUR_METADATA | {DISTILLED_FROM: "tuned" if any(each.mode == "lora" for each in teachers) else "base"}
+
     def export_adapters(self, folder: Path, adapters: Adapters) -> None:
         tensors: dict[str, torch.Tensor] = {}
         settings: dict[str, Any] = {}
@@ -238,8 +245,8 @@ class DiffusersFolder(ListedModels):
                 fields = spec.peft_config().to_dict() | {"lora_dropout": 0.0}
                 settings |= {f"{name}.{field}": value for field, value in fields.items()}
         if tensors:
-            metadata = OUR_METADATA | {DIFFUSERS_SETTINGS: json.dumps(settings, default=sorted, sort_keys=True)}
-            save_file(tensors, folder / DIFFUSERS_FILE, metadata=metadata)
+            metadata = {DIFFUSERS_SETTINGS: json.dumps(settings, default=sorted, sort_keys=True)}
+            save_file(tensors, folder / DIFFUSERS_FILE, metadata=self.lora_metadata() | metadata)
         super().export_adapters(folder, others)
 
     def finish_export(self, folder: Path) -> None:

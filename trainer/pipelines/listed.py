@@ -1,20 +1,23 @@
 """The pipeline of no family: each model is what its own `path` or `_target_` says."""
 
+import copy
 import dataclasses
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, ClassVar
 
 from trainer.config.copies import DENOISER, inherit, resolve_sources
+from trainer.config.layouts import apply_layout
 from trainer.config.references import shown
 from trainer.config.schema import WIDTH_OF, Config, ModelConfig
 from trainer.errors import InputError, some_of, suggest
 from trainer.models.hub import Location
 from trainer.models.lora import LoraSpec
-from trainer.models.lora_files import find_adapter_file
+from trainer.models.lora_files import PEFT_FILE, find_adapter_file
 from trainer.models.lora_names import KnownNames
+from trainer.models.lora_settings import PEFT_CONFIG
 from trainer.models.new_modules import TargetSpec
-from trainer.models.pretrained import LoadableSpec, PretrainedSpec, pretrained_spec
+from trainer.models.pretrained import LoadableSpec, PretrainedSpec, TransformersSpec, pretrained_spec
 from trainer.models.spec import AdaptedSpec, ModelSpec, Traits
 from trainer.pipelines.base import Adapters, Pipeline
 from trainer.redaction import redact
@@ -121,7 +124,7 @@ class ListedModels(Pipeline):
     def adapter_path(self, name: str) -> str | None:
         return self.config.models[name].lora.path
 
-    def _adapted(self, name: str) -> ModelSpec:
+    def _adapted(self, name: str) -> LoraSpec:
         if not self.bases[name].is_pretrained():
             raise InputError(f"models.{name}.mode=lora needs pretrained weights, and {name} is a new module.")
         model = self.config.models[name]
@@ -131,6 +134,34 @@ class ListedModels(Pipeline):
         layers = {path: [size.rank, size.alpha] for path, size in spec.recorded_sizes.items()}
         model.lora = dataclasses.replace(model.lora, rank=spec.usual.rank, layers=layers)
         return spec
+
+    def copy_adapters(self, name: str, like: ModelConfig, source: ModelSpec | None = None) -> None:
+        """Gives a copy the adapters of a model with the settings `like`, and the LoRA file of its `source`."""
+        model, own = self.config.models[name], self.specs[name]
+        for option in ("rank", "alpha", "targets") if isinstance(own, LoraSpec) else ():
+            if getattr(own.options, option) not in (None, getattr(like.lora, option)):  # type: ignore[attr-defined]
+                raise InputError(
+                    f"{name} starts with the adapters of {model.copy_of}, so leave models.{name}.lora.{option} unset. "
+                    f"To start it from the base, set models.{name}.from_base=true."
+                )
+        sizes = source.sizes if isinstance(source, LoraSpec) else like.lora.layers
+        layers = {path: list(size) for path, size in sizes.items()}
+        model.lora = dataclasses.replace(model.lora, layers=layers, frozen=not model.trained)
+        model.mode, model.parts = "lora", model.parts or copy.deepcopy(like.parts)
+        self.specs[name] = spec = self._adapted(name)
+        if isinstance(source, LoraSpec):
+            spec.start = source.start
+        self.specs |= {average: spec for average, followed in self.config.ema_models.items() if followed == name}
+        apply_layout(self.config, {})  # an EMA of the copy mirrors it again
+
+    def check_new_run(self) -> None:
+        for name, spec in self.bases.items():
+            is_given = self.config.models[name].source or self.adapter_path(name) or self.config.checkpoint.init_from
+            if isinstance(spec, TransformersSpec) and (spec.folder / PEFT_CONFIG).is_file() and not is_given:
+                raise InputError(
+                    f"{spec.origin} also has an {PEFT_CONFIG}, whose adapter transformers would load with it. Set "
+                    f"models.{name}.mode=lora, and models.{name}.lora.path to its {PEFT_FILE}. Or move those two away."
+                )
 
     def known_lora_names(self, name: str) -> KnownNames:
         return KnownNames()
@@ -147,7 +178,7 @@ class ListedModels(Pipeline):
             left[start.file.path.resolve()] -= start.taken
         return [
             f"{len(names)} layer(s) of {file} are left out, such as {some_of(sorted(names), 2)}. To keep them, give "
-            "the model that they are for mode=lora and the same path."
+            "the model that they are for mode=lora and the same path, and lora.frozen=true if it is not to train."
             for file, names in left.items()
             if names
         ]

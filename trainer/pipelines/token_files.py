@@ -50,6 +50,9 @@ def _read(file: Path, widths: Mapping[str, int], keys: Mapping[str, str]) -> dic
         wanted = " and ".join(keys.values()) or "one tensor"
         raise InputError(f"{_KEY}: a token of this family is {wanted}, and {file} holds {some_of(sorted(shapes), 3)}.")
     tensors = load_file(file)
+    for key, tensor in tensors.items():
+        if not (tensor.is_floating_point() and tensor.float().isfinite().all()):
+            raise InputError(f"{_KEY}: the {key} of {file} is quantised or not finite.")
     vectors = {encoder: torch.atleast_2d(tensors[key]).float() for encoder, key in stored.items()}
     count = max(1, *map(len, vectors.values()))
     for encoder, own in vectors.items():

@@ -27,6 +27,7 @@ from trainer import (
 
 _ANY_SIZE = "interpolate_pos_encoding"
 _RGB = {"kind": tuple[float, float, float]}
+_IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
 @dataclass
@@ -34,8 +35,8 @@ class Repa(Diffusion):
     alignment_weight: float = bounded(0.5, least=0)
     layer: str | None = None
     encoder_size: int = bounded(224, least=1)
-    encoder_mean: list[float] = field(default_factory=lambda: [0.485, 0.456, 0.406], metadata=_RGB)
-    encoder_std: list[float] = field(default_factory=lambda: [0.229, 0.224, 0.225], metadata=_RGB | {"above": 0})
+    encoder_mean: list[float] | None = field(default=None, metadata=_RGB)
+    encoder_std: list[float] | None = field(default=None, metadata=_RGB | {"above": 0})
 
     def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
         super().setup(config, pipeline)
@@ -45,6 +46,10 @@ class Repa(Diffusion):
         patch = getattr(getattr(encoder, "config", None), "patch_size", None)
         if isinstance(patch, int) and self.encoder_size < patch:
             raise InputError(f"task.encoder_size={self.encoder_size} is less than one patch of the encoder.")
+        stated = _statistics_of(pipeline.bases.get("encoder"))
+        # Into the config, so that a resume compares them.
+        config.task["encoder_mean"] = self.encoder_mean = self.encoder_mean or list(stated[0])
+        config.task["encoder_std"] = self.encoder_std = self.encoder_std or list(stated[1])
 
     def for_validation(self) -> Task:
         """The denoising loss alone, so that runs with and without alignment compare."""
@@ -77,3 +82,18 @@ class Repa(Diffusion):
             return hidden
         side = self.encoder_size // encoder.config.patch_size
         return hidden[:, -(side**2) :].transpose(1, 2).unflatten(2, (side, side))
+
+
+def _statistics_of(encoder: object) -> tuple[list[float], list[float]]:
+    """The mean and deviation by which its own image processor normalises. Without one, ImageNet's."""
+    from transformers import ImageProcessingMixin
+
+    try:
+        processor = ImageProcessingMixin.get_image_processor_dict(encoder.folder)[0]  # type: ignore[attr-defined]
+    except (AttributeError, OSError):
+        return _IMAGENET
+    if processor.get("do_normalize") is False:
+        return [0.0] * 3, [1.0] * 3
+    stated = processor.get("image_mean") or _IMAGENET[0], processor.get("image_std") or _IMAGENET[1]
+    mean, std = (values if isinstance(values, list) else [values] * 3 for values in stated)
+    return mean, std

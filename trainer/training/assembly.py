@@ -57,7 +57,9 @@ def set_up_task(config: Config, pipeline: Pipeline) -> Task:
     for name in {*task.models(), *updated} - config.models.keys():
         raise InputError(f"The task uses a model '{name}', which is not in the config. {suggest(name, config.models)}")
     for name in set(config.trained_models) - updated.intersection(task.models()):
-        raise InputError(f"models.{name}.mode={config.models[name].mode}, but this task does not train {name}.")
+        mode = config.models[name].mode
+        advice = f" To use its LoRA as it is, add models.{name}.lora.frozen=true." if mode == "lora" else ""
+        raise InputError(f"models.{name}.mode={mode}, but this task does not train {name}.{advice}")
     for name, source in config.ema_models.items():
         if name not in task.models():
             raise InputError(
@@ -169,7 +171,7 @@ def lay_out(
         ]
         plans = share_bases(plans, {name: config.origin_of(name) for name in unchanged if not plans[name].written})
     plans = {name: engine.adapt(plan) for name, plan in plans.items()}
-    averages = [name for name in config.ema_models if name in models]
+    averages = [name for name, plan in plans.items() if plan.trained and not config.models[name].trained]
     root = Composite(models, config.trained_models, engine, world.devices_per_rank, averages)
     engine.check(root, plans)
     return root, plans

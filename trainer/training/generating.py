@@ -1,4 +1,4 @@
-"""Makes the images that a task needs as data, such as class images, with all ranks and the base weights."""
+"""Makes the images that a task needs as data, such as class images, with all ranks and the run's first weights."""
 
 import gc
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainer.backends.world import World
 from trainer.checkpoint.folders import Folder
-from trainer.checkpoint.tensors import reported
+from trainer.checkpoint.tensors import Restorer, reported
 from trainer.errors import InputError
 from trainer.files import temporary_beside
 from trainer.ownership import refuse_in_the_way
@@ -17,6 +17,7 @@ from trainer.reporting.grids import as_png
 from trainer.tasks.base import SampleRequest, Task
 from trainer.training.assembly import draft, micro_batch_rows
 from trainer.training.caching import encode_for_samples
+from trainer.training.resume import Start, first_start
 from trainer.training.sampling import labelled, make_samples
 
 Name = tuple[str, ...]
@@ -24,7 +25,7 @@ Name = tuple[str, ...]
 
 
 def generate_missing_images(
-    task: Task, pipeline: Pipeline, world: World, console: Console, stored: Folder | None = None
+    task: Task, pipeline: Pipeline, world: World, console: Console, start: Start, stored: Folder | None = None
 ) -> None:
     """Each node ends up with the same files, whether or not they share a disk.
 
@@ -54,7 +55,7 @@ def generate_missing_images(
     if wanted:
         console.say(f"Generating {len(wanted)} image(s) in {next(iter(wanted.values()))[0].parent}")
         requests = {name: request for name, (_, request) in wanted.items()}
-        for name, content in _generate(requests, task, pipeline, world, console):
+        for name, content in _generate(requests, task, pipeline, world, console, first_start(start, task.config)):
             if stored and world.is_main:
                 _keep(stored, name, content)
             _write(files.get(name), content)
@@ -82,10 +83,18 @@ def _keep(stored: Folder, name: Name, content: bytes) -> None:
 
 
 def _generate(
-    wanted: dict[Name, SampleRequest], task: Task, pipeline: Pipeline, world: World, console: Console
+    wanted: dict[Name, SampleRequest], task: Task, pipeline: Pipeline, world: World, console: Console, first: Start
 ) -> Iterator[tuple[Name, bytes]]:
-    encoded = encode_for_samples(task, list(wanted.values()), [], world)
-    engine = draft(task.config, pipeline, world, task.models(), cached=encoded, trains=False).shard()
+    encoded = encode_for_samples(task, list(wanted.values()), first.saved_models, world)
+    changed = first.state.progress.changed_state if first.state else []
+    blueprint = draft(task.config, pipeline, world, task.models(), first.saved_models, encoded, changed, trains=False)
+    engine = blueprint.shard()
+    if first.checkpoint:
+        with world.watchdog.patient():
+            restorer = Restorer(engine, first.checkpoint, {})
+            restorer.load_changed_state(with_task=False)
+            for name, saved_as in first.weights_of.items():
+                restorer.load_weights(name, saved_as=saved_as)
     rows = micro_batch_rows(task.config.train, world)
     names, at_once = list(wanted), rows * world.size
     with console.progress("generating", 0, len(names)) as update:

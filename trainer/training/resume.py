@@ -30,9 +30,13 @@ class Start:
     damaged: dict[Folder, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self.weights_of = {name: name for name in self.state.identity.saved_models} if self.state else {}
+        """For each model that starts from the checkpoint, the saved one whose weights it takes."""
+
     @property
     def saved_models(self) -> list[str]:
-        return self.state.identity.saved_models if self.state else []
+        return list(self.weights_of)
 
     @property
     def reduced_decoding(self) -> bool:
@@ -50,7 +54,7 @@ def find_start(config: Config, folder: RunFolder, store: CheckpointStore, world:
         newest, damaged = store.newest_whole(store.committed(), verify)
         _refuse_another_runs_folder(folder, store, newest)
         if newest:
-            return Start(newest, _checked_state(newest, config), resumes=True, damaged=damaged)
+            return Start(newest, read_state(newest), resumes=True, damaged=damaged)
         if (folder.export / EXPORT_MARKER).exists():
             raise InputError(
                 f"{folder.path} has an export but no checkpoint, so it cannot be resumed. Set another output_dir; "
@@ -60,7 +64,7 @@ def find_start(config: Config, folder: RunFolder, store: CheckpointStore, world:
         if not config.checkpoint.init_from:
             return Start(warnings=restarted)
         source, warnings = locate("checkpoint.init_from", config.checkpoint.init_from, verify=verify)
-        return Start(source, _checked_state(source, config), warnings=restarted + warnings)
+        return Start(source, read_state(source), warnings=restarted + warnings)
 
     def verify_share(checkpoint: Folder) -> list[str]:
         return [fault for faults in world.gather(find_damage(checkpoint, world.rank, world.size)) for fault in faults]
@@ -97,10 +101,12 @@ def _refuse_another_runs_folder(folder: RunFolder, store: CheckpointStore, newes
         )
 
 
-def _checked_state(checkpoint: Folder, config: Config) -> RunState:
-    state = read_state(checkpoint)
+def check_saved_models(start: Start, config: Config) -> None:
+    checkpoint, state = start.checkpoint, start.state
+    if not state:
+        return
     state.identity.config = aligned(state.identity.config, config)
-    for name in state.identity.saved_models:
+    for name in (name for name, saved in start.weights_of.items() if name == saved):
         if name not in config.models:
             raise InputError(f"{checkpoint} holds a {name}, which this run does not have. Is it of another experiment?")
         before, now = state.identity.config.models[name].mode, config.models[name].mode
@@ -123,7 +129,18 @@ def _checked_state(checkpoint: Folder, config: Config) -> RunState:
                 f"The adapters of {name} in {checkpoint} took their ranks and alphas from a file, and this run has "
                 f"others. Set models.{name}.lora.path to that file, or to that run's export."
             )
-    return state
+
+
+def first_start(start: Start, config: Config) -> Start:
+    """Where the run started, even if it now resumes."""
+    if not start.resumes:
+        return start
+    if not config.checkpoint.init_from:
+        return Start()
+    source, _ = locate("checkpoint.init_from", config.checkpoint.init_from)
+    first = Start(source, read_state(source))
+    first.weights_of = {name: name for name in first.weights_of if name in start.weights_of}
+    return first
 
 
 def start_digest(start: Start, config: Config) -> str | None:
@@ -147,11 +164,11 @@ def restore(state: TrainingState, start: Start, config: Config) -> None:
     ]
     if restorer:
         restorer.load_changed_state(with_task=start.resumes)
-        for name in start.saved_models:
-            restorer.load_weights(name, for_optimizer=name in continued)
+        for name, saved_as in start.weights_of.items():
+            restorer.load_weights(name, for_optimizer=name in continued, saved_as=saved_as)
     for name in state.ema.state:
         state.ema.start_from_weights(name)
-    for name in (name for name in engine.root.averages if name not in start.saved_models):
+    for name in (name for name in config.ema_models if name not in start.saved_models):
         state.ema.start_from_source(name)
     if restorer and saved and start.resumes:
         for name in continued:

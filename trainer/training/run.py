@@ -28,6 +28,7 @@ from trainer.tasks.base import SampleRequest, Task
 from trainer.training import resume
 from trainer.training.assembly import fingerprint_bases, open_task
 from trainer.training.caching import cacheable, may_cache
+from trainer.training.copies import start_copies
 from trainer.training.data import RunData, keep_data_order, open_data
 from trainer.training.generating import generate_missing_images
 from trainer.training.history import History
@@ -93,14 +94,19 @@ def _gather_inputs(config: Config, world: World, folder: RunFolder, store: Check
     logs.capture_library_logs()
     start = resume.find_start(config, folder, store, world)
     refuse_replaced_rates(config, start.state.identity.config if start.state and start.resumes else None)
+    start_copies(config, pipeline, start)
+    resume.check_saved_models(start, config)
+    if not start.resumes:
+        pipeline.check_new_run()
     if start.checkpoint and start.state:
-        follow_checkpoint(pipeline.specs, start.checkpoint, start.state.identity.whole_models)
+        whole = [name for name in start.state.identity.whole_models if start.weights_of.get(name) == name]
+        follow_checkpoint(pipeline.specs, start.checkpoint, whole)
     if config.data.reduced_decoding is None:
         config.data.reduced_decoding = start.reduced_decoding and (start.resumes or not pipeline.has_image_processor)
     keep_data_order(config.data, start.state.identity.config.data if start.state and start.resumes else None)
 
     generated = store.folder / "generated" if config.checkpoint.dir else None
-    generate_missing_images(task, pipeline, world, console, generated)
+    generate_missing_images(task, pipeline, world, console, start, generated)
     data = open_data(task, world, console)
     order = Order(data.training.groups(), config.train.batch_size, config.seed)
     total_steps = _total_steps(config, order)
