@@ -26,7 +26,7 @@ from trainer import (
 )
 
 _ANY_SIZE = "interpolate_pos_encoding"
-_RGB = {"kind": tuple[float, float, float]}
+_RGB = {"kind": tuple[float, float, float] | None}
 _IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
