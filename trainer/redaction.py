@@ -68,7 +68,7 @@ def map_text(value: Any, change: Callable[[str], Any], *, keys: bool = False) ->
 @functools.lru_cache(1)
 def _spellings(secrets: tuple[_Secret, ...]) -> dict[str, str]:
     """As a traceback, a JSON file or a request would have them. A variable's name says more than `HIDDEN`."""
-    spellings = {}
+    spellings: dict[str, str] = {}
     for value, shown, _ in sorted(secrets, key=lambda secret: secret.shown != HIDDEN):
         escaped = repr(value)[1:-1], json.dumps(value)[1:-1], quote(os.fsencode(value), ""), unquote(value)
         spellings |= dict.fromkeys([value, *escaped], shown)

@@ -20,13 +20,14 @@ from torch.distributed.checkpoint.metadata import BytesStorageMetadata
 from tests.support.compare import assert_identical
 from tests.support.ranks import command, config_of, exported_weights, train
 from tests.support.released import FIXTURES
+from trainer.checkpoint import objects
 from trainer.checkpoint.dcp_storage import Reader
 from trainer.checkpoint.folders import folder_at
 from trainer.checkpoint.tensors import reported
 from trainer.cli.saved_run import open_saved_run
 from trainer.config.overrides import parse
 from trainer.config.targets import instantiate
-from trainer.errors import TRUST_CODE, InputError
+from trainer.errors import TRUST_CODE, InputError, RunError
 from trainer.files import checksum
 from trainer.optim.state_pickle import unpickle_state
 from trainer.pipelines.base import open_pipeline
@@ -247,3 +248,17 @@ def test_other_optimizer_state_needs_trust(value):
     with pytest.raises(InputError, match=TRUST_CODE):
         read_back({"value": value})
     assert "value" in read_back({"value": value}, trusted=True)
+
+
+class Pointers:
+    def __reduce__(self):
+        return np.ndarray, ((1,), "O", bytearray(8))
+
+
+def test_a_tasks_state_holds_arrays_of_numbers_and_none_of_pointers(mark):
+    state = objects.unpack(objects.pack({"task.a": [np.eye(2, dtype="f2"), np.int64(3)]}), torch.device("cpu"))
+    np.testing.assert_equal(state, {"task.a": [np.eye(2), 3]})
+    for value in (Pointers(), Touch(mark)):
+        torch.save({"task.a": value}, packed := io.BytesIO())
+        with pytest.raises(RunError, match="other than data"):
+            objects.unpack(torch.tensor(list(packed.getvalue()), dtype=torch.uint8), torch.device("cpu"))

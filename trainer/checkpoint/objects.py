@@ -9,12 +9,15 @@ import numpy as np
 import torch
 
 from trainer.errors import RunError
+from trainer.optim.state_pickle import NUMPY_BUILDERS
 from trainer.sharding.state.messages import shown
 
 KEY = "<objects>"
 """Of the tensor that holds their bytes."""
+_NUMPY_HOMES = ("numpy", "numpy.core.multiarray", "numpy._core.multiarray")
 _NUMPY = [
-    *(np.ndarray, np.dtype, np.zeros(0).__reduce__()[0], np.float64().__reduce__()[0]),
+    *((build, f"{home}.{name}") for name, build in NUMPY_BUILDERS.items() for home in _NUMPY_HOMES),
+    (np.ndarray, "no name"),  # torch sets the state only of listed classes, and no pickle can ask for this one
     *{type(np.dtype(code)) for code in "?bhilqBHILQefd"},
 ]
 
@@ -46,5 +49,5 @@ def unpack(packed: torch.Tensor, device: torch.device) -> dict[str, Any]:
     try:
         with torch.serialization.safe_globals(_NUMPY):  # type: ignore[arg-type]
             return torch.load(io.BytesIO(packed.numpy().tobytes()), map_location=place, weights_only=True)
-    except pickle.UnpicklingError:
+    except (pickle.UnpicklingError, TypeError):
         raise RunError("The state in this checkpoint holds something other than data, and is not read.") from None

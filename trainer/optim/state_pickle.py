@@ -37,9 +37,9 @@ def _numeric_dtype(code: str, *options: bool) -> np.dtype:
 
 
 # numpy's own constructors would make an array of pointers from any bytes.
-_NUMPY: dict[str, Any] = {
+NUMPY_BUILDERS: dict[str, Any] = {
     "dtype": _numeric_dtype,
-    "ndarray": None,
+    "ndarray": object,
     "_reconstruct": lambda *arguments: np.empty(0),
     "scalar": lambda dtype, content: np.frombuffer(content, dtype)[0],
 }
@@ -66,8 +66,8 @@ class _Unpickler(pickle.Unpickler):
             return super().find_class(module, name)
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
-        if module.partition(".")[0] == "numpy" and name in _NUMPY:
-            return _NUMPY[name]
+        if module.partition(".")[0] == "numpy" and name in NUMPY_BUILDERS:
+            return NUMPY_BUILDERS[name]
         if kind := self._own_class(module, name):
             return kind if issubclass(kind, torch.Tensor | tuple | enum.Enum) else self._without_constructor(kind)
         raise pickle.UnpicklingError(f"it names {module}.{name}")
