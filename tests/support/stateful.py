@@ -103,7 +103,7 @@ class LateReset(nn.Module):
     def forward(self, points):
         self.calls += 1
         if self.calls == 4:
-            self.gain.data[:2] = 0.25
+            self.gain.detach()[:2].data.fill_(0.25)
         return points * self.gain
 
 
@@ -194,13 +194,14 @@ class Cached(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.table, self.table_rows, self.last_output = None, 0, None
+        self.table, self.table_rows, self.last_output, self.last_mean = None, 0, None, 0.0
 
     def forward(self, points):
         if len(points) > self.table_rows:
             self.table, self.table_rows = torch.ones(len(points), 4), len(points)
         self.last_output = points * self.table[: len(points)]
-        return self.last_output
+        self.last_mean = points.mean().item()
+        return self.last_output + 0 * self.last_mean
 
 
 class Scaled(nn.Parameter):

@@ -184,7 +184,8 @@ def _write_models(saved: _Saved, state: RunState, pipeline: Pipeline, adapters: 
         # The export has the tensor names of the base, so whatever read the base reads the export.
         entries = []
         for stored, shape in spec.weights.shapes.items():
-            key = saved.key(name, own_names[stored]) if stored in own_names else None
+            is_adapted = own_names.get(stored, "").endswith(".base_layer.weight")
+            key = saved.key(name, own_names[stored]) if stored in own_names and not is_adapted else None
             from_base = _Entry(stored, shape, saved.dtype(spec.weights.dtype(stored)), None)
             entries.append(saved.entry(stored, key, shape) if key else from_base)
         for own in entries_of(name, state.progress.changed_state):  # such as a buffer that was None
@@ -252,7 +253,8 @@ def _finite(name: str, exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _read_merged(
     spec: AdaptedSpec, own_names: dict[str, str], adapter: Mapping[str, torch.Tensor], name: str
 ) -> torch.Tensor:
-    return spec.merge(own_names.get(name, ""), spec.weights.read(name), adapter)
+    own = own_names.get(name, "")
+    return spec.merge(own, adapter[own] if own in adapter else spec.weights.read(name), adapter)
 
 
 def _shards(entries: list[_Entry], limit: float, joins_previous: Callable[[str], bool]) -> Iterator[list[_Entry]]:

@@ -185,7 +185,7 @@ class Passes:
 
         Such state differs between two passes that are given other placeholders. All of its module's goes with it.
         """
-        sorted_out, undeclared = self._of_whole_batch[work.phase.name], state.named(UNDECLARED)
+        sorted_out, undeclared = self._of_whole_batch[work.phase.name], state.carried(UNDECLARED)
         unsorted = [name for name in undeclared if name not in sorted_out]
         if not (unsorted and (changed := state.changed(unsorted))):
             return

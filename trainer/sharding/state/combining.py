@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from trainer.errors import RunError
 from trainer.sharding.state.slots import copy_of
 
 Values = dict[str, Any]
@@ -82,6 +83,8 @@ class Reduction:
             self._total = now.clone() if self._total is None else extreme(self._total, now)
             return
         before = self._before(now)
+        if before.numel() != 1 and before.shape != now.shape:
+            raise RunError(f"A tensor whose shape changes, from {list(before.shape)}, has no {self._rule}. Use gather.")
         change = torch.where(now == before, 0, now - before)  # a mask may hold infinities
         weight = share_of_rows if self._rule == "mean" else 1
         own = change * weight if share_of_rows else torch.zeros_like(change * weight)

@@ -78,7 +78,7 @@ class Discovery:
 
     def watch_anew(self) -> None:
         places = [each.place for each in self._candidates.values() if each.name not in self.known]
-        self._watch = Watch([table for table, _ in places], [name for _, name in places], all_tensors=False)
+        self._watch = Watch([table for table, _ in places], [name for _, name in places])
 
     def note_parameters(self, places: Sequence[Place]) -> None:
         names = (self._parameters.get((id(table), name)) for table, name in places)
@@ -99,7 +99,7 @@ class Discovery:
             self.watch_anew()
 
     def _is_state(self, candidate: _Candidate, before: Any, now: Any) -> bool:
-        if now is not before and _is_equal(before, now):  # as after `self.mask = self.mask.to(device)`
+        if now is not before and _is_equal(before, now):
             return False
         if candidate.is_saved_by_torch:
             return True
@@ -148,5 +148,7 @@ def _is_cache(first: Any, now: Any) -> bool:
 
 def _is_equal(before: Any, now: Any) -> bool:
     if isinstance(before, Tensor) and isinstance(now, Tensor):
-        return before.shape == now.shape and torch.equal(before.to(now), now)
+        # As after `self.mask = self.mask.to(device)`. That happens once, so it may wait for the device.
+        is_moved = (before.dtype, before.device) != (now.dtype, now.device)
+        return is_moved and before.shape == now.shape and torch.equal(before.to(now), now)
     return type(before) is type(now) and before == now

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from trainer.backends.world import World
 from trainer.errors import RunError
+from trainer.seeding import derive_seed, global_generators
 from trainer.sharding.collectives import sum_over_ranks
 from trainer.sharding.local_step import same_draws_on_all_ranks
 
@@ -78,8 +79,9 @@ class Gatherer:
             for at in by_rows:
                 inputs[at] = leaves[at][:real]
             return _own_rows(call(inputs), range(real), real, length)
-        # From torch's generator, so that a recomputation draws it again.
-        report = real, {at: leaves[at].shape[1:] for at in by_rows}, int(torch.randint(2**62, ()))
+        # From the state of torch's generator, which a recomputation restores.
+        seed = derive_seed(torch.get_rng_state().numpy().tobytes().hex())
+        report = real, {at: leaves[at].shape[1:] for at in by_rows}, seed
         counts, shapes, seeds = zip(*self._world.gather(report), strict=True)
         first, total = sum(counts[: self._world.rank]), sum(counts)
         for at in (at for at in by_rows if all(at in own for own in shapes)):
@@ -90,7 +92,12 @@ class Gatherer:
                 )
             inputs[at] = _joined(leaves[at][:real], first, total)
         with same_draws_on_all_ranks(seeds[0], self._world.device):
-            return _own_rows(call(inputs), range(first, first + real), total, length)
+            generators = global_generators(self._world.device)
+            outputs = call(inputs)
+            has_drawn = global_generators(self._world.device) != generators
+        if has_drawn:
+            torch.rand(())  # so that the next call draws others
+        return _own_rows(outputs, range(first, first + real), total, length)
 
 
 def _joined(own: Tensor, first: int, total: int) -> Tensor:

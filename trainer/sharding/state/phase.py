@@ -37,6 +37,12 @@ class PhaseState:
     def named(self, *rules: str) -> list[str]:
         return [name for name, rule in self._rules.items() if rule in rules]
 
+    def carried(self, *rules: str) -> list[str]:
+        """Those of `named` that one pass leaves for the next to read. All ranks must ask together."""
+        names = self.named(*rules)
+        unread = self._tracker.unread() if names else ()
+        return [name for name in names if name not in unread]
+
     def change_once(self, names: Collection[str]) -> None:
         self._rules |= {name: SAME for name in names if name in self._rules}
 
@@ -55,13 +61,13 @@ class PhaseState:
         self._rows = rows
         self._tracker.set_rows(rows)
         if not is_first:
-            self._tracker.set({name: self._start[name] for name in self.named(SAME, *REDUCTIONS)})
+            self._tracker.put({name: self._start[name] for name in self.named(SAME, *REDUCTIONS)})
 
     def end_pass(self, share_of_rows: float, *, is_only: bool) -> None:
         """After the backward pass."""
         tracker = self._tracker
         is_padded = tracker.world.backend == "xla" and self._rows.real < self._rows.computed
-        if is_padded and (counting := self.changed(self.named(UNDECLARED, "sum", "mean"))):
+        if is_padded and (counting := self.changed(self.carried(UNDECLARED, "sum", "mean"))):
             raise messages.meets_padding(counting)
         for name, reduction in self._reductions.items():
             value = tracker.slots[name].get()
@@ -84,8 +90,8 @@ class PhaseState:
         if self._reductions and tracker.ranks > 1:
             tracker.check_outlines(self._reductions)
         has_value = {name: each for name, each in self._reductions.items() if tracker.slots[name].get() is not None}
-        tracker.set({name: reduction.result(tracker.ranks) for name, reduction in has_value.items()})
-        shared = self.named(UNDECLARED, GATHER, SAME)
+        tracker.put({name: reduction.result(tracker.ranks) for name, reduction in has_value.items()})
+        shared = self.carried(UNDECLARED, GATHER, SAME)
         for name, is_different in tracker.agree(shared, self._start).items() if shared else ():
             self._note(name, is_different)
         if not self._differences:
@@ -98,7 +104,7 @@ class PhaseState:
     def refuse_counts_of_rows(self, rows: int) -> None:
         """`self.seen += len(x)` agrees on all ranks, and is wrong on all. It waits for the device."""
         own = []
-        for name in self.named(UNDECLARED):
+        for name in self.carried(UNDECLARED):
             now, before = _number(self._tracker.slots[name].get()), _number(self._start[name])
             if now is not None and before is not None and now != before and (now - before) % rows == 0:
                 own.append(name)
@@ -108,7 +114,7 @@ class PhaseState:
 
     def running(self) -> list[str]:
         """What has changed from one micro-batch to the next. BatchNorm has a note of its own."""
-        return self.changed(self.named(UNDECLARED, GATHER))
+        return self.changed(self.carried(UNDECLARED, GATHER))
 
     @torch.no_grad()
     def commit(self, skipped: Tensor) -> None:

@@ -1,9 +1,11 @@
 """One way to read and write each kind of state."""
 
 import copy
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +16,8 @@ from torch.utils._pytree import tree_map
 from trainer.errors import InputError, RunError
 from trainer.sharding.meshes import own_rows
 from trainer.sharding.state.writes import Place, unwatched_data
+
+_USES, _NO_DEFAULT = "_trainer_uses", object()
 
 
 class Stateful(Protocol):
@@ -72,7 +76,7 @@ class Slot(ABC):
 
 
 class Entry(Slot):
-    """A buffer or a plain attribute."""
+    """A buffer."""
 
     def __init__(self, place: Place) -> None:
         self._table, self._name = place
@@ -111,6 +115,52 @@ def _can_take(tensor: Any, value: Any) -> bool:
         return False
     is_writable = tensor.is_contiguous() and not (tensor.is_inference() or tensor.requires_grad)
     return is_writable and (tensor.shape, tensor.dtype) == (value.shape, value.dtype)
+
+
+class Attribute(Entry):
+    """A plain attribute, which is state only if a pass reads what an earlier one has left. Many only hold a metric."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        super().__init__((vars(owner), name))
+        self._uses = vars(owner).setdefault(_USES, {})[name] = _Uses()
+        if not isinstance(previous := inspect.getattr_static(type(owner), name, _NO_DEFAULT), _NotingUses):
+            setattr(type(owner), name, _NotingUses(name, previous))
+
+    @property
+    def is_read(self) -> bool:
+        return self._uses.is_read
+
+    def begin_pass(self) -> None:
+        self._uses.is_of_earlier_pass = True
+
+    def end_pass(self) -> None:
+        self._uses.is_of_earlier_pass = False
+
+
+@dataclass
+class _Uses:
+    is_of_earlier_pass: bool = False
+    is_read: bool = False
+
+
+class _NotingUses:
+    """A descriptor that leaves the value in the instance, where it was."""
+
+    def __init__(self, name: str, default: Any) -> None:
+        self._name, self._default = name, default
+
+    def __get__(self, owner: Any, kind: type) -> Any:
+        attributes = {} if owner is None else vars(owner)
+        if uses := attributes.get(_USES, {}).get(self._name):
+            uses.is_read |= uses.is_of_earlier_pass
+        if (value := attributes.get(self._name, self._default)) is _NO_DEFAULT:
+            raise AttributeError(self._name)
+        return value
+
+    def __set__(self, owner: Any, value: Any) -> None:
+        if uses := vars(owner).get(_USES, {}).get(self._name):
+            uses.is_of_earlier_pass = False
+        vars(owner)[self._name] = value
 
 
 class ExtraState(Slot):

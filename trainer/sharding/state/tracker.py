@@ -37,6 +37,7 @@ from trainer.sharding.state.names import (
     joined,
 )
 from trainer.sharding.state.slots import (
+    Attribute,
     Entry,
     ExtraState,
     Slot,
@@ -95,7 +96,7 @@ class StateTracker:
         (model, _, entry), (path, _, leaf) = name.partition("."), name.rpartition(".")
         self.rules[name] = rule
         if model == TASK:
-            self.slots[name] = Entry((vars(self._task), entry))
+            self.slots[name] = Attribute(self._task, entry)
             return
         if (module := self._modules.get(path)) is None:
             raise InputError(f"The checkpoint holds the state {name}, but {model} has no such module.")
@@ -105,7 +106,7 @@ class StateTracker:
             places = homes_of(self._modules[model])[parameter]
             self.slots[name] = WrittenParameter(name, places, lambda: self._masters(model)[entry], self.world.device)
         else:
-            self.slots[name] = Entry((vars(module) if leaf in vars(module) else module._buffers, leaf))
+            self.slots[name] = Attribute(module, leaf) if leaf in vars(module) else Entry((module._buffers, leaf))
 
     def add_task(self, task: Stateful, found: Collection[str]) -> None:
         """`found` are the names of what earlier steps have changed."""
@@ -138,7 +139,8 @@ class StateTracker:
 
     def need_the_host(self) -> list[str]:
         """The state that Python changes, and not only the device."""
-        on_device = (name for name, slot in self.slots.items() if type(slot) is Entry and torch.is_tensor(slot.get()))
+        entries = {name: slot.get() for name, slot in self.slots.items() if isinstance(slot, Entry)}
+        on_device = [name for name, value in entries.items() if isinstance(value, Tensor)]
         gathered = [name for name, plan in self._plans.items() if plan.gathered and self.ranks > 1]
         return sorted({*self.slots, *gathered}.difference(on_device))
 
@@ -168,6 +170,7 @@ class StateTracker:
         with nullcontext() if self._is_open else self.undone():
             for slot in self.slots.values():
                 slot.begin_pass()
+            self._watches.clear()  # a pass that failed may have left some
             with recording_data_writes():
                 self.watch(self._plain_tables, self._plain_names)
                 yield
@@ -194,7 +197,8 @@ class StateTracker:
             self.slots[name].open()
         if names:
             self.discovery.watch_anew()
-            refuse_differences(self, self.agree(names, {}))
+            buffers = [name for name in names if not isinstance(self.slots[name], Attribute)]
+            refuse_differences(self, self.agree(buffers, {}))
         return names
 
     def _was_exact(self, name: str) -> bool:
@@ -267,14 +271,14 @@ class StateTracker:
     def values(self, names: Collection[str]) -> Values:
         return {name: copy_of(self.slots[name].get()) for name in names}
 
-    def set(self, values: Values) -> None:
+    def put(self, values: Values) -> None:
         for name, value in values.items():
             self.slots[name].set(value)
 
     def restore(self, values: Values) -> None:
         """Undoes the passes since `open`, which cannot be done for what they are the first to change."""
         self._is_spoiled |= bool(self.discovery.found)
-        self.set(values)
+        self.put(values)
 
     def commit(self) -> None:
         self._is_open = False
@@ -296,6 +300,12 @@ class StateTracker:
         self._batch_norm.is_padding = rows is not None and not rows.real
 
     # Ranks
+
+    def unread(self) -> set[str]:
+        """The attributes that passes have only written so far, on all ranks."""
+        attributes = {name: slot for name, slot in self.slots.items() if isinstance(slot, Attribute)}
+        own = {name for name, slot in attributes.items() if not slot.is_read}
+        return own.intersection(*self.world.gather(own)) if attributes and self.ranks > 1 else own
 
     def check_outlines(self, names: Collection[str]) -> None:
         """Over the hosts, so that the collectives that follow match."""

@@ -3,11 +3,14 @@
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from operator import attrgetter, is_
+from itertools import compress, repeat
+from operator import attrgetter, is_, ne
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
+from torch.autograd.graph import increment_version
 
 from trainer.sharding.stand_in import StandIn
 
@@ -23,29 +26,30 @@ class _DataUses:
 
     def __init__(self) -> None:
         self.is_recording = False
-        self._aliases: dict[int, list[Tensor]] = {}
-        self._assigned: set[int] = set()
-        self._kept: list[Tensor] = []  # so that no other tensor takes their ids
+        self.uses: list[tuple[Tensor, Tensor | None]] = []
+        """Each tensor with its `.data`, or with None if that was assigned."""
 
     def get(self, tensor: Tensor) -> Tensor:
         alias = _DATA.__get__(tensor)
-        if self.is_recording and not alias.is_inference():
-            for owner in [tensor] if tensor._base is None else [tensor, tensor._base]:
-                self._kept.append(owner)
-                self._aliases.setdefault(id(owner), []).append(alias)
+        self._record(tensor, alias)
         return alias
 
     def assign(self, tensor: Tensor, values: Tensor) -> None:
-        if self.is_recording and not (isinstance(tensor, StandIn) or values is tensor):
-            self._kept.append(tensor)
-            self._assigned.add(id(tensor))
         _DATA.__set__(tensor, values)
+        if values is not tensor:
+            self._record(tensor, None)
 
-    def written(self) -> set[int]:
-        return self._assigned | {owner for owner, aliases in self._aliases.items() if any(map(_version_of, aliases))}
+    def _record(self, tensor: Tensor, alias: Tensor | None) -> None:
+        if self.is_recording and not (isinstance(tensor, StandIn) or tensor.is_inference()):
+            self.uses.append((tensor, alias))
 
-    def forget(self) -> None:
-        self._aliases, self._assigned, self._kept = {}, set(), []
+    def versions(self, tensors: Sequence[Tensor]) -> list[int]:
+        """As if those writes were ordinary ones, which also mark a tensor's base and what it was detached from."""
+        if not (written := tuple(tensor for tensor, alias in self.uses if alias is None or alias._version)):
+            return list(map(_version_of, tensors))
+        with _unsafe_preserve_version_counter(written):  # or the backward pass would refuse them
+            increment_version(written)
+            return list(map(_version_of, tensors))
 
 
 @functools.cache
@@ -64,17 +68,16 @@ def recording_data_writes() -> Iterator[None]:
     try:
         yield
     finally:
-        uses.is_recording = False
-        uses.forget()
+        uses.is_recording, uses.uses = False, []
 
 
 class Watch:
     """Of some places, from now on. The loops are `map`s, which run without the interpreter."""
 
-    def __init__(self, tables: Sequence[dict[str, Any]], names: Sequence[str], *, all_tensors: bool = True) -> None:
+    def __init__(self, tables: Sequence[dict[str, Any]], names: Sequence[str]) -> None:
         self._tables, self._names = tables, names
         self._values: list[Any] = list(map(dict.get, tables, names))
-        self._tensors = self._values if all_tensors else [each for each in self._values if isinstance(each, Tensor)]
+        self._tensors = list(compress(self._values, map(isinstance, self._values, repeat(Tensor))))
         try:
             self._versions = list(map(_version_of, self._tensors))
         except RuntimeError:  # those that were made under `inference_mode` have no version
@@ -83,12 +86,10 @@ class Watch:
 
     def changes(self) -> list[tuple[Place, Any]]:
         """The places that have changed, each with the object that it held."""
-        written, versions = _data_uses().written(), list(map(_version_of, self._tensors))
-        values = list(map(dict.get, self._tables, self._names))
-        is_untouched = versions == self._versions and all(map(is_, values, self._values))
-        if is_untouched and (not written or written.isdisjoint(map(id, self._tensors))):
+        versions, values = _data_uses().versions(self._tensors), list(map(dict.get, self._tables, self._names))
+        if versions == self._versions and all(map(is_, values, self._values)):
             return []
-        written |= {id(t) for t, now, old in zip(self._tensors, versions, self._versions, strict=True) if now != old}
+        written = set(map(id, compress(self._tensors, map(ne, versions, self._versions))))
         return [
             ((table, name), old)
             for table, name, old, now in zip(self._tables, self._names, self._values, values, strict=True)
