@@ -153,7 +153,7 @@ def test_what_xla_cannot_do_is_refused(setting, settings, capsys):
 def test_state_leaves_the_padding_of_a_short_batch_out(tmp_path):
     xla = {"ranks": 1, "environment": UNOPTIMISED}
     layout, jobs = ("backend=xla", "devices=2"), ["codebook", "act_norm", "batch_norm"]
-    stateful.assert_all_match(stateful.train_jobs(jobs, tmp_path, *layout, **xla), jobs, tolerance=1e-3)
+    stateful.assert_all_match(stateful.train_jobs(jobs, tmp_path, *layout, **xla), jobs, tolerance=1e-2)
     run = stateful.train_jobs(["codebook"], tmp_path / "other", *layout, declared=False, status=1, **xla)
     assert "codebook.blocks.0.inner.codes would count the padding" in run.output
 

@@ -46,7 +46,14 @@ class XlaEngine(Engine):
     def _by_rows(self, tensor: torch.Tensor) -> Placement:
         return self._batch_mesh, ("shard", *[None] * (tensor.ndim - 1))
 
+    def _replicated(self, rows: torch.Tensor) -> torch.Tensor:
+        """The partitioner aborts on some operators if the devices do not divide the rows."""
+        whole = (rows + 0).to(rows.dtype)
+        xs.mark_sharding(whole, self._batch_mesh, (None,) * rows.ndim)
+        return whole
+
     def _shard(self, readers: Mapping[str, WeightReader]) -> None:
+        self.state.gatherer.replicate = self._replicated
         for name, plan in self.plans.items():
             model = self.root[name]
             self._move(model, plan, readers.get(name))

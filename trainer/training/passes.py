@@ -62,6 +62,7 @@ class Passes:
         self._has_values = engine.world.backend != "fake"
         self._inspected: set[str] = set()
         """The phases that have run. The first run of each is checked on the host, which waits for the device."""
+        self._without_counts: set[str] = set()
         self._of_whole_batch: dict[str, dict[str, bool]] = defaultdict(dict)
         """By phase, whether each piece of state is computed from `models.gather` or `models.total`."""
 
@@ -95,7 +96,9 @@ class Passes:
             engine.world.watchdog.tick()
         differences = state.combine()
         if self._is_new(work.phase):
-            self._inspect_state(work, whole, state, differences)
+            self._inspect_state(work, state, differences)
+        if engine.state.ranks > 1 and not whole.was_called:
+            self._refuse_counts_of_rows(work, state)
         engine.finish_gradients()
         engine.root.whole_batch = None
         return PhaseResult(totals, differences, state)
@@ -103,15 +106,21 @@ class Passes:
     def _is_new(self, phase: Phase) -> bool:
         return self._has_values and phase.name not in self._inspected
 
-    def _inspect_state(self, work: PhaseWork, whole: WholeBatch, state: PhaseState, differences: Batch) -> None:
+    def _inspect_state(self, work: PhaseWork, state: PhaseState, differences: Batch) -> None:
         self._inspected.add(work.phase.name)
         tracker = self._engine.state
         refuse_differences(tracker, differences)
-        if tracker.ranks > 1 and not whole.was_called:
-            state.refuse_counts_of_rows(sum(len(batch[WEIGHT]) for batch in work.micro_batches))
         if work.layout.micro_steps > 1 and (names := state.running()):
             self._note(running_state_note(names))
         objects.pack(tracker.saved_objects())  # refused now, and not at the first checkpoint
+
+    def _refuse_counts_of_rows(self, work: PhaseWork, state: PhaseState) -> None:
+        """Once, and not on a short batch with one row a rank, where a count of calls would look like one of rows."""
+        layout = work.layout
+        can_tell = layout.rows == 1 or layout.samples >= 2 * layout.ranks
+        if self._has_values and can_tell and work.phase.name not in self._without_counts:
+            self._without_counts.add(work.phase.name)
+            state.refuse_counts_of_rows(sum(len(batch[WEIGHT]) for batch in work.micro_batches))
 
     def _begin_pass(self, work: PhaseWork, whole: WholeBatch, state: PhaseState, micro_step: int) -> None:
         whole.begin_pass(micro_step)

@@ -31,6 +31,8 @@ class Rows:
 class Gatherer:
     def __init__(self, world: World, ranks: int) -> None:
         self._world, self._ranks, self._is_inside = world, ranks, False
+        self.replicate: Callable[[Tensor], Tensor] = lambda rows: rows
+        """For an engine whose tensors span devices."""
         self.rows: Rows | None = None
         """None outside training, where state is put back afterwards."""
 
@@ -77,7 +79,7 @@ class Gatherer:
         length, inputs = len(leaves[by_rows[0]]), list(leaves)
         if self._ranks == 1:
             for at in by_rows:
-                inputs[at] = leaves[at][:real]
+                inputs[at] = self.replicate(leaves[at][:real])
             return _own_rows(call(inputs), range(real), real, length)
         # From the state of torch's generator, which a recomputation restores.
         seed = derive_seed(torch.get_rng_state().numpy().tobytes().hex())

@@ -62,7 +62,7 @@ class StateTracker:
         self.rules: dict[str, str] = {}
         self.extras, self.discovery = ParameterExtras(root), Discovery()
         self.discovery.known = self.slots
-        self._gatherer = Gatherer(world, self.ranks)
+        self.gatherer = Gatherer(world, self.ranks)
         self._batch_norm = GlobalBatchNorm(world.rank, self.ranks)
         self._modules = dict(root.named_modules())
         self._task: Stateful | None = None
@@ -90,7 +90,7 @@ class StateTracker:
             elif (plan.trained or changes) and module not in inside:  # to leave the padding out
                 gathered[path] = module
         for path, module in gathered.items():
-            self._gatherer.attach(module, path)
+            self.gatherer.attach(module, path)
 
     def _add(self, name: str, rule: str) -> None:
         (model, _, entry), (path, _, leaf) = name.partition("."), name.rpartition(".")
@@ -296,7 +296,7 @@ class StateTracker:
             self.commit()
 
     def set_rows(self, rows: Rows | None) -> None:
-        self._gatherer.rows = rows
+        self.gatherer.rows = rows
         self._batch_norm.is_padding = rows is not None and not rows.real
 
     # Ranks

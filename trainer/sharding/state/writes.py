@@ -26,7 +26,8 @@ class _DataUses:
 
     def __init__(self) -> None:
         self.is_recording = False
-        self.uses: list[tuple[Tensor, Tensor | None]] = []
+        self._forgotten = 0
+        self._uses: list[tuple[Tensor, Tensor | None]] = []
         """Each tensor with its `.data`, or with None if that was assigned."""
 
     def get(self, tensor: Tensor) -> Tensor:
@@ -41,11 +42,18 @@ class _DataUses:
 
     def _record(self, tensor: Tensor, alias: Tensor | None) -> None:
         if self.is_recording and not (isinstance(tensor, StandIn) or tensor.is_inference()):
-            self.uses.append((tensor, alias))
+            self._uses.append((tensor, alias))
 
-    def versions(self, tensors: Sequence[Tensor]) -> list[int]:
+    def count(self) -> int:
+        return self._forgotten + len(self._uses)
+
+    def forget(self) -> None:
+        self._forgotten, self._uses = self.count(), []
+
+    def versions(self, tensors: Sequence[Tensor], first_use: int) -> list[int]:
         """As if those writes were ordinary ones, which also mark a tensor's base and what it was detached from."""
-        if not (written := tuple(tensor for tensor, alias in self.uses if alias is None or alias._version)):
+        uses = self._uses[max(first_use - self._forgotten, 0) :]
+        if not (written := tuple(tensor for tensor, alias in uses if alias is None or alias._version)):
             return list(map(_version_of, tensors))
         with _unsafe_preserve_version_counter(written):  # or the backward pass would refuse them
             increment_version(written)
@@ -68,14 +76,15 @@ def recording_data_writes() -> Iterator[None]:
     try:
         yield
     finally:
-        uses.is_recording, uses.uses = False, []
+        uses.is_recording = False
+        uses.forget()
 
 
 class Watch:
     """Of some places, from now on. The loops are `map`s, which run without the interpreter."""
 
     def __init__(self, tables: Sequence[dict[str, Any]], names: Sequence[str]) -> None:
-        self._tables, self._names = tables, names
+        self._tables, self._names, self._first_use = tables, names, _data_uses().count()
         self._values: list[Any] = list(map(dict.get, tables, names))
         self._tensors = list(compress(self._values, map(isinstance, self._values, repeat(Tensor))))
         try:
@@ -86,7 +95,8 @@ class Watch:
 
     def changes(self) -> list[tuple[Place, Any]]:
         """The places that have changed, each with the object that it held."""
-        versions, values = _data_uses().versions(self._tensors), list(map(dict.get, self._tables, self._names))
+        versions = _data_uses().versions(self._tensors, self._first_use)
+        values = list(map(dict.get, self._tables, self._names))
         if versions == self._versions and all(map(is_, values, self._values)):
             return []
         written = set(map(id, compress(self._tensors, map(ne, versions, self._versions))))
