@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support import stateful
+from tests.support import reference, stateful
 from tests.support.marks import wide
 from tests.support.ranks import train
-from tests.support.stateful import JOBS, POINTS, RATE, assert_all_match, base_settings, error, train_jobs
+from tests.support.stateful import BATCH, JOBS, POINTS, RATE, assert_all_match, base_settings, error, train_jobs
 
 RECOMPUTED = "fsdp.activation_checkpointing=true"
 BF16 = 6e-2
@@ -244,6 +244,22 @@ def test_a_stock_vector_quantiser_matches_across_a_resume(tmp_path):
     train(*settings, "train.stop_at=2", ranks=1)
     run = train(*settings, "models.net.state.gather=[*]")
     stateful.assert_matches(run, "net", lambda: quantiser(**options), quantised, tolerance=1e-3)
+
+
+def test_an_export_loads_by_its_card_and_as_a_base(tmp_path):
+    jobs = ["annealed", "lazy_mean"]
+    export = train_jobs(jobs, tmp_path, ranks=1).folder / "export"
+    code, loaded = re.search(r"```python\n(.*?)```", (export / "README.md").read_text(), re.S)[1], {}
+    exec(code.replace("THIS_FOLDER", str(export)), loaded)
+    assert loaded["annealed"].blocks[0].inner.schedule == {"calls": 5}
+    mean = loaded["lazy_mean"].blocks[0].inner.mean
+
+    bases = [f"models.{job}.path={export / job}" for job in jobs]
+    again = train_jobs(jobs, tmp_path / "again", *bases, "train.steps=1", ranks=1).folder / "export"
+    assert stateful.exported_state(again / "annealed")["blocks.0.inner._extra_state"] == {"calls": 6}
+    first_batch = POINTS[reference.batches(len(POINTS), BATCH, 1)[0][1]]
+    found = stateful.exported_state(again / "lazy_mean")["blocks.0.inner.mean"]
+    torch.testing.assert_close(found, mean.lerp(first_batch.mean(0), 0.5))
 
 
 def test_an_average_takes_the_state_of_its_source(tmp_path):

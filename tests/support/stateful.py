@@ -156,6 +156,16 @@ class Normaliser(nn.Module):
         return points - self.mean
 
 
+class LazyMean(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", None)
+
+    def forward(self, points):
+        self.mean = points.mean(0) if self.mean is None else self.mean.lerp(points.mean(0), 0.5)
+        return points - self.mean
+
+
 def normalised(net, points):
     net.blocks[0].inner.update(points)
     return called(net, points)
@@ -271,6 +281,7 @@ JOBS = {
     "moco": Job(MoCo, {"gather": ["*"]}, lambda net, points: net(points)),
 }
 RARER_JOBS = {
+    "lazy_mean": around(LazyMean),
     "late_reset": around(LateReset, {}),
     "batch_norm": around(lambda: nn.Sequential(nn.Unflatten(1, (2, 2)), nn.BatchNorm1d(2), nn.Flatten()), {}),
 }

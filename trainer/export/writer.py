@@ -30,14 +30,14 @@ from trainer.files import EXPORT_MARKER
 from trainer.models.lora_files import KOHYA_FILE
 from trainer.models.parts import base_name
 from trainer.models.reader import WeightReader
-from trainer.models.spec import EXTRA_STATE_FILE, AdaptedSpec, ModelSpec, persistent_buffers
+from trainer.models.spec import EXTRA_STATE, EXTRA_STATE_FILE, AdaptedSpec, ModelSpec, persistent_buffers
 from trainer.pipelines import new_tokens, token_files
 from trainer.pipelines.base import Adapters, Pipeline
 from trainer.pipelines.diffusers_folder import DiffusersFolder
 from trainer.pipelines.latent_diffusion import LatentDiffusion
 from trainer.pipelines.new_tokens import NewTokens
 from trainer.sharding.precision import TORCH_DTYPES
-from trainer.sharding.state.names import EXTRA_STATE, TASK, entries_of
+from trainer.sharding.state.names import TASK, entries_of
 
 
 @dataclass(frozen=True)

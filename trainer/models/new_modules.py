@@ -18,6 +18,7 @@ from trainer.errors import InputError
 from trainer.models.building import seeded
 from trainer.models.float8 import decoded
 from trainer.models.hub import Location
+from trainer.models.pickles import read_entries
 from trainer.models.pretrained import (
     DiffusersSpec,
     LoadableSpec,
@@ -25,7 +26,7 @@ from trainer.models.pretrained import (
     converted_weights,
     stock_loading_lines,
 )
-from trainer.models.spec import Traits, canonical_names
+from trainer.models.spec import EXTRA_STATE, EXTRA_STATE_FILE, Traits, canonical_names, unset_buffers
 from trainer.models.weights import MadeWeights, WeightFiles, Weights, WeightsView
 from trainer.redaction import ENVIRONMENT_REFERENCE, map_text, mask_credentials, redact
 from trainer.seeding import derive_seed
@@ -157,6 +158,18 @@ class TargetSpec(LoadableSpec):
                 names[own] = stored
         return names
 
+    def late_state(self, model: nn.Module) -> dict[str, Any]:
+        if not self._location:
+            return {}
+        extra = [name for name in model.state_dict() if name.endswith(EXTRA_STATE)]
+        state = {
+            name: self.weights.read(name) for name in (*extra, *unset_buffers(model)) if name in self.weights.shapes
+        }
+        for file in [*self.weights.files, self.weights.files[0].with_name(EXTRA_STATE_FILE)]:
+            if set(extra) - state.keys() and file.suffix != ".safetensors" and file.is_file():
+                state |= {name: value for name, value in read_entries(file).items() if name in extra}
+        return state
+
     def export_config(self, folder: Path, dtype: torch.dtype) -> None:
         if hasattr(self._empty, "save_config"):
             self._empty.save_config(folder)
@@ -197,6 +210,19 @@ class TargetSpec(LoadableSpec):
         if is_base_file and not path.endswith(".safetensors"):
             loading = ["import torch", f"{variable}.load_state_dict(torch.load({path!r}))"]
         else:
-            file = path if is_base_file else f"{path}/model.safetensors"
-            loading = ["from safetensors.torch import load_model", f"load_model({variable}, {file!r})"]
-        return [*imports, loading[0], f"from {module} import {name}", f"{variable} = {name}({arguments})", loading[1]]
+            loading = self._safetensors_lines(variable, path if is_base_file else f"{path}/model.safetensors")
+        return [*imports, loading[0], f"from {module} import {name}", f"{variable} = {name}({arguments})", *loading[1:]]
+
+    def _safetensors_lines(self, variable: str, file: str) -> list[str]:
+        """The first is an import."""
+        has_objects = not all(isinstance(value, torch.Tensor) for value in self._empty.state_dict().values())
+        unset = unset_buffers(self._empty)
+        if not (has_objects or unset):
+            return ["from safetensors.torch import load_model", f"load_model({variable}, {file!r})"]
+        state, extra_file = f"{variable}_state", str(Path(file).with_name(EXTRA_STATE_FILE))
+        lines = ["import safetensors.torch, torch", f"{state} = safetensors.torch.load_file({file!r})"]
+        lines += [f"{state} |= torch.load({extra_file!r})"] * has_objects
+        for name in unset:  # `load_state_dict` passes over them
+            path, _, leaf = name.rpartition(".")
+            lines.append(f"{variable}.get_submodule({path!r}).register_buffer({leaf!r}, {state}.get({name!r}))")
+        return [*lines, f"{variable}.load_state_dict({state}, strict=False)"]

@@ -3,6 +3,7 @@
 import pickle
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -37,7 +38,8 @@ class PickleReader:
         return tensor
 
 
-def _load(file: Path) -> dict[str, torch.Tensor]:
+def read_entries(file: Path) -> dict[str, Any]:
+    """Tensors and plain values."""
     try:
         content = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except pickle.UnpicklingError as error:
@@ -53,7 +55,10 @@ def _load(file: Path) -> dict[str, torch.Tensor]:
     except Exception as error:  # a cut or foreign file fails in whatever way its bytes lead to
         reason = str(error).partition("\n")[0] or type(error).__name__
         raise InputError(f"{file} is not a whole file of PyTorch weights: {reason}") from None
-    entries = content.items() if isinstance(content, dict) else ()
-    if not (tensors := {name: value for name, value in entries if isinstance(value, torch.Tensor)}):
+    return content if isinstance(content, dict) else {}
+
+
+def _load(file: Path) -> dict[str, torch.Tensor]:
+    if not (tensors := {name: value for name, value in read_entries(file).items() if isinstance(value, torch.Tensor)}):
         raise InputError(f"{file} is not a state dict: it maps no name to a tensor. Save the model's state_dict().")
     return tensors

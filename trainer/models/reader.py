@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from trainer.errors import InputError, some_of
-from trainer.models.spec import ModelSpec, canonical_names, persistent_buffers
+from trainer.models.spec import EXTRA_STATE, ModelSpec, canonical_names, persistent_buffers
 from trainer.models.weights import Weights, WeightsView
 
 
@@ -35,7 +35,8 @@ class WeightReader:
                     f"{spec.origin} holds quantised weights: {name} is stored as {dtype}. Use the model that they "
                     "were made from."
                 )
-        self._files.check_unread(self.own_name.keys(), _harmless(model, spec.weights))
+        self._late_state = spec.late_state(model)
+        self._files.check_unread({*self.own_name, *self._late_state}, _harmless(model, spec.weights))
 
     def read(self, name: str, rows: slice | None = None) -> torch.Tensor:
         if name in self._added:
@@ -50,6 +51,12 @@ class WeightReader:
         for name, buffer in persistent_buffers(model).items():
             if name in self.stored_name:
                 buffer.copy_(self.read(name))
+        for name, value in self._late_state.items():
+            path, _, leaf = name.rpartition(".")
+            if leaf == EXTRA_STATE:
+                model.get_submodule(path).set_extra_state(value)
+            else:
+                model.get_submodule(path).register_buffer(leaf, value)
 
 
 def _harmless(model: nn.Module, weights: Weights) -> set[str]:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,6 +15,7 @@ from trainer.models.building import parameters_on_meta as parameters_on_meta
 from trainer.models.building import replace_parameters as replace_parameters
 from trainer.models.weights import Weights
 
+EXTRA_STATE = "_extra_state"
 EXTRA_STATE_FILE = "extra_state.pt"
 """Beside a model's weights, with the entries of its `state_dict` that are no tensors."""
 
@@ -73,6 +75,10 @@ class ModelSpec(ABC):
         """Start values, by the model's own names, of the parameters that `weights` does not have."""
         return {}
 
+    def late_state(self, model: nn.Module) -> dict[str, Any]:
+        """What the files hold for extra state, and for buffers that are None in a new model."""
+        return {}
+
     def follow_checkpoint(self, names: Collection[str]) -> None:  # noqa: B027 (most are built in one way only)
         """From now on, builds the model as the version did that saved these parameters and buffers."""
 
@@ -92,6 +98,9 @@ class AdaptedSpec(ModelSpec):
     def config_files(self) -> list[Path]:
         return self.base.config_files()
 
+    def late_state(self, model: nn.Module) -> dict[str, Any]:
+        return self.base.late_state(model)
+
     @abstractmethod
     def merge(self, own_name: str, weight: torch.Tensor, adapter: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """A base weight with the adapter's change added."""
@@ -103,6 +112,17 @@ class AdaptedSpec(ModelSpec):
 def persistent_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
     saved = model.state_dict(keep_vars=True).keys()
     return {name: buffer for name, buffer in model.named_buffers() if name in saved}
+
+
+def unset_buffers(model: nn.Module) -> list[str]:
+    """Those that are None, and that `state_dict` holds once a pass has set them."""
+    return [
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules()
+        for name, buffer in module._buffers.items()
+        if buffer is None and name not in module._non_persistent_buffers_set
+        if not type(module).__module__.startswith("torch.")  # a norm that keeps no statistics
+    ]
 
 
 def canonical_names(model: nn.Module) -> dict[str, str]:

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from trainer.config.schema import StateConfig
 from trainer.errors import InputError, suggest
 from trainer.models.parts import covers, matches
+from trainer.models.spec import EXTRA_STATE
 from trainer.sharding.batch_norm import batch_norms
 from trainer.sharding.blocks import can_be_called, is_inside, outermost
 
 UNDECLARED, GATHER, BATCH_NORM, SAME, LOCAL = "undeclared", "gather", "batch norm", "same", "local"
 REDUCTIONS = ("sum", "mean", "max", "min")
-EXTRA_STATE = "_extra_state"
 TASK = "<task>"
 """Stands where a model's name would."""
 _LIBRARIES = ("torch", "transformers", "diffusers", "peft", "timm", "torchvision", "trainer")

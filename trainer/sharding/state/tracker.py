@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from trainer.backends.world import World
 from trainer.errors import InputError, suggest
 from trainer.models.composite import Composite
+from trainer.models.spec import EXTRA_STATE
 from trainer.sharding.batch_norm import GlobalBatchNorm, is_batch_norm
 from trainer.sharding.buckets import homes_of
 from trainer.sharding.parameter_extras import ParameterExtras
@@ -26,7 +27,6 @@ from trainer.sharding.state.gathering import Gatherer, Rows
 from trainer.sharding.state.messages import StateFound
 from trainer.sharding.state.names import (
     BATCH_NORM,
-    EXTRA_STATE,
     LOCAL,
     REDUCTIONS,
     SAME,
