@@ -150,7 +150,7 @@ def test_train_resume_export_and_sample(job, tmp_path, capfd, monkeypatch, forke
         changed.setenv("UNREMARKABLE", f"{PLANTED}-another")
         as_a_new_command(monkeypatch, *settings, *rotated, status=2)
     as_a_new_command(monkeypatch, *settings, *rotated)
-    as_a_new_command(monkeypatch, "export", run, TRUST_CODE, "-o", out / "again")
+    as_a_new_command(monkeypatch, "export", run, TRUST_CODE, rotated[1], "-o", out / "again")
     as_a_new_command(monkeypatch, "sample", run, TRUST_CODE, f"task.api_key={PLANTED}-given-again")
 
     printed = "".join(capfd.readouterr())

@@ -23,10 +23,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.checks import check_config
-from trainer.config.environment import reference_of, remember_secrets, resolve, watching_environment
+from trainer.config.environment import resolve
 from trainer.config.optimizer_rules import adapt_default_lr, check_options
 from trainer.config.overrides import Override, checked_setting, is_section
-from trainer.config.schema import Config, ModelConfig, PartConfig, SourceConfig, flatten, from_plain, type_at
+from trainer.config.schema import Config, ModelConfig, PartConfig, Reference, SourceConfig, flatten, from_plain, type_at
 from trainer.config.values import BadValue, checked
 from trainer.config.yaml_files import SCHEME, YamlFiles
 from trainer.errors import InputError, nearest, suggest
@@ -143,16 +143,13 @@ def override_saved(config: Config, overrides: Sequence[Override], allowed: Seque
         if key not in valid:
             raise InputError(f"This command does not take '{override.key}'. {suggest(key, valid)}")
         replace(override, key=key).check()
-        with reworded_errors(), watching_environment() as variables:
-            typed = OmegaConf.structured(Config)
-            OmegaConf.update(typed, key, OverridesParser.create().parse_override(f"key={override.value}").value())
-            value = OmegaConf.select(typed, key)
+        with reworded_errors():
+            typed = OverridesParser.create().parse_override(f"key={override.value}").value()
+            values, references = resolve(OmegaConf.create({key: typed}))
         *parents, leaf = key.split(".")
         section = functools.reduce(dict.__getitem__, parents, plain)
-        value = OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
-        remember_secrets(key, value)
-        plain["references"][key] = asdict(reference_of(key, value, variables))
-        section[leaf] = checked_setting(key, value)
+        section[leaf] = checked_setting(key, values[key])
+        plain["references"][key] = asdict(references.get(key, Reference()))
     changed: Config = from_plain(Config, plain)
     check_config(changed)
     return changed
