@@ -5,6 +5,7 @@ from pathlib import Path
 from trainer.cli.saved_run import SavedRun
 from trainer.config.paths import is_model_key, paths_read, refuse_to_write_inputs
 from trainer.errors import InputError
+from trainer.export.model_card import loading_code
 from trainer.export.writer import checked_folder, export
 from trainer.pipelines.base import open_pipeline
 from trainer.reporting.console import Console
@@ -25,4 +26,6 @@ def export_run(run: SavedRun, output: Path | None) -> None:
     pipeline.fetch()
     capture_library_logs()
     export(run.checkpoint, run.state, pipeline, target, allow_changes=run.config.checkpoint.allow_changes)
-    Console().say(f"Exported step {run.state.progress.step} to {folder}. Load it with:\n{pipeline.how_to_load(folder)}")
+    Console().say(
+        f"Exported step {run.state.progress.step} to {folder}. Load it with:\n{loading_code(pipeline, folder)}"
+    )

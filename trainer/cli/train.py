@@ -17,6 +17,7 @@ from trainer.errors import EXIT_UNFINISHED
 from trainer.export import writer
 from trainer.export.every_checkpoint import LoraExports
 from trainer.export.folder import ExportFolder
+from trainer.export.model_card import loading_code
 from trainer.planning.auto import choose_layout
 from trainer.sharding.state.messages import StateFound
 from trainer.training.callbacks import OnCheckpoint
@@ -121,5 +122,5 @@ def _report_finish(run: Run) -> None:
         "model": folder.export,
     }
     listing = [f"  {name:<11}{at}" for name, at in places.items() if isinstance(at, Folder) or at.exists()]
-    loading = [f"  {line}" for line in run.pipeline.how_to_load(folder.export).splitlines()]
+    loading = [f"  {line}" for line in loading_code(run.pipeline, folder.export).splitlines()]
     run.console.say("\n".join([f"Finished {step} steps.", *listing, "Load the model with:", *loading]))

@@ -9,10 +9,11 @@ from trainer.checkpoint.state import RunState
 from trainer.config.optimizer_rules import learning_rate
 from trainer.config.schema import ExportConfig
 from trainer.pipelines.base import Pipeline
-from trainer.redaction import redact
+from trainer.redaction import ENVIRONMENT_REFERENCE, redact
 
 CARD = "README.md"
 _CLOSING = "The licences and limits of the base models and of the training data apply to these weights.\n"
+_STRING_LITERAL = re.compile(r"""(['"])(?:\\.|(?!\1).)*\1""")
 _UNEDITED = re.compile(
     r"---\n(base_model:\n(- \S+\n)+)?tags:\n- fsdp-trainer\n(- lora\n)?---\n\n# Model card\n\n"
     r"Trained for \d+ steps of \d+ on \d+ samples, with [\w-]+ \S+(, [\w-]+ [^\s,]+)*\.\n\n"
@@ -26,6 +27,18 @@ def is_unedited(card: str) -> bool:
     return bool(_UNEDITED.fullmatch(card))
 
 
+def loading_code(pipeline: Pipeline, folder: Path, shown_as: str | None = None) -> str:
+    """It reads the environment where the config did."""
+
+    def expanded(literal: re.Match[str]) -> str:
+        text = ENVIRONMENT_REFERENCE.sub(r"${\1}", literal[0])
+        return text if text == literal[0] else f"os.path.expandvars({text})"
+
+    code = redact(pipeline.how_to_load(folder, shown_as))
+    reading = _STRING_LITERAL.sub(expanded, code)
+    return code if reading == code else f"import os\n{reading}"
+
+
 def model_card(state: RunState, pipeline: Pipeline, options: ExportConfig, folder: Path) -> str:
     config, bases = state.identity.config, pipeline.hub_ids()
     uses_lora = any(model.mode == "lora" for model in config.models.values())
@@ -37,7 +50,7 @@ def model_card(state: RunState, pipeline: Pipeline, options: ExportConfig, folde
         for name, model in config.models.items()
     ]
     versions = ", ".join(f"{library} {version}" for library, version in state.versions.items())
-    card = "\n".join(
+    return "\n".join(
         [
             f"---\n{yaml.safe_dump(header)}---\n",
             "# Model card\n",
@@ -45,8 +58,7 @@ def model_card(state: RunState, pipeline: Pipeline, options: ExportConfig, folde
             f"{state.identity.data['samples']} samples, with {versions}.\n",
             "| Model | Mode | Learning rate | EMA decay |\n|---|---|---|---|",
             *rows,
-            f"\n```python\n{pipeline.how_to_load(folder, shown_as='THIS_FOLDER')}\n```\n",
+            f"\n```python\n{loading_code(pipeline, folder, shown_as='THIS_FOLDER')}\n```\n",
             _CLOSING,
         ]
     )
-    return redact(card)

@@ -28,12 +28,11 @@ from trainer.models.pretrained import (
 )
 from trainer.models.spec import EXTRA_STATE, EXTRA_STATE_FILE, Traits, canonical_names, unset_buffers
 from trainer.models.weights import MadeWeights, WeightFiles, Weights, WeightsView
-from trainer.redaction import ENVIRONMENT_REFERENCE, map_text, mask_credentials, redact
+from trainer.redaction import map_text, mask_credentials, redact
 from trainer.seeding import derive_seed
 
 # torch's newer weight norm loads the names of the older one.
 _OLD_WEIGHT_NORM = {"parametrizations.weight.original0": "weight_g", "parametrizations.weight.original1": "weight_v"}
-_CALLS = {"os": "path.expandvars", "yaml": "safe_load"}
 
 
 def seeded_weights(construct: Callable[[], nn.Module], seed: int, name: str) -> dict[str, torch.Tensor]:
@@ -49,18 +48,6 @@ def _weights_of(module: nn.Module) -> dict[str, torch.Tensor]:
 
 def _is_of_transformers(module: nn.Module) -> bool:
     return hasattr(module, "base_model_prefix") and hasattr(getattr(module, "config", None), "save_pretrained")
-
-
-def _as_python(shown: Any, value: Any) -> str:
-    """An argument, which reads the environment where the config did."""
-    if isinstance(shown, dict):
-        return "{" + ", ".join(f"{key!r}: {_as_python(item, value[key])}" for key, item in shown.items()) + "}"
-    if isinstance(shown, list):
-        return "[" + ", ".join(map(_as_python, shown, value)) + "]"
-    if shown == value or not ENVIRONMENT_REFERENCE.search(str(shown)):
-        return repr(shown)
-    text = "os.path.expandvars({!r})".format(ENVIRONMENT_REFERENCE.sub(r"${\1}", shown))
-    return text if isinstance(value, str) else f"yaml.safe_load({text})"  # as `oc.decode` has
 
 
 class RandomWeightsSpec(TransformersSpec):
@@ -202,16 +189,13 @@ class TargetSpec(LoadableSpec):
         if hasattr(kind, "save_config") or _is_of_transformers(self._empty):
             return stock_loading_lines(kind.__module__, kind.__name__, variable, path)
         module, _, name = self._target.rpartition(".")
-        arguments = ", ".join(
-            f"{key}={_as_python(value, self._arguments[key])}" for key, value in self._shown_arguments.items()
-        )
-        imports = [f"import {module}" for module, call in _CALLS.items() if f"{module}.{call}(" in arguments]
+        arguments = ", ".join(f"{key}={value!r}" for key, value in self._shown_arguments.items())
         is_base_file = isinstance(self._location, Path) and path == self.origin
         if is_base_file and not path.endswith(".safetensors"):
             loading = ["import torch", f"{variable}.load_state_dict(torch.load({path!r}))"]
         else:
             loading = self._safetensors_lines(variable, path if is_base_file else f"{path}/model.safetensors")
-        return [*imports, loading[0], f"from {module} import {name}", f"{variable} = {name}({arguments})", *loading[1:]]
+        return [loading[0], f"from {module} import {name}", f"{variable} = {name}({arguments})", *loading[1:]]
 
     def _safetensors_lines(self, variable: str, file: str) -> list[str]:
         """The first is an import."""

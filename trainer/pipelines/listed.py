@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from trainer.config.copies import DENOISER, inherit, resolve_sources
 from trainer.config.layouts import apply_layout
-from trainer.config.references import shown
+from trainer.config.references import stored
 from trainer.config.schema import WIDTH_OF, Config, ModelConfig
 from trainer.errors import InputError, some_of, suggest
 from trainer.models.hub import Location
@@ -118,7 +118,7 @@ class ListedModels(Pipeline):
             raise InputError(f"models.{name}._target_ is not set, and {found}.")
         widths = {key: self.width_of(other) for key, other in self._width_references(name).items()}
         model = dataclasses.replace(model, args=(arguments or {}) | model.args | widths)
-        written = shown(dataclasses.replace(self.config, models={name: model}))["models"][name]["args"]
+        written = stored(dataclasses.replace(self.config, models={name: model})).models[name].args
         return TargetSpec(name, model, self.config.seed, traits, location or weight_file, written)
 
     def adapter_path(self, name: str) -> str | None:
