@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from tests.support import reference, toys
+from tests.support.compare import assert_metrics
 from tests.support.marks import wide
 from tests.support.ranks import train
 from tests.support.toys import POINTS
@@ -89,6 +90,16 @@ def test_a_loss_that_spans_the_batch_is_validated_in_global_batches(ranks, rows,
         for points in POINTS.split(7)
     ]
     assert run.metrics[-1]["validation_loss"] == pytest.approx(torch.cat(losses).mean().item(), abs=1e-5)
+
+
+def test_a_total_that_depends_on_another_through_a_comparison_is_exact_under_accumulation(toy):
+    settings = f"task._target_={__name__}.AboveTheMean", "+task.kind=centred", "train.micro_batch_size=1"
+    centred = contrastive_loss("centred")
+
+    def loss(models, points):
+        return centred(models, points) + (points[:, 0] > points[:, 0].mean()).float().mean()
+
+    assert_metrics(train(*toy, *settings, ranks=1), toys.fit(toys.start(), loss))
 
 
 def critic_loss(models, points, noise, scale):

@@ -27,6 +27,7 @@ from trainer.optim.ema import ENTRY
 from trainer.optim.evaluation import evaluation_mode, has_modes
 from trainer.optim.saved_state import Entries, OptimizerState, put_state, take_state
 from trainer.sharding.engine import Engine, LiveState, SavedState
+from trainer.sharding.state.saving import load_values, saved_objects, saved_tensors
 
 Optimizers = Mapping[str, torch.optim.Optimizer]
 _EVALUATION = "evaluation"
@@ -69,7 +70,7 @@ def collect(
 
 def _changed_state(engine: Engine) -> dict[str, torch.Tensor]:
     """What forward passes have changed, in frozen models too. The ranks agree on it, and rank 0 writes it."""
-    tensors, others = engine.state.saved_tensors(), engine.state.saved_objects()
+    tensors, others = saved_tensors(engine.state), saved_objects(engine.state)
     if others:
         tensors[objects.KEY] = objects.pack(others)
     written = _written_parameters(engine)
@@ -141,7 +142,7 @@ class Restorer:
     def load_changed_state(self, *, with_task: bool) -> None:
         """Call it before `load_weights`, which may take the averages of parameters instead."""
         state, stored, device = self._engine.state, self._stored, self._engine.world.device
-        current, written = state.saved_tensors(), _written_parameters(self._engine)
+        current, written = saved_tensors(state), _written_parameters(self._engine)
         parameters = {name: current[name] for name in written if name in stored}
         if unfit := [name for name, parameter in parameters.items() if stored[name].size != parameter.shape]:
             raise InputError(f"{self._checkpoint} is of another model: it has another shape for {some_of(unfit)}.")
@@ -156,7 +157,7 @@ class Restorer:
         values |= {
             name: tensor.to(current[name].device if name in current else device) for name, tensor in others.items()
         }
-        state.load(values, with_task=with_task)
+        load_values(state, values, with_task=with_task)
 
     @torch.no_grad()
     def read_state(self, kind: str, model: str) -> LiveState:

@@ -11,6 +11,7 @@ from trainer.optim.update_count import UpdateCount
 from trainer.optim.updates import Rate, lerp_
 from trainer.sharding.engine import Engine, LiveState
 from trainer.sharding.local_step import local_shards
+from trainer.sharding.state.saving import copy_state
 
 ENTRY = "average"
 
@@ -70,7 +71,7 @@ class Ema:
     def _copy_state(self, name: str) -> None:
         """What forward passes change, and no optimizer."""
         engine, plan = self._engine, self._engine.plans[name]
-        engine.state.copy(str(plan.ema_of), name)
+        copy_state(engine.state, str(plan.ema_of), name)
         own, source = engine.parameters(name), engine.parameters(str(plan.ema_of))
         frozen = [key for key in plan.written if not source[key].requires_grad]
         _copy(local_shards([own[key] for key in frozen]), local_shards([source[key] for key in frozen]))

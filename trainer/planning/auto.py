@@ -40,6 +40,8 @@ _DISK_SHARE = 0.5  # checkpoints need room too
 _HOST_SHARE = 0.5  # so do the loaders and the libraries
 _SPARE_TOKENS = 8  # a caption's length varies a little with its template and the order of its tags
 
+_answers: dict[str, dict[str, Any]] = {}  # a run that finds new state starts again in the same process
+
 log = logging.getLogger(__name__)
 
 
@@ -54,7 +56,10 @@ def choose_layout(run: Run) -> Recovery | None:
         return None
     device_bytes = min(world.gather(memory_bytes(world.device, config.backend, world.local_size)))
     console.say(f"Finding the fastest layout that fits {size(device_bytes)}.")
-    answer = world.from_main(lambda: _ask(config, world, device_bytes, workload))
+    question = f"{config} {device_bytes}"
+    if not all(world.gather(question in _answers)):
+        _answers[question] = world.from_main(lambda: _ask(config, world, device_bytes, workload))
+    answer = _answers[question]
     if "refusal" in answer:
         raise InputError(answer["refusal"])
     if "failure" in answer:

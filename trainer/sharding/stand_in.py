@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 _PROPERTIES = ("device", "dtype", "is_cpu", "is_cuda", "is_leaf", "is_meta", "layout", "ndim", "requires_grad", "shape")
 _METHODS = ("__len__", "dim", "element_size", "is_complex", "is_floating_point", "nelement", "numel", "size")
-_NEED_NO_VALUES = {
+NEED_NO_VALUES = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
     *(getattr(Tensor, name) for name in _METHODS),
     torch.is_floating_point,
@@ -41,7 +41,7 @@ class StandIn(Tensor):
         kwargs = kwargs or {}
         if func in _SET_REQUIRES_GRAD:
             args[0]._shard.requires_grad_(*args[1:], **kwargs)
-        elif func not in _NEED_NO_VALUES:
+        elif func not in NEED_NO_VALUES:
             args, kwargs = tree_map_only(StandIn, lambda stand_in: stand_in._fetch(), (args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)

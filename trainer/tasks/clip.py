@@ -72,10 +72,11 @@ class Contrastive(Task[Clip]):
         # It is above the cap if it is frozen there, or rounded up. A plain clamp would take away its gradient.
         excess = (log_scale.detach() - self._log_cap).clamp(min=0)
         scale = (log_scale - excess).exp()
+        all_ids = models.gather(ids)
         all_images, all_texts = models.gather(torch.stack([images, texts], dim=1)).unbind(1)
         per_image, matched = scale * images @ all_texts.T, scale * (images * texts).sum(1)
         # By its tokens, so that another sample's copy of the right caption is right too.
-        is_right = (models.gather(ids)[per_image.argmax(1)] == ids).all(1)
+        is_right = (all_ids[per_image.argmax(1)] == ids).all(1)
         metrics = {"accuracy": Metric(is_right), "logit_scale": Metric(scale.expand(len(ids)))}
         if self.pipeline.is_siglip:  # every pair as a negative, and softplus(-x) = softplus(x) - x for the true one
             return {"sigmoid": softplus(per_image + bias).sum(1) - (matched + bias), **metrics}

@@ -80,10 +80,9 @@ def _gradient_ratio(
 ) -> torch.Tensor:
     """The adaptive weight of Esser et al. 2021, from the gradients at the decoder's last layer."""
     last = models["vae"].decoder.conv_out.weight
-    first, second = (
-        models.total(torch.autograd.grad((loss * sample_weights).sum(), last, retain_graph=True)[0]).norm()
-        for loss in (fidelity, adversarial)
-    )
+    losses = fidelity, adversarial
+    gradients = [torch.autograd.grad((loss * sample_weights).sum(), last, retain_graph=True)[0] for loss in losses]
+    first, second = (total.norm() for total in models.total(torch.stack(gradients)))
     return (first / (second + 1e-4)).clamp(max=1e4)
 
 

@@ -20,7 +20,7 @@ from trainer.sharding.explain import explained
 from trainer.sharding.state.gathering import Rows
 from trainer.sharding.state.names import UNDECLARED
 from trainer.sharding.state.phase import PhaseState
-from trainer.sharding.state.tracker import refuse_differences
+from trainer.sharding.state.saving import saved_objects
 from trainer.tasks.base import Phase, Task
 from trainer.training.flops import FlopCounter
 from trainer.training.graphs import Graphs
@@ -58,11 +58,11 @@ class Passes:
         # Compiled blocks cannot be watched.
         self._counts_flops = counts_flops and not any(plan.compiled for plan in engine.plans.values())
         self._flops_per_sample: dict[tuple[object, ...], float] = {}
-        self._rounds: dict[tuple[Phase, int], int] = {}
         self._has_values = engine.world.backend != "fake"
         self._inspected: set[str] = set()
         """The phases that have run. The first run of each is checked on the host, which waits for the device."""
         self._without_counts: set[str] = set()
+        """The phases whose state is known not to count a rank's own rows."""
         self._of_whole_batch: dict[str, dict[str, bool]] = defaultdict(dict)
         """By phase, whether each piece of state is computed from `models.gather` or `models.total`."""
 
@@ -78,9 +78,8 @@ class Passes:
         by_kind = {_kind(work.phase, batch): batch for batch in work.micro_batches}
         rehearsal = functools.partial(self._forward_and_backward, work, whole, None)
         fastest = {kind: self._graphs.fastest(kind, rehearsal, b) for kind, b in by_kind.items() if self._graphs}
-        state = PhaseState(
-            engine.state, [name for name, is_so in self._of_whole_batch[work.phase.name].items() if is_so]
-        )
+        of_whole_batch = [name for name, is_so in self._of_whole_batch[work.phase.name].items() if is_so]
+        state = PhaseState(engine.state, of_whole_batch)
         totals: Batch = {}
         for micro_step, batch in enumerate(work.micro_batches):
             engine.begin_micro_step(last=micro_step == layout.micro_steps - 1)
@@ -103,16 +102,20 @@ class Passes:
         engine.root.whole_batch = None
         return PhaseResult(totals, differences, state)
 
+    def inspect_again(self) -> None:
+        """There is new state."""
+        self._without_counts.clear()
+
     def _is_new(self, phase: Phase) -> bool:
         return self._has_values and phase.name not in self._inspected
 
     def _inspect_state(self, work: PhaseWork, state: PhaseState, differences: Batch) -> None:
         self._inspected.add(work.phase.name)
         tracker = self._engine.state
-        refuse_differences(tracker, differences)
+        tracker.agreement.refuse(differences)
         if work.layout.micro_steps > 1 and (names := state.running()):
             self._note(running_state_note(names))
-        objects.pack(tracker.saved_objects())  # refused now, and not at the first checkpoint
+        objects.pack(saved_objects(tracker))  # refused now, and not at the first checkpoint
 
     def _refuse_counts_of_rows(self, work: PhaseWork, state: PhaseState) -> None:
         """Once, and not on a short batch with one row a rank, where a count of calls would look like one of rows."""
@@ -183,9 +186,8 @@ class Passes:
                 self._engine.world.watchdog.tick()
 
         self._find_state_of_whole_batch(work, whole, state, functools.partial(run, collect, 1))
-        key = work.phase, len(whole.calls)
-        self._rounds[key] = whole.collect_values(functools.partial(run, collect), self._rounds.get(key))
-        whole.collect_gradients(functools.partial(run, differentiate), self._rounds[key])
+        whole.collect_values(functools.partial(run, collect))
+        whole.collect_gradients(functools.partial(run, differentiate))
 
     def _find_state_of_whole_batch(
         self, work: PhaseWork, whole: WholeBatch, state: PhaseState, run_first: Callable[[], None]

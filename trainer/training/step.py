@@ -168,7 +168,9 @@ class Stepper:
         return bool(self._engine.state.discovery.found)
 
     def learn_state(self) -> None:
-        if (names := self._engine.state.learn()) and self._accumulates:
+        names = self._engine.state.learn()
+        self._passes.inspect_again()
+        if names and self._accumulates:
             self._note(running_state_note(names))
 
     def _advance(self, phases: list[Phase], skips: list[Skipped]) -> list[torch.Tensor]:

@@ -51,8 +51,8 @@ def _mean_loss(task: Task, engine: Engine, batch: GlobalBatch) -> tuple[float, f
         losses[:] = map(run, range(len(micro_batches)))
 
     losses = [run(0)]
-    if whole.calls:  # the loss looks beyond its micro-batch, and each call may depend on the one before
-        whole.collect_values(run_all, rounds=len(whole.calls))
+    if whole.calls:  # the loss looks beyond its micro-batch
+        whole.collect_values(run_all)
         run_all()
     else:
         losses += map(run, range(1, len(micro_batches)))

@@ -7,14 +7,17 @@ caching (Gao et al. 2021): to collect the values, to find the loss's gradient wi
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.utils._pytree import tree_leaves
 
 from trainer.data.order import rank_span
 from trainer.errors import RunError
 from trainer.sharding.collectives import sum_over_ranks
+from trainer.sharding.stand_in import NEED_NO_VALUES
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,20 @@ class _Call:
     collected_gradient: Tensor | float = 0
 
 
+class _Placeholder(Tensor):
+    """What the first pass is given for a value. It tells when the loss computes with it."""
+
+    on_use: Callable[[], None]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for each in () if func in NEED_NO_VALUES else tree_leaves((args, kwargs)):
+            if isinstance(each, _Placeholder):
+                each.on_use()
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+
 @dataclass
 class WholeBatch:
     """For one phase of one step."""
@@ -55,7 +72,10 @@ class WholeBatch:
     calls: list[_Call] = field(default_factory=list)
     was_called: bool = False
     placeholder: float = math.nan
-    """Stands for a value that has not been collected yet. NaN marks whatever is computed from it."""
+    """Stands for a value that has not been collected yet."""
+    _rounds: int = 1
+    """A call that comes after the use of another's value may depend on it, and needs a further round."""
+    _has_used_a_value: bool = False
     _is_collecting: bool = True
     _next_call: int = 0
     _leaves: list[tuple[_Call, Tensor]] = field(default_factory=list)
@@ -67,22 +87,23 @@ class WholeBatch:
             raise RunError(f"models.gather takes one row for each sample, not shape {list(rows.shape)}.")
         exact = rows.float() if rows.is_floating_point() else rows.long()
         margins = [0, 0] * (rows.ndim - 1) + [span.start, self.layout.samples - span.stop]
-        return self._sum(pad(exact[: len(span)], margins)).to(rows.dtype)
+        return self._sum(pad(exact[: len(span)], margins), rows.dtype)
 
     def total(self, values: Tensor) -> Tensor:
-        return self._sum(values.detach().float())
+        return self._sum(values.detach().float(), torch.float32)
 
     def _over_ranks(self, values: Tensor) -> Tensor:
         return sum_over_ranks(values) if self.layout.ranks > 1 else values
 
-    def _sum(self, own: Tensor) -> Tensor:
+    def _sum(self, own: Tensor, dtype: torch.dtype) -> Tensor:
         self.was_called = True
         if self.layout.micro_steps == 1:
-            return self._over_ranks(own)
-        if self._next_call == len(self.calls):
+            return self._over_ranks(own).to(dtype)
+        if is_new := self._next_call == len(self.calls):
             if self.micro_step or not self._is_collecting:
                 raise RunError("The loss must call models.gather and models.total alike for every micro-batch.")
             self.calls.append(_Call(own.requires_grad))
+            self._rounds, self._has_used_a_value = self._rounds + self._has_used_a_value, False
         call, self._next_call = self.calls[self._next_call], self._next_call + 1
         if self._is_collecting:
             call.collected = call.collected + own.detach()
@@ -90,10 +111,16 @@ class WholeBatch:
             self._surrogates.append((own * call.gradient).sum())
         if call.value is None:
             fits = own.is_floating_point() or not math.isnan(self.placeholder)
-            return torch.full_like(own, self.placeholder if fits else 0) + 0 * own
+            filled = (torch.full_like(own, self.placeholder if fits else 0) + 0 * own).to(dtype)
+            return self._watched(filled) if is_new else filled
         leaf = call.value.detach().requires_grad_(call.is_differentiable)
         self._leaves += [(call, leaf)] * call.is_differentiable
-        return leaf
+        return leaf.to(dtype)
+
+    def _watched(self, filled: Tensor) -> Tensor:
+        watched = filled.as_subclass(_Placeholder)
+        watched.on_use = lambda: setattr(self, "_has_used_a_value", True)
+        return watched
 
     def begin_pass(self, micro_step: int) -> None:
         self.micro_step, self._next_call, self._leaves, self._surrogates = micro_step, 0, [], []
@@ -102,18 +129,14 @@ class WholeBatch:
         """A loss whose gradient also has what the other micro-batches' losses owe to this one's rows."""
         return sum(self._surrogates, loss)
 
-    def collect_values(self, run_all: Callable[[], None], rounds: int | None) -> int:
-        """A value that depends on another needs a further round. Unless `rounds` is known, the device is asked."""
-        for done in range(1, len(self.calls) + 1):
+    def collect_values(self, run_all: Callable[[], None]) -> None:
+        for _ in range(self._rounds):
             for call in self.calls:
                 call.collected = 0
             run_all()
             for call in self.calls:
                 call.value = self._over_ranks(torch.as_tensor(call.collected))
-            if done == rounds or (rounds is None and not any(c.value.isnan().any() for c in self.calls)):  # type: ignore[union-attr]
-                break
         self._is_collecting = False
-        return done
 
     def add_gradients(self, loss: Tensor, scale: Tensor | float) -> None:
         """Of one micro-batch's loss, with respect to the gathered values."""
@@ -122,9 +145,9 @@ class WholeBatch:
         for (call, _), gradient in zip(self._leaves, gradients, strict=True):
             call.collected_gradient = call.collected_gradient + gradient / scale
 
-    def collect_gradients(self, run_all: Callable[[], None], rounds: int) -> None:
+    def collect_gradients(self, run_all: Callable[[], None]) -> None:
         differentiable = [call for call in self.calls if call.is_differentiable]
-        for _ in range(rounds if differentiable else 0):
+        for _ in range(self._rounds if differentiable else 0):
             run_all()
             for call in differentiable:
                 call.gradient, call.collected_gradient = self._over_ranks(torch.as_tensor(call.collected_gradient)), 0

@@ -1,6 +1,5 @@
-"""One value from those that several ranks and micro-batches have left, by a declared rule or by their agreement."""
+"""Compares the values that several ranks and micro-batches have left, or makes one of them by a declared rule."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from trainer.errors import RunError
-from trainer.sharding.state.slots import copy_of
 
 Values = dict[str, Any]
 _ROUNDING = 1e-4  # of a change: a GPU's kernels may add in any order
@@ -53,18 +51,6 @@ def differs(found: Any, wanted: Any, start: Any, device: torch.device) -> Tensor
             is_far = (_norm(own - other) > slack) | (own.isfinite() != other.isfinite()).any()
         is_different = is_different | is_far.to(device)
     return is_different
-
-
-def of_first_rank(value: Any) -> Any:
-    shared = tree_map(lambda leaf: leaf.contiguous() if isinstance(leaf, Tensor) else leaf, copy_of(value))
-    for tensor in tensors_of(shared):
-        dist.broadcast(tensor, 0)
-    return shared
-
-
-def unequal_outlines(outlines: list[Mapping[str, str]]) -> list[str]:
-    names = dict.fromkeys(name for own in outlines for name in own)
-    return [name for name in names if len({own.get(name) for own in outlines}) > 1]
 
 
 class Reduction:

@@ -40,7 +40,7 @@ class PhaseState:
     def carried(self, *rules: str) -> list[str]:
         """Those of `named` that one pass leaves for the next to read. All ranks must ask together."""
         names = self.named(*rules)
-        unread = self._tracker.unread() if names else ()
+        unread = self._tracker.agreement.unread() if names else ()
         return [name for name in names if name not in unread]
 
     def change_once(self, names: Collection[str]) -> None:
@@ -88,11 +88,11 @@ class PhaseState:
         tracker = self._tracker
         tracker.set_rows(None)
         if self._reductions and tracker.ranks > 1:
-            tracker.check_outlines(self._reductions)
+            tracker.agreement.check_outlines(self._reductions)
         has_value = {name: each for name, each in self._reductions.items() if tracker.slots[name].get() is not None}
         tracker.put({name: reduction.result(tracker.ranks) for name, reduction in has_value.items()})
         shared = self.carried(UNDECLARED, GATHER, SAME)
-        for name, is_different in tracker.agree(shared, self._start).items() if shared else ():
+        for name, is_different in tracker.agreement.reach(shared, self._start).items():
             self._note(name, is_different)
         if not self._differences:
             return {}

@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from trainer.backends.world import World
@@ -20,8 +19,8 @@ from trainer.sharding.batch_norm import GlobalBatchNorm, is_batch_norm
 from trainer.sharding.buckets import homes_of
 from trainer.sharding.parameter_extras import ParameterExtras
 from trainer.sharding.plan import ModelPlan
-from trainer.sharding.state import messages
-from trainer.sharding.state.combining import Values, differs, of_first_rank, outline, tensors_of, unequal_outlines
+from trainer.sharding.state.agreement import Agreement
+from trainer.sharding.state.combining import Values
 from trainer.sharding.state.discovery import Discovery
 from trainer.sharding.state.gathering import Gatherer, Rows
 from trainer.sharding.state.messages import StateFound
@@ -63,9 +62,10 @@ class StateTracker:
         self.extras, self.discovery = ParameterExtras(root), Discovery()
         self.discovery.known = self.slots
         self.gatherer = Gatherer(world, self.ranks)
+        self.agreement = Agreement(world, self.ranks, self.slots, self.rules)
         self._batch_norm = GlobalBatchNorm(world.rank, self.ranks)
         self._modules = dict(root.named_modules())
-        self._task: Stateful | None = None
+        self.task: Stateful | None = None
         self._plain_tables: list[dict[str, Any]] = []
         self._plain_names: list[str] = []
         self._watches: set[Watch] = set()
@@ -96,7 +96,7 @@ class StateTracker:
         (model, _, entry), (path, _, leaf) = name.partition("."), name.rpartition(".")
         self.rules[name] = rule
         if model == TASK:
-            self.slots[name] = Attribute(self._task, entry)
+            self.slots[name] = Attribute(self.task, entry)
             return
         if (module := self._modules.get(path)) is None:
             raise InputError(f"The checkpoint holds the state {name}, but {model} has no such module.")
@@ -110,7 +110,7 @@ class StateTracker:
 
     def add_task(self, task: Stateful, found: Collection[str]) -> None:
         """`found` are the names of what earlier steps have changed."""
-        self._task, rules = task, (*REDUCTIONS, SAME, LOCAL)
+        self.task, rules = task, (*REDUCTIONS, SAME, LOCAL)
         entries = [*state_of(task), *task.watched_attributes()]
         for key, rule in task.state_rules.items():
             if rule not in rules or key not in entries:
@@ -125,10 +125,10 @@ class StateTracker:
         """Its keys may change."""
         for name in [name for name, slot in self.slots.items() if isinstance(slot, TaskEntry)]:
             del self.slots[name], self.rules[name]
-        for key in state_of(self._task) if self._task else ():
-            assert self._task
-            self.slots[joined(TASK, key)] = TaskEntry(self._task, key)
-            self.rules[joined(TASK, key)] = self._task.state_rules.get(key, UNDECLARED)
+        for key in state_of(self.task) if self.task else ():
+            assert self.task
+            self.slots[joined(TASK, key)] = TaskEntry(self.task, key)
+            self.rules[joined(TASK, key)] = self.task.state_rules.get(key, UNDECLARED)
 
     def module_of(self, name: str) -> nn.Module | None:
         return self._modules.get(name.rpartition(".")[0])
@@ -198,7 +198,7 @@ class StateTracker:
         if names:
             self.discovery.watch_anew()
             buffers = [name for name in names if not isinstance(self.slots[name], Attribute)]
-            refuse_differences(self, self.agree(buffers, {}))
+            self.agreement.refuse(self.agreement.reach(buffers, {}))
         return names
 
     def _was_exact(self, name: str) -> bool:
@@ -210,53 +210,11 @@ class StateTracker:
         is_parameter = module is not None and leaf in module._parameters
         return not (is_parameter or has_average or self._plans[model].recomputed or is_batch_norm(module))
 
-    # Checkpoints
-
     def found_names(self) -> list[str]:
         """What a resumed run must know from its start."""
         names = [name for name, slot in self.slots.items() if isinstance(slot, Entry | WrittenParameter)]
-        return [name for name in names if not (self.rules[name] == BATCH_NORM and self._plan_of(name).trained)]
-
-    def _plan_of(self, name: str) -> ModelPlan:
-        return self._plans[name.partition(".")[0]]
-
-    def saved_tensors(self) -> dict[str, Tensor]:
-        """The state that is a tensor in its model's `state_dict`. A parameter is this rank's shard."""
-        tensors = {}
-        for name, slot in self.slots.items():
-            module, leaf = self.module_of(name), name.rpartition(".")[2]
-            if isinstance(slot, WrittenParameter):
-                tensors[name] = slot.master().detach()
-            elif module is not None and _is_in_state_dict(module, leaf) and torch.is_tensor(value := slot.get()):
-                tensors[name] = value.detach()
-        return tensors
-
-    def saved_objects(self) -> dict[str, Any]:
-        """All other state."""
-        self.list_task_state()
-        tensors = self.saved_tensors()
-        return {name: slot.get() for name, slot in self.slots.items() if name not in tensors}
-
-    def load(self, values: Values, *, with_task: bool) -> None:
-        """Of anything but parameters."""
-        of_task = {name: value for name, value in values.items() if name.partition(".")[0] == TASK}
-        for name, value in values.items():
-            if isinstance(self.slots.get(name), Entry | ExtraState) and (with_task or name not in of_task):
-                self.slots[name].open()
-                self.slots[name].set(value)
-        state = {
-            name.partition(".")[2]: v for name, v in of_task.items() if not isinstance(self.slots.get(name), Entry)
-        }
-        if self._task and state and with_task:
-            self._task.load_state_dict(state)
-
-    def copy(self, source: str, target: str) -> None:
-        """From one model to another of its class, apart from parameters."""
-        for name, slot in self.slots.items():
-            model, _, entry = name.partition(".")
-            if model == source and not isinstance(slot, WrittenParameter):
-                self.slots[joined(target, entry)].open()
-                self.slots[joined(target, entry)].set(slot.get())
+        trained = [name for name, plan in self._plans.items() if plan.trained]  # whose BatchNorm is always known
+        return [name for name in names if not (self.rules[name] == BATCH_NORM and name.partition(".")[0] in trained)]
 
     # Copies
 
@@ -298,41 +256,3 @@ class StateTracker:
     def set_rows(self, rows: Rows | None) -> None:
         self.gatherer.rows = rows
         self._batch_norm.is_padding = rows is not None and not rows.real
-
-    # Ranks
-
-    def unread(self) -> set[str]:
-        """The attributes that passes have only written so far, on all ranks."""
-        attributes = {name: slot for name, slot in self.slots.items() if isinstance(slot, Attribute)}
-        own = {name for name, slot in attributes.items() if not slot.is_read}
-        return own.intersection(*self.world.gather(own)) if attributes and self.ranks > 1 else own
-
-    def check_outlines(self, names: Collection[str]) -> None:
-        """Over the hosts, so that the collectives that follow match."""
-        own = {name: outline(self.slots[name].get(), with_numbers=self.rules[name] not in REDUCTIONS) for name in names}
-        if unequal := unequal_outlines(self.world.gather(own)):
-            raise messages.disagreement(unequal, self.rules)
-
-    def agree(self, names: Collection[str], start: Values) -> dict[str, Tensor]:
-        """Gives all ranks the first one's values. Returns, on the device, whether this rank's were others."""
-        if self.ranks == 1:
-            return {}
-        self.check_outlines(names)
-        differences = {}
-        for name in (name for name in names if tensors_of(self.slots[name].get())):
-            own = self.slots[name].get()
-            first = of_first_rank(own)
-            differences[name] = differs(own, first, start.get(name), self.world.device)
-            self.slots[name].set(first)
-        return differences
-
-
-def _is_in_state_dict(module: nn.Module, leaf: str) -> bool:
-    return leaf == EXTRA_STATE or (leaf in module._buffers and leaf not in module._non_persistent_buffers_set)
-
-
-def refuse_differences(tracker: StateTracker, differences: Mapping[str, Tensor]) -> None:
-    """It waits for the device."""
-    different = tracker.world.gather([name for name, flag in differences.items() if flag])
-    if names := list(dict.fromkeys(name for own in different for name in own)):
-        raise messages.disagreement(names, tracker.rules)

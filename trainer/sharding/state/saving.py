@@ -1,0 +1,62 @@
+"""State on its way into a checkpoint, out of one, or into another model."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainer.models.spec import EXTRA_STATE
+from trainer.sharding.state.combining import Values
+from trainer.sharding.state.names import TASK, joined
+from trainer.sharding.state.slots import Entry, ExtraState, Slot, WrittenParameter
+from trainer.sharding.state.tracker import StateTracker
+
+
+def saved_tensors(state: StateTracker) -> dict[str, Tensor]:
+    """The state that is a tensor in its model's `state_dict`. A parameter is this rank's shard."""
+    tensors = {}
+    for name, slot in state.slots.items():
+        value = slot.master() if isinstance(slot, WrittenParameter) else slot.get()
+        if isinstance(value, Tensor) and _is_in_state_dict(state.module_of(name), name.rpartition(".")[2]):
+            tensors[name] = value.detach()
+    return tensors
+
+
+def _is_in_state_dict(module: nn.Module | None, leaf: str) -> bool:
+    if module is None or leaf in module._non_persistent_buffers_set:
+        return False
+    return leaf == EXTRA_STATE or leaf in module._buffers or leaf in module._parameters
+
+
+def saved_objects(state: StateTracker) -> dict[str, Any]:
+    """All other state."""
+    state.list_task_state()
+    tensors = saved_tensors(state)
+    return {name: slot.get() for name, slot in state.slots.items() if name not in tensors}
+
+
+def load_values(state: StateTracker, values: Values, *, with_task: bool) -> None:
+    """Of anything but parameters."""
+    state_dict = {}
+    for name, value in values.items():
+        owner, _, key = name.partition(".")
+        if owner == TASK and not with_task:
+            continue
+        if isinstance(slot := state.slots.get(name), Entry | ExtraState):
+            _overwrite(slot, value)
+        elif owner == TASK:
+            state_dict[key] = value
+    if state.task and state_dict:
+        state.task.load_state_dict(state_dict)
+
+
+def copy_state(state: StateTracker, source: str, target: str) -> None:
+    """From one model to another of its class, apart from parameters."""
+    for name, slot in state.slots.items():
+        model, _, entry = name.partition(".")
+        if model == source and not isinstance(slot, WrittenParameter):
+            _overwrite(state.slots[joined(target, entry)], slot.get())
+
+
+def _overwrite(slot: Slot, value: Any) -> None:
+    slot.open()
+    slot.set(value)
