@@ -8,7 +8,8 @@ that branches on them goes its usual way.
 
 import mmap
 import sys
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +46,7 @@ class DryRun:
     def __init__(self, *, computes_batch: bool = False) -> None:
         """With `computes_batch`, results of any size are computed if their inputs are real, which no weight is."""
         self._computes_batch = computes_batch
+        self._computes_integers = False
         self._outcomes: dict[Hashable, tuple[Any, bool]] = {}
         self._mappings: dict[int, torch.UntypedStorage] = {}
         self._largest = self._map(1 << 30)
@@ -54,6 +56,15 @@ class DryRun:
         storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
         self._mappings[storage.data_ptr()] = storage
         return storage
+
+    @contextmanager
+    def computing_integers(self) -> Iterator[None]:
+        """Of any size, for code that reads the lengths of a large batch from its token ids."""
+        self._computes_integers = True
+        try:
+            yield
+        finally:
+            self._computes_integers = False
 
     def has_values(self, storage: torch.UntypedStorage) -> bool:
         return storage.data_ptr() not in self._mappings
@@ -95,7 +106,8 @@ class DryRun:
         if (outcome := self._outcomes.get(key)) is None:
             outcome = self._outcomes[key] = _on_meta(func, args, kwargs)
         layouts, is_small = outcome
-        is_wanted = is_small or (self._computes_batch and bool(inputs))
+        of_integers = self._computes_integers and not any(tensor.is_floating_point() for tensor in inputs)
+        is_wanted = is_small or (bool(inputs) and (self._computes_batch or of_integers))
         return func(*args, **kwargs) if is_wanted and self._are_real(inputs) else self._make(layouts, inputs)
 
     def _make(self, layout: Any, inputs: list[Tensor]) -> Any:

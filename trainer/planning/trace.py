@@ -164,9 +164,9 @@ class Tracer:
 
     def _batch(self, rows: int, micro_steps: int, held: int) -> tuple[GlobalBatch, list[Batch]]:
         """A batch of `micro_steps`, and all `held` micro-batches that a whole step would have on the device."""
-        micro_batches = [
-            dict(self._task.collate([self._sample] * rows)) | {WEIGHT: torch.ones(rows)} for _ in range(held)
-        ]
+        with self._dry_run.computing_integers():
+            collated = [self._task.collate([self._sample] * rows) for _ in range(held)]
+        micro_batches = [dict(each) | {WEIGHT: torch.ones(rows)} for each in collated]
         slots = [Slot(0, 0)] * (rows * self._world.size * micro_steps)
         return GlobalBatch(slots, rows, micro_batches[:micro_steps]), micro_batches
 
