@@ -16,7 +16,7 @@ import operator
 from collections.abc import Mapping
 from dataclasses import Field, fields, is_dataclass
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin, get_type_hints
 
 from trainer.errors import InputError, suggest
 
@@ -68,7 +68,7 @@ def _read(key: str, value: Any, kind: Any, rules: Rules) -> Any:
     origin, inner = get_origin(kind), get_args(kind)
     if is_dataclass(kind):
         _require(isinstance(value, dict))
-        declared, prefix = _declared(kind), f"{key}." if key else ""
+        declared, prefix = _declared(cast(Any, kind)), f"{key}." if key else ""
         return value | {n: checked(prefix + n, item, *declared[n]) for n, item in value.items() if n in declared}
     if origin is dict:
         _require(isinstance(value, dict))
