@@ -210,6 +210,8 @@ def test_every_key_of_the_schema_in_a_file(count, fault_of, tmp_path):
 
     def fault_in_file(key, value):
         settings = {"defaults": ["vae", "_self_"], "data": {"path": "shapes:basic"}} | nested(key.name, value)
+        if key.name.startswith("models.unet.parts.unet."):
+            settings["models"]["unet"]["parts"]["unet"].setdefault("match", ["conv_in"])
         (tmp_path / "experiment" / "own.yaml").write_text(yaml.safe_dump(settings))
         fault = fault_of(key.name, "--config-dir", str(tmp_path), "+experiment=own")
         return fault and f"{key.name}: {value!r} {fault}"
@@ -288,7 +290,7 @@ BEYOND_THE_MODELS = [
 def test_a_name_or_a_number_that_only_the_files_can_refute(tmp_path, capfd, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     images = tiny.write_images(tmp_path / "images", 2)
-    rows = [{"file_name": file.name, "text": "a cat", "split": "train"} for file in images.glob("*.png")]
+    rows = [{"file_name": f"00{n}.png", "text": "a cat", "split": split} for n, split in enumerate(("train", "test"))]
     (images / "metadata.json").write_text(json.dumps(rows))
     cases = list(BEYOND_THE_MODELS)
     for key in (*keys_of(Config), *constructor_keys()):

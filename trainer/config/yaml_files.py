@@ -10,11 +10,11 @@ from typing import Any
 import yaml
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import OmegaConf
+from omegaconf import MISSING, OmegaConf
 
 from trainer.config.environment import remember_secrets
-from trainer.config.overrides import checked_setting
-from trainer.config.schema import flatten, type_at
+from trainer.config.overrides import checked_setting, is_section
+from trainer.config.schema import type_at
 from trainer.errors import InputError
 from trainer.redaction import seal
 
@@ -45,16 +45,23 @@ class YamlFiles(FileConfigSource):
         return ConfigResult(self.provider, self.full_path(), _sealed(config), {"package": package})
 
 
-def _refuse_misread_values(file: Path, settings: dict[Any, Any]) -> None:
-    """To YAML, `no` is false and `2024.10` is 2024.1, which OmegaConf would turn into other text. It takes 7 for true.
+def _refuse_misread_values(file: Path, settings: dict[Any, Any], prefix: str = "") -> None:
+    """To YAML, `no` is false and `2024.10` is 2024.1, which OmegaConf would turn into other text. It takes 7 for true,
+    and names no key where a mapping meets something else.
 
     Other values are checked at the end, since the command line may replace them.
     """
-    for key, value in flatten(settings).items():
-        kinds = {type(item) for item in (value if isinstance(value, list) else [value])}
-        if kinds & {bool, float} and type_at(key) in (str, str | None, list[str], list[str] | None):
+    for name, value in settings.items():
+        key = f"{prefix}{name}"
+        kind = type_at(key)
+        if kind in (None, Any) or value in (None, MISSING) or (isinstance(value, str) and "${" in value):
+            continue
+        items = {type(item) for item in (value if isinstance(value, list) else [value])}
+        if is_section(kind) and isinstance(value, dict):
+            _refuse_misread_values(file, value, f"{key}.")
+        elif items & {bool, float} and kind in (str, str | None, list[str], list[str] | None):
             raise InputError(f"{key} in {file} takes text, and YAML reads it as {value}. Put it in quotes.")
-        if type(value) is int and type_at(key) in (bool, bool | None):
+        elif is_section(kind) or isinstance(value, dict) or (int in items and kind in (bool, bool | None)):
             checked_setting(key, value)
 
 

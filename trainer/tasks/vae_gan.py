@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import normalize
 
-from trainer.config.schema import bounded
+from trainer.config.schema import Config, bounded
 from trainer.data.loader import WEIGHT, Batch
 from trainer.errors import InputError
 from trainer.models.composite import Composite
+from trainer.pipelines.autoencoder import StandaloneVae
 from trainer.tasks.autoencoder import Autoencoder
 from trainer.tasks.base import Phase, Task, mean_per_sample
 
@@ -27,6 +28,12 @@ class VaeGan(Autoencoder):
     perceptual_weight: float = bounded(1.0, above=0)
     """Applies when there is a `models.perceptual`."""
 
+    def setup(self, config: Config, pipeline: StandaloneVae) -> None:
+        super().setup(config, pipeline)
+        judge, side = config.models.get("discriminator"), min(config.data.trained_resolutions)
+        if judge and judge._target_ == _PATCH_DISCRIMINATOR and not side >> judge.args.get("layers", 3):
+            raise InputError(f"Each of models.discriminator.args.layers halves the image, which has {side} pixels.")
+
     def models(self) -> list[str]:
         if self.adaptive_weight and self.config.fsdp.engine == "fsdp1":
             raise InputError("task.adaptive_weight needs the gradient of one weight of vae. Use fsdp.engine=fsdp2.")
@@ -34,9 +41,6 @@ class VaeGan(Autoencoder):
             raise InputError(
                 "task.adaptive_weight needs the gradient of the VAE's last layer: set models.vae.mode=train."
             )
-        judge, side = self.config.models.get("discriminator"), min(self.config.data.trained_resolutions)
-        if judge and judge._target_ == _PATCH_DISCRIMINATOR and not side >> judge.args.get("layers", 3):
-            raise InputError(f"Each of models.discriminator.args.layers halves the image, which has {side} pixels.")
         return ["vae", "discriminator", *(["perceptual"] if "perceptual" in self.config.models else [])]
 
     def why_unused(self, key: str) -> str | None:
