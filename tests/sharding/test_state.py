@@ -246,6 +246,16 @@ def test_a_stock_vector_quantiser_matches_across_a_resume(tmp_path):
     stateful.assert_matches(run, "net", lambda: quantiser(**options), quantised, tolerance=1e-3)
 
 
+def test_a_module_that_synchronises_itself_counts_no_row_twice(tmp_path):
+    model = {"_target_": f"{__name__}.quantiser", "mode": "train", "lr": RATE}
+    settings = *base_settings(tmp_path, f"{__name__}.Quantised"), f"+models.net={stateful.flow(model)}"
+    assert "net.1._codebook calls torch.distributed itself, and this run" in train(*settings, status=1).output
+    assert "once for every rank" in train(*settings, "models.net.state.gather=[*]", status=1).output
+    both = train(*settings, "train.batch_size=5")
+    alone = train(*settings, "train.batch_size=5", f"output_dir={tmp_path / 'alone'}", ranks=1)
+    torch.testing.assert_close(both.weights, alone.weights, atol=1e-4, rtol=1e-4)
+
+
 def test_an_export_loads_by_its_card_and_as_a_base(tmp_path):
     jobs = ["annealed", "lazy_mean"]
     export = train_jobs(jobs, tmp_path, ranks=1).folder / "export"

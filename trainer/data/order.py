@@ -63,6 +63,11 @@ class Order:
         self.samples_per_epoch = self._bucket_counts.total()
         self.steps_per_epoch = sum(math.ceil(count / batch_size) for count in self._bucket_counts.values())
 
+    @property
+    def batch_sizes(self) -> set[int]:
+        counts = self._bucket_counts.values()
+        return {size for count in counts for size in (min(count, self._batch_size), count % self._batch_size) if size}
+
     def batches(self, position: int = 0) -> Iterator[list[Slot]]:
         """Endless global batches, from any position, without going through the earlier ones."""
         while True:

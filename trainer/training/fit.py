@@ -57,7 +57,15 @@ def fit(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -> None
 
     reporter = _open_reporter(run, state.engine)
     graphs = Graphs(cast(Fsdp2Engine, state.engine), task, Console().warn) if uses_graphs(config, world) else None
-    stepper = Stepper(StepSettings.of(config), task, state, run.total_steps, graphs, say=run.console.say)
+    stepper = Stepper(
+        StepSettings.of(config),
+        task,
+        state,
+        run.total_steps,
+        graphs,
+        say=run.console.say,
+        batch_sizes=run.order.batch_sizes,
+    )
     callbacks = _callbacks(run, state, reporter, requests, rows, on_checkpoint)
     peak = peak_flops(world.device, config.backend)
     try:

@@ -4,7 +4,7 @@ import functools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -19,6 +19,7 @@ from trainer.sharding.engine import Engine
 from trainer.sharding.explain import explained
 from trainer.sharding.state.gathering import Rows
 from trainer.sharding.state.names import UNDECLARED
+from trainer.sharding.state.own_collectives import OwnCollectives
 from trainer.sharding.state.phase import PhaseState
 from trainer.sharding.state.saving import saved_objects
 from trainer.tasks.base import Phase, Task
@@ -52,11 +53,18 @@ class PhaseResult:
 
 class Passes:
     def __init__(
-        self, task: Task, engine: Engine, graphs: Graphs | None, note: Callable[[str], None], *, counts_flops: bool
+        self,
+        task: Task,
+        engine: Engine,
+        graphs: Graphs | None,
+        note: Callable[[str], None],
+        batch_sizes: Collection[int],
+        *,
+        counts_flops: bool,
     ) -> None:
-        self._task, self._engine, self._graphs, self._note = task, engine, graphs, note
-        # Compiled blocks cannot be watched.
-        self._counts_flops = counts_flops and not any(plan.compiled for plan in engine.plans.values())
+        self._task, self._engine, self._graphs, self._note, self._batch_sizes = task, engine, graphs, note, batch_sizes
+        self._is_compiled = any(plan.compiled for plan in engine.plans.values())  # such blocks cannot be watched
+        self._counts_flops = counts_flops and not self._is_compiled
         self._flops_per_sample: dict[tuple[object, ...], float] = {}
         self._has_values = engine.world.backend != "fake"
         self._inspected: set[str] = set()
@@ -139,7 +147,7 @@ class Passes:
         engine, is_first = self._engine, whole.micro_step == 0
         with (
             self._counting(work.phase, batch),
-            self._inspecting() if is_first and self._is_new(work.phase) else nullcontext(),
+            self._inspecting(work.layout) if is_first and self._is_new(work.phase) else nullcontext(),
         ):
             terms = engine.forward(loss_shares, self._task, batch, work.phase.name)
         if state and is_first and whole.calls:
@@ -156,13 +164,17 @@ class Passes:
         return {name: term.detach() for name, term in terms.items()}
 
     @contextmanager
-    def _inspecting(self) -> Iterator[None]:
+    def _inspecting(self, layout: BatchLayout) -> Iterator[None]:
         """Around a phase's first forward pass, since a recomputation may fail on state that is not known."""
         engine = self._engine
-        generators = global_generators(engine.world.device)
-        yield
+        generators, collectives = global_generators(engine.world.device), OwnCollectives(engine.state)
+        with (
+            collectives if engine.state.ranks > 1 and collectives.stateful and not self._is_compiled else nullcontext()
+        ):
+            yield
         has_drawn = global_generators(engine.world.device) != generators
         engine.state.learn(thoroughly=True, restarts=True)
+        collectives.refuse_wrong_counts(has_padding=any(map(layout.pads, self._batch_sizes)))
         if any(engine.world.gather(has_drawn)) and not with_dropout(engine.root):
             self._note(RANDOM_DRAWS_NOTE)
 

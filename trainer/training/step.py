@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -86,12 +86,14 @@ class Stepper:
         *,
         counts_flops: bool = True,
         say: Callable[[str], None] = lambda text: None,
+        batch_sizes: Collection[int] = (),
     ) -> None:
         engine, optimizers, progress = state.engine, state.optimizers, state.progress
         self._settings, self._task, self._engine, self._optimizers = settings, task, engine, optimizers
         self._ema, self.progress, self.total_steps, self._graphs = state.ema, progress, total_steps, graphs
         self._note = functools.cache(lambda text: say(f"note: {text}"))
-        self._passes, self._accumulates = Passes(task, engine, graphs, self._note, counts_flops=counts_flops), False
+        self._passes = Passes(task, engine, graphs, self._note, batch_sizes, counts_flops=counts_flops)
+        self._accumulates = False
         self.flops_per_sample = 0.0
         """Of the last step."""
         self.on_gradients: Callable[[Phase], None] = lambda phase: None

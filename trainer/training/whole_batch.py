@@ -35,6 +35,10 @@ class BatchLayout:
         """The indices in the global batch of this rank's real rows."""
         return rank_span(self.samples, self.rows, micro_step, self.rank, self.ranks)
 
+    def pads(self, samples: int) -> bool:
+        """Whether a batch of that size leaves a rank without a row in its last micro-step."""
+        return 0 < samples % (self.rows * self.ranks) < self.ranks
+
 
 @dataclass
 class _Call:

@@ -30,7 +30,7 @@ class Rows:
 
 class Gatherer:
     def __init__(self, world: World, ranks: int) -> None:
-        self._world, self._ranks, self._is_inside = world, ranks, False
+        self._world, self._ranks, self.is_inside = world, ranks, False
         self.replicate: Callable[[Tensor], Tensor] = lambda rows: rows
         """For an engine whose tensors span devices."""
         self.rows: Rows | None = None
@@ -51,7 +51,7 @@ class Gatherer:
             leaves, layout = tree_flatten((args, kwargs))
             lengths = {at: len(leaf) for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.ndim}
             rows = self.rows
-            if self._is_inside or not (rows and lengths) or (self._ranks == 1 and rows.real == rows.computed):
+            if self.is_inside or not (rows and lengths) or (self._ranks == 1 and rows.real == rows.computed):
                 return method(*args, **kwargs)
 
             def on(inputs: list[Any]) -> Any:
@@ -64,12 +64,12 @@ class Gatherer:
                     f"{name} is called on the batch's real rows, so its first tensor needs one for each of the "
                     f"{rows.computed} samples here, and has {length}. Name a module around it in state.gather."
                 )
-            self._is_inside = True
+            self.is_inside = True
             try:
                 by_rows = [at for at in lengths if lengths[at] == length]
                 return self._on_all_rows(on, leaves, by_rows, length * rows.real // rows.computed, name)
             finally:
-                self._is_inside = False
+                self.is_inside = False
 
         return call
 
