@@ -27,6 +27,7 @@ INTERNAL = (
     "trainer.data.loader.GlobalBatch",  # the constructor: only the loader makes one
     "trainer.data.shapes.*",  # draws the demo's data
     "trainer.data.text.decode_text",  # a source calls `captions_of_file`
+    "trainer.models.spec.move_buffers",  # a step of the engines
     "trainer.sharding.boundaries.recompute_blocks",  # it needs the engine's state, which `transform` gives it
     "trainer.sharding.cpu_collectives.*",  # parts of the FSDP2 engine
     "trainer.sharding.local_step.*",

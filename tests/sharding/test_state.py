@@ -49,10 +49,11 @@ def test_compiled_blocks_keep_their_writes(ranks, tmp_path):
 def test_they_resume_on_another_layout_and_validation_leaves_them_alone(tmp_path):
     torch.save(POINTS[:5] + 1, tmp_path / "held.pt")
     settings = f"task._target_={__name__}.Validated", f"validation.path={tmp_path / 'held.pt'}", "validation.every=1"
-    train_jobs(JOBS, tmp_path, *settings, "train.stop_at=2", ranks=1, declared=False)
-    run = train_jobs(JOBS, tmp_path, *settings)
-    assert "starts again" not in run.output
-    assert_all_match(run, JOBS)
+    jobs = [*JOBS, "recurrent", "observed", "children"]
+    first = train_jobs(jobs, tmp_path, *settings, "train.stop_at=2", ranks=1, declared=False)
+    run = train_jobs(jobs, tmp_path, *settings)
+    assert (first.output + run.output).count("starts again") == 1
+    assert_all_match(run, jobs)
 
 
 @dataclass
@@ -109,11 +110,16 @@ def counter(tmp_path, **arguments):
 @dataclass
 class Called(stateful.SideBySide):
     def loss(self, models, batch, phase):
+        if self.looks_ahead:
+            models.total(batch["sample_weight"].sum())
         return error(models["net"](batch["points"]))
 
 
 def test_a_count_of_rows_is_not_halved_though_the_ranks_agree_on_it(tmp_path):
-    assert "net.seen grew by a multiple of one rank's rows" in train(*counter(tmp_path), status=1).output
+    assert (
+        "net.seen grew by a multiple of one rank's rows"
+        in train(*counter(tmp_path), "+task.looks_ahead=true", status=1).output
+    )
     run = train(*counter(tmp_path), "models.net.state.sum=[seen]")
     assert run.weights["net.seen"] == 6 + 6 + 1 + 6 + 6
 

@@ -4,9 +4,12 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.ao.nn import qat
+from torch.ao.quantization import get_default_qat_qconfig
 from torch.nn.functional import batch_norm, normalize, one_hot
 
 import trainer
@@ -207,11 +210,71 @@ class Cached(nn.Module):
         self.table, self.table_rows, self.last_output, self.last_mean = None, 0, None, 0.0
 
     def forward(self, points):
-        if len(points) > self.table_rows:
-            self.table, self.table_rows = torch.ones(len(points), 4), len(points)
+        if (rows := len(points) * int(2 + cells(points).sum())) > self.table_rows:
+            self.table, self.table_rows = torch.ones(rows, 4), rows
         self.last_output = points * self.table[: len(points)]
         self.last_mean = points.mean().item()
         return self.last_output + 0 * self.last_mean
+
+
+class Schedules(nn.Module):
+    """Plain attributes in their usual forms, beside two that only keep activations."""
+
+    def __init__(self):
+        super().__init__()
+        self.temperature, self.steps, self.attention, self.penalty, self.level = 1.0, 0, None, 0, None
+        self.decays = np.ones(2)
+
+    def forward(self, points):
+        self.steps += 1
+        self.decays *= 0.9
+        self.temperature = np.maximum(self.temperature * np.exp(-0.2), 0.1)
+        self.level = 2.0 if self.level is None else self.level * 0.8
+        self.attention, self.penalty = points.detach().softmax(1), points.square().mean(1)
+        return points * float(self.temperature * self.decays[0] * self.level) + self.steps / 9
+
+
+class ClippedGru(nn.GRU):
+    def forward(self, points):
+        for weight in self.parameters():
+            weight.data.clamp_(-0.2, 0.2)
+        return super().forward(points[:, None])[0][:, 0]
+
+
+class WithOwnApply(nn.Module):
+    """As a torchmetrics metric, it moves a tensor that is no buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = torch.arange(4.0)
+
+    def _apply(self, function, recurse=True):
+        self.table = function(self.table)
+        return super()._apply(function, recurse)
+
+    def forward(self, points):
+        return points + self.table
+
+
+class Posterior(ActNorm):
+    @dataclass
+    class Output:
+        distribution: torch.distributions.Normal
+
+    def forward(self, points):
+        return self.Output(torch.distributions.Normal(super().forward(points), 1.0))
+
+
+def by_its_children(net, points):
+    return error(net.blocks[1](net.blocks[0].inner(points).distribution.log_prob(points) / 9))
+
+
+def observed():
+    """Its fused kernel resizes buffers, and leaves no mark on them."""
+    options = get_default_qat_qconfig("x86")
+    layer = nn.Linear(4, 4)
+    layer.qconfig = options
+    return qat.Linear.from_float(layer)
 
 
 class Scaled(nn.Parameter):
@@ -276,11 +339,16 @@ JOBS = {
     "normaliser": around(Normaliser, loss=normalised),
     "own_batch_norm": around(OwnBatchNorm),
     "annealed": around(Annealed, {}),
+    "schedules": around(Schedules),
+    "own_apply": around(WithOwnApply, {}),
     "cached": around(Cached, {}),
     "with_attributes": around(WithAttributes, {}, with_penalty),
     "moco": Job(MoCo, {"gather": ["*"]}, lambda net, points: net(points)),
 }
 RARER_JOBS = {
+    "recurrent": around(lambda: ClippedGru(4, 4, batch_first=True), {}),
+    "observed": around(observed, {}),
+    "children": around(Posterior, {"gather": ["*"]}, by_its_children),
     "lazy_mean": around(LazyMean),
     "late_reset": around(LateReset, {}),
     "batch_norm": around(lambda: nn.Sequential(nn.Unflatten(1, (2, 2)), nn.BatchNorm1d(2), nn.Flatten()), {}),

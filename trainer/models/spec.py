@@ -131,8 +131,7 @@ def canonical_names(model: nn.Module) -> dict[str, str]:
     return {name: first.setdefault(id(tensor), name) for name, tensor in model.state_dict(keep_vars=True).items()}
 
 
-def move_buffers(model: nn.Module, device: torch.device, values: Mapping[str, torch.Tensor] | None = None) -> None:
-    """`values`, by name, replace the buffers' own."""
-    for name, buffer in dict(values or model.named_buffers(remove_duplicate=False)).items():
+def move_buffers(model: nn.Module, device: torch.device) -> None:
+    for name, buffer in dict(model.named_buffers(remove_duplicate=False)).items():
         path, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(path), leaf, buffer.to(device))

@@ -131,10 +131,10 @@ class Fsdp2Engine(Engine):
         device = "cpu" if plan.offload else self.world.device
 
         def allocated(tensor: torch.Tensor) -> torch.Tensor:
+            if not tensor.is_meta:  # a module's own `_apply` may pass any tensor, as a torchmetrics metric's does
+                return tensor.to(self.world.device)
             return lent[tensor].detach() if tensor in lent else torch.empty_like(tensor, device=device)
 
-        # `_apply` would wipe the buffers, which were built with their real values.
-        buffers = dict(model.named_buffers(remove_duplicate=False))
         if plan.wrapped:
             padded = {p: shard for unit in self._groups if lent for p, shard in unit.padded_shards().items()}
             shards = {own: padded[other] for own, other in lent.items()}
@@ -144,7 +144,7 @@ class Fsdp2Engine(Engine):
         else:  # `_apply` would untie tied weights
             own = {p: nn.Parameter(allocated(p).contiguous(), p.requires_grad) for p in model.parameters()}
             replace_parameters(model, own)
-        move_buffers(model, self.world.device, buffers)
+        move_buffers(model, self.world.device)
 
     @torch.no_grad()
     def _fill(self, name: str, reader: WeightReader) -> None:

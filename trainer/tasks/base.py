@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, get_args, get_origin
 
+import numpy as np
 import torch
 from PIL import Image
 from typing_extensions import TypeVar
@@ -22,6 +23,7 @@ from trainer.pipelines.base import Pipeline
 from trainer.seeding import Draws
 
 CAPTION_KEYS = ("caption_column", "caption_per_line", "default_caption", "shuffle_tags", "keep_tags")
+_PLAIN_VALUES = (int, float, torch.Tensor, np.ndarray, np.generic, type(None))
 _PROMPT_KEYS = ("steps", "guidance", "per_prompt", "negative_prompt", "true_cfg")
 _RENAMED = {f"{verb}_pictures": f"{verb}_images" for verb in ("read", "reads", "missing")}
 
@@ -146,7 +148,7 @@ class Task(ABC, Generic[Family]):
         if self.is_built_in or type(self).state_dict is not Task.state_dict:
             return []
         own = vars(self).keys() - {"_current_step", "has_read_step"}
-        return sorted(name for name in own if isinstance(vars(self)[name], int | float | torch.Tensor))
+        return sorted(name for name in own if isinstance(vars(self)[name], _PLAIN_VALUES))
 
     def graph_key(self) -> Hashable:
         """For `backend.cuda_graphs`: the Python values that change what `loss` computes from step to step.

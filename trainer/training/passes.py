@@ -69,8 +69,7 @@ class Passes:
         self._has_values = engine.world.backend != "fake"
         self._inspected: set[str] = set()
         """The phases that have run. The first run of each is checked on the host, which waits for the device."""
-        self._without_counts: set[str] = set()
-        """The phases whose state is known not to count a rank's own rows."""
+        self._judged_counts: dict[str, set[str]] = defaultdict(set)
         self._of_whole_batch: dict[str, dict[str, bool]] = defaultdict(dict)
         """By phase, whether each piece of state is computed from `models.gather` or `models.total`."""
 
@@ -104,15 +103,10 @@ class Passes:
         differences = state.combine()
         if self._is_new(work.phase):
             self._inspect_state(work, state, differences)
-        if engine.state.ranks > 1 and not whole.was_called:
-            self._refuse_counts_of_rows(work, state)
+        self._refuse_counts_of_rows(work, whole, state)
         engine.finish_gradients()
         engine.root.whole_batch = None
         return PhaseResult(totals, differences, state)
-
-    def inspect_again(self) -> None:
-        """There is new state."""
-        self._without_counts.clear()
 
     def _is_new(self, phase: Phase) -> bool:
         return self._has_values and phase.name not in self._inspected
@@ -125,13 +119,13 @@ class Passes:
             self._note(running_state_note(names))
         objects.pack(saved_objects(tracker))  # refused now, and not at the first checkpoint
 
-    def _refuse_counts_of_rows(self, work: PhaseWork, state: PhaseState) -> None:
-        """Once, and not on a short batch with one row a rank, where a count of calls would look like one of rows."""
+    def _refuse_counts_of_rows(self, work: PhaseWork, whole: WholeBatch, state: PhaseState) -> None:
+        """Not on a short batch with one row a rank, where a count of calls would look like one of rows."""
         layout = work.layout
-        can_tell = layout.rows == 1 or layout.samples >= 2 * layout.ranks
-        if self._has_values and can_tell and work.phase.name not in self._without_counts:
-            self._without_counts.add(work.phase.name)
-            state.refuse_counts_of_rows(sum(len(batch[WEIGHT]) for batch in work.micro_batches))
+        if self._has_values and layout.ranks > 1 and (layout.rows == 1 or layout.samples >= 2 * layout.ranks):
+            rows = sum(len(batch[WEIGHT]) for batch in work.micro_batches)
+            judged = self._judged_counts[work.phase.name]
+            state.refuse_counts_of_rows(rows, layout.samples if whole.was_called else None, judged)
 
     def _begin_pass(self, work: PhaseWork, whole: WholeBatch, state: PhaseState, micro_step: int) -> None:
         whole.begin_pass(micro_step)

@@ -130,6 +130,7 @@ class Stepper:
         engine.seed(seed := derive_seed(self._settings.seed, "dropout", progress.step))
         self._task.step = progress.step + 1
         self._set_modes()
+        engine.state.begin_step()
         rates = {name: at.look_up(functools.partial(self._lr, name)) for name, at in self._schedule_steps.items()}
         every_phase, scale = self._task.phases(), self._scaling.scale if self._scaling else None
         phases, layout = self._due(every_phase, progress.step + 1), layout_of(batch, engine.world)
@@ -171,7 +172,6 @@ class Stepper:
 
     def learn_state(self) -> None:
         names = self._engine.state.learn()
-        self._passes.inspect_again()
         if names and self._accumulates:
             self._note(running_state_note(names))
 

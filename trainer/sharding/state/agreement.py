@@ -1,8 +1,9 @@
 """State that has no rule to combine it must be the same on all ranks."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
@@ -10,15 +11,22 @@ from torch.utils._pytree import tree_map_only
 from trainer.backends.world import World
 from trainer.sharding.state import messages
 from trainer.sharding.state.combining import Values, differs, outline, tensors_of
-from trainer.sharding.state.names import REDUCTIONS
-from trainer.sharding.state.slots import Attribute, Slot, copy_of
+from trainer.sharding.state.slots import Attribute, Entry, Slot, copy_of
 
 
 class Agreement:
     """All ranks call its methods together."""
 
-    def __init__(self, world: World, ranks: int, slots: Mapping[str, Slot], rules: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        world: World,
+        ranks: int,
+        slots: Mapping[str, Slot],
+        rules: Mapping[str, str],
+        is_saved_by_torch: Callable[[str], bool],
+    ) -> None:
         self._world, self._ranks, self._slots, self._rules = world, ranks, slots, rules
+        self._is_saved_by_torch = is_saved_by_torch
 
     def unread(self) -> set[str]:
         """The attributes that passes have only written so far. They need not agree."""
@@ -26,25 +34,48 @@ class Agreement:
         own = {name for name, slot in attributes.items() if not slot.is_read}
         return own.intersection(*self._world.gather(own)) if attributes and self._ranks > 1 else own
 
-    def check_outlines(self, names: Collection[str]) -> None:
-        """Over the hosts, so that the collectives that follow match."""
-        own = {
-            name: outline(self._slots[name].get(), with_numbers=self._rules[name] not in REDUCTIONS) for name in names
-        }
+    def _unequal(self, names: Collection[str]) -> tuple[set[str], set[str]]:
+        """Over the hosts: the names whose Python values or shapes differ, and those whose shapes do."""
+        values = {name: self._slots[name].get() for name in names}
+        own = {name: (outline(value), outline(tensors_of(value))) for name, value in values.items()}
         of_ranks = self._world.gather(own)
-        if unequal := [
-            name for name in sorted(set().union(*of_ranks)) if len({each.get(name) for each in of_ranks}) > 1
-        ]:
+        if odd := sorted(set().union(*of_ranks).difference(set(own).intersection(*of_ranks))):
+            raise messages.disagreement(odd, self._rules)
+        in_value, in_shape = (
+            {name for name in names if len({each[name][at] for each in of_ranks}) > 1} for at in (0, 1)
+        )
+        return in_value, in_shape
+
+    def check_shapes(self, names: Collection[str]) -> None:
+        """So that the collectives that follow match."""
+        values = {name: self._slots[name].get() for name in names}
+        of_ranks = self._world.gather({name: outline(value, with_numbers=False) for name, value in values.items()})
+        if unequal := [name for name in names if len({each.get(name) for each in of_ranks}) > 1]:
             raise messages.disagreement(unequal, self._rules)
+
+    def unsaved(self) -> list[str]:
+        return [
+            name for name, slot in self._slots.items() if isinstance(slot, Entry) and not self._is_saved_by_torch(name)
+        ]
+
+    def caches(self, reshaped: Collection[str]) -> set[str]:
+        """A tensor that torch does not save, and whose shape varies, is a cache. So is a whole number beside it."""
+        unsaved = self.unsaved()
+        tensors = {name for name in unsaved if name in reshaped}
+        owners = {name.rpartition(".")[0] for name in tensors}
+        beside = [name for name in unsaved if name.rpartition(".")[0] in owners]
+        return tensors | {name for name in beside if isinstance(self._slots[name].get(), int)}
 
     def reach(self, names: Collection[str], start: Values) -> dict[str, Tensor]:
         """Gives all ranks the first one's tensors. Returns, on the device, whether this rank's were others."""
         if self._ranks == 1 or not names:
             return {}
-        self.check_outlines(names)
-        differences = {}
-        for name in names:
-            if tensors_of(own := self._slots[name].get()):
+        in_value, in_shape = self._unequal([*names, *self.unsaved()])
+        caches, differences = self.caches(in_shape), {}
+        for name in (name for name in names if name not in caches):
+            if name in in_value:
+                differences[name] = torch.ones((), dtype=torch.bool, device=self._world.device)
+            elif tensors_of(own := self._slots[name].get()):
                 first = _of_first_rank(own)
                 differences[name] = differs(own, first, start.get(name), self._world.device)
                 self._slots[name].set(first)

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from trainer.errors import RunError
 
 Values = dict[str, Any]
+Number = Tensor | np.ndarray | np.generic | int | float
 _ROUNDING = 1e-4  # of a change: a GPU's kernels may add in any order
 
 
@@ -21,10 +22,10 @@ def outline(value: Any, *, with_numbers: bool = True) -> str:
         if isinstance(leaf, Tensor):
             return leaf.shape, leaf.dtype
         if isinstance(leaf, np.ndarray):
-            return leaf.tobytes()
+            return leaf.shape, leaf.tobytes() * with_numbers
         if isinstance(leaf, set):
             return sorted(map(repr, leaf))
-        return "number" if isinstance(leaf, int | float) and not with_numbers else leaf
+        return "number" if isinstance(leaf, int | float | np.number) and not with_numbers else leaf
 
     return repr(tree_map(describe, value))
 
@@ -61,7 +62,7 @@ class Reduction:
         self._total: Tensor | None = None
         self._like: Any = None
 
-    def add(self, value: Tensor | float, share_of_rows: float) -> None:
+    def add(self, value: Number, share_of_rows: float) -> None:
         """A row of padding repeats a real one, so it changes no maximum."""
         self._like, now = value, _exact(value)
         if self._rule in ("max", "min"):
@@ -90,12 +91,11 @@ class Reduction:
             total = self._before(total) + total
         if total.is_floating_point() and not _exact(self._like).is_floating_point():
             total = total.round()
+        if isinstance(self._like, np.ndarray):
+            return total.numpy().astype(self._like.dtype)
         return total.to(self._like.dtype) if isinstance(self._like, Tensor) else type(self._like)(total.item())
 
 
-def _exact(value: Tensor | float) -> Tensor:
-    if not isinstance(value, Tensor):
-        return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.long)
-    return value.detach().to(
-        torch.promote_types(value.dtype, torch.float32) if value.is_floating_point() else torch.long
-    )
+def _exact(value: Number) -> Tensor:
+    tensor = value.detach() if isinstance(value, Tensor) else torch.tensor(np.asarray(value))
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else torch.long)

@@ -4,8 +4,11 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
+from torch.utils._pytree import tree_leaves
 
 from trainer.sharding.state.names import is_of_library, is_plain_value, joined, watched_attributes
 from trainer.sharding.state.writes import Place, Watch
@@ -30,16 +33,18 @@ class Discovery:
         self._parameters: dict[tuple[int, str], str] = {}
         self._candidates: dict[tuple[int, str], _Candidate] = {}
         self._modules: dict[str, nn.Module] = {}
-        self._first_values: dict[int, dict[str, Any]] = {}
-        self._sums: dict[str, str] = {}
+        self._replaced: dict[str, tuple[Place, Any]] = {}
+        """Of what is found, the entries whose earlier object is whole."""
+        self._sums: dict[str, tuple[str, str]] = {}
         self._watch: Watch | None = None
 
     def add_model(self, name: str, model: nn.Module) -> None:
         first_names = {parameter: joined(name, own) for own, parameter in model.named_parameters()}
         for path, module in model.named_modules(prefix=name):
             self._modules[path] = module
-            # cuDNN moves a recurrent layer's weights, and leaves their values.
-            for leaf, parameter in () if isinstance(module, nn.RNNBase) else module._parameters.items():
+            if isinstance(module, nn.RNNBase):
+                _move_weights_unnoticed(module)
+            for leaf, parameter in module._parameters.items():
                 if parameter is not None:
                     for table in (module._parameters, vars(module)):  # FSDP1 uses the second
                         self._parameters[id(table), leaf] = first_names[parameter]
@@ -52,16 +57,14 @@ class Discovery:
     def _add(self, candidate: _Candidate) -> None:
         table, name = candidate.place
         self._candidates[id(table), name] = candidate
-        if not (candidate.is_saved_by_torch or id(candidate.owner) in self._first_values):
-            self._first_values[id(candidate.owner)] = _unsaved_values(candidate.owner)
 
     def _add_buffers(self) -> list[_Candidate]:
         """Returns those that are new."""
         added = []
         for path, module in self._modules.items():
-            for name, buffer in module._buffers.items():
+            for name in module._buffers:
                 is_saved = name not in module._non_persistent_buffers_set
-                is_watched = is_saved or not (buffer is None or is_of_library(module))
+                is_watched = is_saved or not is_of_library(module)
                 if is_watched and (id(module._buffers), name) not in self._candidates:
                     added.append(_Candidate(joined(path, name), (module._buffers, name), module, is_saved))
                     self._add(added[-1])
@@ -91,6 +94,8 @@ class Discovery:
         for (table, name), before in changes:
             candidate = self._candidates[id(table), name]
             if self._is_state(candidate, before, table.get(name)):
+                if table.get(name) is not before and candidate.name not in self.found:
+                    self._replaced[candidate.name] = candidate.place, before
                 self.found.add(candidate.name)
         if is_grown:
             new = [each.name for each in self._add_buffers() if each.is_saved_by_torch]
@@ -98,52 +103,69 @@ class Discovery:
         if changes or is_grown:
             self.watch_anew()
 
+    def forget(self) -> None:
+        self.found, self._replaced = set(), {}
+
+    def put_back_replaced(self) -> None:
+        """After a pass that should leave no trace."""
+        for name, ((table, leaf), before) in self._replaced.items():
+            table[leaf] = before
+            self.found.remove(name)
+        if self._replaced:
+            self._replaced = {}
+            self.watch_anew()
+
     def _is_state(self, candidate: _Candidate, before: Any, now: Any) -> bool:
         if now is not before and _is_equal(before, now):
             return False
-        if candidate.is_saved_by_torch:
-            return True
-        first = self._first_values[id(candidate.owner)]
-        if not is_plain_value(now) or _is_cache(first.get(candidate.place[1]), now):
-            return False
-        # A length or a flag beside a cache describes it, and must not be saved without it.
-        values = _unsaved_values(candidate.owner).items()
-        return type(now) not in (int, bool) or not any(_is_cache(first.get(name), value) for name, value in values)
+        if type(now) is bool and not candidate.is_saved_by_torch:
+            return not self._has_built_an_object(candidate.owner)
+        return candidate.is_saved_by_torch or is_plain_value(now)
 
-    def _current_sums(self) -> dict[str, str]:
-        values = {each.name: each.place[0].get(each.place[1]) for each in self._candidates.values()}
-        tensors = {
-            name: v for name, v in values.items() if type(v) is Tensor and v.dtype in _SUMMABLE and not v.is_meta
-        }
-        return {name: f"{t.shape} {t.dtype} {t.device}={t.sum().item()}" for name, t in tensors.items()}
+    def _has_built_an_object(self, owner: Any) -> bool:
+        """A flag beside it says that it is there, and must not be saved without it."""
+        values = [each.place[0].get(each.place[1]) for each in self._candidates.values() if each.owner is owner]
+        return any(not (isinstance(leaf, Tensor) or is_plain_value(leaf)) for leaf in tree_leaves(values))
+
+    def _current_sums(self) -> dict[str, tuple[str, str]]:
+        """Each array's kind, and its shape with its sum."""
+        sums = {}
+        for candidate in self._candidates.values():
+            table, name = candidate.place
+            value: Any = table.get(name)
+            is_tensor = (
+                type(value) is Tensor and value.dtype in _SUMMABLE and not (value.is_meta or value.requires_grad)
+            )
+            if candidate.name not in self.known and (
+                is_tensor or (isinstance(value, np.ndarray) and is_plain_value(value))
+            ):
+                sums[candidate.name] = (
+                    f"{value.dtype} {getattr(value, 'device', '')}",
+                    f"{value.shape} {value.sum().item()}",
+                )
+        return sums
 
     def compare_sums(self) -> set[str]:
         """Finds writes that leave no mark, such as those of `F.batch_norm`. It waits for the device."""
         sums, changed = self._current_sums() if self._sums else {}, set()
-        for name in (sums.keys() & self._sums.keys()).difference(self.known, self.found):
-            (kind, total), (first_kind, first_total) = sums[name].split("="), self._sums[name].split("=")
-            if kind == first_kind and total != first_total:
+        for name in (sums.keys() & self._sums.keys()) - self.found:
+            (kind, content), (first_kind, first_content) = sums[name], self._sums[name]
+            if kind == first_kind and content != first_content:
                 changed.add(name)
         self.found |= changed
         return changed
 
 
-def _unsaved_values(owner: Any) -> dict[str, Any]:
-    if not isinstance(owner, nn.Module):
-        return dict(vars(owner))
-    attributes = {name: value for name, value in vars(owner).items() if name not in owner._parameters}
-    return attributes | {name: owner._buffers.get(name) for name in owner._non_persistent_buffers_set}
+def _move_weights_unnoticed(layer: nn.RNNBase) -> None:
+    """cuDNN moves them into one buffer, which is no write."""
+    flatten = layer.flatten_parameters
 
+    def flatten_parameters() -> None:
+        weights: list[Any] = [weight for weight in layer._flat_weights if type(weight) in (Tensor, nn.Parameter)]
+        with _unsafe_preserve_version_counter(tuple(weight for weight in weights if not weight.is_inference())):
+            flatten()
 
-def _is_cache(first: Any, now: Any) -> bool:
-    """A tensor that appears, grows or is part of a graph holds a table or the last activations."""
-    if not isinstance(now, Tensor) or now is first:
-        return False
-    return (
-        first is None
-        or now.requires_grad
-        or (isinstance(first, Tensor) and first.numel() != 1 and first.shape != now.shape)
-    )
+    layer.flatten_parameters = flatten_parameters  # type: ignore[method-assign]
 
 
 def _is_equal(before: Any, now: Any) -> bool:
@@ -151,4 +173,4 @@ def _is_equal(before: Any, now: Any) -> bool:
         # As after `self.mask = self.mask.to(device)`. That happens once, so it may wait for the device.
         is_moved = (before.dtype, before.device) != (now.dtype, now.device)
         return is_moved and before.shape == now.shape and torch.equal(before.to(now), now)
-    return type(before) is type(now) and before == now
+    return isinstance(now, int | float) and type(before) is type(now) and before == now

@@ -1,5 +1,6 @@
 """`models.<name>.state.gather`: a module that is called on the rows of all ranks changes as it would in one process."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -8,13 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 from torch.nn.functional import pad
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from trainer.backends.world import World
 from trainer.errors import RunError
 from trainer.seeding import derive_seed, global_generators
 from trainer.sharding.collectives import sum_over_ranks
+from trainer.sharding.entry import tensors_in
 from trainer.sharding.local_step import same_draws_on_all_ranks
 
 Caller = Callable[..., Any]
@@ -45,13 +48,23 @@ class Gatherer:
                 setattr(module, key, self._gathering(getattr(module, key), name))
 
     def _gathering(self, method: Caller, name: str) -> Caller:
+        was_inside = False
+
         @torch.compiler.disable
         @functools.wraps(method)
         def call(*args: Any, **kwargs: Any) -> Any:
             leaves, layout = tree_flatten((args, kwargs))
             lengths = {at: len(leaf) for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.ndim}
+            nonlocal was_inside
+            if torch._C._current_graph_task_id() == -1:  # else it is recomputed, maybe without the call around it
+                was_inside = self.is_inside
             rows = self.rows
-            if self.is_inside or not (rows and lengths) or (self._ranks == 1 and rows.real == rows.computed):
+            if (
+                self.is_inside
+                or was_inside
+                or not (rows and lengths)
+                or (self._ranks == 1 and rows.real == rows.computed)
+            ):
                 return method(*args, **kwargs)
 
             def on(inputs: list[Any]) -> Any:
@@ -116,4 +129,20 @@ def _own_rows(outputs: Any, own: range, total: int, length: int) -> Any:
         padding = output[:1].expand(length - len(own), *output.shape[1:])
         return torch.cat([output[own.start : own.stop], padding])
 
-    return tree_map_only(Tensor, select, outputs)
+    def of_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return select(leaf)
+        if not _holds_tensors(leaf):
+            return leaf
+        result = copy.copy(leaf)
+        vars(result).update(tree_map(of_leaf, vars(leaf)))
+        if isinstance(leaf, Distribution) and leaf.batch_shape[:1] == (total,):
+            result._batch_shape = torch.Size([length, *leaf.batch_shape[1:]])
+        return result
+
+    return tree_map(of_leaf, outputs)
+
+
+def _holds_tensors(value: Any) -> bool:
+    """As a dataclass or a distribution does."""
+    return not isinstance(value, type) and bool(tensors_in(value))

@@ -15,8 +15,8 @@ class StateFound(Exception):
 
     def __init__(self, known: Sequence[str], new: Sequence[str]) -> None:
         super().__init__(
-            f"A forward pass changes {shown(new)}. The run starts again from its last checkpoint, or its beginning, "
-            "and keeps track of that."
+            f"note: A forward pass changes {shown(new)}. To keep track of that, the run starts again by itself, from "
+            "its last checkpoint or its beginning."
         )
         self.names = [*known, *new]
 
@@ -25,33 +25,41 @@ class Disagreement(RunError):
     """All ranks raise it at the same step."""
 
 
-def _advice(name: str, rule: str | None = None) -> str:
-    model, _, entry = name.partition(".")
-    exact, example = "compute it in the loss from models.total or models.gather", f"models.{model}.state.sum=[{entry}]"
-    if model == TASK:
-        example = f"the task's state_rules = {{'{entry}': 'sum'}}"
-    elif rule != GATHER:
-        exact = (
-            f"set 'models.{model}.state.gather=[*]', which calls {model} on the rows of all ranks, or name there only "
-            f"the modules that change it. Or {exact}"
+def _advice(names: Sequence[str], rules: Mapping[str, str]) -> str:
+    first_entries: dict[str, str] = {}
+    for name in names:
+        first_entries.setdefault(*name.split(".", 1))
+    gathered = {name.partition(".")[0] for name in names if rules.get(name) == GATHER}
+    lines = []
+    if models := [model for model in first_entries if model != TASK and model not in gathered]:
+        settings = " ".join(f"'models.{model}.state.gather=[*]'" for model in models)
+        lines.append(
+            f"For the result of one process, set {settings}, which calls a model on the rows of all ranks. It is "
+            "cheaper to name there only the modules that change it."
         )
-    return (
-        f"\nFor the result of one process, {exact}.\nOr declare how its changes combine, as in {example}: sum, mean, "
-        "max or min; same if it does not depend on the rows; local if nothing that is learned depends on it."
+    for model in sorted(gathered):
+        lines.append(f"models.{model}.state.gather must name a module whose own call changes it.")
+    lines.append("What the loss itself changes, it can compute from models.total or models.gather.")
+    model, entry = next(iter(first_entries.items()))
+    key = f"the task's state_rules = {{'{entry}': RULE}}" if model == TASK else f"models.{model}.state.RULE=[{entry}]"
+    lines.append(
+        f"Or declare {key}, where RULE is sum for a count, mean for a running mean, max, min, same if it does not "
+        "depend on the rows, or local if each rank should keep its own."
     )
+    return "".join(f"\n{line}" for line in lines)
 
 
 def disagreement(names: Sequence[str], rules: Mapping[str, str]) -> Disagreement:
     rule = rules.get(names[0])
     among = "ranks or micro-batches" if rule == SAME else "ranks"
     problem = f"A forward pass leaves other values in {shown(names)} on different {among}."
-    return Disagreement(problem + _advice(names[0], rule))
+    return Disagreement(problem + _advice(names, rules))
 
 
 def may_count_rows(names: Sequence[str]) -> RunError:
     problem = f"{shown(names)} grew by a multiple of one rank's rows, so it may be counting only those."
-    return RunError(problem + _advice(names[0]))
+    return RunError(problem + _advice(names, {}))
 
 
 def meets_padding(names: Sequence[str]) -> RunError:
-    return RunError(f"XLA pads this short batch, and {shown(names)} would count the padding." + _advice(names[0]))
+    return RunError(f"XLA pads this short batch, and {shown(names)} would count the padding." + _advice(names, {}))

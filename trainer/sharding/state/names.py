@@ -4,7 +4,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from trainer.config.schema import StateConfig
 from trainer.errors import InputError, suggest
@@ -39,7 +41,19 @@ def is_of_library(module: nn.Module) -> bool:
 
 
 def is_plain_value(value: Any) -> bool:
-    return type(value) in (bool, int, float) or (type(value) is Tensor and not value.requires_grad)
+    """A tensor with a gradient is an activation."""
+    return all(_is_plain_leaf(leaf) for leaf in tree_leaves(value))
+
+
+def _is_plain_leaf(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind in "biuf"
+    return leaf is None or type(leaf) in (bool, int, float) or (type(leaf) is Tensor and not leaf.requires_grad)
+
+
+def may_become_state(value: Any) -> bool:
+    """Of an attribute before the first pass. What happens inside a list or a dict cannot be seen."""
+    return _is_plain_leaf(value)
 
 
 def watched_attributes(module: nn.Module) -> list[str]:
@@ -50,7 +64,7 @@ def watched_attributes(module: nn.Module) -> list[str]:
     own = {name: value for name, value in vars(module).items() if name not in _MODULE_INTERNALS | computed}
     if is_of_library(module):
         return [name for name, value in own.items() if type(value) is bool]
-    return [name for name, value in own.items() if is_plain_value(value)]
+    return [name for name, value in own.items() if may_become_state(value)]
 
 
 def _candidates(model: nn.Module) -> Iterator[str]:

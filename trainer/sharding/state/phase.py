@@ -8,6 +8,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -15,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from trainer.errors import RunError
 from trainer.sharding.state import messages
-from trainer.sharding.state.combining import Reduction, Values, differs, outline
+from trainer.sharding.state.combining import Number, Reduction, Values, differs, outline, tensors_of
 from trainer.sharding.state.gathering import Rows
 from trainer.sharding.state.names import BATCH_NORM, GATHER, REDUCTIONS, SAME, UNDECLARED
 from trainer.sharding.state.tracker import StateTracker
@@ -71,7 +72,7 @@ class PhaseState:
             raise messages.meets_padding(counting)
         for name, reduction in self._reductions.items():
             value = tracker.slots[name].get()
-            if not isinstance(value, Tensor | int | float | None):
+            if not isinstance(value, Number | None):
                 raise RunError(f"{messages.shown([name])} is no tensor or number, so it has no {self._rules[name]}.")
             if value is not None:
                 reduction.add(value, share_of_rows)
@@ -88,7 +89,7 @@ class PhaseState:
         tracker = self._tracker
         tracker.set_rows(None)
         if self._reductions and tracker.ranks > 1:
-            tracker.agreement.check_outlines(self._reductions)
+            tracker.agreement.check_shapes(self._reductions)
         has_value = {name: each for name, each in self._reductions.items() if tracker.slots[name].get() is not None}
         tracker.put({name: reduction.result(tracker.ranks) for name, reduction in has_value.items()})
         shared = self.carried(UNDECLARED, GATHER, SAME)
@@ -101,15 +102,29 @@ class PhaseState:
             dist.all_reduce(flags, dist.ReduceOp.MAX)
         return dict(zip(self._differences, flags, strict=True))
 
-    def refuse_counts_of_rows(self, rows: int) -> None:
-        """`self.seen += len(x)` agrees on all ranks, and is wrong on all. It waits for the device."""
-        own = []
-        for name in self.carried(UNDECLARED):
-            now, before = _number(self._tracker.slots[name].get()), _number(self._start[name])
-            if now is not None and before is not None and now != before and (now - before) % rows == 0:
-                own.append(name)
-        of_ranks = self._tracker.world.gather(own)
-        if names := [name for name in own if all(name in part for part in of_ranks)]:
+    def refuse_counts_of_rows(self, rows: int, whole_batch_rows: int | None, judged: set[str]) -> None:
+        """`self.seen += len(x)` agrees on all ranks, and is wrong on all.
+
+        Each name is judged once, and added to `judged`: a tensor at once, since that waits for the device, and a
+        Python number when it first changes. `whole_batch_rows` is given if the loss has seen all rows.
+        """
+        slots, agreement = self._tracker.slots, self._tracker.agreement
+        if not (unjudged := [name for name in self.named(UNDECLARED) if name not in judged]):
+            return
+        reshaped = [name for name in agreement.unsaved() if _shapes(slots[name].get()) != _shapes(self._start[name])]
+        carried, caches = self.carried(UNDECLARED), agreement.caches(reshaped)
+        suspects, own_judged = [], []
+        for name in (name for name in unjudged if name not in caches):
+            now, before = _number(slots[name].get()), _number(self._start[name])
+            change = 0 if now is None or before is None else now - before
+            if change or not isinstance(slots[name].get(), int | float):
+                own_judged.append(name)
+            is_of_whole_batch = whole_batch_rows and change % whole_batch_rows == 0
+            if name in carried and change and change % rows == 0 and not is_of_whole_batch:
+                suspects.append(name)
+        of_ranks, all_judged = zip(*self._tracker.world.gather((suspects, own_judged)), strict=True)
+        judged.update(*all_judged)
+        if names := [name for name in suspects if all(name in own for own in of_ranks)]:
             raise messages.may_count_rows(names)
 
     def running(self) -> list[str]:
@@ -141,6 +156,10 @@ def _may_need_repair(value: Any) -> bool:
     return isinstance(value, float) and not math.isfinite(value)
 
 
+def _shapes(value: Any) -> list[torch.Size]:
+    return [tensor.shape for tensor in tensors_of(value)]
+
+
 def _have_one_form(first: Any, second: Any) -> bool:
     return outline(first, with_numbers=False) == outline(second, with_numbers=False)
 
@@ -158,6 +177,6 @@ def _repaired(now: Any, before: Any, skipped: Tensor) -> Any:
 
 
 def _number(value: Any) -> float | None:
-    if isinstance(value, Tensor) and value.numel() == 1:
+    if isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1:
         value = value.item()
     return value if type(value) in (int, float) else None

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from trainer.models.spec import EXTRA_STATE
 from trainer.sharding.state.combining import Values
-from trainer.sharding.state.names import TASK, joined
-from trainer.sharding.state.slots import Entry, ExtraState, Slot, WrittenParameter
+from trainer.sharding.state.names import TASK, is_plain_value, joined
+from trainer.sharding.state.slots import Entry, ExtraState, Slot, WrittenParameter, copy_of
 from trainer.sharding.state.tracker import StateTracker
 
 
@@ -16,22 +15,17 @@ def saved_tensors(state: StateTracker) -> dict[str, Tensor]:
     tensors = {}
     for name, slot in state.slots.items():
         value = slot.master() if isinstance(slot, WrittenParameter) else slot.get()
-        if isinstance(value, Tensor) and _is_in_state_dict(state.module_of(name), name.rpartition(".")[2]):
+        if isinstance(value, Tensor) and state.is_saved_by_torch(name):
             tensors[name] = value.detach()
     return tensors
-
-
-def _is_in_state_dict(module: nn.Module | None, leaf: str) -> bool:
-    if module is None or leaf in module._non_persistent_buffers_set:
-        return False
-    return leaf == EXTRA_STATE or leaf in module._buffers or leaf in module._parameters
 
 
 def saved_objects(state: StateTracker) -> dict[str, Any]:
     """All other state."""
     state.list_task_state()
     tensors = saved_tensors(state)
-    return {name: slot.get() for name, slot in state.slots.items() if name not in tensors}
+    values = {name: copy_of(slot.get()) for name, slot in state.slots.items() if name not in tensors}
+    return {name: v for name, v in values.items() if is_plain_value(v) or not isinstance(state.slots[name], Entry)}
 
 
 def load_values(state: StateTracker, values: Values, *, with_task: bool) -> None:

@@ -118,7 +118,7 @@ def _can_take(tensor: Any, value: Any) -> bool:
 
 
 class Attribute(Entry):
-    """A plain attribute, which is state only if a pass reads what an earlier one has left. Many only hold a metric."""
+    """A plain attribute, which is state only if a step reads what an earlier one has left. Many only hold a metric."""
 
     def __init__(self, owner: Any, name: str) -> None:
         super().__init__((vars(owner), name))
@@ -130,16 +130,13 @@ class Attribute(Entry):
     def is_read(self) -> bool:
         return self._uses.is_read
 
-    def begin_pass(self) -> None:
-        self._uses.is_of_earlier_pass = True
-
-    def end_pass(self) -> None:
-        self._uses.is_of_earlier_pass = False
+    def begin_step(self) -> None:
+        self._uses.is_of_earlier_step = True
 
 
 @dataclass
 class _Uses:
-    is_of_earlier_pass: bool = False
+    is_of_earlier_step: bool = False
     is_read: bool = False
 
 
@@ -152,14 +149,14 @@ class _NotingUses:
     def __get__(self, owner: Any, kind: type) -> Any:
         attributes = {} if owner is None else vars(owner)
         if uses := attributes.get(_USES, {}).get(self._name):
-            uses.is_read |= uses.is_of_earlier_pass
+            uses.is_read |= uses.is_of_earlier_step
         if (value := attributes.get(self._name, self._default)) is _NO_DEFAULT:
             raise AttributeError(self._name)
         return value
 
     def __set__(self, owner: Any, value: Any) -> None:
         if uses := vars(owner).get(_USES, {}).get(self._name):
-            uses.is_of_earlier_pass = False
+            uses.is_of_earlier_step = False
         vars(owner)[self._name] = value
 
 

@@ -62,7 +62,7 @@ class StateTracker:
         self.extras, self.discovery = ParameterExtras(root), Discovery()
         self.discovery.known = self.slots
         self.gatherer = Gatherer(world, self.ranks)
-        self.agreement = Agreement(world, self.ranks, self.slots, self.rules)
+        self.agreement = Agreement(world, self.ranks, self.slots, self.rules, self.is_saved_by_torch)
         self._batch_norm = GlobalBatchNorm(world.rank, self.ranks)
         self._modules = dict(root.named_modules())
         self.task: Stateful | None = None
@@ -79,9 +79,14 @@ class StateTracker:
             self._add(joined(plan.name, entry), rule)
         if not plan.ema_of:  # whose state is its source's
             self.discovery.add_model(plan.name, model)
-        gathered = {joined(plan.name, path).rstrip("."): model.get_submodule(path) for path in plan.gathered}
-        inside = {module for outer in gathered.values() for module in outer.modules()}
+        gathered: dict[str, nn.Module] = {}
+        named = {model.get_submodule(path) for path in plan.gathered}
+        inside = {module for outer in named for module in outer.modules()}
+        stateful = {self.module_of(joined(plan.name, entry)) for entry in plan.state}
         for path, module in model.named_modules(prefix=plan.name):
+            # A loss may call a child of a gathered model.
+            if module in named or (module in inside and not stateful.isdisjoint(module.modules())):
+                gathered[path] = module
             changes = self.rules.get(f"{path}.num_batches_tracked") == BATCH_NORM
             if not is_batch_norm(module) or not (plan.trained or changes or plan.dtypes.compute != "fp32"):
                 continue
@@ -132,6 +137,12 @@ class StateTracker:
 
     def module_of(self, name: str) -> nn.Module | None:
         return self._modules.get(name.rpartition(".")[0])
+
+    def is_saved_by_torch(self, name: str) -> bool:
+        module, leaf = self.module_of(name), name.rpartition(".")[2]
+        if module is None or leaf in module._non_persistent_buffers_set:
+            return False
+        return leaf == EXTRA_STATE or leaf in module._buffers or leaf in module._parameters
 
     def slots_in(self, block: nn.Module) -> list[Slot]:
         inside = set(block.modules())
@@ -190,7 +201,7 @@ class StateTracker:
         names = sorted({name for found, _ in reports for name in found})
         if names and (any(restarts for _, restarts in reports) or not all(map(self._was_exact, names))):
             raise StateFound(self.found_names(), names)
-        self.discovery.found = set()
+        self.discovery.forget()
         for name in names:
             model, _, entry = name.partition(".")
             self._add(name, default_rule(entry, self._plans[model].gathered if model != TASK else ()))
@@ -217,6 +228,11 @@ class StateTracker:
         return [name for name in names if not (self.rules[name] == BATCH_NORM and name.partition(".")[0] in trained)]
 
     # Copies
+
+    def begin_step(self) -> None:
+        for slot in self.slots.values():
+            if isinstance(slot, Attribute):
+                slot.begin_step()
 
     def open(self) -> Values:
         """Before passes. Returns a copy of all state. `commit` must follow."""
@@ -246,10 +262,12 @@ class StateTracker:
     @contextmanager
     def undone(self) -> Iterator[None]:
         """Passes inside leave no trace."""
-        before = self.open()
+        before, had_found = self.open(), bool(self.discovery.found)
         try:
             yield
         finally:
+            if not had_found:
+                self.discovery.put_back_replaced()
             self.restore(before)
             self.commit()
 
