@@ -46,6 +46,15 @@ def six_crops(crops, side):
 
 
 def train_three_steps(folder, side, names, *settings, **options):
+    try:
+        return three_steps(folder, side, names, *settings, **options)
+    except AssertionError as failure:
+        if "The hub is unreachable or refused" in str(failure):
+            pytest.skip("The hub does not serve this model now.")
+        raise
+
+
+def three_steps(folder, side, names, *settings, **options):
     return train(
         *settings,
         *("backend=cpu", f"data.path={folder}", f"data.resolution={side}", "data.workers=0", "sample.every=0"),

@@ -121,10 +121,10 @@ def test_nothing_is_cached_for_one_pass_over_the_data_or_on_a_full_disk(steps, p
 def run_out_of_memory(most_rows, rank):
     """From step 2 on, and on one rank, while the other waits for it."""
 
-    def passes(self, work, whole, batch, run=Passes._forward_and_backward):
+    def passes(self, work, whole, state, batch, run=Passes._forward_and_backward):
         if rank == 1 and self._task.step > 1 and len(batch["sample_weight"]) > most_rows:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return run(self, work, whole, batch)
+        return run(self, work, whole, state, batch)
 
     Passes._forward_and_backward = passes
 

@@ -51,20 +51,16 @@ class Gatherer:
         was_inside = False
 
         @torch.compiler.disable
-        @functools.wraps(method)
+        @functools.wraps(method, updated=())  # with the marks of a disabled method, `disable` would unwrap this
         def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal was_inside
             leaves, layout = tree_flatten((args, kwargs))
             lengths = {at: len(leaf) for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.ndim}
-            nonlocal was_inside
             if torch._C._current_graph_task_id() == -1:  # else it is recomputed, maybe without the call around it
                 was_inside = self.is_inside
             rows = self.rows
-            if (
-                self.is_inside
-                or was_inside
-                or not (rows and lengths)
-                or (self._ranks == 1 and rows.real == rows.computed)
-            ):
+            is_whole = self.is_inside or was_inside or (self._ranks == 1 and rows and rows.real == rows.computed)
+            if is_whole or not (rows and lengths):
                 return method(*args, **kwargs)
 
             def on(inputs: list[Any]) -> Any:

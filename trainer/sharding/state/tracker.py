@@ -90,9 +90,10 @@ class StateTracker:
             changes = self.rules.get(f"{path}.num_batches_tracked") == BATCH_NORM
             if not is_batch_norm(module) or not (plan.trained or changes or plan.dtypes.compute != "fp32"):
                 continue
-            if self.world.backend != "xla":
-                (GlobalBatchNorm(0, 1) if module in inside else self._batch_norm).attach(module)
-            elif (plan.trained or changes) and module not in inside:  # to leave the padding out
+            is_xla = self.world.backend == "xla"
+            if plan.trained or changes or not is_xla:
+                (GlobalBatchNorm(0, 1) if module in inside or is_xla else self._batch_norm).attach(module)
+            if is_xla and (plan.trained or changes):  # to leave the padding out
                 gathered[path] = module
         for path, module in gathered.items():
             self.gatherer.attach(module, path)
