@@ -49,7 +49,7 @@ def test_compiled_blocks_keep_their_writes(ranks, tmp_path):
 def test_they_resume_on_another_layout_and_validation_leaves_them_alone(tmp_path):
     torch.save(POINTS[:5] + 1, tmp_path / "held.pt")
     settings = f"task._target_={__name__}.Validated", f"validation.path={tmp_path / 'held.pt'}", "validation.every=1"
-    jobs = [*JOBS, "recurrent", "observed", "children"]
+    jobs = [*JOBS, "recurrent", "observed", "by_children"]
     first = train_jobs(jobs, tmp_path, *settings, "train.stop_at=2", ranks=1, declared=False)
     run = train_jobs(jobs, tmp_path, *settings)
     assert (first.output + run.output).count("starts again") == 1

@@ -348,7 +348,7 @@ JOBS = {
 RARER_JOBS = {
     "recurrent": around(lambda: ClippedGru(4, 4, batch_first=True), {}),
     "observed": around(observed, {}),
-    "children": around(Posterior, {"gather": ["*"]}, by_its_children),
+    "by_children": around(Posterior, {"gather": ["*"]}, by_its_children),
     "lazy_mean": around(LazyMean),
     "late_reset": around(LateReset, {}),
     "batch_norm": around(lambda: nn.Sequential(nn.Unflatten(1, (2, 2)), nn.BatchNorm1d(2), nn.Flatten()), {}),

@@ -57,7 +57,7 @@ class GlobalBatchNorm(TorchFunctionMode):
         weight, bias = (None if each is None else each.float() for each in (weight, bias))
         count = values.numel() // values.shape[1]
         # torch-xla's kernel leaves Bessel's correction out of the running variance.
-        if not training or (self._ranks == 1 and count > 1 and not values.is_xla):
+        if not training or (self._ranks == 1 and count > 1 and values.device.type != "xla"):
             return nn.functional.batch_norm(values, running_mean, running_var, weight, bias, training, momentum, eps)
         exact = values.float()
         variance, mean = torch.var_mean(exact, [0, *range(2, values.ndim)], correction=0)

@@ -131,7 +131,8 @@ class Fsdp2Engine(Engine):
         device = "cpu" if plan.offload else self.world.device
 
         def allocated(tensor: torch.Tensor) -> torch.Tensor:
-            if not tensor.is_meta:  # a module's own `_apply` may pass any tensor, as a torchmetrics metric's does
+            # A module's own `_apply` may pass any tensor, as a torchmetrics metric's does.
+            if not (tensor.is_meta or isinstance(tensor, nn.Parameter)):
                 return tensor.to(self.world.device)
             return lent[tensor].detach() if tensor in lent else torch.empty_like(tensor, device=device)
 
