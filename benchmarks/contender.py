@@ -21,8 +21,8 @@ from transformers import CLIPTextModel, CLIPTextModelWithProjection, CLIPTokeniz
 from benchmarks import bf16_kernels
 from benchmarks.ranks import answer, read_order, wait_for_turn
 from benchmarks.workloads import WORKLOADS, Workload
-from trainer.backends.devices import peak_memory_bytes
 from trainer.data.images import to_tensor
+from trainer.distributed.devices import peak_memory_bytes
 from trainer.sharding.precision import TORCH_DTYPES
 
 ON_GPU = torch.cuda.is_available()

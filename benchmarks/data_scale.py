@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.big_data import FORMS, written
-from trainer.backends.launcher import local_rendezvous
+from trainer.cli.launcher import local_rendezvous
 
 CASES = [f"{form}:{rows}{more}" for form in FORMS for rows in (100_000, 1_000_000) for more in ("", ":all")]
 CASES += ["parquet:10000000", "parquet:10000000:all"]
@@ -26,7 +26,7 @@ SETTINGS = ["+experiment=sd_unet_te", "backend=cpu", "train.batch_size=8", "trai
 SETTINGS += ["backend.tune=false"]
 EXTRAS = ["data.buckets=true", "validation.fraction=0.01"]
 LIBRARIES = ["diffusers.models.unets.unet_2d_condition", "transformers.models.clip.modeling_clip", "peft"]
-LIBRARIES += ["torch.utils.tensorboard", "trainer.cli.rank", "trainer.cli.train", "trainer.pipelines.miniature"]
+LIBRARIES += ["torch.utils.tensorboard", "trainer.cli.rank", "trainer.cli.train", "trainer.families.miniature"]
 LATE_EPOCH = 1000.9
 
 

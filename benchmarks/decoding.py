@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 
 from benchmarks.peers import spread
-from trainer.config.schema import DataConfig
 from trainer.data.image_dataset import ImageDataset, Needs, Source
+from trainer.data.settings import DataConfig
 
 _SIZE, _IMAGES, _ROUNDS = (4000, 3000), 4, 5
 

@@ -10,8 +10,8 @@ from PIL import Image
 
 from trainer.data import shapes
 from trainer.data.images import to_tensor
-from trainer.mini import score
-from trainer.pipelines.miniature import BUNDLED
+from trainer.demo import score
+from trainer.families.miniature import BUNDLED
 
 Rows = dict[str, list[Image.Image]]
 WANTED = shapes.HELD_OUT_PROMPTS * 40

@@ -17,9 +17,9 @@ from pathlib import Path
 import psutil
 
 from tests.support import proxy, s3
-from trainer.checkpoint.folders import folder_at
 from trainer.checkpoint.manifest import read_manifest
 from trainer.checkpoint.store import CheckpointStore, step_of
+from trainer.storage.folders import folder_at
 
 STEPS_A_KILL = 8
 _SAVE_EVERY = 2

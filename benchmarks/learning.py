@@ -17,8 +17,8 @@ import trainer
 from benchmarks import denoiser_jobs
 from trainer.data import shapes
 from trainer.data.images import to_images, to_tensor
-from trainer.mini import score
-from trainer.pipelines.miniature import BUNDLED
+from trainer.demo import score
+from trainer.families.miniature import BUNDLED
 from trainer.reporting.grids import make_grid
 from trainer.tasks import networks
 

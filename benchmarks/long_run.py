@@ -24,13 +24,13 @@ from unittest import mock
 
 from PIL import Image
 
-from trainer.files import RECORD, checksum
 from trainer.reporting import console, logs
 from trainer.reporting.history import History
 from trainer.reporting.metrics import MetricsFile, latest_rows
 from trainer.reporting.report import write_report
 from trainer.reporting.run_folder import RunFolder
 from trainer.reporting.trackers import TensorBoard
+from trainer.storage.files import RECORD, checksum
 
 SEED_STEPS, GRID_EVERY, CHECKPOINT_EVERY, VALIDATE_EVERY, RESTART_EVERY = 2, 250, 500, 5_000, 86_400
 PLAN = [["model"], ["vae"]]

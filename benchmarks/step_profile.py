@@ -32,8 +32,8 @@ _ROWS = {
 
 
 def measure_rank() -> None:
-    from trainer.backends.shared_memory import Exchange
     from trainer.cli import main
+    from trainer.distributed.shared_memory import Exchange
     from trainer.sharding.buckets import Bucket
     from trainer.sharding.engine import Engine
     from trainer.sharding.replicas import Replicas

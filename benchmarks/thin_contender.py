@@ -19,8 +19,8 @@ from torch.distributed.fsdp import fully_shard
 from benchmarks.contender import Trained, adamw, run_trainer
 from benchmarks.ranks import answer, read_order, wait_for_turn
 from benchmarks.workloads import WORKLOADS
-from trainer.pipelines.latent_diffusion import CLIP_TRAITS
-from trainer.pipelines.stable_diffusion import UNET_TRAITS
+from trainer.families.latent_diffusion import CLIP_TRAITS
+from trainer.families.stable_diffusion import UNET_TRAITS
 
 THIN = WORKLOADS["thin"]
 STEPS_A_TURN = 7  # the trainer reads its metrics once in so many steps

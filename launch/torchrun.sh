@@ -18,7 +18,7 @@ set -euo pipefail
 
 python=${PYTHON:-python}
 command=(
-  "$python" -m trainer.backends.torchrun
+  "$python" -m trainer.distributed.torchrun
   --nnodes="${NODES:-1}" --nproc-per-node="${RANKS:-gpu}" --max-restarts="${RESTARTS:-3}"
   --rdzv-backend=c10d --rdzv-endpoint="${HEAD:-localhost}:${PORT:-29500}" --rdzv-id="${JOB_ID:?Set JOB_ID to a name for this run}"
   --rdzv-conf=join_timeout="${WAIT:-600}" ${ADDRESS:+"--local-addr=$ADDRESS"}

@@ -117,7 +117,7 @@ def forked_ranks(monkeypatch):
     """For tests of a command that are not about the launcher: each of its ranks is spared 10 s of imports."""
     from tests.support.ranks import launch_forked
 
-    monkeypatch.setattr("trainer.backends.launcher.launch", launch_forked)
+    monkeypatch.setattr("trainer.cli.launcher.launch", launch_forked)
 
 
 @pytest.fixture(scope="session")

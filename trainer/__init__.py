@@ -3,30 +3,29 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from trainer.compat import keep_moved_modules
-
 if TYPE_CHECKING:
     from trainer.cli.api import train
-    from trainer.config.schema import Config, bounded
+    from trainer.config.schema import Config
     from trainer.data.conversations import Conversation, Conversations
     from trainer.data.example import Example
     from trainer.data.images import to_images
     from trainer.data.loader import COUNT, Batch
     from trainer.errors import InputError, RunError
-    from trainer.models.composite import Composite
-    from trainer.models.spec import Traits
-    from trainer.pipelines.chat import ChatModel
-    from trainer.pipelines.clip import Clip
-    from trainer.pipelines.codec import Codec
-    from trainer.pipelines.ddpm import Ddpm
-    from trainer.pipelines.language_model import LanguageModelFamily
-    from trainer.pipelines.latent_diffusion import LatentDiffusion
-    from trainer.pipelines.noise_schedule import FlowSchedule, NoiseSchedule
-    from trainer.pipelines.patches import from_tokens, to_tokens
-    from trainer.pipelines.prompt_encoder import PromptEncoder
-    from trainer.pipelines.prompts import PromptTokenizer, TemplateTokenizer
-    from trainer.pipelines.video_codec import VideoCodec
+    from trainer.families.chat import ChatModel
+    from trainer.families.clip import Clip
+    from trainer.families.codec import Codec
+    from trainer.families.ddpm import Ddpm
+    from trainer.families.language_model import LanguageModelFamily
+    from trainer.families.latent_diffusion import LatentDiffusion
+    from trainer.families.noise_schedule import FlowSchedule, NoiseSchedule
+    from trainer.families.patches import from_tokens, to_tokens
+    from trainer.families.prompt_encoder import PromptEncoder
+    from trainer.families.prompts import PromptTokenizer, TemplateTokenizer
+    from trainer.families.video_codec import VideoCodec
+    from trainer.fields import bounded
     from trainer.seeding import Draws
+    from trainer.sharding.blocks import Traits
+    from trainer.sharding.composite import Composite
     from trainer.tasks.base import Captioned, Metric, Phase, SampleRequest, Task, mean_per_sample
     from trainer.tasks.diffusion import Diffusion
     from trainer.tasks.text_to_image import TextToImage
@@ -71,13 +70,11 @@ __all__ = [
     "train",
 ]
 _HOMES = (
-    *("errors", "cli.api", "seeding", "models.composite", "data.loader", "data.example", "tasks.base"),
-    *("config.schema", "data.images", "data.conversations", "pipelines.clip", "pipelines.chat"),
-    *("pipelines.patches", "pipelines.video_codec", "pipelines.latent_diffusion", "pipelines.language_model"),
-    *("tasks.diffusion", "pipelines.ddpm"),
+    *("errors", "cli.api", "seeding", "sharding.composite", "data.loader", "data.example", "tasks.base"),
+    *("fields", "config.schema", "data.images", "data.conversations", "families.clip", "families.chat"),
+    *("families.patches", "families.video_codec", "families.latent_diffusion", "families.language_model"),
+    *("tasks.diffusion", "families.ddpm"),
 )
-
-keep_moved_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -14,7 +14,7 @@ import torch
 from torch._dynamo.callback import CallbackArgs, CallbackTrigger, callback_handler
 
 from benchmarks.gpu.random_weights import DEVICE
-from trainer.backends.devices import peak_memory_bytes
+from trainer.distributed.devices import peak_memory_bytes
 
 ON_GPU = DEVICE.type == "cuda"
 _WARM_UP_STEPS = 5  # compilation, cuDNN's search and the capture of a graph

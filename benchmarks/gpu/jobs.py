@@ -8,8 +8,8 @@ from typing import Any
 
 from benchmarks.gpu.random_weights import RandomFlux, RandomSdxl, RandomStableDiffusion
 from benchmarks.workloads import Workload
+from trainer.families.latent_diffusion import LatentDiffusion
 from trainer.models.weights import read_json
-from trainer.pipelines.latent_diffusion import LatentDiffusion
 from trainer.planning.published import skeleton
 
 LORA_RANK = 16

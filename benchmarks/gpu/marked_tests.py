@@ -25,7 +25,7 @@ def run_marked_tests(seconds: float, workers: int, folder: Path) -> dict[str, An
         "pytest",
         "-m",
         "gpu",
-        "tests/backends/test_gpu.py",
+        "tests/distributed/test_gpu.py",
         f"--numprocesses={workers}",
     ]
     command += ["--verbose", "--color=no", "--tb=short", "-rN", "-p", "no:cacheprovider", f"--basetemp={folder}/tests"]

@@ -19,8 +19,8 @@ from trainer.data.images import to_tensor
 from trainer.data.loader import Batch
 from trainer.models.hub import Location
 from trainer.models.pretrained import SPECS
-from trainer.models.spec import move_buffers, replace_parameters
 from trainer.planning.published import FAMILIES
+from trainer.sharding.modules import move_buffers, replace_parameters
 from trainer.training.flops import FlopCounter
 
 _ENDLESS = 1_000_000  # samples in an epoch, so that none ends and restarts the workers

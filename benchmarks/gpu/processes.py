@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from trainer.backends.signals import exit_with_parent
+from trainer.distributed.signals import exit_with_parent
 
 Work = Callable[[Connection], None]
 """Warms up, sends `{}`, waits for a message, takes its timed steps, and sends what it measured."""

@@ -23,8 +23,8 @@ from benchmarks.gpu.marked_tests import run_marked_tests
 from benchmarks.gpu.processes import Process
 from benchmarks.gpu.random_weights import DEVICE
 from benchmarks.gpu.results import PLAIN, TRAINER, Entry, Report
-from trainer.backends.devices import peak_flops, usable_cores
-from trainer.config.schema import BackendConfig
+from trainer.distributed.devices import peak_flops, usable_cores
+from trainer.distributed.settings import BackendConfig
 
 _TESTS_SHARE = 0.2
 _MOST_TEST_WORKERS = 8

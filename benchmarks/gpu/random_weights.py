@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from trainer.families.diffusers_folder import DiffusersFolder
+from trainer.families.flux import Flux
+from trainer.families.sdxl import Sdxl
+from trainer.families.stable_diffusion import StableDiffusion
 from trainer.models.pretrained import LoadableSpec
 from trainer.models.spec import ModelSpec
 from trainer.models.weights import Weights
-from trainer.pipelines.diffusers_folder import DiffusersFolder
-from trainer.pipelines.flux import Flux
-from trainer.pipelines.sdxl import Sdxl
-from trainer.pipelines.stable_diffusion import StableDiffusion
 from trainer.seeding import derive_seed
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")

@@ -11,7 +11,7 @@ from benchmarks.gpu.clock import Clock
 from benchmarks.gpu.jobs import LEARNING_RATE, LORA_RANK, MAX_GRAD_NORM, Job
 from benchmarks.gpu.random_weights import DEVICE
 from trainer import cli
-from trainer.backends.launcher import local_rendezvous
+from trainer.cli.launcher import local_rendezvous
 from trainer.reporting.metrics import read_metrics
 from trainer.reporting.run_folder import RunFolder
 from trainer.training import fit

@@ -1,7 +1,7 @@
 # @package _global_
 # What the Stable Diffusion 1 and 2 families share: their models, and the role that each plays.
 pipeline:
-  _target_: trainer.pipelines.stable_diffusion.StableDiffusion
+  _target_: trainer.families.stable_diffusion.StableDiffusion
 
 models:
   unet:

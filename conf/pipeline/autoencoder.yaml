@@ -1,6 +1,6 @@
 # @package _global_
 pipeline:
-  _target_: trainer.pipelines.autoencoder.StandaloneVae
+  _target_: trainer.families.autoencoder.StandaloneVae
   path: stabilityai/sd-vae-ft-mse
 
 models:

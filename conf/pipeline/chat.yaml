@@ -1,6 +1,6 @@
 # @package _global_
 pipeline:
-  _target_: trainer.pipelines.chat.ChatModel
+  _target_: trainer.families.chat.ChatModel
 
 models:
   vlm:

@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 pipeline:
-  _target_: trainer.pipelines.chat.TinyChatModel
+  _target_: trainer.families.chat.TinyChatModel
 
 models:
   vlm:

@@ -1,6 +1,6 @@
 # @package _global_
 pipeline:
-  _target_: trainer.pipelines.clip.Clip
+  _target_: trainer.families.clip.Clip
 
 models:
   clip:

@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 pipeline:
-  _target_: trainer.pipelines.clip.TinyClip
+  _target_: trainer.families.clip.TinyClip
   random_weights: true
 
 models:

@@ -1,6 +1,6 @@
 # @package _global_
 pipeline:
-  _target_: trainer.pipelines.ddpm.Ddpm
+  _target_: trainer.families.ddpm.Ddpm
   path: google/ddpm-cifar10-32
 
 models:

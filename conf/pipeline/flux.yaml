@@ -1,6 +1,6 @@
 # @package _global_
 pipeline:
-  _target_: trainer.pipelines.flux.Flux
+  _target_: trainer.families.flux.Flux
   path: black-forest-labs/FLUX.1-dev
   t5_tokens: 512
 

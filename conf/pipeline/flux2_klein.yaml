@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 pipeline:
-  _target_: trainer.pipelines.flux2_klein.Flux2Klein
+  _target_: trainer.families.flux2_klein.Flux2Klein
   path: black-forest-labs/FLUX.2-klein-base-4B
 
 sample:

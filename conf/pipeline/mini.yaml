@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 pipeline:
-  _target_: trainer.pipelines.miniature.Miniature
+  _target_: trainer.families.miniature.Miniature
 
 models:
   unet:

@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 pipeline:
-  _target_: trainer.pipelines.qwen_image.QwenImage
+  _target_: trainer.families.qwen_image.QwenImage
   path: Qwen/Qwen-Image
 
 sample:

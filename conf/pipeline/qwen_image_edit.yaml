@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 pipeline:
-  _target_: trainer.pipelines.qwen_image_edit.QwenImageEdit
+  _target_: trainer.families.qwen_image_edit.QwenImageEdit
   path: Qwen/Qwen-Image-Edit-2509
 
 sample:

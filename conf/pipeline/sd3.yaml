@@ -1,6 +1,6 @@
 # @package _global_
 pipeline:
-  _target_: trainer.pipelines.sd3.Sd3
+  _target_: trainer.families.sd3.Sd3
   path: stabilityai/stable-diffusion-3.5-medium
   t5_tokens: 256
 

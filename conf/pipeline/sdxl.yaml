@@ -1,6 +1,6 @@
 # @package _global_
 pipeline:
-  _target_: trainer.pipelines.sdxl.Sdxl
+  _target_: trainer.families.sdxl.Sdxl
   path: stabilityai/stable-diffusion-xl-base-1.0
 
 models:

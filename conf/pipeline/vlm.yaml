@@ -1,6 +1,6 @@
 # @package _global_
 pipeline:
-  _target_: trainer.pipelines.vision_language.VisionLanguage
+  _target_: trainer.families.vision_language.VisionLanguage
 
 models:
   vision_tower:

@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 pipeline:
-  _target_: trainer.pipelines.vision_language.TinyVisionLanguage
+  _target_: trainer.families.vision_language.TinyVisionLanguage
 
 models:
   vision_tower:

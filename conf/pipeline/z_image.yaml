@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 pipeline:
-  _target_: trainer.pipelines.z_image.ZImage
+  _target_: trainer.families.z_image.ZImage
   path: Tongyi-MAI/Z-Image
 
 sample:

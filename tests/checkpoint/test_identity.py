@@ -21,14 +21,15 @@ from tests.support.compare import assert_identical
 from tests.support.marks import wide
 from tests.support.ranks import command, config_of, train
 from tests.support.sources import read
-from trainer.checkpoint import identity
-from trainer.checkpoint.state import read_state
-from trainer.config.schema import Config, flatten, from_plain
+from trainer.config.schema import Config
 from trainer.data import contents
 from trainer.data.dataset import Items
 from trainer.data.image_dataset import Needs
+from trainer.families.base import open_pipeline
+from trainer.fields import flatten, from_plain
 from trainer.models.weights import WeightFiles
-from trainer.pipelines.base import open_pipeline
+from trainer.runs import identity
+from trainer.runs.state import read_state
 
 MAY_CHANGE = [pattern for patterns in identity.MAY_CHANGE.values() for pattern in patterns]
 

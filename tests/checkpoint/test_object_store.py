@@ -23,11 +23,11 @@ from tests.support.marks import wide
 from tests.support.proxy import FAULTS, Proxy, at_random
 from tests.support.ranks import command, exported_weights, read_metrics, train
 from tests.training.test_failures import die_inside_the_second_save, only_error
-from trainer.backends.object_stores import cause_of
 from trainer.checkpoint import lease
-from trainer.checkpoint.folders import folder_at
 from trainer.checkpoint.manifest import find_damage, write_file, write_manifest
 from trainer.errors import InputError
+from trainer.storage.folders import folder_at
+from trainer.storage.object_stores import cause_of
 from trainer.training import history
 
 
@@ -298,7 +298,7 @@ def test_a_second_job_is_refused_while_the_first_lives(remote, url, tmp_path):
 
 def freeze_before(name, mark, rank):
     """Rank 0 stops as a suspended machine does, inside the save of step 4."""
-    from trainer.checkpoint.folders import RemoteFolder
+    from trainer.storage.folders import RemoteFolder
 
     def create(folder, file, create=RemoteFolder.create):
         if rank == 0 and (folder.name, file) == ("step-00000004", name):

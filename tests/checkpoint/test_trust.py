@@ -22,15 +22,15 @@ from tests.support.ranks import command, config_of, exported_weights, train
 from tests.support.released import FIXTURES
 from trainer.checkpoint import objects
 from trainer.checkpoint.dcp_storage import Reader
-from trainer.checkpoint.folders import folder_at
 from trainer.checkpoint.tensors import reported
 from trainer.cli.saved_run import open_saved_run
 from trainer.config.overrides import parse
 from trainer.config.targets import instantiate
 from trainer.errors import TRUST_CODE, InputError, RunError
-from trainer.files import checksum
+from trainer.families.base import open_pipeline
 from trainer.optim.state_pickle import unpickle_state
-from trainer.pipelines.base import open_pipeline
+from trainer.storage.files import checksum
+from trainer.storage.folders import folder_at
 from trainer.tasks.base import Task
 
 MODEL = FIXTURES / "format-1" / "model"
@@ -131,8 +131,8 @@ def extra(target, **args):
         {"pipeline": {"processor_args": {"trust_remote_code": True}}},
         {"data": {"path": "reference://::index.json"}},
         extra("planted.Net"),
-        extra("trainer.files.os.system"),
-        extra("trainer.files.write_atomically"),
+        extra("trainer.storage.files.os.system"),
+        extra("trainer.storage.files.write_atomically"),
         extra("trainer.tasks.networks.torch.load"),
         extra("trainer.tasks.networks:torch.hub.load"),
         extra("trainer.tasks.networks.InputError"),

@@ -70,7 +70,7 @@ def test_a_folder_that_a_node_has_missed_before_is_found_on_nfs(toy, tmp_path):
 
 def remember_misses(folder, rank):
     """As nfs(5) describes a client: a name stays missing until the folder that holds it is opened again."""
-    from trainer.backends import world
+    from trainer.distributed import world
 
     missed, exists, open_file = {folder} if rank else set(), Path.exists, os.open
 
@@ -87,7 +87,7 @@ class OwnDisk:
         self.folder = folder
 
     def __call__(self, rank):
-        from trainer.backends import world
+        from trainer.distributed import world
 
         os.chdir(self.folder / str(rank))
         world._NETWORK_DISK_SECONDS = 0.5

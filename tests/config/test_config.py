@@ -13,7 +13,8 @@ import yaml
 from tests.support.ranks import command, config_of
 from trainer.config.compose import choices, compose
 from trainer.config.overrides import parse
-from trainer.config.schema import Config, flatten, from_plain
+from trainer.config.schema import Config
+from trainer.fields import flatten, from_plain
 from trainer.tasks.autoencoder import Autoencoder
 
 DEMO = "+experiment=sd_unet_te"

@@ -22,7 +22,7 @@ from trainer import cli
 from trainer.config import compose
 from trainer.config.optimizer_rules import PRESET_OPTIONS
 from trainer.config.schema import Config
-from trainer.optim.optimizers import PRESETS
+from trainer.training.optimizers import PRESETS
 
 DEMO = "+experiment=sd_unet_te"
 MAY_BE_NEGATIVE = ("optimizer.args.decay_rate", "task.encoder_mean")
@@ -148,7 +148,7 @@ def nested(name, value):
 @pytest.fixture
 def fault_of(monkeypatch, capsys, tmp_path):
     """What is amiss with the way in which the command ends, if anything. No rank is started."""
-    monkeypatch.setattr("trainer.backends.launcher.launch", lambda *arguments: 0)
+    monkeypatch.setattr("trainer.cli.launcher.launch", lambda *arguments: 0)
     monkeypatch.chdir(tmp_path)
 
     def fault_of(name, *arguments):

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from trainer import Conversations, InputError
-from trainer.config.schema import DataConfig
+from trainer.data.settings import DataConfig
 
 IMAGE = {"type": "image"}
 

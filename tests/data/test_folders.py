@@ -6,11 +6,11 @@ import pytest
 
 from tests.support.ranks import config_of
 from tests.support.sources import image_bytes, lay_out, names, read, write_tar
-from trainer.config.schema import DataConfig
 from trainer.data.image_dataset import ImageDataset, Needs, Source
+from trainer.data.settings import DataConfig
 from trainer.errors import InputError
-from trainer.files import RECORD
 from trainer.reporting.run_folder import RunFolder
+from trainer.storage.files import RECORD
 
 pytestmark = pytest.mark.smoke  # the whole file takes a second or two
 

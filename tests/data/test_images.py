@@ -11,12 +11,12 @@ import pytest
 from PIL import Image, ImageFile, ImageOps
 
 from tests.support.sources import lay_out, read
-from trainer.config.schema import DataConfig
 from trainer.data import images
 from trainer.data.buckets import bucket_sizes, nearest_bucket
+from trainer.data.settings import DataConfig
+from trainer.demo.recipe import make_tokenizer
 from trainer.errors import InputError
-from trainer.mini.recipe import make_tokenizer
-from trainer.pipelines.prompts import PromptTokenizer
+from trainer.families.prompts import PromptTokenizer
 
 pytestmark = pytest.mark.smoke  # the whole file takes a second or two
 

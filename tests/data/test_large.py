@@ -18,13 +18,13 @@ from tests.support import reference, sources, tiny
 from tests.support.compare import assert_follows
 from tests.support.ranks import train
 from tests.support.sources import read
-from trainer.config.schema import DataConfig
 from trainer.data import headers, late_checks
 from trainer.data.buckets import bucket_sizes, nearest_bucket, nearest_buckets
 from trainer.data.dataset import Items
 from trainer.data.image_dataset import Needs
 from trainer.data.images import decode, upright_size
 from trainer.data.order import Order
+from trainer.data.settings import DataConfig
 from trainer.data.sources import detect, tar_headers
 from trainer.errors import InputError
 from trainer.seeding import derive_seed

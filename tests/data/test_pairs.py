@@ -9,8 +9,8 @@ import torch
 
 from tests.support import reference, sources, tiny
 from tests.support.sources import read
-from trainer.config.schema import DataConfig
 from trainer.data.image_dataset import ImageDataset, Needs, Source
+from trainer.data.settings import DataConfig
 from trainer.errors import InputError
 
 pytestmark = pytest.mark.smoke

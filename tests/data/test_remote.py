@@ -22,8 +22,8 @@ from tests.support import s3, sources
 from tests.support.marks import wide
 from tests.support.ranks import train
 from tests.support.sources import read
-from trainer.config.schema import DataConfig
 from trainer.data.order import Order
+from trainer.data.settings import DataConfig
 from trainer.data.shard_cache import ShardCache
 from trainer.errors import InputError
 from trainer.training.data import keep_data_order

@@ -12,9 +12,9 @@ from PIL import Image
 
 from tests.support.compare import assert_identical
 from tests.support.ranks import config_of, train
-from trainer.config.schema import DataConfig
 from trainer.data import images, workers
 from trainer.data.image_dataset import ImageDataset, Needs, Source
+from trainer.data.settings import DataConfig
 from trainer.seeding import Draws
 from trainer.training.assembly import Blueprint
 

@@ -15,12 +15,14 @@ from tests.support.compare import assert_identical, difference
 from tests.support.loras import DIFFUSERS, KOHYA
 from tests.support.marks import wide
 from tests.support.ranks import command, config_of, train
-from trainer.config.schema import Config, LoraConfig, ModelConfig, PipelineConfig
+from trainer.config.schema import Config
 from trainer.export.kohya import kohya_tensors
+from trainer.families.base import open_pipeline
+from trainer.families.diffusers_folder import DiffusersFolder
+from trainer.families.settings import PipelineConfig
 from trainer.models.lora_names import KohyaNaming
-from trainer.models.spec import Traits
-from trainer.pipelines.base import open_pipeline
-from trainer.pipelines.diffusers_folder import DiffusersFolder
+from trainer.models.settings import LoraConfig, ModelConfig
+from trainer.sharding.blocks import Traits
 
 # ComfyUI looks each layer up by its whole name, and skips what it does not find.
 CLIP = r"text_model_encoder_layers_\d+_self_attn_(q|k|v|out)_proj"

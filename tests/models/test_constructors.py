@@ -24,7 +24,7 @@ from tests.support.together import (
     train_together,
 )
 from trainer.errors import InputError
-from trainer.pipelines.base import open_pipeline
+from trainer.families.base import open_pipeline
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
 POINTS = Inputs({"_": normal(3)})

@@ -15,7 +15,7 @@ from tests.zoo.shrink import SIZES, shrunk
 from trainer.models.hub import Location
 from trainer.models.pretrained import pretrained_spec
 from trainer.models.reader import WeightReader
-from trainer.models.spec import Traits
+from trainer.sharding.blocks import Traits
 
 pytestmark = pytest.mark.wide
 

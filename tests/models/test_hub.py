@@ -21,7 +21,7 @@ from huggingface_hub import constants
 from tests.support import reference, sources, tiny
 from tests.support.ranks import command, config_of, train
 from trainer import InputError
-from trainer.pipelines.base import open_pipeline
+from trainer.families.base import open_pipeline
 
 PROGRAM = """
 import sys

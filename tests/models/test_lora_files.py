@@ -15,7 +15,7 @@ from tests.support import families, loras, reference
 from tests.support.language_families import _multimodal
 from tests.support.ranks import config_of
 from trainer import InputError
-from trainer.pipelines.base import open_pipeline
+from trainer.families.base import open_pipeline
 
 VARIED = {
     "r": 2,

@@ -19,10 +19,10 @@ from trainer import InputError, Task
 from trainer.cli.job import Job
 from trainer.config.compose import compose
 from trainer.config.overrides import parse
-from trainer.config.schema import PartConfig
 from trainer.errors import TRUST_CODE
+from trainer.families.base import open_pipeline
 from trainer.models.parts import apply_parts, part_of
-from trainer.pipelines.base import open_pipeline
+from trainer.models.settings import PartConfig
 
 TOKENS = torch.randint(11, (10, 5), generator=torch.Generator().manual_seed(0))
 LORA = {"rank": 2, "alpha": 6}

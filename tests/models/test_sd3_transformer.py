@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.support import families, loras
 from tests.support.ranks import command, config_of, train
 from trainer.checkpoint.tensors import stored_tensors
+from trainer.families.base import open_pipeline
 from trainer.models import sd3_transformer
-from trainer.pipelines.base import open_pipeline
 
 TABLE = "pos_embed.pos_embed"
 

@@ -8,14 +8,14 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from tests.families.test_model_configs import as_single_file
 from tests.models.test_pretrained import TEXT, open_spec, start_of
-from tests.pipelines.test_model_configs import as_single_file
 from tests.support import tiny
 from tests.support.ranks import config_of, train
-from trainer.checkpoint.identity import base_weights
 from trainer.errors import InputError
+from trainer.families.base import open_pipeline
 from trainer.models.reader import WeightReader
-from trainer.pipelines.base import open_pipeline
+from trainer.runs.identity import base_weights
 
 LAYER = "model.layers.1.mlp.up_proj"
 WEIGHT, FLOAT8 = f"{LAYER}.weight", torch.float8_e4m3fn

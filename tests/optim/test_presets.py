@@ -19,14 +19,14 @@ from tests.support.compare import assert_identical
 from tests.support.faults import BeforeStep
 from tests.support.operators import WatchSteps
 from tests.support.ranks import command, config_of, train
-from trainer.checkpoint.state import read_state
 from trainer.checkpoint.tensors import stored_tensors
 from trainer.errors import InputError
-from trainer.models.parts import paths_by_parameter
 from trainer.optim.adafactor import Adafactor
-from trainer.optim.groups import HIDDEN, is_hidden_matrix
 from trainer.optim.muon import Muon
 from trainer.optim.prodigy import Prodigy
+from trainer.runs.state import read_state
+from trainer.sharding.modules import paths_by_parameter
+from trainer.training.parameter_groups import HIDDEN, is_hidden_matrix
 
 EVERY_CHECKPOINT = "checkpoint.every=1", "checkpoint.keep=null"
 

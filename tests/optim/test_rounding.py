@@ -15,9 +15,9 @@ from tests.support.faults import BeforeStep
 from tests.support.marks import wide
 from tests.support.ranks import config_of, train
 from trainer.errors import InputError
-from trainer.optim.groups import HIDDEN
-from trainer.optim.optimizers import PRESETS
 from trainer.sharding.rounding import stochastic_rounding
+from trainer.training.optimizers import PRESETS
+from trainer.training.parameter_groups import HIDDEN
 
 BF16 = "precision=bf16", "precision.master=bf16"
 

@@ -13,11 +13,8 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.reporting.test_report import Chart, row
-from trainer import ownership
 from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.files import CONFIG_HEADER, RECORD
-from trainer.ownership import OwnedFolder
 from trainer.reporting import console, log_file, metric_blocks, metrics, thinning
 from trainer.reporting.grids import as_png
 from trainer.reporting.history import History
@@ -27,6 +24,9 @@ from trainer.reporting.report import write_report
 from trainer.reporting.reporter import RunReporter
 from trainer.reporting.run_folder import RunFolder
 from trainer.reporting.trackers import TensorBoard
+from trainer.storage import ownership
+from trainer.storage.files import CONFIG_HEADER, RECORD
+from trainer.storage.ownership import OwnedFolder
 
 PLAN = [["model"]]
 

@@ -12,10 +12,11 @@ from tests.support import families, reference
 from tests.support.compare import assert_close, assert_follows
 from tests.support.marks import wide
 from tests.support.ranks import train
-from trainer.config.schema import ModelConfig, WrapConfig
-from trainer.models.spec import Traits
+from trainer.models.settings import ModelConfig
+from trainer.sharding.blocks import Traits
 from trainer.sharding.plan import plan_model
 from trainer.sharding.precision import Dtypes
+from trainer.sharding.settings import WrapConfig
 
 IMAGE_TOKEN = 5
 PATCHES = torch.randn(4, 4, 24, generator=torch.Generator().manual_seed(0))

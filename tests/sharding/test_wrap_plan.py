@@ -6,12 +6,13 @@ import pytest
 from torch import nn
 
 from tests.support import tiny
-from trainer.config.schema import ModelConfig, WrapConfig
 from trainer.errors import InputError
-from trainer.models.spec import Traits
-from trainer.pipelines.stable_diffusion import UNET_TRAITS
+from trainer.families.stable_diffusion import UNET_TRAITS
+from trainer.models.settings import ModelConfig
+from trainer.sharding.blocks import Traits
 from trainer.sharding.plan import plan_model
 from trainer.sharding.precision import Dtypes
+from trainer.sharding.settings import WrapConfig
 
 pytestmark = pytest.mark.smoke  # the whole file takes a second or two
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from PIL import Image
 
-BUNDLED = Path(__file__).parents[2] / "trainer" / "mini" / "vlm"
+BUNDLED = Path(__file__).parents[2] / "trainer" / "demo" / "vlm"
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 # Like SmolVLM's: plain words for the roles, a space that joins the answer's first token, and a line break at the end.
 PLAIN_TEMPLATE = (

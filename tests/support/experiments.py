@@ -19,7 +19,7 @@ from tests.support.reference import RATES, Result, batches, fit, modules_of, see
 from trainer.tasks import networks
 
 STEPS = 6
-BUNDLED = Path(trainer.__file__).parent / "mini"
+BUNDLED = Path(trainer.__file__).parent / "demo"
 
 
 @dataclass

@@ -17,7 +17,7 @@ from torch.nn.functional import mse_loss
 from transformers import AutoTokenizer, CLIPTextModel, CLIPTextModelWithProjection, T5Config, T5EncoderModel
 
 from tests.support import reference, tiny
-from trainer.mini.recipe import make_tokenizer
+from trainer.demo.recipe import make_tokenizer
 
 T5_TOKENS = 7
 REAL_T5 = "google/flan-t5-small"

@@ -3,7 +3,7 @@
 import torch
 
 from tests.support import reference
-from trainer.models.composite import Composite
+from trainer.sharding.composite import Composite
 
 
 class _NoTransfers:

@@ -7,7 +7,7 @@ import pkgutil
 from diffusers import PNDMScheduler
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-from trainer import pipelines, tasks
+from trainer import families, tasks
 
 for module in (
     "diffusers.models.autoencoders.autoencoder_kl",
@@ -25,7 +25,7 @@ for module in (
     "trainer.cli.train",
     *(
         found.name
-        for package in (pipelines, tasks)
+        for package in (families, tasks)
         for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
     ),
     "tests.support.faults",

@@ -8,8 +8,8 @@ import tarfile
 
 from PIL import Image
 
-from trainer.config.schema import DataConfig
 from trainer.data.image_dataset import ImageDataset, Needs, Source
+from trainer.data.settings import DataConfig
 
 
 def rows_of(folder):

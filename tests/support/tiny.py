@@ -14,7 +14,7 @@ from diffusers import (
 from PIL import Image
 from transformers import CLIPTextConfig, CLIPTextModel
 
-from trainer.mini.recipe import make_tokenizer
+from trainer.demo.recipe import make_tokenizer
 
 SIDE = 8
 WORDS = ["cat", "dog", "owl", "red", "big"]

@@ -16,7 +16,7 @@ from tests.support.compare import assert_close, assert_metrics
 from tests.support.experiments import BUNDLED
 from tests.support.ranks import command, config_of, train
 from trainer import InputError
-from trainer.pipelines.base import open_pipeline
+from trainer.families.base import open_pipeline
 from trainer.training.assembly import set_up_task
 
 STEPS = reference.batches(15, 6, 6)  # the short batch has three rows, and so has negatives

@@ -17,9 +17,9 @@ from tests.support.ranks import command, config_of, run_job, sample, train
 from trainer.cli.job import Job
 from trainer.config.compose import compose
 from trainer.config.overrides import parse
-from trainer.config.targets import allow_imports
 from trainer.errors import InputError
-from trainer.pipelines.base import open_pipeline
+from trainer.families.base import open_pipeline
+from trainer.targets import allow_imports
 from trainer.training.assembly import set_up_task
 
 STEPS = 6

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.ranks import config_of
 from trainer.errors import InputError
-from trainer.pipelines.base import open_pipeline
+from trainer.families.base import open_pipeline
 from trainer.training.assembly import set_up_task
 
 

@@ -13,7 +13,7 @@ from tests.support.marks import wide
 from tests.support.ranks import config_of, train
 from tests.support.stock import allow_clip_skip
 from trainer.errors import InputError
-from trainer.pipelines.base import open_pipeline
+from trainer.families.base import open_pipeline
 from trainer.reporting.grids import make_grid
 from trainer.training.assembly import set_up_task
 

@@ -5,7 +5,7 @@ from transformers import CLIPConfig, CLIPModel
 
 from tests.support.ranks import config_of, train
 from trainer.errors import InputError
-from trainer.pipelines.base import open_pipeline
+from trainer.families.base import open_pipeline
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from tests.support.compare import difference
 from tests.support.marks import wide
 from tests.support.ranks import command, config_of, sample, train
 from trainer.data.images import to_images
-from trainer.pipelines.base import open_pipeline
+from trainer.families.base import open_pipeline
 from trainer.seeding import Draws, derive_seed
 from trainer.training.assembly import set_up_task
 

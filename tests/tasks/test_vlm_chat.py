@@ -14,7 +14,7 @@ from tests.support.chats import BUNDLED, turn
 from tests.support.compare import assert_close, assert_metrics
 from tests.support.ranks import command, config_of, train
 from trainer import InputError
-from trainer.pipelines.base import open_pipeline
+from trainer.families.base import open_pipeline
 from trainer.tasks import vlm_chat
 from trainer.training.assembly import set_up_task
 

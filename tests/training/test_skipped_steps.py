@@ -12,7 +12,7 @@ from tests.support.compare import assert_identical
 from tests.support.marks import wide
 from tests.support.operators import WatchSteps
 from tests.support.ranks import train
-from trainer.checkpoint.state import Progress, read_state
+from trainer.runs.state import Progress, read_state
 from trainer.training.skips import NotFinite, count_skips
 
 STOCK = {

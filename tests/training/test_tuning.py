@@ -13,8 +13,8 @@ from tests.support import toys
 from tests.support.compare import assert_follows, assert_identical, assert_metrics, without_timings
 from tests.support.operators import TapedGraphs
 from tests.support.ranks import train
-from trainer.backends import cuda_kernels
-from trainer.config.schema import BackendConfig
+from trainer.distributed import cuda_kernels
+from trainer.distributed.settings import BackendConfig
 from trainer.errors import EXIT_RESTART
 from trainer.training import trial, tuning
 

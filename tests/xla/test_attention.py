@@ -16,7 +16,7 @@ from tests.support import families
 from tests.support.ranks import CONTEXT, train
 from tests.xla import pallas
 from tests.xla.test_xla import UNOPTIMISED, on_xla
-from trainer.backends import xla_attention
+from trainer.distributed import xla_attention
 
 KERNELS = {"_flash_attention_impl", "_flash_attention_bwd_dq", "_flash_attention_bwd_dkv"}
 SEEN_KEYS = (torch.arange(640) < torch.tensor([[530], [0]]))[:, None, None]

@@ -55,7 +55,13 @@ def test_the_average_of_uneven_shards_on_torch_2_9(toy, tmp_path):
 def test_torchrun_takes_the_time_to_save_from_its_variable_on_torch_2_9(tmp_path):
     """With its own 30 s, this rank would get to the end."""
     rank = "--no-python", "sh", "-c", f"trap '' TERM; touch {tmp_path}/started; sleep 20; touch {tmp_path}/ended"
-    torchrun = sys.executable, "-m", "trainer.backends.torchrun", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
+    torchrun = (
+        sys.executable,
+        "-m",
+        "trainer.distributed.torchrun",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+    )
     with running(*torchrun, *rank, log=tmp_path / "log", TORCH_ELASTIC_SHUTDOWN_TIMEOUT="1") as agent:
         wait_for((tmp_path / "started").exists, agent, tmp_path / "log")
         agent.terminate()

@@ -14,9 +14,9 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.planner import LoadItemType
 
-from trainer.checkpoint.folders import Folder
 from trainer.checkpoint.manifest import Manifest, new_file
 from trainer.errors import InputError
+from trainer.storage.folders import Folder
 
 _METADATA_NAMES = {
     "torch": ("Size",),

@@ -15,9 +15,9 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoint.folders import Folder
 from trainer.checkpoint.manifest import write_file
 from trainer.errors import InputError, RunError
+from trainer.storage.folders import Folder
 
 LEASES = ".leases"
 RENEW_SECONDS, SILENCE_SECONDS = 4.0, 20.0

@@ -9,8 +9,8 @@ from typing import IO, Any
 
 import xxhash
 
-from trainer.checkpoint.folders import Folder, folder_at
-from trainer.files import digest
+from trainer.storage.files import digest
+from trainer.storage.folders import Folder, folder_at
 
 MANIFEST = "manifest.json"
 Entry = dict[str, Any]

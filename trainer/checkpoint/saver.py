@@ -10,15 +10,15 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from trainer.backends.streams import Mark
 from trainer.checkpoint.dcp_storage import Writer
-from trainer.checkpoint.identity import as_stored
 from trainer.checkpoint.manifest import write_file
-from trainer.checkpoint.state import STATE_FILE, Identity, Progress, RunState, library_versions
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.tensors import Optimizers, collect, reported
+from trainer.distributed.streams import Mark
 from trainer.errors import RunError, some_of
 from trainer.optim.ema import Ema
+from trainer.runs.identity import as_stored
+from trainer.runs.state import STATE_FILE, Identity, Progress, RunState, library_versions
 from trainer.sharding.engine import Engine
 
 BeforeCommit = Callable[[], dict[str, bytes]]

@@ -9,10 +9,10 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from trainer.checkpoint.folders import Folder, Listing, folder_at
 from trainer.checkpoint.lease import Lease
 from trainer.checkpoint.manifest import MANIFEST, Manifest, find_damage, read_manifest, write_manifest, wrong_sizes
 from trainer.errors import InputError, RunError, some_of
+from trainer.storage.folders import Folder, Listing, folder_at
 
 STEP = re.compile(r"step-\d{8,}")
 _UNFINISHED = ".unfinished"

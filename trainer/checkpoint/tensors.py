@@ -20,7 +20,6 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from trainer.checkpoint import objects
 from trainer.checkpoint.dcp_storage import Reader
-from trainer.checkpoint.folders import Folder, folder_at
 from trainer.errors import InputError, RunError, some_of
 from trainer.models.spec import ModelSpec
 from trainer.optim.ema import ENTRY
@@ -28,6 +27,7 @@ from trainer.optim.evaluation import evaluation_mode, has_modes
 from trainer.optim.saved_state import Entries, OptimizerState, put_state, take_state
 from trainer.sharding.engine import Engine, LiveState, SavedState
 from trainer.sharding.state.saving import load_values, saved_objects, saved_tensors
+from trainer.storage.folders import Folder, folder_at
 
 Optimizers = Mapping[str, torch.optim.Optimizer]
 _EVALUATION = "evaluation"

@@ -15,11 +15,11 @@ from trainer.config import overrides
 from trainer.config.compose import choices, compose
 from trainer.config.environment import remember_typed_secrets
 from trainer.config.references import as_yaml
-from trainer.config.schema import DTYPES
-from trainer.config.targets import allow_imports
-from trainer.config.urls import local_path
 from trainer.errors import EXIT_ABORTED, TRUST_CODE, InputError, RunError
 from trainer.reporting.logs import quieten_before_imports
+from trainer.sharding.settings import DTYPES
+from trainer.storage.urls import local_path
+from trainer.targets import allow_imports
 
 _SAMPLE_KEYS = (
     "seed",

@@ -4,12 +4,14 @@ import sys
 from collections.abc import Iterable
 from dataclasses import replace
 
-from trainer.backends.devices import resolve_backend
 from trainer.config.checks import why_unused
-from trainer.config.schema import AUTO, Config
-from trainer.config.targets import check_model_arguments, instantiate
+from trainer.config.schema import Config
+from trainer.config.targets import instantiate
 from trainer.data.image_dataset import configured_sources
 from trainer.data.sources.detect import check_path
+from trainer.distributed.devices import resolve_backend
+from trainer.fields import AUTO
+from trainer.models.settings import check_model_arguments
 from trainer.tasks.base import Task
 
 

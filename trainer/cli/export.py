@@ -7,7 +7,7 @@ from trainer.config.paths import is_model_key, paths_read, refuse_to_write_input
 from trainer.errors import InputError
 from trainer.export.model_card import loading_code
 from trainer.export.writer import checked_folder, export
-from trainer.pipelines.base import open_pipeline
+from trainer.families.base import open_pipeline
 from trainer.reporting.console import Console
 from trainer.reporting.logs import capture_library_logs
 

@@ -4,11 +4,11 @@ import os
 import sys
 from dataclasses import asdict, dataclass, field
 
-from trainer.backends.handover import hand_over
-from trainer.backends.signals import exit_with_parent
+from trainer.cli.handover import hand_over
 from trainer.config.schema import Config
-from trainer.config.targets import allow_imports
+from trainer.distributed.signals import exit_with_parent
 from trainer.errors import EXIT_RESTART
+from trainer.targets import allow_imports
 
 
 @dataclass
@@ -35,9 +35,9 @@ def start(job: Job) -> int:
 
         return run_rank(job)
 
-    from trainer.backends.devices import local_ranks
-    from trainer.backends.launcher import launch
     from trainer.cli.checks import check_before_launch, warn_of_unused
+    from trainer.cli.launcher import launch
+    from trainer.distributed.devices import local_ranks
 
     warn_of_unused(job.config, job.given)
     check_before_launch(job.config, training=job.command == "train")

@@ -8,8 +8,9 @@ from typing import Any
 
 from trainer.config.checks import apply_device_defaults, auto_keys
 from trainer.config.layouts import Layout, as_overrides
-from trainer.config.schema import AUTO, Config
+from trainer.config.schema import Config
 from trainer.errors import EXIT_FAILURE, InputError
+from trainer.fields import AUTO
 from trainer.planning.planner import Workload, open_planner, room_for_tensors
 from trainer.planning.trace import Estimate
 from trainer.reporting.console import Console, size

@@ -5,12 +5,12 @@ import os
 import sys
 from pathlib import Path
 
-from trainer.backends.handover import take_over
-from trainer.backends.signals import StopRequest
+from trainer.cli.handover import take_over
 from trainer.cli.job import Job
-from trainer.config.schema import from_plain
-from trainer.config.targets import allow_imports
+from trainer.distributed.signals import StopRequest
+from trainer.fields import from_plain
 from trainer.reporting.logs import capture_library_logs, quieten_before_imports
+from trainer.targets import allow_imports
 
 
 def run_rank(job: Job) -> int:
@@ -20,16 +20,16 @@ def run_rank(job: Job) -> int:
     quieten_before_imports()
     if os.environ.get("LOCAL_RANK", "0") != "0":
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    from trainer.backends.cores import use_threads
-    from trainer.backends.failure import Failures
-    from trainer.backends.rendezvous import join_rendezvous
-    from trainer.backends.watchdog import Watchdog
-    from trainer.backends.world import World
-    from trainer.checkpoint.folders import folder_at
     from trainer.cli.checks import warn_of_unused
     from trainer.cli.sample import sample
     from trainer.cli.train import train
     from trainer.data.workers import worker_count
+    from trainer.distributed.cores import use_threads
+    from trainer.distributed.failure import Failures
+    from trainer.distributed.rendezvous import join_rendezvous
+    from trainer.distributed.watchdog import Watchdog
+    from trainer.distributed.world import World
+    from trainer.storage.folders import folder_at
 
     capture_library_logs()
     config, failures = job.config, Failures(int(os.environ["RANK"]))

@@ -4,17 +4,17 @@ import itertools
 import os
 from pathlib import Path
 
-from trainer.backends.world import World
 from trainer.checkpoint import tensors
-from trainer.checkpoint.folders import Folder
-from trainer.checkpoint.identity import check_base
-from trainer.checkpoint.state import read_state
 from trainer.config.schema import Config
+from trainer.distributed.world import World
 from trainer.errors import InputError
-from trainer.ownership import OwnedFolder
 from trainer.reporting.console import Console
 from trainer.reporting.grids import as_png, make_grid
 from trainer.reporting.logs import capture_library_logs
+from trainer.runs.identity import check_base
+from trainer.runs.state import read_state
+from trainer.storage.folders import Folder
+from trainer.storage.ownership import OwnedFolder
 from trainer.training.assembly import draft, micro_batch_rows, open_task
 from trainer.training.caching import encode_for_samples
 from trainer.training.data import open_data

@@ -6,19 +6,20 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoint.folders import DiskFolder, Folder, folder_at
-from trainer.checkpoint.locate import locate
-from trainer.checkpoint.state import RunState, read_state
 from trainer.cli.trust import refuse_chosen_code
 from trainer.config.compose import override_saved
 from trainer.config.overrides import Override
 from trainer.config.paths import RunPaths
 from trainer.config.references import restored
-from trainer.config.schema import BackendConfig, Config
-from trainer.config.targets import allow_imports
-from trainer.config.urls import check_url
+from trainer.config.schema import Config
+from trainer.distributed.settings import BackendConfig
 from trainer.errors import InputError
 from trainer.reporting.console import Console
+from trainer.runs.locate import locate
+from trainer.runs.state import RunState, read_state
+from trainer.storage.folders import DiskFolder, Folder, folder_at
+from trainer.storage.urls import check_url
+from trainer.targets import allow_imports
 
 
 @dataclass

@@ -28,14 +28,14 @@ from trainer.config import overrides
 from trainer.config.compose import CONF_DIR, compose, hydra_arguments, is_group, peek, reworded_errors
 from trainer.config.environment import remember_secrets
 from trainer.config.overrides import Override
-from trainer.config.urls import refuse_remote_output
 from trainer.errors import EXIT_ABORTED, EXIT_BAD_INPUT, EXIT_FAILURE, EXIT_UNFINISHED, InputError, RunError
-from trainer.files import write_atomically
-from trainer.ownership import OwnedFolder, remove
 from trainer.redaction import redact, seal, unseal
 from trainer.reporting.console import Console
 from trainer.reporting.metrics import latest_rows
 from trainer.reporting.run_folder import RunFolder
+from trainer.storage.files import write_atomically
+from trainer.storage.ownership import OwnedFolder, remove
+from trainer.storage.urls import refuse_remote_output
 
 _PLUGINS = {"sweeper": ("hydra_optuna_sweeper", "optuna"), "launcher": ("hydra_submitit_launcher", "submitit")}
 _HELD_OUT = Override("", "validation.fraction", "0.1")

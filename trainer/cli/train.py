@@ -7,19 +7,19 @@ import shlex
 from contextlib import nullcontext
 from pathlib import Path
 
-from trainer.backends.signals import StopRequest
-from trainer.backends.world import World
-from trainer.checkpoint.folders import Folder
-from trainer.checkpoint.state import read_state
 from trainer.config.checks import auto_keys
 from trainer.config.schema import Config
+from trainer.distributed.signals import StopRequest
+from trainer.distributed.world import World
 from trainer.errors import EXIT_UNFINISHED
 from trainer.export import writer
 from trainer.export.every_checkpoint import LoraExports
 from trainer.export.folder import ExportFolder
 from trainer.export.model_card import loading_code
 from trainer.planning.auto import choose_layout
+from trainer.runs.state import read_state
 from trainer.sharding.state.messages import StateFound
+from trainer.storage.folders import Folder
 from trainer.training.callbacks import OnCheckpoint
 from trainer.training.fit import fit
 from trainer.training.run import Run, open_run

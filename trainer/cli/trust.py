@@ -7,14 +7,15 @@ from typing import Any
 
 from torch import nn
 
-from trainer.config.schema import Config, flatten
-from trainer.config.urls import is_plain_place
+from trainer.config.schema import Config
 from trainer.errors import TRUST_CODE, InputError
-from trainer.pipelines.base import Pipeline
+from trainer.families.base import Pipeline
+from trainer.fields import flatten
+from trainer.storage.urls import is_plain_place
 from trainer.tasks.base import Task
 
 _NETWORKS = "trainer.tasks.networks"
-_OUR_HOMES = ("trainer.tasks.", "trainer.pipelines.", "trainer.models.")
+_OUR_HOMES = ("trainer.tasks.", "trainer.families.", "trainer.models.")
 _MODEL_HOMES = (*_OUR_HOMES, "torch.nn.", "diffusers.models.", "transformers.models.")
 _FRONT_DOORS = ("trainer", "diffusers", "transformers")
 _CODE_OPTIONS = ("trust_remote_code", "auto_map", "custom_pipeline", "allow_all_kernels", "use_kernels", "_target_")

@@ -7,9 +7,11 @@ from dataclasses import asdict
 
 from trainer.config.copies import MIRRORED, check_copies
 from trainer.config.optimizer_rules import XLA_PRESETS, check_support
-from trainer.config.schema import AUTO, NEW_TOKENS, REST, Config, flatten
-from trainer.config.urls import check_url_setting, refuse_remote_output
+from trainer.config.schema import Config
 from trainer.errors import InputError
+from trainer.fields import AUTO, flatten
+from trainer.models.settings import NEW_TOKENS, REST
+from trainer.storage.urls import check_url_setting, refuse_remote_output
 
 _SWITCHES = {
     "data.bucket_step": "data.buckets",

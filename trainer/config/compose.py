@@ -26,10 +26,12 @@ from trainer.config.checks import check_config
 from trainer.config.environment import resolve
 from trainer.config.optimizer_rules import adapt_default_lr, check_options
 from trainer.config.overrides import Override, checked_setting, is_section
-from trainer.config.schema import Config, ModelConfig, PartConfig, Reference, SourceConfig, flatten, from_plain, type_at
-from trainer.config.values import BadValue, checked
+from trainer.config.schema import Config, Reference, type_at
 from trainer.config.yaml_files import SCHEME, YamlFiles
+from trainer.data.settings import SourceConfig
 from trainer.errors import InputError, nearest, suggest
+from trainer.fields import BadValue, checked, flatten, from_plain
+from trainer.models.settings import ModelConfig, PartConfig
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries conf/ inside the package; a checkout has it beside the package.

@@ -2,8 +2,9 @@
 
 import copy
 
-from trainer.config.schema import Config, ModelConfig
+from trainer.config.schema import Config
 from trainer.errors import InputError, suggest
+from trainer.models.settings import ModelConfig
 
 DENOISER = "denoiser"
 """Stands for the family's own name of it, so that one experiment serves every family."""

@@ -14,10 +14,11 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.environment import remember_typed_secrets
-from trainer.config.schema import Config, OptimizerConfig, ScheduleConfig, type_at
-from trainer.config.urls import check_url_setting
-from trainer.config.values import checked
+from trainer.config.schema import Config, type_at
 from trainer.errors import InputError
+from trainer.fields import checked
+from trainer.optim.settings import OptimizerConfig, ScheduleConfig
+from trainer.storage.urls import check_url_setting
 
 _ARGUMENT = re.compile(r"(\+\+|\+|~|)([\w./@-]+)(?:=(.*))?", re.DOTALL)
 _SWEEP_FUNCTION = re.compile(r"(choice|range|interval|glob|tag|sort|shuffle|int|float)\(.*\)")

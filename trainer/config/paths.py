@@ -10,9 +10,10 @@ from pathlib import Path
 import yaml
 
 from trainer.config.references import as_yaml, recovered, stored
-from trainer.config.schema import Config, Reference, flatten
+from trainer.config.schema import Config, Reference
 from trainer.errors import InputError
-from trainer.files import CONFIG_HEADER
+from trainer.fields import flatten
+from trainer.storage.files import CONFIG_HEADER
 
 _PLACE, _PLACE_NOTE = "checkpoint.dir", "\n# To find checkpoint.dir again: "
 

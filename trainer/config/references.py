@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 import yaml
 
 from trainer.config.environment import is_credential, is_harmless, leaves, reference_of, remember_secrets
-from trainer.config.schema import Config, Reference, from_plain
-from trainer.config.urls import one_spelling
+from trainer.config.schema import Config, Reference
 from trainer.credentials import HIDDEN, mask_urls, unsigned_urls
+from trainer.fields import from_plain
 from trainer.redaction import map_text, mask_credentials, reference_to, replace_all
+from trainer.storage.urls import one_spelling
 
 # `checkpoint.dir` is tidied after it is read.
 _SPELLINGS = (str, one_spelling, lambda text: str(Path(os.path.expanduser(text))))  # noqa: PTH111 (it never raises)

@@ -1,41 +1,17 @@
-"""Finds the classes that `_target_` keys name."""
+"""Builds the dataclass that a section's `_target_` names."""
 
-import inspect
-import pkgutil
 import re
-import sys
-from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trainer.config.schema import WIDTH_OF, ModelConfig
-from trainer.config.values import checked
 from trainer.errors import InputError, suggest
+from trainer.fields import checked
+from trainer.targets import find_class
 
 T = TypeVar("T")
-
-
-def allow_imports(folders: Iterable[str]) -> None:
-    sys.path += [folder for folder in folders if folder not in sys.path]
-
-
-def find(key: str, target: str) -> Any:
-    try:
-        return pkgutil.resolve_name(target)
-    except (ImportError, AttributeError, ValueError) as error:
-        is_in_script = target.startswith("__main__.")
-        advice = ". Only the script itself can import from __main__: move it to a module." * is_in_script
-        raise InputError(f"{key}={target} cannot be imported: {error}{advice}") from None
-
-
-def find_class(key: str, target: str, base: type[T]) -> type[T]:
-    found = find(key, target)
-    if not (isinstance(found, type) and issubclass(found, base)):
-        raise InputError(f"{key}={target} is not a subclass of {base.__name__}.")
-    return found
 
 
 def _as_text(value: Any) -> Any:
@@ -45,17 +21,6 @@ def _as_text(value: Any) -> Any:
     if isinstance(value, list):
         return [_as_text(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
-
-def check_model_arguments(models: Mapping[str, ModelConfig]) -> None:
-    """Of this package's own networks, whose annotations hold their limits."""
-    for name, model in models.items():
-        if not (model._target_ or "").startswith("trainer."):
-            continue
-        kinds = inspect.get_annotations(find(f"models.{name}._target_", str(model._target_)))
-        for argument, value in model.args.items():
-            if argument in kinds and not str(value).startswith(WIDTH_OF):
-                model.args[argument] = checked(f"models.{name}.args.{argument}", value, kinds[argument])
 
 
 def instantiate(key: str, section: dict[str, Any], base: type[T]) -> T:

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from trainer.config.schema import DataConfig
+from trainer.data.settings import DataConfig
 from trainer.errors import InputError
 
 Size = tuple[int, int]

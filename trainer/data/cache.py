@@ -10,7 +10,7 @@ import safetensors.torch
 
 from trainer.data.loader import Batch
 from trainer.errors import InputError, RunError
-from trainer.files import digest, exists_now
+from trainer.storage.files import digest, exists_now
 
 _DIGEST_LENGTH = 32
 

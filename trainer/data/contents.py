@@ -14,7 +14,7 @@ from PIL import Image
 
 from trainer.data.dataset import Dataset, Items
 from trainer.data.image_dataset import ImageDataset
-from trainer.files import digest
+from trainer.storage.files import digest
 
 _MOST_NAMED_RECORDS = 1000
 _MOST_SECONDS = 3.0

@@ -8,17 +8,17 @@ from typing import Any, Self
 
 from PIL import Image
 
-from trainer.config.schema import DataConfig
 from trainer.data import images
 from trainer.data.dataset import Dataset, spread
 from trainer.data.inspection import ProgressBar, inspect, no_progress_bar, reason
 from trainer.data.memo import Memo
 from trainer.data.records import Listing, Record
+from trainer.data.settings import DataConfig
 from trainer.data.sources.chat_rows import ChatRows, read_chat_rows
 from trainer.data.sources.messages import BadRow, Message, parse_row
 from trainer.errors import InputError
-from trainer.files import digest
 from trainer.seeding import Draws
+from trainer.storage.files import digest
 
 _SHOWN_FAULTS = 10
 _MANY_ROWS = 5000

@@ -10,8 +10,8 @@ import numpy as np
 
 from trainer.data.order import Group
 from trainer.errors import InputError
-from trainer.files import digest
 from trainer.seeding import Draws, derive_seeds
+from trainer.storage.files import digest
 
 _FINGERPRINTED_ITEMS = 64
 

@@ -14,7 +14,7 @@ from trainer.data.buckets import Size, have_one_shape
 from trainer.data.inspection import reason
 from trainer.data.records import Record, StoredImage
 from trainer.errors import InputError
-from trainer.files import digest
+from trainer.storage.files import digest
 
 
 def covering_size(width: int, height: int, size: Size) -> Size:

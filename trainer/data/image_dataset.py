@@ -11,8 +11,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from trainer.config.schema import DataConfig, SourceConfig
-from trainer.config.urls import is_url
 from trainer.data.buckets import Size, bucket_sizes, have_one_shape, nearest_bucket, nearest_buckets, source_size
 from trainer.data.dataset import Dataset, spread
 from trainer.data.example import Example, covering_size
@@ -24,10 +22,12 @@ from trainer.data.order import Blocks, Group
 from trainer.data.record_view import RecordView, index_type
 from trainer.data.records import FORM_OPTIONS, Record
 from trainer.data.rows import Rows
+from trainer.data.settings import DataConfig, SourceConfig
 from trainer.data.sources.own_folders import Reserved
 from trainer.errors import InputError, some_of
-from trainer.files import digest
 from trainer.seeding import Draws, derive_seed, scrambled
+from trainer.storage.files import digest
+from trainer.storage.urls import is_url
 
 _NEIGHBOURS, _MOST_TRIES = 8, 100
 """Of the search for a sample to take the place of a bad one."""

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainer.config.schema import DataConfig
-from trainer.config.urls import is_url
 from trainer.data import headers, storage
 from trainer.data.inspection import ProgressBar
 from trainer.data.records import Listing
 from trainer.data.rows import Layout, Rows, rows_of_files, texts_of
+from trainer.data.settings import DataConfig
 from trainer.data.sources import detect, generated, shard_index
 from trainer.data.sources.own_folders import Reserved
 from trainer.data.subprocesses import in_processes, spread_over_cores
-from trainer.files import digest, locked
+from trainer.storage.files import digest, locked
+from trainer.storage.urls import is_url
 
 _NOT_IN_INDEX = (
     *("path", "weight", "sources", "default_caption", "skip_unreadable", "max_megapixels", "resolution", "resolutions"),

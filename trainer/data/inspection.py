@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 
-from trainer.backends.devices import usable_cores
-from trainer.config.schema import DataConfig
 from trainer.data import images
 from trainer.data.memo import Memo
 from trainer.data.records import Facts, Listing, Record, StoredImage
+from trainer.data.settings import DataConfig
+from trainer.distributed.devices import usable_cores
 from trainer.errors import InputError, some_of
 
 ProgressBar = Callable[[str, int, int], AbstractContextManager[Callable[[int, str], None]]]

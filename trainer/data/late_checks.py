@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from trainer.backends.devices import usable_cores
 from trainer.data import images
 from trainer.data.buckets import Size
 from trainer.data.dataset import spread
@@ -21,8 +20,9 @@ from trainer.data.memo import Memo
 from trainer.data.records import Facts, Mask, Record, StoredImage
 from trainer.data.rows import Rows
 from trainer.data.sources.folder import read_caption_files
+from trainer.distributed.devices import usable_cores
 from trainer.errors import InputError, printable
-from trainer.files import digest
+from trainer.storage.files import digest
 
 log = logging.getLogger(__name__)
 _SAMPLED_FILES = 256

@@ -7,9 +7,9 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from trainer.backends.world import World
 from trainer.data.order import Slot, rank_share
 from trainer.data.workers import from_workers, pickled, start_worker
+from trainer.distributed.world import World
 from trainer.errors import RunError, some_of
 
 T = TypeVar("T")

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from trainer.backends.devices import usable_cores
-from trainer.config.schema import DataConfig
 from trainer.data import images
 from trainer.data.inspection import MOST_THREADS, reason
 from trainer.data.memo import Memo
 from trainer.data.records import Facts, ImageFile, Listing, Mask, Record
+from trainer.data.settings import DataConfig
 from trainer.data.sources.generated import Drawing
+from trainer.distributed.devices import usable_cores
 from trainer.errors import InputError, some_of
-from trainer.files import digest
+from trainer.storage.files import digest
 
 _NEARLY_BLACK = 8  # of 255. A map of labels has the levels 0 and 1
 _WHERE = (

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trainer.config.schema import DataConfig
-from trainer.files import digest, write_atomically
+from trainer.data.settings import DataConfig
+from trainer.storage.files import digest, write_atomically
 
 _VERSION = 2
 """Raised whenever a check becomes stricter or an index changes, so that older verdicts are not trusted."""

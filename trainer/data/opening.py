@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from trainer.config.schema import DataConfig
 from trainer.data.indexing import FirstNames, open_listing
 from trainer.data.inspection import ProgressBar, inspect, report_unreadable
 from trainer.data.late_checks import LateSource
@@ -13,6 +12,7 @@ from trainer.data.masks import check_mask_path, inspect_masks
 from trainer.data.memo import Memo
 from trainer.data.records import Listing, Record
 from trainer.data.rows import Rows
+from trainer.data.settings import DataConfig
 from trainer.data.sources import pairs, prompts
 from trainer.data.sources.own_folders import Reserved
 from trainer.errors import InputError, some_of

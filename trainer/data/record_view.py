@@ -9,7 +9,7 @@ import numpy as np
 
 from trainer.data.late_checks import LateSource
 from trainer.data.records import Record
-from trainer.files import digest
+from trainer.storage.files import digest
 
 _OF_RECORD: dict[str, Callable[[Record], int]] = {
     "source": lambda record: record.source,

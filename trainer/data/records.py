@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 
 from PIL import Image
 
-from trainer.compat import adapt_decode, link_renamed, with_old_keywords
 from trainer.data import images
-from trainer.files import digest, file_stamp, read_regular
+from trainer.storage.files import digest, file_stamp, read_regular
 
 if TYPE_CHECKING:
     from trainer.data.rows import Rows
@@ -34,9 +33,6 @@ class Facts:
 
 class StoredImage(ABC):
     __slots__ = ()
-
-    def __init_subclass__(cls) -> None:
-        adapt_decode(cls)
 
     @abstractmethod
     def read(self) -> bytes:
@@ -90,12 +86,6 @@ class Record:
     """The part of its source, such as a tar shard, that it is read with."""
     caption_files: tuple[str, ...] = ()
     """Of a large folder, until they are read."""
-
-
-# Their names in version 0.1.
-Picture, PictureFile = StoredImage, ImageFile
-link_renamed(Record, {"pictures": "images"})
-Record.__init__ = with_old_keywords(Record.__init__, {"pictures": "images"})  # type: ignore[method-assign]
 
 
 @dataclass

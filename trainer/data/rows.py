@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from trainer.config.schema import DataConfig
 from trainer.data import storage
 from trainer.data.records import ImageFile, Mask, Record, StoredImage
+from trainer.data.settings import DataConfig
 from trainer.data.shard_cache import ShardCache
 from trainer.data.shards import Shard
 from trainer.data.sources import prompts

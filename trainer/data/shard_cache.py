@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from trainer.errors import RunError
-from trainer.files import digest, locked
+from trainer.storage.files import digest, locked
 
 _PARTIAL = ".partial"
 _NAME_LENGTH = len(digest(""))

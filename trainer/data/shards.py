@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from trainer.backends.object_stores import open_url, store_errors
-from trainer.config.urls import is_url
 from trainer.errors import InputError
-from trainer.files import file_stamp
+from trainer.storage.files import file_stamp
+from trainer.storage.object_stores import open_url, store_errors
+from trainer.storage.urls import is_url
 
 T = TypeVar("T")
 Range = tuple[int, int]

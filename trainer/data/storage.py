@@ -12,10 +12,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from trainer.config.schema import DataConfig
+from trainer.data.settings import DataConfig
 from trainer.errors import RunError
-from trainer.files import file_stamp, sync
 from trainer.redaction import with_references, with_values
+from trainer.storage.files import file_stamp, sync
 
 VERSION = 2
 """Raised whenever a listing or its file changes."""

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from trainer.data.records import StoredImage
 from trainer.data.shard_cache import ShardCache
 from trainer.data.shards import Range, Shard
-from trainer.files import digest, temporary_beside
+from trainer.storage.files import digest, temporary_beside
 
 _ROWS_AT_ONCE = 256
 _LARGEST_GAP = 8 << 10

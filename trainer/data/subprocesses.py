@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from trainer.backends.devices import usable_cores
-from trainer.backends.signals import exit_with_parent
+from trainer.distributed.devices import usable_cores
+from trainer.distributed.signals import exit_with_parent
 from trainer.errors import RunError
 
 T = TypeVar("T")

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from trainer.config.schema import DataConfig
 from trainer.data.decoding import decode_text
+from trainer.data.settings import DataConfig
 from trainer.data.storage import watch
 from trainer.errors import InputError
-from trainer.files import read_regular
+from trainer.storage.files import read_regular
 
 _MOST_BYTES_A_CHARACTER = 4
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from trainer.backends.signals import STOP_SIGNALS, exit_with_parent
-from trainer.backends.world import World
+from trainer.distributed.signals import STOP_SIGNALS, exit_with_parent
+from trainer.distributed.world import World
 from trainer.errors import RunError
 
 _MOST_WORKERS_A_DEVICE = 8

@@ -2,16 +2,16 @@
 
 import torch
 
-from trainer.checkpoint.state import read_state
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.paths import paths_read, refuse_to_write_inputs
 from trainer.errors import RunError
 from trainer.export import writer
 from trainer.export.folder import ExportFolder
-from trainer.ownership import refuse_in_the_way
-from trainer.pipelines.base import Pipeline
+from trainer.families.base import Pipeline
 from trainer.reporting.console import Console
 from trainer.reporting.run_folder import RunFolder
+from trainer.runs.state import read_state
+from trainer.storage.ownership import refuse_in_the_way
 
 
 class LoraExports:

@@ -13,9 +13,9 @@ from typing import Any
 
 from trainer.errors import InputError
 from trainer.export.model_card import CARD, is_unedited
-from trainer.files import EXPORT_MARKER, RECORD, sync
 from trainer.models.lora_files import KOHYA_FILE
-from trainer.ownership import OwnedFolder, refuse_in_the_way, remove
+from trainer.storage.files import EXPORT_MARKER, RECORD, sync
+from trainer.storage.ownership import OwnedFolder, refuse_in_the_way, remove
 
 _INDEX, _ADAPTERS, _SINGLE_FILE = "model_index.json", "pytorch_lora_weights.safetensors", "single_file.safetensors"
 _COMPONENT_FILE = re.compile(

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from trainer.checkpoint.state import RunState
+from trainer.families.base import Adapters
+from trainer.families.diffusers_folder import DiffusersFolder
 from trainer.models.lora import LoraSpec, is_plain_lora
 from trainer.models.lora_files import LowRank
 from trainer.models.lora_names import KohyaNaming, spelled, swaps_halves, text_encoder_path, text_encoder_prefix
 from trainer.models.lora_targets import adaptable_layers, weight_shape
-from trainer.pipelines.base import Adapters
-from trainer.pipelines.diffusers_folder import DiffusersFolder
+from trainer.runs.state import RunState
 
 Named = Iterator[tuple[str, LowRank]]
 

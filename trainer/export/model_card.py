@@ -5,11 +5,11 @@ from pathlib import Path
 
 import yaml
 
-from trainer.checkpoint.state import RunState
 from trainer.config.optimizer_rules import learning_rate
-from trainer.config.schema import ExportConfig
-from trainer.pipelines.base import Pipeline
+from trainer.families.base import Pipeline
+from trainer.families.settings import ExportConfig
 from trainer.redaction import ENVIRONMENT_REFERENCE, redact
+from trainer.runs.state import RunState
 
 CARD = "README.md"
 _CLOSING = "The licences and limits of the base models and of the training data apply to these weights.\n"

@@ -16,28 +16,29 @@ from safetensors.torch import save_file
 
 from trainer.checkpoint import objects
 from trainer.checkpoint.dcp_storage import Reader
-from trainer.checkpoint.folders import Folder
-from trainer.checkpoint.identity import check_base
 from trainer.checkpoint.manifest import content_digest
-from trainer.checkpoint.state import RunState
 from trainer.checkpoint.tensors import follow_checkpoint, reported, result_key, stored_tensors
-from trainer.config.schema import Config, ExportConfig
+from trainer.config.schema import Config
 from trainer.errors import RunError
 from trainer.export.folder import ExportFolder
 from trainer.export.kohya import kohya_metadata, kohya_tensors
 from trainer.export.model_card import CARD, model_card
-from trainer.files import EXPORT_MARKER
+from trainer.families import new_tokens, token_files
+from trainer.families.base import Adapters, Pipeline
+from trainer.families.diffusers_folder import DiffusersFolder
+from trainer.families.latent_diffusion import LatentDiffusion
+from trainer.families.new_tokens import NewTokens
+from trainer.families.settings import ExportConfig
 from trainer.models.lora_files import KOHYA_FILE
-from trainer.models.parts import base_name
 from trainer.models.reader import WeightReader
-from trainer.models.spec import EXTRA_STATE, EXTRA_STATE_FILE, AdaptedSpec, ModelSpec, persistent_buffers
-from trainer.pipelines import new_tokens, token_files
-from trainer.pipelines.base import Adapters, Pipeline
-from trainer.pipelines.diffusers_folder import DiffusersFolder
-from trainer.pipelines.latent_diffusion import LatentDiffusion
-from trainer.pipelines.new_tokens import NewTokens
+from trainer.models.spec import EXTRA_STATE_FILE, AdaptedSpec, ModelSpec
+from trainer.runs.identity import check_base
+from trainer.runs.state import RunState
+from trainer.sharding.modules import EXTRA_STATE, base_name, persistent_buffers
 from trainer.sharding.precision import TORCH_DTYPES
 from trainer.sharding.state.names import TASK, entries_of
+from trainer.storage.files import EXPORT_MARKER
+from trainer.storage.folders import Folder
 
 
 @dataclass(frozen=True)

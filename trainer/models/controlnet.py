@@ -11,8 +11,9 @@ from torch import nn
 from trainer.models.new_modules import seeded_weights
 from trainer.models.pretrained import DiffusersSpec, LoadableSpec, stock_loading_lines
 from trainer.models.reader import WeightReader
-from trainer.models.spec import ModelSpec, Traits
+from trainer.models.spec import ModelSpec
 from trainer.models.weights import MadeWeights, Weights
+from trainer.sharding.blocks import Traits
 
 _EMBEDDING_WIDTHS = (16, 32, 96, 256)
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.models.spec import canonical_names
 from trainer.models.weights import Weights, WeightsView
+from trainer.sharding.modules import canonical_names
 
 _ROWS_COMPARED_AT_ONCE = 4096
 

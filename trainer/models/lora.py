@@ -12,18 +12,20 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from trainer.config.schema import LoraConfig, PartConfig
 from trainer.errors import InputError, some_of
 from trainer.models.lora_files import DIFFUSERS_FILE, OUR_METADATA, PEFT_FILE, LowRank, find_adapter_file
 from trainer.models.lora_names import KnownNames
 from trainer.models.lora_settings import PEFT_PREFIX
 from trainer.models.lora_start import LoraStart, start_from
 from trainer.models.lora_targets import adaptable_layers, is_transposed, takes_adapter, targeted_layers
-from trainer.models.parts import ADAPTER_NAME, base_name, part_of, paths_by_parameter
+from trainer.models.parts import part_of
 from trainer.models.reader import WeightReader
-from trainer.models.spec import AdaptedSpec, ModelSpec, canonical_names, parameters_on_meta
+from trainer.models.settings import LoraConfig, PartConfig
+from trainer.models.spec import AdaptedSpec, ModelSpec
 from trainer.models.weights import Weights
 from trainer.seeding import derive_seed
+from trainer.sharding.meta_device import parameters_on_meta
+from trainer.sharding.modules import ADAPTER_NAME, base_name, canonical_names, paths_by_parameter
 
 DEFAULT_RANK = 16
 

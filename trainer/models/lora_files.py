@@ -10,8 +10,8 @@ import torch
 
 from trainer.errors import InputError, some_of
 from trainer.models.lora_settings import PEFT_PREFIX, Settings, check_fields, read_settings, stated_alpha
-from trainer.models.parts import ADAPTER_NAME, base_name
 from trainer.models.weights import WeightFiles, read_header
+from trainer.sharding.modules import ADAPTER_NAME, base_name
 
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 KOHYA_FILE = "lora_kohya.safetensors"

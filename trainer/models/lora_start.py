@@ -14,7 +14,7 @@ from trainer.models.lora_files import LoraFile, LowRank, read_lora
 from trainer.models.lora_names import KnownNames, spelled, swaps_halves, text_encoder_path
 from trainer.models.lora_settings import PEFT_PREFIX
 from trainer.models.lora_targets import adaptable_layers, weight_shape
-from trainer.models.parts import base_name
+from trainer.sharding.modules import base_name
 
 
 @dataclass

@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from trainer.config.schema import PartConfig
 from trainer.errors import InputError, suggest
-from trainer.models.parts import check_patterns, is_in, matches, part_of
+from trainer.models.parts import check_patterns, is_in, part_of
+from trainer.models.settings import PartConfig
+from trainer.sharding.modules import matches
 
 Layers = dict[str, nn.Module]
 

@@ -11,11 +11,8 @@ import torch
 from torch import nn
 
 from trainer.config.references import without_credentials
-from trainer.config.schema import ModelConfig
-from trainer.config.targets import find
 from trainer.credentials import HIDDEN, mask_urls
 from trainer.errors import InputError
-from trainer.models.building import seeded
 from trainer.models.float8 import decoded
 from trainer.models.hub import Location
 from trainer.models.pickles import read_entries
@@ -26,10 +23,15 @@ from trainer.models.pretrained import (
     converted_weights,
     stock_loading_lines,
 )
-from trainer.models.spec import EXTRA_STATE, EXTRA_STATE_FILE, Traits, canonical_names, unset_buffers
+from trainer.models.settings import ModelConfig
+from trainer.models.spec import EXTRA_STATE_FILE
 from trainer.models.weights import MadeWeights, WeightFiles, Weights, WeightsView
 from trainer.redaction import map_text, mask_credentials, redact
 from trainer.seeding import derive_seed
+from trainer.sharding.blocks import Traits
+from trainer.sharding.meta_device import seeded
+from trainer.sharding.modules import EXTRA_STATE, canonical_names, unset_buffers
+from trainer.targets import find
 
 # torch's newer weight norm loads the names of the older one.
 _OLD_WEIGHT_NORM = {"parametrizations.weight.original0": "weight_g", "parametrizations.weight.original1": "weight_v"}

@@ -1,32 +1,12 @@
 """`models.<name>.parts`: modules of a model that have their own mode, learning rate or weight decay."""
 
-import re
 from collections.abc import Collection, Iterable, Mapping
-from fnmatch import fnmatchcase
 
 from torch import nn
 
-from trainer.config.schema import PartConfig
 from trainer.errors import InputError, suggest
-
-ADAPTER_NAME = re.compile(r"(.*)\.(lora_[AB])(?:\.default)?\.weight")
-"""The layer and the side of a parameter that PEFT adds."""
-
-
-def matches(pattern: str, path: str) -> bool:
-    """A shell-style pattern of a whole path, or of its last components: `to_q`, `*.attn1`, `layers.[0-3]`."""
-    return fnmatchcase(path, pattern) or fnmatchcase(path, f"*.{pattern}")
-
-
-def covers(pattern: str, path: str) -> bool:
-    """Whether the pattern matches this module or parameter, or a module around it."""
-    return matches(pattern, path) or matches(f"{pattern}.*", path)
-
-
-def base_name(path: str) -> str:
-    """What a parameter or buffer is called in the model without adapters. An adapter stands for its layer's weight."""
-    adapter = ADAPTER_NAME.fullmatch(path)
-    return f"{adapter[1]}.weight" if adapter else path.replace(".base_layer.", ".")
+from trainer.models.settings import PartConfig
+from trainer.sharding.modules import base_name, covers, paths_by_parameter
 
 
 def is_in(part: PartConfig, *paths: str) -> bool:
@@ -40,13 +20,6 @@ def part_of(parts: Mapping[str, PartConfig], *paths: str) -> PartConfig:
         if is_in(part, *paths):
             vars(merged).update({key: value for key, value in vars(part).items() if value is not None})
     return merged
-
-
-def paths_by_parameter(model: nn.Module) -> dict[nn.Parameter, list[str]]:
-    paths: dict[nn.Parameter, list[str]] = {}
-    for path, parameter in model.named_parameters(remove_duplicate=False):
-        paths.setdefault(parameter, []).append(path)
-    return paths
 
 
 def check_patterns(key: str, patterns: Iterable[str], paths: Collection[str]) -> None:

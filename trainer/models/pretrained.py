@@ -17,13 +17,15 @@ import torch
 from torch import nn
 
 from trainer.errors import InputError, some_of, suggest
-from trainer.models.building import parameters_on_meta, replace_parameters, seeded
 from trainer.models.fitting import SelectedWeights, TowerWeights, differing_ties, tower_paths, unfit_parameters
 from trainer.models.float8 import decoded
 from trainer.models.hub import Location
-from trainer.models.spec import ModelSpec, Traits, persistent_buffers
+from trainer.models.spec import ModelSpec
 from trainer.models.weights import MadeWeights, WeightFiles, Weights, WeightsView, read_json
 from trainer.seeding import derive_seed
+from trainer.sharding.blocks import Traits
+from trainer.sharding.meta_device import parameters_on_meta, seeded
+from trainer.sharding.modules import persistent_buffers, replace_parameters
 
 _ALLOW_RESIZING = "ignore_mismatched_sizes"
 _QUANTISED = "holds quantised weights. Use the model that they were made from."

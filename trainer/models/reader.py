@@ -6,8 +6,9 @@ import torch
 from torch import nn
 
 from trainer.errors import InputError, some_of
-from trainer.models.spec import EXTRA_STATE, ModelSpec, canonical_names, persistent_buffers
+from trainer.models.spec import ModelSpec
 from trainer.models.weights import Weights, WeightsView
+from trainer.sharding.modules import EXTRA_STATE, canonical_names, persistent_buffers
 
 
 class WeightReader:

@@ -13,11 +13,11 @@ from safetensors.torch import save_file
 
 from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.files import digest, file_stamp
 from trainer.models.float8 import Float8Weights, decoded
 from trainer.models.hub import Location
 from trainer.models.pretrained import DiffusersSpec, TransformersSpec, library_class
 from trainer.models.weights import WeightFiles, Weights, read_header, read_json
+from trainer.storage.files import digest, file_stamp
 
 FILE = "single_file.safetensors"
 Tensors = dict[str, torch.Tensor]

@@ -3,43 +3,19 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from trainer.models.building import build_without_weights
-from trainer.models.building import parameters_on_meta as parameters_on_meta
-from trainer.models.building import replace_parameters as replace_parameters
 from trainer.models.weights import Weights
+from trainer.sharding.blocks import Traits
+from trainer.sharding.meta_device import build_without_weights
+from trainer.sharding.modules import replace_parameters as replace_parameters
 
-EXTRA_STATE = "_extra_state"
 EXTRA_STATE_FILE = "extra_state.pt"
 """Beside a model's weights, with the entries of its `state_dict` that are no tensors."""
-
-
-@dataclass(frozen=True)
-class Traits:
-    """How a model may be cut into units and called."""
-
-    block_classes: tuple[str, ...] = ()
-    """The default for `wrap.classes`, and the blocks that activation checkpointing recomputes."""
-    methods: tuple[str, ...] = ()
-    """Entry points other than `forward`."""
-    exact_inputs: tuple[str, ...] = ()
-    """Keyword inputs that must not be rounded to the compute dtype."""
-    overflows_in_fp16: bool = False
-    lora_targets: tuple[str, ...] = ()
-    """The default for `lora.targets`; every linear layer if empty."""
-    stage_classes: tuple[str, ...] = ()
-    """Modules around several blocks, or the model itself, which may be one unit if they are small enough.
-
-    Each must be called as a whole, and return everything of it that a loss may read.
-    """
-    constant_buffers: tuple[str, ...] = ()
-    """Buffers that training never changes. The checkpoint of a LoRA leaves them to the base's files."""
 
 
 class ModelSpec(ABC):
@@ -107,31 +83,3 @@ class AdaptedSpec(ModelSpec):
 
     @abstractmethod
     def export_adapter(self, adapter: Mapping[str, torch.Tensor], folder: Path) -> None: ...
-
-
-def persistent_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
-    saved = model.state_dict(keep_vars=True).keys()
-    return {name: buffer for name, buffer in model.named_buffers() if name in saved}
-
-
-def unset_buffers(model: nn.Module) -> list[str]:
-    """Those that are None, and that `state_dict` holds once a pass has set them."""
-    return [
-        f"{path}.{name}".lstrip(".")
-        for path, module in model.named_modules()
-        for name, buffer in module._buffers.items()
-        if buffer is None and name not in module._non_persistent_buffers_set
-        if not type(module).__module__.startswith("torch.")  # a norm that keeps no statistics
-    ]
-
-
-def canonical_names(model: nn.Module) -> dict[str, str]:
-    """Maps every state-dict name to the first name of its tensor; the two differ only for tied weights."""
-    first: dict[int, str] = {}
-    return {name: first.setdefault(id(tensor), name) for name, tensor in model.state_dict(keep_vars=True).items()}
-
-
-def move_buffers(model: nn.Module, device: torch.device) -> None:
-    for name, buffer in dict(model.named_buffers(remove_duplicate=False)).items():
-        path, _, leaf = name.rpartition(".")
-        setattr(model.get_submodule(path), leaf, buffer.to(device))

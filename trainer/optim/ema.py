@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from trainer.config.schema import ModelConfig
+from trainer.models.settings import ModelConfig
 from trainer.optim.update_count import UpdateCount
 from trainer.optim.updates import Rate, lerp_
 from trainer.sharding.engine import Engine, LiveState

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.optim import _muon as torch_muon
 
-from trainer.optim.groups import HIDDEN
 from trainer.optim.shards import ShardedOptimizer, is_stack, local, zeros_like
 from trainer.optim.updates import descend_, lerp_
 from trainer.sharding.local_step import Group, LocalStep
+from trainer.training.parameter_groups import HIDDEN
 
 _COEFFICIENTS = (torch_muon.DEFAULT_A, torch_muon.DEFAULT_B, torch_muon.DEFAULT_C)
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from trainer.backends.world import World
+from trainer.distributed.world import World
 from trainer.sharding.meshes import Meshes
 
 # Uneven shards, a size that 8-bit optimizers quantise, a convolution, and a vector too short for every rank.

@@ -2,7 +2,7 @@
 
 import math
 
-from trainer.config.schema import ScheduleConfig
+from trainer.optim.settings import ScheduleConfig
 
 
 def is_constant(schedule: ScheduleConfig) -> bool:

@@ -19,15 +19,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
-from trainer.backends.devices import default_precision, host_memory_bytes, memory_bytes
-from trainer.backends.handover import hand_over, take_over
-from trainer.backends.world import World
+from trainer.cli.handover import hand_over, take_over
 from trainer.config.checks import auto_keys
 from trainer.config.layouts import MICRO_BATCH, Layout, apply_layout, as_overrides
-from trainer.config.schema import AUTO, Config, from_plain
+from trainer.config.schema import Config
 from trainer.data.image_dataset import ImageDataset
+from trainer.distributed.devices import default_precision, host_memory_bytes, memory_bytes
+from trainer.distributed.world import World
 from trainer.errors import InputError
-from trainer.pipelines.latent_diffusion import LatentDiffusion
+from trainer.families.latent_diffusion import LatentDiffusion
+from trainer.fields import AUTO, from_plain
 from trainer.planning.planner import DoesNotFit, Workload, open_planner
 from trainer.planning.recovery import Recovery
 from trainer.reporting.console import size

@@ -8,14 +8,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainer.backends.world import World
 from trainer.config.checks import auto_keys
 from trainer.config.layouts import MICRO_BATCH, Layout, as_overrides, changes_to, with_layout
-from trainer.config.schema import AUTO, Config
+from trainer.config.schema import Config
+from trainer.distributed.world import World
 from trainer.errors import InputError
+from trainer.families.base import open_pipeline
+from trainer.families.language_model import LanguageModelFamily
+from trainer.fields import AUTO
 from trainer.models import single_file
-from trainer.pipelines.base import open_pipeline
-from trainer.pipelines.language_model import LanguageModelFamily
 from trainer.planning import published
 from trainer.planning.search import Search
 from trainer.planning.stand_ins import fake_world

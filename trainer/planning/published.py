@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.config.schema import PipelineConfig
-from trainer.config.targets import find_class
-from trainer.pipelines.base import Pipeline
+from trainer.families.base import Pipeline
+from trainer.families.settings import PipelineConfig
+from trainer.targets import find_class
 
 Component = tuple[str, str, dict[str, Any]]
 """Library, class, and the options that differ from the class's defaults."""

@@ -9,10 +9,10 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from trainer.backends.failure import is_out_of_memory
 from trainer.config.layouts import MICRO_BATCH, Layout, as_overrides
+from trainer.distributed.failure import is_out_of_memory
 from trainer.errors import Restart
-from trainer.files import digest
+from trainer.storage.files import digest
 from trainer.training.run import Run
 
 

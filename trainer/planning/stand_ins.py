@@ -10,13 +10,13 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from trainer.backends.watchdog import Watchdog
-from trainer.backends.world import World
 from trainer.data.cache import Cache
 from trainer.data.loader import Batch
-from trainer.models.composite import Composite
+from trainer.distributed.watchdog import Watchdog
+from trainer.distributed.world import World
 from trainer.planning.cost import Work
 from trainer.planning.ledger import Ledger
+from trainer.sharding.composite import Composite
 from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.plan import ModelPlan
 

@@ -11,23 +11,24 @@ from typing import Any, cast
 import torch
 from torch.utils._pytree import tree_leaves
 
-from trainer.backends.world import World
-from trainer.checkpoint.state import Progress
 from trainer.checkpoint.tensors import collect
 from trainer.config.checks import auto_keys
 from trainer.config.layouts import with_layout
-from trainer.config.schema import AUTO, Config, ModelConfig
+from trainer.config.schema import Config
 from trainer.data.cache import Encoding
 from trainer.data.image_dataset import Source
 from trainer.data.loader import WEIGHT, Batch, GlobalBatch, stack_samples
 from trainer.data.order import Slot, rank_share
+from trainer.distributed.world import World
+from trainer.fields import AUTO
+from trainer.models.settings import ModelConfig
 from trainer.optim.ema import Ema
-from trainer.optim.optimizers import OptimizerFactory
 from trainer.planning.cost import CPU, GPU, Work
 from trainer.planning.cuda_autocast import autocast_as_on_a_gpu
 from trainer.planning.dry_run import DryRun
 from trainer.planning.ledger import Ledger
 from trainer.planning.stand_ins import FakeCache, FakeEngine, attention_as_on_a_gpu, whole_bytes
+from trainer.runs.state import Progress
 from trainer.seeding import Draws
 from trainer.sharding.plan import ModelPlan
 from trainer.tasks.base import SampleRequest, Task
@@ -35,6 +36,7 @@ from trainer.tasks.text_to_image import TextToImage
 from trainer.training.assembly import lay_out, micro_batch_rows
 from trainer.training.caching import cacheable, has_stock_samples, may_cache
 from trainer.training.losses import layout_of, loss_shares
+from trainer.training.optimizers import OptimizerFactory
 from trainer.training.sampling import evaluating
 from trainer.training.state import TrainingState
 from trainer.training.step import Stepper, StepSettings

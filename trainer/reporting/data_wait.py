@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from trainer.config.schema import DataConfig
+from trainer.data.settings import DataConfig
 
 _LEAST_STEPS, _LEAST_SECONDS = 5, 1.0
 

@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 from trainer.errors import InputError, printable
-from trainer.ownership import OwnedFolder
+from trainer.storage.ownership import OwnedFolder
 
 _MOST_BYTES = 10_000_000
 _FREE_REPEATS, _MOST_COUNTED = 100, 10_000

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.files import sync
+from trainer.storage.files import sync
 
 Row = dict[str, Any]
 

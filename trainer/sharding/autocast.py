@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
-from trainer.models.parts import covers
+from trainer.sharding.modules import covers
 
 # The places of the weight and the bias among each operator's arguments.
 _NORMS = {"batch_norm": (1, 2), "instance_norm": (1, 2), "group_norm": (2, 3), "layer_norm": (2, 3)}

@@ -1,13 +1,35 @@
 """Which modules of a model are its blocks, and whether it uses the same ones for every batch."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 
 from torch import nn
 
 from trainer.errors import InputError, suggest
-from trainer.models.spec import Traits
 
 _DECLARATIONS = ("_no_split_modules", "_repeated_blocks")
+
+
+@dataclass(frozen=True)
+class Traits:
+    """How a model may be cut into units and called."""
+
+    block_classes: tuple[str, ...] = ()
+    """The default for `wrap.classes`, and the blocks that activation checkpointing recomputes."""
+    methods: tuple[str, ...] = ()
+    """Entry points other than `forward`."""
+    exact_inputs: tuple[str, ...] = ()
+    """Keyword inputs that must not be rounded to the compute dtype."""
+    overflows_in_fp16: bool = False
+    lora_targets: tuple[str, ...] = ()
+    """The default for `lora.targets`; every linear layer if empty."""
+    stage_classes: tuple[str, ...] = ()
+    """Modules around several blocks, or the model itself, which may be one unit if they are small enough.
+
+    Each must be called as a whole, and return everything of it that a loss may read.
+    """
+    constant_buffers: tuple[str, ...] = ()
+    """Buffers that training never changes. The checkpoint of a LoRA leaves them to the base's files."""
 
 
 def is_inside(path: str, outer: str) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainer.backends.shared_memory import Exchange
+from trainer.distributed.shared_memory import Exchange
 
 
 class _Collective:

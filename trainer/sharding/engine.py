@@ -12,15 +12,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint import LoadPlanner, SavePlanner
 
-from trainer import compat
-from trainer.backends.world import World
-from trainer.config.schema import FsdpConfig
-from trainer.models.composite import Composite
-from trainer.models.reader import WeightReader
-from trainer.models.spec import persistent_buffers
+from trainer.distributed.world import World
 from trainer.seeding import derive_seed
 from trainer.sharding.autocast import MixedOperands
 from trainer.sharding.buckets import for_each
+from trainer.sharding.composite import Composite
 from trainer.sharding.local_step import (
     LocalStep,
     SkipsOnDevice,
@@ -33,10 +29,13 @@ from trainer.sharding.local_step import (
     stock_step,
     told_of_inf,
 )
+from trainer.sharding.modules import persistent_buffers
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
 from trainer.sharding.rounding import stochastic_rounding
+from trainer.sharding.settings import FsdpConfig
 from trainer.sharding.state.tracker import StateTracker
+from trainer.sharding.weights import WeightSource
 
 LiveState = dict[Any, dict[str, Any]]
 """What an optimizer or an average keeps for each of `Engine.parameters`, by entry (`exp_avg`, `step`, ...)."""
@@ -76,7 +75,7 @@ class Engine(ABC):
     def check(self, root: Composite, plans: Mapping[str, ModelPlan]) -> None:  # noqa: B027 (most can apply any plan)
         """Refuses plans that this engine cannot apply."""
 
-    def shard(self, root: Composite, plans: Mapping[str, ModelPlan], readers: Mapping[str, WeightReader]) -> None:
+    def shard(self, root: Composite, plans: Mapping[str, ModelPlan], readers: Mapping[str, WeightSource]) -> None:
         """Shards a root whose parameters are on the meta device, and fills the models that have a reader."""
         self._adopt(root, plans)
         for name, reader in readers.items():
@@ -102,7 +101,7 @@ class Engine(ABC):
             }
 
     @abstractmethod
-    def _shard(self, readers: Mapping[str, WeightReader]) -> None: ...
+    def _shard(self, readers: Mapping[str, WeightSource]) -> None: ...
 
     # Computing
 
@@ -141,8 +140,6 @@ class Engine(ABC):
         if self.world.size > 1:
             dist.all_reduce(values)
         return values
-
-    host_total = compat.host_total
 
     def read(self, scalars: Sequence[torch.Tensor]) -> list[float]:
         """Waits for the device."""

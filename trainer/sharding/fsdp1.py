@@ -16,16 +16,16 @@ from torch.distributed.fsdp._runtime_utils import _reshard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from trainer.errors import InputError, RunError
-from trainer.models.composite import Composite
-from trainer.models.reader import WeightReader
-from trainer.models.spec import move_buffers
 from trainer.sharding.buckets import homes_of
+from trainer.sharding.composite import Composite
 from trainer.sharding.engine import Engine, LiveState, SavedState
 from trainer.sharding.meshes import Meshes
+from trainer.sharding.modules import move_buffers
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
 from trainer.sharding.state.writes import Place
 from trainer.sharding.transforms import transform
+from trainer.sharding.weights import WeightSource
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Fsdp1Engine(Engine):
                         "which needs fsdp.use_orig_params=true."
                     )
 
-    def _shard(self, readers: Mapping[str, WeightReader]) -> None:
+    def _shard(self, readers: Mapping[str, WeightSource]) -> None:
         self._meshes = Meshes(self.world)
         self._pieces: dict[str, dict[str, _Piece]] = {}
         self._flat: dict[str, list[nn.Parameter]] = {}
@@ -67,7 +67,7 @@ class Fsdp1Engine(Engine):
             self._shard_model(self.root[name], plan, readers.get(name))
         self._wrapped = self._wrap(self.root, None)
 
-    def _shard_model(self, model: nn.Module, plan: ModelPlan, reader: WeightReader | None) -> None:
+    def _shard_model(self, model: nn.Module, plan: ModelPlan, reader: WeightSource | None) -> None:
         transform(self.root, plan, self.state)
         if plan.trained and self.world.device.type == "cpu":
             _guard_group_norms(model)

@@ -11,23 +11,23 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from trainer.backends.world import World
-from trainer.config.schema import FsdpConfig
-from trainer.models.reader import WeightReader
-from trainer.models.spec import move_buffers, replace_parameters
+from trainer.distributed.world import World
 from trainer.sharding import cpu_collectives
 from trainer.sharding.buckets import are_present
 from trainer.sharding.engine import Engine
 from trainer.sharding.fsdp2_unit import Fsdp2Unit
 from trainer.sharding.meshes import Meshes, own_rows
+from trainer.sharding.modules import move_buffers, replace_parameters
 from trainer.sharding.on_demand import OnDemand
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
 from trainer.sharding.prefetch import Prefetcher
 from trainer.sharding.quantization import PACKED, QuantizedLinear
 from trainer.sharding.replicas import Replicas
+from trainer.sharding.settings import FsdpConfig
 from trainer.sharding.shared_bases import shared_parameters
 from trainer.sharding.transforms import transform
+from trainer.sharding.weights import WeightSource
 
 _LARGEST_SHARE = 8  # a merged unit holds at most 1/8 of all the models' parameters
 
@@ -56,7 +56,7 @@ class Fsdp2Engine(Engine):
         is_plain = not plan.offload and (plan.shards == 1 or (is_constant and stays_gathered))
         return dataclasses.replace(plan, shards=1, wrapped=False) if is_plain else plan
 
-    def _shard(self, readers: Mapping[str, WeightReader]) -> None:
+    def _shard(self, readers: Mapping[str, WeightSource]) -> None:
         self._shard_on_meta()
         self._materialise(readers)
 
@@ -111,7 +111,7 @@ class Fsdp2Engine(Engine):
             elif plan.shards == 1 < self.world.size:  # NCCL's average is wrong in a group of one, which torch 2.9 uses
                 module.set_force_sum_reduction_for_comms(True)
 
-    def _materialise(self, readers: Mapping[str, WeightReader]) -> None:
+    def _materialise(self, readers: Mapping[str, WeightSource]) -> None:
         self._parameters: dict[str, dict[str, nn.Parameter]] = {}
         self.borrowed: dict[str, set[str]] = {}
         """By model, the names of the parameters whose memory is that of its `base_holder`."""
@@ -148,7 +148,7 @@ class Fsdp2Engine(Engine):
         move_buffers(model, self.world.device)
 
     @torch.no_grad()
-    def _fill(self, name: str, reader: WeightReader) -> None:
+    def _fill(self, name: str, reader: WeightSource) -> None:
         for parameter_name, parameter in self.parameters(name).items():
             is_sharded = isinstance(parameter, DTensor)
             rows = (
@@ -159,7 +159,7 @@ class Fsdp2Engine(Engine):
             if rows.start < rows.stop and parameter_name not in self.borrowed[name]:
                 self.local(parameter).copy_(self._read(name, parameter_name, rows, reader))
 
-    def _read(self, model: str, name: str, rows: slice, reader: WeightReader) -> torch.Tensor:
+    def _read(self, model: str, name: str, rows: slice, reader: WeightSource) -> torch.Tensor:
         if isinstance(
             layer := self.root[model].get_submodule(name.rpartition(".")[0]), QuantizedLinear
         ) and name.endswith(PACKED):

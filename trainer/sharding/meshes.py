@@ -5,8 +5,8 @@ import math
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from trainer.backends.shared_memory import Exchange, open_exchange
-from trainer.backends.world import PATIENCE, World, without_gloo_greetings
+from trainer.distributed.shared_memory import Exchange, open_exchange
+from trainer.distributed.world import PATIENCE, World, without_gloo_greetings
 
 # Public from torch 2.14 on, which deprecates the private name.
 _set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout

@@ -7,14 +7,21 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
-from trainer.models.parts import matches
-from trainer.models.spec import Traits
 from trainer.sharding.autocast import fp32_patterns, uncast_parameters
-from trainer.sharding.blocks import block_paths, can_be_called, expert_lists, has_layer_drop, is_inside, outermost
+from trainer.sharding.blocks import (
+    Traits,
+    block_paths,
+    can_be_called,
+    expert_lists,
+    has_layer_drop,
+    is_inside,
+    outermost,
+)
+from trainer.sharding.modules import matches
 from trainer.sharding.precision import TORCH_DTYPES, Dtypes
 from trainer.sharding.quantization import PACKED, quantizable_layers
+from trainer.sharding.settings import ModelSharding
 from trainer.sharding.state.names import LOCAL, gathered_modules, state_rules
 
 # These read their children's weights without calling the children, so a child's unit would have to stay gathered.
@@ -119,7 +126,7 @@ def shard_count(strategy: str, devices: int, group_size: int) -> int:
 def plan_model(
     name: str,
     model: nn.Module,
-    config: ModelConfig,
+    config: ModelSharding,
     traits: Traits,
     dtypes: Dtypes,
     shards: int,

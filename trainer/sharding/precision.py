@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from trainer.config.schema import ModelConfig, PrecisionConfig
+from trainer.sharding.settings import ModelSharding, PrecisionConfig
 
 TORCH_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -17,7 +17,7 @@ class Dtypes:
 
 
 def resolve_dtypes(
-    policy: PrecisionConfig, model: ModelConfig, *, device_default: str, overflows_in_fp16: bool, checkpointed: bool
+    policy: PrecisionConfig, model: ModelSharding, *, device_default: str, overflows_in_fp16: bool, checkpointed: bool
 ) -> Dtypes:
     """`checkpointed` models keep master weights, whatever their files hold, so no gradient is ever stored in fp16."""
     shared = device_default if policy.compute == "auto" else policy.compute

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.models.parts import covers, paths_by_parameter
-from trainer.models.reader import WeightReader
 from trainer.sharding.autocast import fp32_patterns
+from trainer.sharding.modules import covers, paths_by_parameter
+from trainer.sharding.weights import WeightSource
 
 PACKED = "packed_weight"
 _NF4_BLOCK, _NF4_SCALE_BLOCK = 64, 256  # as in QLoRA (Dettmers et al. 2023)
@@ -64,7 +64,7 @@ class QuantizedLinear(nn.Linear):
         outputs = _Product.apply(inputs, self.packed_weight, self)
         return outputs if self.bias is None else outputs + self.bias
 
-    def read_packed(self, reader: WeightReader, name: str, rows: slice, device: torch.device) -> Tensor:
+    def read_packed(self, reader: WeightSource, name: str, rows: slice, device: torch.device) -> Tensor:
         from torchao.quantization import Int8Tensor, PerRow, to_nf4
 
         if self.kind == "int8":

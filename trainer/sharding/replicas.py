@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from trainer.backends.shared_memory import Exchange
-from trainer.backends.world import World
+from trainer.distributed.shared_memory import Exchange
+from trainer.distributed.world import World
 from trainer.sharding.autograd_graph import nodes_from
 from trainer.sharding.buckets import Bucket, homes_of, in_buckets
 from trainer.sharding.plan import ModelPlan

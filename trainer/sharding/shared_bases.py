@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from trainer.models.parts import ADAPTER_NAME, base_name
+from trainer.sharding.modules import ADAPTER_NAME, base_name
 from trainer.sharding.plan import ModelPlan
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from trainer.models.composite import Composite
 from trainer.sharding.autocast import is_in_the_loss
+from trainer.sharding.composite import Composite
 from trainer.sharding.entry import Caller, autocast_of, entry_of
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES

@@ -17,15 +17,15 @@ from torch_xla.experimental.distributed_checkpoint import SPMDLoadPlanner, SPMDS
 from torch_xla.experimental.distributed_checkpoint._helpers import _sharded_cpu_state_dict
 from torch_xla.utils.checkpoint import checkpoint
 
-from trainer.backends.world import World
-from trainer.config.schema import FsdpConfig
-from trainer.models.reader import WeightReader
-from trainer.models.spec import move_buffers, replace_parameters
+from trainer.distributed.world import World
 from trainer.sharding.engine import Engine, LiveState
 from trainer.sharding.entry import Caller, tensors_in
 from trainer.sharding.local_step import parameters_of, state_entries, stock_step
+from trainer.sharding.modules import move_buffers, replace_parameters
 from trainer.sharding.plan import ModelPlan
+from trainer.sharding.settings import FsdpConfig
 from trainer.sharding.transforms import transform
+from trainer.sharding.weights import WeightSource
 
 Placement = tuple[Any, tuple[Any, ...]]
 """A mesh, and for each dimension of a tensor the axis of the mesh that splits it."""
@@ -52,7 +52,7 @@ class XlaEngine(Engine):
         xs.mark_sharding(whole, self._batch_mesh, (None,) * rows.ndim)
         return whole
 
-    def _shard(self, readers: Mapping[str, WeightReader]) -> None:
+    def _shard(self, readers: Mapping[str, WeightSource]) -> None:
         self.state.gatherer.replicate = self._replicated
         for name, plan in self.plans.items():
             model = self.root[name]
@@ -63,7 +63,7 @@ class XlaEngine(Engine):
             self.state.watch_plain_parameters(model)
         self.flush()
 
-    def _move(self, model: nn.Module, plan: ModelPlan, reader: WeightReader | None) -> None:
+    def _move(self, model: nn.Module, plan: ModelPlan, reader: WeightSource | None) -> None:
         """One tensor at a time, and by hand, since `model.to` would untie tied weights."""
         mesh, moved = self._mesh(plan.shards), {}
         for name, parameter in model.named_parameters():

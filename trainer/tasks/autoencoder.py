@@ -7,15 +7,16 @@ from dataclasses import dataclass
 import torch
 from PIL import Image
 
-from trainer.config.schema import Config, bounded
+from trainer.config.schema import Config
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.images import to_images
 from trainer.data.loader import Batch
 from trainer.errors import InputError
-from trainer.models.composite import Composite
-from trainer.pipelines.autoencoder import StandaloneVae
+from trainer.families.autoencoder import StandaloneVae
+from trainer.fields import bounded
 from trainer.seeding import Draws
+from trainer.sharding.composite import Composite
 from trainer.tasks.base import SampleRequest, Task, mean_per_sample
 
 _SAMPLED_IMAGES = 8

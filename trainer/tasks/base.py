@@ -11,21 +11,19 @@ import torch
 from PIL import Image
 from typing_extensions import TypeVar
 
-from trainer.compat import link_renamed
 from trainer.config.schema import Config
 from trainer.data.cache import Encoding
 from trainer.data.image_dataset import ImageDataset, Needs, Source, configured_sources
 from trainer.data.inspection import ProgressBar, no_progress_bar
 from trainer.data.loader import Batch, stack_samples
 from trainer.errors import InputError, some_of
-from trainer.models.composite import Composite
-from trainer.pipelines.base import Pipeline
+from trainer.families.base import Pipeline
 from trainer.seeding import Draws
+from trainer.sharding.composite import Composite
 
 CAPTION_KEYS = ("caption_column", "caption_per_line", "default_caption", "shuffle_tags", "keep_tags")
 _PLAIN_VALUES = (int, float, torch.Tensor, np.ndarray, np.generic, type(None))
 _PROMPT_KEYS = ("steps", "guidance", "per_prompt", "negative_prompt", "true_cfg")
-_RENAMED = {f"{verb}_pictures": f"{verb}_images" for verb in ("read", "reads", "missing")}
 
 
 @dataclass(frozen=True)
@@ -97,7 +95,6 @@ class Task(ABC, Generic[Family]):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        link_renamed(cls, _RENAMED)
         for base in vars(cls).get("__orig_bases__", ()):
             for argument in get_args(base) if issubclass(get_origin(base) or base, Task) else ():
                 if isinstance(argument, type) and issubclass(argument, Pipeline):
@@ -260,9 +257,6 @@ class Task(ABC, Generic[Family]):
 
     def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> Sequence[Sample]:
         raise NotImplementedError(f"{type(self).__name__} has sample requests but no `sample`.")
-
-
-link_renamed(Task, _RENAMED)
 
 
 def mean_per_sample(values: torch.Tensor) -> torch.Tensor:

@@ -7,16 +7,17 @@ from unittest import mock
 import torch
 from torch.nn.functional import cross_entropy
 
-from trainer.config.schema import Config, bounded
+from trainer.config.schema import Config
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset, sampled_captions
 from trainer.data.images import to_images
 from trainer.data.loader import COUNT, Batch
 from trainer.errors import InputError
-from trainer.models.composite import Composite
-from trainer.pipelines.processing import caption_options
-from trainer.pipelines.vision_language import VisionLanguage
+from trainer.families.processing import caption_options
+from trainer.families.vision_language import VisionLanguage
+from trainer.fields import bounded
 from trainer.seeding import Draws
+from trainer.sharding.composite import Composite
 from trainer.tasks.base import Captioned, SampleRequest, Task
 
 _SAMPLED_IMAGES = 12

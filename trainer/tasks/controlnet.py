@@ -11,9 +11,9 @@ from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.images import to_images
 from trainer.data.loader import Batch
-from trainer.models.composite import Composite
-from trainer.pipelines.latent_diffusion import LatentDiffusion
+from trainer.families.latent_diffusion import LatentDiffusion
 from trainer.seeding import Draws
+from trainer.sharding.composite import Composite
 from trainer.tasks.base import SampleRequest
 from trainer.tasks.diffusion import Diffusion
 

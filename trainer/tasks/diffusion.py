@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 import torch
 from torch.nn.functional import adaptive_avg_pool2d
 
-from trainer.config.schema import Config, bounded
+from trainer.config.schema import Config
 from trainer.data.example import Example
 from trainer.data.loader import Batch
 from trainer.errors import InputError
-from trainer.models.composite import Composite
-from trainer.pipelines.latent_diffusion import LatentDiffusion
-from trainer.pipelines.noise_schedule import NoiseSchedule
+from trainer.families.latent_diffusion import LatentDiffusion
+from trainer.families.noise_schedule import NoiseSchedule
+from trainer.fields import bounded
 from trainer.seeding import Draws
+from trainer.sharding.composite import Composite
 from trainer.tasks.base import Metric, Task, mean_per_sample
 from trainer.tasks.text_to_image import TextToImage
 

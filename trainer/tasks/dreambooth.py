@@ -6,15 +6,16 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainer.config.schema import Config, bounded
+from trainer.config.schema import Config
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset, Source
 from trainer.data.loader import Batch
 from trainer.data.sources.tree import Tree
 from trainer.errors import InputError
-from trainer.files import digest
-from trainer.pipelines.latent_diffusion import LatentDiffusion
+from trainer.families.latent_diffusion import LatentDiffusion
+from trainer.fields import bounded
 from trainer.seeding import Draws, derive_seed
+from trainer.storage.files import digest
 from trainer.tasks.base import SampleRequest
 from trainer.tasks.diffusion import Diffusion
 

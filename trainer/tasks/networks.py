@@ -7,8 +7,8 @@ from typing import Annotated
 import torch
 from torch import nn
 
-from trainer.config.values import Count
 from trainer.errors import InputError
+from trainer.fields import Count
 
 
 def patch_discriminator(width: Count = 64, layers: Annotated[int, {"least": 0}] = 3) -> nn.Module:

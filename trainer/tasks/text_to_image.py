@@ -7,7 +7,6 @@ import torch
 from PIL import Image, ImageOps
 
 from trainer.config.schema import Config
-from trainer.config.targets import find
 from trainer.data.cache import Encoding
 from trainer.data.dataset import spread
 from trainer.data.example import Example
@@ -15,10 +14,11 @@ from trainer.data.image_dataset import ImageDataset, sampled_captions
 from trainer.data.images import to_images, to_tensor
 from trainer.data.loader import Batch
 from trainer.errors import InputError
-from trainer.models.composite import Composite
-from trainer.pipelines.latent_diffusion import LatentDiffusion
-from trainer.pipelines.prompt_encoder import Edit, prefixed, unprefixed
+from trainer.families.latent_diffusion import LatentDiffusion
+from trainer.families.prompt_encoder import Edit, prefixed, unprefixed
 from trainer.seeding import Draws
+from trainer.sharding.composite import Composite
+from trainer.targets import find
 from trainer.tasks.base import CAPTION_KEYS, SampleRequest, Task
 
 _UNCONDITIONAL = "unconditional"

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import normalize
 
-from trainer.config.schema import Config, bounded
+from trainer.config.schema import Config
 from trainer.data.loader import WEIGHT, Batch
 from trainer.errors import InputError
-from trainer.models.composite import Composite
-from trainer.pipelines.autoencoder import StandaloneVae
+from trainer.families.autoencoder import StandaloneVae
+from trainer.fields import bounded
+from trainer.sharding.composite import Composite
 from trainer.tasks.autoencoder import Autoencoder
 from trainer.tasks.base import Phase, Task, mean_per_sample
 

@@ -5,20 +5,21 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from trainer.backends import cuda_graphs
-from trainer.backends.devices import default_precision
-from trainer.backends.world import World
-from trainer.checkpoint.identity import base_weights
-from trainer.checkpoint.state import BaseWeights
 from trainer.config.checks import apply_device_defaults
-from trainer.config.schema import AUTO, Config, TrainConfig
+from trainer.config.schema import Config, TrainConfig
 from trainer.config.targets import instantiate
 from trainer.data.cache import Encoding
+from trainer.distributed import cuda_graphs
+from trainer.distributed.devices import default_precision
+from trainer.distributed.world import World
 from trainer.errors import InputError, suggest
-from trainer.models.composite import Composite
+from trainer.families.base import Pipeline, open_pipeline
+from trainer.fields import AUTO
 from trainer.models.parts import apply_parts
 from trainer.models.reader import WeightReader
-from trainer.pipelines.base import Pipeline, open_pipeline
+from trainer.runs.identity import base_weights
+from trainer.runs.state import BaseWeights
+from trainer.sharding.composite import Composite
 from trainer.sharding.engine import Engine
 from trainer.sharding.fsdp1 import Fsdp1Engine
 from trainer.sharding.fsdp2 import Fsdp2Engine

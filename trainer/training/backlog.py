@@ -4,7 +4,7 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
-from trainer.backends.streams import Mark
+from trainer.distributed.streams import Mark
 from trainer.training.callbacks import Callback, StepEnd
 from trainer.training.step import QueuedStep, Stepper
 from trainer.training.step_metrics import Metrics

@@ -8,18 +8,19 @@ from pathlib import Path
 
 import torch
 
-from trainer.backends.world import World
-from trainer.checkpoint.identity import encoder_identity
-from trainer.checkpoint.state import Identity
-from trainer.config.schema import AUTO, Config
+from trainer.config.schema import Config
 from trainer.data.cache import Cache, CacheInput, Encoding, MemoryCache
 from trainer.data.loader import WEIGHT, Batch, load_batches, own_share, stack_samples
 from trainer.data.order import single_pass
+from trainer.distributed.world import World
 from trainer.errors import InputError
-from trainer.files import digest
-from trainer.pipelines.base import Pipeline
+from trainer.families.base import Pipeline
+from trainer.fields import AUTO
 from trainer.reporting.console import Console
+from trainer.runs.identity import encoder_identity
+from trainer.runs.state import Identity
 from trainer.sharding.engine import Engine
+from trainer.storage.files import digest
 from trainer.tasks.base import SampleRequest, Task
 from trainer.tasks.text_to_image import TextToImage
 from trainer.training.assembly import draft, micro_batch_rows, model_dtypes

@@ -9,10 +9,10 @@ from typing import ClassVar
 
 import torch
 
-from trainer.backends.world import World
 from trainer.checkpoint.saver import BeforeCommit, Saver
 from trainer.data.dataset import Dataset
 from trainer.data.inspection import ProgressBar, no_progress_bar
+from trainer.distributed.world import World
 from trainer.reporting.reporter import Reporter
 from trainer.reporting.run_folder import RunFolder
 from trainer.tasks.base import SampleRequest, Task

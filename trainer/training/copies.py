@@ -5,10 +5,10 @@ A frozen copy that is then more than its base goes into every checkpoint, since 
 
 from trainer.config.schema import Config
 from trainer.errors import InputError
+from trainer.families.base import Pipeline
+from trainer.families.listed import ListedModels
 from trainer.models.lora import LoraSpec
 from trainer.models.spec import ModelSpec
-from trainer.pipelines.base import Pipeline
-from trainer.pipelines.listed import ListedModels
 from trainer.training.resume import Start
 
 

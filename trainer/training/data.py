@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from trainer.backends.world import World
-from trainer.config.schema import AUTO, DataConfig
 from trainer.data.dataset import Dataset, Items
+from trainer.data.settings import DataConfig
+from trainer.distributed.world import World
 from trainer.errors import InputError
+from trainer.fields import AUTO
 from trainer.reporting.console import Console
 from trainer.tasks.base import Task
 

@@ -4,11 +4,11 @@ import functools
 import math
 from typing import cast
 
-from trainer.backends.devices import peak_flops
-from trainer.backends.signals import StopRequest
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.tensors import reported
 from trainer.config.optimizer_rules import replaces_lr
+from trainer.distributed.devices import peak_flops
+from trainer.distributed.signals import StopRequest
 from trainer.reporting import logs
 from trainer.reporting.console import Console
 from trainer.reporting.reporter import PLAN_COLUMNS, Reporter, RunReporter, plan_rows

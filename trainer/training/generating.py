@@ -5,15 +5,15 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from trainer.backends.world import World
-from trainer.checkpoint.folders import Folder
 from trainer.checkpoint.tensors import Restorer, reported
+from trainer.distributed.world import World
 from trainer.errors import InputError
-from trainer.files import temporary_beside
-from trainer.ownership import refuse_in_the_way
-from trainer.pipelines.base import Pipeline
+from trainer.families.base import Pipeline
 from trainer.reporting.console import Console
 from trainer.reporting.grids import as_png
+from trainer.storage.files import temporary_beside
+from trainer.storage.folders import Folder
+from trainer.storage.ownership import refuse_in_the_way
 from trainer.tasks.base import SampleRequest, Task
 from trainer.training.assembly import draft, micro_batch_rows
 from trainer.training.caching import encode_for_samples

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import torch
 
-from trainer.backends import cuda_graphs
 from trainer.data.loader import Batch
+from trainer.distributed import cuda_graphs
 from trainer.seeding import host_generators
 from trainer.sharding.buckets import Bucket
 from trainer.sharding.fsdp2 import Fsdp2Engine

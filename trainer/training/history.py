@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 
-from trainer.checkpoint.folders import Folder
 from trainer.data.dataset import spread
-from trainer.files import RECORD, digest
 from trainer.reporting.run_folder import RunFolder
+from trainer.storage.files import RECORD, digest
+from trainer.storage.folders import Folder
 
 HISTORY_FILE = "history.json"
 BLOCK_BYTES = 1 << 20

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from trainer.checkpoint.state import Progress
 from trainer.data.cache import Encoding
 from trainer.data.loader import Batch, GlobalBatch, load_batches
 from trainer.data.order import Slot
 from trainer.optim.ema import Ema
-from trainer.optim.optimizers import OptimizerFactory
+from trainer.runs.state import Progress
 from trainer.seeding import Draws
 from trainer.tasks.base import Task
 from trainer.training import resume
 from trainer.training.assembly import Blueprint, draft, micro_batch_rows
+from trainer.training.optimizers import OptimizerFactory
 from trainer.training.run import Run
 from trainer.training.state import TrainingState
 

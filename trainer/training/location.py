@@ -4,15 +4,15 @@ import contextlib
 import uuid
 from collections.abc import Iterator
 
-from trainer.backends.object_stores import probe
-from trainer.backends.world import World
-from trainer.checkpoint.folders import DiskFolder, Folder, folder_at
 from trainer.checkpoint.lease import LEASES, Lease
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.tensors import reported
 from trainer.config.schema import Config
+from trainer.distributed.world import World
 from trainer.errors import InputError, some_of
 from trainer.reporting.run_folder import RunFolder
+from trainer.storage.folders import DiskFolder, Folder, folder_at
+from trainer.storage.object_stores import probe
 
 _KEY = "checkpoint.dir"
 

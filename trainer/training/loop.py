@@ -4,11 +4,11 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 
-from trainer.backends.devices import peak_memory_bytes
-from trainer.backends.signals import StopRequest
-from trainer.backends.streams import Mark
-from trainer.backends.world import World
 from trainer.data.loader import GlobalBatch
+from trainer.distributed.devices import peak_memory_bytes
+from trainer.distributed.signals import StopRequest
+from trainer.distributed.streams import Mark
+from trainer.distributed.world import World
 from trainer.errors import SAME_CALLS, RunError
 from trainer.sharding.state.messages import Disagreement
 from trainer.training.backlog import Backlog, Entry

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 import torch
 
-from trainer.backends.streams import copy_ahead
-from trainer.backends.world import World
 from trainer.data.loader import COUNT, WEIGHT, Batch, GlobalBatch
+from trainer.distributed.streams import copy_ahead
+from trainer.distributed.world import World
 from trainer.errors import RunError
-from trainer.models.composite import Composite
+from trainer.sharding.composite import Composite
 from trainer.sharding.engine import Engine
 from trainer.tasks.base import Metric, Task
 from trainer.training.whole_batch import BatchLayout

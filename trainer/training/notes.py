@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from torch import nn
 
 from trainer.config.schema import Config
-from trainer.models.composite import Composite
 from trainer.sharding.batch_norm import batch_norms
+from trainer.sharding.composite import Composite
 from trainer.sharding.engine import Engine
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.state.messages import shown

@@ -13,8 +13,8 @@ import torch
 from trainer.checkpoint import objects
 from trainer.data.loader import WEIGHT, Batch
 from trainer.errors import RunError
-from trainer.models.composite import Composite
 from trainer.seeding import derive_seed, global_generators
+from trainer.sharding.composite import Composite
 from trainer.sharding.engine import Engine
 from trainer.sharding.explain import explained
 from trainer.sharding.state.gathering import Rows

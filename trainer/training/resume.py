@@ -3,20 +3,20 @@
 import contextlib
 from dataclasses import dataclass, field
 
-from trainer.backends.world import World
-from trainer.checkpoint.folders import Folder
-from trainer.checkpoint.identity import init_path, resolved
-from trainer.checkpoint.locate import locate
 from trainer.checkpoint.manifest import content_digest, find_damage
-from trainer.checkpoint.state import Identity, RunState, read_state
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.tensors import Restorer, reported
 from trainer.config.optimizer_rules import optimizer_settings
 from trainer.config.references import aligned
 from trainer.config.schema import Config
+from trainer.distributed.world import World
 from trainer.errors import InputError, RunError
-from trainer.files import EXPORT_MARKER
 from trainer.reporting.run_folder import RunFolder
+from trainer.runs.identity import init_path, resolved
+from trainer.runs.locate import locate
+from trainer.runs.state import Identity, RunState, read_state
+from trainer.storage.files import EXPORT_MARKER
+from trainer.storage.folders import Folder
 from trainer.training.history import History
 from trainer.training.state import TrainingState
 

@@ -7,9 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainer.backends.world import World
-from trainer.checkpoint import identity
-from trainer.checkpoint.state import Identity, Progress
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.tensors import follow_checkpoint, reported
 from trainer.config.optimizer_rules import refuse_replaced_rates
@@ -17,13 +14,16 @@ from trainer.config.schema import Config
 from trainer.data.cache import Encoding
 from trainer.data.contents import describe
 from trainer.data.order import Order
+from trainer.distributed.world import World
 from trainer.errors import InputError
-from trainer.ownership import refuse_in_the_way
-from trainer.pipelines.base import Pipeline
+from trainer.families.base import Pipeline
 from trainer.reporting import logs
 from trainer.reporting.console import Console
 from trainer.reporting.run_folder import RunFolder
 from trainer.reporting.trackers import check_trackers
+from trainer.runs import identity
+from trainer.runs.state import Identity, Progress
+from trainer.storage.ownership import refuse_in_the_way
 from trainer.tasks.base import SampleRequest, Task
 from trainer.training import resume
 from trainer.training.assembly import fingerprint_bases, open_task

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Mapping
 
-from trainer.checkpoint.state import Progress
 from trainer.errors import RunError
+from trainer.runs.state import Progress
 
 _MOST_IN_A_ROW = 5
 _MOST_RECENT, _RECENT_STEPS = 10, 100

@@ -3,10 +3,10 @@
 import operator
 from collections.abc import Collection
 
-from trainer.backends import xla, xla_attention
-from trainer.backends.world import World
 from trainer.config.checks import CUDA_SWITCHES
 from trainer.config.schema import Config
+from trainer.distributed import xla, xla_attention
+from trainer.distributed.world import World
 from trainer.errors import InputError
 from trainer.reporting.console import Console
 from trainer.sharding.batch_norm import batch_norms

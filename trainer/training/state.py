@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from trainer.checkpoint.state import Progress
 from trainer.optim.ema import Ema
 from trainer.optim.evaluation import evaluation_mode
+from trainer.runs.state import Progress
 from trainer.sharding.engine import Engine
 
 

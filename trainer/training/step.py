@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 import torch
 
 from trainer.config.optimizer_rules import learning_rate
-from trainer.config.schema import Config, PrecisionConfig, ScheduleConfig
+from trainer.config.schema import Config
 from trainer.data.loader import Batch, GlobalBatch
 from trainer.errors import RunError
 from trainer.optim.loss_scale import LossScale
 from trainer.optim.schedules import is_constant, lr_factor
+from trainer.optim.settings import ScheduleConfig
 from trainer.optim.update_count import Skipped, UpdateCount
 from trainer.seeding import derive_seed
+from trainer.sharding.settings import PrecisionConfig
 from trainer.sharding.state.messages import disagreement
 from trainer.sharding.state.phase import PhaseState
 from trainer.tasks.base import Phase, Task

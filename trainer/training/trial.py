@@ -10,10 +10,10 @@ from typing import NoReturn, cast
 
 import torch
 
-from trainer.backends.streams import Mark
-from trainer.backends.world import World
 from trainer.data.cache import Encoding
 from trainer.data.loader import GlobalBatch
+from trainer.distributed.streams import Mark
+from trainer.distributed.world import World
 from trainer.errors import RunError
 from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.tasks.base import Phase, Task

@@ -17,15 +17,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from trainer.backends import cuda_graphs, cuda_kernels
-from trainer.backends.devices import device_name, memory_bytes, peak_memory_bytes
 from trainer.config.layouts import Layout, apply_layout, as_overrides, value_of
-from trainer.config.schema import AUTO
 from trainer.data.cache import Encoding
 from trainer.data.loader import GlobalBatch
+from trainer.distributed import cuda_graphs, cuda_kernels
+from trainer.distributed.devices import device_name, memory_bytes, peak_memory_bytes
 from trainer.errors import Restart
-from trainer.files import digest
+from trainer.fields import AUTO
 from trainer.sharding.state.messages import StateFound
+from trainer.storage.files import digest
 from trainer.training.assembly import Blueprint, micro_batch_rows
 from trainer.training.loading import start_loading
 from trainer.training.run import Run

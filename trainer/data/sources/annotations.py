@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 
 from trainer.data.sources.tree import Tree, folded, stem
 from trainer.errors import InputError, some_of
-from trainer.files import read_regular
+from trainer.storage.files import read_regular
 
 _ANSWERERS = ("gpt", "assistant")
 _HEAD_BYTES = 1 << 16

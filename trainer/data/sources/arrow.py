@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.config.schema import DataConfig
 from trainer.data import storage
 from trainer.data.records import COLUMN_OPTIONS, Listing
 from trainer.data.rows import CAPTIONS, Rows, folders_of, names_array, order_by_file_name, texts_of
+from trainer.data.settings import DataConfig
 from trainer.data.shards import Shard
 from trainer.data.sources import compat, pairs, splits
 from trainer.data.sources.parquet import Tables, is_text

@@ -10,16 +10,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainer.config.schema import DataConfig
-from trainer.config.urls import is_url
 from trainer.data import shape_chats
 from trainer.data.records import Facts, ImageFile, Record, StoredImage
+from trainer.data.settings import DataConfig
 from trainer.data.sources import annotations, arrow, generated, splits, tables
 from trainer.data.sources.detect import check_path
 from trainer.data.sources.messages import IMAGE_COLUMNS, JSON, BadRow, parse_row
 from trainer.data.sources.tree import Tree
 from trainer.errors import InputError, some_of, suggest
-from trainer.files import digest, file_stamp
+from trainer.storage.files import digest, file_stamp
+from trainer.storage.urls import is_url
 
 _SHAPE_SIDE = 64
 

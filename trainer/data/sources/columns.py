@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from trainer.config.schema import DataConfig
 from trainer.data.records import Mask, Record, StoredImage
+from trainer.data.settings import DataConfig
 from trainer.data.sources.annotations import answers, is_turns
 from trainer.data.text import clean_captions
 from trainer.errors import InputError, suggest

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trainer.config.schema import DataConfig
 from trainer.data.records import StoredImage
+from trainer.data.settings import DataConfig
 
 
 def as_records(config: DataConfig) -> DataConfig:

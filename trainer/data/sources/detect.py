@@ -6,16 +6,16 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainer.config.schema import DataConfig
-from trainer.config.urls import is_url
 from trainer.data import images, storage
 from trainer.data.records import Listing
+from trainer.data.settings import DataConfig
 from trainer.data.shards import Shard
 from trainer.data.sources import annotations, arrow, compat, folder, generated, prompts, remote, splits, tables, tar
 from trainer.data.sources.own_folders import Reserved
 from trainer.data.sources.splits import SplitFolders
 from trainer.data.sources.tree import CAPTION_SUFFIXES, Tree, parent_of, stem, suffix
 from trainer.errors import InputError, some_of
+from trainer.storage.urls import is_url
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 

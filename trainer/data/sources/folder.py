@@ -7,15 +7,15 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from trainer.config.schema import DataConfig
 from trainer.data.records import ImageFile, Listing, Record, by_file_name
+from trainer.data.settings import DataConfig
 from trainer.data.sources import kohya, mask_files, side_files, tables
 from trainer.data.sources.listed import ListedImages
 from trainer.data.sources.splits import SplitFolders
 from trainer.data.sources.tree import CAPTION_SUFFIXES, Tree, folded, parent_of, stem
 from trainer.data.text import captions_of_file, check_caption_size, clean_captions
 from trainer.errors import InputError, some_of
-from trainer.files import read_regular
+from trainer.storage.files import read_regular
 
 
 def metadata_files(tree: Tree, *suffixes: str) -> list[str]:

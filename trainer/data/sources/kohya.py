@@ -5,8 +5,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from trainer.config.schema import DataConfig
 from trainer.data.records import Listing
+from trainer.data.settings import DataConfig
 from trainer.data.sources.tree import parent_of
 from trainer.errors import InputError, some_of
 

@@ -3,8 +3,8 @@
 import posixpath
 from collections.abc import Iterator
 
-from trainer.config.schema import DataConfig
 from trainer.data.records import COLUMN_OPTIONS, ImageFile, Listing, Record
+from trainer.data.settings import DataConfig
 from trainer.data.sources import annotations, pairs, splits, tables
 from trainer.data.sources.splits import SplitFolders
 from trainer.data.sources.tree import Tree

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from trainer.config.schema import DataConfig
 from trainer.data.records import ImageFile, Listing, Mask
+from trainer.data.settings import DataConfig
 from trainer.data.sources.side_files import place_of
 from trainer.data.sources.tree import Tree, folded, stem
 from trainer.errors import InputError, some_of

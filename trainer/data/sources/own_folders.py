@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from trainer.config.paths import RunPaths
-from trainer.files import CONFIG_HEADER, EXPORT_MARKER, RECORD
+from trainer.storage.files import CONFIG_HEADER, EXPORT_MARKER, RECORD
 
 Reserved = Mapping[Path, str]
 """Real paths of folders that are not this source's data, each with the config key that names it."""

@@ -12,14 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from trainer.config.schema import DataConfig
 from trainer.data import headers, storage, stored
 from trainer.data.rows import Layout
+from trainer.data.settings import DataConfig
 from trainer.data.shards import Shard
 from trainer.data.sources import pairs, shard_index, splits
 from trainer.data.sources.columns import Columns, choose_columns
 from trainer.errors import InputError
-from trainer.files import digest
+from trainer.storage.files import digest
 
 _BLOCK_BYTES, _BLOCK_ROWS = 4 << 20, 10_000
 """Row groups are joined into blocks of up to this much."""

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from PIL import Image
 
-from trainer.config.schema import DataConfig
 from trainer.data.decoding import decode_text
 from trainer.data.records import Facts, Listing, Record, StoredImage
+from trainer.data.settings import DataConfig
 from trainer.data.text import clean_captions, read_bytes
 from trainer.errors import InputError
 

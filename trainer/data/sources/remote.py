@@ -5,13 +5,13 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from trainer.backends.object_stores import open_url, store_errors
-from trainer.config.schema import DataConfig
+from trainer.data.settings import DataConfig
 from trainer.data.shards import Shard, version_in
 from trainer.data.sources import tar
 from trainer.data.sources.arrow import datasets_library
 from trainer.data.sources.tree import is_litter, suffix
 from trainer.errors import InputError, some_of
+from trainer.storage.object_stores import open_url, store_errors
 
 RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 SUFFIXES = (".tar", ".parquet")

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 
 import pyarrow as pa
 
-from trainer.config.schema import DataConfig
 from trainer.data import storage
+from trainer.data.settings import DataConfig
 from trainer.data.shards import Shard
 from trainer.data.subprocesses import SharedCount, spread_over_cores
 from trainer.errors import RunError
-from trainer.files import digest
+from trainer.storage.files import digest
 
 Scan = tuple[pa.Table, storage.Notes]
 _LEAST_DOWNLOADS = 8

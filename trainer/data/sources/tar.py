@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from trainer.config.schema import DataConfig
 from trainer.data import headers, images, storage
 from trainer.data.decoding import decode_text
 from trainer.data.records import Listing
 from trainer.data.rows import CAPTIONS, Layout, Rows, folders_of, names_array, order_by_file_name, texts_of
+from trainer.data.settings import DataConfig
 from trainer.data.shard_cache import ShardCache
 from trainer.data.shards import Shard
 from trainer.data.sources import compat, mask_files, shard_index, side_files, tables, tar_headers
@@ -28,7 +28,7 @@ from trainer.data.sources.tree import CAPTION_SUFFIXES, is_litter, stem, suffix
 from trainer.data.stored import cached_copy
 from trainer.data.text import captions_of_file, check_caption_size
 from trainer.errors import InputError, some_of
-from trainer.files import digest
+from trainer.storage.files import digest
 
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 NEEDS_OFFSETS = "Each rank reads its own samples by offset, so that the order is the same on any layout and on resume"

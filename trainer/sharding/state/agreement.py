@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from trainer.backends.world import World
+from trainer.distributed.world import World
 from trainer.sharding.state import messages
 from trainer.sharding.state.combining import Values, differs, outline, tensors_of
 from trainer.sharding.state.slots import Attribute, Entry, Slot, copy_of

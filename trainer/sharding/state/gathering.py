@@ -13,7 +13,7 @@ from torch.distributions import Distribution
 from torch.nn.functional import pad
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
-from trainer.backends.world import World
+from trainer.distributed.world import World
 from trainer.errors import RunError
 from trainer.seeding import derive_seed, global_generators
 from trainer.sharding.collectives import sum_over_ranks

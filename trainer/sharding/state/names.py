@@ -8,12 +8,11 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from trainer.config.schema import StateConfig
 from trainer.errors import InputError, suggest
-from trainer.models.parts import covers, matches
-from trainer.models.spec import EXTRA_STATE
 from trainer.sharding.batch_norm import batch_norms
 from trainer.sharding.blocks import can_be_called, is_inside, outermost
+from trainer.sharding.modules import EXTRA_STATE, covers, matches
+from trainer.sharding.settings import StateConfig
 
 UNDECLARED, GATHER, BATCH_NORM, SAME, LOCAL = "undeclared", "gather", "batch norm", "same", "local"
 REDUCTIONS = ("sum", "mean", "max", "min")

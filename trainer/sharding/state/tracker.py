@@ -11,12 +11,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainer.backends.world import World
+from trainer.distributed.world import World
 from trainer.errors import InputError, suggest
-from trainer.models.composite import Composite
-from trainer.models.spec import EXTRA_STATE
 from trainer.sharding.batch_norm import GlobalBatchNorm, is_batch_norm
 from trainer.sharding.buckets import homes_of
+from trainer.sharding.composite import Composite
+from trainer.sharding.modules import EXTRA_STATE
 from trainer.sharding.parameter_extras import ParameterExtras
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.state.agreement import Agreement

@@ -1,0 +1,115 @@
+"""The `data` and `validation` settings."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainer.fields import AUTO, Auto, bounded, one_of, ruled
+
+_MOST_ROWS_CHECKED_AT_START = 50_000
+_LARGEST_SIDE = 2**16
+
+
+@dataclass
+class SourceConfig:
+    path: str | None = None
+    weight: float | None = bounded(None, above=0)
+
+
+@dataclass
+class DataConfig(SourceConfig):
+    sources: dict[str, SourceConfig] = field(default_factory=dict)
+    conditioning_path: str | None = None
+    split: str = "train"
+    subset: str | None = None
+    image_column: str | None = None
+    caption_column: str | None = None
+    conditioning_column: str | None = None
+    pairs: bool = False
+    rejected_path: str | None = None
+    rejected_column: str | None = None
+    mask: str | None = one_of(None, "files", "alpha")
+    mask_path: str | None = None
+    mask_column: str | None = None
+    encoding: str | None = None
+    caption_per_line: bool = False
+    default_caption: str | None = ruled(None, blank=True)
+    folder_repeats: bool | None = None
+    follow_links: bool = False
+    skip_unreadable: bool = False
+    max_megapixels: float = bounded(256.0, above=0)
+    max_caption_length: int = bounded(100_000, least=1)
+
+    resolution: int = bounded(512, least=1, most=_LARGEST_SIDE)
+    resolutions: list[int] | None = ruled(None, least=1, most=_LARGEST_SIDE)
+    buckets: bool = False
+    bucket_step: int | None = bounded(None, least=1)
+    max_aspect_ratio: float = bounded(2.0, least=1)
+    crop: str = one_of("center", "center", "random")
+    flip: bool = False
+    shuffle_tags: bool = False
+    keep_tags: int = bounded(0, least=0)
+    caption_chunks: int = bounded(1, least=1, most=16)
+    reduced_decoding: bool | None = None
+    """Null is true for a new run, and what it was for a resumed one. A saved run that lacks it decoded in full."""
+    check: str | None = one_of(None, AUTO, "start", "read")
+    """Null is `auto` for a new run, and what it was for a resumed one. A saved run that lacks it had `start`."""
+    shuffle: str | None = one_of(None, "blocks", "global")
+    """Likewise `blocks`, and `global` for a saved run that lacks it."""
+    shuffle_megabytes: float = bounded(4000.0, above=0)
+    shard_cache_megabytes: float = bounded(20_000.0, above=0)
+
+    workers: Any = ruled(AUTO, kind=int | Auto, least=0, most=1024)
+    cache: Any = ruled(None, kind=bool | Auto | None)
+    """Null is `auto` on GPUs, and false elsewhere."""
+    cache_dir: str | None = None
+
+    @property
+    def paired_path(self) -> str | None:
+        """The folder that holds each image's second image, under the same name."""
+        return self.rejected_path if self.pairs else self.conditioning_path
+
+    @property
+    def has_mask_files(self) -> bool:
+        return self.mask == "files" or bool(self.mask_path or self.mask_column)
+
+    @property
+    def has_masks(self) -> bool:
+        return self.has_mask_files or self.mask == "alpha"
+
+    @property
+    def trained_resolutions(self) -> list[int]:
+        """The largest first."""
+        return sorted(self.resolutions or [self.resolution], reverse=True)
+
+    @property
+    def shuffle_bytes(self) -> float:
+        return self.shuffle_megabytes * 1e6
+
+    @property
+    def shard_cache_bytes(self) -> float:
+        return self.shard_cache_megabytes * 1e6
+
+    def is_shuffled_by_blocks(self, shard_bytes: int) -> bool:
+        return self.shuffle != "global" and shard_bytes > self.shuffle_bytes
+
+    def is_checked_late(self, rows: int, shard_bytes: int = 0) -> bool:
+        """Whether the images of such a source are checked as they are read."""
+        is_large = rows > _MOST_ROWS_CHECKED_AT_START or shard_bytes > self.shuffle_bytes
+        return self.check == "read" or (is_large and self.check != "start")
+
+    @property
+    def cache_root(self) -> Path:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fsdp-trainer")
+        return Path(self.cache_dir or default).expanduser()
+
+
+@dataclass
+class ValidationConfig:
+    path: str | None = None
+    fraction: float = bounded(0.0, least=0, below=1)
+    max_samples: int = bounded(256, least=1)
+    every: int = bounded(0, least=0)
+    batch_size: int | None = bounded(None, least=1)
+    """What `models.gather` and `models.total` span. Null is `train.batch_size`."""

@@ -1,0 +1,118 @@
+"""Ends the job when a rank stops making progress, and says which rank it was."""
+
+import ctypes
+import json
+import mmap
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from trainer.distributed.activity import Activity
+from trainer.distributed.rendezvous import Rendezvous
+from trainer.distributed.shared_memory import Exchange
+from trainer.errors import RunError, some_of
+
+_BEATS_A_DIAGNOSIS = 4  # it reads every rank's heartbeat
+
+
+class Watchdog:
+    """A thread on each rank posts a heartbeat and how far the rank has got.
+
+    Time is counted in heartbeats, so a job that is suspended as a whole and continued later has not stalled.
+    """
+
+    def __init__(self, rendezvous: Rendezvous, stall_seconds: float, fail: Callable[[BaseException], NoReturn]) -> None:
+        self._rank, self._size, self._store = rendezvous.rank, rendezvous.size, rendezvous.side_channel()
+        self._stall_seconds, self._fail = stall_seconds, fail
+        self._period = min(stall_seconds / 10, 1.0)
+        self._groups: list[Any] = []
+        self._beats = self._idle_beats = self._patient_depth = 0
+        self._ticks = ctypes.c_uint64.from_buffer(mmap.mmap(-1, 8))  # shared with the loader's forked workers
+        self._progress = 0, 0
+        self.activity = Activity()
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        self._thread.start()
+
+    def follow(self, *groups: Any) -> None:
+        """Takes process groups and shared-memory exchanges."""
+        self._groups += [group for group in groups if group not in self._groups]
+
+    def tick(self) -> None:
+        self._ticks.value += 1
+
+    @contextmanager
+    def patient(self) -> Iterator[None]:
+        """For work of unknown length, such as downloads. Only a rank that stops answering ends the job."""
+        self._patient_depth += 1
+        try:
+            yield
+        finally:
+            self.tick()
+            self._patient_depth -= 1
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+        self.activity.reset()
+
+    def _collectives(self) -> int:
+        """The rank that has entered the fewest collectives is the one that the others wait for."""
+        return sum(
+            group.barriers if isinstance(group, Exchange) else group._get_sequence_number_for_group()
+            for group in self._groups
+        )
+
+    def _beat(self) -> None:
+        self._beats += 1
+        collectives = self._collectives()
+        before, self._progress = self._progress, (self._ticks.value, collectives)
+        is_quiet = not self._patient_depth and self._idle_beats * self._period >= self._stall_seconds / 4
+        if self._progress != before or (is_quiet and self.activity.is_working()):
+            self._idle_beats = 0
+            self.activity.reset()
+        else:
+            self._idle_beats += 1
+        beat = [self._beats, collectives, bool(self._patient_depth), self._has_stalled()]
+        self._store.set(f"beat/{self._rank}", json.dumps(beat))
+
+    def _has_stalled(self) -> bool:
+        return self._idle_beats * self._period >= self._stall_seconds
+
+    def _read(self, rank: int) -> list[int]:
+        key = f"beat/{rank}"
+        return json.loads(self._store.get(key)) if self._store.check([key]) else [0, 0, False, False]
+
+    def _watch(self) -> None:
+        neighbour = (self._rank + 1) % self._size
+        neighbour_beats, silent_beats = 0, 0
+        try:
+            while not self._stopped.wait(self._period):
+                self._beat()
+                heard = self._read(neighbour)[0]
+                silent_beats = silent_beats + 1 if heard == neighbour_beats else 0
+                neighbour_beats, stall = heard, None
+                if silent_beats * self._period >= self._stall_seconds:
+                    stall = f"Rank {neighbour} has not answered for {self._stall_seconds:g} s."
+                elif self._has_stalled() and not self._patient_depth and self._beats % _BEATS_A_DIAGNOSIS == 0:
+                    stall = self._diagnose()
+                if stall and not self._stopped.is_set():
+                    self._fail(RunError(f"{stall} If the wait is normal, raise backend.stall_seconds."))
+        except dist.DistError:
+            if not self._stopped.wait(2):  # at the end of a job, the store's host may leave a moment before us
+                self._fail(RunError(f"Rank {self._rank} lost the launcher or the node of rank 0."))
+
+    def _diagnose(self) -> str | None:
+        """None while any rank works, since the others may be waiting for it."""
+        ranks = range(self._size)
+        _, collectives, patient, stalled = zip(*(self._read(rank) for rank in ranks), strict=True)
+        behind = [rank for rank in ranks if collectives[rank] == min(collectives)]
+        if not all(stalled) or any(patient[rank] for rank in behind):
+            return None
+        waited = f"for {self._stall_seconds:g} s"
+        if len(behind) == self._size:
+            return f"No rank has made progress {waited}."
+        return f"Rank {some_of(behind)} has stalled {waited}, and the other ranks are waiting for it."

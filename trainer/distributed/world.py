@@ -1,0 +1,175 @@
+"""This rank's place among the ranks, and the small messages that keep them in step."""
+
+import os
+import socket
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from trainer.config.schema import Config
+from trainer.distributed import devices, xla
+from trainer.distributed.cores import allowed_cores, share_of_cores
+from trainer.distributed.network import choose_gloo_interface
+from trainer.distributed.rendezvous import Rendezvous
+from trainer.distributed.shared_memory import Exchange
+from trainer.distributed.watchdog import Watchdog
+from trainer.errors import InputError, some_of
+from trainer.storage.files import exists_now
+
+T = TypeVar("T")
+# The watchdog ends a stalled job and can name the rank; a collective's own time-out cannot.
+PATIENCE = timedelta(hours=24)
+_NETWORK_DISK_SECONDS = 70.0  # an NFS mount with `nocto` remembers a miss for 60 s, whatever we do
+
+
+@contextmanager
+def without_gloo_greetings() -> Iterator[None]:
+    """In torch 2.9, gloo prints a line on every rank for every group that is made."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+class World:
+    def __init__(self, config: Config, rendezvous: Rendezvous, watchdog: Watchdog) -> None:
+        self.rank, self.size, self.watchdog = rendezvous.rank, rendezvous.size, watchdog
+        self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
+        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
+        self.backend = devices.resolve_backend(config.backend)
+        self.devices_per_rank = 1
+        self.shares_memory = self.backend == "cpu" and config.backend.shared_memory
+        self.exchanges: dict[int, Exchange | None] = {}
+        self.meshes: dict[int, DeviceMesh] = {}
+        """Both by the number of shards. All engines of a run share them."""
+        self.store = rendezvous.store
+        if self.backend == "xla":
+            self.devices_per_rank = xla.start(config, self.size, self.local_size)
+        elif config.devices not in (None, self.local_size):
+            raise InputError(f"devices={config.devices}, but torchrun started {self.local_size} rank(s) on this node.")
+        self.device = devices.claim_device(self.backend, config.backend, self.local_rank)
+        watchdog.activity.computes_on_host = self.backend == "cpu"
+        on_gpu = self.backend == "cuda"
+        with without_gloo_greetings():
+            self._join(rendezvous, on_gpu)
+        self.cores = self._own_cores()
+
+    def _own_cores(self) -> int:
+        first, own = self.rank - self.local_rank, allowed_cores()
+        return share_of_cores(own, self.gather(own)[first : first + self.local_size])
+
+    def _join(self, rendezvous: Rendezvous, on_gpu: bool) -> None:
+        choose_gloo_interface(rendezvous.store, self.rank, self.size)
+        # No `device_id`: with it, torch 2.9 splits this group for a 2-D mesh, and overwrites its options in doing so.
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+            store=rendezvous.store,
+            rank=self.rank,
+            world_size=self.size,
+            timeout=PATIENCE,
+        )
+        # Host messages never wait for the device, and a background save must not share a group with the main thread.
+        self._control = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self.save_group: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self.watchdog.follow(dist.group.WORLD, self._control)
+        nodes = sorted(set(self.gather((self.rank - self.local_rank, self.local_size))))
+        self._node: Any = self._control
+        if len(nodes) > 1:
+            members = [list(range(first, first + size)) for first, size in nodes]
+            self._node, _ = dist.new_subgroups_by_enumeration(members, backend="gloo", timeout=PATIENCE)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def device_count(self) -> int:
+        return self.size * self.devices_per_rank
+
+    def barrier(self) -> None:
+        self.largest([0.0])
+
+    def largest(self, values: Sequence[float]) -> list[float]:
+        """Between the hosts only: it does not wait for any device."""
+        array = np.array(values, dtype=np.float64)
+        if self.size > 1:
+            dist.all_reduce(torch.from_numpy(array), dist.ReduceOp.MAX, group=self._control)
+        return array.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self._control)
+        return values
+
+    def from_main(self, compute: Callable[[], T]) -> T:
+        """Runs on rank 0 alone, for as long as it takes, and shares the result."""
+        with self.watchdog.patient():
+            result: list[Any] = [compute() if self.is_main else None]
+            dist.broadcast_object_list(result, src=0, group=self._control)
+        return result[0]
+
+    def from_node_main(self, compute: Callable[[], T]) -> T:
+        """Runs on the first rank of each node, for as long as it takes, and shares the result within the node."""
+        with self.watchdog.patient():
+            result: list[Any] = [None if self.local_rank else compute()]
+            dist.broadcast_object_list(result, src=self.rank - self.local_rank, group=self._node)
+            self.barrier()
+        return result[0]
+
+    def check_shared(self, folder: Path, key: str) -> None:
+        """Makes the folder, and refuses it unless every rank sees there what rank 0 has written."""
+
+        def leave_mark() -> str:
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / (name := f".seen-{uuid.uuid4().hex}")).touch()
+            except OSError as error:
+                raise InputError(f"{key}: cannot write to {folder}: {error.strerror}.") from None
+            return name
+
+        mark = folder / self.from_main(leave_mark)
+        deadline = time.monotonic() + _NETWORK_DISK_SECONDS
+        with self.watchdog.patient():
+            while not exists_now(mark) and time.monotonic() < deadline:
+                time.sleep(0.2)
+            blind = sorted(
+                set(self.gather("" if mark.exists() else f"{socket.gethostname()} (rank {self.rank})")) - {""}
+            )
+        self.from_main(mark.unlink)
+        if blind:
+            raise InputError(
+                f"{key}: {folder} is another folder on {some_of(blind)}. Use a disk that all nodes share, or set "
+                "checkpoint.dir to a bucket's URL."
+            )
+
+    @contextmanager
+    def first_on_node(self) -> Iterator[None]:
+        """One rank a node goes first, so that it downloads and the others find the files."""
+        with self.watchdog.patient():
+            if self.local_rank:
+                self.barrier()
+            yield
+            if not self.local_rank:
+                self.barrier()
+            self.barrier()
+
+    def close(self) -> None:
+        self.barrier()
+        self.watchdog.stop()
+        dist.destroy_process_group()

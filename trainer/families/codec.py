@@ -1,0 +1,103 @@
+"""Images to latents and back, through the model `vae`."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from trainer.data.cache import Cache, CacheInput
+from trainer.data.example import Example
+from trainer.data.image_dataset import ImageDataset
+from trainer.data.loader import Batch
+from trainer.errors import InputError
+from trainer.families.constants import kept_on
+from trainer.sharding.composite import Composite
+
+
+class Codec:
+    """The VAE's own latents are unscaled. The denoiser works on scaled ones, whose variance is about 1."""
+
+    default_scaling_factor: ClassVar[float] = 0.18215
+
+    def __init__(self, config: Mapping[str, Any], downscale: int, caches: Mapping[str, Cache]) -> None:
+        self.config, self.downscale, self._caches = config, downscale, caches
+        self._scaling_factor: float = config.get("scaling_factor", self.default_scaling_factor)
+        self._shift: float = config.get("shift_factor") or 0.0
+        self._statistics: torch.Tensor | None = None
+        mean, std = config.get("latents_mean"), config.get("latents_std")
+        if mean is not None or std is not None:
+            self.set_statistics(*(torch.tensor(values or [], dtype=torch.float32) for values in (mean, std)))
+
+    def set_statistics(self, mean: torch.Tensor, std: torch.Tensor) -> None:
+        """Those of each channel of the unscaled latents. They take the place of `shift_factor`."""
+        if not mean.numel() == std.numel() == self.channels:
+            raise InputError(
+                f"The VAE has {mean.numel()} latents_mean and {std.numel()} latents_std, for {self.channels} channels."
+            )
+        self._statistics = torch.stack([mean, std]).view(2, -1, 1, 1)
+
+    @staticmethod
+    def downscale_of(config: Mapping[str, Any]) -> int:
+        """Pixels to a latent, along each side."""
+        return 2 ** (len(config["block_out_channels"]) - 1)
+
+    @property
+    def channels(self) -> int:
+        return self.config.get("latent_channels", 4)
+
+    def latent_shape(self, width: int, height: int) -> tuple[int, int, int]:
+        return self.channels, height // self.downscale, width // self.downscale
+
+    def inputs(self, example: Example) -> Batch:
+        """For a task's `prepare`: the pixels or, if they are cached, what `encode` makes of them."""
+        return self._caches["vae"].read(example.key) if "vae" in self._caches else {"pixels": example.pixels}
+
+    def encode(self, models: Composite, batch: Batch) -> Batch:
+        """The `latent_mean` and `latent_deviation` of a batch of `inputs`, unscaled."""
+        if "latent_mean" in batch:
+            return batch
+        mean, log_variance = self.posterior(models, batch["pixels"])
+        return {"latent_mean": mean.float(), "latent_deviation": (0.5 * log_variance.float()).exp()}
+
+    def posterior(self, models: Composite, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Its mean and log variance."""
+        distribution = models["vae"].encode(pixels).latent_dist
+        return distribution.mean, distribution.logvar
+
+    def decode(self, models: Composite, unscaled: torch.Tensor) -> torch.Tensor:
+        return models["vae"].decode(unscaled).sample.float()
+
+    def scale(self, unscaled: torch.Tensor) -> torch.Tensor:
+        if self._statistics is None:
+            return (unscaled - self._shift) * self._scaling_factor
+        mean, std = kept_on(unscaled.device, self._statistics)
+        return (unscaled - mean) * self._scaling_factor / std
+
+    def unscale(self, latents: torch.Tensor) -> torch.Tensor:
+        if self._statistics is None:
+            return latents / self._scaling_factor + self._shift
+        mean, std = kept_on(latents.device, self._statistics)
+        return latents * std / self._scaling_factor + mean
+
+    def cache_inputs(self, datasets: Sequence[ImageDataset]) -> Iterator[CacheInput]:
+        for view in (view for dataset in datasets for view in dataset.views()):
+            yield CacheInput(view.key, view.record.name, functools.partial(_pixels, view), view.size)
+
+
+class PixelCodec(Codec):
+    """For a denoiser that works on the pixels themselves. It calls no model."""
+
+    def __init__(self) -> None:
+        super().__init__({"latent_channels": 3, "scaling_factor": 1.0}, downscale=1, caches={})
+
+    def encode(self, models: Composite, batch: Batch) -> Batch:
+        return {"latent_mean": batch["pixels"], "latent_deviation": torch.zeros_like(batch["pixels"])}
+
+    def decode(self, models: Composite, unscaled: torch.Tensor) -> torch.Tensor:
+        return unscaled
+
+
+def _pixels(example: Example) -> Batch:
+    return {"pixels": dataclasses.replace(example).pixels}  # a copy, or the example would keep them

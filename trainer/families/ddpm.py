@@ -1,0 +1,76 @@
+"""DDPM (Ho et al. 2020): an unconditional UNet on pixels, with no autoencoder and no text encoder."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from trainer.config.schema import Config
+from trainer.data.cache import Encoding
+from trainer.data.image_dataset import ImageDataset
+from trainer.data.loader import Batch
+from trainer.errors import InputError
+from trainer.families.codec import PixelCodec
+from trainer.families.latent_diffusion import LatentDiffusion
+from trainer.families.prompt_encoder import Edit
+from trainer.models.lora import LoraSpec
+from trainer.sharding.blocks import Traits
+
+_UNET_TRAITS = Traits(
+    block_classes=("ResnetBlock2D", "Attention"),
+    lora_targets=("to_q", "to_k", "to_v", "to_out.0"),
+    stage_classes=("DownBlock2D", "AttnDownBlock2D", "UNetMidBlock2D", "AttnUpBlock2D", "UpBlock2D"),
+)
+
+
+class Ddpm(LatentDiffusion):
+    """Its latents are the pixels, so the jobs of the latent families run on it unchanged."""
+
+    stock_class = "DDPMPipeline"
+    denoiser = "unet"
+    text_encoders: ClassVar[tuple[str, ...]] = ()
+    stock_lora_models: ClassVar[tuple[str, ...]] = ()
+    options: ClassVar[tuple[str, ...]] = ("path", "revision", "variant")
+    traits: ClassVar = {"unet": _UNET_TRAITS}
+    supported_config: ClassVar[dict[str, Any]] = {
+        "unet": {"in_channels": [3], "out_channels": [3], "class_embed_type": [None], "num_class_embeds": [None]}
+    }
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        if config.sample.steps > (most := self.scheduler.config.num_train_timesteps):
+            raise InputError(f"sample.steps={config.sample.steps} must be at most {most}.")
+        # The stock pipeline takes no size: it draws images of this one.
+        self.model_config("unet")["sample_size"] = config.data.resolution
+
+    @property
+    def downscale(self) -> int:
+        return 1
+
+    @property
+    def size_multiple(self) -> int:
+        return 2 ** (len(self.model_config("unet")["block_out_channels"]) - 1)
+
+    def make_codec(self) -> PixelCodec:
+        return PixelCodec()
+
+    def encode_text(self, model: Any, encoder: str, ids: torch.Tensor) -> Batch:
+        raise NotImplementedError(f"{type(self).__name__} has a text encoder, and no `encode_text`.")
+
+    def join_prompts(self, encoded: dict[str, Batch], batch: Batch) -> dict[str, Any]:
+        return {}
+
+    def call_denoiser(self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch) -> torch.Tensor:
+        return model(noisy, timesteps, **prompts).sample
+
+    def is_guided(self, scale: float) -> bool:
+        return bool(self.text_encoders) and super().is_guided(scale)
+
+    def kohya_models(self) -> dict[str, LoraSpec]:
+        """No web UI runs this family."""
+        return {}
+
+    def encodings(
+        self, datasets: Sequence[ImageDataset], prompts: Sequence[str], edits: Sequence[Edit] = ()
+    ) -> list[Encoding]:
+        return self.text_encodings(datasets, prompts)

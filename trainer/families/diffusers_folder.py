@@ -1,0 +1,293 @@
+"""A pipeline that is stored as diffusers stores one: `model_index.json`, and a folder for each component."""
+
+import json
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from safetensors.torch import save_file
+
+from trainer.errors import InputError
+from trainer.families.base import Adapters
+from trainer.families.listed import ListedModels
+from trainer.models import single_file
+from trainer.models.hub import CONFIG_FILES, Location
+from trainer.models.lora import LoraSpec, is_plain_lora, stored_form
+from trainer.models.lora_files import DIFFUSERS_FILE, DISTILLED_FROM, KOHYA_FILE, OUR_METADATA, find_adapter_file
+from trainer.models.lora_names import KnownNames, KohyaNaming, usual_naming
+from trainer.models.lora_settings import DIFFUSERS_SETTINGS
+from trainer.models.pretrained import SPECS, LoadableSpec, library_class
+from trainer.models.sd3_transformer import Sd3TransformerSpec
+from trainer.models.weights import file_patterns, read_json
+from trainer.storage.files import EXPORT_MARKER
+
+_FAMILIES = {
+    "DDPMPipeline": "pipeline=ddpm",
+    "StableDiffusionPipeline": "pipeline=sd15 or pipeline=sd21",
+    "StableDiffusionXLPipeline": "pipeline=sdxl",
+    "StableDiffusion3Pipeline": "pipeline=sd3",
+    "FluxPipeline": "pipeline=flux",
+    "Flux2KleinPipeline": "pipeline=flux2_klein",
+    "QwenImagePipeline": "pipeline=qwen_image",
+    "QwenImageEditPlusPipeline": "pipeline=qwen_image_edit",
+    "ZImagePipeline": "pipeline=z_image",
+}
+
+
+class DiffusersFolder(ListedModels):
+    stock_class: ClassVar[str]
+    options: ClassVar[tuple[str, ...]] = ("path", "revision", "variant", "config_path")
+    stock_lora_models: ClassVar[tuple[str, ...]]
+    """Those whose adapters the stock `load_lora_weights` reads."""
+    kohya_naming: ClassVar[KohyaNaming | None] = None
+    """For `lora_kohya.safetensors`. None is the usual one for the denoiser's class."""
+
+    def path(self) -> str:
+        if not self.config.pipeline.path:
+            raise InputError("pipeline.path is not set.")
+        return self.config.pipeline.path
+
+    def open(self) -> None:
+        path, options = self.path(), self.config.pipeline
+        self._is_single_file = Path(path).expanduser().is_file()
+        if self._is_single_file:
+            self._refuse_other_family(single_file.stock_class_of(Path(path).expanduser()))
+            if not self.has_single_file:
+                raise InputError(
+                    f"pipeline.path: this family loads from a diffusers folder or a hub id, not from {path}."
+                )
+            path = str(single_file.convert(Path(path).expanduser(), self.stock_class, self.config))
+        elif options.config_path:
+            raise InputError("pipeline.config_path applies only when pipeline.path is a single file.")
+        self._location = Location("pipeline.path", path, options.revision)
+        index_file = self._location.root / "model_index.json"
+        if not index_file.is_file():
+            raise InputError(f"pipeline.path: {path} is not a diffusers pipeline: it has no model_index.json.")
+        self.index = index = read_json(index_file)
+        self._refuse_other_family(str(index.get("_class_name")))
+        if withheld := [
+            name for name in self.traits if name in self.config.models and not self.config.models[name].export
+        ]:
+            raise InputError(f"models.{withheld[0]}.export=false does not apply: a pipeline needs all its own models.")
+        self._components = {name: entry for name, entry in index.items() if _is_component(entry)}
+        # The first pipelines on the hub have no folders: all their files lie beside the index.
+        self._is_flat = (self._location.root / "scheduler_config.json").is_file()
+
+    def _subfolder(self, component: str) -> str:
+        return "" if self._is_flat and not (self._location.root / component).is_dir() else component
+
+    def _files_of(self, component: str, pattern: str) -> list[Path]:
+        """Of a component that is not one of the family's models."""
+        if self._subfolder(component):
+            return list((self._location.root / component).glob(pattern))
+        return [file for file in self._location.root.glob(f"{component}_config.json") if file.match(pattern)]
+
+    def skip_all_but(self, used: Collection[str]) -> None:
+        """A run that leaves the denoiser alone does not download it only to copy it into the export."""
+        is_idle = self.denoiser_name() in self.traits and self.denoiser_name() not in used
+        if is_idle and self._location.on_hub and not self.config.export.single_file:
+            self.skipped = {name for name in self.traits if name not in used and not self._replacement(name)}
+
+    def fetch(self) -> None:
+        variant = self.config.pipeline.variant
+        if variant and not any(map(self._variant, self.traits)):
+            raise InputError(f"pipeline.variant: no model of {self.path()} has weights of a variant '{variant}'.")
+        super().fetch()
+        for name in () if self.skipped else self._other_components():
+            if (self._location.root / name / "config.json").is_file():
+                self._location.fetch_weights(name, "model", None)
+
+    def _variant(self, name: str) -> str | None:
+        """As in diffusers, a component that lacks the variant loads its usual weights."""
+        variant = self.config.pipeline.variant
+        return variant if variant and self._location.has_variant(self._subfolder(name), variant) else None
+
+    def config_files(self) -> dict[str, Path]:
+        root = self._location.root
+        found = (
+            file for name in self._other_components() for kind in CONFIG_FILES for file in self._files_of(name, kind)
+        )
+        own = [root / "model_index.json", *(file for file in found if not file.name.startswith((".", "model.")))]
+        return super().config_files() | {file.relative_to(root).as_posix(): file for file in sorted(own)}
+
+    def _refuse_other_family(self, found: str) -> None:
+        if found != self.stock_class:
+            advice = f"Use {_FAMILIES[found]}." if found in _FAMILIES else "No pipeline= trains that."
+            raise InputError(f"pipeline.path: {self.path()} is a {found}, not a {self.stock_class}. {advice}")
+
+    def load(self, component: str, kind: Any = None) -> Any:
+        kind = kind or library_class(*self._entry(component))
+        if kind.__module__.startswith("diffusers.") and "Pipeline" in kind.__name__:  # they import their folder's code
+            raise InputError(f"pipeline.path: the {component} of {self.path()} is a {kind.__name__}.")
+        # Or transformers would offer to run the code in that folder.
+        options = {"trust_remote_code": False} if kind.__module__.startswith("transformers.") else {}
+        try:
+            return kind.from_pretrained(self._location.root / self._subfolder(component), **options)
+        except (OSError, ValueError) as error:
+            raise InputError(f"pipeline.path: cannot load the {component} of {self.path()}: {error}") from None
+
+    def model_config(self, name: str) -> dict[str, Any]:
+        return self.bases[name].config  # type: ignore[attr-defined]
+
+    def _entry(self, component: str) -> list[str]:
+        if component not in self._components:
+            raise InputError(f"pipeline.path: {self.path()} has no {component}.")
+        return self._components[component]
+
+    def class_name(self, component: str) -> str:
+        return self._entry(component)[1]
+
+    def denoiser_name(self) -> str:
+        return getattr(self, "denoiser", "unet" if "unet" in self.traits else "transformer")
+
+    def naming(self) -> KohyaNaming:
+        denoiser = self.denoiser_name()
+        if self.kohya_naming or denoiser not in self.traits:
+            return self.kohya_naming or KohyaNaming()
+        return usual_naming(self.class_name(denoiser), self.model_config(denoiser))
+
+    def kohya_models(self) -> dict[str, LoraSpec]:
+        """The denoiser and the text encoders, as far as they have a LoRA."""
+        named = [name for name in self.traits if name == self.denoiser_name() or name.startswith("text_encoder")]
+        return {name: spec for name in named if isinstance(spec := self.specs.get(name), LoraSpec)}
+
+    def known_lora_names(self, name: str) -> KnownNames:
+        if name in self.traits and name.startswith("text_encoder"):
+            return KnownNames.of_text_encoder(name, self.class_name(name))
+        return KnownNames.of_denoiser(self.naming()) if name == self.denoiser_name() else KnownNames()
+
+    def warnings(self) -> list[str]:
+        return super().warnings() + [
+            f"{name} has a trained part beside its LoRA, which only PEFT's form can hold: the export will have "
+            f"{name}_lora/, and no {KOHYA_FILE}. For ComfyUI or a web UI, add export.merge_lora=true."
+            for name, spec in self.kohya_models().items()
+            if spec.trained_whole and not self.config.export.merge_lora
+        ]
+
+    def adapter_path(self, name: str) -> str | None:
+        model = self.config.models[name]
+        if model.lora.path or not (name in self.traits and model.path and model.mode == "lora"):
+            return model.lora.path
+        return model.path if find_adapter_file(model.path, name) and not _is_merged_export(model.path) else None
+
+    def _replacement(self, name: str) -> str | None:
+        path = self.config.models[name].path
+        return None if path == self.adapter_path(name) else path
+
+    def base_spec(self, name: str, arguments: dict[str, Any] | None = None) -> LoadableSpec:
+        if name not in self.traits:
+            return super().base_spec(name, arguments)
+        if self.config.models[name]._target_ or self.config.models[name].args:
+            raise InputError(
+                f"models.{name}._target_ and .args do not apply: {name} is the pipeline's own, and takes a path."
+            )
+        (library, class_name), traits = self._entry(name), self.traits_of(name)
+        library_class(library, class_name)
+        kind = Sd3TransformerSpec if class_name == "SD3Transformer2DModel" else SPECS[library]
+        if not (replacement := self._replacement(name)):
+            return kind(class_name, self._location, self._subfolder(name), self._variant(name), traits)
+        # The model's own folder, or a pipeline to take it from.
+        local = Path(replacement).expanduser()
+        if find_adapter_file(replacement, name) and not (local / name).is_dir():
+            raise InputError(
+                f"models.{name}.path: {replacement} is a LoRA. To train it on, add models.{name}.mode=lora."
+            )
+        location = Location(f"models.{name}.path", replacement)
+        subfolder = name if (location.root / name / "config.json").is_file() else ""
+        spec = kind(class_name, location, subfolder, None, traits)
+        held = spec.config.get("_class_name") or (spec.config.get("architectures") or [class_name])[0]
+        if held != class_name:
+            raise InputError(f"models.{name}.path: {replacement} holds a {held}, not a {class_name}.")
+        return spec
+
+    def _other_components(self) -> list[str]:
+        return [name for name in self._components if name not in self.traits]
+
+    def start_export(self, folder: Path, changed: Collection[str]) -> list[str]:
+        """The pipeline is written whole, unless it is still exactly its base."""
+        added = [name for name in super().start_export(folder, changed) if name not in self.traits]
+        own = [name for name in self.traits if name in changed or self._replacement(name)]
+        if self.skipped or not (own or self.config.export.single_file):
+            return [*own, *added]
+        root = self._location.root
+        shutil.copyfile(root / "model_index.json", folder / "model_index.json")
+        # A cache that diffusers filled lacks what its user switched off, such as the safety checker.
+        absent = [name for name in self._other_components() if not self._files_of(name, "*.*")]
+        if absent:
+            index = self.index | {name: [None, None] for name in absent}
+            (folder / "model_index.json").write_text(json.dumps(index, indent=2) + "\n")
+        for name in (name for name in self._other_components() if name not in absent):
+            (folder / name).mkdir()
+            for file in self._files_of(name, "*.*"):
+                shutil.copyfile(file, folder / name / file.name)
+            # The export loads without `variant=`, so a component that has only a variant takes the plain name.
+            plain = folder / name / file_patterns("model", None)[0]
+            for variant in (folder / name).glob(file_patterns("model", "*")[0]):
+                variant.unlink() if plain.exists() else variant.rename(plain)
+        return [*self.traits, *added]
+
+    def lora_metadata(self) -> dict[str, str]:
+        if not self.config.pipeline.few_step:
+            return OUR_METADATA
+        teachers = [model for model in self.config.models.values() if model.copy_of and not model.trained]
+        return OUR_METADATA | {DISTILLED_FROM: "tuned" if any(each.mode == "lora" for each in teachers) else "base"}
+
+    def export_adapters(self, folder: Path, adapters: Adapters) -> None:
+        tensors: dict[str, torch.Tensor] = {}
+        settings: dict[str, Any] = {}
+        others = dict(adapters)
+        for name, spec in self.specs.items():
+            if isinstance(spec, LoraSpec) and name in self.stock_lora_models and is_plain_lora(adapters[name]):
+                tensors |= stored_form(others.pop(name), f"{name}.")
+                # Dropout is a setting of training, and this file is loaded to generate.
+                fields = spec.peft_config().to_dict() | {"lora_dropout": 0.0}
+                settings |= {f"{name}.{field}": value for field, value in fields.items()}
+        if tensors:
+            metadata = {DIFFUSERS_SETTINGS: json.dumps(settings, default=sorted, sort_keys=True)}
+            save_file(tensors, folder / DIFFUSERS_FILE, metadata=self.lora_metadata() | metadata)
+        super().export_adapters(folder, others)
+
+    def finish_export(self, folder: Path) -> None:
+        if self.config.export.single_file:
+            single_file.write(folder)
+
+    def lines_for_base(self) -> list[str]:
+        """Python that gives the base `pipe` the settings that a whole export holds itself."""
+        return []
+
+    def how_to_load(self, folder: Path, shown_as: str | None = None) -> str:
+        shown, opener = shown_as or str(folder), "from_pretrained"
+        if not (folder / "model_index.json").is_file():
+            base = "THE_BASE_MODEL" if shown_as and not self._location.on_hub else self.path()
+            opener = "from_single_file" if self._is_single_file else opener
+        else:
+            base = shown
+        alone = [name for name in self.traits if (folder / name).is_dir() and base != shown]
+        arguments = ", ".join([repr(base), *(f"{name}={name}" for name in alone)])
+        lines = self.loading_lines(alone, folder, shown_as)
+        lines += [f"from diffusers import {self.stock_class}", f"pipe = {self.stock_class}.{opener}({arguments})"]
+        is_merged = self.merges_adapters and base == shown  # the LoRA files beside it are for the base
+        lines += self.lines_for_base() if base != shown else []
+        if (folder / DIFFUSERS_FILE).is_file() and not is_merged:
+            lines.append(f"pipe.load_lora_weights({shown!r}, weight_name={DIFFUSERS_FILE!r})")
+        for name in (name for name in self.traits if (folder / f"{name}_lora").is_dir() and not is_merged):
+            lines += [
+                "from peft import PeftModel",
+                f"PeftModel.from_pretrained(pipe.{name}, {f'{shown}/{name}_lora'!r})",
+            ]
+        lines += self.loading_lines([name for name in self.bases if name not in self.traits], folder, shown_as)
+        return "\n".join(dict.fromkeys(lines))
+
+
+def _is_merged_export(path: str) -> bool:
+    """With `export.single_file`, a pipeline has its LoRA merged in, and also beside it."""
+    folder = Path(path).expanduser()
+    is_export = (folder / EXPORT_MARKER).is_file() and (folder / "model_index.json").is_file()
+    return is_export and bool(read_json(folder / EXPORT_MARKER).get("single_file"))
+
+
+def _is_component(entry: object) -> bool:
+    """A library and a class. Other lists in the index are settings of the pipeline, such as which layers it reads."""
+    return isinstance(entry, list) and len(entry) == 2 and all(isinstance(part, str) for part in entry)

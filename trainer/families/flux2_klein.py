@@ -1,0 +1,112 @@
+"""FLUX.2 klein: three layers of Qwen3, and latents that are 2x2 patches, normalised by the VAE's batch norm."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+
+from trainer.data.loader import Batch
+from trainer.errors import InputError
+from trainer.families.codec import Codec
+from trainer.families.constants import position_ids
+from trainer.families.flow_matching import ATTENTION_LAYERS
+from trainer.families.language_model import LanguageModelFamily
+from trainer.families.latent_diffusion import VAE_TRAITS
+from trainer.families.noise_schedule import FlowSchedule, NoiseSchedule
+from trainer.families.patches import from_tokens, to_tokens
+from trainer.families.prompts import TemplateTokenizer
+from trainer.sharding.blocks import Traits
+from trainer.sharding.composite import Composite
+
+_TEXT_LAYERS = (9, 18, 27)
+_STOCK_STEPS = 50
+
+
+class PatchCodec(Codec):
+    default_scaling_factor = 1.0
+
+    @staticmethod
+    def downscale_of(config: Mapping[str, Any]) -> int:
+        return 2 * Codec.downscale_of(config)
+
+    @property
+    def channels(self) -> int:
+        return 4 * self.config.get("latent_channels", 32)
+
+    def posterior(self, models: Composite, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        mean, log_variance = super().posterior(models, pixels)
+        return pixel_unshuffle(mean, 2), pixel_unshuffle(log_variance, 2)
+
+    def decode(self, models: Composite, unscaled: torch.Tensor) -> torch.Tensor:
+        return super().decode(models, pixel_shuffle(unscaled, 2))
+
+
+class KleinSchedule(FlowSchedule):
+    """The stock shift also depends on the number of steps. Training takes that of the stock default."""
+
+    def dynamic_shift(self, shape: tuple[int, ...], steps: int | None = None) -> float:
+        return compute_empirical_mu(self.tokens(shape), steps or _STOCK_STEPS)
+
+
+class Flux2Klein(LanguageModelFamily):
+    stock_class = "Flux2KleinPipeline"
+    codec_class = PatchCodec
+    traits: ClassVar = {
+        "transformer": Traits(
+            block_classes=("Flux2TransformerBlock", "Flux2SingleTransformerBlock"),
+            exact_inputs=("img_ids", "txt_ids"),
+            lora_targets=(*ATTENTION_LAYERS, "to_qkv_mlp_proj", "to_out"),
+        ),
+        "text_encoder": LanguageModelFamily.text_traits,
+        "vae": VAE_TRAITS,
+    }
+    supported_config: ClassVar = {"transformer": {"patch_size": [1]}, "vae": {"patch_size": [[2, 2]]}}
+
+    @property
+    def size_multiple(self) -> int:
+        return self.downscale
+
+    def fetch(self) -> None:
+        """The mean and variance of the latents are among the VAE's weights."""
+        super().fetch()
+        weights, names = self.bases["vae"].weights, ("bn.running_mean", "bn.running_var")
+        if not weights.shapes.keys() >= set(names):
+            raise InputError(f"{self.bases['vae'].origin} lacks {' and '.join(names)}, which normalise its latents.")
+        mean, variance = (weights.read(name).float() for name in names)
+        self.codec.set_statistics(mean, (variance + self.codec.config.get("batch_norm_eps", 1e-4)).sqrt())
+
+    def make_noise_schedule(self) -> NoiseSchedule:
+        return KleinSchedule(self.scheduler, patch=1, even_sigmas=True)
+
+    def template_tokenizer(self) -> TemplateTokenizer:
+        if (layers := self.model_config("text_encoder").get("num_hidden_layers", 32)) < max(_TEXT_LAYERS):
+            raise InputError(f"This family reads layer {max(_TEXT_LAYERS)} of text_encoder, which has only {layers}.")
+        if self.tokenizer.padding_side != "right":  # the transformer has no mask, so it sees the padding
+            raise InputError("The tokenizer's padding_side is left, which this family cannot obey.")
+        return TemplateTokenizer(self.tokenizer, self.chat_template(thinking=False), self.prompt_tokens)
+
+    def encode_text(self, model: Any, encoder: str, ids: torch.Tensor) -> Batch:
+        layers, _ = self.hidden_states(model, ids)
+        return {"hidden": torch.cat([layers[index] for index in _TEXT_LAYERS], dim=-1)}
+
+    def join_prompts(self, encoded: dict[str, Batch], batch: Batch) -> dict[str, Any]:
+        return {"encoder_hidden_states": encoded["text_encoder"]["hidden"]}
+
+    def call_denoiser(self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch) -> torch.Tensor:
+        positions = {
+            "img_ids": position_ids((1, *noisy.shape[2:], 1), noisy.device),
+            "txt_ids": position_ids((1, 1, 1, prompts["encoder_hidden_states"].shape[1]), noisy.device),
+        }
+        # The transformer rounds the timestep to its own dtype, so its embedding is handed the exact one.
+        with model.time_guidance_embed.time_proj.register_forward_pre_hook(lambda *_: timesteps.float()):
+            tokens = model(to_tokens(noisy, 1), timestep=timesteps / 1000, **prompts, **positions).sample
+        return from_tokens(tokens, noisy, 1)
+
+    def is_guided(self, scale: float) -> bool:
+        return super().is_guided(scale) and not self.index.get("is_distilled")
+
+    def notice(self) -> str | None:
+        distilled = "This checkpoint is distilled: sample.guidance has no effect, and it is made for sample.steps=4."
+        return distilled if self.index.get("is_distilled") else None

@@ -1,0 +1,351 @@
+"""What all latent diffusion families share: an autoencoder, text encoders, a denoiser and a sampler."""
+
+import functools
+import json
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from trainer.config.schema import Config
+from trainer.data.cache import Encoding
+from trainer.data.example import Example
+from trainer.data.image_dataset import ImageDataset
+from trainer.data.loader import Batch, stack_samples
+from trainer.errors import InputError, nearest
+from trainer.families import features, new_tokens
+from trainer.families.clip_skip import check_clip_skip, clip_skip_lines, clip_skip_warnings
+from trainer.families.codec import Codec
+from trainer.families.diffusers_folder import DiffusersFolder
+from trainer.families.model_configs import check_channels, check_fields
+from trainer.families.noise_schedule import NoiseSchedule, schedule_for
+from trainer.families.prompt_encoder import Edit, PromptEncoder
+from trainer.families.prompts import PromptTokenizer
+from trainer.families.released import ReleasedMethods
+from trainer.families.sampler import sample_latents
+from trainer.models.pretrained import LoadableSpec
+from trainer.models.weights import read_json
+from trainer.sharding.blocks import Traits
+from trainer.sharding.composite import Composite
+
+VAE_TRAITS = Traits(
+    block_classes=("ResnetBlock2D",),
+    methods=("encode", "decode"),
+    overflows_in_fp16=True,
+    stage_classes=("Encoder", "Decoder", "DownEncoderBlock2D", "UNetMidBlock2D", "UpDecoderBlock2D"),
+)
+CLIP_TRAITS = Traits(
+    block_classes=("CLIPEncoderLayer",),
+    lora_targets=("q_proj", "k_proj", "v_proj", "out_proj"),
+    stage_classes=("CLIPTextModel", "CLIPTextModelWithProjection"),
+)
+NO_LATENT_STATISTICS = {"latents_mean": [None], "latents_std": [None]}
+"""For a family whose stock pipeline ignores them, and so would decode an export's latents wrongly."""
+
+
+class LatentDiffusion(ReleasedMethods, DiffusersFolder):
+    """A task uses `codec`, `prompt_encoder`, `noise_schedule`, `denoise` and `generate`.
+
+    A family sets the class attributes, and implements `encode_text`, `join_prompts` and `call_denoiser`.
+    """
+
+    description = "a diffusion family, such as pipeline=sd15"
+    denoiser: ClassVar[str]
+    text_encoders: ClassVar[tuple[str, ...]]
+    codec_class: ClassVar[type[Codec]] = Codec
+    options: ClassVar[tuple[str, ...]] = (*DiffusersFolder.options, "few_step")
+    image_tokens_first: ClassVar[bool] = False
+    """In a block that holds the image and the text as one sequence."""
+    embeds_guidance: ClassVar[bool] = False
+    """The denoiser takes the guidance scale as an input, instead of running twice."""
+    unguided_scale: ClassVar[float] = 1.0
+    """The stock pipeline's guidance scale that gives the prompted prediction as it is."""
+    edits_images: ClassVar[bool] = False
+    """Each prompt comes with a source image: the conditioning image of its example."""
+    masks_prompts: ClassVar[bool] = False
+    """The denoiser ignores the padding of a `TemplateTokenizer`, so a micro-batch is cut to its longest prompt."""
+    prompt_multiple: ClassVar[int] = 1
+    """Such a denoiser fills each prompt up to a multiple of this, with tokens that it reads."""
+    sampled_prompts: ClassVar[int] = 6
+    """How many of the data's captions are sampled, unless `sample.prompts` is set."""
+    latents_per_token: ClassVar[int] = 1
+    """How many latents `call_denoiser` packs into the channels of the denoiser's input."""
+    supported_config: ClassVar[Mapping[str, Mapping[str, Sequence[Any]]]] = {}
+    """By model (or `model_index`), then by a field of its config: the values that the family obeys."""
+    clip_encoders: ClassVar[tuple[str, ...]] = ()
+    """Those that obey `pipeline.clip_skip`."""
+    usual_clip_skip: ClassVar[int] = 1
+    """The layer that the stock pipeline reads, from which it counts its own `clip_skip`."""
+    token_file_keys: ClassVar[Mapping[str, str]] = {}
+    """What the UIs call each text encoder in a new token's file, if there are several."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        if config.pipeline.clip_skip:
+            check_clip_skip(self, config.pipeline.clip_skip)
+        if config.sample.true_cfg > 1 and not self.embeds_guidance:
+            raise InputError(
+                "sample.true_cfg is for Flux. In this family, sample.guidance is classifier-free guidance."
+            )
+        self.prompt_encoder = self.make_prompt_encoder()
+        self.scheduler = self.load("scheduler")
+        """The stock one, which makes samples unless `pipeline.few_step` is set."""
+        self.codec = self.make_codec()
+        if config.data.resolution % self.size_multiple:
+            raise InputError(f"data.resolution={config.data.resolution} must be a multiple of {self.size_multiple}.")
+        if config.pipeline.few_step:  # refuses now what sampling or the export would refuse later
+            self.noise_schedule.timesteps(config.sample.steps, self.codec.latent_shape(*[config.data.resolution] * 2))
+
+    def why_no_option(self, key: str) -> str:
+        if key in new_tokens.OPTIONS:
+            return " Its stock pipeline cannot load new tokens; those of sd15, sd21, sdxl and flux can."
+        return " Its denoiser reads no hidden layer of a CLIP." if key == "clip_skip" else ""
+
+    def base_spec(self, name: str, arguments: dict[str, Any] | None = None) -> LoadableSpec:
+        if name != new_tokens.MODEL:
+            return super().base_spec(name, arguments)
+        if "new_tokens" not in self.options:
+            raise InputError(f"models.{name} does not apply to this pipeline.{self.why_no_option('new_tokens')}")
+        self.config.models[name].activation_checkpointing = False  # whatever the default: it has no blocks
+        return new_tokens.NewTokensSpec(self)
+
+    @functools.cached_property
+    def noise_schedule(self) -> NoiseSchedule:
+        """Made on first use, so that a job on the VAE alone takes any scheduler."""
+        return self.make_noise_schedule()
+
+    @functools.cached_property
+    def feature_layer(self) -> str:
+        """The path of the denoiser's module that a head usually reads. It has `width_of` the denoiser."""
+        return features.usual_layer(self.bases[self.denoiser].build_empty())
+
+    def width_of(self, name: str) -> int:
+        is_denoiser = self.config.origin_of(name) == self.denoiser
+        return (is_denoiser and features.usual_width(self.bases[name].build_empty().config)) or super().width_of(name)
+
+    @property
+    def downscale(self) -> int:
+        return self.codec_class.downscale_of(self.model_config("vae"))
+
+    @property
+    def size_multiple(self) -> int:
+        return self.downscale
+
+    # What a family decides
+
+    def make_codec(self) -> Codec:
+        return self.codec_class(self.model_config("vae"), self.downscale, self.caches)
+
+    def make_prompt_encoder(self) -> PromptEncoder:
+        return PromptEncoder(self)
+
+    def make_noise_schedule(self) -> NoiseSchedule:
+        return schedule_for(self.scheduler)
+
+    def prompt_tokenizer(self, encoder: str) -> PromptTokenizer:
+        tokenizer = self.load(encoder.replace("text_encoder", "tokenizer"))
+        length = min(tokenizer.model_max_length, self.model_config(encoder)["max_position_embeddings"])
+        return PromptTokenizer(tokenizer, length, self.config.data.caption_chunks)
+
+    @abstractmethod
+    def encode_text(self, model: Any, encoder: str, ids: torch.Tensor) -> Batch:
+        """What the family reads of one text encoder: `pooled`, and entries such as `hidden` with a row for a token."""
+
+    @abstractmethod
+    def join_prompts(self, encoded: dict[str, Batch], batch: Batch) -> dict[str, Any]:
+        """The `prompts` of `call_denoiser`, from each text encoder's `encode_text`."""
+
+    def size_inputs(self, original: tuple[int, int], crop: tuple[int, int], size: tuple[int, int]) -> Batch:
+        """For a denoiser that is told how its image was cropped. Each pair is horizontal, then vertical."""
+        return {}
+
+    def call_denoiser(self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch) -> torch.Tensor:
+        """The prediction of `model`, in the shape of `noisy`."""
+        raise NotImplementedError(f"{type(self).__name__} has no `call_denoiser`.")
+
+    def is_guided(self, scale: float) -> bool:
+        """Whether a sample also needs the unconditional prediction."""
+        return scale > self.unguided_scale and not self.embeds_guidance
+
+    def guide(self, unconditional: torch.Tensor, prompted: torch.Tensor, scale: float) -> torch.Tensor:
+        """Classifier-free guidance, as the stock pipeline applies it."""
+        return unconditional + (scale + (1 - self.unguided_scale)) * (prompted - unconditional)
+
+    def sample_guidance(self) -> float | None:
+        """The scale of classifier-free guidance in samples, if they use it."""
+        options = self.config.sample
+        if self.config.pipeline.few_step:
+            return None
+        if options.true_cfg > 1:
+            return options.true_cfg
+        return options.guidance if self.is_guided(options.guidance) else None
+
+    def sample_warnings(self) -> list[str]:
+        if not self.config.sample.negative_prompt or self.sample_guidance() is not None:
+            return []
+        advice = " Set sample.true_cfg above 1." if self.embeds_guidance else ""
+        return [f"sample.negative_prompt has no effect: these samples use no classifier-free guidance.{advice}"]
+
+    def warnings(self) -> list[str]:
+        tokens = self.prompt_encoder.new_tokens
+        own = self.sample_warnings() + clip_skip_warnings(self) + (tokens.left_behind() if tokens else [])
+        return super().warnings() + own
+
+    # What a task calls
+
+    def check_model_configs(self) -> None:
+        """Refuses models that ask for more than `denoise` gives them. A task that gives more skips this."""
+        for name, supported in self.supported_config.items():
+            if name == "model_index":
+                check_fields(self.path(), self.index, supported)
+            else:
+                check_fields(self.bases[name].origin, self.model_config(name), supported)
+        channels = self.codec.channels * self.latents_per_token
+        check_channels(self.bases[self.denoiser].origin, self.model_config(self.denoiser), channels)
+
+    def denoise(
+        self, models: Composite, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch, model: str | None = None
+    ) -> torch.Tensor:
+        """The prediction, in fp32, of the family's denoiser or of another `model` of the same class."""
+        return self.call_denoiser(models[model or self.denoiser], noisy, timesteps, prompts).float()
+
+    def layer_to_tap(self, chosen: str | None) -> str:
+        """The module of the denoiser that `task.layer` names, or else the family's usual one."""
+        modules = dict(self.specs[self.denoiser].build_empty().named_modules()) if chosen else {}
+        if chosen and chosen not in modules:
+            raise InputError(
+                f"task.layer: {self.denoiser} has no module '{chosen}'. The nearest is '{nearest(chosen, modules)}'."
+            )
+        return chosen or self.feature_layer
+
+    def feature_map(self, output: Any, latents: torch.Tensor) -> torch.Tensor:
+        """What `models.tap` took from a block of the denoiser, as (batch, channels, height, width)."""
+        patch = self.size_multiple // self.downscale
+        grid = latents.shape[2] // patch, latents.shape[3] // patch
+        return features.as_map(output, grid, image_first=self.image_tokens_first)
+
+    def generate(
+        self,
+        models: Composite,
+        prompts: Sequence[str],
+        seeds: Sequence[int],
+        denoise: Callable[..., torch.Tensor] | None = None,
+        extras: Batch | None = None,
+        size: tuple[int, int] | None = None,
+        *,
+        model: str | None = None,
+        sources: Sequence[Example] | None = None,
+    ) -> torch.Tensor:
+        """The images that the stock pipeline makes from `torch.Generator().manual_seed(seed)`, on the host.
+
+        They are those of `model`, or of a task's own `denoise`, which also takes the batch and finds `extras` in it.
+        A family that edits images takes one of `sources` for each prompt.
+        """
+        if model and denoise:
+            raise ValueError("Give `model` or `denoise`, not both.")
+        options, size = self.config.sample, size or (self.config.data.resolution,) * 2
+        scale = self.sample_guidance()
+        passes = 1 if scale is None else 2
+        shared = self.size_inputs(size, (0, 0), size) | {"guidance": torch.tensor(options.guidance)}
+        negatives = [options.negative_prompt] * len(prompts) * (passes - 1)
+        captions = [*negatives, *prompts]
+        examples: Sequence[Example | None] = [*sources] * passes if sources else [None] * len(captions)
+        rows = [
+            self.prompt_encoder.sample_inputs(caption, example, is_negative=at < len(negatives)) | shared
+            for at, (caption, example) in enumerate(zip(captions, examples, strict=True))
+        ]
+        on_host = self.prompt_encoder.trim(stack_samples(rows))
+        on_host |= {key: torch.cat([value] * passes) for key, value in (extras or {}).items()}
+        batch = {key: models.to_device(value) for key, value in on_host.items()}
+        encoded, shape = self.prompt_encoder.encode(models, batch), self.codec.latent_shape(*size)
+
+        def predict(latents: torch.Tensor, timestep: torch.Tensor) -> torch.Tensor:
+            noisy, timesteps = map(models.to_device, (torch.cat([latents] * passes), timestep.repeat(len(rows))))
+            if denoise:
+                prediction = models.to_host(denoise(models, noisy, timesteps, encoded, batch))
+            else:
+                prediction = models.to_host(self.denoise(models, noisy, timesteps, encoded, model=model))
+            if scale is None:
+                return prediction
+            unconditional, prompted = prediction.chunk(2)
+            return self.guide(unconditional, prompted, scale)
+
+        sampler_options = self.noise_schedule.sampler_options(shape, options.steps)
+        scheduler = self.noise_schedule.few_step_scheduler() if self.config.pipeline.few_step else self.scheduler
+        latents = sample_latents(scheduler, options.steps, sampler_options, shape, seeds, predict)
+        # One image a device at a time: decoding a whole batch can take more memory than training on it.
+        parts = self.codec.unscale(latents).split(models.local_devices)
+        return torch.cat([models.to_host(self.codec.decode(models, models.to_device(part))) for part in parts])
+
+    # Exports
+
+    def start_export(self, folder: Path, changed: Collection[str]) -> list[str]:
+        """New tokens have files of their own."""
+        names = [name for name in super().start_export(folder, changed) if name != new_tokens.MODEL]
+        if self.config.pipeline.few_step and (index := folder / "model_index.json").is_file():
+            scheduler = self.noise_schedule.few_step_scheduler()
+            scheduler.save_pretrained(folder / "scheduler")
+            entries = read_json(index) | {"scheduler": ["diffusers", type(scheduler).__name__]}
+            index.write_text(json.dumps(entries, indent=2) + "\n")
+        return names
+
+    def lines_for_base(self) -> list[str]:
+        if not (self.config.pipeline.few_step and self.noise_schedule.few_step):
+            return []
+        kind, changes = self.noise_schedule.few_step
+        arguments = "".join(f", {key}={value!r}" for key, value in changes.items())
+        return [
+            f"from diffusers import {kind.__name__}",
+            f"pipe.scheduler = {kind.__name__}.from_config(pipe.scheduler.config{arguments})",
+        ]
+
+    def how_to_load(self, folder: Path, shown_as: str | None = None) -> str:
+        lines = [super().how_to_load(folder, shown_as)]
+        if tokens := self.prompt_encoder.new_tokens:
+            lines += tokens.loading_lines(shown_as or str(folder))
+        lines += clip_skip_lines(self)
+        if self.config.pipeline.few_step:
+            steps, scale = self.config.sample.steps, self.config.sample.guidance
+            scale = scale if self.embeds_guidance else self.unguided_scale
+            lines.append(f"# Distilled: call pipe(prompt, num_inference_steps={steps}, guidance_scale={scale:g})")
+        return "\n".join(lines)
+
+    # Caches
+
+    def encodings(
+        self, datasets: Sequence[ImageDataset], prompts: Sequence[str], edits: Sequence[Edit] = ()
+    ) -> list[Encoding]:
+        """`prompts` are encoded with the captions, so that sampling needs no text encoder either.
+
+        A family that edits images encodes `edits` instead of both.
+        """
+        cropped = "data.crop=random gives it new pixels at every step" if self.config.data.crop == "random" else None
+        idle = ("encoder", "quant_conv") if prompts else None  # sampling still decodes
+        images = functools.partial(self.codec.cache_inputs, datasets)
+        latents = Encoding("vae", self.cache_settings("vae"), images, self.codec.encode, cropped, idle)
+        return [latents, *self.text_encodings(datasets, prompts)]
+
+    def text_encodings(self, datasets: Sequence[ImageDataset], prompts: Sequence[str]) -> list[Encoding]:
+        text = self.prompt_encoder
+        changing = "data.shuffle_tags gives it new captions at every step" if self.config.data.shuffle_tags else None
+        if text.new_tokens:
+            changing = "the new tokens pass through it"
+        return [
+            Encoding(
+                name,
+                self.cache_settings(name),
+                functools.partial(text.cache_inputs, name, datasets, prompts),
+                functools.partial(text.run_encoder, name),
+                changing,
+            )
+            for name in self.text_encoders
+        ]
+
+    def cache_settings(self, model: str) -> str:
+        """Whatever decides a model's cached outputs, besides its input, weights and dtype."""
+        config = {key: value for key, value in self.model_config(model).items() if not key.startswith("_")}
+        chunks = self.prompt_encoder.tokenizers[model].chunks if model in self.text_encoders else None
+        skip = self.config.pipeline.clip_skip if model in self.clip_encoders else None
+        return f"{self.stock_class} {chunks} {json.dumps(config, sort_keys=True)}" + (f" skip {skip}" if skip else "")

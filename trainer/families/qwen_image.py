@@ -1,0 +1,83 @@
+"""Qwen-Image: the last layer of Qwen2.5-VL under a system prompt, a video VAE, and a transformer over 2x2 patches."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+from unittest import mock
+
+import torch
+from diffusers.models.transformers import transformer_qwenimage
+from torch.nn.functional import pad
+
+from trainer.data.loader import Batch
+from trainer.families.flow_matching import ATTENTION_LAYERS
+from trainer.families.language_model import LanguageModelFamily
+from trainer.families.patches import from_tokens, to_tokens
+from trainer.families.prompts import TemplateTokenizer
+from trainer.families.video_codec import VideoCodec
+from trainer.sharding.blocks import Traits
+
+
+class QwenImage(LanguageModelFamily):
+    stock_class = "QwenImagePipeline"
+    codec_class = VideoCodec
+    latents_per_token = 4
+    masks_prompts = True
+    traits: ClassVar = {
+        "transformer": Traits(
+            block_classes=("QwenImageTransformerBlock",), overflows_in_fp16=True, lora_targets=ATTENTION_LAYERS
+        ),
+        "text_encoder": LanguageModelFamily.text_traits,
+        "vae": VideoCodec.traits,
+    }
+    supported_config: ClassVar = {
+        "transformer": {
+            "patch_size": [2],
+            **{key: [False] for key in ("guidance_embeds", "use_additional_t_cond", "use_layer3d_rope")},
+        }
+    }
+
+    def template_tokenizer(self) -> TemplateTokenizer:
+        length = self.stock.prompt_template_encode_start_idx + self.prompt_tokens
+        return TemplateTokenizer(self.tokenizer, self.stock.prompt_template_encode.format, length)
+
+    def encode_text(self, model: Any, encoder: str, ids: torch.Tensor, **images: torch.Tensor) -> Batch:
+        layers, mask = self.hidden_states(model, ids, **images)
+        start = self.stock.prompt_template_encode_start_idx  # the system prompt ends here
+        return {"hidden": layers[-1][:, start:], "mask": mask[:, start:]}
+
+    def join_prompts(self, encoded: dict[str, Batch], batch: Batch) -> dict[str, Any]:
+        text = encoded["text_encoder"]
+        mask = {} if "unpadded" in text else {"encoder_hidden_states_mask": text["mask"]}
+        return {"encoder_hidden_states": text["hidden"], **mask}
+
+    def call_denoiser(self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch) -> torch.Tensor:
+        return self.call_on_images(model, [noisy], timesteps, prompts)
+
+    def call_on_images(
+        self, model: Any, images: Sequence[torch.Tensor], timesteps: torch.Tensor, prompts: Batch
+    ) -> torch.Tensor:
+        """The prediction for the first of `images`, whose tokens attend to those of the others."""
+        tokens, sigmas = [to_tokens(latents) for latents in images], timesteps.float() / 1000
+        shapes = [[(1, latents.shape[2] // 2, latents.shape[3] // 2) for latents in images]] * len(sigmas)
+
+        def exact_timesteps(module: Any, args: tuple[torch.Tensor]) -> torch.Tensor:
+            # The transformer rounds them to its own dtype. Under `zero_cond_t` it appends zeros, for the sources.
+            return pad(sigmas, (0, len(args[0]) - len(sigmas)))
+
+        with (
+            model.time_text_embed.time_proj.register_forward_pre_hook(exact_timesteps),
+            mock.patch.object(transformer_qwenimage, "compute_text_seq_len_from_mask", _padded_length, create=True),
+        ):
+            packed = model(torch.cat(tokens, dim=1), timestep=sigmas, img_shapes=shapes, **prompts).sample
+        return from_tokens(packed[:, : tokens[0].shape[1]], images[0])
+
+    def guide(self, unconditional: torch.Tensor, prompted: torch.Tensor, scale: float) -> torch.Tensor:
+        """Each token keeps the norm of its prompted prediction."""
+        guided = to_tokens(super().guide(unconditional, prompted, scale))
+        ratio = to_tokens(prompted).norm(dim=-1, keepdim=True) / guided.norm(dim=-1, keepdim=True)
+        return from_tokens(guided * ratio, prompted)
+
+
+def _padded_length(text: torch.Tensor, mask: torch.Tensor | None) -> tuple[int, None, torch.Tensor | None]:
+    """The stock function also finds each prompt's own length, which nothing reads, with a copy from the host."""
+    return text.shape[1], None, mask

@@ -1,0 +1,124 @@
+"""A vision tower and a language model from transformers, with new modules between them."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer
+
+from trainer.config.schema import Config
+from trainer.data.example import Example
+from trainer.errors import InputError
+from trainer.families import processing
+from trainer.families.base import Pipeline
+from trainer.families.listed import ListedModels
+from trainer.models.pretrained import LoadableSpec, TransformersSpec
+
+BUNDLED = Path(__file__).resolve().parent.parent / "demo"
+
+
+class VisionLanguage(ListedModels):
+    description = "a vision tower and a language model, such as pipeline=vlm"
+
+    @classmethod
+    def accepts(cls, pipeline: Pipeline) -> bool:
+        """A family of another class will do if it has the two things that a task uses."""
+        has_both = hasattr(pipeline, "tokenizer") and hasattr(pipeline, "normalised")
+        return super().accepts(pipeline) or (cls is VisionLanguage and has_both)
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        language, vision = self._pretrained("language_model"), self._pretrained("vision_tower")
+        try:
+            self.tokenizer = AutoTokenizer.from_pretrained(language.folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise InputError(f"models.language_model.path: cannot load its tokenizer: {error}") from None
+        if config.data.resolution % self.size_multiple:
+            raise InputError(f"data.resolution={config.data.resolution} must be a multiple of {self.size_multiple}.")
+        self.has_image_processor = any(vision.folder.glob("*processor_config.json"))
+        if self.has_image_processor:
+            self._image_processor = _open_image_processor(vision, config.data.trained_resolutions[0])
+
+    def _pretrained(self, name: str) -> TransformersSpec:
+        spec = self.bases[name]
+        if not isinstance(spec, TransformersSpec):
+            raise InputError(f"models.{name}.path must be a transformers model.")
+        return spec
+
+    def _width(self, name: str) -> int:
+        return AutoConfig.for_model(**self._pretrained(name).config).hidden_size
+
+    @property
+    def size_multiple(self) -> int:
+        return self._pretrained("vision_tower").config.get("patch_size", 1)
+
+    def base_spec(self, name: str, arguments: dict[str, Any] | None = None) -> LoadableSpec:
+        if name == "projector":
+            arguments = {"inputs": self._width("vision_tower"), "outputs": self._width("language_model")}
+        elif name == "encoder":
+            arguments = {"width": self._width("language_model")}
+        return super().base_spec(name, arguments)
+
+    def pixel_values(self, example: Example) -> torch.Tensor:
+        has_own_levels = type(self).normalised is not VisionLanguage.normalised
+        if has_own_levels or not self.has_image_processor:
+            return self.normalised(example.pixels)
+        return processing.pixel_values(self._image_processor, example, self.config.data)
+
+    def normalised(self, pixels: torch.Tensor) -> torch.Tensor:
+        """From -1 to 1, to what the vision tower was trained on."""
+        return processing.normalised(self._image_processor, pixels) if self.has_image_processor else pixels
+
+    def finish_export(self, folder: Path) -> None:
+        """The processor as it was in training, also in place of the copy beside a trained tower."""
+        if not self.has_image_processor:
+            return
+        self._image_processor.save_pretrained(folder / "image_processor")
+        if (tower := folder / "vision_tower").is_dir():
+            for file in tower.glob("*processor_config.json"):
+                file.unlink()
+            self._image_processor.save_pretrained(tower)
+
+    def how_to_load(self, folder: Path, shown_as: str | None = None) -> str:
+        lines = [super().how_to_load(folder, shown_as)]
+        if (folder / "image_processor").is_dir():
+            path = str(Path(shown_as or folder, "image_processor"))
+            lines.append("from transformers import AutoImageProcessor")
+            lines.append(f"image_processor = AutoImageProcessor.from_pretrained({path!r})")
+        return "\n".join(lines)
+
+
+def _open_image_processor(tower: TransformersSpec, side: int) -> Any:
+    """The tower's own. If that gives another size, it scales to `side` instead, and still crops or squeezes."""
+    try:
+        processor = AutoImageProcessor.from_pretrained(tower.folder, trust_remote_code=False)
+        if not processing.gives_squares_of(processor, side):
+            square = {"height": side, "width": side}
+            size = {"shortest_edge": side} if "shortest_edge" in dict(processor.size) else square
+            sizes = {"size": size, "crop_size": square}
+            processor = AutoImageProcessor.from_pretrained(tower.folder, trust_remote_code=False, **sizes)
+        if processing.gives_squares_of(processor, side):
+            return processor
+    except Exception as error:  # each processor raises what it likes
+        reason = " ".join(str(error).split())[:400]
+        raise InputError(f"Cannot use the image processor of {tower.origin}: {reason}") from None
+    raise InputError(f"The image processor of {tower.origin} cannot give squares of data.resolution={side}.")
+
+
+class TinyVisionLanguage(VisionLanguage):
+    """The bundled pair, with random weights."""
+
+    def base_spec(self, name: str, arguments: dict[str, Any] | None = None) -> LoadableSpec:
+        model = self.config.models[name]
+        if not (BUNDLED / name).is_dir():
+            return super().base_spec(name, arguments)
+        if model.path:
+            raise InputError(f"The demo's learning rates and data would ruin {model.path}. Add pipeline=vlm.")
+        return self.spec_of(name, dataclasses.replace(model, path=str(BUNDLED / name)))
+
+    def notice(self) -> str | None:
+        return (
+            "This is the demo: tiny random models learn to caption shapes. For real ones, run\n"
+            "  python -m trainer +experiment=llava pipeline=vlm data.path=<folder of captioned images>"
+        )
