@@ -33,21 +33,22 @@ _ROWS = {
 
 def measure_rank() -> None:
     from trainer.cli import main
+    from trainer.distributed.parallel_dims import ParallelDims
     from trainer.distributed.shared_memory import Exchange
+    from trainer.optim.updater import Updater
     from trainer.sharding.buckets import Bucket
-    from trainer.sharding.engine import Engine
     from trainer.sharding.replicas import Replicas
     from trainer.training.step import Stepper
 
     for owner, name, span in (
         (Exchange, "_barrier", _WAIT),
-        (Engine, "total", _WAIT),
+        (ParallelDims, "total", _WAIT),
         (Bucket, "copies", _GATHER),
         (Bucket, "add_gradients", _REDUCE),
         (Replicas, "finish_gradients", _REDUCE),
-        (Engine, "squared_gradient_norm", _CLIP),
-        (Engine, "scale_gradients", _CLIP),
-        (Engine, "step", _OPTIMIZER),
+        (Updater, "_own_square", _CLIP),
+        (Updater, "clip", _CLIP),
+        (Updater, "step", _OPTIMIZER),
     ):
         setattr(owner, name, record_function(span)(getattr(owner, name)))
     if bf16_kernels.are_needed():

@@ -22,8 +22,8 @@ from tests.support.processes import free_port, running
 from tests.support.ranks import CONF, command, config_of, exported_weights
 from tests.support.released import FIXTURES
 from trainer import redaction
-from trainer.cli.handover import hand_over, take_over
 from trainer.config.environment import resolve
+from trainer.config.handover import hand_over, take_over
 from trainer.config.references import aligned, restored, shown, stored
 from trainer.config.schema import Config, Reference
 from trainer.errors import TRUST_CODE
@@ -256,7 +256,7 @@ def test_a_refusal_does_not_repeat_it(setting, capsys):
 
 
 def test_the_file_that_starts_the_ranks(toy, monkeypatch):
-    monkeypatch.setattr("trainer.cli.handover.exit_with_parent", lambda parent: None)
+    monkeypatch.setattr("trainer.config.handover.exit_with_parent", lambda parent: None)
     config = config_of(*toy, *TYPED, "+task.kind=${oc.env:UNREMARKABLE}")
     with hand_over(asdict(config), config) as file:
         assert PLANTED not in Path(file).read_text()

@@ -3,7 +3,8 @@
 import hashlib
 import pickle
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -65,3 +66,13 @@ class Draws:
     def normal(self, name: str, shape: Sequence[int]) -> torch.Tensor:
         generator = torch.Generator().manual_seed(derive_seed(*self._identity, name))
         return torch.randn(tuple(shape), generator=generator)
+
+
+@contextmanager
+def same_draws_on_all_ranks(seed: int, device: torch.device) -> Iterator[None]:
+    accelerators = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
+        torch.default_generator.manual_seed(seed)
+        if accelerators:
+            torch.get_device_module(device).manual_seed(seed)
+        yield

@@ -21,8 +21,7 @@ from tests.support.compare import assert_identical
 from tests.support.ranks import command, config_of, exported_weights, train
 from tests.support.released import FIXTURES
 from trainer.checkpoint import objects
-from trainer.checkpoint.dcp_storage import Reader
-from trainer.checkpoint.tensors import reported
+from trainer.checkpoint.dcp_storage import Reader, reported
 from trainer.cli.saved_run import open_saved_run
 from trainer.config.overrides import parse
 from trainer.config.targets import instantiate

@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from trainer.data.order import Blocks, Group, Order, rank_share
+from trainer.data.order import Blocks, Group, Order
+from trainer.distributed.batch_shares import rank_share
 from trainer.seeding import derive_seed
 
 pytestmark = pytest.mark.smoke  # the whole file takes a second or two

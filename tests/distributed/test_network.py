@@ -14,12 +14,12 @@ JOIN = """
 import os
 from trainer.distributed.rendezvous import join_rendezvous
 from trainer.distributed.watchdog import Watchdog
-from trainer.distributed.world import World
+from trainer.training.world import open_world
 from trainer.config.schema import Config
 
 rendezvous, config = join_rendezvous(60), Config()
 config.backend.name = "cpu"
-world = World(config, rendezvous, Watchdog(rendezvous, 60, print))
+world = open_world(config, rendezvous, Watchdog())
 interfaces = world.gather(os.environ.get("GLOO_SOCKET_IFNAME"))
 print(f"interfaces: {' '.join(interfaces)}")  # one write, since the nodes share a log
 world.close()

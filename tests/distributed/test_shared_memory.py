@@ -67,8 +67,8 @@ def test_ranks_that_use_different_parameters_are_stopped(toy):
 
 
 def check_exchanges(stepper):
-    assert all(exchange.barriers for exchange in stepper._engine.world.exchanges.values())
-    assert len(stepper._engine.world.exchanges) == 2
+    assert all(exchange.barriers for exchange in stepper._engine.world.dims._exchanges.values())
+    assert len(stepper._engine.world.dims._exchanges) == 2
 
 
 @pytest.mark.parametrize(

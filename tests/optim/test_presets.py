@@ -26,6 +26,7 @@ from trainer.optim.muon import Muon
 from trainer.optim.prodigy import Prodigy
 from trainer.runs.state import read_state
 from trainer.sharding.modules import paths_by_parameter
+from trainer.sharding.shards import local
 from trainer.training.parameter_groups import HIDDEN, is_hidden_matrix
 
 EVERY_CHECKPOINT = "checkpoint.every=1", "checkpoint.keep=null"
@@ -242,7 +243,7 @@ def record_state_bytes(file, stepper):
     def local_bytes(value):
         if isinstance(value, dict):
             return sum(map(local_bytes, value.values()))
-        return stepper._engine.local(value).untyped_storage().nbytes() if torch.is_tensor(value) else 0
+        return local(value).untyped_storage().nbytes() if torch.is_tensor(value) else 0
 
     file.write_text(json.dumps(sum(local_bytes(optimizer.state) for optimizer in stepper._optimizers.values())))
 

@@ -15,7 +15,8 @@ from tests.support.faults import BeforeStep
 from tests.support.marks import wide
 from tests.support.ranks import config_of, train
 from trainer.errors import InputError
-from trainer.sharding.rounding import stochastic_rounding
+from trainer.optim.rounding import stochastic_rounding
+from trainer.sharding.shards import local
 from trainer.training.optimizers import PRESETS
 from trainer.training.parameter_groups import HIDDEN
 
@@ -111,7 +112,7 @@ MODELS["stock"] = ["optimizer._target_=torch.optim.RMSprop"]
 def compare_copies(stepper):
     engine = stepper._engine
     for name in engine.root.trained:
-        weights = torch.cat([engine.local(p).detach().flatten() for p in engine.trained_parameters(name)])
+        weights = torch.cat([local(p).detach().flatten() for p in engine.trained_parameters(name)])
         assert weights.dtype == torch.bfloat16
         dist.all_gather_object(everyones := [None] * engine.world.size, weights)
         assert torch.equal(weights, everyones[(engine.world.rank + engine.plans[name].shards) % engine.world.size])

@@ -14,7 +14,7 @@ from tests.support.compare import assert_identical, assert_metrics, assert_same_
 from tests.support.marks import wide_but
 from tests.support.ranks import train
 from tests.support.toys import assert_exported, fit, start
-from trainer.sharding.engine import Engine
+from trainer.optim.updater import Updater
 
 ENGINES = ["fsdp.engine=fsdp2", "fsdp.engine=fsdp1"]
 
@@ -136,15 +136,15 @@ def record_shares(folder, rank):
     def held(tensors):
         return sum((t.to_local() if isinstance(t, DTensor) else t).numel() for t in tensors)
 
-    def step(engine, optimizer, *arguments, take_step=Engine.step):
-        take_step(engine, optimizer, *arguments)
+    def step(updater, optimizer, *arguments, take_step=Updater.step):
+        take_step(updater, optimizer, *arguments)
         parameters = optimizer.param_groups[0]["params"]
         shares = [parameters, [p.grad for p in parameters if p.grad is not None]]
         shares.append([state["exp_avg"] for state in optimizer.state.values()])
         if not (folder / f"{rank}.json").exists():
             (folder / f"{rank}.json").write_text(json.dumps([held(tensors) for tensors in shares]))
 
-    Engine.step = step
+    Updater.step = step
 
 
 @pytest.mark.parametrize("engine", wide_but(["fsdp.engine=fsdp2"], ENGINES))

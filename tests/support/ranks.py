@@ -17,12 +17,12 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from trainer import cli
-from trainer.cli.handover import read_handed
 from trainer.cli.job import Job
 from trainer.cli.launcher import local_rendezvous
 from trainer.cli.rank import run_rank
 from trainer.cli.saved_run import open_saved_run
 from trainer.config import compose as composing
+from trainer.config.handover import read_handed
 from trainer.config.overrides import parse
 from trainer.errors import TRUST_CODE
 from trainer.fields import from_plain

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.planner import LoadItemType
 
 from trainer.checkpoint.manifest import Manifest, new_file
-from trainer.errors import InputError
+from trainer.errors import InputError, RunError
 from trainer.storage.folders import Folder
 
 _METADATA_NAMES = {
@@ -117,3 +118,27 @@ class Reader(dcp.FileSystemReader):
         """In the order of the files, so that no block of a remote one is fetched twice."""
         items = sorted(plan.items, key=lambda item: self.storage_data[item.storage_index].offset)
         return dataclasses.replace(plan, items=items)
+
+
+@contextmanager
+def reported(action: str, advice: str = "", kind: type[RunError] = RunError) -> Iterator[None]:
+    """DCP raises one exception that holds every rank's traceback. Users need the cause and the rank."""
+    try:
+        yield
+    except CheckpointException as error:
+        rank, (cause, _) = min(error.failures.items())
+        if isinstance(cause, RunError):
+            raise cause from None
+        raise kind(f"{action}: rank {rank}: {_root_cause(cause)}.{advice}") from None
+    except OSError as error:
+        raise kind(f"{action}: {_root_cause(error)}.{advice}") from None
+
+
+def _root_cause(error: BaseException) -> str:
+    """torch.save hides a full disk behind an error of its own."""
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, OSError):
+        cause = cause.__cause__ or cause.__context__
+    if isinstance(cause, OSError) and cause.strerror:
+        return cause.strerror + (f" ({cause.filename})" if cause.filename else "")
+    return f"{type(error).__name__}: {error}"

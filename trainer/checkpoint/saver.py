@@ -10,17 +10,18 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from trainer.checkpoint.dcp_storage import Writer
+from trainer.checkpoint.dcp_storage import Writer, reported
 from trainer.checkpoint.manifest import write_file
+from trainer.checkpoint.settings import CheckpointConfig
+from trainer.checkpoint.state_file import STATE_FILE
 from trainer.checkpoint.store import CheckpointStore
-from trainer.checkpoint.tensors import Optimizers, collect, reported
 from trainer.distributed.streams import Mark
 from trainer.errors import RunError, some_of
-from trainer.optim.ema import Ema
-from trainer.runs.identity import as_stored
-from trainer.runs.state import STATE_FILE, Identity, Progress, RunState, library_versions
 from trainer.sharding.engine import Engine
+from trainer.sharding.shards import local
 
+Contents = Callable[[], tuple[dict[str, Any], str]]
+"""Gives this rank's tensors, and the text of the state file."""
 BeforeCommit = Callable[[], dict[str, bytes]]
 """Runs on rank 0, and gives further files for the checkpoint."""
 
@@ -28,13 +29,8 @@ log = logging.getLogger(__name__)
 
 
 class Saver:
-    def __init__(
-        self, store: CheckpointStore, engine: Engine, optimizers: Optimizers, ema: Ema, identity: Identity
-    ) -> None:
-        self._ema = ema
-        self._store, self._engine, self._optimizers, self._identity = store, engine, optimizers, identity
-        self._world, self._options = engine.world, identity.config.checkpoint
-        self._versions, self._stored_identity = library_versions(), as_stored(identity)
+    def __init__(self, store: CheckpointStore, engine: Engine, options: CheckpointConfig) -> None:
+        self._store, self._engine, self._world, self._options = store, engine, engine.world, options
         self._background = ThreadPoolExecutor(max_workers=1, thread_name_prefix="checkpoint")
         self._in_flight: Future[None] | None = None
         self._last_save = time.monotonic()
@@ -44,7 +40,15 @@ class Saver:
         minutes = self._options.every_minutes
         return minutes is not None and time.monotonic() - self._last_save >= 60 * minutes
 
-    def save(self, progress: Progress, before_commit: BeforeCommit, *, background: bool, is_final: bool) -> None:
+    def save(
+        self,
+        step: int,
+        contents: Contents,
+        before_commit: BeforeCommit = dict,
+        *,
+        background: bool,
+        is_final: bool = False,
+    ) -> None:
         """In the background, training waits only for the copy to host memory."""
         started = time.monotonic()
         self.wait()
@@ -52,31 +56,30 @@ class Saver:
             if overflowed := self._not_finite():
                 if not is_final:
                     raise RunError(
-                        f"After step {progress.step}, weights of {', '.join(overflowed)} are not finite. "
+                        f"After step {step}, weights of {', '.join(overflowed)} are not finite. "
                         "Nothing from this step on was saved. Try lower learning rates."
                     )
                 self._keep = None  # the run ends with its last checkpoint, but that replaces no good one
-            tensors, values = collect(self._engine, self._identity.saved_models, self._optimizers, self._ema.state)
-            state = RunState(progress, self._stored_identity, values, self._versions).to_json()
+            tensors, state = contents()
             if background and self._options.asynchronous:
                 pinned = self._options.pinned_staging and self._world.backend == "cuda"
-                copies = self._engine.start_snapshot(tensors) if pinned else self._engine.snapshot(tensors)
+                copies = self._engine.saved.start_snapshot(tensors) if pinned else self._engine.saved.snapshot(tensors)
                 self._in_flight = self._background.submit(
-                    self._write_once_copied, Mark(self._world.device), progress.step, copies, state, before_commit
+                    self._write_once_copied, Mark(self._world.device), step, copies, state, before_commit
                 )
             else:
-                self._write(progress.step, tensors, state, before_commit)
+                self._write(step, tensors, state, before_commit)
         self._last_save = time.monotonic()
-        log.info("Checkpoint %d held training for %.3f s", progress.step, self._last_save - started)
+        log.info("Checkpoint %d held training for %.3f s", step, self._last_save - started)
 
     def _not_finite(self) -> list[str]:
         """Finite gradients can still give an update that overflows, which only the next step's loss would show."""
         engine, counts = self._engine, []
-        for model in self._optimizers:
-            checks = [engine.local(weight).detach().isfinite().all() for weight in engine.trained_parameters(model)]
+        for model in engine.root.trained:
+            checks = [local(weight).detach().isfinite().all() for weight in engine.trained_parameters(model)]
             counts.append((~torch.stack(checks)).sum().to(self._world.device, torch.float32))
-        totals = engine.read([*engine.total(torch.stack(counts))])
-        return [model for model, count in zip(self._optimizers, totals, strict=True) if count]
+        totals = engine.runtime.read([*engine.world.dims.total(torch.stack(counts))])
+        return [model for model, count in zip(engine.root.trained, totals, strict=True) if count]
 
     def finish_after_failure(self) -> None:
         """A save in flight is of a good step. The other ranks' threads go on with it, wherever those ranks wait."""
@@ -121,7 +124,7 @@ class Saver:
 
     def _write_and_commit(self, step: int, tensors: dict[str, Any], state: str, before_commit: BeforeCommit) -> None:
         checkpoint, keys = self._store.path(step), set(tensors)
-        writer, planner = Writer(checkpoint, lambda: self._store.begin(step)), self._engine.save_planner()
+        writer, planner = Writer(checkpoint, lambda: self._store.begin(step)), self._engine.saved.save_planner()
         written = dcp.save(tensors, storage_writer=writer, planner=planner, process_group=self._world.save_group)
         tensors.clear()
         files = {name: entry for part in self._gather(writer.written) for name, entry in part.items()}

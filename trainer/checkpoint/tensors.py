@@ -8,28 +8,28 @@ ema.<model>.<parameter>.average
 <objects>
 """
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from trainer.checkpoint import objects
-from trainer.checkpoint.dcp_storage import Reader
-from trainer.errors import InputError, RunError, some_of
-from trainer.models.spec import ModelSpec
+from trainer.checkpoint.dcp_storage import Reader, reported
+from trainer.errors import InputError, some_of
 from trainer.optim.ema import ENTRY
 from trainer.optim.evaluation import evaluation_mode, has_modes
 from trainer.optim.saved_state import Entries, OptimizerState, put_state, take_state
-from trainer.sharding.engine import Engine, LiveState, SavedState
+from trainer.sharding.engine import Engine
+from trainer.sharding.saved_tensors import LiveState, SavedState
 from trainer.sharding.state.saving import load_values, saved_objects, saved_tensors
 from trainer.storage.folders import Folder, folder_at
 
 Optimizers = Mapping[str, torch.optim.Optimizer]
+RESERVED_NAMES = ("optimizer", "ema")
+"""Keys start with a model's name or with one of these."""
 _EVALUATION = "evaluation"
 
 
@@ -54,16 +54,16 @@ def collect(
     """This rank's tensors, and the optimizer state that is not tensors."""
     entries: dict[str, Any] = {}
     for model in models:
-        own = engine.weights(model) | (engine.buffers(model) if engine.world.is_main else {})
+        own = engine.saved.weights(model) | (engine.saved.buffers(model) if engine.world.is_main else {})
         entries |= {f"{model}.{name}": tensor for name, tensor in own.items()}
     entries |= _changed_state(engine)
     for model, optimizer in optimizers.items():
         entries |= _evaluation_weights(engine, model, optimizer)
         state = take_state(optimizer, _names(engine, model))
-        entries |= _under(f"optimizer.{model}.", engine.to_saved(model, state.by_parameter))
+        entries |= _under(f"optimizer.{model}.", engine.saved.to_saved(model, state.by_parameter))
         entries |= _under(f"optimizer.{model}/", state.sections)
     for model, averages in ema.items():
-        entries |= _under(f"ema.{model}.", engine.to_saved(model, averages))
+        entries |= _under(f"ema.{model}.", engine.saved.to_saved(model, averages))
     tensors = {key: value for key, value in entries.items() if isinstance(value, torch.Tensor)}
     return tensors, {key: value for key, value in entries.items() if key not in tensors}
 
@@ -95,20 +95,16 @@ def _evaluation_weights(engine: Engine, model: str, optimizer: torch.optim.Optim
         return {}
     with evaluation_mode(engine, [optimizer]):
         frozen = {name for name, parameter in engine.parameters(model).items() if not parameter.requires_grad}
-        weights = engine.weights(model).items()
-        return engine.snapshot({evaluation_key(model, name): tensor for name, tensor in weights if name not in frozen})
+        weights = engine.saved.weights(model).items()
+        return engine.saved.snapshot(
+            {evaluation_key(model, name): tensor for name, tensor in weights if name not in frozen}
+        )
 
 
 def stored_tensors(checkpoint: Folder | Path) -> dict[str, TensorStorageMetadata]:
     with reported(f"Cannot read {checkpoint}"):
         entries = Reader(folder_at(checkpoint)).read_metadata().state_dict_metadata
     return {key: entry for key, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}
-
-
-def follow_checkpoint(specs: Mapping[str, ModelSpec], checkpoint: Folder, whole_models: Collection[str]) -> None:
-    keys = stored_tensors(checkpoint)
-    for model in whole_models:
-        specs[model].follow_checkpoint({key.removeprefix(f"{model}.") for key in keys if key.startswith(f"{model}.")})
 
 
 class Restorer:
@@ -123,11 +119,11 @@ class Restorer:
         self, model: str, *, averaged: bool = False, for_optimizer: bool = False, saved_as: str | None = None
     ) -> None:
         """`for_optimizer` takes the weights that the saved optimizer goes on from, and not its evaluation weights."""
-        weights, stored = self._engine.weights(model), self._stored
+        weights, stored = self._engine.saved.weights(model), self._stored
         targets = {}
         saved_as = saved_as or model
         changing = self._engine.plans[model].state if saved_as == model else ()  # `load_changed_state` reads those
-        buffers = {name: buffer for name, buffer in self._engine.buffers(model).items() if name not in changing}
+        buffers = {name: buffer for name, buffer in self._engine.saved.buffers(model).items() if name not in changing}
         for name, tensor in (weights | buffers).items():
             key = None if for_optimizer else result_key(stored, saved_as, name, averaged=averaged)
             targets[key or f"{saved_as}.{name}"] = tensor
@@ -136,7 +132,7 @@ class Restorer:
                 f"{self._checkpoint} is of another {model}: it lacks, or has another shape for, {some_of(unfit)}."
             )
         self._load(targets)
-        self._engine.set_weights(model, weights)
+        self._engine.saved.set_weights(model, weights)
 
     @torch.no_grad()
     def load_changed_state(self, *, with_task: bool) -> None:
@@ -164,7 +160,7 @@ class Restorer:
         """Follows what was stored: a parameter that never had a gradient has no optimizer state."""
         prefix, stored = f"{kind}.{model}.", self._stored
         keys = [key for key in (*stored, *self._values) if key.startswith(prefix)]
-        weights = self._engine.weights(model) if keys else {}
+        weights = self._engine.saved.weights(model) if keys else {}
         state: SavedState = {}
         targets = {}
         for key in keys:
@@ -173,12 +169,14 @@ class Restorer:
                 size, dtype = stored[key].size, stored[key].properties.dtype
                 like_weight = size == weights[name].shape
                 targets[key] = (
-                    self._engine.empty_like(weights[name], dtype) if like_weight else torch.zeros(size, dtype=dtype)
+                    self._engine.saved.empty_like(weights[name], dtype)
+                    if like_weight
+                    else torch.zeros(size, dtype=dtype)
                 )
             if name in weights:
                 state.setdefault(name, {})[entry] = targets[key] if key in stored else self._values[key]
         self._load(targets)
-        return self._engine.to_live(model, state)
+        return self._engine.saved.to_live(model, state)
 
     def load_optimizer(
         self, model: str, optimizer: torch.optim.Optimizer, *, settings_changed: bool, trusted: bool = False
@@ -202,37 +200,15 @@ class Restorer:
             if key in stored:
                 size, dtype = stored[key].size, stored[key].properties.dtype
                 like = by_shape.get(size)
-                targets[key] = torch.zeros(size, dtype=dtype) if like is None else self._engine.empty_like(like, dtype)
+                targets[key] = (
+                    torch.zeros(size, dtype=dtype) if like is None else self._engine.saved.empty_like(like, dtype)
+                )
             sections.setdefault(section, {})[entry] = targets[key] if key in stored else self._values[key]
         if targets:
             self._load(targets)
         return sections
 
     def _load(self, targets: dict[str, torch.Tensor]) -> None:
-        reader, planner = Reader(self._checkpoint), self._engine.load_planner()
+        reader, planner = Reader(self._checkpoint), self._engine.saved.load_planner()
         with reported(f"Cannot read {self._checkpoint}"):
             dcp.load(targets, storage_reader=reader, planner=planner, no_dist=True)
-
-
-@contextmanager
-def reported(action: str, advice: str = "", kind: type[RunError] = RunError) -> Iterator[None]:
-    """DCP raises one exception that holds every rank's traceback. Users need the cause and the rank."""
-    try:
-        yield
-    except CheckpointException as error:
-        rank, (cause, _) = min(error.failures.items())
-        if isinstance(cause, RunError):
-            raise cause from None
-        raise kind(f"{action}: rank {rank}: {_root_cause(cause)}.{advice}") from None
-    except OSError as error:
-        raise kind(f"{action}: {_root_cause(error)}.{advice}") from None
-
-
-def _root_cause(error: BaseException) -> str:
-    """torch.save hides a full disk behind an error of its own."""
-    cause: BaseException | None = error
-    while cause and not isinstance(cause, OSError):
-        cause = cause.__cause__ or cause.__context__
-    if isinstance(cause, OSError) and cause.strerror:
-        return cause.strerror + (f" ({cause.filename})" if cause.filename else "")
-    return f"{type(error).__name__}: {error}"

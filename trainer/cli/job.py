@@ -4,7 +4,8 @@ import os
 import sys
 from dataclasses import asdict, dataclass, field
 
-from trainer.cli.handover import hand_over
+from trainer.config.checks import check_for_xla
+from trainer.config.handover import hand_over
 from trainer.config.schema import Config
 from trainer.distributed.signals import exit_with_parent
 from trainer.errors import EXIT_RESTART
@@ -37,11 +38,15 @@ def start(job: Job) -> int:
 
     from trainer.cli.checks import check_before_launch, warn_of_unused
     from trainer.cli.launcher import launch
-    from trainer.distributed.devices import local_ranks
+    from trainer.distributed.devices import local_ranks, resolve_backend
 
     warn_of_unused(job.config, job.given)
     check_before_launch(job.config, training=job.command == "train")
+    backend = resolve_backend(job.config.backend)
+    if backend == "xla":
+        check_for_xla(job.config)
+    ranks = local_ranks(backend, job.config.devices)
     with hand_over(asdict(job) | {"given": []}, job.config) as file:
-        while (status := launch(["-m", "trainer.cli.rank", file], local_ranks(job.config))) == EXIT_RESTART:
+        while (status := launch(["-m", "trainer.cli.rank", file], ranks)) == EXIT_RESTART:
             print("Starting again, from the last checkpoint if there is one.", file=sys.stderr)
     return status

@@ -5,8 +5,8 @@ import os
 import sys
 from pathlib import Path
 
-from trainer.cli.handover import take_over
 from trainer.cli.job import Job
+from trainer.config.handover import take_over
 from trainer.distributed.signals import StopRequest
 from trainer.fields import from_plain
 from trainer.reporting.logs import capture_library_logs, quieten_before_imports
@@ -28,8 +28,8 @@ def run_rank(job: Job) -> int:
     from trainer.distributed.failure import Failures
     from trainer.distributed.rendezvous import join_rendezvous
     from trainer.distributed.watchdog import Watchdog
-    from trainer.distributed.world import World
     from trainer.storage.folders import folder_at
+    from trainer.training.world import open_world
 
     capture_library_logs()
     config, failures = job.config, Failures(int(os.environ["RANK"]))
@@ -38,9 +38,10 @@ def run_rank(job: Job) -> int:
             warn_of_unused(config, job.given)
         rendezvous = join_rendezvous(config.backend.stall_seconds)
         failures.store = rendezvous.side_channel()
-        watchdog = Watchdog(rendezvous, config.backend.stall_seconds, failures.end_job)
+        watchdog = Watchdog()
+        watchdog.start(rendezvous, config.backend.stall_seconds, failures.end_job)
         with watchdog.patient():
-            world = World(config, rendezvous, watchdog)
+            world = open_world(config, rendezvous, watchdog)
         use_threads(world.cores)
         # Under torchrun each rank composed its own config, with its own clock in the default folder's name.
         config.output_dir = world.from_main(lambda: config.output_dir)

@@ -11,7 +11,7 @@ from trainer.errors import InputError
 from trainer.reporting.console import Console
 from trainer.reporting.grids import as_png, make_grid
 from trainer.reporting.logs import capture_library_logs
-from trainer.runs.identity import check_base
+from trainer.runs.identity import check_base, follow_checkpoint
 from trainer.runs.state import read_state
 from trainer.storage.folders import Folder
 from trainer.storage.ownership import OwnedFolder
@@ -30,7 +30,7 @@ def sample(config: Config, world: World, checkpoint: Folder, output: Path) -> in
     for warning in pipeline.sample_warnings():
         console.warn(warning)
     world.from_main(lambda: check_base(state.identity, pipeline, allow_changes=config.checkpoint.allow_changes))
-    tensors.follow_checkpoint(pipeline.specs, checkpoint, state.identity.whole_models)
+    follow_checkpoint(pipeline.specs, checkpoint, state.identity.whole_models)
     requests = task.sample_requests(None) or task.sample_requests(
         open_data(task, world, Console(enabled=False)).training
     )

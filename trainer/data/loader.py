@@ -1,18 +1,17 @@
 """Prepares this rank's share of each global batch, in worker processes that run ahead of the step."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from trainer.data.order import Slot, rank_share
+from trainer.data.order import Slot
 from trainer.data.workers import from_workers, pickled, start_worker
 from trainer.distributed.world import World
 from trainer.errors import RunError, some_of
 
-T = TypeVar("T")
 Batch = dict[str, torch.Tensor]
 WEIGHT = "sample_weight"
 """The batch entry that is 1 for a real sample and 0 for padding."""
@@ -52,10 +51,6 @@ def stack_samples(samples: list[Batch]) -> Batch:
     return {key: torch.stack([sample[key] for sample in samples]) for key in samples[0]}
 
 
-def own_share(items: Sequence[T], rows: int, world: World) -> list[list[tuple[T, bool]]]:
-    return rank_share(items, rows, world.rank, world.size, fixed_shape=world.backend == "xla")
-
-
 class _Shares(Dataset):
     def __init__(
         self, prepare: Prepare, rows: int, world: World, collate: Collate, redraws: Mapping[str, Prepare]
@@ -64,7 +59,7 @@ class _Shares(Dataset):
         self._collate, self._redraws = collate, redraws
 
     def __getitem__(self, slots: list[Slot]) -> GlobalBatch | RunError:
-        shares = own_share(slots, self._rows, self._world)
+        shares = self._world.dims.share(slots, self._rows)
         try:
             redrawn = {phase: self._batches(shares, prepare) for phase, prepare in self._redraws.items()}
             return GlobalBatch(slots, self._rows, self._batches(shares, self._prepare), redrawn)

@@ -169,27 +169,3 @@ def single_pass(shapes: Iterable[Hashable], batch_size: int) -> list[list[Slot]]
     for index, shape in enumerate(shapes):
         by_shape[shape].append(Slot(index, index))
     return [slots[at : at + batch_size] for slots in by_shape.values() for at in range(0, len(slots), batch_size)]
-
-
-def rank_span(samples: int, rows: int, micro_step: int, rank: int, ranks: int) -> range:
-    """A micro-step takes the next `rows` samples for each rank. If fewer are left, the ranks share them evenly."""
-    first = micro_step * rows * ranks
-    each, extra = divmod(min(samples - first, rows * ranks), ranks)
-    start = first + rank * each + min(rank, extra)
-    return range(start, start + each + (rank < extra))
-
-
-def rank_share(
-    items: Sequence[T], rows: int, rank: int, ranks: int, *, fixed_shape: bool = False
-) -> list[list[tuple[T, bool]]]:
-    """This rank's micro-batches of (item, is real) pairs. Every rank has the same number of them.
-
-    A rank with no item gets one row of padding, since it must make the same calls. With `fixed_shape`, for a compiler
-    that needs it, each micro-batch is padded to `rows`.
-    """
-    micro_steps = range(math.ceil(len(items) / (rows * ranks)))
-    if fixed_shape:
-        starts = [(micro_step * ranks + rank) * rows for micro_step in micro_steps]
-        return [[(items[at % len(items)], at < len(items)) for at in range(start, start + rows)] for start in starts]
-    spans = [rank_span(len(items), rows, micro_step, rank, ranks) for micro_step in micro_steps]
-    return [[(items[at], True) for at in span] or [(items[0], False)] for span in spans]

@@ -37,7 +37,7 @@ def worker_count(setting: int | str, world: World) -> int:
     """For `auto`, one for each core of this rank but the one that runs the steps."""
     if isinstance(setting, int):
         return setting
-    return max(1, min(world.cores - 1, _MOST_WORKERS_A_DEVICE * world.devices_per_rank))
+    return max(1, min(world.cores - 1, _MOST_WORKERS_A_DEVICE * world.dims.local_devices))
 
 
 @dataclass

@@ -19,6 +19,7 @@ _cudnn_first = ExitStack()
 
 def choose_kernels(config: BackendConfig) -> None:
     """For the whole process, until the next call."""
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
     torch.backends.cudnn.benchmark = bool(config.cudnn_benchmark)
     _cudnn_first.close()
     torch.backends.cuda.enable_cudnn_sdp(False)

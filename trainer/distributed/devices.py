@@ -7,8 +7,7 @@ import sys
 
 import torch
 
-from trainer.config.schema import Config
-from trainer.distributed import cuda_kernels, xla
+from trainer.distributed import xla
 from trainer.distributed.cores import allowed_cores
 from trainer.distributed.settings import BackendConfig
 from trainer.errors import InputError
@@ -36,28 +35,25 @@ def resolve_backend(config: BackendConfig) -> str:
     return config.name
 
 
-def local_ranks(config: Config) -> int:
-    """How many processes this node runs."""
-    backend = resolve_backend(config.backend)
+def local_ranks(backend: str, asked: int | None) -> int:
+    """How many processes this node runs, for the number of devices that the user has `asked` for."""
     if backend == "xla":
-        xla.check(config)
+        xla.check()
         return 1  # which drives all of the node's devices
     if backend == "cpu":
-        return config.devices or _DEFAULT_CPU_RANKS
-    if (config.devices or 0) > torch.cuda.device_count():
-        raise InputError(f"devices={config.devices}, but this machine has {torch.cuda.device_count()} GPU(s).")
-    return config.devices or torch.cuda.device_count()
+        return asked or _DEFAULT_CPU_RANKS
+    if (asked or 0) > torch.cuda.device_count():
+        raise InputError(f"devices={asked}, but this machine has {torch.cuda.device_count()} GPU(s).")
+    return asked or torch.cuda.device_count()
 
 
-def claim_device(backend: str, config: BackendConfig, local_rank: int) -> torch.device:
+def claim_device(backend: str, local_rank: int) -> torch.device:
     """Must precede the process group, or every rank also opens a context on GPU 0."""
     if backend != "cuda":
         return torch.device(backend)
     if local_rank >= torch.cuda.device_count():
         raise InputError(f"Local rank {local_rank} has no GPU: this machine has {torch.cuda.device_count()}.")
     torch.cuda.set_device(local_rank)
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
-    cuda_kernels.choose_kernels(config)
     return torch.device("cuda", local_rank)
 
 

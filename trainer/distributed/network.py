@@ -4,6 +4,9 @@ import contextlib
 import ipaddress
 import os
 import socket
+import sys
+from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 import torch.distributed as dist
@@ -40,7 +43,7 @@ def interface_with(address: str) -> str | None:
 
 def choose_gloo_interface(store: dist.Store, rank: int, size: int) -> None:
     """Has gloo listen where this node reaches rank 0's. By itself it takes the address of the host name."""
-    own = address_towards(os.environ["MASTER_ADDR"])
+    own = address_towards(os.environ["MASTER_ADDR"]) if size > 1 else None
     store.set(f"address/{rank}", own or "")
     if os.environ.get("GLOO_SOCKET_IFNAME"):
         return
@@ -49,3 +52,17 @@ def choose_gloo_interface(store: dist.Store, rank: int, size: int) -> None:
         own = next((address_towards(address) for address in posted if address), None)
     if own and addresses_of(socket.gethostname()) != [own] and (interface := interface_with(own)):
         os.environ["GLOO_SOCKET_IFNAME"] = interface
+
+
+@contextlib.contextmanager
+def without_gloo_greetings() -> Iterator[None]:
+    """In torch 2.9, gloo prints a line on every rank for every group that is made."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)

@@ -18,12 +18,20 @@ class Rendezvous:
     store: dist.Store
     rank: int
     size: int
-    attempt: str
+
+    @property
+    def local_rank(self) -> int:
+        return int(os.environ.get("LOCAL_RANK", self.rank))
+
+    @property
+    def local_size(self) -> int:
+        return int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
 
     def side_channel(self) -> dist.Store:
         """A connection of its own: one client serves one request at a time, and the main thread's may block."""
-        client = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=30))
-        return dist.PrefixStore(self.attempt, client)
+        channel = self.store.clone()  # type: ignore[attr-defined]
+        channel.set_timeout(timedelta(seconds=30))
+        return channel
 
 
 def join_rendezvous(stall_seconds: float) -> Rendezvous:
@@ -51,4 +59,4 @@ def join_rendezvous(stall_seconds: float) -> Rendezvous:
                 if store.check([f"hello/{other}"]):
                     store.set(f"welcome/{store.get(f'hello/{other}').decode()}", attempt)
             time.sleep(0.02)
-    return Rendezvous(dist.PrefixStore(attempt, store), rank, size, attempt)
+    return Rendezvous(dist.PrefixStore(attempt, store), rank, size)

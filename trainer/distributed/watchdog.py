@@ -6,6 +6,7 @@ import mmap
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -15,6 +16,8 @@ from trainer.distributed.rendezvous import Rendezvous
 from trainer.distributed.shared_memory import Exchange
 from trainer.errors import RunError, some_of
 
+# The watchdog ends a stalled job and can name the rank; a collective's own time-out cannot.
+PATIENCE = timedelta(hours=24)
 _BEATS_A_DIAGNOSIS = 4  # it reads every rank's heartbeat
 
 
@@ -24,10 +27,7 @@ class Watchdog:
     Time is counted in heartbeats, so a job that is suspended as a whole and continued later has not stalled.
     """
 
-    def __init__(self, rendezvous: Rendezvous, stall_seconds: float, fail: Callable[[BaseException], NoReturn]) -> None:
-        self._rank, self._size, self._store = rendezvous.rank, rendezvous.size, rendezvous.side_channel()
-        self._stall_seconds, self._fail = stall_seconds, fail
-        self._period = min(stall_seconds / 10, 1.0)
+    def __init__(self) -> None:
         self._groups: list[Any] = []
         self._beats = self._idle_beats = self._patient_depth = 0
         self._ticks = ctypes.c_uint64.from_buffer(mmap.mmap(-1, 8))  # shared with the loader's forked workers
@@ -35,6 +35,19 @@ class Watchdog:
         self.activity = Activity()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+
+    def start(
+        self,
+        rendezvous: Rendezvous,
+        stall_seconds: float,
+        fail: Callable[[BaseException], NoReturn],
+        *,
+        may_idle: bool = False,
+    ) -> None:
+        """With `may_idle`, it is no stall if no rank waits for another."""
+        self._rank, self._size, self._store = rendezvous.rank, rendezvous.size, rendezvous.side_channel()
+        self._stall_seconds, self._fail, self._may_idle = stall_seconds, fail, may_idle
+        self._period = min(stall_seconds / 10, 1.0)
         self._thread.start()
 
     def follow(self, *groups: Any) -> None:
@@ -56,7 +69,8 @@ class Watchdog:
 
     def stop(self) -> None:
         self._stopped.set()
-        self._thread.join()
+        if self._thread.is_alive():
+            self._thread.join()
         self.activity.reset()
 
     def _collectives(self) -> int:
@@ -114,5 +128,5 @@ class Watchdog:
             return None
         waited = f"for {self._stall_seconds:g} s"
         if len(behind) == self._size:
-            return f"No rank has made progress {waited}."
+            return None if self._may_idle else f"No rank has made progress {waited}."
         return f"Rank {some_of(behind)} has stalled {waited}, and the other ranks are waiting for it."

@@ -1,88 +1,67 @@
-"""This rank's place among the ranks, and the small messages that keep them in step."""
+"""This process's place among the processes, and the small messages that keep them in step."""
 
-import os
 import socket
-import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
-from trainer.config.schema import Config
-from trainer.distributed import devices, xla
+from trainer.distributed import devices
 from trainer.distributed.cores import allowed_cores, share_of_cores
-from trainer.distributed.network import choose_gloo_interface
+from trainer.distributed.network import choose_gloo_interface, without_gloo_greetings
+from trainer.distributed.parallel_dims import ParallelDims
 from trainer.distributed.rendezvous import Rendezvous
-from trainer.distributed.shared_memory import Exchange
-from trainer.distributed.watchdog import Watchdog
+from trainer.distributed.watchdog import PATIENCE, Watchdog
 from trainer.errors import InputError, some_of
 from trainer.storage.files import exists_now
 
 T = TypeVar("T")
-# The watchdog ends a stalled job and can name the rank; a collective's own time-out cannot.
-PATIENCE = timedelta(hours=24)
 _NETWORK_DISK_SECONDS = 70.0  # an NFS mount with `nocto` remembers a miss for 60 s, whatever we do
 
 
-@contextmanager
-def without_gloo_greetings() -> Iterator[None]:
-    """In torch 2.9, gloo prints a line on every rank for every group that is made."""
-    sys.stdout.flush()
-    kept = os.dup(1)
-    try:
-        with Path(os.devnull).open("w") as nowhere:
-            os.dup2(nowhere.fileno(), 1)
-        yield
-    finally:
-        os.dup2(kept, 1)
-        os.close(kept)
-
-
 class World:
-    def __init__(self, config: Config, rendezvous: Rendezvous, watchdog: Watchdog) -> None:
-        self.rank, self.size, self.watchdog = rendezvous.rank, rendezvous.size, watchdog
-        self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
-        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
-        self.backend = devices.resolve_backend(config.backend)
-        self.devices_per_rank = 1
-        self.shares_memory = self.backend == "cpu" and config.backend.shared_memory
-        self.exchanges: dict[int, Exchange | None] = {}
-        self.meshes: dict[int, DeviceMesh] = {}
-        """Both by the number of shards. All engines of a run share them."""
-        self.store = rendezvous.store
-        if self.backend == "xla":
-            self.devices_per_rank = xla.start(config, self.size, self.local_size)
-        elif config.devices not in (None, self.local_size):
-            raise InputError(f"devices={config.devices}, but torchrun started {self.local_size} rank(s) on this node.")
-        self.device = devices.claim_device(self.backend, config.backend, self.local_rank)
-        watchdog.activity.computes_on_host = self.backend == "cpu"
-        on_gpu = self.backend == "cuda"
+    def __init__(
+        self,
+        backend: str,
+        rendezvous: Rendezvous,
+        watchdog: Watchdog,
+        *,
+        local_devices: int = 1,
+        shared_memory: bool = True,
+    ) -> None:
+        self.backend, self.watchdog, self.store = backend, watchdog, rendezvous.store
+        self.rank, self.size = rendezvous.rank, rendezvous.size
+        self.local_rank, self.local_size = rendezvous.local_rank, rendezvous.local_size
+        self.device = devices.claim_device(backend, self.local_rank)
+        watchdog.activity.computes_on_host = backend == "cpu"
         with without_gloo_greetings():
-            self._join(rendezvous, on_gpu)
+            node_sizes = self._join(rendezvous)
         self.cores = self._own_cores()
+        in_memory = node_sizes if shared_memory and backend == "cpu" else ()
+        self.dims = ParallelDims(self.device.type, self.rank, self.size, local_devices, in_memory, watchdog.follow)
 
     def _own_cores(self) -> int:
         first, own = self.rank - self.local_rank, allowed_cores()
         return share_of_cores(own, self.gather(own)[first : first + self.local_size])
 
-    def _join(self, rendezvous: Rendezvous, on_gpu: bool) -> None:
-        choose_gloo_interface(rendezvous.store, self.rank, self.size)
-        # No `device_id`: with it, torch 2.9 splits this group for a 2-D mesh, and overwrites its options in doing so.
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
-            store=rendezvous.store,
-            rank=self.rank,
-            world_size=self.size,
-            timeout=PATIENCE,
-        )
+    def _join(self, rendezvous: Rendezvous) -> list[int]:
+        """Returns the number of ranks on each node."""
+        if not dist.is_initialized():  # a user's script may have done it
+            choose_gloo_interface(rendezvous.store, self.rank, self.size)
+            # No `device_id`: with it, torch 2.9 splits this group for a 2-D mesh, and overwrites its options.
+            dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if self.backend == "cuda" else "gloo",
+                store=rendezvous.store,
+                rank=self.rank,
+                world_size=self.size,
+                timeout=PATIENCE,
+            )
         # Host messages never wait for the device, and a background save must not share a group with the main thread.
         self._control = dist.new_group(backend="gloo", timeout=PATIENCE)
         self.save_group: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
@@ -92,14 +71,11 @@ class World:
         if len(nodes) > 1:
             members = [list(range(first, first + size)) for first, size in nodes]
             self._node, _ = dist.new_subgroups_by_enumeration(members, backend="gloo", timeout=PATIENCE)
+        return [size for _, size in nodes]
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
-
-    @property
-    def device_count(self) -> int:
-        return self.size * self.devices_per_rank
 
     def barrier(self) -> None:
         self.largest([0.0])

@@ -15,9 +15,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from trainer.checkpoint import objects
-from trainer.checkpoint.dcp_storage import Reader
+from trainer.checkpoint.dcp_storage import Reader, reported
 from trainer.checkpoint.manifest import content_digest
-from trainer.checkpoint.tensors import follow_checkpoint, reported, result_key, stored_tensors
+from trainer.checkpoint.tensors import result_key, stored_tensors
 from trainer.config.schema import Config
 from trainer.errors import RunError
 from trainer.export.folder import ExportFolder
@@ -32,11 +32,11 @@ from trainer.families.settings import ExportConfig
 from trainer.models.lora_files import KOHYA_FILE
 from trainer.models.reader import WeightReader
 from trainer.models.spec import EXTRA_STATE_FILE, AdaptedSpec, ModelSpec
-from trainer.runs.identity import check_base
+from trainer.runs.identity import check_base, follow_checkpoint
 from trainer.runs.state import RunState
 from trainer.sharding.modules import EXTRA_STATE, base_name, persistent_buffers
 from trainer.sharding.precision import TORCH_DTYPES
-from trainer.sharding.state.names import TASK, entries_of
+from trainer.sharding.state_rules import TASK, entries_of
 from trainer.storage.files import EXPORT_MARKER
 from trainer.storage.folders import Folder
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from trainer.optim.shards import ShardedOptimizer, is_stack, local, zeros_like
+from trainer.optim.local_step import Group
+from trainer.optim.shards import ShardedOptimizer, is_stack, zeros_like
 from trainer.optim.updates import descend_, lerp_
-from trainer.sharding.local_step import Group
+from trainer.sharding.shards import local
 
 _LEAST_PARAMETER_SCALE = 1e-3
 

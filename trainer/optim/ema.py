@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 import torch
 
-from trainer.models.settings import ModelConfig
 from trainer.optim.update_count import UpdateCount
 from trainer.optim.updates import Rate, lerp_
-from trainer.sharding.engine import Engine, LiveState
-from trainer.sharding.local_step import local_shards
+from trainer.sharding.engine import Engine
+from trainer.sharding.saved_tensors import LiveState
+from trainer.sharding.shards import local_shards
 from trainer.sharding.state.saving import copy_state
 
 ENTRY = "average"
@@ -19,13 +19,12 @@ ENTRY = "average"
 class Ema:
     """Updates a trained model's own average, which is `state`, and the models that are its `ema_of`."""
 
-    def __init__(self, engine: Engine, models: Mapping[str, ModelConfig]) -> None:
-        self._engine = engine
-        self._decays = {name: model.ema_decay for name, model in models.items()}
+    def __init__(self, engine: Engine, decays: Mapping[str, float]) -> None:
+        self._engine, self._decays = engine, decays
         self.state: dict[str, LiveState] = {
-            model: {p: {ENTRY: engine.empty_like(p, torch.float32)} for p in engine.trained_parameters(model)}
-            for model, options in models.items()
-            if options.trained and options.ema
+            model: {p: {ENTRY: engine.saved.empty_like(p, torch.float32)} for p in engine.trained_parameters(model)}
+            for model in engine.root.trained
+            if decays[model]
         }
         self._local: dict[str, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
 
@@ -44,7 +43,7 @@ class Ema:
     @torch.no_grad()
     def start_from_weights(self, model: str) -> None:
         _copy(*self._shards(model))
-        self._engine.flush()
+        self._engine.runtime.flush()
 
     @torch.no_grad()
     def update(self, model: str, count: UpdateCount, found_inf: torch.Tensor | None) -> None:
@@ -57,11 +56,11 @@ class Ema:
     @torch.no_grad()
     def start_from_source(self, name: str) -> None:
         _copy(*self._beside_source(name))
-        own, source = (self._engine.buffers(model) for model in (name, str(self._engine.plans[name].ema_of)))
+        own, source = (self._engine.saved.buffers(model) for model in (name, str(self._engine.plans[name].ema_of)))
         constant = [key for key in own if key not in self._engine.plans[name].state]
         _copy([own[key] for key in constant], [source[key] for key in constant])
         self._copy_state(name)
-        self._engine.flush()
+        self._engine.runtime.flush()
 
     def _beside_source(self, name: str) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """This rank's part of an `ema_of` model, and of the model that it follows."""
@@ -94,7 +93,7 @@ class Ema:
         with torch.no_grad():
             for model, originals in kept.items():
                 _copy(self._shards(model)[1], originals)
-        self._engine.flush()
+        self._engine.runtime.flush()
 
 
 def _move(

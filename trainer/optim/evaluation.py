@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from trainer.optim.local_step import parameters_of
 from trainer.sharding.engine import Engine
-from trainer.sharding.local_step import local_shards, parameters_of
+from trainer.sharding.shards import local_shards
 
 
 def has_modes(optimizer: Any) -> bool:

@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch.optim import _muon as torch_muon
 
-from trainer.optim.shards import ShardedOptimizer, is_stack, local, zeros_like
+from trainer.optim.local_step import Group, LocalStep
+from trainer.optim.shards import ShardedOptimizer, is_stack, zeros_like
 from trainer.optim.updates import descend_, lerp_
-from trainer.sharding.local_step import Group, LocalStep
-from trainer.training.parameter_groups import HIDDEN
+from trainer.sharding.shards import local
 
 _COEFFICIENTS = (torch_muon.DEFAULT_A, torch_muon.DEFAULT_B, torch_muon.DEFAULT_C)
+HIDDEN = "hidden"
+"""The key of a parameter group that says whether Muon steps it."""
 
 
 class Muon(ShardedOptimizer):

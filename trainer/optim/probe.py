@@ -8,7 +8,6 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from trainer.distributed.world import World
-from trainer.sharding.meshes import Meshes
 
 # Uneven shards, a size that 8-bit optimizers quantise, a convolution, and a vector too short for every rank.
 _SHAPES = ((131, 130), (258, 128), (6, 4, 3, 3), (1,))
@@ -25,7 +24,7 @@ class Rows:
     """As FSDP2 shards."""
 
     def __init__(self, world: World) -> None:
-        self._mesh = Meshes(world).with_shards(world.size)
+        self._mesh = world.dims.mesh(world.dims.device_count)
 
     def split(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         return [distribute_tensor(tensor.clone(), self._mesh, [Shard(0)], src_data_rank=None)]

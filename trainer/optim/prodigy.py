@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trainer.optim.shards import ShardedOptimizer, local, zeros_like
+from trainer.optim.local_step import Group
+from trainer.optim.shards import ShardedOptimizer, zeros_like
 from trainer.optim.updates import descend_, lerp_
-from trainer.sharding.local_step import Group, local_shards, sharded_like
+from trainer.sharding.shards import local, local_shards, sharded_like
 
 _CHUNK_ELEMENTS = 1 << 25  # bounds the temporaries of the foreach operators
 

@@ -15,10 +15,11 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from trainer.optim.local_step import LR_RATIO, Group, SkipsOnDevice, parameters_of, steps_locally
 from trainer.optim.shards import ShardedOptimizer
 from trainer.optim.state_pickle import unpickle_state
-from trainer.sharding.engine import Engine, LiveState
-from trainer.sharding.local_step import LR_RATIO, Group, SkipsOnDevice, parameters_of, steps_locally
+from trainer.sharding.engine import Engine
+from trainer.sharding.saved_tensors import LiveState
 
 Entries = dict[str, Any]
 _PICKLED = "_pickled"
@@ -90,9 +91,18 @@ def _is_standard(state_dict: Mapping[str, Any]) -> bool:
 def _load_exactly(engine: Engine, optimizer: torch.optim.Optimizer, state: LiveState, saved_dtype: torch.dtype) -> None:
     """torch's `load_state_dict` casts every tensor to its parameter's dtype, and garbles text, arrays and deques."""
     safe = (*_TENSORS, *_NUMBERS)
-    engine.set_optimizer_state(
-        optimizer, {p: {key: value for key, value in own.items() if type(value) in safe} for p, own in state.items()}
-    )
+    if engine.world.backend == "xla":  # where it would also drop the sharding
+        for parameter, own in state.items():
+            optimizer.state[parameter] |= own
+        engine.runtime.flush()
+        return
+    by_index = {
+        index: {key: value for key, value in state[parameter].items() if type(value) in safe}
+        for index, parameter in enumerate(parameters_of(optimizer))
+        if parameter in state
+    }
+    # The optimizer knows which device each kind of entry belongs on.
+    optimizer.load_state_dict({"state": by_index, "param_groups": optimizer.state_dict()["param_groups"]})
     for parameter, own in state.items():
         loaded = optimizer.state[parameter]
         for key, value in own.items():

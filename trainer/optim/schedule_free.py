@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from schedulefree import AdamWScheduleFree
 
-from trainer.optim.shards import local, zeros_like
+from trainer.optim.local_step import Group, SkipsOnDevice
+from trainer.optim.shards import zeros_like
 from trainer.optim.updates import descend_, lerp_
-from trainer.sharding.local_step import Group, SkipsOnDevice, local_shards, sharded_like
+from trainer.sharding.shards import local, local_shards, sharded_like
 
 
 class ScheduleFree(SkipsOnDevice, AdamWScheduleFree):

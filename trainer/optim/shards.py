@@ -8,13 +8,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from trainer.sharding.local_step import Group, SkipsOnDevice, local_shards, parameters_of, sharded_like
+from trainer.optim.local_step import Group, SkipsOnDevice, parameters_of
+from trainer.sharding.shards import local, sharded_like
 
 _LONGEST_KERNEL = 32
-
-
-def local(tensor: Any) -> torch.Tensor:
-    return local_shards([tensor])[0]
 
 
 def zeros_like(parameter: torch.Tensor) -> torch.Tensor:

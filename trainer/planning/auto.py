@@ -19,8 +19,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
-from trainer.cli.handover import hand_over, take_over
 from trainer.config.checks import auto_keys
+from trainer.config.handover import hand_over, take_over
 from trainer.config.layouts import MICRO_BATCH, Layout, apply_layout, as_overrides
 from trainer.config.schema import Config
 from trainer.data.image_dataset import ImageDataset
@@ -50,7 +50,7 @@ def choose_layout(run: Run) -> Recovery | None:
     """Writes its choice into the run's config, on every rank. Returns what to do if memory runs out all the same."""
     config, world, console = run.config, run.world, run.console
     workload = _workload(run)
-    keys = [key for key in auto_keys(config) if world.size > 1 or not key.endswith(".strategy")]
+    keys = [key for key in auto_keys(config) if world.dims.data_size > 1 or not key.endswith(".strategy")]
     frugal = {key: {MICRO_BATCH: 1, "data.cache": False}.get(key, "full") for key in auto_keys(config)}
     if not keys:
         apply_layout(config, frugal)
@@ -65,7 +65,7 @@ def choose_layout(run: Run) -> Recovery | None:
         raise InputError(answer["refusal"])
     if "failure" in answer:
         if MICRO_BATCH in keys and _has_batch_norm(run):  # whose statistics would be those of single samples
-            frugal[MICRO_BATCH] = math.ceil(config.train.batch_size / world.size)
+            frugal[MICRO_BATCH] = math.ceil(config.train.batch_size / world.dims.data_size)
         apply_layout(config, frugal)
         console.warn(
             f"This run's memory cannot be estimated ({answer['failure']}), so it takes the layout that needs least: "

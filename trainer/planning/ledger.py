@@ -5,14 +5,15 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import ExitStack
 from types import FrameType
 from typing import Any, Self
-from unittest import mock
 
 import torch
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from trainer.patching import replaced
 from trainer.planning.cost import Work
 from trainer.planning.dry_run import DryRun, Runner, tensors_among
 from trainer.sharding import buckets
@@ -65,12 +66,13 @@ class Ledger(TorchDispatchMode):
         def measuring(storage: torch.UntypedStorage) -> int:
             return self._blocks[id(storage)].size if id(storage) in self._blocks else size_of(storage)
 
-        self._patch = mock.patch.multiple(torch.UntypedStorage, resize_=resizing, size=measuring)
-        self._patch.start()
+        self._patches = ExitStack()
+        self._patches.enter_context(replaced(torch.UntypedStorage, "resize_", resizing))
+        self._patches.enter_context(replaced(torch.UntypedStorage, "size", measuring))
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
-        self._patch.stop()
+        self._patches.close()
         super().__exit__(*error)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

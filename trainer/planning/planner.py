@@ -68,7 +68,7 @@ class Planner:
 
     def fit(self, device_bytes: float, fixed: Collection[str]) -> tuple[Layout | None, Estimate]:
         """The fastest layout that fits, if there is one, among those that leave the `fixed` keys alone."""
-        options = ["activation_checkpointing", "offload", *["strategy"] * (self._world.size > 1)]
+        options = ["activation_checkpointing", "offload", *["strategy"] * (self._world.dims.data_size > 1)]
         keys = [
             f"models.{n}.{option}" for n in self._config.models for option in options if f"fsdp.{option}" not in fixed
         ]
@@ -76,7 +76,9 @@ class Planner:
 
     def choose(self, device_bytes: float) -> tuple[Layout, Estimate]:
         """The keys that are `auto`. With the micro-batch, it also chooses checkpointing that is not set."""
-        free = [key for key in auto_keys(self._config) if self._world.size > 1 or not key.endswith(".strategy")]
+        free = [
+            key for key in auto_keys(self._config) if self._world.dims.data_size > 1 or not key.endswith(".strategy")
+        ]
         if MICRO_BATCH not in free:  # then the user wants it tried, even if it seems not to fit
             layout, estimate = self._search(device_bytes, free)
             return {"data.cache": bool(self.tracer.cached)} if layout is None else layout, estimate
@@ -113,7 +115,7 @@ class Planner:
                 self.on_estimate(tried[str(layout)])
             return tried[str(layout)]
 
-        share = math.ceil(config.train.batch_size / self._world.size)
+        share = math.ceil(config.train.batch_size / self._world.dims.data_size)
         rows = share if MICRO_BATCH in free else micro_batch_rows(config.train, self._world)
         search = Search(self._plans, free, rows, room, estimate, may_replicate_state=self._host_holds_replicas())
         if (layout := search.fastest()) is None:

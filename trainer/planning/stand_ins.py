@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -12,13 +11,17 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from trainer.data.cache import Cache
 from trainer.data.loader import Batch
+from trainer.distributed.parallel_dims import ParallelDims
+from trainer.distributed.runtime import Runtime
 from trainer.distributed.watchdog import Watchdog
 from trainer.distributed.world import World
+from trainer.patching import replaced
 from trainer.planning.cost import Work
 from trainer.planning.ledger import Ledger
 from trainer.sharding.composite import Composite
 from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.plan import ModelPlan
+from trainer.sharding.shards import local_shards
 
 T = TypeVar("T")
 _NO_DROPOUT = {"dropout_p": 0.0}
@@ -27,13 +30,18 @@ _NO_DROPOUT = {"dropout_p": 0.0}
 class _FakeWorld(World):
     def __init__(self, devices: int, nodes: int) -> None:
         self.rank = self.local_rank = 0
-        self.size, self.local_size, self.devices_per_rank = devices * nodes, devices, 1
-        self.backend, self.device, self.shares_memory = "fake", torch.device("cpu"), False
-        self.meshes = {}
-        self.watchdog = mock.create_autospec(Watchdog, instance=True)  # there is no other rank to watch
+        self.size, self.local_size = devices * nodes, devices
+        self.backend, self.device = "fake", torch.device("cpu")
+        self.dims = ParallelDims("cpu", 0, self.size)
+        self.watchdog = Watchdog()
 
     def gather(self, value: T) -> list[T]:
         return [value] * self.size
+
+
+class _FakeRuntime(Runtime):
+    def read(self, scalars: Sequence[torch.Tensor]) -> list[float]:
+        return [0.0] * len(scalars)
 
 
 class FakeEngine(Fsdp2Engine):
@@ -47,11 +55,8 @@ class FakeEngine(Fsdp2Engine):
         self.offloaded = [*self.offloaded, *[plan.name] * plan.offload]
         return dataclasses.replace(super().adapt(plan), offload=False, compiled=())
 
-    def read(self, scalars: Sequence[torch.Tensor]) -> list[float]:
-        return [0.0] * len(scalars)
-
     def shard_into(self, ledger: Ledger, root: Composite, plans: Mapping[str, ModelPlan]) -> None:
-        self.ledger = ledger
+        self.ledger, self.runtime = ledger, _FakeRuntime(self.world)
         self._adopt(root, plans)
         self._shard_on_meta()
         with ledger:
@@ -61,7 +66,7 @@ class FakeEngine(Fsdp2Engine):
             self.mark_lasting(name, own, "ema" if name in root.averages else "weights")
 
     def mark_lasting(self, model: str, tensors: Iterable[Any], kind: str) -> None:
-        local = [self.local(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)]
+        local = local_shards([tensor for tensor in tensors if isinstance(tensor, torch.Tensor)])
         self.ledger.mark(local, kind, on_host=model in self.offloaded, lasting=True)
 
     def peak(self) -> int:
@@ -105,11 +110,11 @@ def fake_world(devices: int, nodes: int) -> Iterator[World]:
         dist.destroy_process_group()
 
 
-def attention_as_on_a_gpu() -> AbstractContextManager[Any]:
+def attention_as_on_a_gpu() -> AbstractContextManager[None]:
     """With dropout, the CPU's kernel keeps whole attention matrices, and a GPU's does not."""
     attend: Any = torch.nn.functional.scaled_dot_product_attention
 
     def without_dropout(*args: Any, **kwargs: Any) -> torch.Tensor:
         return attend(*args[:4], 0.0, *args[5:], **kwargs) if len(args) > 4 else attend(*args, **kwargs | _NO_DROPOUT)
 
-    return mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", without_dropout)
+    return replaced(torch.nn.functional, "scaled_dot_product_attention", without_dropout)

@@ -18,7 +18,8 @@ from trainer.config.schema import Config
 from trainer.data.cache import Encoding
 from trainer.data.image_dataset import Source
 from trainer.data.loader import WEIGHT, Batch, GlobalBatch, stack_samples
-from trainer.data.order import Slot, rank_share
+from trainer.data.order import Slot
+from trainer.distributed.batch_shares import rank_share
 from trainer.distributed.world import World
 from trainer.fields import AUTO
 from trainer.models.settings import ModelConfig
@@ -31,6 +32,8 @@ from trainer.planning.stand_ins import FakeCache, FakeEngine, attention_as_on_a_
 from trainer.runs.state import Progress
 from trainer.seeding import Draws
 from trainer.sharding.plan import ModelPlan
+from trainer.sharding.shards import local
+from trainer.sharding.whole_batch import WholeBatch
 from trainer.tasks.base import SampleRequest, Task
 from trainer.tasks.text_to_image import TextToImage
 from trainer.training.assembly import lay_out, micro_batch_rows
@@ -40,7 +43,6 @@ from trainer.training.optimizers import OptimizerFactory
 from trainer.training.sampling import evaluating
 from trainer.training.state import TrainingState
 from trainer.training.step import Stepper, StepSettings
-from trainer.training.whole_batch import WholeBatch
 
 _LONGEST_CAPTION = "word " * 4096
 
@@ -132,7 +134,7 @@ class Tracer:
         self, config: Config, called: list[str], cached: Sequence[Encoding] = (), *, trains: bool = True
     ) -> FakeEngine:
         engine = FakeEngine(self._world, config.fsdp, static_gradients=bool(config.backend.cuda_graphs))
-        engine.replicas.keeps_memory = config.backend.name == "cpu" and self._world.size > 1
+        engine.replicas.keeps_memory = config.backend.name == "cpu" and self._world.dims.data_size > 1
         root, plans = lay_out(config, self.pipeline, engine, called, (), cached, trains=trains)
         engine.shard_into(Ledger(self._dry_run), root, plans)
         return engine
@@ -158,7 +160,12 @@ class Tracer:
                     name: OptimizerFactory(config, name, engine.root[name], engine).build()
                     for name in config.trained_models
                 }
-                state = TrainingState(engine, optimizers, Ema(engine, config.models), Progress())
+                state = TrainingState(
+                    engine,
+                    optimizers,
+                    Ema(engine, {name: model.ema_decay for name, model in config.models.items()}),
+                    Progress(),
+                )
                 stepper = Stepper(StepSettings.of(config), self._task, state, 1, counts_flops=False)
             period = math.lcm(*(phase.every for phase in self._task.phases()))
             self._last = _Setup(layout, engine, state, stepper, period)
@@ -169,7 +176,7 @@ class Tracer:
         with self._dry_run.computing_integers():
             collated = [self._task.collate([self._sample] * rows) for _ in range(held)]
         micro_batches = [dict(each) | {WEIGHT: torch.ones(rows)} for each in collated]
-        slots = [Slot(0, 0)] * (rows * self._world.size * micro_steps)
+        slots = [Slot(0, 0)] * (rows * self._world.dims.data_size * micro_steps)
         return GlobalBatch(slots, rows, micro_batches[:micro_steps]), micro_batches
 
     def estimate(self, config: Config, room: float = math.inf) -> Estimate:
@@ -186,9 +193,9 @@ class Tracer:
     def _training(self, config: Config) -> Estimate:
         world, rows, setup = self._world, micro_batch_rows(config.train, self._world), self._set_up(config)
         engine, ledger, samples = setup.engine, setup.engine.ledger, config.train.batch_size
-        accumulation = math.ceil(samples / (rows * world.size))
+        accumulation = math.ceil(samples / (rows * world.dims.data_size))
         # A first, a middle and a last micro-step; further ones repeat the middle, which differs in its collectives.
-        traced = min(accumulation, 3 if world.size > 1 else 2)
+        traced = min(accumulation, 3 if world.dims.data_size > 1 else 2)
         with self._tracing(engine):
             batch, _on_device = self._batch(rows, traced, accumulation)
             if config.fsdp.prefetch:  # the first step has no order to prefetch in
@@ -208,9 +215,9 @@ class Tracer:
         with Ledger(self._dry_run):  # an optimizer's evaluation weights are computed for the checkpoint
             saved_models = [*config.trained_models, *config.ema_models]
             saved = list(collect(engine, saved_models, setup.state.optimizers, setup.state.ema.state)[0].values())
-        collectives, communicated = (dict(ledger.calls), dict(ledger.bytes)) if world.size > 1 else ({}, {})
+        collectives, communicated = (dict(ledger.calls), dict(ledger.bytes)) if world.dims.data_size > 1 else ({}, {})
 
-        shares = [rank_share(range(samples), rows, rank, world.size) for rank in range(world.size)]
+        shares = [rank_share(range(samples), rows, rank, world.dims.data_size) for rank in range(world.dims.data_size)]
         computed_rows = [sum(map(len, share)) for share in shares]
         passes, longest = engine.passes, max(computed_rows) / (rows * traced)
         work = Work(passes.flops * longest, passes.operators * accumulation / traced, passes.bytes_written * longest)
@@ -224,7 +231,7 @@ class Tracer:
             device=device,
             phases={"training": sum(device.values())},
             offloaded=sum(ledger.peak(on_host=True).values()) if engine.offloaded else 0,
-            snapshot=sum(engine.local(tensor).nbytes for tensor in saved) * config.checkpoint.asynchronous,
+            snapshot=sum(local(tensor).nbytes for tensor in saved) * config.checkpoint.asynchronous,
             checkpoint=whole_bytes(saved),
             collectives=collectives,
             communicated=communicated,
@@ -248,7 +255,9 @@ class Tracer:
             options, family = config.sample, cast(TextToImage, task).pipeline
             images = options.per_prompt * (len(options.prompts or ()) or family.sampled_prompts)
             with self._evaluating(setup.engine), setup.state.evaluation_weights():
-                setup.engine.run(task.sample, self._requests[:1] * min(rows, math.ceil(images / self._world.size)))
+                setup.engine.run(
+                    task.sample, self._requests[:1] * min(rows, math.ceil(images / self._world.dims.data_size))
+                )
             peaks["sampling"] = setup.engine.peak()
         return peaks
 

@@ -6,7 +6,7 @@ Every config key counts unless it is listed below, so a new key is compared unti
 import contextlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from trainer.checkpoint.tensors import stored_tensors
 from trainer.config.environment import watching_environment
 from trainer.config.optimizer_rules import learning_rate
 from trainer.config.references import plain_values, stored, without_credentials
@@ -28,6 +29,7 @@ from trainer.models.spec import ModelSpec
 from trainer.redaction import map_text, redact, remember
 from trainer.runs.state import BaseWeights, Identity
 from trainer.storage.files import digest, file_stamp
+from trainer.storage.folders import Folder
 from trainer.storage.urls import local_path, one_spelling
 from trainer.tasks.base import Task
 
@@ -277,3 +279,9 @@ def encoder_identity(identity: Identity, model: str) -> str:
     arguments = without_credentials(f"models.{model}.args", options.args)
     built_by = identity.config.pipeline._target_, arguments, *filter(None, [options.quantize])
     return f"{identity.bases[model].fingerprint} {built_by} {json.dumps(own, sort_keys=True)}"
+
+
+def follow_checkpoint(specs: Mapping[str, ModelSpec], checkpoint: Folder, whole_models: Collection[str]) -> None:
+    keys = stored_tensors(checkpoint)
+    for model in whole_models:
+        specs[model].follow_checkpoint({key.removeprefix(f"{model}.") for key in keys if key.startswith(f"{model}.")})

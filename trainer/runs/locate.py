@@ -1,8 +1,8 @@
 """Finds the checkpoint that a user means by a path or a URL. It changes nothing, and needs only leave to read."""
 
+from trainer.checkpoint.dcp_storage import reported
 from trainer.checkpoint.manifest import MANIFEST, find_damage
 from trainer.checkpoint.store import STEP, CheckpointStore, Verify, step_of
-from trainer.checkpoint.tensors import reported
 from trainer.config.paths import RunPaths
 from trainer.errors import InputError
 from trainer.redaction import ENVIRONMENT_REFERENCE

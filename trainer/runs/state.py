@@ -2,18 +2,13 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from trainer import __version__
+from trainer.checkpoint.state_file import FORMAT, read_state_file
 from trainer.config.schema import Config
-from trainer.errors import InputError
 from trainer.fields import from_plain
-from trainer.storage.folders import Folder, folder_at
-
-FORMAT = 1
-STATE_FILE = "state.json"
+from trainer.storage.folders import Folder
 
 
 @dataclass
@@ -88,17 +83,4 @@ class RunState:
 
 
 def read_state(checkpoint: Folder | Path) -> RunState:
-    plain = json.loads(folder_at(checkpoint).read(STATE_FILE))
-    if plain["format"] > FORMAT:
-        raise InputError(f"{checkpoint} has format {plain['format']}; this version reads up to {FORMAT}. Upgrade it.")
-    return from_plain(RunState, plain)
-
-
-def library_versions() -> dict[str, str]:
-    versions = {"fsdp-trainer": __version__}
-    for library in ("torch", "torch-xla", "diffusers", "transformers", "peft"):
-        try:
-            versions[library] = metadata.version(library)
-        except metadata.PackageNotFoundError:
-            continue
-    return versions
+    return from_plain(RunState, read_state_file(checkpoint))

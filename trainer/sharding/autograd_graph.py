@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
+from trainer.patching import replaced
+
 Root = torch.Tensor | GradientEdge
 
 
@@ -68,8 +70,5 @@ def around_backward_passes(around: Callable[[Sequence[Root], Sequence[Root]], An
         with around(outputs, inputs), torch.autograd.set_multithreading_enabled(False):
             return run(outputs, gradients, retain, create, inputs, *args, **kwargs)
 
-    torch.autograd._engine_run_backward = wrapped  # type: ignore[assignment]
-    try:
+    with replaced(torch.autograd, "_engine_run_backward", wrapped):
         yield
-    finally:
-        torch.autograd._engine_run_backward = run

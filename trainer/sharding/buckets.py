@@ -9,14 +9,15 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, repeat
-from operator import is_not, or_, setitem
+from operator import or_, setitem
 from typing import Any
 
 import torch
 from torch import nn
 from torch._utils import _unflatten_dense_tensors
 
-from trainer.sharding.state.writes import unwatched_data
+from trainer.sharding.shards import are_present
+from trainer.sharding.writes import unwatched_data
 
 BUCKET_PARAMETERS = 8_000_000
 _ALIGNMENT = 128
@@ -27,10 +28,6 @@ Homes = dict[nn.Parameter, list[tuple[dict[str, Any], str]]]
 
 def for_each(function: Callable[..., Any], *arguments: Iterable[Any]) -> None:
     deque(map(function, *arguments), maxlen=0)
-
-
-def are_present(gradients: Iterable[torch.Tensor | None]) -> tuple[bool, ...]:
-    return tuple(map(is_not, gradients, repeat(None)))
 
 
 def homes_of(model: nn.Module) -> Homes:

@@ -3,31 +3,14 @@
 import functools
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
 
+from trainer.distributed.runtime import Runtime
 from trainer.errors import InputError, RunError, nearest, some_of
-
-# Checkpoint keys start with a model's name or with one of these.
-_RESERVED_NAMES = ("optimizer", "ema")
-
-
-class Transfers(Protocol):
-    def to_device(self, rows: torch.Tensor) -> torch.Tensor:
-        """Moves this rank's rows of a batch to where the models compute."""
-
-    def to_host(self, batch: torch.Tensor) -> torch.Tensor:
-        """Fetches this rank's rows of a batch."""
-
-
-class AcrossTheBatch(Protocol):
-    was_called: bool
-
-    def gather(self, rows: torch.Tensor) -> torch.Tensor: ...
-
-    def total(self, values: torch.Tensor) -> torch.Tensor: ...
+from trainer.sharding.whole_batch import WholeBatch
 
 
 class Composite(nn.Module):
@@ -37,8 +20,7 @@ class Composite(nn.Module):
         self,
         models: dict[str, nn.Module],
         trained: Collection[str],
-        transfers: Transfers,
-        local_devices: int = 1,
+        runtime: Runtime,
         averages: Collection[str] = (),
     ) -> None:
         super().__init__()
@@ -51,18 +33,17 @@ class Composite(nn.Module):
         """The models that the current phase updates."""
         self.stopped: Collection[str] = ()
         """Trained models that are past their `stop_at`."""
-        self.local_devices = local_devices
+        self.local_devices = runtime.world.dims.local_devices
         """How many devices this rank drives. The rows given to `to_device` must be a multiple of it."""
-        self.to_device, self.to_host = transfers.to_device, transfers.to_host
-        self.whole_batch: AcrossTheBatch | None = None
+        self.to_device, self.to_host = runtime.to_device, runtime.to_host
+        self.whole_batch: WholeBatch | None = None
         self.around_pass: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.around_loss: AbstractContextManager[Any] = nullcontext()
         for name, model in models.items():
-            if not name.isidentifier() or name in _RESERVED_NAMES or hasattr(self, name):
+            if not name.isidentifier() or hasattr(self, name):
                 raise InputError(f"'{name}' cannot be a model's name.")
             # Parameters that a trained model fixes itself, such as sinusoidal tables, stay fixed.
             self.add_module(name, model if name in (*trained, *averages) else model.requires_grad_(False))
-        self.train()
 
     def __getitem__(self, name: str) -> Any:
         return self.get_submodule(name)
@@ -82,7 +63,7 @@ class Composite(nn.Module):
         """The sum of a tensor over all ranks and micro-batches of the global batch, in fp32 and with no gradient."""
         return self._in_loss("total").total(values)
 
-    def _in_loss(self, method: str) -> AcrossTheBatch:
+    def _in_loss(self, method: str) -> WholeBatch:
         if self.whole_batch is None:
             raise RunError(f"models.{method} can be called only in a task's loss.")
         return self.whole_batch

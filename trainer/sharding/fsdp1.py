@@ -18,14 +18,14 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from trainer.errors import InputError, RunError
 from trainer.sharding.buckets import homes_of
 from trainer.sharding.composite import Composite
-from trainer.sharding.engine import Engine, LiveState, SavedState
-from trainer.sharding.meshes import Meshes
+from trainer.sharding.engine import Engine
 from trainer.sharding.modules import move_buffers
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
-from trainer.sharding.state.writes import Place
+from trainer.sharding.saved_tensors import LiveState, SavedState, SavedTensors
 from trainer.sharding.transforms import transform
 from trainer.sharding.weights import WeightSource
+from trainer.sharding.writes import Place
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,11 @@ class Fsdp1Engine(Engine):
                         "which needs fsdp.use_orig_params=true."
                     )
 
-    def _shard(self, readers: Mapping[str, WeightSource]) -> None:
-        self._meshes = Meshes(self.world)
+    def _saved_tensors(self) -> SavedTensors:
         self._pieces: dict[str, dict[str, _Piece]] = {}
+        return _SavedRows(self, self._pieces)
+
+    def _shard(self, readers: Mapping[str, WeightSource]) -> None:
         self._flat: dict[str, list[nn.Parameter]] = {}
         for name, plan in self.plans.items():
             self._shard_model(self.root[name], plan, readers.get(name))
@@ -80,7 +82,7 @@ class Fsdp1Engine(Engine):
                 value = torch.empty(parameter.shape, dtype=TORCH_DTYPES[plan.dtypes.storage], device=self.world.device)
                 value = value.copy_(reader.read(name)) if reader else value.zero_()
                 torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
-            described = {name: (p.shape, self.is_saved(plan.name, p)) for name, p in members.items()}
+            described = {name: (p.shape, self.saved.is_saved(plan.name, p)) for name, p in members.items()}
             self._watch_calls(model.get_submodule(path), [place for p in members.values() for place in homes[p]])
             unit = self._wrap(model.get_submodule(path), plan)
             self.root.set_submodule(".".join(filter(None, [plan.name, path])), unit)
@@ -104,8 +106,8 @@ class Fsdp1Engine(Engine):
             }
             if plan.shards == 1:
                 options["sharding_strategy"] = ShardingStrategy.NO_SHARD
-            elif plan.shards < self.world.size:
-                mesh = self._meshes.with_shards(plan.shards)
+            elif plan.shards < self.world.dims.device_count:
+                mesh = self.world.dims.mesh(plan.shards)
                 options["sharding_strategy"] = ShardingStrategy.HYBRID_SHARD
                 options["process_group"] = mesh.get_group("shard"), mesh.get_group("replicate")
             elif not plan.reshards_after_forward:
@@ -126,9 +128,6 @@ class Fsdp1Engine(Engine):
 
     def run(self, *arguments: Any) -> Any:
         return self._wrapped(*arguments)
-
-    def begin_micro_step(self, *, last: bool) -> None:
-        pass
 
     def backward(self, loss: torch.Tensor) -> None:
         super().backward(loss)
@@ -169,12 +168,16 @@ class Fsdp1Engine(Engine):
         for flat in (flat for flats in self._flat.values() for flat in flats):
             flat.grad = None
 
-    # Checkpoints
+
+class _SavedRows(SavedTensors):
+    def __init__(self, engine: Engine, pieces: Mapping[str, Mapping[str, _Piece]]) -> None:
+        super().__init__(engine.root, engine.plans, engine.parameters)
+        self._world, self._pieces = engine.world, pieces
 
     def _to_rows(self, model: str, piece: _Piece, held: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
         """`held` is shaped like the piece's holder."""
-        mesh = self._meshes.with_shards(self.plans[model].shards)
-        whole = torch.zeros(piece.shape.numel(), dtype=dtype, device=self.world.device)
+        mesh = self._world.dims.mesh(self._plans[model].shards)
+        whole = torch.zeros(piece.shape.numel(), dtype=dtype, device=self._world.device)
         if held is not None:
             whole[piece.in_parameter] = held.detach().reshape(-1)[piece.in_holder]
         dist.all_reduce(whole, group=mesh.get_group("shard"))
@@ -206,7 +209,7 @@ class Fsdp1Engine(Engine):
             if state.get(piece.holder)
         }
         saved: SavedState = {}
-        for name, entries in sorted(_merged(self.world.gather(own)).items()):
+        for name, entries in sorted(_merged(self._world.gather(own)).items()):
             piece, saved[name] = self._pieces[model][name], {}
             for entry, value in entries.items():
                 held = state.get(piece.holder, {}).get(entry)

@@ -13,10 +13,8 @@ from torch.distributed.tensor import DTensor
 
 from trainer.distributed.world import World
 from trainer.sharding import cpu_collectives
-from trainer.sharding.buckets import are_present
 from trainer.sharding.engine import Engine
 from trainer.sharding.fsdp2_unit import Fsdp2Unit
-from trainer.sharding.meshes import Meshes, own_rows
 from trainer.sharding.modules import move_buffers, replace_parameters
 from trainer.sharding.on_demand import OnDemand
 from trainer.sharding.plan import ModelPlan
@@ -25,6 +23,7 @@ from trainer.sharding.prefetch import Prefetcher
 from trainer.sharding.quantization import PACKED, QuantizedLinear
 from trainer.sharding.replicas import Replicas
 from trainer.sharding.settings import FsdpConfig
+from trainer.sharding.shards import are_present, local, own_rows
 from trainer.sharding.shared_bases import shared_parameters
 from trainer.sharding.transforms import transform
 from trainer.sharding.weights import WeightSource
@@ -61,7 +60,6 @@ class Fsdp2Engine(Engine):
         self._materialise(readers)
 
     def _shard_on_meta(self) -> None:
-        self._meshes = Meshes(self.world)
         self._units: dict[FSDPModule, ModelPlan] = {}
         self._groups: list[Fsdp2Unit] = []
         for name, plan in self.plans.items():
@@ -75,18 +73,18 @@ class Fsdp2Engine(Engine):
         if self._units:
             # The root holds no parameters. Sharding it gives all models one set of streams and one end of backward.
             plain = {p for name, plan in self.plans.items() if not plan.wrapped for p in self.root[name].parameters()}
-            mesh = self._meshes.with_shards(self.world.size)
+            mesh = self.world.dims.mesh(self.world.dims.device_count)
             fully_shard(self.root, mesh=mesh, mp_policy=_policy(None), ignored_params=plain)
         if any(plan.trained and not plan.wrapped for plan in self.plans.values()):
-            self.replicas.exchange = self._meshes.exchange(1)
+            self.replicas.exchange = self.world.dims.exchange(1)
         self._on_demand = OnDemand(self.root, self._groups, self.state)
         in_order = [unit for unit, plan in self._units.items() if not plan.skips_modules]
         self._prefetcher = Prefetcher(in_order, self.config.prefetch)
 
     def _wrap(self, model: nn.Module, plan: ModelPlan) -> None:
-        exchange = self._meshes.exchange(plan.shards) if plan.shards > 1 else None
+        exchange = self.world.dims.exchange(plan.shards) if plan.shards > 1 else None
         options: dict[str, Any] = {
-            "mesh": self._meshes.with_shards(plan.shards),
+            "mesh": self.world.dims.mesh(plan.shards),
             "mp_policy": _policy(plan),
             "reshard_after_forward": plan.reshards_after_forward,
         }
@@ -108,7 +106,9 @@ class Fsdp2Engine(Engine):
             if exchange:
                 module.set_custom_all_gather(cpu_collectives.AllGather(exchange))
                 module.set_custom_reduce_scatter(cpu_collectives.ReduceScatter(exchange))
-            elif plan.shards == 1 < self.world.size:  # NCCL's average is wrong in a group of one, which torch 2.9 uses
+            elif (
+                plan.shards == 1 < self.world.dims.device_count
+            ):  # NCCL's average is wrong in a group of one, which torch 2.9 uses
                 module.set_force_sum_reduction_for_comms(True)
 
     def _materialise(self, readers: Mapping[str, WeightSource]) -> None:
@@ -157,7 +157,7 @@ class Fsdp2Engine(Engine):
                 else slice(0, len(parameter))
             )
             if rows.start < rows.stop and parameter_name not in self.borrowed[name]:
-                self.local(parameter).copy_(self._read(name, parameter_name, rows, reader))
+                local(parameter).copy_(self._read(name, parameter_name, rows, reader))
 
     def _read(self, model: str, name: str, rows: slice, reader: WeightSource) -> torch.Tensor:
         if isinstance(

@@ -28,7 +28,7 @@ from trainer.sharding.autocast import outside_the_loss
 from trainer.sharding.fsdp2_unit import Fsdp2Unit, unnoticed_by_fsdp
 from trainer.sharding.stand_in import StandIn
 from trainer.sharding.state.tracker import StateTracker
-from trainer.sharding.state.writes import Watch
+from trainer.sharding.writes import Watch
 
 _MOST_KNOWN_GRAPHS = 256
 

@@ -22,7 +22,7 @@ from trainer.sharding.modules import matches
 from trainer.sharding.precision import TORCH_DTYPES, Dtypes
 from trainer.sharding.quantization import PACKED, quantizable_layers
 from trainer.sharding.settings import ModelSharding
-from trainer.sharding.state.names import LOCAL, gathered_modules, state_rules
+from trainer.sharding.state_rules import LOCAL, gathered_modules, state_rules
 
 # These read their children's weights without calling the children, so a child's unit would have to stay gathered.
 # So do the layers of an adapter, which have a `base_layer`.

@@ -18,7 +18,7 @@ class Replicas:
     """With `static`, gradients keep their addresses and the passes hold no collective, as a CUDA graph needs."""
 
     def __init__(self, world: World, *, static: bool) -> None:
-        self._world, self._ranks, self._static = world, world.size, static
+        self._world, self._ranks, self._static = world, world.dims.data_size, static
         self._uneven: list[Bucket] = []
         """Those that may get other gradients on another rank, and so wait for the end of the last pass."""
         self._trained: dict[Bucket, str] = {}
@@ -28,7 +28,7 @@ class Replicas:
         self._order: list[Bucket] = []
         self.exchange: Exchange | None = None
         self.is_last_pass = False
-        self.keeps_memory = world.backend == "cpu" and world.size > 1
+        self.keeps_memory = world.backend == "cpu" and world.dims.data_size > 1
         """A GPU's allocator caches what is freed. The host's gives it back, and the page faults cost 4% of a step."""
 
     @property

@@ -17,12 +17,13 @@ from torch_xla.experimental.distributed_checkpoint import SPMDLoadPlanner, SPMDS
 from torch_xla.experimental.distributed_checkpoint._helpers import _sharded_cpu_state_dict
 from torch_xla.utils.checkpoint import checkpoint
 
+from trainer.distributed.runtime import Runtime
 from trainer.distributed.world import World
-from trainer.sharding.engine import Engine, LiveState
+from trainer.sharding.engine import Engine
 from trainer.sharding.entry import Caller, tensors_in
-from trainer.sharding.local_step import parameters_of, state_entries, stock_step
 from trainer.sharding.modules import move_buffers, replace_parameters
 from trainer.sharding.plan import ModelPlan
+from trainer.sharding.saved_tensors import SavedTensors
 from trainer.sharding.settings import FsdpConfig
 from trainer.sharding.transforms import transform
 from trainer.sharding.weights import WeightSource
@@ -31,105 +32,38 @@ Placement = tuple[Any, tuple[Any, ...]]
 """A mesh, and for each dimension of a tensor the axis of the mesh that splits it."""
 
 
-class XlaEngine(Engine):
-    def __init__(self, world: World, config: FsdpConfig) -> None:
-        super().__init__(world, config)
-        self._placements: dict[nn.Parameter, Placement] = {}
-        self._batch_mesh = self._mesh(world.device_count)
+class _XlaRuntime(Runtime):
+    def __init__(self, world: World) -> None:
+        super().__init__(world)
+        self._batch_mesh = self.mesh(world.dims.device_count)
 
-    def _mesh(self, shards: int) -> Any:
-        devices = np.arange(self.world.device_count)
+    def mesh(self, shards: int) -> Any:
+        devices = np.arange(self.world.dims.device_count)
         if shards == len(devices):
             return xs.Mesh(devices, (shards,), ("shard",))
         return xs.Mesh(devices, (len(devices) // shards, shards), ("replicate", "shard"))
 
-    def _by_rows(self, tensor: torch.Tensor) -> Placement:
+    def by_rows(self, tensor: torch.Tensor) -> Placement:
         return self._batch_mesh, ("shard", *[None] * (tensor.ndim - 1))
 
-    def _replicated(self, rows: torch.Tensor) -> torch.Tensor:
+    def replicated(self, rows: torch.Tensor) -> torch.Tensor:
         """The partitioner aborts on some operators if the devices do not divide the rows."""
         whole = (rows + 0).to(rows.dtype)
         xs.mark_sharding(whole, self._batch_mesh, (None,) * rows.ndim)
         return whole
 
-    def _shard(self, readers: Mapping[str, WeightSource]) -> None:
-        self.state.gatherer.replicate = self._replicated
-        for name, plan in self.plans.items():
-            model = self.root[name]
-            self._move(model, plan, readers.get(name))
-            for unit in plan.units:
-                self._constrain(model.get_submodule(unit.path), barrier=plan.reshards_after_forward and bool(unit.path))
-            transform(self.root, plan, self.state, _checkpoint)
-            self.state.watch_plain_parameters(model)
-        self.flush()
-
-    def _move(self, model: nn.Module, plan: ModelPlan, reader: WeightSource | None) -> None:
-        """One tensor at a time, and by hand, since `model.to` would untie tied weights."""
-        mesh, moved = self._mesh(plan.shards), {}
-        for name, parameter in model.named_parameters():
-            value = reader.read(name).reshape(parameter.shape) if reader else torch.zeros(parameter.shape)
-            on_device = nn.Parameter(
-                value.to(plan.storage_dtype(parameter, name)).to(self.world.device), parameter.requires_grad
-            )
-            # Shards of equal size need no padding. A tensor with no such dimension is small, and is replicated.
-            even = next(
-                (dim for dim, size in enumerate(value.shape) if size % plan.shards == 0 and plan.shards > 1), None
-            )
-            self._placements[on_device] = mesh, tuple("shard" if dim == even else None for dim in range(value.ndim))
-            xs.mark_sharding(on_device, *self._placements[on_device])
-            moved[parameter] = on_device
-        replace_parameters(model, moved)
-        move_buffers(model, self.world.device)
-
-    def _constrain(self, unit: nn.Module, *, barrier: bool) -> None:
-        """Keeps a unit's output split by sample, so that the compiler gathers weights and not activations."""
-
-        def split_output(module: nn.Module, inputs: Any, output: Any) -> None:
-            for tensor in tensors_in(output)[:1]:
-                if tensor.ndim > 1 and len(tensor) % self.world.device_count == 0:
-                    xs.mark_sharding(tensor, *self._by_rows(tensor))
-
-        # Without it the compiler may run every unit's backward pass before it reduces any gradient.
-        def hold_gradients(gradient: torch.Tensor) -> None:
-            xm.optimization_barrier_([gradient, *(p.grad for p in unit.parameters() if p.grad is not None)])
-
-        def watch_input(module: nn.Module, args: Any, kwargs: Any) -> None:
-            for tensor in [tensor for tensor in tensors_in([*args, *kwargs.values()]) if tensor.requires_grad][:1]:
-                tensor.register_hook(hold_gradients)
-
-        unit.register_forward_hook(split_output)
-        if barrier:
-            unit.register_forward_pre_hook(watch_input, with_kwargs=True)
-
-    # Computing
-
     def to_device(self, rows: torch.Tensor) -> torch.Tensor:
         """This host's rows go to this host's devices, as its part of one global tensor."""
-        sharding = xs.ShardingSpec(*self._by_rows(rows), minibatch=True)
+        sharding = xs.ShardingSpec(*self.by_rows(rows), minibatch=True)
         return xm.send_cpu_data_to_device([rows.contiguous()], self.world.device, input_sharding=sharding)[0]
 
     def to_host(self, batch: torch.Tensor) -> torch.Tensor:
-        by_rows = xs.mark_sharding(batch.detach() + 0, *self._by_rows(batch))  # a clone would keep its sharding
+        by_rows = xs.mark_sharding(batch.detach() + 0, *self.by_rows(batch))  # a clone would keep its sharding
         self.flush()
         xm.wait_device_ops()
-        if self.world.device_count == 1:
+        if self.world.dims.device_count == 1:
             return by_rows.global_tensor.cpu()
         return torch.cat([shard.unpadded_data for shard in by_rows.local_shards])
-
-    def begin_micro_step(self, *, last: bool) -> None:
-        pass
-
-    def backward(self, loss: torch.Tensor) -> None:
-        loss.backward()
-        for parameter, placement in self._placements.items():
-            if parameter.grad is not None:
-                xs.mark_sharding(parameter.grad, *placement)
-
-    def end_inference(self) -> None:
-        self.flush()
-
-    def total(self, values: torch.Tensor) -> torch.Tensor:
-        return values
 
     def read(self, scalars: Sequence[torch.Tensor]) -> list[float]:
         return self.start_read(scalars).tolist()
@@ -151,49 +85,89 @@ class XlaEngine(Engine):
     def metrics(self) -> dict[str, float]:
         return {"compilations": (xla_metrics.metric_data("CompileTime") or [0])[0]}
 
-    # Updating
 
-    def copies(self, model: str) -> int:
-        return 1
+class XlaEngine(Engine):
+    def __init__(self, world: World, config: FsdpConfig) -> None:
+        super().__init__(world, config)
+        self._placements: dict[nn.Parameter, Placement] = {}
+        self.runtime: _XlaRuntime = _XlaRuntime(world)
 
-    def _norm(self, tensors: list[torch.Tensor]) -> torch.Tensor:
-        return torch.nn.utils.get_total_norm(tensors)
+    def _saved_tensors(self) -> SavedTensors:
+        return _SavedShards(self, self._placements)
 
-    def skips_on_device(self, model: str, optimizer: torch.optim.Optimizer) -> bool:
-        return False
+    def _shard(self, readers: Mapping[str, WeightSource]) -> None:
+        self.state.gatherer.replicate = self.runtime.replicated
+        for name, plan in self.plans.items():
+            model = self.root[name]
+            self._move(model, plan, readers.get(name))
+            for unit in plan.units:
+                self._constrain(model.get_submodule(unit.path), barrier=plan.reshards_after_forward and bool(unit.path))
+            transform(self.root, plan, self.state, _checkpoint)
+            self.state.watch_plain_parameters(model)
+        self.runtime.flush()
 
-    def step(self, optimizer: torch.optim.Optimizer, lr: float | torch.Tensor, found_inf: Any = None) -> None:
-        stock_step(optimizer, lr)
+    def _move(self, model: nn.Module, plan: ModelPlan, reader: WeightSource | None) -> None:
+        """One tensor at a time, and by hand, since `model.to` would untie tied weights."""
+        mesh, moved = self.runtime.mesh(plan.shards), {}
+        for name, parameter in model.named_parameters():
+            value = reader.read(name).reshape(parameter.shape) if reader else torch.zeros(parameter.shape)
+            on_device = nn.Parameter(
+                value.to(plan.storage_dtype(parameter, name)).to(self.world.device), parameter.requires_grad
+            )
+            # Shards of equal size need no padding. A tensor with no such dimension is small, and is replicated.
+            even = next(
+                (dim for dim, size in enumerate(value.shape) if size % plan.shards == 0 and plan.shards > 1), None
+            )
+            self._placements[on_device] = mesh, tuple("shard" if dim == even else None for dim in range(value.ndim))
+            xs.mark_sharding(on_device, *self._placements[on_device])
+            moved[parameter] = on_device
+        replace_parameters(model, moved)
+        move_buffers(model, self.world.device)
 
-    def preset_options(self, preset: str) -> dict[str, Any]:
-        return {"foreach": True}
+    def _constrain(self, unit: nn.Module, *, barrier: bool) -> None:
+        """Keeps a unit's output split by sample, so that the compiler gathers weights and not activations."""
 
-    def prepare_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        """State that the first step made would not be sharded, and would give that step a graph of its own."""
-        for parameter in parameters_of(optimizer):
-            state = {} if isinstance(optimizer, torch.optim.SGD) else {"step": torch.zeros(())}
-            optimizer.state[parameter] = state | {
-                entry: self.empty_like(parameter, parameter.dtype) for entry in state_entries(optimizer)
-            }
-        self.flush()
+        def split_output(module: nn.Module, inputs: Any, output: Any) -> None:
+            for tensor in tensors_in(output)[:1]:
+                if tensor.ndim > 1 and len(tensor) % self.world.dims.device_count == 0:
+                    xs.mark_sharding(tensor, *self.runtime.by_rows(tensor))
 
-    # Checkpoints
+        # Without it the compiler may run every unit's backward pass before it reduces any gradient.
+        def hold_gradients(gradient: torch.Tensor) -> None:
+            xm.optimization_barrier_([gradient, *(p.grad for p in unit.parameters() if p.grad is not None)])
+
+        def watch_input(module: nn.Module, args: Any, kwargs: Any) -> None:
+            for tensor in [tensor for tensor in tensors_in([*args, *kwargs.values()]) if tensor.requires_grad][:1]:
+                tensor.register_hook(hold_gradients)
+
+        unit.register_forward_hook(split_output)
+        if barrier:
+            unit.register_forward_pre_hook(watch_input, with_kwargs=True)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        loss.backward()
+        for parameter, placement in self._placements.items():
+            if parameter.grad is not None:
+                xs.mark_sharding(parameter.grad, *placement)
+
+    def end_inference(self) -> None:
+        self.runtime.flush()
+
+
+class _SavedShards(SavedTensors):
+    def __init__(self, engine: Engine, placements: Mapping[nn.Parameter, Placement]) -> None:
+        super().__init__(engine.root, engine.plans, engine.parameters)
+        self._runtime, self._placements = engine.runtime, placements
 
     def weights(self, model: str) -> dict[str, torch.Tensor]:
-        self.flush()
+        self._runtime.flush()
         xm.wait_device_ops()  # shards cannot be read while a step still runs
-        return {name: p for name, p in self.parameters(model).items() if self.is_saved(model, p)}
+        return {name: p for name, p in self._parameters(model).items() if self.is_saved(model, p)}
 
     def empty_like(self, weight: Any, dtype: torch.dtype) -> torch.Tensor:
-        empty = torch.zeros(weight.shape, dtype=dtype).to(self.world.device)
+        empty = torch.zeros(weight.shape, dtype=dtype).to(self._runtime.world.device)
         xs.mark_sharding(empty, *self._placements[weight])
         return empty
-
-    def set_optimizer_state(self, optimizer: torch.optim.Optimizer, state: LiveState) -> None:
-        """`load_state_dict` would drop the sharding."""
-        for parameter, entries in state.items():
-            optimizer.state[parameter] |= entries
-        self.flush()
 
     def snapshot(self, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
         on_host = {key: tensor.clone() for key, tensor in tensors.items() if tensor.device.type == "cpu"}

@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+from trainer.checkpoint.tensors import RESERVED_NAMES
 from trainer.config.checks import apply_device_defaults
 from trainer.config.schema import Config, TrainConfig
 from trainer.config.targets import instantiate
@@ -26,7 +27,7 @@ from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.plan import ModelPlan, plan_model, shard_count
 from trainer.sharding.precision import Dtypes, resolve_dtypes
 from trainer.sharding.shared_bases import share_bases
-from trainer.sharding.state.names import entries_of
+from trainer.sharding.state_rules import entries_of
 from trainer.tasks.base import Task
 
 
@@ -81,9 +82,9 @@ def fingerprint_bases(pipeline: Pipeline, world: World) -> dict[str, BaseWeights
 
 def micro_batch_rows(train: TrainConfig, world: World) -> int:
     """Samples that one rank computes at once. Until `auto` has chosen, that is one for each device."""
-    even_share = math.ceil(train.batch_size / world.device_count)
+    even_share = math.ceil(train.batch_size / world.dims.device_count)
     chosen = 1 if train.micro_batch_size == AUTO else train.micro_batch_size or even_share
-    return min(chosen, even_share) * world.devices_per_rank
+    return min(chosen, even_share) * world.dims.local_devices
 
 
 @dataclass
@@ -139,9 +140,11 @@ def lay_out(
 ) -> tuple[Composite, dict[str, ModelPlan]]:
     """Models in `from_checkpoint` stay in the run even if they are not `called`."""
     world, idle = engine.world, {encoding.model: encoding.parts for encoding in cached}
-    group_size = config.fsdp.group_size or world.local_size * world.devices_per_rank
+    group_size = config.fsdp.group_size or world.local_size * world.dims.local_devices
     models, plans = {}, {}
     for name in config.models:
+        if name in RESERVED_NAMES:
+            raise InputError(f"'{name}' cannot be a model's name.")
         if (name in called and idle.get(name, ()) is not None) or name in from_checkpoint:
             models[name] = pipeline.specs[name].build_empty()
             apply_parts(name, models[name], config.models[name].parts)
@@ -162,7 +165,7 @@ def lay_out(
         dtypes = model_dtypes(config, pipeline, name, world, checkpointed=name in from_checkpoint)
         if not trains and pipeline.specs[name].traits.block_classes:  # it computes wholly in one dtype
             dtypes = replace(dtypes, storage=dtypes.compute)
-        shards = shard_count(options.sharding, world.device_count, group_size)
+        shards = shard_count(options.sharding, world.dims.device_count, group_size)
         found = entries_of(options.ema_of or name, changed_state)
         plan = plan_model(name, model, options, pipeline.specs[name].traits, dtypes, shards, *limits, found)
         plans[name] = replace(plan, channels_last=bool(config.backend.channels_last), device_type=world.device.type)
@@ -173,7 +176,7 @@ def lay_out(
         plans = share_bases(plans, {name: config.origin_of(name) for name in unchanged if not plans[name].written})
     plans = {name: engine.adapt(plan) for name, plan in plans.items()}
     averages = [name for name, plan in plans.items() if plan.trained and not config.models[name].trained]
-    root = Composite(models, config.trained_models, engine, world.devices_per_rank, averages)
+    root = Composite(models, config.trained_models, engine.runtime, averages).train()
     engine.check(root, plans)
     return root, plans
 

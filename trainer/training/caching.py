@@ -10,7 +10,7 @@ import torch
 
 from trainer.config.schema import Config
 from trainer.data.cache import Cache, CacheInput, Encoding, MemoryCache
-from trainer.data.loader import WEIGHT, Batch, load_batches, own_share, stack_samples
+from trainer.data.loader import WEIGHT, Batch, load_batches, stack_samples
 from trainer.data.order import single_pass
 from trainer.distributed.world import World
 from trainer.errors import InputError
@@ -67,7 +67,7 @@ def encode_for_samples(
         with evaluating(engine):
             for entry in {entry.key: entry for entry in encoding.inputs()}.values():
                 cache.write(
-                    entry.key, _encoded(encoding, engine, stack_samples([entry.load()] * world.devices_per_rank))[0]
+                    entry.key, _encoded(encoding, engine, stack_samples([entry.load()] * world.dims.local_devices))[0]
                 )
         task.pipeline.caches[encoding.model] = cache
         del engine
@@ -138,10 +138,10 @@ def _encode(
     """Any rank may train on any sample, so on separate disks every node keeps every output."""
     world, done = engine.world, 0
     rows = micro_batch_rows(config.train, world)
-    batches = single_pass((entry.shape for entry in inputs), rows * world.size)
+    batches = single_pass((entry.shape for entry in inputs), rows * world.dims.data_size)
     with evaluating(engine), console.progress(f"caching {encoding.model}", 0, len(inputs)) as update:
         for batch in load_batches(batches, lambda slot: inputs[slot.index].load(), rows, config.data.workers, world):
-            [share], [micro_batch] = own_share(batch.slots, rows, world), batch.micro_batches
+            [share], [micro_batch] = world.dims.share(batch.slots, rows), batch.micro_batches
             outputs = zip(share, _encoded(encoding, engine, micro_batch), strict=True)
             made = {slot.index: tensors for (slot, is_real), tensors in outputs if is_real}
             if not is_shared:
@@ -157,8 +157,8 @@ def _encode(
 
 def _encoded(encoding: Encoding, engine: Engine, batch: Batch) -> list[Batch]:
     """Each row's outputs, on the host."""
-    on_device = {key: engine.to_device(value) for key, value in batch.items() if key != WEIGHT}
-    outputs = {key: engine.to_host(value) for key, value in engine.run(encoding.encode, on_device).items()}
+    on_device = {key: engine.runtime.to_device(value) for key, value in batch.items() if key != WEIGHT}
+    outputs = {key: engine.runtime.to_host(value) for key, value in engine.run(encoding.encode, on_device).items()}
     return [
         {key: value[row].clone(memory_format=torch.contiguous_format) for key, value in outputs.items()}
         for row in range(len(next(iter(batch.values()))))

@@ -5,16 +5,21 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
 from trainer.checkpoint.saver import BeforeCommit, Saver
+from trainer.checkpoint.state_file import library_versions
+from trainer.checkpoint.store import CheckpointStore
+from trainer.checkpoint.tensors import collect
 from trainer.data.dataset import Dataset
 from trainer.data.inspection import ProgressBar, no_progress_bar
 from trainer.distributed.world import World
 from trainer.reporting.reporter import Reporter
 from trainer.reporting.run_folder import RunFolder
+from trainer.runs.identity import as_stored
+from trainer.runs.state import Identity, RunState
 from trainer.tasks.base import SampleRequest, Task
 from trainer.training.sampling import labelled, make_samples
 from trainer.training.state import TrainingState
@@ -128,14 +133,16 @@ class Saving(Callback):
 
     def __init__(
         self,
-        every: int,
-        saver: Saver,
+        store: CheckpointStore,
         state: TrainingState,
+        identity: Identity,
         before_commit: BeforeCommit,
         on_checkpoint: OnCheckpoint = None,
     ) -> None:
-        self._every, self._saver, self._state, self._before_commit = every, saver, state, before_commit
-        self._on_checkpoint = on_checkpoint
+        options = identity.config.checkpoint
+        self._every, self._saver, self._state = options.every, Saver(store, state.engine, options), state
+        self._identity, self._versions = as_stored(identity), library_versions()
+        self._before_commit, self._on_checkpoint = before_commit, on_checkpoint
 
     @contextmanager
     def around_training(self, steps_done: int) -> Iterator[None]:
@@ -162,10 +169,17 @@ class Saving(Callback):
             return  # the run may have diverged, and a save would prune a checkpoint from before that
         self._state.engine.state.learn(thoroughly=True)
         self._state.progress.changed_state = self._state.engine.state.found_names()
-        self._saver.save(self._state.progress, self._before_commit, background=not end.is_last, is_final=end.is_final)
+        self._saver.save(
+            end.step, self._contents, self._before_commit, background=not end.is_last, is_final=end.is_final
+        )
         if self._on_checkpoint:
             self._saver.wait()
             self._on_checkpoint(end.step)
+
+    def _contents(self) -> tuple[dict[str, Any], str]:
+        state = self._state
+        tensors, values = collect(state.engine, self._identity.saved_models, state.optimizers, state.ema.state)
+        return tensors, RunState(state.progress, self._identity, values, self._versions).to_json()
 
 
 class Profiling(Callback):

@@ -4,8 +4,7 @@ import functools
 import math
 from typing import cast
 
-from trainer.checkpoint.saver import Saver
-from trainer.checkpoint.tensors import reported
+from trainer.checkpoint.dcp_storage import reported
 from trainer.config.optimizer_rules import replaces_lr
 from trainer.distributed.devices import peak_flops
 from trainer.distributed.signals import StopRequest
@@ -69,7 +68,7 @@ def fit(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -> None
     callbacks = _callbacks(run, state, reporter, requests, rows, on_checkpoint)
     peak = peak_flops(world.device, config.backend)
     try:
-        Loop(world, stepper, callbacks, stop, peak and peak * world.device_count).run(batches, run.last_step)
+        Loop(world, stepper, callbacks, stop, peak and peak * world.dims.device_count).run(batches, run.last_step)
     except StateFound:
         world.from_main(reporter.close)
         raise
@@ -102,8 +101,8 @@ def _introduce(run: Run, blueprint: Blueprint, rows: int) -> None:
         console.say(notice, "bold")
     console.say(
         f"{len(run.data.training)} samples, {run.total_steps} steps of {batch_size}: "
-        f"{world.device_count} {world.backend} device(s) x micro-batch {rows // world.devices_per_rank} "
-        f"x {math.ceil(batch_size / (rows * world.size))} accumulation step(s), into {run.folder.path}"
+        f"{world.dims.device_count} {world.backend} device(s) x micro-batch {rows // world.dims.local_devices} "
+        f"x {math.ceil(batch_size / (rows * world.dims.data_size))} accumulation step(s), into {run.folder.path}"
     )
     if run.order.samples_per_epoch < batch_size:
         console.warn(f"A step never spans two epochs, so each has only {run.order.samples_per_epoch} sample(s).")
@@ -112,7 +111,7 @@ def _introduce(run: Run, blueprint: Blueprint, rows: int) -> None:
     console.table(PLAN_COLUMNS, plan_rows(blueprint.plans.values()))
     for note in (*sharing_notes(run.config, blueprint.plans, blueprint.engine), *rounding_notes(run.config)):
         console.say(f"note: {note}")
-    for note in layout_notes(blueprint.root, accumulates=batch_size > rows * world.size):
+    for note in layout_notes(blueprint.root, accumulates=batch_size > rows * world.dims.data_size):
         console.say(f"note: {note}")
 
 
@@ -135,7 +134,6 @@ def _callbacks(
 ) -> list[Callback]:
     """Validation adds to the metrics that are reported. Samples precede the checkpoint, so a resume misses none."""
     config, task, held_out = run.config, run.task, run.data.validation
-    saver = Saver(run.store, state.engine, state.optimizers, state.ema, run.identity)
 
     def before_commit() -> dict[str, bytes]:
         reporter.sync()
@@ -145,7 +143,7 @@ def _callbacks(
         Validation(config.validation.every, task, state, held_out, rows, config.data.workers) if held_out else None,
         Reporting(reporter, run.total_steps),
         Sampling(config.sample.every, task, state, requests, rows, reporter) if requests else None,
-        Saving(config.checkpoint.every, saver, state, before_commit, on_checkpoint),
+        Saving(run.store, state, run.identity, before_commit, on_checkpoint),
         Profiling(config.profile, run.folder, run.world) if config.profile else None,
     ]
     return [callback for callback in callbacks if callback]

@@ -5,7 +5,8 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from trainer.checkpoint.tensors import Restorer, reported
+from trainer.checkpoint.dcp_storage import reported
+from trainer.checkpoint.tensors import Restorer
 from trainer.distributed.world import World
 from trainer.errors import InputError
 from trainer.families.base import Pipeline
@@ -96,7 +97,7 @@ def _generate(
             for name, saved_as in first.weights_of.items():
                 restorer.load_weights(name, saved_as=saved_as)
     rows = micro_batch_rows(task.config.train, world)
-    names, at_once = list(wanted), rows * world.size
+    names, at_once = list(wanted), rows * world.dims.data_size
     with console.progress("generating", 0, len(names)) as update:
         for start in range(0, len(names), at_once):
             requests = [wanted[name] for name in names[start : start + at_once]]

@@ -6,6 +6,7 @@ from trainer.data.cache import Encoding
 from trainer.data.loader import Batch, GlobalBatch, load_batches
 from trainer.data.order import Slot
 from trainer.optim.ema import Ema
+from trainer.optim.updater import Updater
 from trainer.runs.state import Progress
 from trainer.seeding import Draws
 from trainer.tasks.base import Task
@@ -47,8 +48,10 @@ def load_state(
     engine.state.add_task(task, progress.changed_state)
     optimizers = {name: factory.build() for name, factory in factories.items()}
     for optimizer in optimizers.values():
-        engine.prepare_optimizer(optimizer)
-    state = TrainingState(engine, optimizers, Ema(engine, run.config.models), progress)
+        Updater(engine).prepare(optimizer)
+    state = TrainingState(
+        engine, optimizers, Ema(engine, {name: model.ema_decay for name, model in run.config.models.items()}), progress
+    )
     with run.world.watchdog.patient():
         resume.restore(state, run.start, run.config)
         run.world.barrier()

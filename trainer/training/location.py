@@ -4,9 +4,9 @@ import contextlib
 import uuid
 from collections.abc import Iterator
 
+from trainer.checkpoint.dcp_storage import reported
 from trainer.checkpoint.lease import LEASES, Lease
 from trainer.checkpoint.store import CheckpointStore
-from trainer.checkpoint.tensors import reported
 from trainer.config.schema import Config
 from trainer.distributed.world import World
 from trainer.errors import InputError, some_of

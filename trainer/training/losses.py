@@ -5,13 +5,13 @@ from collections.abc import Mapping
 import torch
 
 from trainer.data.loader import COUNT, WEIGHT, Batch, GlobalBatch
+from trainer.distributed.batch_shares import BatchLayout
 from trainer.distributed.streams import copy_ahead
 from trainer.distributed.world import World
 from trainer.errors import RunError
 from trainer.sharding.composite import Composite
 from trainer.sharding.engine import Engine
 from trainer.tasks.base import Metric, Task
-from trainer.training.whole_batch import BatchLayout
 
 
 def loss_count(micro_batches: list[Batch], samples: int, engine: Engine) -> torch.Tensor | int:
@@ -19,19 +19,17 @@ def loss_count(micro_batches: list[Batch], samples: int, engine: Engine) -> torc
     if COUNT not in micro_batches[0]:
         return samples
     own = torch.stack([(micro[COUNT] * micro[WEIGHT]).sum() for micro in micro_batches]).sum()
-    return engine.total(own.float()).clamp(min=1.0)
+    return engine.world.dims.total(own.float()).clamp(min=1.0)
 
 
 def layout_of(batch: GlobalBatch, world: World) -> BatchLayout:
-    if world.backend == "xla":  # its tensors hold the rows of all hosts
-        return BatchLayout(len(batch.slots), batch.rows * world.size, 0, 1, len(batch.micro_batches))
-    return BatchLayout(len(batch.slots), batch.rows, world.rank, world.size, len(batch.micro_batches))
+    return world.dims.batch_layout(len(batch.slots), batch.rows, len(batch.micro_batches))
 
 
 def on_device(batch: GlobalBatch, engine: Engine, phase: str | None = None) -> list[Batch]:
     """This rank's micro-batches, with the weights of their samples in the mean. With `phase`, of its own draws."""
     on_host = batch.redrawn.get(phase or "", batch.micro_batches)
-    micro_batches = copy_ahead(on_host, engine.to_device, engine.world.device)
+    micro_batches = copy_ahead(on_host, engine.runtime.to_device, engine.world.device)
     count = loss_count(micro_batches, len(batch.slots), engine)
     return [micro | {WEIGHT: micro[WEIGHT] / count} for micro in micro_batches]
 

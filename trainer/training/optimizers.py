@@ -13,8 +13,9 @@ from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.optim import probe
 from trainer.optim.evaluation import has_modes
+from trainer.optim.local_step import Group
+from trainer.optim.updater import fastest_options
 from trainer.sharding.engine import Engine
-from trainer.sharding.local_step import Group
 from trainer.sharding.plan import ModelPlan
 from trainer.targets import find
 from trainer.training.parameter_groups import grouped, record_ratios, settings_by_path, split_groups
@@ -78,7 +79,7 @@ class OptimizerFactory:
         if "lr" in options:
             raise InputError(f"Set the learning rate in models.{self._name}.lr, not in optimizer.args.")
         if self._preset in ("adamw", "adam", "sgd") and not options.keys() & {"fused", "foreach"}:
-            options |= self._engine.preset_options(str(self._preset))
+            options |= fastest_options(str(self._preset), self._engine.world.backend)
         return options
 
     def build(self) -> torch.optim.Optimizer:

@@ -12,11 +12,10 @@ from torch import nn
 from trainer.config.optimizer_rules import learning_rate
 from trainer.config.schema import Config
 from trainer.models.parts import part_of
-from trainer.sharding.local_step import LR_RATIO, Group
+from trainer.optim.local_step import LR_RATIO, Group
+from trainer.optim.muon import HIDDEN
 from trainer.sharding.modules import paths_by_parameter
 
-HIDDEN = "hidden"
-"""The key of a parameter group that says whether Muon steps it."""
 _ENDS_OF_A_MODEL = {"conv_in", "conv_out", "lm_head", "head", "classifier"}
 _PARAMETRISED = re.compile(r"parametrizations\.(\w+)\.original\d*$")  # where spectral and weight norm keep a weight
 

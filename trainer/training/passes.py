@@ -12,22 +12,23 @@ import torch
 
 from trainer.checkpoint import objects
 from trainer.data.loader import WEIGHT, Batch
+from trainer.distributed.batch_shares import BatchLayout
 from trainer.errors import RunError
 from trainer.seeding import derive_seed, global_generators
 from trainer.sharding.composite import Composite
 from trainer.sharding.engine import Engine
 from trainer.sharding.explain import explained
 from trainer.sharding.state.gathering import Rows
-from trainer.sharding.state.names import UNDECLARED
 from trainer.sharding.state.own_collectives import OwnCollectives
 from trainer.sharding.state.phase import PhaseState
 from trainer.sharding.state.saving import saved_objects
+from trainer.sharding.state_rules import UNDECLARED
+from trainer.sharding.whole_batch import WholeBatch
 from trainer.tasks.base import Phase, Task
 from trainer.training.flops import FlopCounter
 from trainer.training.graphs import Graphs
 from trainer.training.losses import loss_shares, total_loss
 from trainer.training.notes import RANDOM_DRAWS_NOTE, running_state_note, with_dropout
-from trainer.training.whole_batch import BatchLayout, WholeBatch
 
 _MOST_COUNTED_SHAPES = 256
 
@@ -98,7 +99,7 @@ class Passes:
                 for name, term in passes(batch).items():
                     totals[name] = term + totals.get(name, 0.0)
             state.end_pass(len(layout.span(micro_step)) / layout.samples, is_only=layout.micro_steps == 1)
-            engine.flush()
+            engine.runtime.flush()
             engine.world.watchdog.tick()
         differences = state.combine()
         if self._is_new(work.phase):
@@ -132,7 +133,7 @@ class Passes:
         rows = Rows(len(work.layout.span(micro_step)), len(work.micro_batches[micro_step][WEIGHT]))
         state.begin_pass(rows, is_first=micro_step == 0)
         if whole.calls:  # each pass over a micro-batch needs the same dropout masks
-            self._engine.seed(derive_seed(work.seed, micro_step))
+            self._engine.runtime.seed(derive_seed(work.seed, micro_step))
 
     def _forward_and_backward(
         self, work: PhaseWork, whole: WholeBatch, state: PhaseState | None, batch: Batch
@@ -188,7 +189,7 @@ class Passes:
                 self._begin_pass(work, whole, state, micro_step)
                 self._engine.forward(compute, batch)
                 self._engine.abandon()
-                self._engine.flush()
+                self._engine.runtime.flush()
                 self._engine.world.watchdog.tick()
 
         self._find_state_of_whole_batch(work, whole, state, functools.partial(run, collect, 1))

@@ -3,9 +3,10 @@
 import contextlib
 from dataclasses import dataclass, field
 
+from trainer.checkpoint.dcp_storage import reported
 from trainer.checkpoint.manifest import content_digest, find_damage
 from trainer.checkpoint.store import CheckpointStore
-from trainer.checkpoint.tensors import Restorer, reported
+from trainer.checkpoint.tensors import Restorer
 from trainer.config.optimizer_rules import optimizer_settings
 from trainer.config.references import aligned
 from trainer.config.schema import Config

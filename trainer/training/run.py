@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainer.checkpoint.dcp_storage import reported
 from trainer.checkpoint.store import CheckpointStore
-from trainer.checkpoint.tensors import follow_checkpoint, reported
 from trainer.config.optimizer_rules import refuse_replaced_rates
 from trainer.config.schema import Config
 from trainer.data.cache import Encoding
@@ -22,6 +22,7 @@ from trainer.reporting.console import Console
 from trainer.reporting.run_folder import RunFolder
 from trainer.reporting.trackers import check_trackers
 from trainer.runs import identity
+from trainer.runs.identity import follow_checkpoint
 from trainer.runs.state import Identity, Progress
 from trainer.storage.ownership import refuse_in_the_way
 from trainer.tasks.base import SampleRequest, Task

@@ -7,7 +7,6 @@ import torch
 from PIL import Image
 
 from trainer.data.inspection import ProgressBar, no_progress_bar
-from trainer.data.loader import own_share
 from trainer.sharding.engine import Engine
 from trainer.tasks.base import Captioned, Sample, SampleRequest, Task
 
@@ -31,12 +30,12 @@ def make_samples(
     """One for each request, on every rank. `rows` is the most that a rank computes at once."""
     world = engine.world
     made: dict[int, Sample] = {}
-    rows = min(rows, -(-len(requests) // world.device_count) * world.devices_per_rank)
+    rows = min(rows, -(-len(requests) // world.dims.device_count) * world.dims.local_devices)
     with evaluating(engine), progress_bar("sampling", 0, len(requests)) as update:
-        for number, share in enumerate(own_share(range(len(requests)), rows, world), 1):
+        for number, share in enumerate(world.dims.share(range(len(requests)), rows), 1):
             images = engine.run(task.sample, [requests[index] for index, _ in share])
             made |= {index: image for (index, is_real), image in zip(share, images, strict=True) if is_real}
-            update(min(number * rows * world.size, len(requests)), "")
+            update(min(number * rows * world.dims.data_size, len(requests)), "")
             world.watchdog.tick()
     everyone = {index: image for part in world.gather(made) for index, image in part.items()}
     return [everyone[index] for index in range(len(requests))]

@@ -21,7 +21,9 @@ def graph_obstacle(blueprint: Blueprint) -> str | None:
             f"a model that is sharded or offloaded: {', '.join(wrapped)}. "
             "Set fsdp.strategy=replicate with no offload, or backend.cuda_graphs=false."
         )
-    if blueprint.engine.world.size > 1 and (names := [name for name in root.trained if batch_norms(root[name])]):
+    if blueprint.engine.world.dims.data_size > 1 and (
+        names := [name for name in root.trained if batch_norms(root[name])]
+    ):
         return f"BatchNorm across ranks, which {', '.join(names)} has. Set backend.cuda_graphs=false."
     return None
 
@@ -44,7 +46,7 @@ def check_speed_settings(config: Config, world: World, blueprint: Blueprint, con
     _check_recomputation(config, plans, console)
     if uses_graphs(config, world) and (obstacle := graph_obstacle(blueprint)):
         raise InputError(f"backend.cuda_graphs cannot capture {obstacle}")
-    if config.fsdp.unit_params is not None and world.device_count == 1 and not any(plan.wrapped for plan in plans):
+    if config.fsdp.unit_params is not None and world.dims.device_count == 1 and not any(plan.wrapped for plan in plans):
         console.warn("fsdp.unit_params has no effect: nothing is sharded on one device.")
     on_tpu = world.backend == "xla" and xla.has_tpu()
     if on_tpu and config.backend.tpu_flash_attention and not xla_attention.can_trace_kernel():

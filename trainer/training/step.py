@@ -15,6 +15,7 @@ from trainer.optim.loss_scale import LossScale
 from trainer.optim.schedules import is_constant, lr_factor
 from trainer.optim.settings import ScheduleConfig
 from trainer.optim.update_count import Skipped, UpdateCount
+from trainer.optim.updater import Gradients, Updater
 from trainer.seeding import derive_seed
 from trainer.sharding.settings import PrecisionConfig
 from trainer.sharding.state.messages import disagreement
@@ -106,7 +107,8 @@ class Stepper:
         if progress.loss_scale:
             interval = settings.precision.growth_interval
             self._scaling = LossScale(progress.loss_scale, progress.clean_steps, interval, device)
-        self._skips_on_device = {name: engine.skips_on_device(name, each) for name, each in optimizers.items()}
+        self._updater = Updater(engine)
+        self._skips_on_device = {name: self._updater.skips_on_device(each, [name]) for name, each in optimizers.items()}
         self._updates: dict[str, UpdateCount] = {}
         # Counted in steps, so that a schedule spans the run however often its model is updated.
         self._schedule_steps: dict[str, UpdateCount] = {}
@@ -129,7 +131,7 @@ class Stepper:
         """Moves `progress` to the next step. Its updates and loss scale follow in `conclude`."""
         progress, engine = self.progress, self._engine
         # Dropout inside models: seeded by the step, it resumes exactly with no generator state to save.
-        engine.seed(seed := derive_seed(self._settings.seed, "dropout", progress.step))
+        engine.runtime.seed(seed := derive_seed(self._settings.seed, "dropout", progress.step))
         self._task.step = progress.step + 1
         self._set_modes()
         engine.state.begin_step()
@@ -147,13 +149,15 @@ class Stepper:
             own = micro_batches(phase.name if phase.fresh_draws else None)
             work = PhaseWork(phase, own, layout, derive_seed(seed, at), scale)
             result = self._passes.accumulate(work)
-            measured.append(self._measure(phase, result.terms))
+            gradients = self._gradients(phase)
+            measured.append(self._measure(gradients, result.terms))
             differences += result.differences.items()
             self.on_gradients(phase)
             self.flops_per_sample += self._passes.flops_per_sample(work)
-            skips.append(self._update(phase, measured[-1], rates, result.state))
+            skips.append(self._update(gradients, measured[-1], rates, result.state))
+            del gradients  # frees them for the next phase
         outcome = self._advance(phases, skips)
-        engine.flush()
+        engine.runtime.flush()
         progress.step, progress.position = progress.step + 1, batch.slots[-1].position + 1
         scalars = [*(value for own in measured for value in own.values()), *(flag for _, flag in differences), *outcome]
         return QueuedStep(
@@ -162,8 +166,8 @@ class Stepper:
             keys=[list(own) for own in measured],
             compared_state=[name for name, _ in differences],
             by_phase=any(phase.every > 1 for phase in every_phase),
-            values=engine.start_read(scalars),
-            known=engine.metrics(),
+            values=engine.runtime.start_read(scalars),
+            known=engine.runtime.metrics(),
             checksum=engine.usage_checksum,
         )
 
@@ -212,42 +216,41 @@ class Stepper:
         own = self._settings.models[model]
         return own.lr * lr_factor(own.schedule, steps_done, self.total_steps)
 
-    def _unscaled(self, values: torch.Tensor) -> torch.Tensor:
-        return values / self._scaling.scale if self._scaling else values
-
-    def _measure(self, phase: Phase, losses: Batch) -> Batch:
-        """The global losses and each model's unscaled gradient norm, in one collective."""
-        squares = []
+    def _gradients(self, phase: Phase) -> Gradients:
         for name in phase.updates:
             if not self._engine.has_gradients(name):
                 raise no_gradient(name)
-            squares.append(self._engine.squared_gradient_norm(name))
-        totals = self._engine.total(torch.stack([*losses.values(), *squares]))
-        norms = self._unscaled(totals[len(losses) :].sqrt())
-        keys = [*losses, *(f"grad_norm/{name}" for name in phase.updates)]
-        return dict(zip(keys, [*totals[: len(losses)], *norms], strict=True))
+        return {name: self._engine.local_gradients(name) for name in phase.updates}
+
+    def _measure(self, gradients: Gradients, losses: Batch) -> Batch:
+        """The global losses, and each model's unscaled gradient norm."""
+        norms, totals = self._updater.norms(gradients, list(losses.values()))
+        if self._scaling:
+            norms = norms / self._scaling.scale
+        keys = [*losses, *(f"grad_norm/{name}" for name in gradients)]
+        return dict(zip(keys, [*totals, *norms], strict=True))
 
     def _update(
-        self, phase: Phase, measured: Batch, rates: Mapping[str, float | torch.Tensor], state: PhaseState
+        self, gradients: Gradients, measured: Batch, rates: Mapping[str, float | torch.Tensor], state: PhaseState
     ) -> Skipped:
         """Changes nothing if the gradients are not finite or, without a loss scale, the loss is not."""
-        engine, limit = self._engine, self._settings.max_grad_norm
-        norm = torch.stack([measured[f"grad_norm/{name}"] for name in phase.updates]).norm()
+        engine, models = self._engine, list(gradients)
+        norm = torch.stack([measured[f"grad_norm/{name}"] for name in models]).norm()
         losses = [value for key, value in measured.items() if key.startswith("loss/") and not self._scaling]
         not_finite = ~sum(losses, start=norm).isfinite()
         state.commit(not_finite)
         found_inf = not_finite.float()
         skipped: Skipped = not_finite
-        if not all(self._skips_on_device[name] for name in phase.updates):
-            skipped = bool(engine.read([found_inf])[0])
-        factor = self._unscaled((limit / (norm + 1e-6)).clamp(max=1.0) if limit else torch.ones_like(norm))
-        for name in phase.updates if skipped is not True else ():
-            if limit or self._scaling:
-                engine.scale_gradients(name, factor)
-            engine.step(self._optimizers[name], rates[name], found_inf if skipped is not_finite else None)
-            self._clamp(name)
+        if not all(self._skips_on_device[name] for name in models):
+            skipped = bool(engine.runtime.read([found_inf])[0])
+        if skipped is not True:
+            scale = self._scaling.scale if self._scaling else None
+            self._updater.clip(gradients, norm, self._settings.max_grad_norm, scale)
+            for name in models:
+                self._updater.step(self._optimizers[name], rates[name], found_inf if skipped is not_finite else None)
+                self._clamp(name)
         engine.zero_gradients()
-        for name in phase.updates:
+        for name in models:
             self._updates[name].attempt(skipped)
             if skipped is not True:
                 self._ema.update(name, self._updates[name], found_inf if skipped is not_finite else None)

@@ -83,7 +83,7 @@ class Tuner:
     def __init__(self, run: Run, blueprint: Blueprint, cached: Sequence[Encoding]) -> None:
         self._run, self._blueprint, self._cached = run, blueprint, cached
         self._is_auto = run.config.backend.tune == AUTO
-        self._samples = micro_batch_rows(run.config.train, run.world) * run.world.size
+        self._samples = micro_batch_rows(run.config.train, run.world) * run.world.dims.data_size
         self._micro_steps = (run.total_steps - run.progress.step) * math.ceil(
             run.config.train.batch_size / self._samples
         )

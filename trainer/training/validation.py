@@ -7,10 +7,10 @@ from trainer.data.loader import WEIGHT, Batch, GlobalBatch, load_batches
 from trainer.data.order import Slot, single_pass
 from trainer.seeding import Draws, derive_seed
 from trainer.sharding.engine import Engine
+from trainer.sharding.whole_batch import WholeBatch
 from trainer.tasks.base import Task
 from trainer.training.losses import layout_of, loss_count, loss_shares, total_loss
 from trainer.training.sampling import evaluating
-from trainer.training.whole_batch import WholeBatch
 
 
 def validation_loss(task: Task, engine: Engine, dataset: Dataset, rows: int, workers: int) -> float:
@@ -33,7 +33,9 @@ def validation_loss(task: Task, engine: Engine, dataset: Dataset, rows: int, wor
 
 def _mean_loss(task: Task, engine: Engine, batch: GlobalBatch) -> tuple[float, float]:
     """Of one global batch, as a training step computes it. The second number is what it is the mean over."""
-    micro_batches = [{key: engine.to_device(value) for key, value in micro.items()} for micro in batch.micro_batches]
+    micro_batches = [
+        {key: engine.runtime.to_device(value) for key, value in micro.items()} for micro in batch.micro_batches
+    ]
     count = loss_count(micro_batches, len(batch.slots), engine)
     micro_batches = [micro | {WEIGHT: micro[WEIGHT] / count} for micro in micro_batches]
     engine.root.whole_batch = whole = WholeBatch(layout_of(batch, engine.world))
@@ -41,9 +43,9 @@ def _mean_loss(task: Task, engine: Engine, batch: GlobalBatch) -> tuple[float, f
     def run(micro_step: int) -> torch.Tensor:
         whole.begin_pass(micro_step)
         if whole.calls:  # each pass over a micro-batch needs the same random numbers
-            engine.seed(derive_seed("validation", batch.slots[0].position, micro_step))
+            engine.runtime.seed(derive_seed("validation", batch.slots[0].position, micro_step))
         loss = total_loss(engine.run(loss_shares, task, micro_batches[micro_step], task.phases()[0].name))
-        engine.flush()
+        engine.runtime.flush()
         engine.world.watchdog.tick()
         return loss
 
@@ -56,4 +58,4 @@ def _mean_loss(task: Task, engine: Engine, batch: GlobalBatch) -> tuple[float, f
         run_all()
     else:
         losses += map(run, range(1, len(micro_batches)))
-    return engine.read([engine.total(torch.stack(losses).sum())])[0], float(count)
+    return engine.runtime.read([engine.world.dims.total(torch.stack(losses).sum())])[0], float(count)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.utils._pytree import tree_leaves
 
-from trainer.sharding.state.names import is_of_library, is_plain_value, joined, watched_attributes
-from trainer.sharding.state.writes import Place, Watch
+from trainer.sharding.state_rules import is_of_library, is_plain_value, joined, watched_attributes
+from trainer.sharding.writes import Place, Watch
 
 _SUMMABLE = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool)
 

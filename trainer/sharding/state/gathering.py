@@ -15,12 +15,9 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from trainer.distributed.world import World
 from trainer.errors import RunError
-from trainer.seeding import derive_seed, global_generators
+from trainer.seeding import derive_seed, global_generators, same_draws_on_all_ranks
 from trainer.sharding.collectives import sum_over_ranks
-from trainer.sharding.entry import tensors_in
-from trainer.sharding.local_step import same_draws_on_all_ranks
-
-Caller = Callable[..., Any]
+from trainer.sharding.entry import Caller, tensors_in
 
 
 @dataclass(frozen=True)
@@ -94,7 +91,7 @@ class Gatherer:
         seed = derive_seed(torch.get_rng_state().numpy().tobytes().hex())
         report = real, {at: leaves[at].shape[1:] for at in by_rows}, seed
         counts, shapes, seeds = zip(*self._world.gather(report), strict=True)
-        first, total = sum(counts[: self._world.rank]), sum(counts)
+        first, total = sum(counts[: self._world.dims.data_rank]), sum(counts)
         for at in (at for at in by_rows if all(at in own for own in shapes)):
             if len({own[at] for own in shapes}) > 1:
                 raise RunError(

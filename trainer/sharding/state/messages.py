@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from trainer.errors import RunError, some_of
-from trainer.sharding.state.names import GATHER, SAME, TASK
+from trainer.sharding.state_rules import GATHER, SAME, TASK
 
 
 def shown(names: Sequence[str]) -> str:

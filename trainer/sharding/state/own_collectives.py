@@ -8,8 +8,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from trainer.errors import RunError
-from trainer.sharding.state.names import BATCH_NORM, LOCAL
 from trainer.sharding.state.tracker import StateTracker
+from trainer.sharding.state_rules import BATCH_NORM, LOCAL
 
 _DISTRIBUTED = "torch.distributed.distributed_c10d"
 _DISPATCHERS = (_DISTRIBUTED, "torch.distributed.c10d_logger", "torch.overrides")

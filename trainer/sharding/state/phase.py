@@ -18,8 +18,8 @@ from trainer.errors import RunError
 from trainer.sharding.state import messages
 from trainer.sharding.state.combining import Number, Reduction, Values, differs, outline, tensors_of
 from trainer.sharding.state.gathering import Rows
-from trainer.sharding.state.names import BATCH_NORM, GATHER, REDUCTIONS, SAME, UNDECLARED
 from trainer.sharding.state.tracker import StateTracker
+from trainer.sharding.state_rules import BATCH_NORM, GATHER, REDUCTIONS, SAME, UNDECLARED
 
 
 class PhaseState:

@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from trainer.sharding.state.combining import Values
-from trainer.sharding.state.names import TASK, is_plain_value, joined
 from trainer.sharding.state.slots import Entry, ExtraState, Slot, WrittenParameter, copy_of
 from trainer.sharding.state.tracker import StateTracker
+from trainer.sharding.state_rules import TASK, is_plain_value, joined
 
 
 def saved_tensors(state: StateTracker) -> dict[str, Tensor]:

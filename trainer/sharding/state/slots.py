@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
 from trainer.errors import InputError, RunError
-from trainer.sharding.meshes import own_rows
-from trainer.sharding.state.writes import Place, unwatched_data
+from trainer.sharding.shards import own_rows
+from trainer.sharding.writes import Place, unwatched_data
 
 _USES, _NO_DEFAULT = "_trainer_uses", object()
 

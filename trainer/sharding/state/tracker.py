@@ -24,17 +24,6 @@ from trainer.sharding.state.combining import Values
 from trainer.sharding.state.discovery import Discovery
 from trainer.sharding.state.gathering import Gatherer, Rows
 from trainer.sharding.state.messages import StateFound
-from trainer.sharding.state.names import (
-    BATCH_NORM,
-    LOCAL,
-    REDUCTIONS,
-    SAME,
-    TASK,
-    UNDECLARED,
-    default_rule,
-    entries_of,
-    joined,
-)
 from trainer.sharding.state.slots import (
     Attribute,
     Entry,
@@ -46,7 +35,18 @@ from trainer.sharding.state.slots import (
     copy_of,
     state_of,
 )
-from trainer.sharding.state.writes import Watch, recording_data_writes
+from trainer.sharding.state_rules import (
+    BATCH_NORM,
+    LOCAL,
+    REDUCTIONS,
+    SAME,
+    TASK,
+    UNDECLARED,
+    default_rule,
+    entries_of,
+    joined,
+)
+from trainer.sharding.writes import Watch, recording_data_writes
 
 Masters = Callable[[str], Mapping[str, nn.Parameter]]
 
@@ -56,14 +56,14 @@ class StateTracker:
 
     def __init__(self, world: World, root: Composite, plans: Mapping[str, ModelPlan], masters: Masters) -> None:
         self.world, self._plans, self._masters = world, plans, masters
-        self.ranks = 1 if world.backend == "xla" else world.size
+        self.ranks = world.dims.batch_parts
         self.slots: dict[str, Slot] = {}
         self.rules: dict[str, str] = {}
         self.extras, self.discovery = ParameterExtras(root), Discovery()
         self.discovery.known = self.slots
         self.gatherer = Gatherer(world, self.ranks)
         self.agreement = Agreement(world, self.ranks, self.slots, self.rules, self.is_saved_by_torch)
-        self._batch_norm = GlobalBatchNorm(world.rank, self.ranks)
+        self._batch_norm = GlobalBatchNorm(world.dims.data_rank, self.ranks)
         self._modules = dict(root.named_modules())
         self.task: Stateful | None = None
         self._plain_tables: list[dict[str, Any]] = []

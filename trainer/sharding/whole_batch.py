@@ -14,30 +14,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils._pytree import tree_leaves
 
-from trainer.data.order import rank_span
+from trainer.distributed.batch_shares import BatchLayout
 from trainer.errors import RunError
 from trainer.sharding.collectives import sum_over_ranks
 from trainer.sharding.stand_in import NEED_NO_VALUES
-
-
-@dataclass(frozen=True)
-class BatchLayout:
-    """The global batch is in the order of the micro-steps, then of the ranks."""
-
-    samples: int
-    rows: int
-    """The most that one rank has in one micro-step."""
-    rank: int
-    ranks: int
-    micro_steps: int
-
-    def span(self, micro_step: int) -> range:
-        """The indices in the global batch of this rank's real rows."""
-        return rank_span(self.samples, self.rows, micro_step, self.rank, self.ranks)
-
-    def pads(self, samples: int) -> bool:
-        """Whether a batch of that size leaves a rank without a row in its last micro-step."""
-        return 0 < samples % (self.rows * self.ranks) < self.ranks
 
 
 @dataclass

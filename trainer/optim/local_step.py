@@ -4,49 +4,24 @@
 sharding of every tensor in its lists. The optimizer still owns the settings and the state, which checkpoints use.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import compress
-from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from trainer.sharding.buckets import are_present
+from trainer.sharding.shards import gradients_of, local_shards, sharded_like
 
 Group = dict[str, Any]
 LR_RATIO = "lr_ratio"
 """The key of a parameter group that holds its learning rate, as a multiple of its model's."""
 
-_GRADIENT, _LOCAL = attrgetter("grad"), attrgetter("_local_tensor")
 _ELEMENT_WISE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 _ADAM_OPTIONS = ("amsgrad", "capturable", "decoupled_weight_decay", "eps", "maximize", "weight_decay")
 _SGD_OPTIONS = ("dampening", "maximize", "momentum", "nesterov", "weight_decay")
-
-
-def local_shards(tensors: Sequence[Any]) -> list[torch.Tensor]:
-    """Of tensors that are all sharded, or all plain."""
-    return list(map(_LOCAL, tensors) if tensors and isinstance(tensors[0], DTensor) else tensors)
-
-
-def sharded_like(parameter: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
-    """As FSDP wraps its gradients. `DTensor.from_local` would move offloaded state to the device."""
-    if not isinstance(parameter, DTensor):
-        return shard
-    spec = parameter._spec
-    if shard.dtype != parameter.dtype and spec.tensor_meta:
-        spec = spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(dtype=shard.dtype))
-    return DTensor(shard, spec, requires_grad=False)
-
-
-def gradients_of(parameters: Sequence[torch.Tensor]) -> tuple[tuple[bool, ...], list[torch.Tensor]]:
-    """Which parameters have a gradient, and this rank's shards of those gradients."""
-    gradients = list(map(_GRADIENT, parameters))
-    present = are_present(gradients)
-    return present, local_shards(list(compress(gradients, present)))
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -63,7 +38,8 @@ def state_entries(optimizer: torch.optim.Optimizer, group: Group | None = None) 
 
 def steps_locally(optimizer: torch.optim.Optimizer) -> bool:
     """Hooks need `step` to be called. Dampened SGD does not start from a momentum of zero, and makes its own state."""
-    if type(optimizer) not in _ELEMENT_WISE or "step" in vars(optimizer):
+    is_replaced = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    if type(optimizer) not in _ELEMENT_WISE or is_replaced:
         return False
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         return False
@@ -101,8 +77,11 @@ def _is_fused_group(optimizer: torch.optim.Optimizer, group: Group) -> bool:
     return isinstance(optimizer, torch.optim.SGD) if group["fused"] is None else bool(group["fused"])
 
 
-def stock_step(optimizer: torch.optim.Optimizer, lr: float | torch.Tensor) -> None:
+def stock_step(optimizer: torch.optim.Optimizer, lr: float | torch.Tensor | None) -> None:
     """`optimizer.step()`, with each group at its own multiple of `lr`."""
+    if lr is None:
+        optimizer.step()
+        return
     rates = {}
     for at, group in enumerate(optimizer.param_groups):
         if isinstance(group.get("lr"), torch.Tensor):  # compiled and captured steps keep reading the same tensor
@@ -116,27 +95,20 @@ def stock_step(optimizer: torch.optim.Optimizer, lr: float | torch.Tensor) -> No
             group[LR_RATIO] = float(group["lr"] / lr)
 
 
-@contextmanager
-def same_draws_on_all_ranks(seed: int, device: torch.device) -> Iterator[None]:
-    """An optimizer that adds noise, or rounds at random, would otherwise move the copies of a model apart."""
-    accelerators = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
-        torch.default_generator.manual_seed(seed)
-        if accelerators:
-            torch.get_device_module(device).manual_seed(seed)
-        yield
-
-
 class LocalStep:
-    """For one optimizer, whose state must be restored before the first call."""
+    """For one optimizer."""
 
     def __init__(self) -> None:
         self._lists: dict[int, dict[tuple[bool, ...], dict[str, list[Any]]]] = {}
+        self._state: Any = None
 
     def __call__(self, optimizer: torch.optim.Optimizer, lr: Any) -> None:
+        if self._state is not optimizer.state:  # `load_state_dict` has replaced it
+            self._lists, self._state = {}, optimizer.state
+        vars(optimizer)["_opt_called"] = True  # or a scheduler would warn that it comes before the first step
         for at, group in enumerate(optimizer.param_groups):
             ratio = group.get(LR_RATIO, 1.0)
-            self.step_group(optimizer, at, lr if ratio == 1 else lr * ratio)
+            self.step_group(optimizer, at, group["lr"] if lr is None else lr if ratio == 1 else lr * ratio)
 
     @torch.no_grad()
     def step_group(self, optimizer: torch.optim.Optimizer, at: int, lr: Any) -> None:
@@ -167,10 +139,10 @@ def _local_lists(
     """Also starts the state of those parameters that have none."""
     entries, weights = state_entries(optimizer, group), local_shards(parameters)
     counted = [] if isinstance(optimizer, torch.optim.SGD) else ["step"]
-    step_device = weights[0].device if group["fused"] or group.get("capturable") else "cpu"
+    counts_on_device = group["fused"] or group.get("capturable")
     for parameter, weight in zip(parameters, weights, strict=True):
         if entries and not optimizer.state.get(parameter):
-            state = {entry: torch.zeros((), device=step_device) for entry in counted}
+            state = {entry: torch.zeros((), device=weight.device if counts_on_device else "cpu") for entry in counted}
             state |= {entry: sharded_like(parameter, torch.zeros_like(weight)) for entry in entries}
             optimizer.state[parameter] = state
     lists = {entry: local_shards([optimizer.state[p][entry] for p in parameters]) for entry in (*counted, *entries)}
