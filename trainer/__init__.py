@@ -1,5 +1,6 @@
 """Train several models at once under FSDP. The names below are the public API."""
 
+# ruff: noqa: F401
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -31,55 +32,40 @@ if TYPE_CHECKING:
     from trainer.tasks.text_to_image import TextToImage
 
 __version__ = "0.3.0"
-__all__ = [
-    "COUNT",
-    "Batch",
-    "Captioned",
-    "ChatModel",
-    "Clip",
-    "Codec",
-    "Composite",
-    "Config",
-    "Conversation",
-    "Conversations",
-    "Ddpm",
-    "Diffusion",
-    "Draws",
-    "Example",
-    "FlowSchedule",
-    "InputError",
-    "LanguageModelFamily",
-    "LatentDiffusion",
-    "Metric",
-    "NoiseSchedule",
-    "Phase",
-    "PromptEncoder",
-    "PromptTokenizer",
-    "RunError",
-    "SampleRequest",
-    "Task",
-    "TemplateTokenizer",
-    "TextToImage",
-    "Traits",
-    "VideoCodec",
-    "bounded",
-    "from_tokens",
-    "mean_per_sample",
-    "to_images",
-    "to_tokens",
-    "train",
-]
-_HOMES = (
-    *("errors", "cli.api", "seeding", "sharding.composite", "data.loader", "data.example", "tasks.base"),
-    *("fields", "config.schema", "data.images", "data.conversations", "families.clip", "families.chat"),
-    *("families.patches", "families.video_codec", "families.latent_diffusion", "families.language_model"),
-    *("tasks.diffusion", "families.ddpm"),
-)
+
+# The imports above are for type checkers and editors. A running program imports a name's module on first use.
+_NAMES_BY_MODULE = {
+    "cli.api": ["train"],
+    "config.schema": ["Config"],
+    "data.conversations": ["Conversation", "Conversations"],
+    "data.example": ["Example"],
+    "data.images": ["to_images"],
+    "data.loader": ["COUNT", "Batch"],
+    "errors": ["InputError", "RunError"],
+    "families.chat": ["ChatModel"],
+    "families.clip": ["Clip"],
+    "families.codec": ["Codec"],
+    "families.ddpm": ["Ddpm"],
+    "families.language_model": ["LanguageModelFamily"],
+    "families.latent_diffusion": ["LatentDiffusion"],
+    "families.noise_schedule": ["FlowSchedule", "NoiseSchedule"],
+    "families.patches": ["from_tokens", "to_tokens"],
+    "families.prompt_encoder": ["PromptEncoder"],
+    "families.prompts": ["PromptTokenizer", "TemplateTokenizer"],
+    "families.video_codec": ["VideoCodec"],
+    "fields": ["bounded"],
+    "seeding": ["Draws"],
+    "sharding.blocks": ["Traits"],
+    "sharding.composite": ["Composite"],
+    "tasks.base": ["Captioned", "Metric", "Phase", "SampleRequest", "Task", "mean_per_sample"],
+    "tasks.diffusion": ["Diffusion"],
+    "tasks.text_to_image": ["TextToImage"],
+}
+_MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+__all__ = sorted(_MODULE_OF)
 
 
 def __getattr__(name: str) -> Any:
-    """Imported on first use, so that the command line can refuse a typo before torch loads."""
-    for home in _HOMES if name in __all__ else ():
-        if hasattr(module := importlib.import_module(f"trainer.{home}"), name):
-            return getattr(module, name)
-    raise AttributeError(f"module 'trainer' has no attribute '{name}'")
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'trainer' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"trainer.{_MODULE_OF[name]}"), name)
