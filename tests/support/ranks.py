@@ -1,5 +1,7 @@
 """Real gloo ranks for tests, forked from a process that has imported the libraries once."""
 
+import atexit
+import contextlib
 import functools
 import json
 import multiprocessing
@@ -7,6 +9,7 @@ import multiprocessing.connection
 import os
 import sys
 import tempfile
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +54,13 @@ class Run:
         return exported_weights(self.folder / "export")
 
 
+@dataclass
+class Script:
+    output: str
+    results: list
+    """What the function returned on each rank, or None where it did not return."""
+
+
 def read_metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
@@ -73,27 +83,41 @@ def config_of(*settings, config_dir=CONF):
         return composing.compose(overrides, [config_dir])
 
 
-def _rank(job, environment, logs, prepare):
+def _become_script(environment, logs):
     os.environ.clear()
     os.environ.update(environment)
     for descriptor, log in enumerate(logs, 1):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
+    multiprocessing.set_start_method(None, force=True)  # or a DataLoader would start a fork server of its own
     torch.set_num_threads(1)
+
+
+def _rank(environment, logs, job, prepare):
+    _become_script(environment, logs)
     if prepare:
         prepare(int(environment["RANK"]))
     sys.exit(run_rank(job))
 
 
-def _run_ranks(job, ranks, logs, *, prepare=None, seconds=240, environment=None):
+def _script(environment, logs, function, arguments, results):
+    """multiprocessing would skip the excepthook and the atexit handlers."""
+    _become_script(environment, logs)
+    try:
+        torch.save(function(*arguments), results / environment.get("RANK", "0"))
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        sys.exit(1)
+    finally:
+        threading._shutdown()
+        atexit._run_exitfuncs()
+
+
+def _run_processes(target, arguments, ranks, logs, *, seconds=240, environment=None, context=CONTEXT):
     """Returns the exit status. `logs` name the files for stdout and stderr."""
-    with local_rendezvous(ranks) as environments:
+    with local_rendezvous(ranks) if ranks else contextlib.nullcontext({0: {}}) as environments:
         inherited = os.environ | (environment or {})
-        # The libraries that the fork server has imported may have started CUDA, which does not survive a fork.
-        on_gpus = job.config.backend.name == "cuda" and torch.cuda.device_count()
-        context = multiprocessing.get_context("spawn") if on_gpus else CONTEXT
         processes = [
-            context.Process(target=_rank, args=(job, inherited | environments[rank], logs, prepare))
-            for rank in range(ranks)
+            context.Process(target=target, args=(inherited | own, logs, *arguments)) for own in environments.values()
         ]
         for process in processes:
             process.start()
@@ -113,6 +137,27 @@ def _run_ranks(job, ranks, logs, *, prepare=None, seconds=240, environment=None)
                 process.join()
     assert failed or len(set(codes)) == 1
     return (failed or codes)[0]
+
+
+def _run_ranks(job, ranks, logs, *, prepare=None, **options):
+    # The libraries that the fork server has imported may have started CUDA, which does not survive a fork.
+    on_gpus = job.config.backend.name == "cuda" and torch.cuda.device_count()
+    context = multiprocessing.get_context("spawn") if on_gpus else CONTEXT
+    return _run_processes(_rank, (job, prepare), ranks, logs, context=context, **options)
+
+
+def run_function(function, ranks, *arguments, status=0, seconds=240, environment=None):
+    """Calls `function` as torchrun would run a script, or as plain `python` would for `ranks=None`.
+
+    As under torchrun, the first rank that fails ends the others.
+    """
+    with tempfile.NamedTemporaryFile("r") as log, tempfile.TemporaryDirectory() as folder:
+        work = (function, arguments, Path(folder))
+        found = _run_processes(_script, work, ranks, [log.name] * 2, seconds=seconds, environment=environment)
+        output = log.read()
+        assert found == status, output
+        files = [Path(folder, str(rank)) for rank in range(ranks or 1)]
+        return Script(output, [torch.load(file, weights_only=False) if file.exists() else None for file in files])
 
 
 def run_job(job, ranks, *, prepare=None, status=0, seconds=240, environment=None):
