@@ -21,12 +21,14 @@ import pytest
 from tests.support import s3, sources
 from tests.support.marks import wide
 from tests.support.ranks import train
+from tests.support.released import FIXTURES
 from tests.support.sources import read
 from trainer.data.order import Order
 from trainer.data.settings import DataConfig
 from trainer.data.shard_cache import ShardCache
 from trainer.errors import InputError
-from trainer.training.data import keep_data_order
+from trainer.runs.state import read_state
+from trainer.training.data import settle_data_defaults
 
 SHARDS, ROWS, PADDING = 12, 6, 16_000
 WINDOW, CACHE = 0.25, 0.7
@@ -238,7 +240,8 @@ def test_processes_share_the_cache_and_may_be_killed(tmp_path):
 
 def test_a_run_that_was_saved_before_blocks_keeps_its_order_and_fingerprint(tmp_path):
     folder = write_shards(tmp_path / "data", "tar")
-    keep_data_order(config := DataConfig(), resumed=DataConfig())
+    config, saved = DataConfig(), read_state(FIXTURES / "format-1" / "run" / "checkpoints" / "step-00000003")
+    settle_data_defaults(config, saved.identity.config.data, has_image_processor=False)
     resumed = read(folder, shuffle_megabytes=WINDOW, check=config.check, shuffle=config.shuffle)
     small, new = read(folder), read(folder, shuffle_megabytes=WINDOW)
     assert (resumed.fingerprint(), epoch_of(resumed)) == (small.fingerprint(), epoch_of(small))

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from trainer.checkpoint.lease import Lease
 from trainer.checkpoint.manifest import MANIFEST, Manifest, find_damage, read_manifest, write_manifest, wrong_sizes
+from trainer.checkpoint.upgrade import RENAMED_LEFTOVER
 from trainer.errors import InputError, RunError, some_of
 from trainer.storage.folders import Folder, Listing, folder_at
 
 STEP = re.compile(r"step-\d{8,}")
 _UNFINISHED = ".unfinished"
-_RENAMED_LEFTOVER = re.compile(r"step-\d{8,}\.(partial|pruned.*)")  # of version 0.2 and earlier
 _SET_ASIDE = re.compile(r"step-\d{8,}\.damaged.*")
 _FILE = re.compile(r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|\.?(state|history|manifest)\.json(\.\w+\.tmp)?")
 Verify = Callable[[Folder], list[str]]
@@ -120,7 +120,7 @@ class CheckpointStore:
         listing = self.folder.list()
         for name in set(_marked(listing)) - listing.links:
             self._clear_up(self.folder / name)
-        for name in filter(_RENAMED_LEFTOVER.fullmatch, listing.folders - listing.links):
+        for name in filter(RENAMED_LEFTOVER.fullmatch, listing.folders - listing.links):
             _empty(self.folder / name)
 
     def set_aside(self, checkpoint: Folder) -> Folder:

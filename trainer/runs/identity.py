@@ -15,6 +15,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from trainer.checkpoint.tensors import stored_tensors
+from trainer.checkpoint.upgrade import released_target
 from trainer.config.environment import watching_environment
 from trainer.config.optimizer_rules import learning_rate
 from trainer.config.references import plain_values, stored, without_credentials
@@ -128,8 +129,6 @@ def resolved(place: str | None, working_directory: str = "") -> str | None:
 
 def _settings(identity: Identity, task: dict[str, Any]) -> dict[str, Any]:
     config, plain = identity.config, plain_values(identity.config)
-    plain["data"]["reduced_decoding"] = bool(config.data.reduced_decoding)
-    plain["data"] |= {"check": config.data.check or "start", "shuffle": config.data.shuffle or "global"}
     for name, model in config.models.items():
         own = plain["models"][name]
         own |= {"optimizer": asdict(config.optimizer_for(name)), "schedule": asdict(config.schedule_for(name))}
@@ -277,7 +276,7 @@ def encoder_identity(identity: Identity, model: str) -> str:
     own = {key: value for key, value in (identity.base_configs or {}).items() if key.startswith(f"{model}/")}
     options = identity.config.models[model]
     arguments = without_credentials(f"models.{model}.args", options.args)
-    built_by = identity.config.pipeline._target_, arguments, *filter(None, [options.quantize])
+    built_by = released_target(identity.config.pipeline._target_), arguments, *filter(None, [options.quantize])
     return f"{identity.bases[model].fingerprint} {built_by} {json.dumps(own, sort_keys=True)}"
 
 

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from trainer.checkpoint.state_file import FORMAT, read_state_file
+from trainer.checkpoint.upgrade import upgrade_state
 from trainer.config.schema import Config
+from trainer.errors import InputError
 from trainer.fields import from_plain
 from trainer.storage.folders import Folder
 
@@ -34,7 +36,7 @@ class Progress:
     """The parameters, buffers and attributes that forward passes change, as `<model>.<name>`."""
 
     def schedule_step(self, model: str) -> int:
-        return self.schedule_steps.get(model, min(self.updates.get(model, 0), self.step))  # version 0.1 had only these
+        return self.schedule_steps.get(model, 0)
 
 
 @dataclass
@@ -83,4 +85,11 @@ class RunState:
 
 
 def read_state(checkpoint: Folder | Path) -> RunState:
-    return from_plain(RunState, read_state_file(checkpoint))
+    plain = read_state_file(checkpoint)
+    if "own_loop" in plain:
+        raise InputError(
+            f"{checkpoint} was saved by a loop of your own, with trainer.shard, and has no config. The command line "
+            "cannot resume, start from, export or sample it. In that script, call `load`, and save each model's "
+            "`state_dict` in the model's own format."
+        )
+    return from_plain(RunState, upgrade_state(plain))

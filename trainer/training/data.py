@@ -22,10 +22,13 @@ class RunData:
         return [self.training, *([self.validation] if self.validation else [])]
 
 
-def keep_data_order(config: DataConfig, resumed: DataConfig | None) -> None:
-    """Fills in the keys that are null. A run that was saved before they existed keeps its order and its fingerprint."""
-    config.check = config.check or ((resumed.check or "start") if resumed else AUTO)
-    config.shuffle = config.shuffle or ((resumed.shuffle or "global") if resumed else "blocks")
+def settle_data_defaults(config: DataConfig, resumed: DataConfig | None, *, has_image_processor: bool) -> None:
+    """Fills in the keys that are null. A resumed run keeps its pixels, its order and its fingerprint."""
+    defaults = resumed or DataConfig(reduced_decoding=not has_image_processor, check=AUTO, shuffle="blocks")
+    if config.reduced_decoding is None:
+        config.reduced_decoding = defaults.reduced_decoding
+    config.check = config.check or defaults.check
+    config.shuffle = config.shuffle or defaults.shuffle
 
 
 def open_data(task: Task, world: World, console: Console) -> RunData:

@@ -40,9 +40,9 @@ class Start:
         return list(self.weights_of)
 
     @property
-    def reduced_decoding(self) -> bool:
-        """The default of `data.reduced_decoding`: a resumed run keeps the pixels that it has been trained on."""
-        return bool(self.state.identity.config.data.reduced_decoding) if self.state and self.resumes else True
+    def resumed(self) -> RunState | None:
+        """The state of the run that goes on, if one does."""
+        return self.state if self.resumes else None
 
 
 def find_start(config: Config, folder: RunFolder, store: CheckpointStore, world: World) -> Start:

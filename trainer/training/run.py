@@ -30,7 +30,7 @@ from trainer.training import resume
 from trainer.training.assembly import fingerprint_bases, open_task
 from trainer.training.caching import cacheable, may_cache
 from trainer.training.copies import start_copies
-from trainer.training.data import RunData, keep_data_order, open_data
+from trainer.training.data import RunData, open_data, settle_data_defaults
 from trainer.training.generating import generate_missing_images
 from trainer.training.history import History
 from trainer.training.location import open_store
@@ -94,7 +94,7 @@ def _gather_inputs(config: Config, world: World, folder: RunFolder, store: Check
     task, pipeline = open_task(config, world)
     logs.capture_library_logs()
     start = resume.find_start(config, folder, store, world)
-    refuse_replaced_rates(config, start.state.identity.config if start.state and start.resumes else None)
+    refuse_replaced_rates(config, start.resumed.identity.config if start.resumed else None)
     start_copies(config, pipeline, start)
     resume.check_saved_models(start, config)
     if not start.resumes:
@@ -102,9 +102,8 @@ def _gather_inputs(config: Config, world: World, folder: RunFolder, store: Check
     if start.checkpoint and start.state:
         whole = [name for name in start.state.identity.whole_models if start.weights_of.get(name) == name]
         follow_checkpoint(pipeline.specs, start.checkpoint, whole)
-    if config.data.reduced_decoding is None:
-        config.data.reduced_decoding = start.reduced_decoding and (start.resumes or not pipeline.has_image_processor)
-    keep_data_order(config.data, start.state.identity.config.data if start.state and start.resumes else None)
+    resumed_data = start.resumed.identity.config.data if start.resumed else None
+    settle_data_defaults(config.data, resumed_data, has_image_processor=pipeline.has_image_processor)
 
     generated = store.folder / "generated" if config.checkpoint.dir else None
     generate_missing_images(task, pipeline, world, console, start, generated)
@@ -113,7 +112,7 @@ def _gather_inputs(config: Config, world: World, folder: RunFolder, store: Check
     total_steps = _total_steps(config, order)
 
     current = _identify(config, world, pipeline, data, start)
-    progress = start.state.progress if start.state and start.resumes else Progress()
+    progress = start.resumed.progress if start.resumed else Progress()
     if start.state:  # weights from `checkpoint.init_from` come with the models' state
         progress.changed_state = start.state.progress.changed_state
     return Run(
@@ -145,10 +144,10 @@ def _identify(config: Config, world: World, pipeline: Pipeline, data: RunData, s
 
 def _check_start(run: Run, *, in_sweep: bool) -> None:
     start, changes = run.start, []
-    if start.state and start.resumes:
-        changes = identity.check_resumable(start.state.identity, run.identity)
+    if start.resumed:
+        changes = identity.check_resumable(start.resumed.identity, run.identity)
         if in_sweep:
-            _refuse_stale_score(run, start.state.identity, changes)
+            _refuse_stale_score(run, start.resumed.identity, changes)
     if run.progress.step < run.last_step:  # now, and not hours in
         run.world.from_main(lambda: refuse_in_the_way(run.store.obstacles(run.progress.step), "use another folder"))
     for warning in [
