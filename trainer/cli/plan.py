@@ -42,7 +42,7 @@ def plan(
         config.precision.compute = "fp32" if on_cpu else "bf16"
     layout: Layout | None = {}
     with open_planner(config, devices, nodes, Workload(caption_tokens)) as planner:
-        if caption_tokens and not getattr(planner.tracer.pipeline, "masks_prompts", False):
+        if caption_tokens and not planner.tracer.pipeline.masks_prompts:
             print("warning: --caption-tokens has no effect: this family's prompts have one length.", file=sys.stderr)
         if budget:
             planner.on_estimate = lambda tried: print(f"Tried a layout that needs {size(tried.peak)}.", file=sys.stderr)

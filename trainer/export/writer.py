@@ -23,14 +23,11 @@ from trainer.errors import RunError
 from trainer.export.folder import ExportFolder
 from trainer.export.kohya import kohya_metadata, kohya_tensors
 from trainer.export.model_card import CARD, model_card
-from trainer.families import new_tokens, token_files
 from trainer.families.base import Adapters, Pipeline
-from trainer.families.diffusers_folder import DiffusersFolder
-from trainer.families.latent_diffusion import LatentDiffusion
-from trainer.families.new_tokens import NewTokens
 from trainer.families.settings import ExportConfig
 from trainer.models.lora_files import KOHYA_FILE
 from trainer.models.reader import WeightReader
+from trainer.models.settings import NEW_TOKENS
 from trainer.models.spec import EXTRA_STATE_FILE, AdaptedSpec, ModelSpec
 from trainer.runs.identity import check_base, follow_checkpoint
 from trainer.runs.state import RunState
@@ -159,8 +156,7 @@ def _write_all(saved: _Saved, state: RunState, pipeline: Pipeline, folder: Path,
         _write_models(saved, state, pipeline, adapters, folder)
     if only_adapters or not saved.options.merge_lora:
         _write_adapters(saved, state, pipeline, adapters, folder)
-    if isinstance(pipeline, LatentDiffusion) and (tokens := pipeline.prompt_encoder.new_tokens):
-        _write_tokens(saved, tokens, pipeline.specs[new_tokens.MODEL], folder)
+    _write_tokens(saved, pipeline, folder)
     if not only_adapters:
         pipeline.finish_export(folder)
     _write_objects(saved, exported, folder)
@@ -212,25 +208,33 @@ def _write_adapters(saved: _Saved, state: RunState, pipeline: Pipeline, adapters
 
     try:
         pipeline.export_adapters(folder, {model: cast(own, f"{model}.") for model, own in adapters.items()})
-        if isinstance(pipeline, DiffusersFolder) and (tensors := kohya_tensors(pipeline, adapters)):
-            alphas = {name: tensor for name, tensor in tensors.items() if name.endswith(".alpha")}  # never rounded
-            save_file(cast(tensors) | alphas, folder / KOHYA_FILE, metadata=kohya_metadata(pipeline, state))
     except SafetensorError as error:
         raise RunError(f"Cannot write the adapters: {error}. The checkpoint is whole.") from None
+    family: Any = pipeline  # only a diffusers family has such models
+    if pipeline.kohya_models() and (tensors := kohya_tensors(family, adapters)):
+        alphas = {name: tensor for name, tensor in tensors.items() if name.endswith(".alpha")}  # never rounded
+        _save(cast(tensors) | alphas, folder / KOHYA_FILE, kohya_metadata(family, state))
 
 
-def _write_tokens(saved: _Saved, tokens: NewTokens, spec: ModelSpec, folder: Path) -> None:
+def _write_tokens(saved: _Saved, pipeline: Pipeline, folder: Path) -> None:
+    if not pipeline.new_tokens:
+        return
+    weights = pipeline.specs[NEW_TOKENS].weights
     vectors = {}
-    for name in spec.weights.shapes:
-        key = saved.key(new_tokens.MODEL, name)
-        exact = saved.load({key: torch.float32})[key] if key else spec.weights.read(name)
-        vectors[name] = _finite(f"{new_tokens.MODEL}.{name}", exact, saved.dtype(exact.dtype))
-    (folder / token_files.FOLDER).mkdir()
-    for file, tensors in tokens.files(vectors).items():
-        try:
-            save_file(tensors, folder / file, metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise RunError(f"Cannot write {file}: {error}. The checkpoint is whole.") from None
+    for name in weights.shapes:
+        key = saved.key(NEW_TOKENS, name)
+        exact = saved.load({key: torch.float32})[key] if key else weights.read(name)
+        vectors[name] = _finite(f"{NEW_TOKENS}.{name}", exact, saved.dtype(exact.dtype))
+    for file, tensors in pipeline.new_tokens.files(vectors).items():
+        (folder / file).parent.mkdir(exist_ok=True)
+        _save(tensors, folder / file)
+
+
+def _save(tensors: dict[str, torch.Tensor], file: Path, metadata: dict[str, str] | None = None) -> None:
+    try:
+        save_file(tensors, file, metadata=metadata or {"format": "pt"})
+    except SafetensorError as error:
+        raise RunError(f"Cannot write {file}: {error}. The checkpoint is whole.") from None
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
@@ -308,8 +312,5 @@ def _write_shard(
         tensors[entry.name] = tensor.clone() if key and key in taken else tensor  # a tied weight that is stored twice
         taken.add(key)
     tensors = spec.weights.as_stored(tensors)
-    try:
-        save_file(tensors, file, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise RunError(f"Cannot write {file}: {error}. The checkpoint is whole.") from None
+    _save(tensors, file)
     return list(tensors)

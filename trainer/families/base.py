@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
@@ -12,6 +12,10 @@ from trainer.data.cache import Cache
 from trainer.models.settings import check_model_arguments
 from trainer.models.spec import ModelSpec
 from trainer.targets import find_class
+
+if TYPE_CHECKING:
+    from trainer.families.new_tokens import NewTokens
+    from trainer.models.lora import LoraSpec
 
 Adapters = Mapping[str, Mapping[str, torch.Tensor]]
 """By model, then by the model's own parameter name."""
@@ -30,6 +34,12 @@ class Pipeline(ABC):
     """Models whose weights neither the run nor its export needs."""
     has_image_processor = False
     """Its stock processor scales the images, so by default it is given them at their full size."""
+
+    edits_images: ClassVar[bool] = False
+    """Each prompt comes with a source image: the conditioning image of its example."""
+    masks_prompts: ClassVar[bool] = False
+    """The denoiser ignores the padding of a `TemplateTokenizer`, so a micro-batch is cut to its longest prompt."""
+    new_tokens: "NewTokens | None" = None
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -52,6 +62,9 @@ class Pipeline(ABC):
 
     def skip_all_but(self, used: Collection[str]) -> None:  # noqa: B027 (most exports need every model)
         """Called before `fetch`. It may set `skipped`."""
+
+    def limit_captions(self, tokens: int) -> None:  # noqa: B027
+        """For `plan`, in a family that `masks_prompts`: no caption is longer."""
 
     def used_specs(self) -> dict[str, ModelSpec]:
         return {name: spec for name, spec in self.specs.items() if name not in self.skipped}
@@ -90,6 +103,10 @@ class Pipeline(ABC):
 
     @abstractmethod
     def export_adapters(self, folder: Path, adapters: Adapters) -> None: ...
+
+    def kohya_models(self) -> dict[str, "LoraSpec"]:
+        """Those whose adapters also go into the file for ComfyUI and the web UIs."""
+        return {}
 
     def finish_export(self, folder: Path) -> None:  # noqa: B027 (few families have a second form)
         """Adds whatever is made from the exported models."""

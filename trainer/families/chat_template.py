@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from transformers import ProcessorMixin
-from transformers.utils.chat_template_utils import _get_template_variables
 
 from trainer.data.conversations import Conversation, Field
 from trainer.data.sources.messages import CONTENT_FIELDS, REASONING_FIELDS, BadRow, Message
+from trainer.models import internals
 
 Span = tuple[int, int]
 _OF_THOUGHTS = re.compile("think|thought|reason", re.IGNORECASE)
@@ -39,7 +39,7 @@ class ChatTemplate:
         source = source.get("default", "") if isinstance(source, dict) else source
         self._knows_developer = "developer" in source
         own_arguments = {*inspect.signature(ProcessorMixin.apply_chat_template).parameters, "messages"}
-        self._variables = _get_template_variables(source) - own_arguments | {"tools", "documents"}
+        self._variables = internals.template_variables(source) - own_arguments | {"tools", "documents"}
         self._only_form: dict[str, type] = {}
         """Of the roles whose content it takes only as a `str`, or only as a `list` of parts."""
         for messages in ([_QUESTION], [_QUESTION, _ANSWER], [*_CALLING, _RESULT]):

@@ -64,6 +64,12 @@ class LanguageModelFamily(FlowMatching):
             raise InputError(f"The config of {encoder} sets use_sliding_window, which this family cannot obey.")
         return self.template_tokenizer()
 
+    def limit_captions(self, tokens: int) -> None:
+        """A micro-batch is cut to its longest caption, so that has the shapes of a lower limit."""
+        spare = min(tokenizer.limit for tokenizer in self.prompt_encoder.tokenizers.values()) - tokens
+        self.config.pipeline.prompt_tokens = self.prompt_tokens - max(spare, 0)
+        self.prompt_encoder = self.make_prompt_encoder()
+
     def chat_template(self, *, thinking: bool) -> Callable[[str], str]:
         """The tokenizer's own, with the caption as the user's message."""
         if not self.tokenizer.chat_template:

@@ -23,7 +23,6 @@ from trainer.families.model_configs import check_channels, check_fields
 from trainer.families.noise_schedule import NoiseSchedule, schedule_for
 from trainer.families.prompt_encoder import Edit, PromptEncoder
 from trainer.families.prompts import PromptTokenizer
-from trainer.families.released import ReleasedMethods
 from trainer.families.sampler import sample_latents
 from trainer.models.pretrained import LoadableSpec
 from trainer.models.weights import read_json
@@ -45,7 +44,7 @@ NO_LATENT_STATISTICS = {"latents_mean": [None], "latents_std": [None]}
 """For a family whose stock pipeline ignores them, and so would decode an export's latents wrongly."""
 
 
-class LatentDiffusion(ReleasedMethods, DiffusersFolder):
+class LatentDiffusion(DiffusersFolder):
     """A task uses `codec`, `prompt_encoder`, `noise_schedule`, `denoise` and `generate`.
 
     A family sets the class attributes, and implements `encode_text`, `join_prompts` and `call_denoiser`.
@@ -62,12 +61,8 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
     """The denoiser takes the guidance scale as an input, instead of running twice."""
     unguided_scale: ClassVar[float] = 1.0
     """The stock pipeline's guidance scale that gives the prompted prediction as it is."""
-    edits_images: ClassVar[bool] = False
-    """Each prompt comes with a source image: the conditioning image of its example."""
-    masks_prompts: ClassVar[bool] = False
-    """The denoiser ignores the padding of a `TemplateTokenizer`, so a micro-batch is cut to its longest prompt."""
     prompt_multiple: ClassVar[int] = 1
-    """Such a denoiser fills each prompt up to a multiple of this, with tokens that it reads."""
+    """A denoiser that `masks_prompts` fills each prompt up to a multiple of this, with tokens that it reads."""
     sampled_prompts: ClassVar[int] = 6
     """How many of the data's captions are sampled, unless `sample.prompts` is set."""
     latents_per_token: ClassVar[int] = 1
@@ -90,6 +85,7 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
                 "sample.true_cfg is for Flux. In this family, sample.guidance is classifier-free guidance."
             )
         self.prompt_encoder = self.make_prompt_encoder()
+        self.new_tokens = self.prompt_encoder.new_tokens
         self.scheduler = self.load("scheduler")
         """The stock one, which makes samples unless `pipeline.few_step` is set."""
         self.codec = self.make_codec()
@@ -297,8 +293,8 @@ class LatentDiffusion(ReleasedMethods, DiffusersFolder):
         kind, changes = self.noise_schedule.few_step
         arguments = "".join(f", {key}={value!r}" for key, value in changes.items())
         return [
-            f"from diffusers import {kind.__name__}",
-            f"pipe.scheduler = {kind.__name__}.from_config(pipe.scheduler.config{arguments})",
+            f"from diffusers import {kind}",
+            f"pipe.scheduler = {kind}.from_config(pipe.scheduler.config{arguments})",
         ]
 
     def how_to_load(self, folder: Path, shown_as: str | None = None) -> str:

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from diffusers.loaders import TextualInversionLoaderMixin
 from torch import nn
 
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.families.prompts import PromptTokenizer
 from trainer.families.token_files import file_of, read_tokens
+from trainer.models import internals
 from trainer.models.pretrained import LoadableSpec
 from trainer.models.reader import WeightReader
 from trainer.models.settings import NEW_TOKENS
@@ -231,4 +231,4 @@ def _table_of(encoder: Any) -> nn.Embedding:
 def _expand(names: Sequence[str], tokenizer: Any, caption: str) -> str:
     """`<toy>` becomes `<toy> <toy>_1` if it has two vectors."""
     has_token = any(name in caption for name in names)
-    return str(TextualInversionLoaderMixin().maybe_convert_prompt(caption, tokenizer)) if has_token else caption
+    return internals.expand_new_tokens(caption, tokenizer) if has_token else caption

@@ -9,13 +9,13 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler, LCMScheduler
-from diffusers.schedulers.scheduling_ddim import rescale_zero_terminal_snr
 
 from trainer.data.loader import Batch
 from trainer.errors import InputError
 from trainer.families.constants import kept_on
 from trainer.families.model_configs import check_fields
+from trainer.models import internals
+from trainer.models.pretrained import library_class
 from trainer.seeding import Draws
 
 NoiseLevel = Batch | torch.Tensor
@@ -33,8 +33,8 @@ class NoiseSchedule(ABC):
     samplers: ClassVar[tuple[str, ...]] = ()
     """The stock schedulers that sample a model trained on this schedule, less the word `Scheduler`."""
     takes_min_snr: ClassVar[bool] = False
-    few_step: ClassVar[tuple[Any, dict[str, Any]] | None] = None
-    """The class of `few_step_scheduler`, and its settings."""
+    few_step: ClassVar[tuple[str, dict[str, Any]] | None] = None
+    """The name of the class of `few_step_scheduler`, and its settings."""
     limits: tuple[int, int] | None = None
     """See `between`."""
 
@@ -75,7 +75,8 @@ class NoiseSchedule(ABC):
             raise InputError(
                 "No stock scheduler samples this model in few steps. It needs DDPM's noise levels or a flow."
             )
-        kind, changes = self.few_step
+        name, changes = self.few_step
+        kind = library_class("diffusers", name)
         # `from_config` would put the new class's defaults in place of those that the old one had filled in.
         known = inspect.signature(kind).parameters
         return kind(**{key: value for key, value in self.config.items() if key in known} | changes)
@@ -139,7 +140,7 @@ class DdpmSchedule(NoiseSchedule):
         *("DPMSolverMultistep", "DPMSolverSinglestep", "DPMSolverSDE", "DEISMultistep", "UniPCMultistep"),
     )
     takes_min_snr = True
-    few_step = LCMScheduler, {"clip_sample": False, "thresholding": False}
+    few_step = "LCMScheduler", {"clip_sample": False, "thresholding": False}
 
     def __init__(self, scheduler: Any) -> None:
         super().__init__(scheduler)
@@ -152,7 +153,7 @@ class DdpmSchedule(NoiseSchedule):
         # Not the scheduler's own alphas_cumprod: at zero SNR, some samplers move the last away from 0.
         betas = scheduler.betas
         if self.config.get("rescale_betas_zero_snr") and not can_rescale_betas(scheduler):
-            betas = rescale_zero_terminal_snr(betas)
+            betas = internals.rescale_zero_terminal_snr(betas)
         self.alphas_cumprod: torch.Tensor = torch.cumprod(1 - betas, dim=0)
         self._alphas_cumprod: list[float] = self.alphas_cumprod.tolist()
         exact = self.alphas_cumprod.double()
@@ -222,7 +223,7 @@ class FlowSchedule(NoiseSchedule):
     """Flow matching: the denoiser predicts the velocity on the straight path from the latents to the noise."""
 
     samplers = ("FlowMatchEulerDiscrete", "FlowMatchHeunDiscrete", "FlowMatchLCM")
-    few_step = FlowMatchEulerDiscreteScheduler, {"stochastic_sampling": True}
+    few_step = "FlowMatchEulerDiscreteScheduler", {"stochastic_sampling": True}
 
     def __init__(self, scheduler: Any, patch: int = 2, *, even_sigmas: bool = False) -> None:
         """A token is `patch` latents a side. With `even_sigmas`, samples take sigmas from 1 to 1/steps, unshifted."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
-from unittest import mock
 
 import torch
 from diffusers.models.transformers import transformer_qwenimage
@@ -14,6 +13,7 @@ from trainer.families.language_model import LanguageModelFamily
 from trainer.families.patches import from_tokens, to_tokens
 from trainer.families.prompts import TemplateTokenizer
 from trainer.families.video_codec import VideoCodec
+from trainer.patching import replaced
 from trainer.sharding.blocks import Traits
 
 
@@ -66,7 +66,7 @@ class QwenImage(LanguageModelFamily):
 
         with (
             model.time_text_embed.time_proj.register_forward_pre_hook(exact_timesteps),
-            mock.patch.object(transformer_qwenimage, "compute_text_seq_len_from_mask", _padded_length, create=True),
+            replaced(transformer_qwenimage, "compute_text_seq_len_from_mask", _padded_length),
         ):
             packed = model(torch.cat(tokens, dim=1), timestep=sigmas, img_shapes=shapes, **prompts).sample
         return from_tokens(packed[:, : tokens[0].shape[1]], images[0])

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus as stock_module
@@ -22,6 +21,7 @@ from trainer.errors import InputError
 from trainer.families.prompt_encoder import Edit, PromptEncoder, prefixed, unprefixed
 from trainer.families.prompts import TemplateTokenizer
 from trainer.families.qwen_image import QwenImage
+from trainer.patching import replaced
 from trainer.sharding.composite import Composite
 
 _IMAGE_TOKEN = "<|image_pad|>"
@@ -76,7 +76,7 @@ class EditEncoder(PromptEncoder):
         images["position_ids"] = batch["positions"][..., : batch["ids"].shape[1]].transpose(0, 1)
         # `_tokenize` gives each image its number of tokens. transformers would count them again on the device, and
         # find none under `plan`, whose large tensors have no values.
-        with mock.patch.object(modeling_qwen2_5_vl, "torch_compilable_check", lambda *_: None, create=True):
+        with replaced(modeling_qwen2_5_vl, "torch_compilable_check", lambda *_: None):
             return self.family.encode_text(models[encoder], encoder, batch["ids"], **images)
 
     def encode(self, models: Composite, batch: Batch) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
-from unittest import mock
 
 import torch
 from diffusers.models.transformers.transformer_z_image import SEQ_MULTI_OF
@@ -14,6 +13,7 @@ from trainer.errors import InputError
 from trainer.families.language_model import LanguageModelFamily
 from trainer.families.latent_diffusion import NO_LATENT_STATISTICS, VAE_TRAITS
 from trainer.families.prompts import TemplateTokenizer
+from trainer.patching import replaced
 from trainer.sharding.blocks import Traits
 
 
@@ -78,7 +78,7 @@ def _masked_captions(model: Any, mask: torch.Tensor, *, attends_to_all: bool) ->
         return tokens, pad(attended, (tokens.shape[1] - mask.shape[1], 0), value=True), *rest
 
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(stock_patchify.__self__, "patchify_and_embed", patchify))
+        stack.enter_context(replaced(stock_patchify.__self__, "patchify_and_embed", patchify))
         for block in () if attends_to_all else (*model.context_refiner, *model.layers):
             stack.enter_context(block.register_forward_pre_hook(add_mask))
         yield

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer.models import internals
 from trainer.models.weights import Weights, WeightsView
 from trainer.sharding.modules import canonical_names
 
@@ -104,5 +105,5 @@ def differing_ties(model: Any, weights: WeightsView) -> list[str]:
         blocks = (slice(start, start + _ROWS_COMPARED_AT_ONCE) for start in starts)
         return any(not torch.equal(weights.read(first, r).float(), weights.read(second, r).float()) for r in blocks)
 
-    ties = getattr(model, "all_tied_weights_keys", {}).items()
+    ties = internals.tied_weights(model).items()
     return [tied for tied, source in ties if tied in names and source in names and differ(names[tied], names[source])]

@@ -2,17 +2,22 @@
 
 import contextlib
 import functools
+import importlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
-
-from huggingface_hub import errors, list_repo_files, snapshot_download
+from typing import Any
 
 from trainer.errors import InputError
 from trainer.models.weights import find_files, patterns_to_try
 
 CONFIG_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.spm", "*.codes", "*.tokenizer")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def _client() -> Any:
+    """A job with only local models does not pay for importing it."""
+    return importlib.import_module("huggingface_hub")
 
 
 class Location:
@@ -36,7 +41,8 @@ class Location:
         if not self.on_hub:
             return
         try:
-            self.root = Path(snapshot_download(self.path, revision=self._revision, allow_patterns=list(patterns)))
+            folder = _client().snapshot_download(self.path, revision=self._revision, allow_patterns=list(patterns))
+            self.root = Path(folder)
         except Exception as error:  # the HTTP client's own errors come through as they are
             if not (cached := getattr(error, "snapshot_path", None)):
                 raise self._refusal(error) from None
@@ -51,7 +57,7 @@ class Location:
         files = {file.relative_to(self.root).as_posix() for depth in ("*", "*/*") for file in self.root.glob(depth)}
         if self.on_hub and not self._unreachable:
             with contextlib.suppress(Exception):  # `fetch` says what is wrong, once a file is missed
-                files.update(list_repo_files(self.path, revision=self._revision))
+                files.update(_client().list_repo_files(self.path, revision=self._revision))
         return files
 
     def has_variant(self, subfolder: str, variant: str) -> bool:
@@ -72,6 +78,7 @@ class Location:
         return self.root / subfolder
 
     def _why(self, error: Exception) -> str:
+        errors = importlib.import_module("huggingface_hub.errors")
         if isinstance(error, errors.GatedRepoError):
             return f"It is gated: accept its terms at https://huggingface.co/{self.path}, then run `hf auth login`."
         if isinstance(error, errors.RevisionNotFoundError):

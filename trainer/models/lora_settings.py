@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.errors import InputError
+from trainer.models import internals
 from trainer.models.weights import read_json
 
 PEFT_CONFIG = "adapter_config.json"
@@ -80,17 +81,12 @@ def stated_alpha(file: Path, settings: Settings, spellings: Sequence[str], rank:
 
 
 def _by_pattern(values: Mapping[str, Any] | None, spellings: Sequence[str], default: Any) -> Any:
-    from peft.utils.other import get_pattern_key
-
     values = values or {}
-    keys = (get_pattern_key(list(values), name) for name in spellings)
+    keys = (internals.matching_pattern(values, name) for name in spellings)
     return next((values[key] for key in keys if key in values), default)
 
 
 def _is_target(settings: Settings, layer: str) -> bool:
-    from peft import LoraConfig
-    from peft.tuners.tuners_utils import check_target_module_exists
-
     if settings.get("target_modules") in (None, "all-linear"):
         return True
-    return bool(check_target_module_exists(LoraConfig(**{key: settings.get(key) for key in _TARGETING}), layer))
+    return internals.is_lora_target({key: settings.get(key) for key in _TARGETING}, layer)

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from trainer.errors import InputError, some_of, suggest
+from trainer.models import internals
 from trainer.models.fitting import SelectedWeights, TowerWeights, differing_ties, tower_paths, unfit_parameters
 from trainer.models.float8 import decoded
 from trainer.models.hub import Location
@@ -210,9 +211,7 @@ class DiffusersSpec(PretrainedSpec):
     def _apply(self, request: Request) -> None:
         valid = list(inspect.signature(library_class(self.library, self.class_name).__init__).parameters)[1:]
         self._refuse_unknown(request, self._overrides.keys() - valid, valid)
-        self.config |= self._overrides
-        if defaults := self.config.get("_use_default_values"):
-            self.config["_use_default_values"] = [key for key in defaults if key not in self._overrides]
+        self.config = internals.override_config(self.config, self._overrides)
 
     def construct(self) -> nn.Module:
         try:
@@ -284,8 +283,10 @@ class TransformersSpec(PretrainedSpec):
 
     def construct(self) -> nn.Module:
         kind, (config, options) = library_class(self.library, self.class_name), self._settings
-        is_auto = self.class_name.startswith("Auto")
-        build = functools.partial(kind.from_config, trust_remote_code=False) if is_auto else kind._from_config
+        if self.class_name.startswith("Auto"):
+            build = functools.partial(kind.from_config, trust_remote_code=False)
+        else:
+            build = functools.partial(internals.build_from_config, kind)
         try:  # in the config's own dtype, buffers would be rounded for good
             model = build(copy.deepcopy(config), dtype=torch.float32, **options)
         except (TypeError, ValueError, ImportError) as error:
@@ -294,7 +295,7 @@ class TransformersSpec(PretrainedSpec):
         for name in self._untied:
             path, _, leaf = name.rpartition(".")
             setattr(model.get_submodule(path), leaf, copy.deepcopy(model.get_parameter(name)))
-            del model.all_tied_weights_keys[name]
+            del internals.tied_weights(model)[name]
         return model
 
     def find_weights(self) -> Weights:
@@ -332,7 +333,7 @@ class TransformersSpec(PretrainedSpec):
 
     def _may_be_missing(self, name: str, model: Any) -> bool:
         """Files that lack a part of the body's numbered blocks are damaged, or of another model."""
-        is_optional = any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())
+        is_optional = any(re.search(pattern, name) for pattern in internals.optional_weights(model))
         return is_optional or self._is_head(name, model) or not any(part.isdigit() for part in name.split("."))
 
     def _initialised(self, names: list[str]) -> nn.Module:
@@ -341,9 +342,7 @@ class TransformersSpec(PretrainedSpec):
             model: Any = self.construct()
         new = [model.get_parameter(name) for name in names]
         replace_parameters(model, {p: nn.Parameter(torch.zeros(p.shape, dtype=p.dtype)) for p in new})
-        for module in model.modules():
-            module._is_hf_initialized = False
-        model.initialize_weights()
+        internals.initialise_again(model)
         return model
 
     def stored_names(self, model: Any) -> dict[str, str]:

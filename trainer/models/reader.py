@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from trainer.errors import InputError, some_of
+from trainer.models import internals
 from trainer.models.spec import ModelSpec
 from trainer.models.weights import Weights, WeightsView
 from trainer.sharding.modules import EXTRA_STATE, canonical_names, persistent_buffers
@@ -65,7 +66,7 @@ def _harmless(model: nn.Module, weights: Weights) -> set[str]:
     while isinstance(weights, WeightsView):
         weights = weights.base
     computed = {name.rpartition(".")[2] for name, _ in model.named_buffers()} - {"weight"}
-    patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    patterns = internals.ignored_weights(model)
     return {
         name
         for name in weights.shapes

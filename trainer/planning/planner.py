@@ -14,7 +14,6 @@ from trainer.config.schema import Config
 from trainer.distributed.world import World
 from trainer.errors import InputError
 from trainer.families.base import open_pipeline
-from trainer.families.language_model import LanguageModelFamily
 from trainer.fields import AUTO
 from trainer.models import single_file
 from trainer.planning import published
@@ -168,21 +167,14 @@ def open_planner(config: Config, devices: int, nodes: int, workload: Workload | 
             if model.path and model.path in published.MODEL_CONFIGS and not Path(model.path).exists():
                 model.path = published.model_skeleton(model.path, Path(folder))
         pipeline = open_pipeline(config, with_weights=False)
-        if workload.caption_tokens and isinstance(pipeline, LanguageModelFamily) and pipeline.masks_prompts:
-            _limit_captions(pipeline, workload.caption_tokens)
+        if workload.caption_tokens and pipeline.masks_prompts:
+            pipeline.limit_captions(workload.caption_tokens)
         capture_library_logs()
         gc.disable()  # each collection would walk every library and model
         try:
             yield Planner(config, Tracer(set_up_task(config, pipeline), world, workload.has_room_for), world, workload)
         finally:
             gc.enable()
-
-
-def _limit_captions(family: LanguageModelFamily, tokens: int) -> None:
-    """A micro-batch is cut to its longest caption, so that has the shapes of a lower limit."""
-    spare = min(tokenizer.limit for tokenizer in family.prompt_encoder.tokenizers.values()) - tokens
-    family.config.pipeline.prompt_tokens = family.prompt_tokens - max(spare, 0)
-    family.prompt_encoder = family.make_prompt_encoder()
 
 
 def _published_family(path: str | None) -> str | None:

@@ -58,18 +58,11 @@ class SampleRequest:
     input: Any = None
 
 
-class _ImageAndText(NamedTuple):
-    image: Image.Image
-    text: str
-
-
-class Captioned(_ImageAndText):
+class Captioned(NamedTuple):
     """A sample whose text is made by the model, and is shown instead of the request's label."""
 
-    picture = _ImageAndText.image  # its name in version 0.1
-
-    def __new__(cls, image: Any = None, text: str = "", *, picture: Any = None) -> "Captioned":
-        return super().__new__(cls, picture if image is None else image, text)
+    image: Image.Image
+    text: str = ""
 
 
 Sample = Image.Image | Captioned
@@ -87,6 +80,7 @@ class Task(ABC, Generic[Family]):
     needs_pixels: bool = True
     """If not, `data.path` may be a text file of prompts."""
     samples_from_prompts: ClassVar[bool] = True
+    is_text_to_image: ClassVar[bool] = False
     branches_on_batch: ClassVar[bool] = False
     """Whether a model's shapes depend on the values of large inputs, which `plan` must then really compute."""
     state_rules: ClassVar[Mapping[str, str]] = {}
@@ -129,6 +123,11 @@ class Task(ABC, Generic[Family]):
     def is_built_in(self) -> bool:
         """`auto` takes shortcuts only with code that is known to allow them."""
         return type(self).__module__.startswith("trainer.")
+
+    @property
+    def has_stock_samples(self) -> bool:
+        """Those read no prompt but their requests', and branch on no value."""
+        return self.is_built_in
 
     def state_dict(self) -> Mapping[str, Any]:
         """What `loss` changes in the task. Every checkpoint holds it."""
@@ -189,7 +188,7 @@ class Task(ABC, Generic[Family]):
 
     def read_images(self, sources: Sequence[Source]) -> ImageDataset:
         multiple, pixels = self.pipeline.size_multiple, self.needs_pixels or self.needs_conditioning
-        edits = getattr(self.pipeline, "edits_images", False)
+        edits = self.pipeline.edits_images
         needs = Needs(self.needs_captions, self.needs_conditioning, multiple, self.reads_masks, pixels, edits)
         elsewhere = {"validation.path": self.config.validation.path, "output_dir": self.config.output_dir}
         return ImageDataset(sources, self.config.data, needs, self.progress_bar, elsewhere)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from unittest import mock
 
 import torch
 from torch.nn.functional import cross_entropy
@@ -16,6 +15,7 @@ from trainer.errors import InputError
 from trainer.families.processing import caption_options
 from trainer.families.vision_language import VisionLanguage
 from trainer.fields import bounded
+from trainer.models import internals
 from trainer.seeding import Draws
 from trainer.sharding.composite import Composite
 from trainer.tasks.base import Captioned, SampleRequest, Task
@@ -64,8 +64,7 @@ class Captioning(Task[VisionLanguage]):
         """For each place of `ids`, from the image and the tokens before it. Padding comes last, so needs no mask."""
         text = models.within("language_model", lambda model: model.get_input_embeddings()(ids[:, :-1]))
         inputs = torch.cat([image.to(text.dtype), text], dim=1)
-        # No row holds packed sequences, and transformers would wait for the device to learn that.
-        with mock.patch("transformers.masking_utils.find_packed_sequence_indices", lambda ids: None, create=True):
+        with internals.no_packed_sequences():
             return models["language_model"](inputs_embeds=inputs, use_cache=False, logits_to_keep=ids.shape[1]).logits
 
     def loss(self, models: Composite, batch: Batch, phase: str) -> torch.Tensor:

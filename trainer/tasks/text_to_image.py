@@ -29,6 +29,8 @@ _TEXT_KEYS = ("sample.guidance", "sample.negative_prompt", "task.caption_dropout
 class TextToImage(Task[LatentDiffusion]):
     """A subclass writes `prepare` and `loss`. Samples come from the family's own denoiser."""
 
+    is_text_to_image = True
+
     def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
         super().setup(config, pipeline)
         if self.calls_denoiser_plainly:
@@ -55,6 +57,10 @@ class TextToImage(Task[LatentDiffusion]):
     def calls_denoiser_plainly(self) -> bool:
         """A subclass that calls it its own way may give it more, such as an inpainting mask."""
         return type(self).denoise is TextToImage.denoise
+
+    @property
+    def has_stock_samples(self) -> bool:
+        return self.is_built_in or type(self).sample is TextToImage.sample
 
     @property
     def reads_unconditional(self) -> bool:
