@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import xxhash
 
-from trainer.storage.files import digest
+from trainer.storage.files import checksum, digest
 from trainer.storage.folders import Folder, folder_at
 
 MANIFEST = "manifest.json"
@@ -80,11 +80,8 @@ def content_digest(checkpoint: Folder) -> str:
 
 
 def _checksum(folder: Folder, name: str) -> str:
-    running = xxhash.xxh3_128()
     with folder.open(name) as file:
-        while chunk := file.read(4 << 20):
-            running.update(chunk)
-    return running.hexdigest()
+        return checksum(file)
 
 
 def wrong_sizes(checkpoint: Folder, files: Manifest) -> dict[str, str]:

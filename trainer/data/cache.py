@@ -1,6 +1,5 @@
 """Outputs of a frozen encoder, one file for each input. Any number of runs may fill and read a folder at once."""
 
-import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ import safetensors.torch
 
 from trainer.data.loader import Batch
 from trainer.errors import InputError, RunError
-from trainer.storage.files import digest, exists_now
+from trainer.storage.files import digest, exists_now, write_atomically
 
 _DIGEST_LENGTH = 32
 
@@ -57,13 +56,10 @@ class Cache:
 
     def write(self, key: str, tensors: Batch) -> None:
         file, data = self._file(key), safetensors.torch.save(tensors)
-        temporary = file.with_name(f".{uuid.uuid4().hex}")
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
-            temporary.write_bytes(digest(data).encode() + data)
-            temporary.replace(file)
+            write_atomically(file, digest(data).encode() + data, durable=False)  # `read` finds any damage
         except OSError as error:
-            temporary.unlink(missing_ok=True)
             raise RunError(f"Cannot write to the cache {self.folder}: {error.strerror}. Set data.cache_dir.") from None
 
     def read(self, key: str) -> Batch:

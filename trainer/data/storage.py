@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import tempfile
-import uuid
 from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
@@ -15,7 +14,7 @@ import pyarrow as pa
 from trainer.data.settings import DataConfig
 from trainer.errors import RunError
 from trainer.redaction import with_references, with_values
-from trainer.storage.files import file_stamp, sync
+from trainer.storage.files import file_stamp, replacing
 
 VERSION = 2
 """Raised whenever a listing or its file changes."""
@@ -38,17 +37,12 @@ def cache_folder(config: DataConfig, name: str) -> Path:
 
 
 def save(file: Path, table: pa.Table, notes: Notes) -> None:
-    temporary = file.with_name(f".{file.name}.{uuid.uuid4().hex}.tmp")
     table = table.combine_chunks().replace_schema_metadata({"notes": json.dumps(with_references(notes))})
     try:
-        with pa.OSFile(str(temporary), "wb") as sink, pa.ipc.new_file(sink, table.schema) as writer:
+        with replacing(file) as temporary, pa.ipc.new_file(str(temporary), table.schema) as writer:
             writer.write_table(table)
-        sync(temporary)
-        temporary.replace(file)
     except OSError as error:
         raise RunError(f"Cannot write the index {file}: {error}. Set data.cache_dir.") from None
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def load(file: Path, *, mapped: bool = True) -> tuple[pa.Table, Notes] | None:

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from trainer.data.records import StoredImage
 from trainer.data.shard_cache import ShardCache
 from trainer.data.shards import Range, Shard
-from trainer.storage.files import digest, temporary_beside
+from trainer.storage.files import digest, write_atomically
 
 _ROWS_AT_ONCE = 256
 _LARGEST_GAP = 8 << 10
@@ -188,6 +188,6 @@ def footer_bytes(shard: Shard, folder: Path) -> bytes:
         raise ValueError("it is not a whole Parquet file")
     content = b"PAR1" + shard.read(shard.size - 8 - length, shard.size)
     if shard.is_remote:
-        with contextlib.suppress(OSError), temporary_beside(file, content) as temporary:
-            temporary.replace(file)
+        with contextlib.suppress(OSError):
+            write_atomically(file, content)
     return content

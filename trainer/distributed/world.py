@@ -19,7 +19,8 @@ from trainer.distributed.parallel_dims import ParallelDims
 from trainer.distributed.rendezvous import Rendezvous
 from trainer.distributed.watchdog import PATIENCE, Watchdog
 from trainer.errors import InputError, some_of
-from trainer.storage.files import exists_now
+from trainer.storage.folders import Folder, RemoteFolder, folder_at
+from trainer.storage.object_stores import probe
 
 T = TypeVar("T")
 _NETWORK_DISK_SECONDS = 70.0  # an NFS mount with `nocto` remembers a miss for 60 s, whatever we do
@@ -93,6 +94,12 @@ class World:
         dist.all_gather_object(values, value, group=self._control)
         return values
 
+    def scatter(self, values: Sequence[T] | None) -> T:
+        """Rank 0 gives one for each rank."""
+        own: list[Any] = [None]
+        dist.scatter_object_list(own, None if values is None else list(values), src=0, group=self._control)
+        return own[0]
+
     def from_main(self, compute: Callable[[], T]) -> T:
         """Runs on rank 0 alone, for as long as it takes, and shares the result."""
         with self.watchdog.patient():
@@ -108,30 +115,39 @@ class World:
             self.barrier()
         return result[0]
 
-    def check_shared(self, folder: Path, key: str) -> None:
-        """Makes the folder, and refuses it unless every rank sees there what rank 0 has written."""
+    def ranks_not_sharing(self, folder: Folder | Path, key: str, seconds: float = 0.0) -> list[int]:
+        """Makes the folder, and returns the ranks that do not see within `seconds` what rank 0 writes there."""
+        place = folder_at(folder)
 
         def leave_mark() -> str:
+            name = f".seen-{uuid.uuid4().hex}"
             try:
-                folder.mkdir(parents=True, exist_ok=True)
-                (folder / (name := f".seen-{uuid.uuid4().hex}")).touch()
+                place.touch(name)
             except OSError as error:
-                raise InputError(f"{key}: cannot write to {folder}: {error.strerror}.") from None
+                raise InputError(f"{key}: cannot write to {place}: {error.strerror}.") from None
             return name
 
-        mark = folder / self.from_main(leave_mark)
-        deadline = time.monotonic() + _NETWORK_DISK_SECONDS
+        mark = self.from_main(leave_mark)
+        deadline = time.monotonic() + seconds
         with self.watchdog.patient():
-            while not exists_now(mark) and time.monotonic() < deadline:
+            while not (is_seen := place.has(mark)) and time.monotonic() < deadline:
                 time.sleep(0.2)
-            blind = sorted(
-                set(self.gather("" if mark.exists() else f"{socket.gethostname()} (rank {self.rank})")) - {""}
-            )
-        self.from_main(mark.unlink)
-        if blind:
+            verdicts = self.gather(is_seen)
+        self.from_main(lambda: place.delete([mark]))
+        return [rank for rank, has_seen in enumerate(verdicts) if not has_seen]
+
+    def check_shared(self, folder: Folder | Path, key: str) -> None:
+        """Refuses a folder, on a disk or in a store, that is not the same one for all ranks."""
+        if isinstance(folder, RemoteFolder):
+            # Each node may have credentials and an endpoint of its own.
+            self.from_node_main(lambda: probe(key, str(folder), write=True))
+            if self.size > 1 and (ranks := self.ranks_not_sharing(folder, key)):
+                raise InputError(f"{key}: {folder} is another store for rank {some_of(ranks)} than for rank 0.")
+        elif ranks := self.ranks_not_sharing(folder, key, _NETWORK_DISK_SECONDS):
+            hosts = self.gather(socket.gethostname())
             raise InputError(
-                f"{key}: {folder} is another folder on {some_of(blind)}. Use a disk that all nodes share, or set "
-                "checkpoint.dir to a bucket's URL."
+                f"{key}: {folder} is another folder on {some_of([f'{hosts[rank]} (rank {rank})' for rank in ranks])}. "
+                "Use a disk that all nodes share, or keep the checkpoints in a bucket, as with checkpoint.dir=URL."
             )
 
     @contextmanager

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 import xxhash
 
@@ -39,12 +40,35 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def temporary_beside(file: Path, content: str | bytes) -> Iterator[Path]:
-    """A synced file with that content, to be renamed to `file`."""
+def replacing(file: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yields a new file to write, which takes the place of `file` if the block ends well. No reader sees half of it.
+
+    Unless it is `durable`, a power cut may leave it damaged.
+    """
     temporary = file.with_name(f".{file.name}.{uuid.uuid4().hex}.tmp")
     try:
-        temporary.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
-        sync(temporary)
+        yield temporary
+        if durable:
+            sync(temporary)
+        temporary.replace(file)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def as_bytes(content: str | bytes) -> bytes:
+    return content.encode(errors="backslashreplace") if isinstance(content, str) else content
+
+
+def write_atomically(file: Path, content: str | bytes, *, durable: bool = True) -> None:
+    with replacing(file, durable=durable) as temporary:
+        temporary.write_bytes(as_bytes(content))
+
+
+@contextmanager
+def temporary_beside(file: Path, content: str | bytes) -> Iterator[Path]:
+    temporary = file.with_name(f".{file.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        write_atomically(temporary, content)
         yield temporary
     finally:
         temporary.unlink(missing_ok=True)
@@ -82,14 +106,12 @@ def read_regular(file: str | Path, most: int = -1) -> bytes:
         return opened.read(most)
 
 
-def write_atomically(file: Path, text: str) -> None:
-    with temporary_beside(file, text) as temporary:
-        temporary.replace(file)
-
-
-def checksum(file: Path) -> str:
+def checksum(file: Path | IO[bytes]) -> str:
+    """The `digest` of its content, which need not fit in memory."""
+    if isinstance(file, Path):
+        with file.open("rb") as opened:
+            return checksum(opened)
     running = xxhash.xxh3_128()
-    with file.open("rb") as opened:
-        while chunk := opened.read(4 << 20):
-            running.update(chunk)
+    while chunk := file.read(4 << 20):
+        running.update(chunk)
     return running.hexdigest()

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, Self
 
-from trainer.storage.files import sync
+from trainer.storage.files import exists_now, sync
 from trainer.storage.object_stores import cause_of, open_url
 from trainer.storage.urls import is_url, local_path, one_spelling
 
@@ -71,6 +71,13 @@ class Folder(ABC):
     def read(self, name: str) -> bytes:
         with self.open(name) as file:
             return file.read()
+
+    def touch(self, name: str) -> None:
+        self.overwrite(name, b"")
+
+    def has(self, name: str) -> bool:
+        """Also a file that another node has just made."""
+        return name in self.list().sizes
 
 
 def folder_at(place: str | Path | Folder, key: str = "checkpoint.dir") -> Folder:
@@ -144,6 +151,13 @@ class DiskFolder(Folder):
     def remove_if_empty(self) -> None:
         with contextlib.suppress(OSError):
             self.path.rmdir()
+
+    def touch(self, name: str) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        (self.path / name).touch()
+
+    def has(self, name: str) -> bool:
+        return exists_now(self.path / name)
 
 
 @dataclass(frozen=True)

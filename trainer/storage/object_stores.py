@@ -8,8 +8,6 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
-import fsspec
-
 from trainer.errors import InputError, RunError
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
@@ -18,15 +16,17 @@ _GCS_SILENCE_SECONDS = 60  # gcsfs would wait for ever
 _PROBE_SECONDS = 30
 
 
-def open_url(key: str, url: str, *, patient: bool = True) -> tuple[fsspec.AbstractFileSystem, str]:
+def open_url(key: str, url: str, *, patient: bool = True) -> tuple[Any, str]:
     """The file system, and the path in it. Call it again in a forked process: a connection does not survive a fork."""
+    import fsspec  # which a run on disks never needs
+
     scheme = url.partition(":")[0]
     options: dict[str, Any] = {"use_listings_cache": False}  # other nodes and jobs write there too
     if patient and _EXTRAS.get(scheme) == "s3" and "AWS_MAX_ATTEMPTS" not in os.environ:
         options["config_kwargs"] = {"retries": _S3_RETRIES} | fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
     try:
         if _EXTRAS.get(scheme) == "gcs":
-            options |= _gcs_options()
+            options |= _gcs_options(fsspec.config.conf)
         return fsspec.core.url_to_fs(url, **options)
     except ImportError as error:
         advice = f"Install this package's `{_EXTRAS[scheme]}` extra." if scheme in _EXTRAS else f"{error}."
@@ -35,12 +35,12 @@ def open_url(key: str, url: str, *, patient: bool = True) -> tuple[fsspec.Abstra
         raise InputError(f"{key}: cannot open {url}: {error}.") from None
 
 
-def _gcs_options() -> dict[str, Any]:
+def _gcs_options(configured: dict[str, Any]) -> dict[str, Any]:
     from aiohttp import ClientTimeout
 
     # gcsfs reads this as it is imported. Its gRPC client, for zonal buckets, crashes in a forked loader worker.
     os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
-    if any("requests_timeout" in fsspec.config.conf.get(name, {}) for name in ("gs", "gcs")):
+    if any("requests_timeout" in configured.get(name, {}) for name in ("gs", "gcs")):
         return {}
     return {"requests_timeout": ClientTimeout(sock_connect=_GCS_SILENCE_SECONDS, sock_read=_GCS_SILENCE_SECONDS)}
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.errors import InputError, some_of
-from trainer.storage.files import RECORD, checksum, sync, temporary_beside, write_atomically
+from trainer.storage.files import RECORD, as_bytes, checksum, replacing, sync, write_atomically
 
 Entry = dict[str, Any]
 
@@ -80,9 +80,9 @@ class OwnedFolder:
         if not self.is_free(file):
             return False
         file.parent.mkdir(parents=True, exist_ok=True)
-        with temporary_beside(file, content) as temporary:
+        with replacing(file) as temporary:
+            temporary.write_bytes(as_bytes(content))
             self.record(file, temporary)
-            temporary.replace(file)
         if len(self._entries[self._name(file)]) > _MOST_VERSIONS:
             self._forget_old_versions(file)
         return True

@@ -20,6 +20,7 @@ from trainer.data.sources import compat, pairs, splits
 from trainer.data.sources.parquet import Tables, is_text
 from trainer.data.sources.tree import Tree
 from trainer.errors import InputError, suggest
+from trainer.storage.files import replacing
 
 Finder = Callable[[str, str], str | None]
 """Takes a path in a row and the row's place, and returns the file."""
@@ -106,9 +107,8 @@ def _tables_of(dataset: Any, name: object, config: DataConfig) -> Tables:
     if not tables or len(tables.rows) != len(dataset.data):  # in memory, or a slice such as train[:100]
         file = storage.cache_folder(config, "datasets") / f"{dataset._fingerprint}.arrow"
         if not file.exists():
-            with pa.ipc.new_stream(str(partial := file.with_suffix(f".{os.getpid()}")), dataset.data.schema) as writer:
+            with replacing(file) as temporary, pa.ipc.new_stream(str(temporary), dataset.data.schema) as writer:
                 writer.write_table(dataset.data.table)
-            partial.replace(file)
         tables = Tables([Shard.on_disk(file)], name, config, "arrow")
     tables.classes = {key: kind.names for key, kind in dataset.features.items() if hasattr(kind, "names")}
     return tables
