@@ -173,7 +173,7 @@ def transformer_alone(stock, folder, naming=None, **lora):
     """A family from outside the package. It leaves `to_k` out, so that a fused layer has a gap."""
 
     class Family(DiffusersFolder):
-        stock_class, stock_lora_models, kohya_naming = stock, ("transformer",), naming
+        stock_class, denoiser, stock_lora_models, kohya_naming = stock, "transformer", ("transformer",), naming
         traits: ClassVar = {"transformer": Traits(lora_targets=("to_q", "to_v", "to_out.0", "add_?_proj", "to_qkv*"))}
 
     if not folder.exists():

@@ -28,9 +28,7 @@ from trainer.data.buckets import source_size
 from trainer.data.images import to_images
 from trainer.errors import InputError
 from trainer.families.base import open_pipeline
-from trainer.families.sampler import sample_latents
-from trainer.models.pretrained import library_class
-from trainer.planning import published
+from trainer.families.noise_schedule import sample_latents
 from trainer.targets import allow_imports
 from trainer.training.assembly import set_up_task
 
@@ -352,26 +350,6 @@ def test_a_video_vae_trains_under_activation_checkpointing(name, configure, fold
 def test_bad_settings_are_refused(name, setting, reason, configure):
     with pytest.raises(InputError, match=reason):
         set_up_task(config := configure(setting), open_pipeline(config)).dataset()
-
-
-@pytest.mark.parametrize(
-    ("family", "model", "billions"),
-    [
-        ("qwen_image", "transformer", 20.43),
-        ("qwen_image", "text_encoder", 8.29),
-        ("flux2_klein", "transformer", 3.876),
-        ("flux2_klein", "text_encoder", 4.022),
-        ("flux2_klein_9b", "transformer", 9.079),
-        ("flux2_klein_9b", "text_encoder", 8.19),
-        ("z_image", "transformer", 6.155),
-    ],
-)
-def test_published_architectures_have_their_published_sizes(family, model, billions):
-    library, class_name, options = published.FAMILIES[family][1][model]
-    kind = library_class(library, class_name)
-    with torch.device("meta"):
-        built = kind(**options) if library == "diffusers" else kind(kind.config_class(**options))
-    assert sum(parameter.numel() for parameter in built.parameters()) / 1e9 == pytest.approx(billions, rel=2e-3)
 
 
 @pytest.mark.parametrize("name", names())

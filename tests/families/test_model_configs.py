@@ -13,8 +13,8 @@ from tests.support import families, reference, tiny
 from tests.support.compare import assert_metrics, difference
 from tests.support.ranks import config_of, sample, train
 from trainer.errors import InputError
+from trainer.families import single_file
 from trainer.families.base import open_pipeline
-from trainer.models import single_file
 from trainer.tasks.diffusion import Diffusion
 from trainer.training.assembly import set_up_task
 

@@ -16,6 +16,7 @@ from tests.support.language_families import _multimodal
 from tests.support.ranks import config_of
 from trainer import InputError
 from trainer.families.base import open_pipeline
+from trainer.models import settings as model_settings
 
 VARIED = {
     "r": 2,
@@ -98,14 +99,24 @@ def test_the_older_forms_of_diffusers(model, prefix, pattern, old_form, opened, 
     assert_starts_as(opened(saved(tensors, tmp_path), model=model), model, loras.changes(stock))
 
 
-def test_a_file_that_the_first_release_read_keeps_the_runs_alpha_and_targets(opened, base, tmp_path):
+def test_a_stored_run_that_recorded_no_layers_keeps_its_own_alpha_and_targets(opened, base, tmp_path):
     unet = reference.load(base).unet
     get_peft_model(
         unet, LoraConfig(r=16, lora_alpha=4, target_modules=["to_q"], init_lora_weights=False)
     ).save_pretrained(tmp_path)
     pipeline = opened(tmp_path)
     assert_starts_as(pipeline, "unet", loras.changes(unet))
+    assert list(pipeline.specs["unet"].sizes.values()) == [(16, 4)] * 2
+    pipeline.follow_adapters(pipeline.config.models)
+    assert len(pipeline.config.models["unet"].lora.layers) == 2
+
+    # Releases up to 0.3 converted such a file to the run's settings.
+    pipeline.follow_adapters(
+        {"unet": model_settings.ModelConfig("lora", path=str(tmp_path), lora=model_settings.LoraConfig(rank=16))}
+    )
+    assert_starts_as(pipeline, "unet", loras.changes(unet))
     assert list(pipeline.specs["unet"].sizes.values()) == [(16, 16)] * 8
+    assert pipeline.config.models["unet"].lora.layers == {}
 
 
 @pytest.mark.parametrize(

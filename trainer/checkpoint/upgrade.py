@@ -8,6 +8,7 @@ from typing import Any
 
 _MOVED = {
     "trainer.pipelines": "trainer.families",
+    "trainer.pipelines.listed.ListedModels": "trainer.families.base.Pipeline",
 }
 """From a package, module or class as a release named it, to its name today. The longest match counts."""
 

@@ -46,7 +46,7 @@ def plan(
             print("warning: --caption-tokens has no effect: this family's prompts have one length.", file=sys.stderr)
         if budget:
             planner.on_estimate = lambda tried: print(f"Tried a layout that needs {size(tried.peak)}.", file=sys.stderr)
-            layout, estimate = planner.fit(budget, [key for key in given if key not in automatic])
+            layout, estimate = planner.find_layout(budget, [key for key in given if key not in automatic])
         elif config.backend.memory_gb and automatic:
             layout, estimate = planner.choose(budget := 1e9 * config.backend.memory_gb)
         else:

@@ -3,8 +3,8 @@
 import copy
 from typing import Any
 
-from trainer.config.copies import mirror
 from trainer.config.schema import Config
+from trainer.models.copies import mirror_averages
 
 Layout = dict[str, Any]
 """Config keys and their values."""
@@ -23,8 +23,7 @@ def value_of(config: Config, key: str) -> Any:
 def apply_layout(config: Config, layout: Layout) -> Config:
     for key, value in layout.items():
         setattr(*_holder(config, key), value)
-    for name, source in config.ema_models.items():
-        mirror(config.models[name], config.models[source])
+    mirror_averages(config.models)
     return config
 
 

@@ -29,7 +29,7 @@ def kohya_tensors(pipeline: "DiffusersFolder", adapters: Adapters) -> dict[str, 
     tensors: dict[str, torch.Tensor] = {}
     for name, spec in specs.items():
         layers = {path: spec.factors(adapters[name], path) for path in spec.sizes}
-        is_denoiser = name == pipeline.denoiser_name()
+        is_denoiser = name == pipeline.denoiser
         named = _of_denoiser(spec, layers, naming) if is_denoiser else _of_text_encoder(pipeline, name, layers, naming)
         for stored, layer in named:
             if naming.has_alpha:
@@ -85,7 +85,7 @@ def _of_text_encoder(
 def kohya_metadata(pipeline: "DiffusersFolder", state: RunState) -> dict[str, str]:
     """What the UIs show about a LoRA. It names no local path, and holds nothing of the data but its size."""
     config, naming, specs = state.identity.config, _naming(pipeline), pipeline.kohya_models()
-    denoiser, side = pipeline.denoiser_name(), config.data.trained_resolutions[0]
+    denoiser, side = pipeline.denoiser, config.data.trained_resolutions[0]
     usual = specs.get(denoiser, next(iter(specs.values()))).usual
     rates = {
         "ss_unet_lr" if name == denoiser else "ss_text_encoder_lr": config.models[name].lr for name in reversed(specs)

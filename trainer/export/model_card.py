@@ -6,8 +6,11 @@ from pathlib import Path
 import yaml
 
 from trainer.config.optimizer_rules import learning_rate
+from trainer.config.references import stored
 from trainer.families.base import Pipeline
 from trainer.families.settings import ExportConfig
+from trainer.models.new_modules import TargetSpec
+from trainer.models.settings import WIDTH_OF
 from trainer.redaction import ENVIRONMENT_REFERENCE, redact
 from trainer.runs.state import RunState
 
@@ -27,6 +30,14 @@ def is_unedited(card: str) -> bool:
     return bool(_UNEDITED.fullmatch(card))
 
 
+def hide_arguments(pipeline: Pipeline) -> None:
+    """An export gives a model's `args` as the checkpoint does, with references for what came from the environment."""
+    for name, model in stored(pipeline.config).models.items():
+        if isinstance(spec := pipeline.bases[name], TargetSpec):
+            given = pipeline.config.models[name].args
+            spec.shown_arguments |= {k: v for k, v in model.args.items() if not str(given[k]).startswith(WIDTH_OF)}
+
+
 def loading_code(pipeline: Pipeline, folder: Path, shown_as: str | None = None) -> str:
     """It reads the environment where the config did."""
 
@@ -34,6 +45,7 @@ def loading_code(pipeline: Pipeline, folder: Path, shown_as: str | None = None) 
         text = ENVIRONMENT_REFERENCE.sub(r"${\1}", literal[0])
         return text if text == literal[0] else f"os.path.expandvars({text})"
 
+    hide_arguments(pipeline)
     code = redact(pipeline.how_to_load(folder, shown_as))
     reading = _STRING_LITERAL.sub(expanded, code)
     return code if reading == code else f"import os\n{reading}"

@@ -18,17 +18,19 @@ from trainer.checkpoint import objects
 from trainer.checkpoint.dcp_storage import Reader, reported
 from trainer.checkpoint.manifest import content_digest
 from trainer.checkpoint.tensors import result_key, stored_tensors
+from trainer.checkpoint.upgrade import upgrade_export_marker
 from trainer.config.schema import Config
 from trainer.errors import RunError
 from trainer.export.folder import ExportFolder
 from trainer.export.kohya import kohya_metadata, kohya_tensors
-from trainer.export.model_card import CARD, model_card
+from trainer.export.model_card import CARD, hide_arguments, model_card
 from trainer.families.base import Adapters, Pipeline
 from trainer.families.settings import ExportConfig
+from trainer.models.lora import LoraSpec
 from trainer.models.lora_files import KOHYA_FILE
 from trainer.models.reader import WeightReader
 from trainer.models.settings import NEW_TOKENS
-from trainer.models.spec import EXTRA_STATE_FILE, AdaptedSpec, ModelSpec
+from trainer.models.spec import EXTRA_STATE_FILE, ModelSpec
 from trainer.runs.identity import check_base, follow_checkpoint
 from trainer.runs.state import RunState
 from trainer.sharding.modules import EXTRA_STATE, base_name, persistent_buffers
@@ -60,7 +62,7 @@ def _marker(checkpoint: Folder, state: RunState, options: ExportConfig) -> dict[
 
 def is_current(folder: Path, checkpoint: Folder, state: RunState, options: ExportConfig) -> bool:
     wanted, found = _marker(checkpoint, state, options), ExportFolder(folder, ()).marker()
-    return {"checkpoint": wanted["checkpoint"]} | found == wanted  # version 0.1 did not name the checkpoint
+    return upgrade_export_marker(found, wanted["checkpoint"]) == wanted
 
 
 def checked_folder(folder: Path, config: Config, *, is_of_run: bool) -> ExportFolder:
@@ -83,6 +85,8 @@ def export(
     options, advice = pipeline.config.export, " The checkpoint is whole; export it with `python -m trainer export`."
     check_base(state.identity, pipeline, allow_changes=allow_changes)
     follow_checkpoint(pipeline.specs, checkpoint, state.identity.whole_models)
+    pipeline.follow_adapters(state.identity.config.models)
+    hide_arguments(pipeline)
     with reported(f"Cannot export to {target.path}", advice), target.staged() as stage:
         _write_all(_Saved(checkpoint, options), state, pipeline, stage, only_adapters=only_adapters)
         (stage / EXPORT_MARKER).write_text(json.dumps(_marker(checkpoint, state, options), indent=1) + "\n")
@@ -126,7 +130,7 @@ class _Saved:
         dcp.load(tensors, storage_reader=Reader(self._checkpoint), no_dist=True)
         return tensors
 
-    def adapter(self, model: str, spec: AdaptedSpec) -> dict[str, torch.Tensor]:
+    def adapter(self, model: str, spec: LoraSpec) -> dict[str, torch.Tensor]:
         """All that training has changed."""
         empty = spec.build_empty()
         keys = {name: key for name, _ in empty.named_parameters() if (key := self.key(model, name))}
@@ -151,7 +155,7 @@ class _Saved:
 
 def _write_all(saved: _Saved, state: RunState, pipeline: Pipeline, folder: Path, *, only_adapters: bool) -> None:
     exported = {name: spec for name, spec in pipeline.specs.items() if pipeline.config.models[name].export}
-    adapters = {name: saved.adapter(name, spec) for name, spec in exported.items() if isinstance(spec, AdaptedSpec)}
+    adapters = {name: saved.adapter(name, spec) for name, spec in exported.items() if isinstance(spec, LoraSpec)}
     if not only_adapters:
         _write_models(saved, state, pipeline, adapters, folder)
     if only_adapters or not saved.options.merge_lora:
@@ -176,7 +180,7 @@ def _write_models(saved: _Saved, state: RunState, pipeline: Pipeline, adapters: 
         spec = pipeline.specs[name]
         own_names = WeightReader(spec, spec.build_empty()).own_name if saved.names(name) else {}
         read_base: Callable[[str], torch.Tensor] = spec.weights.read
-        if merged and isinstance(spec, AdaptedSpec):
+        if merged and isinstance(spec, LoraSpec):
             read_base = functools.partial(_read_merged, spec, own_names, adapters[name])
         # The export has the tensor names of the base, so whatever read the base reads the export.
         entries = []
@@ -256,7 +260,7 @@ def _finite(name: str, exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _read_merged(
-    spec: AdaptedSpec, own_names: dict[str, str], adapter: Mapping[str, torch.Tensor], name: str
+    spec: LoraSpec, own_names: dict[str, str], adapter: Mapping[str, torch.Tensor], name: str
 ) -> torch.Tensor:
     own = own_names.get(name, "")
     return spec.merge(own, adapter[own] if own in adapter else spec.weights.read(name), adapter)
@@ -300,15 +304,12 @@ def _write_shard(
     for entry in shard:
         key = entry.checkpoint_key
         tensor = trained[key].reshape(entry.shape) if key else read_base(entry.name).to(entry.dtype)
-        is_in_base = spec.weights.shapes.get(entry.name) == entry.shape
-        if (
-            is_in_base
-            and not _is_finite(tensor)
-            and (spec.weights.read(entry.name).isfinite() & ~tensor.isfinite()).any()
-        ):
-            # The base's own infinities, as in a mask, are no fault. Find out whether the cast made these.
-            exact = saved.load({key: torch.float32})[key] if key else read_base(entry.name)
-            _finite(f"{file.parent.name}.{entry.name}", exact, entry.dtype)
+        if not _is_finite(tensor):
+            exact = saved.load({key: torch.float32})[key].reshape(entry.shape) if key else read_base(entry.name)
+            # A mask's infinities are no fault: those of the base, or of a buffer that has been made or has grown since.
+            is_in_base = spec.weights.shapes.get(entry.name) == entry.shape
+            expected = ~spec.weights.read(entry.name).float().isfinite() if is_in_base else exact.isinf()
+            _finite(f"{file.parent.name}.{entry.name}", exact.float().masked_fill(expected, 0), entry.dtype)
         tensors[entry.name] = tensor.clone() if key and key in taken else tensor  # a tied weight that is stored twice
         taken.add(key)
     tensors = spec.weights.as_stored(tensors)

@@ -1,22 +1,24 @@
 """A VAE that is in no pipeline."""
 
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.families.base import Pipeline
 from trainer.families.codec import Codec
-from trainer.families.latent_diffusion import VAE_TRAITS, LatentDiffusion
-from trainer.families.listed import ListedModels
+from trainer.families.components import VAE_TRAITS
+from trainer.families.latent_diffusion import LatentDiffusion
 from trainer.models.pretrained import DiffusersSpec
 
+if TYPE_CHECKING:
+    from trainer.config.schema import Config
 
-class StandaloneVae(ListedModels):
+
+class StandaloneVae(Pipeline):
     description = "a diffusion family, such as pipeline=sd15, or pipeline=autoencoder"
     traits: ClassVar = {"vae": VAE_TRAITS}
     options = ("path",)  # the default of `models.vae.path`
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: "Config") -> None:
         super().__init__(config)
         spec = self.bases["vae"]
         if not (isinstance(spec, DiffusersSpec) and spec.class_name == "AutoencoderKL"):
@@ -25,8 +27,7 @@ class StandaloneVae(ListedModels):
                 "Train another kind of VAE under its family's pipeline=."
             )
         self.codec = Codec(spec.config, Codec.downscale_of(spec.config), self.caches)
-        if config.data.resolution % self.size_multiple:
-            raise InputError(f"data.resolution={config.data.resolution} must be a multiple of {self.size_multiple}.")
+        self.check_resolution()
 
     @classmethod
     def accepts(cls, pipeline: Pipeline) -> bool:

@@ -1,13 +1,16 @@
 """A stock image-text-to-text model, with its processor and chat template."""
 
 import inspect
+from typing import TYPE_CHECKING
 
-from trainer.config.schema import Config
 from trainer.data.sources.messages import BadRow
 from trainer.errors import InputError
 from trainer.families.chat_encoder import ChatEncoder
 from trainer.families.with_processor import ModelWithProcessor
 from trainer.models.weights import read_json
+
+if TYPE_CHECKING:
+    from trainer.config.schema import Config
 
 
 class ChatModel(ModelWithProcessor):
@@ -15,7 +18,7 @@ class ChatModel(ModelWithProcessor):
     model_name = "vlm"
     options = ("processor_args",)
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: "Config") -> None:
         super().__init__(config)
         origin, inputs = self.spec.origin, inspect.signature(self.model.forward).parameters
         if self.model.config.is_encoder_decoder or "logits_to_keep" not in inputs or "cross_attention_mask" in inputs:

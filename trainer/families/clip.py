@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from trainer.config.schema import Config
 from trainer.data.example import Example
 from trainer.errors import InputError
 from trainer.families import processing
 from trainer.families.with_processor import ModelWithProcessor
 from trainer.models.new_modules import RandomWeightsSpec
 from trainer.models.pretrained import LoadableSpec
+
+if TYPE_CHECKING:
+    from trainer.config.schema import Config
 
 
 class _NewSiglip(RandomWeightsSpec):
@@ -30,7 +32,7 @@ class Clip(ModelWithProcessor):
     model_name = "clip"
     options = ("random_weights",)
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: "Config") -> None:
         super().__init__(config)
         if (kind := type(self.model).__name__) not in ("CLIPModel", "SiglipModel"):
             raise InputError(f"models.clip.path must be a CLIPModel or a SiglipModel: {self.spec.origin} is a {kind}.")
@@ -53,10 +55,6 @@ class Clip(ModelWithProcessor):
 
     def pixel_values(self, example: Example) -> torch.Tensor:
         return processing.pixel_values(self.processor.image_processor, example, self.config.data)
-
-    def normalised(self, pixels: torch.Tensor) -> torch.Tensor:
-        """From -1 to 1, to what the image tower takes."""
-        return processing.normalised(self.processor.image_processor, pixels)
 
     def tokenize(self, captions: Sequence[str]) -> torch.Tensor:
         """With no mask: CLIP is causal and pools at the end token, and SigLIP was trained to read the padding."""

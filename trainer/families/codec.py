@@ -12,7 +12,6 @@ from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.loader import Batch
 from trainer.errors import InputError
-from trainer.families.constants import kept_on
 from trainer.sharding.composite import Composite
 
 
@@ -101,3 +100,9 @@ class PixelCodec(Codec):
 
 def _pixels(example: Example) -> Batch:
     return {"pixels": dataclasses.replace(example).pixels}  # a copy, or the example would keep them
+
+
+@functools.cache
+def kept_on(device: torch.device, constant: torch.Tensor) -> torch.Tensor:
+    """A copy from the host in every step would wait for the device. Pass the same object: tensors hash by identity."""
+    return constant.to(device)

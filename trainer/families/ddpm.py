@@ -1,26 +1,35 @@
 """DDPM (Ho et al. 2020): an unconditional UNet on pixels, with no autoencoder and no text encoder."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from trainer.config.schema import Config
 from trainer.data.cache import Encoding
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.loader import Batch
-from trainer.errors import InputError
 from trainer.families.codec import PixelCodec
 from trainer.families.latent_diffusion import LatentDiffusion
 from trainer.families.prompt_encoder import Edit
 from trainer.models.lora import LoraSpec
 from trainer.sharding.blocks import Traits
 
+if TYPE_CHECKING:
+    from trainer.config.schema import Config
+
 _UNET_TRAITS = Traits(
     block_classes=("ResnetBlock2D", "Attention"),
     lora_targets=("to_q", "to_k", "to_v", "to_out.0"),
     stage_classes=("DownBlock2D", "AttnDownBlock2D", "UNetMidBlock2D", "AttnUpBlock2D", "UpBlock2D"),
 )
+
+_CIFAR_UNET = {
+    "block_out_channels": [128, 256, 256, 256],
+    "down_block_types": ["DownBlock2D", "AttnDownBlock2D", "DownBlock2D", "DownBlock2D"],
+    "up_block_types": ["UpBlock2D", "UpBlock2D", "AttnUpBlock2D", "UpBlock2D"],
+    "attention_head_dim": None,
+    "downsample_padding": 0,
+}
 
 
 class Ddpm(LatentDiffusion):
@@ -35,11 +44,11 @@ class Ddpm(LatentDiffusion):
     supported_config: ClassVar[dict[str, Any]] = {
         "unet": {"in_channels": [3], "out_channels": [3], "class_embed_type": [None], "num_class_embeds": [None]}
     }
+    published: ClassVar = {"google/ddpm-cifar10-32": {"unet": ("diffusers", "UNet2DModel", _CIFAR_UNET)}}
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: "Config") -> None:
         super().__init__(config)
-        if config.sample.steps > (most := self.scheduler.config.num_train_timesteps):
-            raise InputError(f"sample.steps={config.sample.steps} must be at most {most}.")
+        self.check_sample_steps()
         # The stock pipeline takes no size: it draws images of this one.
         self.model_config("unet")["sample_size"] = config.data.resolution
 

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,39 +10,29 @@ import torch
 from safetensors.torch import save_file
 
 from trainer.errors import InputError
-from trainer.families.base import Adapters
-from trainer.families.listed import ListedModels
-from trainer.models import single_file
+from trainer.families.base import Adapters, Pipeline
+from trainer.families.built_in import built_in_families, is_built_in
 from trainer.models.hub import CONFIG_FILES, Location
 from trainer.models.lora import LoraSpec, is_plain_lora, stored_form
 from trainer.models.lora_files import DIFFUSERS_FILE, DISTILLED_FROM, KOHYA_FILE, OUR_METADATA, find_adapter_file
-from trainer.models.lora_names import KnownNames, KohyaNaming, usual_naming
+from trainer.models.lora_names import KnownNames, KohyaNaming
 from trainer.models.lora_settings import DIFFUSERS_SETTINGS
-from trainer.models.pretrained import SPECS, LoadableSpec, library_class
-from trainer.models.sd3_transformer import Sd3TransformerSpec
-from trainer.models.weights import file_patterns, read_json
+from trainer.models.pretrained import SPECS, LoadableSpec, PretrainedSpec, library_class
+from trainer.models.weights import file_patterns, read_header, read_json
 from trainer.storage.files import EXPORT_MARKER
 
-_FAMILIES = {
-    "DDPMPipeline": "pipeline=ddpm",
-    "StableDiffusionPipeline": "pipeline=sd15 or pipeline=sd21",
-    "StableDiffusionXLPipeline": "pipeline=sdxl",
-    "StableDiffusion3Pipeline": "pipeline=sd3",
-    "FluxPipeline": "pipeline=flux",
-    "Flux2KleinPipeline": "pipeline=flux2_klein",
-    "QwenImagePipeline": "pipeline=qwen_image",
-    "QwenImageEditPlusPipeline": "pipeline=qwen_image_edit",
-    "ZImagePipeline": "pipeline=z_image",
-}
 
-
-class DiffusersFolder(ListedModels):
+class DiffusersFolder(Pipeline):
     stock_class: ClassVar[str]
     options: ClassVar[tuple[str, ...]] = ("path", "revision", "variant", "config_path")
     stock_lora_models: ClassVar[tuple[str, ...]]
     """Those whose adapters the stock `load_lora_weights` reads."""
     kohya_naming: ClassVar[KohyaNaming | None] = None
     """For `lora_kohya.safetensors`. None is the usual one for the denoiser's class."""
+    denoiser_spec: ClassVar[type[PretrainedSpec] | None] = None
+    """For a denoiser that must be built in a way of its own."""
+    single_file_sign: ClassVar[str | None] = None
+    """A part of a tensor's name by which a file in the original layout is known to be of this family."""
 
     def path(self) -> str:
         if not self.config.pipeline.path:
@@ -51,14 +41,11 @@ class DiffusersFolder(ListedModels):
 
     def open(self) -> None:
         path, options = self.path(), self.config.pipeline
-        self._is_single_file = Path(path).expanduser().is_file()
+        file = Path(path).expanduser()
+        self._is_single_file = file.is_file()
         if self._is_single_file:
-            self._refuse_other_family(single_file.stock_class_of(Path(path).expanduser()))
-            if not self.has_single_file:
-                raise InputError(
-                    f"pipeline.path: this family loads from a diffusers folder or a hub id, not from {path}."
-                )
-            path = str(single_file.convert(Path(path).expanduser(), self.stock_class, self.config))
+            self.check_single_file(file)
+            path = str(self.convert_single_file(file))
         elif options.config_path:
             raise InputError("pipeline.config_path applies only when pipeline.path is a single file.")
         self._location = Location("pipeline.path", path, options.revision)
@@ -66,7 +53,8 @@ class DiffusersFolder(ListedModels):
         if not index_file.is_file():
             raise InputError(f"pipeline.path: {path} is not a diffusers pipeline: it has no model_index.json.")
         self.index = index = read_json(index_file)
-        self._refuse_other_family(str(index.get("_class_name")))
+        if index.get("_class_name") != self.stock_class:
+            raise self._other_family(self.path(), str(index.get("_class_name")))
         if withheld := [
             name for name in self.traits if name in self.config.models and not self.config.models[name].export
         ]:
@@ -86,7 +74,7 @@ class DiffusersFolder(ListedModels):
 
     def skip_all_but(self, used: Collection[str]) -> None:
         """A run that leaves the denoiser alone does not download it only to copy it into the export."""
-        is_idle = self.denoiser_name() in self.traits and self.denoiser_name() not in used
+        is_idle = self.denoiser in self.traits and self.denoiser not in used
         if is_idle and self._location.on_hub and not self.config.export.single_file:
             self.skipped = {name for name in self.traits if name not in used and not self._replacement(name)}
 
@@ -112,10 +100,36 @@ class DiffusersFolder(ListedModels):
         own = [root / "model_index.json", *(file for file in found if not file.name.startswith((".", "model.")))]
         return super().config_files() | {file.relative_to(root).as_posix(): file for file in sorted(own)}
 
-    def _refuse_other_family(self, found: str) -> None:
-        if found != self.stock_class:
-            advice = f"Use {_FAMILIES[found]}." if found in _FAMILIES else "No pipeline= trains that."
-            raise InputError(f"pipeline.path: {self.path()} is a {found}, not a {self.stock_class}. {advice}")
+    @classmethod
+    def _other_family(cls, path: object, found: str) -> InputError:
+        choices = [f"pipeline={name}" for name, family in built_in_families().items() if family.stock_class == found]
+        advice = f"Use {' or '.join(choices)}." if choices else "No pipeline= trains that."
+        return InputError(f"pipeline.path: {path} is a {found}, not a {cls.stock_class}. {advice}")
+
+    @classmethod
+    def check_single_file(cls, file: Path) -> None:
+        if file.suffix != ".safetensors":
+            raise InputError(f"pipeline.path: {file} is not a .safetensors file. Pickled .ckpt files are not read.")
+        names = [name for name in read_header(file)[0] if "lora" not in name]
+
+        def is_of(family: type[DiffusersFolder]) -> bool:
+            return any(family.single_file_sign and family.single_file_sign in name for name in names)
+
+        family = cls if is_of(cls) else next(filter(is_of, built_in_families().values()), None)
+        if not family:
+            raise InputError(
+                f"pipeline.path: {file} does not hold a whole pipeline. For a LoRA, use models.<name>.lora.path."
+            )
+        if family.stock_class != cls.stock_class:
+            raise cls._other_family(file, family.stock_class)
+
+    def convert_single_file(self, file: Path) -> Path:
+        """A diffusers folder of the same pipeline."""
+        raise InputError(f"pipeline.path: this family loads from a diffusers folder or a hub id, not from {file}.")
+
+    @classmethod
+    def finish_skeleton(cls, folder: Path) -> None:
+        """For `plan`: adds what the family loads besides its models, their tokenizers and a scheduler."""
 
     def load(self, component: str, kind: Any = None) -> Any:
         kind = kind or library_class(*self._entry(component))
@@ -139,24 +153,34 @@ class DiffusersFolder(ListedModels):
     def class_name(self, component: str) -> str:
         return self._entry(component)[1]
 
-    def denoiser_name(self) -> str:
-        return getattr(self, "denoiser", "unet" if "unet" in self.traits else "transformer")
+    def _relatives(self) -> Iterator[type["DiffusersFolder"]]:
+        """This family. One that is not made from a built-in one then borrows from those with its class of denoiser."""
+        yield type(self)
+        if any(map(is_built_in, type(self).__mro__)) or self.denoiser not in self.traits:
+            return
+        for family in built_in_families().values():
+            if any(each[family.denoiser][1] == self.class_name(self.denoiser) for each in family.published.values()):
+                yield family
+
+    @classmethod
+    def usual_naming(cls, config: Mapping[str, Any]) -> KohyaNaming | None:
+        """In place of `kohya_naming`, where it depends on the denoiser's config."""
+        return None
 
     def naming(self) -> KohyaNaming:
-        denoiser = self.denoiser_name()
-        if self.kohya_naming or denoiser not in self.traits:
-            return self.kohya_naming or KohyaNaming()
-        return usual_naming(self.class_name(denoiser), self.model_config(denoiser))
+        config = self.model_config(self.denoiser) if self.denoiser in self.traits else {}
+        namings = (family.kohya_naming or family.usual_naming(config) for family in self._relatives())
+        return next(filter(None, namings), KohyaNaming())
 
     def kohya_models(self) -> dict[str, LoraSpec]:
         """The denoiser and the text encoders, as far as they have a LoRA."""
-        named = [name for name in self.traits if name == self.denoiser_name() or name.startswith("text_encoder")]
+        named = [name for name in self.traits if name == self.denoiser or name.startswith("text_encoder")]
         return {name: spec for name in named if isinstance(spec := self.specs.get(name), LoraSpec)}
 
     def known_lora_names(self, name: str) -> KnownNames:
         if name in self.traits and name.startswith("text_encoder"):
             return KnownNames.of_text_encoder(name, self.class_name(name))
-        return KnownNames.of_denoiser(self.naming()) if name == self.denoiser_name() else KnownNames()
+        return KnownNames.of_denoiser(self.naming()) if name == self.denoiser else KnownNames()
 
     def warnings(self) -> list[str]:
         return super().warnings() + [
@@ -185,7 +209,9 @@ class DiffusersFolder(ListedModels):
             )
         (library, class_name), traits = self._entry(name), self.traits_of(name)
         library_class(library, class_name)
-        kind = Sd3TransformerSpec if class_name == "SD3Transformer2DModel" else SPECS[library]
+        kind = SPECS[library]
+        if name == self.denoiser:
+            kind = next((family.denoiser_spec for family in self._relatives() if family.denoiser_spec), kind)
         if not (replacement := self._replacement(name)):
             return kind(class_name, self._location, self._subfolder(name), self._variant(name), traits)
         # The model's own folder, or a pipeline to take it from.
@@ -248,10 +274,6 @@ class DiffusersFolder(ListedModels):
             metadata = {DIFFUSERS_SETTINGS: json.dumps(settings, default=sorted, sort_keys=True)}
             save_file(tensors, folder / DIFFUSERS_FILE, metadata=self.lora_metadata() | metadata)
         super().export_adapters(folder, others)
-
-    def finish_export(self, folder: Path) -> None:
-        if self.config.export.single_file:
-            single_file.write(folder)
 
     def lines_for_base(self) -> list[str]:
         """Python that gives the base `pipe` the settings that a whole export holds itself."""

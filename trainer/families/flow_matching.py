@@ -4,14 +4,11 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from trainer.errors import InputError
-from trainer.families.latent_diffusion import NO_LATENT_STATISTICS, LatentDiffusion
+from trainer.families.components import NO_LATENT_STATISTICS
+from trainer.families.latent_diffusion import LatentDiffusion
 from trainer.families.noise_schedule import FlowSchedule, NoiseSchedule
 from trainer.families.prompts import PromptTokenizer
 from trainer.models.pretrained import LoadableSpec
-from trainer.sharding.blocks import Traits
-
-T5_TRAITS = Traits(block_classes=("T5Block",), overflows_in_fp16=True, lora_targets=("q", "k", "v", "o"))
-ATTENTION_LAYERS = ("to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
 
 
 class FlowMatching(LatentDiffusion):

@@ -6,12 +6,60 @@ import torch
 
 from trainer.data.loader import Batch
 from trainer.families import new_tokens
-from trainer.families.constants import position_ids
-from trainer.families.flow_matching import ATTENTION_LAYERS, T5_TRAITS, FlowMatching
-from trainer.families.latent_diffusion import CLIP_TRAITS, VAE_TRAITS
+from trainer.families.components import (
+    ATTENTION_LAYERS,
+    CLIP_L,
+    CLIP_TRAITS,
+    FLOW_VAE,
+    T5_TRAITS,
+    T5_XXL,
+    VAE_TRAITS,
+)
+from trainer.families.flow_matching import FlowMatching
 from trainer.families.noise_schedule import FlowSchedule, NoiseSchedule
-from trainer.families.patches import from_tokens, to_tokens
+from trainer.families.patches import from_tokens, position_ids, to_tokens
+from trainer.models.lora_names import FINAL_LAYER, QKV, TEXT_QKV, KohyaNaming, embedder, originals_from
 from trainer.sharding.blocks import Traits
+
+# Flux.1 and Flux.2 have the same original names.
+ORIGINALS = originals_from(
+    {
+        **embedder(
+            ("time_in.in_layer", "time_in.out_layer"),
+            *("time_text_embed.timestep_embedder", "time_guidance_embed.timestep_embedder"),
+        ),
+        **embedder(
+            ("guidance_in.in_layer", "guidance_in.out_layer"),
+            *("time_text_embed.guidance_embedder", "time_guidance_embed.guidance_embedder"),
+        ),
+        **embedder(("vector_in.in_layer", "vector_in.out_layer"), "time_text_embed.text_embedder"),
+        **FINAL_LAYER,
+        "img_in": "x_embedder",
+        "txt_in": "context_embedder",
+        "double_stream_modulation_img.lin": "double_stream_modulation_img.linear",
+        "double_stream_modulation_txt.lin": "double_stream_modulation_txt.linear",
+        "single_stream_modulation.lin": "single_stream_modulation.linear",
+    },
+    {
+        ("double_blocks", "transformer_blocks"): {
+            "img_attn.qkv": QKV,
+            "img_attn.proj": "attn.to_out.0",
+            "img_mlp.0": "ff.net.0.proj ff.linear_in",
+            "img_mlp.2": "ff.net.2 ff.linear_out",
+            "img_mod.lin": "norm1.linear",
+            "txt_attn.qkv": TEXT_QKV,
+            "txt_attn.proj": "attn.to_add_out",
+            "txt_mlp.0": "ff_context.net.0.proj ff_context.linear_in",
+            "txt_mlp.2": "ff_context.net.2 ff_context.linear_out",
+            "txt_mod.lin": "norm1_context.linear",
+        },
+        ("single_blocks", "single_transformer_blocks"): {
+            "linear1": f"{QKV} proj_mlp attn.to_qkv_mlp_proj",
+            "linear2": "proj_out attn.to_out",
+            "modulation.lin": "norm.linear",
+        },
+    },
+)
 
 
 class Flux(FlowMatching):
@@ -33,6 +81,23 @@ class Flux(FlowMatching):
     }
     embeds_guidance = True
     latents_per_token = 4
+    kohya_naming = KohyaNaming(
+        "lora_transformer_",
+        True,
+        ORIGINALS,
+        only_for=r".*\.(attn|self_attn|mlp)\..*",  # of this form, diffusers reads only attention and CLIP
+        version="flux1",
+        architecture="flux-1-dev",
+    )
+    single_file_sign = "double_blocks."
+    published: ClassVar = {
+        "black-forest-labs/FLUX.1-dev": {
+            "transformer": ("diffusers", "FluxTransformer2DModel", {"guidance_embeds": True}),
+            "text_encoder": CLIP_L,
+            t5: T5_XXL,
+            "vae": FLOW_VAE,
+        }
+    }
 
     def encode_text(self, model: Any, encoder: str, ids: torch.Tensor) -> Batch:
         return {"hidden": model(ids)[0]} if encoder == self.t5 else {"pooled": model(ids).pooler_output}

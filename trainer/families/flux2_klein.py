@@ -10,18 +10,34 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 from trainer.data.loader import Batch
 from trainer.errors import InputError
 from trainer.families.codec import Codec
-from trainer.families.constants import position_ids
-from trainer.families.flow_matching import ATTENTION_LAYERS
+from trainer.families.components import (
+    ATTENTION_LAYERS,
+    QWEN3_4B,
+    QWEN3_8B,
+    VAE_TRAITS,
+    Component,
+)
+from trainer.families.flux import ORIGINALS
 from trainer.families.language_model import LanguageModelFamily
-from trainer.families.latent_diffusion import VAE_TRAITS
 from trainer.families.noise_schedule import FlowSchedule, NoiseSchedule
-from trainer.families.patches import from_tokens, to_tokens
+from trainer.families.patches import from_tokens, position_ids, to_tokens
 from trainer.families.prompts import TemplateTokenizer
+from trainer.models.lora_names import KohyaNaming
 from trainer.sharding.blocks import Traits
 from trainer.sharding.composite import Composite
 
 _TEXT_LAYERS = (9, 18, 27)
 _STOCK_STEPS = 50
+
+
+def _architecture(double_blocks: int, single_blocks: int, heads: int, qwen3: dict[str, Any]) -> dict[str, Component]:
+    sizes = {"num_layers": double_blocks, "num_single_layers": single_blocks, "num_attention_heads": heads}
+    options = {**sizes, "joint_attention_dim": 3 * qwen3["hidden_size"], "guidance_embeds": False}
+    return {
+        "transformer": ("diffusers", "Flux2Transformer2DModel", options),
+        "text_encoder": ("transformers", "Qwen3ForCausalLM", qwen3),
+        "vae": ("diffusers", "AutoencoderKLFlux2", {"block_out_channels": [128, 256, 512, 512]}),
+    }
 
 
 class PatchCodec(Codec):
@@ -63,6 +79,13 @@ class Flux2Klein(LanguageModelFamily):
         "vae": VAE_TRAITS,
     }
     supported_config: ClassVar = {"transformer": {"patch_size": [1]}, "vae": {"patch_size": [[2, 2]]}}
+    kohya_naming = KohyaNaming("lora_unet_", True, ORIGINALS, writes_originals=True)
+    published: ClassVar = {
+        "black-forest-labs/FLUX.2-klein-base-4B": _architecture(5, 20, 24, QWEN3_4B),
+        "black-forest-labs/FLUX.2-klein-4B": _architecture(5, 20, 24, QWEN3_4B),
+        "black-forest-labs/FLUX.2-klein-base-9B": _architecture(8, 24, 32, QWEN3_8B),
+        "black-forest-labs/FLUX.2-klein-9B": _architecture(8, 24, 32, QWEN3_8B),
+    }
 
     @property
     def size_multiple(self) -> int:

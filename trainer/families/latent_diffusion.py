@@ -5,43 +5,32 @@ import json
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from trainer.config.schema import Config
 from trainer.data.cache import Encoding
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.loader import Batch, stack_samples
 from trainer.errors import InputError, nearest
 from trainer.families import features, new_tokens
+from trainer.families.built_in import choices_that
 from trainer.families.clip_skip import check_clip_skip, clip_skip_lines, clip_skip_warnings
 from trainer.families.codec import Codec
+from trainer.families.components import CLIP_TRAITS as CLIP_TRAITS
 from trainer.families.diffusers_folder import DiffusersFolder
 from trainer.families.model_configs import check_channels, check_fields
-from trainer.families.noise_schedule import NoiseSchedule, schedule_for
+from trainer.families.noise_schedule import NoiseSchedule, sample_latents, schedule_for
 from trainer.families.prompt_encoder import Edit, PromptEncoder
 from trainer.families.prompts import PromptTokenizer
-from trainer.families.sampler import sample_latents
 from trainer.models.pretrained import LoadableSpec
+from trainer.models.settings import NEW_TOKENS
 from trainer.models.weights import read_json
-from trainer.sharding.blocks import Traits
 from trainer.sharding.composite import Composite
 
-VAE_TRAITS = Traits(
-    block_classes=("ResnetBlock2D",),
-    methods=("encode", "decode"),
-    overflows_in_fp16=True,
-    stage_classes=("Encoder", "Decoder", "DownEncoderBlock2D", "UNetMidBlock2D", "UpDecoderBlock2D"),
-)
-CLIP_TRAITS = Traits(
-    block_classes=("CLIPEncoderLayer",),
-    lora_targets=("q_proj", "k_proj", "v_proj", "out_proj"),
-    stage_classes=("CLIPTextModel", "CLIPTextModelWithProjection"),
-)
-NO_LATENT_STATISTICS = {"latents_mean": [None], "latents_std": [None]}
-"""For a family whose stock pipeline ignores them, and so would decode an export's latents wrongly."""
+if TYPE_CHECKING:
+    from trainer.config.schema import Config
 
 
 class LatentDiffusion(DiffusersFolder):
@@ -51,7 +40,6 @@ class LatentDiffusion(DiffusersFolder):
     """
 
     description = "a diffusion family, such as pipeline=sd15"
-    denoiser: ClassVar[str]
     text_encoders: ClassVar[tuple[str, ...]]
     codec_class: ClassVar[type[Codec]] = Codec
     options: ClassVar[tuple[str, ...]] = (*DiffusersFolder.options, "few_step")
@@ -76,7 +64,7 @@ class LatentDiffusion(DiffusersFolder):
     token_file_keys: ClassVar[Mapping[str, str]] = {}
     """What the UIs call each text encoder in a new token's file, if there are several."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: "Config") -> None:
         super().__init__(config)
         if config.pipeline.clip_skip:
             check_clip_skip(self, config.pipeline.clip_skip)
@@ -89,18 +77,24 @@ class LatentDiffusion(DiffusersFolder):
         self.scheduler = self.load("scheduler")
         """The stock one, which makes samples unless `pipeline.few_step` is set."""
         self.codec = self.make_codec()
-        if config.data.resolution % self.size_multiple:
-            raise InputError(f"data.resolution={config.data.resolution} must be a multiple of {self.size_multiple}.")
+        self.check_resolution()
         if config.pipeline.few_step:  # refuses now what sampling or the export would refuse later
             self.noise_schedule.timesteps(config.sample.steps, self.codec.latent_shape(*[config.data.resolution] * 2))
 
+    def check_sample_steps(self) -> None:
+        """For a scheduler with discrete timesteps."""
+        steps, most = self.config.sample.steps, self.scheduler.config.num_train_timesteps
+        if steps > most:
+            raise InputError(f"sample.steps={steps} must be at most {most}.")
+
     def why_no_option(self, key: str) -> str:
         if key in new_tokens.OPTIONS:
-            return " Its stock pipeline cannot load new tokens; those of sd15, sd21, sdxl and flux can."
+            able = choices_that(lambda family: key in family.options)
+            return f" Its stock pipeline cannot load new tokens; those of {able} can."
         return " Its denoiser reads no hidden layer of a CLIP." if key == "clip_skip" else ""
 
     def base_spec(self, name: str, arguments: dict[str, Any] | None = None) -> LoadableSpec:
-        if name != new_tokens.MODEL:
+        if name != NEW_TOKENS:
             return super().base_spec(name, arguments)
         if "new_tokens" not in self.options:
             raise InputError(f"models.{name} does not apply to this pipeline.{self.why_no_option('new_tokens')}")
@@ -279,7 +273,7 @@ class LatentDiffusion(DiffusersFolder):
 
     def start_export(self, folder: Path, changed: Collection[str]) -> list[str]:
         """New tokens have files of their own."""
-        names = [name for name in super().start_export(folder, changed) if name != new_tokens.MODEL]
+        names = [name for name in super().start_export(folder, changed) if name != NEW_TOKENS]
         if self.config.pipeline.few_step and (index := folder / "model_index.json").is_file():
             scheduler = self.noise_schedule.few_step_scheduler()
             scheduler.save_pretrained(folder / "scheduler")

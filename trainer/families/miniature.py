@@ -1,17 +1,20 @@
 """The bundled miniature: Stable Diffusion's own classes, small enough to train on a laptop."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.families.stable_diffusion import StableDiffusion
+
+if TYPE_CHECKING:
+    from trainer.config.schema import Config
 
 BUNDLED = Path(__file__).resolve().parent.parent / "demo" / "pipeline"
 _LARGEST_MINIATURE = 200_000_000  # denoiser parameters; the smallest distilled Stable Diffusion has over 300 million
 
 
 class Miniature(StableDiffusion):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: "Config") -> None:
         super().__init__(config)
         if self.specs["unet"].weights.numel() > _LARGEST_MINIATURE:
             raise InputError(

@@ -12,26 +12,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
-from trainer.config.schema import Config
-from trainer.errors import InputError
+from trainer.errors import InputError, some_of
 from trainer.families.prompts import PromptTokenizer
-from trainer.families.token_files import file_of, read_tokens
+from trainer.families.settings import PipelineConfig
 from trainer.models import internals
 from trainer.models.pretrained import LoadableSpec
 from trainer.models.reader import WeightReader
-from trainer.models.settings import NEW_TOKENS
-from trainer.models.weights import MadeWeights, Weights
+from trainer.models.settings import NEW_TOKENS, ModelConfig
+from trainer.models.weights import MadeWeights, Weights, read_header
 from trainer.sharding.blocks import Traits
 from trainer.sharding.composite import Composite
 
 if TYPE_CHECKING:
     from trainer.families.latent_diffusion import LatentDiffusion
 
-MODEL = NEW_TOKENS
 OPTIONS = ("new_tokens", "token_init", "token_vectors")
 _LEGACY_EOS = 2
+_KEY = f"models.{NEW_TOKENS}.path"
 
 
 class TokenVectors(nn.Module):
@@ -51,14 +51,15 @@ class NewTokens:
 
     def __init__(self, family: "LatentDiffusion", tokenizers: Mapping[str, PromptTokenizer]) -> None:
         options, self._family = family.config.pipeline, family
-        _check_settings(family.config, family.text_encoders)
+        _check_settings(options, family.config.models, family.text_encoders)
         self.names: list[str] = options.new_tokens or []
-        self.path = family.config.models[MODEL].path
+        self.path = family.config.models[NEW_TOKENS].path
         words = [] if self.path else options.token_init or []
         self._start_ids = {encoder: own.plain_ids(words) if words else [] for encoder, own in tokenizers.items()}
         if not all(ids for by_word in self._start_ids.values() for ids in by_word):
             raise InputError(f"pipeline.token_init={words} has an empty entry.")
-        self._stored = read_tokens(self.path, self.names, self.widths, family.token_file_keys) if self.path else []
+        files = [_find_file(Path(self.path).expanduser(), name, len(self.names)) for name in self.names if self.path]
+        self._stored = [_read_file(file, self.widths, family.token_file_keys) for file in files]
         first = family.text_encoders[0]
         of_words = [options.token_vectors or len(ids) for ids in self._start_ids[first]]
         self.counts = [len(token[first]) for token in self._stored] or of_words
@@ -89,7 +90,7 @@ class NewTokens:
         """Around a call of the text encoder. Yields the ids to give it, which are all in its own table."""
         first = self._first_id[encoder]
         is_new = ids >= first
-        vectors = models[MODEL](encoder, (ids - first).clamp(min=0))
+        vectors = models[NEW_TOKENS](encoder, (ids - first).clamp(min=0))
 
         def replace(table: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:
             return torch.where(is_new[..., None], vectors.to(output.dtype), output)
@@ -110,7 +111,7 @@ class NewTokens:
         files = [Path(path).expanduser() for path in map(self._family.adapter_path, self._family.specs) if path]
         return [
             f"{folder} also holds trained tokens, and this run starts them anew. To train them on, add "
-            f"models.{MODEL}.path={folder}"
+            f"models.{NEW_TOKENS}.path={folder}"
             for folder in dict.fromkeys(file.parent if file.is_file() else file for file in files)
             if not self.path and any((folder / file_of(name)).is_file() for name in self.names)
         ]
@@ -171,7 +172,7 @@ class NewTokensSpec(LoadableSpec):
 
     def __init__(self, family: "LatentDiffusion") -> None:
         self._family, self.traits = family, Traits()
-        self.origin = family.config.models[MODEL].path or "the words of pipeline.token_init"
+        self.origin = family.config.models[NEW_TOKENS].path or "the words of pipeline.token_init"
 
     @property
     def _tokens(self) -> NewTokens:
@@ -184,9 +185,6 @@ class NewTokensSpec(LoadableSpec):
     def construct(self) -> nn.Module:
         return TokenVectors(sum(self._tokens.counts), self._tokens.widths)
 
-    def stored_names(self, model: nn.Module) -> dict[str, str]:
-        return {name: name for name in model.state_dict()}
-
     def export_config(self, folder: Path, dtype: torch.dtype) -> None:
         """A token's file needs none."""
 
@@ -194,16 +192,16 @@ class NewTokensSpec(LoadableSpec):
         return self._tokens.loading_lines(str(Path(path).parent))
 
 
-def _check_settings(config: Config, encoders: Sequence[str]) -> None:
-    names, words, model = config.pipeline.new_tokens, config.pipeline.token_init, config.models.get(MODEL)
+def _check_settings(options: PipelineConfig, models: Mapping[str, ModelConfig], encoders: Sequence[str]) -> None:
+    names, words, model = options.new_tokens, options.token_init, models.get(NEW_TOKENS)
     if not names:
         raise InputError(
             "pipeline.new_tokens is not set. Name the tokens to train, as in 'pipeline.new_tokens=[<toy>]'."
         )
     if not model:
-        raise InputError(f"The new tokens are a model of their own. Add '+models.{MODEL}={{mode: train, lr: 5e-4}}'.")
+        raise InputError("The new tokens are a model of their own. Add '+models.new_tokens={mode: train, lr: 5e-4}'.")
     if model._target_ or model.args:
-        raise InputError(f"models.{MODEL} is made from pipeline.new_tokens, and takes no _target_ or args.")
+        raise InputError(f"models.{NEW_TOKENS} is made from pipeline.new_tokens, and takes no _target_ or args.")
     if not model.path and len(words or ()) != len(names):
         raise InputError(
             f"pipeline.token_init needs a word to start from for each of the {len(names)} new token(s), as in "
@@ -216,10 +214,11 @@ def _check_settings(config: Config, encoders: Sequence[str]) -> None:
         if first in second or file_of(first) == file_of(second):
             raise InputError(f"pipeline.new_tokens: '{first}' and '{second}' are too alike to be told apart.")
     for encoder in encoders:
-        own = config.models[encoder]
+        own = models[encoder]
         if model.trained and own.trained and own.stop_at and not (model.stop_at and model.stop_at <= own.stop_at):
             raise InputError(
-                f"No gradient passes through {encoder} after its stop_at. Set models.{MODEL}.stop_at={own.stop_at}."
+                f"No gradient passes through {encoder} after its stop_at. "
+                f"Set models.{NEW_TOKENS}.stop_at={own.stop_at}."
             )
 
 
@@ -232,3 +231,46 @@ def _expand(names: Sequence[str], tokenizer: Any, caption: str) -> str:
     """`<toy>` becomes `<toy> <toy>_1` if it has two vectors."""
     has_token = any(name in caption for name in names)
     return internals.expand_new_tokens(caption, tokenizer) if has_token else caption
+
+
+def file_of(name: str) -> str:
+    """Within an export. The UIs call a token by the name of its file."""
+    plain = re.sub(r"[^\w-]+", "_", name).strip("_") or "token"
+    return f"embeddings/{plain}.safetensors"
+
+
+def _find_file(path: Path, name: str, count: int) -> Path:
+    if path.is_file():
+        if count > 1:
+            raise InputError(f"{_KEY}: {path} is the file of one token. For {count} tokens, give their folder.")
+        return path
+    if not path.is_dir():
+        raise InputError(f"{_KEY}: {path} does not exist.")
+    own = Path(file_of(name))
+    for file in (path / own, path / own.name):
+        if file.is_file():
+            return file
+    raise InputError(f"{_KEY}: {path} has no {own.name} for the token '{name}'.")
+
+
+def _read_file(file: Path, widths: Mapping[str, int], keys: Mapping[str, str]) -> dict[str, torch.Tensor]:
+    """A token's vectors by text encoder. `keys` name the encoders in the file, if there are several."""
+    shapes = read_header(file)[0]
+    # With one encoder, programs differ in what they call the file's only tensor.
+    stored = keys or dict.fromkeys(widths, next(iter(shapes), ""))
+    if shapes.keys() != set(stored.values()):
+        wanted = " and ".join(keys.values()) or "one tensor"
+        raise InputError(f"{_KEY}: a token of this family is {wanted}, and {file} holds {some_of(sorted(shapes), 3)}.")
+    tensors = load_file(file)
+    for key, tensor in tensors.items():
+        if not (tensor.is_floating_point() and tensor.float().isfinite().all()):
+            raise InputError(f"{_KEY}: the {key} of {file} is quantised or not finite.")
+    vectors = {encoder: torch.atleast_2d(tensors[key]).float() for encoder, key in stored.items()}
+    count = max(1, *map(len, vectors.values()))
+    for encoder, own in vectors.items():
+        if own.shape != (count, widths[encoder]):
+            raise InputError(
+                f"{_KEY}: {file} is for another model. Its {stored[encoder]} has shape {list(own.shape)}, "
+                f"and {encoder} needs {[count, widths[encoder]]}."
+            )
+    return vectors

@@ -1,9 +1,10 @@
-"""How latents are noised for training, and what the denoiser is to predict."""
+"""How latents are noised for training, what the denoiser is to predict, and how a sample removes the noise."""
 
 import copy
 import inspect
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from statistics import NormalDist
 from typing import Any, ClassVar, Self
 
@@ -12,7 +13,7 @@ import torch
 
 from trainer.data.loader import Batch
 from trainer.errors import InputError
-from trainer.families.constants import kept_on
+from trainer.families.codec import kept_on
 from trainer.families.model_configs import check_fields
 from trainer.models import internals
 from trainer.models.pretrained import library_class
@@ -43,7 +44,7 @@ class NoiseSchedule(ABC):
         self._grids: dict[tuple[int, tuple[int, ...]], torch.Tensor] = {}
 
     @classmethod
-    def fits(cls, scheduler: Any) -> bool:
+    def is_of(cls, scheduler: Any) -> bool:
         return any(kind.__name__.removesuffix("Scheduler") in cls.samplers for kind in type(scheduler).__mro__)
 
     @abstractmethod
@@ -228,7 +229,7 @@ class FlowSchedule(NoiseSchedule):
     def __init__(self, scheduler: Any, patch: int = 2, *, even_sigmas: bool = False) -> None:
         """A token is `patch` latents a side. With `even_sigmas`, samples take sigmas from 1 to 1/steps, unshifted."""
         super().__init__(scheduler)
-        if not self.fits(scheduler):
+        if not self.is_of(scheduler):
             raise InputError(
                 f"The pipeline's scheduler is a {type(scheduler).__name__}, and this family trains by flow matching, "
                 "with the shift of a FlowMatchEulerDiscreteScheduler."
@@ -293,7 +294,7 @@ class FlowSchedule(NoiseSchedule):
 def schedule_for(scheduler: Any) -> NoiseSchedule:
     """The one that a stock scheduler's class stands for."""
     for kind in (DdpmSchedule, EdmSchedule, FlowSchedule):
-        if kind.fits(scheduler):
+        if kind.is_of(scheduler):
             return kind(scheduler)
     raise InputError(
         f"The pipeline's scheduler is a {type(scheduler).__name__}, whose noise levels the trainer does not know. "
@@ -303,3 +304,30 @@ def schedule_for(scheduler: Any) -> NoiseSchedule:
 
 def can_rescale_betas(scheduler: Any) -> bool:
     return "rescale_betas_zero_snr" in inspect.signature(type(scheduler)).parameters
+
+
+def sample_latents(
+    scheduler: Any,
+    steps: int,
+    options: dict[str, Any],
+    shape: tuple[int, ...],
+    seeds: Sequence[int],
+    predict: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+) -> torch.Tensor:
+    """From noise, with the stock scheduler. It runs on the host, so that no device changes the result.
+
+    `predict` takes noisy latents and one timestep. `options` are for `set_timesteps`.
+    """
+    scheduler = type(scheduler).from_config(scheduler.config)  # it keeps state from step to step
+    scheduler.set_timesteps(steps, **options)
+    if not scheduler.timesteps.isfinite().all():  # as `shift_terminal` makes a single one
+        raise InputError(f"This model's scheduler cannot take sample.steps={steps}. Set more.")
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+    step_options = {"generator": generators} if "generator" in inspect.signature(scheduler.step).parameters else {}
+    latents = torch.stack([torch.randn(shape, generator=generator) for generator in generators])
+    latents = latents * getattr(scheduler, "init_noise_sigma", 1.0)
+    scale_input = getattr(scheduler, "scale_model_input", lambda sample, timestep: sample)
+    for timestep in scheduler.timesteps:
+        prediction = predict(scale_input(latents, timestep), timestep)
+        latents = scheduler.step(prediction, timestep, latents, **step_options).prev_sample
+    return latents

@@ -12,7 +12,8 @@ from trainer.data.image_dataset import ImageDataset
 from trainer.data.loader import Batch
 from trainer.families import new_tokens
 from trainer.families.new_tokens import NewTokens
-from trainer.families.trimming import UNPADDED, trim_prompts, width_multiple
+from trainer.families.prompts import UNPADDED, trim_prompts
+from trainer.models.settings import NEW_TOKENS
 from trainer.sharding.composite import Composite
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 Edit = tuple[str, Example]
 """A caption, and the example whose conditioning image it changes."""
 _SHOWN_CHARACTERS = 60
+_COMPILED_MULTIPLE = 64
 
 
 class PromptEncoder:
@@ -32,7 +34,7 @@ class PromptEncoder:
         self.family = family
         self.tokenizers = {name: family.prompt_tokenizer(name) for name in family.text_encoders}
         config = family.config
-        if new_tokens.MODEL in config.models or any(getattr(config.pipeline, key) for key in new_tokens.OPTIONS):
+        if NEW_TOKENS in config.models or any(getattr(config.pipeline, key) for key in new_tokens.OPTIONS):
             self.new_tokens = NewTokens(family, self.tokenizers)
 
     def inputs(self, caption: str | None) -> Batch:
@@ -71,7 +73,9 @@ class PromptEncoder:
         family = self.family
         if not family.masks_prompts or family.config.backend.name == "xla":  # which compiles each shape
             return batch
-        multiple = width_multiple(family.config, family.prompt_multiple)
+        # Compiled blocks and CUDA graphs are made anew for each shape, so they get few.
+        is_compiled = family.config.backend.cuda_graphs or any(model.compile for model in family.config.models.values())
+        multiple = _COMPILED_MULTIPLE if is_compiled else family.prompt_multiple
         for encoder in self.tokenizers:
             batch = trim_prompts(batch, encoder, multiple, family.prompt_multiple)
         return batch

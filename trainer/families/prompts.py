@@ -1,14 +1,17 @@
-"""Turns captions into the token ids of one text encoder, always of the same length."""
+"""Turns captions into the token ids of one text encoder, always of the same length, and trims their batches."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from trainer.data.loader import Batch
 from trainer.errors import InputError
 
 PADDING = -1
 """Stands for the pad token in ids that also serve as their own mask."""
+UNPADDED = "unpadded"
+"""An entry beside a text encoder's `ids` or `mask`. It is there only if no prompt has padding left to mask."""
 _COUNTED_AT_ONCE = 2048
 
 
@@ -65,3 +68,30 @@ class TemplateTokenizer(PromptTokenizer):
     def __call__(self, caption: str) -> torch.Tensor:
         ids = self._tokenizer(self._template(caption), truncation=True, max_length=self._room).input_ids + self._suffix
         return torch.tensor(ids + [PADDING] * (self.length - len(ids)))
+
+
+def trim_prompts(batch: Batch, encoder: str, multiple: int, read_multiple: int = 1) -> Batch:
+    """Cuts each prompt of `encoder` in `batch`, under any prefix, to the longest, rounded up to a `multiple`.
+
+    The denoiser itself fills a prompt up to `read_multiple` tokens, which need no mask. This runs on the host,
+    where lengths cost no wait.
+    """
+    trimmed = dict(batch)
+    for key, value in batch.items():
+        prefix, _, name = key.rpartition("/")
+        if name not in ("ids", "mask") or prefix.rpartition("/")[2] != encoder:
+            continue
+        lengths = (value != PADDING if name == "ids" else value).sum(-1)
+        width = min(_round_up(max(int(lengths.max()), 1), multiple), value.shape[-1])
+        axis = value.ndim - 1
+        # Beside ids there may be an image. A cache's entries have a row for each token, apart from `pooled`.
+        siblings = [each for each in batch if each.rpartition("/")[0] == prefix and each != f"{prefix}/pooled"]
+        for each in [key] if name == "ids" else siblings:
+            trimmed[each] = batch[each].narrow(axis, 0, width).clone()
+        if _round_up(int(lengths.min()), read_multiple) >= width:
+            trimmed[f"{prefix}/{UNPADDED}"] = torch.ones_like(lengths, dtype=torch.bool)
+    return trimmed
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple

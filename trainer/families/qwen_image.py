@@ -8,13 +8,33 @@ from diffusers.models.transformers import transformer_qwenimage
 from torch.nn.functional import pad
 
 from trainer.data.loader import Batch
-from trainer.families.flow_matching import ATTENTION_LAYERS
+from trainer.families.components import (
+    ATTENTION_LAYERS,
+    Component,
+)
 from trainer.families.language_model import LanguageModelFamily
 from trainer.families.patches import from_tokens, to_tokens
 from trainer.families.prompts import TemplateTokenizer
 from trainer.families.video_codec import VideoCodec
+from trainer.models.lora_names import KohyaNaming
 from trainer.patching import replaced
 from trainer.sharding.blocks import Traits
+
+_QWEN_VL_TEXT = {
+    **{"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064},
+    **{"num_attention_heads": 28, "num_key_value_heads": 4},
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
+}
+_QWEN_VL_VISION = {"hidden_size": 1280, "intermediate_size": 3420, "depth": 32, "out_hidden_size": 3584}
+ARCHITECTURE: dict[str, Component] = {
+    "transformer": ("diffusers", "QwenImageTransformer2DModel", {}),
+    "text_encoder": (
+        "transformers",
+        "Qwen2_5_VLForConditionalGeneration",
+        {"text_config": _QWEN_VL_TEXT, "vision_config": _QWEN_VL_VISION},
+    ),
+    "vae": ("diffusers", "AutoencoderKLQwenImage", {"z_dim": 16, "temperal_downsample": [False, True, True]}),
+}
 
 
 class QwenImage(LanguageModelFamily):
@@ -35,6 +55,8 @@ class QwenImage(LanguageModelFamily):
             **{key: [False] for key in ("guidance_embeds", "use_additional_t_cond", "use_layer3d_rope")},
         }
     }
+    kohya_naming = KohyaNaming("lora_unet_", True)
+    published: ClassVar = {"Qwen/Qwen-Image": ARCHITECTURE}
 
     def template_tokenizer(self) -> TemplateTokenizer:
         length = self.stock.prompt_template_encode_start_idx + self.prompt_tokens

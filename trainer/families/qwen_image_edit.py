@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus as stock_module
@@ -20,7 +20,7 @@ from trainer.data.loader import Batch
 from trainer.errors import InputError
 from trainer.families.prompt_encoder import Edit, PromptEncoder, prefixed, unprefixed
 from trainer.families.prompts import TemplateTokenizer
-from trainer.families.qwen_image import QwenImage
+from trainer.families.qwen_image import ARCHITECTURE, QwenImage
 from trainer.patching import replaced
 from trainer.sharding.composite import Composite
 
@@ -89,6 +89,11 @@ class QwenImageEdit(QwenImage):
     stock_class = "QwenImageEditPlusPipeline"
     edits_images = True
     prompt_encoder: EditEncoder
+    published: ClassVar = {"Qwen/Qwen-Image-Edit-2509": ARCHITECTURE}
+
+    @classmethod
+    def finish_skeleton(cls, folder: Path) -> None:
+        Qwen2VLImageProcessorPil().save_pretrained(folder / "processor")
 
     def make_prompt_encoder(self) -> EditEncoder:
         # The whole processor also holds one for video, which needs torchvision.

@@ -1,15 +1,36 @@
 """Stable Diffusion XL: two CLIP text encoders, and a UNet that is told the size and crop of its image."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
 
 from trainer.data.loader import Batch
 from trainer.families.clip_skip import chosen_layer
-from trainer.families.latent_diffusion import CLIP_TRAITS, VAE_TRAITS
+from trainer.families.components import (
+    CLIP_G,
+    CLIP_L,
+    CLIP_TRAITS,
+    VAE_TRAITS,
+    vae,
+)
 from trainer.families.prompt_encoder import PromptEncoder
-from trainer.families.stable_diffusion import UNET_CONFIG, UNET_TRAITS, StableDiffusion
+from trainer.families.stable_diffusion import UNET_CONFIG, UNET_TRAITS, StableDiffusion, unet, unet_naming
+from trainer.models.lora_names import KohyaNaming
+
+_UNET = unet(
+    block_out_channels=[320, 640, 1280],
+    down_block_types=["DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"],
+    up_block_types=["CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"],
+    transformer_layers_per_block=[1, 2, 10],
+    attention_head_dim=[5, 10, 20],
+    cross_attention_dim=2048,
+    use_linear_projection=True,
+    addition_embed_type="text_time",
+    addition_time_embed_dim=256,
+    projection_class_embeddings_input_dim=2816,
+)
 
 
 class SdxlPromptEncoder(PromptEncoder):
@@ -35,6 +56,21 @@ class Sdxl(StableDiffusion):
         "vae": VAE_TRAITS,
     }
     supported_config: ClassVar = {"unet": UNET_CONFIG | {"addition_embed_type": ["text_time"]}}
+    single_file_sign = "conditioner.embedders.1."
+    published: ClassVar = {
+        "stabilityai/stable-diffusion-xl-base-1.0": {
+            "unet": _UNET,
+            "text_encoder": CLIP_L,
+            "text_encoder_2": CLIP_G,
+            "vae": vae(4),
+        }
+    }
+
+    @classmethod
+    def usual_naming(cls, config: Mapping[str, Any]) -> KohyaNaming | None:
+        if config.get("addition_embed_type") != "text_time":
+            return super().usual_naming(config)
+        return unet_naming("sdxl_base_v1-0", "stable-diffusion-xl-v1-base", writes_originals=True)
 
     def make_prompt_encoder(self) -> PromptEncoder:
         return SdxlPromptEncoder(self)

@@ -2,40 +2,34 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer
 
-from trainer.config.schema import Config
 from trainer.data.example import Example
 from trainer.errors import InputError
 from trainer.families import processing
 from trainer.families.base import Pipeline
-from trainer.families.listed import ListedModels
 from trainer.models.pretrained import LoadableSpec, TransformersSpec
+
+if TYPE_CHECKING:
+    from trainer.config.schema import Config
 
 BUNDLED = Path(__file__).resolve().parent.parent / "demo"
 
 
-class VisionLanguage(ListedModels):
+class VisionLanguage(Pipeline):
     description = "a vision tower and a language model, such as pipeline=vlm"
 
-    @classmethod
-    def accepts(cls, pipeline: Pipeline) -> bool:
-        """A family of another class will do if it has the two things that a task uses."""
-        has_both = hasattr(pipeline, "tokenizer") and hasattr(pipeline, "normalised")
-        return super().accepts(pipeline) or (cls is VisionLanguage and has_both)
-
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: "Config") -> None:
         super().__init__(config)
         language, vision = self._pretrained("language_model"), self._pretrained("vision_tower")
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(language.folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise InputError(f"models.language_model.path: cannot load its tokenizer: {error}") from None
-        if config.data.resolution % self.size_multiple:
-            raise InputError(f"data.resolution={config.data.resolution} must be a multiple of {self.size_multiple}.")
+        self.check_resolution()
         self.has_image_processor = any(vision.folder.glob("*processor_config.json"))
         if self.has_image_processor:
             self._image_processor = _open_image_processor(vision, config.data.trained_resolutions[0])
@@ -61,14 +55,9 @@ class VisionLanguage(ListedModels):
         return super().base_spec(name, arguments)
 
     def pixel_values(self, example: Example) -> torch.Tensor:
-        has_own_levels = type(self).normalised is not VisionLanguage.normalised
-        if has_own_levels or not self.has_image_processor:
-            return self.normalised(example.pixels)
+        if not self.has_image_processor:
+            return example.pixels
         return processing.pixel_values(self._image_processor, example, self.config.data)
-
-    def normalised(self, pixels: torch.Tensor) -> torch.Tensor:
-        """From -1 to 1, to what the vision tower was trained on."""
-        return processing.normalised(self._image_processor, pixels) if self.has_image_processor else pixels
 
     def finish_export(self, folder: Path) -> None:
         """The processor as it was in training, also in place of the copy beside a trained tower."""

@@ -2,26 +2,27 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from trainer.config.schema import Config
 from trainer.errors import InputError, suggest
-from trainer.families.base import Adapters
-from trainer.families.listed import ListedModels
+from trainer.families.base import Adapters, Pipeline
 from trainer.models.new_modules import RandomWeightsSpec
 from trainer.models.pretrained import LoadableSpec, TransformersSpec, library_class
+
+if TYPE_CHECKING:
+    from trainer.config.schema import Config
 
 BUNDLED = Path(__file__).resolve().parent.parent / "demo"
 
 
-class ModelWithProcessor(ListedModels):
+class ModelWithProcessor(Pipeline):
     has_image_processor = True
     model_name: ClassVar[str]
     """Its key under `models`."""
     real_command: ClassVar[str | None] = None
     """Set by a demo, whose model is the bundled one: the settings that train a real model."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: "Config") -> None:
         if self.model_name not in config.models:
             raise InputError(f"This pipeline needs models.{self.model_name}.")
         super().__init__(config)

@@ -10,11 +10,38 @@ from torch.nn.functional import pad
 
 from trainer.data.loader import Batch
 from trainer.errors import InputError
+from trainer.families.components import (
+    FLOW_VAE,
+    NO_LATENT_STATISTICS,
+    QWEN3_4B,
+    VAE_TRAITS,
+    Component,
+)
 from trainer.families.language_model import LanguageModelFamily
-from trainer.families.latent_diffusion import NO_LATENT_STATISTICS, VAE_TRAITS
 from trainer.families.prompts import TemplateTokenizer
+from trainer.models.lora_names import KohyaNaming, originals_from
 from trainer.patching import replaced
 from trainer.sharding.blocks import Traits
+
+_ORIGINALS = originals_from(
+    {
+        "x_embedder": "all_x_embedder.2-1",
+        "final_layer.linear": "all_final_layer.2-1.linear",
+        "final_layer.adaLN_modulation.1": "all_final_layer.2-1.adaLN_modulation.1",
+    },
+    {
+        (blocks, blocks): {
+            "attention.qkv": "attention.to_q attention.to_k attention.to_v",
+            "attention.out": "attention.to_out.0",
+        }
+        for blocks in ("layers", "noise_refiner", "context_refiner")
+    },
+)
+_ARCHITECTURE: dict[str, Component] = {
+    "transformer": ("diffusers", "ZImageTransformer2DModel", {}),
+    "text_encoder": ("transformers", "Qwen3Model", QWEN3_4B),
+    "vae": FLOW_VAE,
+}
 
 
 class ZImage(LanguageModelFamily):
@@ -33,6 +60,8 @@ class ZImage(LanguageModelFamily):
         "vae": VAE_TRAITS,
     }
     supported_config: ClassVar = {"vae": NO_LATENT_STATISTICS}
+    kohya_naming = KohyaNaming("diffusion_model.", True, _ORIGINALS)
+    published: ClassVar = {"Tongyi-MAI/Z-Image": _ARCHITECTURE, "Tongyi-MAI/Z-Image-Turbo": _ARCHITECTURE}
 
     def template_tokenizer(self) -> TemplateTokenizer:
         # The image takes the rotary position after the caption's last.

@@ -21,7 +21,7 @@ from trainer.models.lora_targets import adaptable_layers, is_transposed, takes_a
 from trainer.models.parts import part_of
 from trainer.models.reader import WeightReader
 from trainer.models.settings import LoraConfig, PartConfig
-from trainer.models.spec import AdaptedSpec, ModelSpec
+from trainer.models.spec import ModelSpec
 from trainer.models.weights import Weights
 from trainer.seeding import derive_seed
 from trainer.sharding.meta_device import parameters_on_meta
@@ -35,7 +35,9 @@ class Size(NamedTuple):
     alpha: float
 
 
-class LoraSpec(AdaptedSpec):
+class LoraSpec(ModelSpec):
+    """A frozen base model with adapters. A checkpoint holds only those, and the parts that are trained whole."""
+
     def __init__(
         self,
         name: str,
@@ -59,7 +61,19 @@ class LoraSpec(AdaptedSpec):
         """Empty unless they come from a file. The config keeps them, since a checkpoint must open without that file."""
         self.sizes = self.recorded_sizes or self._configured_sizes()
         """Of each layer that has an adapter."""
-        self.usual = statistics.mode(self.sizes.values())
+
+    @property
+    def usual(self) -> Size:
+        return statistics.mode(self.sizes.values())
+
+    def use_configured_sizes(self) -> None:
+        self.recorded_sizes, self.sizes = {}, self._configured_sizes()
+
+    def config_files(self) -> list[Path]:
+        return self.base.config_files()
+
+    def late_state(self, model: nn.Module) -> dict[str, Any]:
+        return self.base.late_state(model)
 
     def find_weights(self) -> Weights:
         return self.base.weights
@@ -88,14 +102,7 @@ class LoraSpec(AdaptedSpec):
             raise InputError(f"{key}: {self._name} has no layer {some_of(unknown, 3)}.")
         if layers:
             return {path: Size(int(rank), alpha) for path, (rank, alpha) in layers.items()}
-        return self._sizes_in(self.start) if self.start and not self._is_continued_as_configured(self.start) else {}
-
-    def _is_continued_as_configured(self, start: LoraStart) -> bool:
-        """Version 0.1 read such files, and trained them on under the run's own alpha and targets."""
-        sizes = self._configured_sizes()
-        fits = all(path in sizes and sizes[path].rank == layer.rank for path, layer in start.layers.items())
-        prefixes = PEFT_PREFIX, f"{self._name}."
-        return fits and all(name in start.file.uniform_layers and name.startswith(prefixes) for name in start.taken)
+        return self._sizes_in(self.start) if self.start else {}
 
     def _sizes_in(self, start: LoraStart) -> dict[str, Size]:
         key, options, file = f"models.{self._name}", self.options, start.file.path
@@ -117,19 +124,21 @@ class LoraSpec(AdaptedSpec):
     def peft_config(self) -> Any:
         import peft
 
+        usual = self.usual
+
         def exceptions(field: str) -> dict[str, Any]:
             """One expression for each value: PEFT tries every expression on every layer."""
             paths: dict[float, list[str]] = {}
             for path, size in self.sizes.items():
                 paths.setdefault(getattr(size, field), []).append(path)
-            return {_exactly(own): value for value, own in paths.items() if value != getattr(self.usual, field)}
+            return {_exactly(own): value for value, own in paths.items() if value != getattr(usual, field)}
 
         # PEFT takes a list as endings of names, so `proj_out` would also mean that layer of every block.
         others = [path for path, _ in self.plain.named_modules() if path not in self.sizes]
         endings = tuple(f".{path}" for path in self.sizes)
         return peft.LoraConfig(
-            r=self.usual.rank,
-            lora_alpha=self.usual.alpha,
+            r=usual.rank,
+            lora_alpha=usual.alpha,
             rank_pattern=exceptions("rank"),
             alpha_pattern=exceptions("alpha"),
             lora_dropout=self.options.dropout,
@@ -209,6 +218,7 @@ class LoraSpec(AdaptedSpec):
         return LowRank(down, up, self.sizes[layer].alpha)
 
     def merge(self, own_name: str, weight: torch.Tensor, adapter: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """A base weight with the adapter's change added."""
         layer = own_name.removesuffix(".base_layer.weight")
         if layer not in self.sizes:
             return weight

@@ -11,7 +11,7 @@ import torch
 from trainer.errors import InputError, some_of
 from trainer.models.lora_settings import PEFT_PREFIX, Settings, check_fields, read_settings, stated_alpha
 from trainer.models.weights import WeightFiles, read_header
-from trainer.sharding.modules import ADAPTER_NAME, base_name
+from trainer.sharding.modules import base_name
 
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 KOHYA_FILE = "lora_kohya.safetensors"
@@ -77,8 +77,6 @@ class LoraFile:
     """By the file's own names."""
     others: dict[str, torch.Tensor]
     """Such as the weights of a trained head."""
-    uniform_layers: set[str]
-    """Those that another program wrote with `lora_A` and `lora_B`, under one alpha for the whole model."""
     peft_settings: Settings
     distilled_from: str | None
     """`base` or `tuned`, if the file says that it is a few-step student of such a teacher."""
@@ -110,11 +108,12 @@ def read_lora(file: Path, rename: Callable[[str], str] = str) -> LoraFile:
         raise InputError(
             f"{file} is a {method}, and only a plain LoRA can be trained on. Merge it into its base first."
         )
-    settings = read_settings(file, stored.metadata, is_peft_file=file.name in (PEFT_FILE, _PEFT_PICKLE))
-    for own in settings.values() if file.name in (PEFT_FILE, _PEFT_PICKLE) else ():
-        check_fields(file, own)  # another method's file has no layer to check them for
+    is_peft_file = file.name in (PEFT_FILE, _PEFT_PICKLE)
+    settings = read_settings(file, stored.metadata, is_peft_file=is_peft_file)
+    if is_peft_file:
+        check_fields(file, settings[PEFT_PREFIX])  # another method's file has no layer to check them for
     tensors = {name: stored.read(name) for name in stored.shapes}
-    found = LoraFile(file, {}, {}, set(), settings.get(PEFT_PREFIX, {}), stored.metadata.get(DISTILLED_FROM))
+    found = LoraFile(file, {}, {}, settings.get(PEFT_PREFIX, {}), stored.metadata.get(DISTILLED_FROM))
     lacks_alpha = False
     for layer, sides in _factors(file, tensors).items():
         down, up = tensors.pop(sides["down"]), tensors.pop(sides["up"])
@@ -133,10 +132,6 @@ def read_lora(file: Path, rename: Callable[[str], str] = str) -> LoraFile:
         if not (0 < value < math.inf and down.float().isfinite().all() and up.float().isfinite().all()):
             raise InputError(f"{file}: {layer} has weights that are not finite, or an alpha that is not above 0.")
         found.layers[name.replace(".processor.", ".")] = LowRank(down.float(), up.float(), float(value))
-        varies = alpha is not None or own.get("alpha_pattern") or own.get("use_rslora")
-        is_ours = stored.metadata.get("software") == OUR_METADATA["software"]
-        if ADAPTER_NAME.fullmatch(sides["down"]) and not varies and not is_ours:
-            found.uniform_layers.add(layer)
     # Tools that remove layers leave their alphas behind. But one may also be of a layer that seems to have none.
     strays = sorted(name for name in tensors if name.endswith(".alpha") and not name.startswith(PEFT_PREFIX))
     if strays and lacks_alpha:

@@ -21,6 +21,7 @@ from trainer.models.pretrained import (
     LoadableSpec,
     TransformersSpec,
     converted_weights,
+    names_in,
     stock_loading_lines,
 )
 from trainer.models.settings import ModelConfig
@@ -75,17 +76,12 @@ class RandomWeightsSpec(TransformersSpec):
 
 class TargetSpec(LoadableSpec):
     def __init__(
-        self,
-        name: str,
-        config: ModelConfig,
-        seed: int,
-        traits: Traits,
-        location: Location | Path | None,
-        shown_arguments: dict[str, Any] | None = None,
+        self, name: str, config: ModelConfig, seed: int, traits: Traits, location: Location | Path | None
     ) -> None:
         """`location` is a folder or a hub repository with the weights, or their one file."""
         self._public_arguments = without_credentials(f"models.{name}.args", config.args)
-        self._shown_arguments = self._public_arguments if shown_arguments is None else shown_arguments
+        self.shown_arguments = dict(self._public_arguments)
+        """As an export writes them."""
         self._name, self._target, self._arguments = name, str(config._target_), config.args
         self.traits, self.is_new = traits, location is None
         self.origin = location.path if isinstance(location, Location) else str(location or self._target)
@@ -140,12 +136,7 @@ class TargetSpec(LoadableSpec):
     def stored_names(self, model: nn.Module) -> dict[str, str]:
         if isinstance(self.weights, WeightsView):
             return self.weights.stored_names
-        names = {}
-        for own in model.state_dict():
-            spellings = [own, *(own.replace(new, old) for new, old in _OLD_WEIGHT_NORM.items())]
-            if stored := next((name for name in spellings if name in self.weights.shapes), None):
-                names[own] = stored
-        return names
+        return names_in(self.weights, model, _OLD_WEIGHT_NORM)
 
     def late_state(self, model: nn.Module) -> dict[str, Any]:
         if not self._location:
@@ -166,7 +157,7 @@ class TargetSpec(LoadableSpec):
             self._empty.config.architectures, self._empty.config.dtype = [type(self._empty).__name__], dtype
             self._empty.config.save_pretrained(folder)
         else:
-            recipe = {"_target_": self._target, "args": self._shown_arguments}
+            recipe = {"_target_": self._target, "args": self.shown_arguments}
             (folder / "config.json").write_text(json.dumps(recipe, indent=2))
             return
         self._hide_secrets(folder / "config.json")
@@ -177,7 +168,7 @@ class TargetSpec(LoadableSpec):
         declaring = type(self._empty.config) if _is_of_transformers(self._empty) else type(self._empty)
         declared = inspect.signature(declaring.__init__).parameters
         written = map_text(saved, lambda text: mask_urls(mask_credentials(text)))
-        for key, shown in self._shown_arguments.items():
+        for key, shown in self.shown_arguments.items():
             is_needed = key in declared and self._public_arguments[key] == self._arguments[key]
             if key in saved and shown != self._arguments[key] and not is_needed:
                 written[key] = shown
@@ -191,7 +182,7 @@ class TargetSpec(LoadableSpec):
         if hasattr(kind, "save_config") or _is_of_transformers(self._empty):
             return stock_loading_lines(kind.__module__, kind.__name__, variable, path)
         module, _, name = self._target.rpartition(".")
-        arguments = ", ".join(f"{key}={value!r}" for key, value in self._shown_arguments.items())
+        arguments = ", ".join(f"{key}={value!r}" for key, value in self.shown_arguments.items())
         is_base_file = isinstance(self._location, Path) and path == self.origin
         if is_base_file and not path.endswith(".safetensors"):
             loading = ["import torch", f"{variable}.load_state_dict(torch.load({path!r}))"]

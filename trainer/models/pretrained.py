@@ -18,10 +18,10 @@ from torch import nn
 
 from trainer.errors import InputError, some_of, suggest
 from trainer.models import internals
-from trainer.models.fitting import SelectedWeights, TowerWeights, differing_ties, tower_paths, unfit_parameters
 from trainer.models.float8 import decoded
 from trainer.models.hub import Location
 from trainer.models.spec import ModelSpec
+from trainer.models.weight_views import SelectedWeights, TowerWeights, differing_ties, tower_paths, unfit_parameters
 from trainer.models.weights import MadeWeights, WeightFiles, Weights, WeightsView, read_json
 from trainer.seeding import derive_seed
 from trainer.sharding.blocks import Traits
@@ -35,6 +35,8 @@ _REFUSED_FIELDS = {
     "compression_config": _QUANTISED,
     "transformers_weights": "names its own weight file. Load it in transformers, and save it again.",
 }
+# The attention blocks of early VAEs, Stable Diffusion 1.5's among them, are stored under other names.
+_OLD_ATTENTION = {".to_q.": ".query.", ".to_k.": ".key.", ".to_v.": ".value.", ".to_out.0.": ".proj_attn."}
 _COMPANIONS = (
     "*token*.json",
     "*processor_config.json",
@@ -67,6 +69,16 @@ def library_class(library: str, name: str) -> Any:
 def stock_loading_lines(module: str, class_name: str, variable: str, path: str) -> list[str]:
     module = library if (library := module.split(".")[0]) in SPECS else module
     return [f"from {module} import {class_name}", f"{variable} = {class_name}.from_pretrained({path!r})"]
+
+
+def names_in(weights: Weights, model: nn.Module, old_names: Mapping[str, str]) -> dict[str, str]:
+    """Maps the model's own names to the stored ones. `old_names` has parts of names that files may spell otherwise."""
+    names = {}
+    for own in model.state_dict():
+        spellings = [own, *(own.replace(new, old) for new, old in old_names.items())]
+        if stored := next((name for name in spellings if name in weights.shapes), None):
+            names[own] = stored
+    return names
 
 
 def converted_weights(weights: Weights, model: nn.Module) -> WeightsView:
@@ -205,8 +217,6 @@ class PretrainedSpec(LoadableSpec):
 
 class DiffusersSpec(PretrainedSpec):
     library, stem = "diffusers", "diffusion_pytorch_model"
-    # The attention blocks of early VAEs, Stable Diffusion 1.5's among them, are stored under these names.
-    _OLD_ATTENTION = (("query", "to_q"), ("key", "to_k"), ("value", "to_v"), ("proj_attn", "to_out.0"))
 
     def _apply(self, request: Request) -> None:
         valid = list(inspect.signature(library_class(self.library, self.class_name).__init__).parameters)[1:]
@@ -226,18 +236,10 @@ class DiffusersSpec(PretrainedSpec):
         if not self._overrides:
             return files
         model = self.build_empty()
-        return self._completed(files, self._names_in(files, model), model)
+        return self._completed(files, names_in(files, model, _OLD_ATTENTION), model)
 
     def stored_names(self, model: nn.Module) -> dict[str, str]:
-        return self._names_in(self.weights, model)
-
-    def _names_in(self, weights: Weights, model: nn.Module) -> dict[str, str]:
-        names: dict[str, str] = {}
-        for own in model.state_dict():
-            spellings = [own, *(own.replace(f".{new}.", f".{old}.") for old, new in self._OLD_ATTENTION)]
-            if stored := next((name for name in spellings if name in weights.shapes), None):
-                names[own] = stored
-        return names
+        return names_in(self.weights, model, _OLD_ATTENTION)
 
     def _exported_config(self, dtype: torch.dtype) -> dict[str, Any]:
         return self.config

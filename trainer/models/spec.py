@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,6 @@ from torch import nn
 from trainer.models.weights import Weights
 from trainer.sharding.blocks import Traits
 from trainer.sharding.meta_device import build_without_weights
-from trainer.sharding.modules import replace_parameters as replace_parameters
 
 EXTRA_STATE_FILE = "extra_state.pt"
 """Beside a model's weights, with the entries of its `state_dict` that are no tensors."""
@@ -35,9 +34,9 @@ class ModelSpec(ABC):
     @abstractmethod
     def construct(self) -> nn.Module: ...
 
-    @abstractmethod
     def stored_names(self, model: nn.Module) -> dict[str, str]:
         """Maps the model's own names to the names in its files."""
+        return {name: name for name in model.state_dict()}
 
     @abstractmethod
     def export_config(self, folder: Path, dtype: torch.dtype) -> None:
@@ -64,22 +63,3 @@ class ModelSpec(ABC):
 
     def build_empty(self) -> nn.Module:
         return build_without_weights(self.construct)
-
-
-class AdaptedSpec(ModelSpec):
-    """A frozen base model with small trained additions. A checkpoint holds only those."""
-
-    base: ModelSpec
-
-    def config_files(self) -> list[Path]:
-        return self.base.config_files()
-
-    def late_state(self, model: nn.Module) -> dict[str, Any]:
-        return self.base.late_state(model)
-
-    @abstractmethod
-    def merge(self, own_name: str, weight: torch.Tensor, adapter: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        """A base weight with the adapter's change added."""
-
-    @abstractmethod
-    def export_adapter(self, adapter: Mapping[str, torch.Tensor], folder: Path) -> None: ...

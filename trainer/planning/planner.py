@@ -15,9 +15,8 @@ from trainer.distributed.world import World
 from trainer.errors import InputError
 from trainer.families.base import open_pipeline
 from trainer.fields import AUTO
-from trainer.models import single_file
-from trainer.planning import published
 from trainer.planning.search import Search
+from trainer.planning.skeleton import use_skeletons
 from trainer.planning.stand_ins import fake_world
 from trainer.planning.trace import Estimate, Tracer
 from trainer.reporting.console import size
@@ -65,7 +64,7 @@ class Planner:
     def estimate(self, layout: Layout) -> Estimate:
         return self.tracer.estimate(with_layout(self._config, layout))
 
-    def fit(self, device_bytes: float, fixed: Collection[str]) -> tuple[Layout | None, Estimate]:
+    def find_layout(self, device_bytes: float, fixed: Collection[str]) -> tuple[Layout | None, Estimate]:
         """The fastest layout that fits, if there is one, among those that leave the `fixed` keys alone."""
         options = ["activation_checkpointing", "offload", *["strategy"] * (self._world.dims.data_size > 1)]
         keys = [
@@ -131,7 +130,7 @@ class Planner:
 
     def _what_would_fit(self, device_bytes: float, least: Estimate) -> str:
         faster = ["fsdp.strategy"] if all(self._config.models[n].strategy == "full" for n in self._plans) else []
-        layout, estimate = self.fit(device_bytes, faster)
+        layout, estimate = self.find_layout(device_bytes, faster)
         if layout is None:
             advice = (
                 f"With checkpointing and offload too, its tensors still take {size(estimate.peak)}. Use more devices, "
@@ -160,12 +159,7 @@ def open_planner(config: Config, devices: int, nodes: int, workload: Workload | 
     if config.fsdp.unit_params is None:
         config.fsdp.unit_params = default_unit_params(on_cpu=config.backend.name == "cpu")
     with tempfile.TemporaryDirectory() as folder, fake_world(devices, nodes) as world:
-        if family := _published_family(config.pipeline.path) or published.of_own_family(config.pipeline):
-            published.skeleton(family, Path(folder))
-            config.pipeline.path, config.pipeline.revision, config.pipeline.config_path = folder, None, None
-        for model in config.models.values():
-            if model.path and model.path in published.MODEL_CONFIGS and not Path(model.path).exists():
-                model.path = published.model_skeleton(model.path, Path(folder))
+        use_skeletons(config.pipeline, config.models.values(), Path(folder))
         pipeline = open_pipeline(config, with_weights=False)
         if workload.caption_tokens and pipeline.masks_prompts:
             pipeline.limit_captions(workload.caption_tokens)
@@ -175,10 +169,3 @@ def open_planner(config: Config, devices: int, nodes: int, workload: Workload | 
             yield Planner(config, Tracer(set_up_task(config, pipeline), world, workload.has_room_for), world, workload)
         finally:
             gc.enable()
-
-
-def _published_family(path: str | None) -> str | None:
-    if path and Path(path).expanduser().is_file():
-        by_class = {stock_class: name for name, (stock_class, _) in reversed(published.FAMILIES.items())}
-        return by_class[single_file.stock_class_of(Path(path).expanduser())]
-    return None if not path or Path(path).exists() else published.HUB_IDS.get(path)

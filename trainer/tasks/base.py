@@ -4,14 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, get_args, get_origin
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, get_args, get_origin
 
 import numpy as np
 import torch
 from PIL import Image
 from typing_extensions import TypeVar
 
-from trainer.config.schema import Config
 from trainer.data.cache import Encoding
 from trainer.data.image_dataset import ImageDataset, Needs, Source, configured_sources
 from trainer.data.inspection import ProgressBar, no_progress_bar
@@ -20,6 +19,9 @@ from trainer.errors import InputError, some_of
 from trainer.families.base import Pipeline
 from trainer.seeding import Draws
 from trainer.sharding.composite import Composite
+
+if TYPE_CHECKING:
+    from trainer.config.schema import Config
 
 CAPTION_KEYS = ("caption_column", "caption_per_line", "default_caption", "shuffle_tags", "keep_tags")
 _PLAIN_VALUES = (int, float, torch.Tensor, np.ndarray, np.generic, type(None))
@@ -96,7 +98,7 @@ class Task(ABC, Generic[Family]):
         if "__orig_bases__" in vars(cls):  # OmegaConf would take its type arguments for those of a dict
             delattr(cls, "__orig_bases__")
 
-    def setup(self, config: Config, pipeline: Family) -> None:
+    def setup(self, config: "Config", pipeline: Family) -> None:
         if self._family and not self._family.accepts(pipeline):
             needed = vars(self._family).get("description", f"a pipeline of the class {self._family.__name__}")
             raise InputError(f"This experiment needs {needed}. Its pipeline is a {type(pipeline).__name__}.")

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.functional import cross_entropy
 
-from trainer.config.schema import Config
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset, sampled_captions
 from trainer.data.images import to_images
@@ -20,6 +20,9 @@ from trainer.seeding import Draws
 from trainer.sharding.composite import Composite
 from trainer.tasks.base import Captioned, SampleRequest, Task
 
+if TYPE_CHECKING:
+    from trainer.config.schema import Config
+
 _SAMPLED_IMAGES = 12
 
 
@@ -30,7 +33,7 @@ class Captioning(Task[VisionLanguage]):
     max_tokens: int = bounded(64, least=2)
     """Of a caption with its end token. Every sample is padded to it, so that all shapes are fixed."""
 
-    def setup(self, config: Config, pipeline: VisionLanguage) -> None:
+    def setup(self, config: "Config", pipeline: VisionLanguage) -> None:
         super().setup(config, pipeline)
         if config.sample.prompts or config.data.caption_chunks > 1:
             raise InputError("sample.prompts and data.caption_chunks do not apply: this task captions images.")
@@ -40,11 +43,6 @@ class Captioning(Task[VisionLanguage]):
         tokenizer = self.pipeline.tokenizer
         return tokenizer(caption, add_special_tokens=False, **caption_options(tokenizer, caption)).input_ids
 
-    def _pixel_values(self, example: Example) -> torch.Tensor:
-        if isinstance(self.pipeline, VisionLanguage):
-            return self.pipeline.pixel_values(example)
-        return self.pipeline.normalised(example.pixels)  # a family of another class
-
     def check_data(self, dataset: ImageDataset) -> list[str]:
         cut = sum(len(self._tokens(caption)) >= self.max_tokens for caption in sampled_captions(dataset))
         return [f"{cut} caption(s) are cut to task.max_tokens={self.max_tokens}."] if cut else []
@@ -52,7 +50,7 @@ class Captioning(Task[VisionLanguage]):
     def prepare(self, example: Example, draws: Draws) -> Batch:
         tokens = [*self._tokens(example.caption), self._end][: self.max_tokens]
         return {
-            "pixels": self._pixel_values(example),
+            "pixels": self.pipeline.pixel_values(example),
             "ids": torch.tensor(tokens + [self._end] * (self.max_tokens - len(tokens))),
             COUNT: torch.tensor(len(tokens)),
         }
@@ -78,7 +76,7 @@ class Captioning(Task[VisionLanguage]):
 
     def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> list[Captioned]:
         """Greedy. Every rank writes all `max_tokens`: one that stopped early would leave the others waiting."""
-        pixels = torch.stack([self._pixel_values(request.input) for request in requests])
+        pixels = torch.stack([self.pipeline.pixel_values(request.input) for request in requests])
         image = self._image_tokens(models, models.to_device(pixels))
         ids = torch.full((len(requests), self.max_tokens), self._end)
         for place in range(self.max_tokens):

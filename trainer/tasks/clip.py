@@ -6,7 +6,7 @@ A SigLIP (Zhai et al. 2023) keeps its own loss, which says yes or no to each pai
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.functional import normalize, softplus
@@ -16,7 +16,6 @@ from trainer import (
     Captioned,
     Clip,
     Composite,
-    Config,
     Draws,
     Example,
     InputError,
@@ -27,6 +26,9 @@ from trainer import (
     to_images,
 )
 from trainer.data.image_dataset import sampled_captions
+
+if TYPE_CHECKING:
+    from trainer import Config
 
 _SAMPLED_IMAGES, _CANDIDATES = 12, 64
 
@@ -47,7 +49,7 @@ class Contrastive(Task[Clip]):
     max_logit_scale: float | None = bounded(None, above=0)
     """The most that cosines are multiplied by. Null is 100 for CLIP, and no limit for SigLIP."""
 
-    def setup(self, config: Config, pipeline: Clip) -> None:
+    def setup(self, config: "Config", pipeline: Clip) -> None:
         super().setup(config, pipeline)
         if config.train.batch_size < 2:
             raise InputError("train.batch_size must be at least 2: the other samples of a batch are the negatives.")

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 from PIL import Image
 
-from trainer.config.schema import Config
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.images import to_images
@@ -17,12 +17,15 @@ from trainer.sharding.composite import Composite
 from trainer.tasks.base import SampleRequest
 from trainer.tasks.diffusion import Diffusion
 
+if TYPE_CHECKING:
+    from trainer.config.schema import Config
+
 
 @dataclass
 class ControlNet(Diffusion):
     needs_conditioning = True
 
-    def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
+    def setup(self, config: "Config", pipeline: LatentDiffusion) -> None:
         super().setup(config, pipeline)
         if type(self).denoise is ControlNet.denoise:
             pipeline.check_model_configs()

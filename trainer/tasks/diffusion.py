@@ -3,11 +3,11 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.functional import adaptive_avg_pool2d
 
-from trainer.config.schema import Config
 from trainer.data.example import Example
 from trainer.data.loader import Batch
 from trainer.errors import InputError
@@ -18,6 +18,9 @@ from trainer.seeding import Draws
 from trainer.sharding.composite import Composite
 from trainer.tasks.base import Metric, Task, mean_per_sample
 from trainer.tasks.text_to_image import TextToImage
+
+if TYPE_CHECKING:
+    from trainer.config.schema import Config
 
 
 @dataclass
@@ -33,7 +36,7 @@ class Diffusion(TextToImage):
 
     _is_masked = False
 
-    def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
+    def setup(self, config: "Config", pipeline: LatentDiffusion) -> None:
         super().setup(config, pipeline)
         self._is_masked = config.data.has_masks
         schedule = self.training_schedule()

@@ -5,6 +5,7 @@ where the critic would take them towards where the frozen teacher would.
 """
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.functional import softplus
@@ -12,7 +13,6 @@ from torch.nn.functional import softplus
 from trainer import (
     Batch,
     Composite,
-    Config,
     Draws,
     Example,
     InputError,
@@ -22,6 +22,9 @@ from trainer import (
     bounded,
     mean_per_sample,
 )
+
+if TYPE_CHECKING:
+    from trainer import Config
 
 
 @dataclass
@@ -35,7 +38,7 @@ class Dmd2(TextToImage):
     discriminator_weight: float = bounded(1e-2, above=0)
     layer: str | None = None
 
-    def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
+    def setup(self, config: "Config", pipeline: LatentDiffusion) -> None:
         super().setup(config, pipeline)
         if config.validation.path or config.validation.fraction:
             raise InputError("DMD2 has no validation loss: neither of its losses says how good the student is.")

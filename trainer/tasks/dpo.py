@@ -5,6 +5,7 @@ reference does.
 """
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.functional import logsigmoid
@@ -12,7 +13,6 @@ from torch.nn.functional import logsigmoid
 from trainer import (
     Batch,
     Composite,
-    Config,
     Draws,
     Example,
     InputError,
@@ -24,12 +24,15 @@ from trainer import (
     mean_per_sample,
 )
 
+if TYPE_CHECKING:
+    from trainer import Config
+
 
 @dataclass
 class Dpo(TextToImage):
     beta: float = bounded(5000.0, above=0)
 
-    def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
+    def setup(self, config: "Config", pipeline: LatentDiffusion) -> None:
         super().setup(config, pipeline)
         if not config.data.pairs:
             raise InputError("DPO trains on preference pairs. Set data.pairs=true.")

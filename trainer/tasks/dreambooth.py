@@ -5,8 +5,8 @@ import functools
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from trainer.config.schema import Config
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset, Source
 from trainer.data.loader import Batch
@@ -18,6 +18,9 @@ from trainer.seeding import Draws, derive_seed
 from trainer.storage.files import digest
 from trainer.tasks.base import SampleRequest
 from trainer.tasks.diffusion import Diffusion
+
+if TYPE_CHECKING:
+    from trainer.config.schema import Config
 
 _GENERATED = re.compile(r"[0-9a-f]{8}-\d{5}\.png")
 
@@ -37,7 +40,7 @@ class DreamBooth(Diffusion):
         if self.class_path and not self.class_prompt:
             raise InputError("task.class_path needs task.class_prompt, such as 'a photo of a dog'.")
 
-    def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
+    def setup(self, config: "Config", pipeline: LatentDiffusion) -> None:
         super().setup(config, pipeline)
         if not self.reads_text:
             raise InputError("dreambooth needs a family that reads prompts. Use +experiment=sd_unet_te.")

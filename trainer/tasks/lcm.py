@@ -5,6 +5,7 @@ after the frozen teacher has taken one solver step.
 """
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.functional import pad
@@ -12,7 +13,6 @@ from torch.nn.functional import pad
 from trainer import (
     Batch,
     Composite,
-    Config,
     Draws,
     Example,
     LatentDiffusion,
@@ -21,6 +21,9 @@ from trainer import (
     bounded,
     mean_per_sample,
 )
+
+if TYPE_CHECKING:
+    from trainer import Config
 
 _SIGMA_DATA, _TIMESTEP_SCALING = 0.5, 10.0  # those of the stock LCMScheduler
 
@@ -31,7 +34,7 @@ class Lcm(TextToImage):
     solver_steps: int = bounded(50, least=2)
     huber_c: float = bounded(1e-3, above=0)
 
-    def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
+    def setup(self, config: "Config", pipeline: LatentDiffusion) -> None:
         super().setup(config, pipeline)
         self._solver_timesteps(pipeline.codec.latent_shape(*[config.data.resolution] * 2))  # refuses too many
 

@@ -6,6 +6,7 @@ finds in the clean image.
 
 import inspect
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.functional import cosine_similarity, interpolate
@@ -13,7 +14,6 @@ from torch.nn.functional import cosine_similarity, interpolate
 from trainer import (
     Batch,
     Composite,
-    Config,
     Diffusion,
     Draws,
     Example,
@@ -24,6 +24,9 @@ from trainer import (
     bounded,
     mean_per_sample,
 )
+
+if TYPE_CHECKING:
+    from trainer import Config
 
 _ANY_SIZE = "interpolate_pos_encoding"
 _RGB = {"kind": tuple[float, float, float] | None}
@@ -38,7 +41,7 @@ class Repa(Diffusion):
     encoder_mean: list[float] | None = field(default=None, metadata=_RGB)
     encoder_std: list[float] | None = field(default=None, metadata=_RGB | {"above": 0})
 
-    def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
+    def setup(self, config: "Config", pipeline: LatentDiffusion) -> None:
         super().setup(config, pipeline)
         pipeline.check_model_configs()
         self.feature_layer = pipeline.layer_to_tap(self.layer)

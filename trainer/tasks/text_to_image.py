@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from PIL import Image, ImageOps
 
-from trainer.config.schema import Config
 from trainer.data.cache import Encoding
 from trainer.data.dataset import spread
 from trainer.data.example import Example
@@ -21,6 +21,9 @@ from trainer.sharding.composite import Composite
 from trainer.targets import find
 from trainer.tasks.base import CAPTION_KEYS, SampleRequest, Task
 
+if TYPE_CHECKING:
+    from trainer.config.schema import Config
+
 _UNCONDITIONAL = "unconditional"
 _TEXT_KEYS = ("sample.guidance", "sample.negative_prompt", "task.caption_dropout")
 
@@ -31,7 +34,7 @@ class TextToImage(Task[LatentDiffusion]):
 
     is_text_to_image = True
 
-    def setup(self, config: Config, pipeline: LatentDiffusion) -> None:
+    def setup(self, config: "Config", pipeline: LatentDiffusion) -> None:
         super().setup(config, pipeline)
         if self.calls_denoiser_plainly:
             pipeline.check_model_configs()

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from PIL import Image, ImageOps
@@ -15,7 +15,6 @@ from trainer import (
     Captioned,
     ChatModel,
     Composite,
-    Config,
     Conversation,
     Conversations,
     Draws,
@@ -25,6 +24,9 @@ from trainer import (
     Task,
     bounded,
 )
+
+if TYPE_CHECKING:
+    from trainer import Config
 
 _SAMPLED_ROWS, _CELL = 6, 256
 
@@ -41,7 +43,7 @@ class Chat(Task[ChatModel]):
     ignore_fields: list[str] = field(default_factory=list)
     """Fields of rows, messages and parts to train without."""
 
-    def setup(self, config: Config, pipeline: ChatModel) -> None:
+    def setup(self, config: "Config", pipeline: ChatModel) -> None:
         super().setup(config, pipeline)
         if config.backend.name == "xla" or config.backend.cuda_graphs:
             raise InputError("backend=xla and backend.cuda_graphs need fixed shapes, which conversations do not have.")

@@ -1,4 +1,4 @@
-"""Fits the weights of a pretrained model to another class or config: one tower of it, or one with a new head."""
+"""The weights of a pretrained model as another class or config needs them: one tower of it, or one with a new head."""
 
 from collections.abc import Mapping
 from typing import Any

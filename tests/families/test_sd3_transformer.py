@@ -11,7 +11,8 @@ from tests.support import families, loras
 from tests.support.ranks import command, config_of, train
 from trainer.checkpoint.tensors import stored_tensors
 from trainer.families.base import open_pipeline
-from trainer.models import sd3_transformer
+from trainer.families.sd3 import Sd3TransformerSpec
+from trainer.models.pretrained import DiffusersSpec
 
 TABLE = "pos_embed.pos_embed"
 
@@ -26,7 +27,7 @@ def sd3(shared_settings, tmp_path):
 
 def checkpoint_the_table(rank):
     """As version 0.1 did."""
-    sd3_transformer.Sd3TransformerSpec.__init__ = sd3_transformer.DiffusersSpec.__init__
+    Sd3TransformerSpec.__init__ = DiffusersSpec.__init__
 
 
 @pytest.mark.slow

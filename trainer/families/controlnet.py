@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from diffusers import ControlNetModel
-from torch import nn
 
 from trainer.models.new_modules import seeded_weights
 from trainer.models.pretrained import DiffusersSpec, LoadableSpec, stock_loading_lines
@@ -41,9 +40,6 @@ class NewControlNet(LoadableSpec):
         for name in weights.keys() & unet.stored_name.keys():
             weights[name].copy_(unet.read(name))
         return weights
-
-    def stored_names(self, model: nn.Module) -> dict[str, str]:
-        return {name: name for name in model.state_dict()}
 
     def export_config(self, folder: Path, dtype: torch.dtype) -> None:
         self.build_empty().save_config(folder)  # type: ignore[operator]

@@ -1,0 +1,46 @@
+"""Models that several families have: their traits, and their published architectures, for `plan`."""
+
+from typing import Any
+
+from trainer.sharding.blocks import Traits
+
+Component = tuple[str, str, dict[str, Any]]
+"""Library, class, and the options that differ from the class's defaults."""
+
+VAE_TRAITS = Traits(
+    block_classes=("ResnetBlock2D",),
+    methods=("encode", "decode"),
+    overflows_in_fp16=True,
+    stage_classes=("Encoder", "Decoder", "DownEncoderBlock2D", "UNetMidBlock2D", "UpDecoderBlock2D"),
+)
+CLIP_TRAITS = Traits(
+    block_classes=("CLIPEncoderLayer",),
+    lora_targets=("q_proj", "k_proj", "v_proj", "out_proj"),
+    stage_classes=("CLIPTextModel", "CLIPTextModelWithProjection"),
+)
+NO_LATENT_STATISTICS = {"latents_mean": [None], "latents_std": [None]}
+"""For a family whose stock pipeline ignores them, and so would decode an export's latents wrongly."""
+T5_TRAITS = Traits(block_classes=("T5Block",), overflows_in_fp16=True, lora_targets=("q", "k", "v", "o"))
+ATTENTION_LAYERS = ("to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
+
+
+def clip(class_name: str, width: int, layers: int, heads: int, activation: str) -> Component:
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "projection_dim": width}
+    options = {"num_hidden_layers": layers, "num_attention_heads": heads, "hidden_act": activation}
+    return "transformers", class_name, {**sizes, **options, "max_position_embeddings": 77, "vocab_size": 49408}
+
+
+def vae(latent_channels: int, **options: Any) -> Component:
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    sizes = {"block_out_channels": [128, 256, 512, 512], "layers_per_block": 2, "latent_channels": latent_channels}
+    return "diffusers", "AutoencoderKL", {**blocks, **sizes, **options}
+
+
+CLIP_L = clip("CLIPTextModel", 768, 12, 12, "quick_gelu")
+CLIP_G = clip("CLIPTextModelWithProjection", 1280, 32, 20, "gelu")
+_T5_SIZES = {"d_model": 4096, "d_ff": 10240, "d_kv": 64, "num_heads": 64, "num_layers": 24, "vocab_size": 32128}
+T5_XXL: Component = "transformers", "T5EncoderModel", {**_T5_SIZES, "feed_forward_proj": "gated-gelu"}
+FLOW_VAE = vae(16, use_quant_conv=False, use_post_quant_conv=False)
+_QWEN3 = {"num_hidden_layers": 36, "num_key_value_heads": 8}
+QWEN3_4B = {**_QWEN3, "hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True}
+QWEN3_8B = {**_QWEN3, "hidden_size": 4096, "intermediate_size": 12288}
