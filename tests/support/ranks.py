@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import functools
 import json
 import multiprocessing
 import multiprocessing.connection
@@ -13,24 +12,23 @@ import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
 
 import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from tests.support.composing import CONF, cached_files
 from trainer import cli
 from trainer.cli.job import Job
 from trainer.cli.launcher import local_rendezvous
 from trainer.cli.rank import run_rank
 from trainer.cli.saved_run import open_saved_run
-from trainer.config import compose as composing
+from trainer.config.compose import compose
 from trainer.config.handover import read_handed
 from trainer.config.overrides import parse
 from trainer.errors import TRUST_CODE
 from trainer.fields import from_plain
 
-CONF = Path(__file__).parents[1] / "conf"
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
@@ -71,16 +69,9 @@ def exported_weights(folder):
     return {f"{file.parent.name}.{key}": value for file in files for key, value in load_file(file).items()}
 
 
-@functools.lru_cache(64)
-def _compose_once(*arguments, compose=composing._compose):
-    return compose(list(arguments))
-
-
 def config_of(*settings, config_dir=CONF):
-    """Hydra composes twice, and the first time, which only finds the valid keys, is the same for most tests."""
-    overrides = [parse(str(setting)) for setting in settings]
-    with mock.patch.object(composing, "_compose", lambda arguments: _compose_once(*arguments)):
-        return composing.compose(overrides, [config_dir])
+    with cached_files():
+        return compose([parse(str(setting)) for setting in settings], [config_dir])
 
 
 def _become_script(environment, logs):
@@ -189,7 +180,8 @@ def sample(run, *settings, ranks=2, **options):
 
 def command(*arguments, status=0):
     """The command line, in this process. Its ranks are new Python processes, unless the test has `forked_ranks`."""
-    assert cli.main([str(argument) for argument in arguments]) == status
+    with cached_files():
+        assert cli.main([str(argument) for argument in arguments]) == status
 
 
 def train(*settings, ranks=2, config_dir=CONF, **options):
