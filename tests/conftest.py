@@ -1,6 +1,7 @@
 """The libraries are imported inside the fixtures, since xdist's controller reads this file too and needs none."""
 
 import functools
+import gc
 import os
 import uuid
 
@@ -12,6 +13,8 @@ os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HU
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or `datasets` would tell a host that is not the hub
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and the ranks need the cores
 os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
+if hasattr(os, "SCHED_BATCH"):  # or gloo's thread, once woken, spins on a lock of the thread that it displaced
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 pytest.register_assert_rewrite("tests.support")
 
 
@@ -22,6 +25,17 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "smoke: stands for its file in `make test-quick`")
     config.addinivalue_line("markers", "slow: takes too long to stand for its file in `make test-quick`")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Each pass of the garbage collector over the imported libraries would take most of a second."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(trylast=True)  # after -m and -k

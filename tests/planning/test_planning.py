@@ -193,7 +193,7 @@ def test_the_optimizers_state_is_counted_once(capsys):
 
 
 def test_repa_is_planned_without_a_download(base, capsys, monkeypatch):
-    monkeypatch.setattr("trainer.models.hub.snapshot_download", None)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", None)
     family = "pipeline=sd15", f"pipeline.path={base}", f"data.resolution={tiny.SIDE}"
     plan = planned(capsys, "+experiment=repa", *family, "train.batch_size=1")
     assert sum(unit["parameters"] for unit in plan["models"]["encoder"]["units"]) == 86_580_480

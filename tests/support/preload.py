@@ -1,39 +1,56 @@
-"""What the fork server does once, so that no test rank has to."""
+"""What the fork server does once, so that no test rank has to.
+
+No job runs here, so each rank finds the trainer in the state that a new process would.
+"""
 
 import gc
 import importlib
 import pkgutil
 
-from diffusers import PNDMScheduler
-from transformers.conversion_mapping import get_checkpoint_conversion_mapping
-
-from trainer import families, tasks
-
-for module in (
+MODULES = (
     "diffusers.models.autoencoders.autoencoder_kl",
     "diffusers.models.controlnets.controlnet",
     "diffusers.models.unets.unet_2d_condition",
     "transformers.models.clip.modeling_clip",
     "transformers.models.clip.tokenization_clip",
     "transformers.models.llama.modeling_llama",
+    "torch.profiler",
     "torch.utils.serialization",
     "torch.utils.tensorboard",
+    "multiprocessing.popen_fork",
     "peft",
-    "trainer.cli.api",
-    "trainer.cli.checks",
-    "trainer.cli.sample",
-    "trainer.cli.train",
-    *(
-        found.name
-        for package in (families, tasks)
-        for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
-    ),
+    "pytest",
     "tests.support.faults",
     "tests.support.ranks",
     "tests.support.toys",
-    "pytest",
-):
-    importlib.import_module(module)
-PNDMScheduler._get_compatibles()  # imports every scheduler
-get_checkpoint_conversion_mapping("clip")  # the first call compiles the patterns of every architecture
+)
+PACKAGES = ("cli", "demo", "export", "families", "models", "own_loop", "planning", "tasks", "training")
+
+
+def import_modules():
+    for name in MODULES:
+        importlib.import_module(name)
+    for module in pkgutil.walk_packages(importlib.import_module("trainer").__path__, "trainer."):
+        if module.name.split(".")[1] in PACKAGES and not module.name.endswith("__main__"):
+            importlib.import_module(module.name)
+
+
+def fill_caches():
+    """Of the libraries, on their first calls."""
+    import torch
+    from diffusers import PNDMScheduler
+    from torch._subclasses import FakeTensorMode
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    PNDMScheduler._get_compatibles()  # imports every scheduler
+    get_checkpoint_conversion_mapping("clip")  # compiles the patterns of every architecture
+    with FakeTensorMode():  # in which DTensor works out shapes
+        torch.empty_like(torch.empty(2, 2).detach())
+    torch.empty_like(torch.empty(2, 2, device="meta").normal_().uniform_())
+
+
+gc.disable()
+import_modules()
+fill_caches()
 gc.freeze()
+gc.enable()
