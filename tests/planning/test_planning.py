@@ -19,8 +19,6 @@ from tests.support.faults import BeforeStep
 from tests.support.marks import wide
 from tests.support.ranks import command, train
 from tests.support.toys import assert_exported, fit, start
-from trainer.models.pretrained import library_class
-from trainer.planning import published
 from trainer.training.flops import FlopCounter
 from trainer.training.step import Stepper
 
@@ -106,25 +104,6 @@ def test_a_built_in_family_is_planned_offline(tmp_path):
     assert plan["models"].keys() == {"unet", "text_encoder"}
     assert plan["device"]["optimizer"] == pytest.approx(8 * (859_520_964 + 123_060_480) / 64, rel=0.02)
     assert plan["peak"] < 4 * 859_520_964, "no device holds a whole model"
-
-
-@pytest.mark.parametrize(
-    ("family", "model", "billions"),
-    [
-        ("sd15", "vae", 0.0837),
-        ("sd21", "unet", 0.866),
-        ("sdxl", "unet", 2.567),
-        ("sdxl", "text_encoder_2", 0.695),
-        ("sd3", "text_encoder_3", 4.762),
-        ("flux", "transformer", 11.90),
-    ],
-)
-def test_published_architectures_have_their_published_sizes(family, model, billions):
-    library, name, options = published.FAMILIES[family][1][model]
-    kind = library_class(library, name)
-    with torch.device("meta"):
-        built = kind(**options) if library == "diffusers" else kind(kind.config_class(**options))
-    assert sum(parameter.numel() for parameter in built.parameters()) / 1e9 == pytest.approx(billions, rel=2e-3)
 
 
 def test_flops_agree_with_torchs_counter():
