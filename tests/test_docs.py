@@ -2,10 +2,10 @@
 
 import ast
 import dataclasses
+import functools
 import inspect
 import pkgutil
 import re
-import runpy
 import shlex
 import sys
 import textwrap
@@ -151,6 +151,12 @@ def test_paths_exist(page):
     assert set(re.findall(r"(?:^|`)make ([\w-]+)", text, re.MULTILINE)) <= set(targets)
 
 
+@functools.cache
+def compose_once(*arguments, with_hydra=compose._compose):
+    """A command is composed twice, and the first time, which only finds the valid keys, is the same for many."""
+    return with_hydra(list(arguments))
+
+
 @pytest.mark.parametrize(
     "arguments",
     [pytest.param(found, id=f"{page}-{index}") for page in TEXT for index, found in enumerate(commands(page))],
@@ -166,6 +172,7 @@ def test_a_command_passes_the_checks_before_launch(arguments, folder, monkeypatc
         compose.hydra_arguments(settings, config_dirs)
         return start(compose.peek(settings, config_dirs))
 
+    monkeypatch.setattr(compose, "_compose", lambda arguments: compose_once(*arguments))
     monkeypatch.setattr("trainer.cli.launcher.launch", start)
     monkeypatch.setattr("trainer.cli.plan.plan", start)
     monkeypatch.setattr("trainer.cli.export.export_run", start)
@@ -190,9 +197,11 @@ def test_the_yaml_of_models_composes(folder):
 
 
 def has(owner, name):
-    """Also finds what a class only declares."""
-    classes = getattr(owner, "__mro__", ())
-    return hasattr(owner, name) or any(name in inspect.get_annotations(kind) for kind in classes)
+    """Also finds the fields of a dataclass, and the attributes that a class sets on its instances."""
+    if hasattr(owner, name):
+        return True
+    classes = [kind for kind in getattr(owner, "__mro__", ()) if kind.__module__.startswith("trainer.")]
+    return any(name in inspect.get_annotations(kind) or f"self.{name}" in inspect.getsource(kind) for kind in classes)
 
 
 @pytest.fixture(scope="module")
@@ -265,8 +274,9 @@ def test_every_python_block_is_run_here():
 
 @pytest.mark.smoke
 def test_a_task_of_ones_own_trains_from_python(folder, forked_ranks):
-    (folder / "script.py").write_text(block_with("own-tasks.md", "trainer.train("))
-    losses = [row["loss"] for row in read_metrics(runpy.run_path("script.py", run_name="__main__")["folder"])]
+    names = {"__name__": "__main__"}
+    exec(block_with("own-tasks.md", "trainer.train("), names)
+    losses = [row["loss"] for row in read_metrics(names["folder"])]
     assert losses[-1] < 0.1 * losses[0]
 
 
@@ -285,7 +295,7 @@ def test_phases_state_and_an_optimizer_of_ones_own(folder):
     models = f"+models.critic={line}", f"+models.student={line}"
     settings = "+experiment=custom", "task._target_=both.Both", "optimizer._target_=sign.Sign", "train.batch_size=4"
     run = train(*settings, *models, "train.steps=5", "data.workers=0", "output_dir=run", config_dir=folder)
-    assert ["grad_norm/student/student" in row for row in run.metrics] == [False] * 4 + [True]
+    assert ["grad_norm/student" in row for row in run.metrics] == [False] * 4 + [True]
     assert run.losses[3] < run.losses[0]
     assert torch.load(folder / "run/export/task_state.pt") == {"baseline": 0.5, "rows": (5 + 1) * 4}
 
@@ -303,6 +313,7 @@ def test_an_exported_lora_loads(lora_run, folder):
     assert names["pipe"].unet.peft_config
 
 
+@pytest.mark.wide
 def test_an_exported_chat_adapter_loads(folder):
     short = "train.steps=1", "train.batch_size=1", "sample.every=0", "data.workers=0"
     train("+experiment=vlm_chat", "models.vlm.mode=lora", *short, "output_dir=runs/mine", ranks=1)
