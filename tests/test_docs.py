@@ -18,6 +18,7 @@ from PIL import Image
 
 import trainer
 from tests.support.experiments import BUNDLED
+from tests.support.marks import wide
 from tests.support.ranks import command, config_of, read_metrics, train
 from trainer.config import compose
 from trainer.config.schema import type_at
@@ -97,6 +98,7 @@ def folder(tmp_path, monkeypatch):
     for name in ("prompts.txt", "chats.jsonl", "README.md"):
         (tmp_path / name).touch()
     (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "trainer").symlink_to(ROOT / "trainer")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
     return tmp_path
@@ -269,7 +271,17 @@ def test_every_python_block_is_run_here():
     """Add a test below with a new one. tests/own_loop has those of own-loop.md."""
     counts = {page: len(blocks(page, "python")) for page in TEXT if page != "own-loop.md"}
     expected = {"own-tasks.md": 4, "training.md": 1, "tutorial.md": 1, "lora.md": 1, "experiments.md": 1}
-    assert {page: count for page, count in counts.items() if count} == expected
+    assert {page: count for page, count in counts.items() if count} == expected | {"CONTRIBUTING.md": 2}
+
+
+@pytest.mark.parametrize("mode", ["train", wide("lora")])
+def test_the_contributors_job_trains_the_contributors_family(mode, folder):
+    settings = *command_with("CONTRIBUTING.md", "+experiment=huber"), "pipeline=bare", f"roles.denoiser={mode}"
+    small = "train.batch_size=2", "sample.prompts=a ring", "sample.per_prompt=1", "data.workers=0"
+    run = train(*settings, *small, "output_dir=run", ranks=1, config_dir=folder)
+    assert [row["grad_norm/unet"] > 0 for row in run.metrics] == [True, True]
+    assert list(folder.glob("run/samples/*.png"))
+    assert list(folder.glob("run/export/**/*.safetensors"))
 
 
 @pytest.mark.smoke
