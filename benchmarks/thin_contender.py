@@ -19,7 +19,7 @@ from torch.distributed.fsdp import fully_shard
 from benchmarks.contender import Trained, adamw, run_trainer
 from benchmarks.ranks import answer, read_order, wait_for_turn
 from benchmarks.workloads import WORKLOADS
-from trainer.families.latent_diffusion import CLIP_TRAITS
+from trainer.families.components import CLIP_TRAITS
 from trainer.families.stable_diffusion import UNET_TRAITS
 
 THIN = WORKLOADS["thin"]

@@ -5,6 +5,7 @@ import pickle
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,6 +35,30 @@ def scrambled(count: int) -> np.ndarray:
         values *= np.uint64(factor)
         values ^= values >> np.uint64(shift)
     return values
+
+
+def shared_generators() -> list[Any]:
+    """torch's, Python's and NumPy's global ones."""
+    return [torch.default_generator, random, np.random]
+
+
+def generator_states(generators: Sequence[Any]) -> list[Any]:
+    def state_of(generator: Any) -> Any:
+        if isinstance(generator, np.random.Generator):
+            return generator.bit_generator.state
+        return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+    return [state_of(generator) for generator in generators]
+
+
+def set_generator_states(generators: Sequence[Any], states: Sequence[Any]) -> None:
+    for generator, state in zip(generators, states, strict=False):  # a GPU's may be among only one of them
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = state
+        elif hasattr(generator, "setstate"):
+            generator.setstate(state)
+        else:
+            generator.set_state(state)
 
 
 def host_generators() -> list[bytes]:

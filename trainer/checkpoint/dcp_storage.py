@@ -1,6 +1,7 @@
 """torch.distributed.checkpoint's own file format, written to and read from a `Folder`."""
 
 import dataclasses
+import functools
 import io
 import os
 import pickle
@@ -41,6 +42,11 @@ class _MetadataUnpickler(pickle.Unpickler):
         if module.startswith("pathlib") and name == "PosixPath":
             return PurePosixPath  # which cannot touch a file
         raise pickle.UnpicklingError(f"it names {module}.{name}")
+
+
+@functools.lru_cache(1)  # an export or a resume reads a checkpoint in several parts
+def _parsed_metadata(content: bytes) -> Any:
+    return _MetadataUnpickler(io.BytesIO(content)).load()
 
 
 class _Files(FileSystem):
@@ -95,9 +101,9 @@ class Reader(dcp.FileSystemReader):
         self.fs, self._folder = _Files(folder), folder
 
     def read_metadata(self, *arguments: Any, **options: Any) -> dcp.Metadata:
-        content = io.BytesIO(self._folder.read(".metadata"))
+        content = self._folder.read(".metadata")
         try:
-            metadata = _MetadataUnpickler(content).load()
+            metadata = _parsed_metadata(content)
             if not isinstance(metadata, dcp.Metadata):
                 raise pickle.UnpicklingError(f"it holds a {type(metadata).__name__}")
         except Exception as error:  # a pickle's faults come as nearly any class

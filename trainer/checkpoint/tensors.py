@@ -6,9 +6,12 @@ optimizer.<model>/<section>.<entry>
 optimizer.<model>/evaluation.<parameter>
 ema.<model>.<parameter>.average
 <objects>
+
+In a user's own loop, what was saved under a name has that name in angle brackets in place of `optimizer`.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +24,7 @@ from trainer.checkpoint.dcp_storage import Reader, reported
 from trainer.errors import InputError, some_of
 from trainer.optim.ema import ENTRY
 from trainer.optim.evaluation import evaluation_mode, has_modes
+from trainer.optim.local_step import parameters_of
 from trainer.optim.saved_state import Entries, OptimizerState, put_state, take_state
 from trainer.sharding.engine import Engine
 from trainer.sharding.saved_tensors import LiveState, SavedState
@@ -48,22 +52,60 @@ def result_key(stored: Collection[str], model: str, name: str, *, averaged: bool
     return next((key for key in keys if key in stored), None)
 
 
+@dataclass(frozen=True)
+class SavedOptimizer:
+    """It may step parameters of several models."""
+
+    optimizer: torch.optim.Optimizer
+    models: Sequence[str]
+    name: str | None = None
+    """In a user's own loop. The command line has one optimizer for each model, with its settings in the config."""
+
+    @property
+    def kind(self) -> str:
+        return f"<{self.name}>" if self.name else "optimizer"
+
+    @property
+    def sections(self) -> str:
+        return f"{self.kind}/" if self.name else f"{self.kind}.{self.models[0]}/"
+
+    def parameter_names(self, engine: Engine) -> dict[torch.Tensor, str]:
+        return {
+            parameter: f"{model}.{name}" if self.name else name
+            for model in self.models
+            for name, parameter in engine.parameters(model).items()
+        }
+
+    def entries(self, engine: Engine) -> dict[str, Any]:
+        state = take_state(self.optimizer, self.parameter_names(engine), owns_settings=bool(self.name))
+        entries = _under(self.sections, state.sections)
+        for model in self.models:
+            entries |= _under(f"{self.kind}.{model}.", engine.saved.to_saved(model, state.by_parameter))
+        return entries
+
+
 def collect(
     engine: Engine, models: Collection[str], optimizers: Optimizers, ema: Mapping[str, LiveState]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """This rank's tensors, and the optimizer state that is not tensors."""
+    """`optimizers` and `ema` are by model."""
+    entries = model_entries(engine, models)
+    for model, optimizer in optimizers.items():
+        entries |= _evaluation_weights(engine, model, optimizer) | SavedOptimizer(optimizer, [model]).entries(engine)
+    for model, averages in ema.items():
+        entries |= _under(f"ema.{model}.", engine.saved.to_saved(model, averages))
+    return split_entries(entries)
+
+
+def model_entries(engine: Engine, models: Collection[str]) -> dict[str, Any]:
     entries: dict[str, Any] = {}
     for model in models:
         own = engine.saved.weights(model) | (engine.saved.buffers(model) if engine.world.is_main else {})
         entries |= {f"{model}.{name}": tensor for name, tensor in own.items()}
-    entries |= _changed_state(engine)
-    for model, optimizer in optimizers.items():
-        entries |= _evaluation_weights(engine, model, optimizer)
-        state = take_state(optimizer, _names(engine, model))
-        entries |= _under(f"optimizer.{model}.", engine.saved.to_saved(model, state.by_parameter))
-        entries |= _under(f"optimizer.{model}/", state.sections)
-    for model, averages in ema.items():
-        entries |= _under(f"ema.{model}.", engine.saved.to_saved(model, averages))
+    return entries | _changed_state(engine)
+
+
+def split_entries(entries: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """This rank's tensors, and the values that go into the state file."""
     tensors = {key: value for key, value in entries.items() if isinstance(value, torch.Tensor)}
     return tensors, {key: value for key, value in entries.items() if key not in tensors}
 
@@ -83,10 +125,6 @@ def _written_parameters(engine: Engine) -> list[str]:
 
 def _under(prefix: str, state: SavedState) -> dict[str, Any]:
     return {f"{prefix}{name}.{entry}": value for name, entries in state.items() for entry, value in entries.items()}
-
-
-def _names(engine: Engine, model: str) -> dict[torch.Tensor, str]:
-    return {parameter: name for name, parameter in engine.parameters(model).items()}
 
 
 def _evaluation_weights(engine: Engine, model: str, optimizer: torch.optim.Optimizer) -> dict[str, torch.Tensor]:
@@ -112,14 +150,14 @@ class Restorer:
 
     def __init__(self, engine: Engine, checkpoint: Folder, values: Mapping[str, Any]) -> None:
         self._engine, self._checkpoint, self._values = engine, checkpoint, values
-        self._stored = stored_tensors(checkpoint)
+        self.stored = stored_tensors(checkpoint)
 
     @torch.no_grad()
     def load_weights(
         self, model: str, *, averaged: bool = False, for_optimizer: bool = False, saved_as: str | None = None
     ) -> None:
         """`for_optimizer` takes the weights that the saved optimizer goes on from, and not its evaluation weights."""
-        weights, stored = self._engine.saved.weights(model), self._stored
+        weights, stored = self._engine.saved.weights(model), self.stored
         targets = {}
         saved_as = saved_as or model
         changing = self._engine.plans[model].state if saved_as == model else ()  # `load_changed_state` reads those
@@ -131,13 +169,13 @@ class Restorer:
             raise InputError(
                 f"{self._checkpoint} is of another {model}: it lacks, or has another shape for, {some_of(unfit)}."
             )
-        self._load(targets)
+        self.load(targets)
         self._engine.saved.set_weights(model, weights)
 
     @torch.no_grad()
     def load_changed_state(self, *, with_task: bool) -> None:
         """Call it before `load_weights`, which may take the averages of parameters instead."""
-        state, stored, device = self._engine.state, self._stored, self._engine.world.device
+        state, stored, device = self._engine.state, self.stored, self._engine.world.device
         current, written = saved_tensors(state), _written_parameters(self._engine)
         parameters = {name: current[name] for name in written if name in stored}
         if unfit := [name for name, parameter in parameters.items() if stored[name].size != parameter.shape]:
@@ -148,7 +186,7 @@ class Restorer:
             if name in stored and name not in written
         }
         if parameters or others:
-            self._load(parameters | others)
+            self.load(parameters | others)
         values = objects.unpack(others.pop(objects.KEY), device) if objects.KEY in others else {}
         values |= {
             name: tensor.to(current[name].device if name in current else device) for name, tensor in others.items()
@@ -158,7 +196,7 @@ class Restorer:
     @torch.no_grad()
     def read_state(self, kind: str, model: str) -> LiveState:
         """Follows what was stored: a parameter that never had a gradient has no optimizer state."""
-        prefix, stored = f"{kind}.{model}.", self._stored
+        prefix, stored = f"{kind}.{model}.", self.stored
         keys = [key for key in (*stored, *self._values) if key.startswith(prefix)]
         weights = self._engine.saved.weights(model) if keys else {}
         state: SavedState = {}
@@ -175,22 +213,34 @@ class Restorer:
                 )
             if name in weights:
                 state.setdefault(name, {})[entry] = targets[key] if key in stored else self._values[key]
-        self._load(targets)
+        self.load(targets)
         return self._engine.saved.to_live(model, state)
 
-    def load_optimizer(
-        self, model: str, optimizer: torch.optim.Optimizer, *, settings_changed: bool, trusted: bool = False
+    def load_optimizer(self, model: str, optimizer: torch.optim.Optimizer, **options: bool) -> None:
+        self.load_saved_optimizer(SavedOptimizer(optimizer, [model]), **options)
+
+    def load_saved_optimizer(
+        self, target: SavedOptimizer, *, settings_changed: bool = False, trusted: bool = False
     ) -> None:
-        saved = OptimizerState(self.read_state("optimizer", model), self._read_sections(model), trusted)
-        names = _names(self._engine, model)
-        dtype = self._stored[f"{model}.{names[self._engine.trained_parameters(model)[0]]}"].properties.dtype
-        put_state(self._engine, optimizer, names, saved, saved_dtype=dtype, settings_changed=settings_changed)
+        engine, first = self._engine, target.models[0]
+        by_parameter = {p: own for model in target.models for p, own in self.read_state(target.kind, model).items()}
+        saved = OptimizerState(by_parameter, self._read_sections(target), trusted)
+        trained = engine.trained_parameters(first)[0]
+        key = next(f"{first}.{name}" for name, parameter in engine.parameters(first).items() if parameter is trained)
+        put_state(
+            engine,
+            target.optimizer,
+            target.parameter_names(engine),
+            saved,
+            saved_dtype=self.stored[key].properties.dtype,
+            settings_changed=settings_changed,
+        )
 
     @torch.no_grad()
-    def _read_sections(self, model: str) -> dict[str, Entries]:
+    def _read_sections(self, target: SavedOptimizer) -> dict[str, Entries]:
         """A tensor here has no parameter of its own. If it has the shape of one, it is sharded as that one is."""
-        prefix, stored = f"optimizer.{model}/", self._stored
-        by_shape = {p.shape: p for p in self._engine.trained_parameters(model) if p.numel() > 1}
+        prefix, stored = target.sections, self.stored
+        by_shape = {p.shape: p for p in parameters_of(target.optimizer) if p.numel() > 1}
         sections: dict[str, Entries] = {}
         targets = {}
         for key in (*stored, *self._values):
@@ -205,10 +255,10 @@ class Restorer:
                 )
             sections.setdefault(section, {})[entry] = targets[key] if key in stored else self._values[key]
         if targets:
-            self._load(targets)
+            self.load(targets)
         return sections
 
-    def _load(self, targets: dict[str, torch.Tensor]) -> None:
+    def load(self, targets: dict[str, torch.Tensor]) -> None:
         reader, planner = Reader(self._checkpoint), self._engine.saved.load_planner()
         with reported(f"Cannot read {self._checkpoint}"):
             dcp.load(targets, storage_reader=reader, planner=planner, no_dist=True)

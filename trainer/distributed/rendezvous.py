@@ -34,6 +34,10 @@ class Rendezvous:
         return channel
 
 
+def under_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+
+
 def join_rendezvous(stall_seconds: float) -> Rendezvous:
     """Gives this attempt a fresh key space.
 

@@ -44,7 +44,7 @@ class Watchdog:
         *,
         may_idle: bool = False,
     ) -> None:
-        """With `may_idle`, it is no stall if no rank waits for another."""
+        """With `may_idle`, only a rank that keeps another waiting has stalled, and the script may leave the group."""
         self._rank, self._size, self._store = rendezvous.rank, rendezvous.size, rendezvous.side_channel()
         self._stall_seconds, self._fail, self._may_idle = stall_seconds, fail, may_idle
         self._period = min(stall_seconds / 10, 1.0)
@@ -94,7 +94,8 @@ class Watchdog:
         self._store.set(f"beat/{self._rank}", json.dumps(beat))
 
     def _has_stalled(self) -> bool:
-        return self._idle_beats * self._period >= self._stall_seconds
+        is_excused = self._may_idle and self._patient_depth > 0
+        return self._idle_beats * self._period >= self._stall_seconds and not is_excused
 
     def _read(self, rank: int) -> list[int]:
         key = f"beat/{rank}"
@@ -104,7 +105,7 @@ class Watchdog:
         neighbour = (self._rank + 1) % self._size
         neighbour_beats, silent_beats = 0, 0
         try:
-            while not self._stopped.wait(self._period):
+            while not self._stopped.wait(self._period) and (dist.is_initialized() or not self._may_idle):
                 self._beat()
                 heard = self._read(neighbour)[0]
                 silent_beats = silent_beats + 1 if heard == neighbour_beats else 0

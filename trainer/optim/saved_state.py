@@ -36,7 +36,10 @@ class OptimizerState:
     """Whether its pickles may run code."""
 
 
-def take_state(optimizer: torch.optim.Optimizer, names: Mapping[torch.Tensor, str]) -> OptimizerState:
+def take_state(
+    optimizer: torch.optim.Optimizer, names: Mapping[torch.Tensor, str], *, owns_settings: bool
+) -> OptimizerState:
+    """Unless it `owns_settings`, a config and a schedule give a known optimizer its rates again."""
     rest = dict(optimizer.state_dict())
     if not _is_standard(rest):
         return OptimizerState({}, {"rest": _flatten(rest)})
@@ -45,10 +48,10 @@ def take_state(optimizer: torch.optim.Optimizer, names: Mapping[torch.Tensor, st
     parameters = dict(zip(indices, parameters_of(optimizer), strict=True))
     by_parameter = {p: _flatten(state.pop(index)) for index, p in parameters.items() if index in state}
     sections = {"state": state, "rest": rest}
-    if not (steps_locally(optimizer) or isinstance(optimizer, ShardedOptimizer)):
+    if owns_settings or not (steps_locally(optimizer) or isinstance(optimizer, ShardedOptimizer)):
         for at, group in enumerate(groups):
             sections[f"group{at}"] = group | {"params": " ".join(names[parameters[i]] for i in group["params"])}
-            if isinstance(optimizer, SkipsOnDevice):
+            if isinstance(optimizer, SkipsOnDevice) and not owns_settings:
                 del sections[f"group{at}"]["lr"]  # every step sets it, also one that is skipped
     return OptimizerState(by_parameter, {section: _flatten(values) for section, values in sections.items()})
 

@@ -74,13 +74,17 @@ class MixedOperands(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        flat = [item for arg in (*args, *kwargs.values()) for item in (arg if type(arg) in (list, tuple) else [arg])]
-        dtypes = {item.dtype for item in flat if isinstance(item, torch.Tensor)}
+        dtypes = {operand.dtype for operand in operands(args, kwargs)}
         halves = dtypes & {torch.bfloat16, torch.float16}
         if not (halves and torch.float32 in dtypes) or func in (torch.autograd.grad, torch.Tensor.backward):
             return func(*args, **kwargs)
         with torch.autocast(self._device_type, halves.pop(), cache_enabled=False):
             return func(*args, **kwargs)
+
+
+def operands(args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    flat = [item for arg in (*args, *kwargs.values()) for item in (arg if type(arg) in (list, tuple) else [arg])]
+    return [item for item in flat if isinstance(item, torch.Tensor)]
 
 
 def is_in_the_loss() -> bool:

@@ -9,18 +9,21 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, repeat
-from operator import or_, setitem
+from operator import attrgetter, not_, or_, setitem
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
 from torch._utils import _unflatten_dense_tensors
+from torch.autograd.graph import GradientEdge
 
-from trainer.sharding.shards import are_present
+from trainer.sharding.shards import are_present, gradients_of
 from trainer.sharding.writes import unwatched_data
 
 BUCKET_PARAMETERS = 8_000_000
 _ALIGNMENT = 128
+_REQUIRES_GRAD = attrgetter("requires_grad")
 _RUN_WHEN_READY = 2**62  # autograd runs later nodes first, and would leave one made before the pass to the very end
 Homes = dict[nn.Parameter, list[tuple[dict[str, Any], str]]]
 """Where a model keeps each parameter: a module's table and the name in it. A tied weight has several."""
@@ -76,6 +79,10 @@ class Bucket:
         """Which parameters have had a gradient. Empty if none has."""
         self.reduction: Any = None
         """The all-reduce of `total`, while one is in flight."""
+        self.awaited = 0
+        """How many sets of copies may still bring gradients in this backward pass."""
+        self._nodes: WeakSet[Any] = WeakSet()
+        self._in_graph: Sequence[torch.Tensor] = ()
 
     def _flat(self, make: Callable[..., torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
         return make(self._size, dtype=dtype, device=self._masters[0].device)
@@ -91,25 +98,56 @@ class Bucket:
         torch._foreach_copy_(list(copies), list(self._masters))
         return tuple(map(unwatched_data, copies))  # as views, none could be changed in place
 
-    def lend(self, *, training: bool) -> None:
-        if training:
-            copies = _Copies.apply(torch.empty(0, device=self._masters[0].device, requires_grad=True), self)
-            copies[0].grad_fn._set_sequence_nr(_RUN_WHEN_READY)
+    def lend(self, *, training: bool, keep: bool = False) -> None:
+        """With `keep`, `lend_again` can give the same copies to a backward pass that recomputes."""
+        trains = tuple(map(_REQUIRES_GRAD, self._masters)) if training else ()
+        if any(trains):
+            anchor = torch.empty(0, device=self._masters[0].device, requires_grad=True)
+            copies = _Copies.apply(anchor, self, trains)
+            node = copies[trains.index(True)].grad_fn
+            node._set_sequence_nr(_RUN_WHEN_READY)
+            self._nodes.add(node)
+            self.awaited += 1
         else:
             copies = self.copies()
+        if keep:
+            self._in_graph = copies
         self._install(copies)
         self._is_lent = True
+
+    def lend_again(self) -> None:
+        if self._in_graph:
+            self._install(self._in_graph)
+            self._is_lent = True
+
+    def edges_of(self, master: torch.Tensor) -> list[GradientEdge]:
+        """Where the graphs that are alive have its copies."""
+        return [GradientEdge(node, at) for at, own in enumerate(self._masters) if own is master for node in self._nodes]
 
     def take_back(self) -> None:
         if self._is_lent:
             self._install(self._masters)
             self._is_lent = False
 
-    @torch.no_grad()
     def add_gradients(self, gradients: Sequence[Any]) -> None:
+        """Of one set of copies."""
+        self.awaited -= 1
         used = are_present(gradients)
-        if not any(used):
-            return
+        if any(used):
+            self._add(gradients, used)
+            if self.awaited <= 0:
+                self._in_graph = ()
+                self._on_gradients(self, all(used))
+
+    def take_gradients_of_masters(self) -> None:
+        """Those of an earlier backward pass, or of a loss that has computed with the masters themselves."""
+        used, present = gradients_of(self._masters)
+        if present:
+            self._add(list(map(attrgetter("grad"), self._masters)), used)
+            for_each(setattr, self._masters, repeat("grad"), repeat(None))
+
+    @torch.no_grad()
+    def _add(self, gradients: Sequence[Any], used: tuple[bool, ...]) -> None:
         self.wait_for_reduction()
         complete = all(used)
         if complete and self.total is None and self._kept is not None:
@@ -120,7 +158,6 @@ class Bucket:
         torch._foreach_copy_(list(compress(views, used)), list(compress(gradients, used)))
         self.total = flat if self.total is None else self.total.add_(flat)
         self.used = tuple(map(or_, used, self.used or used))
-        self._on_gradients(self, complete)
 
     def usage(self) -> tuple[bool, ...]:
         return self.used or (False,) * len(self._masters)
@@ -153,13 +190,15 @@ class Bucket:
 
 class _Copies(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, anchor: torch.Tensor, bucket: Bucket) -> tuple[torch.Tensor, ...]:
+    def forward(context: Any, anchor: torch.Tensor, bucket: Bucket, trains: Sequence[bool]) -> tuple[torch.Tensor, ...]:
         """`anchor` requires a gradient, so that the outputs do."""
         context.bucket = bucket
         context.set_materialize_grads(False)
-        return bucket.copies()
+        copies = bucket.copies()
+        context.mark_non_differentiable(*compress(copies, map(not_, trains)))
+        return copies
 
     @staticmethod
-    def backward(context: Any, *gradients: Any) -> tuple[None, None]:
+    def backward(context: Any, *gradients: Any) -> tuple[None, None, None]:
         context.bucket.add_gradients(gradients)
-        return None, None
+        return None, None, None

@@ -1,9 +1,8 @@
 """The default engine: `fully_shard` for the models that are sharded or offloaded, and plain parameters for the rest."""
 
 import dataclasses
-from collections.abc import Mapping
-from contextlib import nullcontext
-from operator import attrgetter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -23,7 +22,7 @@ from trainer.sharding.prefetch import Prefetcher
 from trainer.sharding.quantization import PACKED, QuantizedLinear
 from trainer.sharding.replicas import Replicas
 from trainer.sharding.settings import FsdpConfig
-from trainer.sharding.shards import are_present, local, own_rows
+from trainer.sharding.shards import gradients_of, local, own_rows
 from trainer.sharding.shared_bases import shared_parameters
 from trainer.sharding.transforms import transform
 from trainer.sharding.weights import WeightSource
@@ -69,7 +68,7 @@ class Fsdp2Engine(Engine):
             if plan.wrapped:
                 self._wrap(self.root[name], plan)
             else:
-                self.state.watch_plain_parameters(self.root[name])
+                self.state.watch_plain_parameters(name)
         if self._units:
             # The root holds no parameters. Sharding it gives all models one set of streams and one end of backward.
             plain = {p for name, plan in self.plans.items() if not plan.wrapped for p in self.root[name].parameters()}
@@ -99,8 +98,9 @@ class Fsdp2Engine(Engine):
             module: Any = model.get_submodule(unit.path)
             own_class = type(module)
             self._units[fully_shard(module, **options)] = plan
-            # FSDP gives the module a subclass, and transformers finds a model's hidden states by how its class prints.
-            type(module).__module__, type(module).__qualname__ = own_class.__module__, own_class.__qualname__
+            # FSDP gives the module a subclass. transformers finds hidden states by how that prints, and saves its name.
+            for attribute in ("__module__", "__name__", "__qualname__"):
+                setattr(type(module), attribute, getattr(own_class, attribute))
             if Fsdp2Unit.has_parameters(module):
                 self._groups.append(Fsdp2Unit(module, plan, names))
             if exchange:
@@ -182,6 +182,40 @@ class Fsdp2Engine(Engine):
         with prefetching, self._on_demand.forward():
             return self.root(*arguments)
 
+    @contextmanager
+    def calling(self, model: str, *, builds_graph: bool) -> Iterator[None]:
+        """In place of `forward`, around each call of a model from a loop that does not go through the root."""
+        with self.replicas.lending(model, builds_graph=builds_graph), self._on_demand.part_of_forward([model]):
+            yield
+
+    @contextmanager
+    def differentiating(self) -> Iterator[None]:
+        """Around a `torch.autograd.grad` between such calls."""
+        self.replicas.lend_weights_again()
+        try:
+            with self._on_demand.part_of_forward(self.plans):
+                yield
+        finally:
+            self.replicas.take_weights_back()
+
+    def places_in_graph(self, tensor: torch.Tensor) -> list[Any]:
+        """What such calls have computed with in place of a master weight. Empty for any other tensor."""
+        gathered = [u.gathered(at) for u in self._groups for at, shard in enumerate(u.sharded()) if shard is tensor]
+        return gathered or [edge for bucket in self.replicas.buckets for edge in bucket.edges_of(tensor)]
+
+    def end_calls(self, loss: torch.Tensor) -> torch.Tensor:
+        """Makes one `forward` of the calls so far, whose result `backward` takes."""
+        self.replicas.lend_weights_again()
+        if not self._units:
+            return loss
+        for unit in self._groups:
+            if unit.plan.unused_parameters:  # what has been accumulated stays
+                unit.had_gradient = list(gradients_of(unit.sharded())[0])
+        with self._on_demand.forward():
+            loss = self.root(lambda _: loss)
+        self._on_demand.hold_for_earlier_passes(loss)
+        return loss.clone()  # so that the hook which releases held units runs before FSDP's
+
     def abandon(self) -> None:
         self._on_demand.end_pass()
         self.replicas.take_weights_back()
@@ -208,7 +242,7 @@ class Fsdp2Engine(Engine):
     def finish_gradients(self) -> None:
         self._drop_gradients_that_no_rank_gave()
         sharded = [self.trained_parameters(name) for name in self.root.updating if self.plans[name].wrapped]
-        present = tuple(are_present(map(attrgetter("grad"), parameters)) for parameters in sharded)
+        present = tuple(gradients_of(parameters)[0] for parameters in sharded)
         self.usage_checksum = hash((self.usage_checksum, self.replicas.finish_gradients(), present)) % 2**50
 
     def _drop_gradients_that_no_rank_gave(self) -> None:

@@ -79,10 +79,18 @@ def build_without_weights(construct: Callable[[], nn.Module]) -> nn.Module:
     if (model := _try_on_meta(construct)) is None:
         with seeded(0), _keeping_values(True):
             model = construct()
+    move_to_meta(model)
+    return model
+
+
+def move_to_meta(model: nn.Module) -> None:
+    """Gives it new parameters, without values. Refuses those that sharding would change."""
     _check_parameters(model)
     _unlink_attributes(model)
-    _drop_values(model)
-    return model
+    replace_parameters(model, {p: _on_meta(p) for p in model.parameters() if not p.is_meta})
+    for parameter in model.parameters():
+        if not parameter.ndim:  # FSDP shards rows, and a scalar has none
+            parameter.data = parameter.data.reshape(1)
 
 
 def _try_on_meta(construct: Callable[[], nn.Module]) -> nn.Module | None:
@@ -117,8 +125,8 @@ def _check_parameters(model: nn.Module) -> None:
         where, kind = f"{type(model).__name__}: {name}", type(parameter)
         if is_lazy(parameter):
             raise InputError(
-                f"{where} belongs to a lazy module, and has no shape yet. Give that module its sizes, or make "
-                "_target_ a function that calls the model once before it returns it."
+                f"{where} belongs to a lazy module, and has no shape yet. Give that module its sizes, or call "
+                "the model once first, as a function that _target_ names can."
             )
         if parameter.is_complex() and parameter.requires_grad:
             raise InputError(f"{where} is complex. Keep it as pairs of reals, and use torch.view_as_complex on it.")
@@ -167,10 +175,3 @@ def _unusable(tensor: torch.Tensor, where: str) -> torch.Tensor:
             )
 
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta").as_subclass(Unusable)
-
-
-def _drop_values(model: nn.Module) -> None:
-    replace_parameters(model, {p: _on_meta(p) for p in model.parameters() if not p.is_meta})
-    for parameter in model.parameters():
-        if not parameter.ndim:  # FSDP shards rows, and a scalar has none
-            parameter.data = parameter.data.reshape(1)

@@ -14,7 +14,7 @@ import bisect
 import functools
 import logging
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -60,7 +60,11 @@ class OnDemand:
         self._calls: list[_Call] = []
         self._open_calls: list[_Call] = []
         self._held: list[Fsdp2Unit] = []
-        self._is_in_pass = self._is_in_forward = False
+        self._in_pass: set[Fsdp2Unit] = set()
+        """Those whose modules hold stand-ins while they are not gathered."""
+        self._is_in_forward = False
+        self._ever_held: set[Fsdp2Unit] = set()
+        self._first_node = 0
         self._plain_graphs: set[Hashable] = set()
         self._has_met_inner_feature = False
         self._reported: set[tuple[str, str]] = set()
@@ -68,20 +72,44 @@ class OnDemand:
             hooks = self._before_call, self._after_call, self._on_freed
             unit.watch(*(functools.partial(hook, unit) for hook in hooks))
         if units:  # after FSDP's own hook, whose first call looks at the shards
-            root.register_forward_pre_hook(self._start_pass)
+            root.register_forward_pre_hook(lambda *_: self._start_pass(units))
 
     @contextmanager
     def forward(self) -> Iterator[None]:
         """Around the root's call. `end_pass` must follow, after the backward pass if there is one."""
-        self._is_in_forward = True
+        was_in_forward, self._is_in_forward = self._is_in_forward, True
         try:
-            with autograd_graph.around_backward_passes(self._inner_backward) if self._units else nullcontext():
+            with (
+                autograd_graph.around_backward_passes(self._inner_backward)
+                if self._units and not was_in_forward
+                else nullcontext()
+            ):
                 yield
         finally:
-            self._is_in_forward = False
-        for unit in self._units:  # the loss may have given a module a new parameter
+            self._is_in_forward = was_in_forward
+        for unit in self._in_pass:  # the loss may have given a module a new parameter
             replaced = unit.substitutes(self._stand_ins[unit])
             self._state.discovery.note_parameters([(unit.tables[at], unit.names[at]) for at, _ in replaced])
+
+    @contextmanager
+    def part_of_forward(self, models: Collection[str]) -> Iterator[None]:
+        """For a pass that does not go through the root. Between its parts, the modules hold their shards."""
+        units = [unit for unit in self._units if unit.plan.name in models]
+        self._start_pass(units)
+        try:
+            with self.forward():
+                yield
+        finally:
+            self._in_pass.difference_update(units)
+            for unit in units:
+                unit.install(self._shards[unit])
+
+    def hold_for_earlier_passes(self, loss: torch.Tensor) -> None:
+        """A graph may reach back into a pass that has ended, as a GAN's does if it uses its fakes twice."""
+        freed = [unit for unit in self._units if unit in self._ever_held and not unit.is_held]
+        if freed and autograd_graph.numbers_run([loss])[0] < self._first_node:
+            for unit in freed:
+                self._hold(unit, "the loss uses results of an earlier pass")
 
     def before_backward(self, loss: torch.Tensor) -> None:
         if self._units:
@@ -91,16 +119,19 @@ class OnDemand:
     def end_pass(self) -> None:
         for unit in self._release():
             unit.free()
-        self._is_in_pass, self._calls, self._open_calls = False, [], []
+        self._in_pass, self._calls, self._open_calls = set(), [], []
+        self._first_node = autograd_graph.next_number()
         for unit in self._units:
             unit.show_own_tensors()
 
-    def _start_pass(self, root: nn.Module, arguments: Any) -> None:
-        self._is_in_pass = True
-        for unit in self._units:
+    def _start_pass(self, units: Sequence[Fsdp2Unit]) -> None:
+        self._in_pass.update(units)
+        for unit in units:
             if unit not in self._stand_ins:
                 self._make_stand_ins(unit)
-            if unit.plan.skips_modules:  # the ranks may call different units, which must then need no collective
+            if unit.is_held:
+                unit.show_own_tensors()
+            elif unit.plan.skips_modules:  # the ranks may call different units, which must then need no collective
                 self._hold(unit, "it may skip modules")
             else:
                 unit.install(self._stand_ins[unit])
@@ -115,11 +146,11 @@ class OnDemand:
         self._state.extras.give(unit.tables, unit.names)
 
     def _on_freed(self, unit: Fsdp2Unit) -> None:
-        if self._is_in_pass:
+        if unit in self._in_pass:
             unit.install(self._stand_ins[unit])
 
     def _gather(self, unit: Fsdp2Unit, index: int) -> torch.Tensor:
-        if not self._is_in_pass:  # a task has kept the stand-in
+        if unit not in self._in_pass:  # a task has kept the stand-in
             return self._shards[unit][index]
         self._hold(unit, "a parameter is used outside the call of its unit")
         return unit.gathered(index)
@@ -133,6 +164,7 @@ class OnDemand:
             self._state.watch(unit.tables, unit.names)
         unit.put_back(substitutes)
         self._held.append(unit)
+        self._ever_held.add(unit)
         if (unit.plan.name, reason) not in self._reported:
             self._reported.add((unit.plan.name, reason))
             log.info("Units of %s stay gathered until the end of the pass: %s", unit.plan.name, reason)

@@ -86,6 +86,8 @@ class ModelPlan:
     """The parameters among them."""
     gathered: tuple[str, ...] = ()
     """Paths of the modules that are called on the rows of all ranks."""
+    scalars: tuple[str, ...] = ()
+    """Names of the parameters that have no dimension, and get one to be sharded."""
 
     @property
     def is_of_family(self) -> bool:
@@ -185,6 +187,7 @@ def plan_model(
         ema_of=config.ema_of,
         state=dict.fromkeys(state, LOCAL) if config.ema_of else state,  # each update gives it its source's
         written=tuple(written),
+        scalars=tuple(own for own, parameter in model.named_parameters(remove_duplicate=False) if not parameter.ndim),
         gathered=gathered_modules(name, model, config.state),
     )
 

@@ -1,6 +1,7 @@
 """Models that every rank holds whole: mixed precision and a bucketed all-reduce, with no FSDP and no DTensors."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,7 @@ class Replicas:
         self._uneven: list[Bucket] = []
         """Those that may get other gradients on another rank, and so wait for the end of the last pass."""
         self._trained: dict[Bucket, str] = {}
-        self._frozen: list[Bucket] = []
+        self._frozen: dict[Bucket, str] = {}
         self._inspected: set[tuple[str, ...]] = set()
         self._is_reentrant = False
         self._order: list[Bucket] = []
@@ -54,7 +55,8 @@ class Replicas:
             ]
 
         frozen = [p for p in model.parameters() if not p.requires_grad]
-        self._frozen += buckets_of([p for p in frozen if p.dtype != compute and p not in uncast])
+        for bucket in buckets_of([p for p in frozen if p.dtype != compute and p not in uncast]):
+            self._frozen[bucket] = plan.name
         if compute != master or self._ranks > 1 or self._static:
             for bucket in buckets_of([p for p in model.parameters() if p.requires_grad]):
                 self._trained[bucket] = plan.name
@@ -68,13 +70,32 @@ class Replicas:
         for bucket in self._frozen:
             bucket.lend(training=False)
         for bucket, model in self._trained.items():
+            bucket.awaited = 0
             bucket.lend(training=model in updating)
+
+    @contextmanager
+    def lending(self, model: str, *, builds_graph: bool) -> Iterator[None]:
+        """For one call of one model."""
+        buckets = [bucket for bucket, name in (self._frozen | self._trained).items() if name == model]
+        for bucket in buckets:
+            bucket.lend(training=builds_graph and bucket in self._trained, keep=builds_graph)
+        try:
+            yield
+        finally:
+            for bucket in buckets:
+                bucket.take_back()
+
+    def lend_weights_again(self) -> None:
+        for bucket in (*self._frozen, *self._trained):
+            bucket.lend_again()
 
     def take_weights_back(self) -> None:
         for bucket in (*self._frozen, *self._trained):
             bucket.take_back()
 
     def before_backward(self, loss: torch.Tensor, updating: Collection[str]) -> None:
+        for bucket in self._trained:
+            bucket.take_gradients_of_masters()
         if self._trained and tuple(updating) not in self._inspected:
             self._inspected.add(tuple(updating))
             self._is_reentrant |= any("Checkpoint" in node.name() for node in nodes_from([loss]))
@@ -99,6 +120,8 @@ class Replicas:
     @torch.no_grad()
     def finish_gradients(self) -> int:
         """Averages them over the ranks. Returns a checksum of which parameters have one, and of their order."""
+        for bucket in self._trained:
+            bucket.take_gradients_of_masters()
         if self._uneven:
             anywhere = iter(self._world.largest([had for bucket in self._uneven for had in bucket.usage()]))
             for bucket in self._uneven:
@@ -110,9 +133,11 @@ class Replicas:
         for bucket in used:
             bucket.wait_for_reduction()
             bucket.give_gradients_to_masters()
-            bucket.total = bucket.total if self._static else None
         places, self._order = {bucket: at for at, bucket in enumerate(self._order)}, []
-        return hash(tuple((places.get(bucket, -1), bucket.used) for bucket in self._trained))
+        checksum = hash(tuple((places.get(bucket, -1), bucket.used) for bucket in self._trained))
+        for bucket in () if self._static else self._trained:
+            bucket.total, bucket.used, bucket.awaited = None, (), 0
+        return checksum
 
     def zero_gradients(self) -> None:
         for bucket in self._trained:

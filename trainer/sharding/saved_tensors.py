@@ -24,6 +24,8 @@ class SavedTensors:
         self, root: Composite, plans: Mapping[str, ModelPlan], parameters: Callable[[str], dict[str, nn.Parameter]]
     ) -> None:
         self._plans, self._parameters = plans, parameters
+        self.holds_bases = False
+        """Whether the frozen weights beside an adapter are saved too."""
         self._buffer_homes: dict[str, dict[str, tuple[nn.Module, str]]] = {}
         for name, model in root.named_children():
             in_base = plans[name].traits.constant_buffers if plans[name].mode == "lora" else ()
@@ -33,7 +35,7 @@ class SavedTensors:
             }
 
     def is_saved(self, model: str, parameter: nn.Parameter) -> bool:
-        return parameter.requires_grad or self._plans[model].mode != "lora"
+        return self.holds_bases or parameter.requires_grad or self._plans[model].mode != "lora"
 
     def weights(self, model: str) -> dict[str, torch.Tensor]:
         return {name: p.detach() for name, p in self._parameters(model).items() if self.is_saved(model, p)}

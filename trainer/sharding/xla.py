@@ -103,7 +103,7 @@ class XlaEngine(Engine):
             for unit in plan.units:
                 self._constrain(model.get_submodule(unit.path), barrier=plan.reshards_after_forward and bool(unit.path))
             transform(self.root, plan, self.state, _checkpoint)
-            self.state.watch_plain_parameters(model)
+            self.state.watch_plain_parameters(name)
         self.runtime.flush()
 
     def _move(self, model: nn.Module, plan: ModelPlan, reader: WeightSource | None) -> None:

@@ -117,7 +117,9 @@ class Stepper:
             warms_up = may_skip and name in self._ema.state
             varies = may_skip and not is_constant(settings.models[name].schedule)
             self._updates[name] = UpdateCount(progress.updates.get(name, 0), may_skip=warms_up, device=device)
-            self._schedule_steps[name] = UpdateCount(progress.schedule_step(name), may_skip=varies, device=device)
+            self._schedule_steps[name] = UpdateCount(
+                progress.schedule_steps.get(name, 0), may_skip=varies, device=device
+            )
         self._limits = {
             model: {name: limits for name in engine.trained_names(model) if (limits := task.weight_limits(model, name))}
             for model in optimizers

@@ -79,6 +79,10 @@ class Discovery:
             self.watch_anew()
             self._sums = self._current_sums() if with_sums else {}
 
+    def stop(self) -> None:
+        """What changes until the next `start` is not the work of a pass."""
+        self._watch = None
+
     def watch_anew(self) -> None:
         places = [each.place for each in self._candidates.values() if each.name not in self.known]
         self._watch = Watch([table for table, _ in places], [name for _, name in places])
@@ -88,7 +92,8 @@ class Discovery:
         self.found |= {name for name in names if name and name not in self.known}
 
     def look(self) -> None:
-        assert self._watch
+        if self._watch is None:
+            return
         changes = self._watch.changes()
         is_grown = sum(map(len, self._buffer_tables)) != self._buffer_count
         for (table, name), before in changes:

@@ -18,7 +18,7 @@ class StateFound(Exception):
             f"note: A forward pass changes {shown(new)}. To keep track of that, the run starts again by itself, from "
             "its last checkpoint or its beginning."
         )
-        self.names = [*known, *new]
+        self.new, self.names = new, [*known, *new]
 
 
 class Disagreement(RunError):

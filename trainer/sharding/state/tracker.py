@@ -5,6 +5,7 @@ combined over the ranks afterwards. Everything else is only watched. A step that
 `StateFound`, unless knowing would have made no difference, and the run then starts again with that in its plans.
 """
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -66,13 +67,14 @@ class StateTracker:
         self._batch_norm = GlobalBatchNorm(world.dims.data_rank, self.ranks)
         self._modules = dict(root.named_modules())
         self.task: Stateful | None = None
-        self._plain_tables: list[dict[str, Any]] = []
-        self._plain_names: list[str] = []
+        self._plain_places: dict[str, tuple[list[dict[str, Any]], list[str]]] = {}
+        self.repeats_passes = True
+        """Whether a pass may be run more than once, as it never is in a user's own loop."""
         self._watches: set[Watch] = set()
         self._is_open = self._is_spoiled = False
         for plan in plans.values():
             self._add_model(root[plan.name], plan)
-        root.around_pass = self._around_pass
+        root.around_pass = functools.partial(self.around_pass, plans)
 
     def _add_model(self, model: nn.Module, plan: ModelPlan) -> None:
         for entry, rule in plan.state.items():
@@ -158,12 +160,10 @@ class StateTracker:
 
     # Watching
 
-    def watch_plain_parameters(self, model: nn.Module) -> None:
+    def watch_plain_parameters(self, model: str) -> None:
         """For a model whose modules hold whole tensors throughout a pass."""
-        for module in model.modules():
-            for name, _ in module.named_parameters(recurse=False, remove_duplicate=False):
-                self._plain_tables.append(module._parameters)
-                self._plain_names.append(name)
+        places = [place for own in homes_of(self._modules[model]).values() for place in own]
+        self._plain_places[model] = [table for table, _ in places], [name for _, name in places]
 
     def watch(self, tables: Sequence[dict[str, Any]], names: Sequence[str]) -> Watch:
         """Of parameters that have just been put into their modules, until `close` or the end of the forward pass."""
@@ -176,20 +176,22 @@ class StateTracker:
         self.discovery.note_parameters([place for place, _ in watch.changes()])
 
     @contextmanager
-    def _around_pass(self) -> Iterator[None]:
+    def around_pass(self, models: Collection[str]) -> Iterator[None]:
         """A pass that does not train, as for a sample, leaves no trace."""
         self.discovery.start(with_sums=self.world.backend in ("cpu", "cuda"))
         with nullcontext() if self._is_open else self.undone():
-            for slot in self.slots.values():
+            slots = [slot for name, slot in self.slots.items() if name.partition(".")[0] in models]
+            for slot in slots:
                 slot.begin_pass()
             self._watches.clear()  # a pass that failed may have left some
             with recording_data_writes():
-                self.watch(self._plain_tables, self._plain_names)
+                for model in self._plain_places.keys() & models:
+                    self.watch(*self._plain_places[model])
                 yield
                 for watch in list(self._watches):
                     self.close(watch)
                 self.discovery.look()
-            for slot in self.slots.values():
+            for slot in slots:
                 slot.end_pass()
 
     def learn(self, *, thoroughly: bool = False, restarts: bool = False) -> list[str]:
@@ -197,21 +199,24 @@ class StateTracker:
         restarts |= self._is_spoiled
         if thoroughly:
             self.discovery.look()
-            restarts |= bool(self.discovery.compare_sums())
+            restarts |= bool(self.discovery.compare_sums()) and self.repeats_passes
         reports = self.world.gather((self.discovery.found, restarts))
         names = sorted({name for found, _ in reports for name in found})
         if names and (any(restarts for _, restarts in reports) or not all(map(self._was_exact, names))):
             raise StateFound(self.found_names(), names)
         self.discovery.forget()
-        for name in names:
-            model, _, entry = name.partition(".")
-            self._add(name, default_rule(entry, self._plans[model].gathered if model != TASK else ()))
-            self.slots[name].open()
         if names:
+            self.track(names)
             self.discovery.watch_anew()
             buffers = [name for name in names if not isinstance(self.slots[name], Attribute)]
             self.agreement.refuse(self.agreement.reach(buffers, {}))
         return names
+
+    def track(self, names: Collection[str]) -> None:
+        for name in names:
+            model, _, entry = name.partition(".")
+            self._add(name, default_rule(entry, self._plans[model].gathered if model != TASK else ()))
+            self.slots[name].open()
 
     def _was_exact(self, name: str) -> bool:
         """Whether a step has changed it as plain PyTorch would, without knowing it."""
@@ -220,6 +225,8 @@ class StateTracker:
             return True
         has_average = any(plan.ema_of == model for plan in self._plans.values())
         is_parameter = module is not None and leaf in module._parameters
+        if is_parameter and not self.repeats_passes:  # the write has reached the master, unless that was copied
+            is_parameter = self._plans[model].wrapped or self._plans[model].dtypes.compute != "fp32"
         return not (is_parameter or has_average or self._plans[model].recomputed or is_batch_norm(module))
 
     def found_names(self) -> list[str]:

@@ -1,0 +1,218 @@
+"""Checkpoints of a user's own loop: the models, and whatever else it names."""
+
+import atexit
+import json
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import keystr, tree_map_with_path
+
+from trainer.checkpoint import objects
+from trainer.checkpoint.dcp_storage import reported
+from trainer.checkpoint.manifest import MANIFEST, find_damage
+from trainer.checkpoint.saver import Saver
+from trainer.checkpoint.settings import CheckpointConfig
+from trainer.checkpoint.state_file import FORMAT, library_versions, read_state_file
+from trainer.checkpoint.store import CheckpointStore, step_of
+from trainer.checkpoint.tensors import Restorer, SavedOptimizer, model_entries, split_entries
+from trainer.distributed.failure import Failures
+from trainer.errors import InputError, RunError, some_of, suggest
+from trainer.seeding import generator_states, set_generator_states, shared_generators
+from trainer.sharding.engine import Engine
+from trainer.storage.folders import Folder, folder_at
+
+_OBJECTS, _GENERATORS = "<own loop>", "<generators>"
+_IN_ITS_OWN_KEY = "<tensor>"
+
+
+class Checkpoints:
+    """`models_of` gives the models that an optimizer steps."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        options: CheckpointConfig,
+        saved_models: Sequence[str],
+        models_of: Callable[[torch.optim.Optimizer], Sequence[str]],
+    ) -> None:
+        self._engine, self._world, self._options = engine, engine.world, options
+        self._saved_models, self._models_of = saved_models, models_of
+        self._newest: dict[str, int] = {}
+        """By folder, the number of the checkpoint that this loop has last read or written."""
+        self._saver: Saver | None = None
+        if options.asynchronous:
+            atexit.register(self._wait_at_exit)
+
+    def wait(self) -> None:
+        if self._saver:
+            self._saver.wait()
+
+    def _wait_at_exit(self) -> None:
+        try:
+            self.wait()
+        except RunError as error:
+            Failures(self._world.rank).end_job(error)
+
+    def save(self, place: str, step: int, state: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+        """`values` are plain, and go into the state file."""
+        self.wait()
+        store = CheckpointStore(folder_at(place, "folder"))
+        if str(store.folder) not in self._newest:
+            self._world.check_shared(store.folder, "folder")
+        number = self._world.from_main(lambda: self._next_number(store, step))
+        self._engine.state.learn(thoroughly=True)
+        self._saver = Saver(store, self._engine, self._options)
+        self._saver.save(number, lambda: self._contents(state, values), background=True)
+        self._newest[str(store.folder)] = number
+
+    def _next_number(self, store: CheckpointStore, step: int) -> int:
+        """The step, unless that has been saved."""
+        with reported(f"Cannot use {store.folder}"):
+            newest = next(store.committed(), None)
+            if newest and step_of(newest) > self._newest.get(str(store.folder), -1):
+                raise InputError(
+                    f"{newest} is not from this run, whose checkpoints would replace it. Call sharded.load to go on "
+                    "from it, or save to another folder."
+                )
+            store.remove_leftovers()
+        return max(step, step_of(newest) + 1) if newest else step
+
+    def _optimizers(self, state: Mapping[str, Any]) -> dict[str, SavedOptimizer]:
+        for name, value in state.items():
+            if not (isinstance(value, dict) or (hasattr(value, "state_dict") and hasattr(value, "load_state_dict"))):
+                raise InputError(f"{name}= must be a dict, or have state_dict and load_state_dict.")
+        optimizers = {name: value for name, value in state.items() if hasattr(value, "param_groups")}
+        return {name: SavedOptimizer(each, self._models_of(each), name) for name, each in optimizers.items()}
+
+    def _generators(self) -> list[Any]:
+        device = self._world.device
+        return shared_generators() + ([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])
+
+    def _contents(self, state: Mapping[str, Any], values: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+        engine, optimizers = self._engine, self._optimizers(state)
+        entries = model_entries(engine, self._saved_models)
+        for optimizer in optimizers.values():
+            entries |= optimizer.entries(engine)
+
+        def set_aside(path: Any, leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor):
+                return leaf
+            if isinstance(leaf, DTensor) or self._world.is_main:
+                entries[_key(path)] = leaf.detach()
+            return {_IN_ITS_OWN_KEY: leaf.is_cpu}
+
+        others = {name: _state_of(value) for name, value in state.items() if name not in optimizers}
+        packed = objects.pack(
+            tree_map_with_path(set_aside, others) | {_GENERATORS: generator_states(self._generators())}
+        )
+        if self._world.is_main:
+            entries[_OBJECTS] = packed
+        tensors, optimizer_values = split_entries(entries)
+        own = {
+            **values,
+            "models": self._saved_models,
+            "names": list(state),
+            "optimizers": {name: type(each.optimizer).__name__ for name, each in optimizers.items()},
+            "changed_state": engine.state.found_names(),
+            "optimizer_values": optimizer_values,
+        }
+        return tensors, json.dumps({"format": FORMAT, "versions": library_versions(), "own_loop": own}, indent=1)
+
+    def load(self, place: str, state: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Returns the `values` of the save. None if there is no checkpoint."""
+        self.wait()
+        engine, optimizers = self._engine, self._optimizers(state)
+        checkpoint = self._world.from_main(lambda: self._find(folder_at(place, "folder")))
+        if checkpoint is None:
+            return None
+        own: Any = read_state_file(checkpoint).get("own_loop")
+        self._check(checkpoint, own, state, optimizers)
+        with self._world.watchdog.patient():
+            restorer = Restorer(engine, checkpoint, own["optimizer_values"])
+            changed = [name for name in own["changed_state"] if name.partition(".")[0] in engine.plans]
+            engine.state.track([name for name in changed if name not in engine.state.slots])
+            restorer.load_changed_state(with_task=False)
+            for model in engine.plans.keys() & own["models"]:
+                restorer.load_weights(model, for_optimizer=True)
+            engine.state.discovery.stop()
+            for optimizer in optimizers.values():
+                restorer.load_saved_optimizer(optimizer)
+            self._load_others(restorer, {name: value for name, value in state.items() if name not in optimizers})
+            self._world.barrier()
+        self._newest[str(checkpoint.parent)] = step_of(checkpoint) if checkpoint.name.startswith("step-") else -1
+        return own
+
+    def _find(self, folder: Folder) -> Folder | None:
+        """`folder` is one checkpoint, or holds them. A damaged one gives way to the one before it."""
+        with reported(f"Cannot read {folder}"):
+            if MANIFEST in folder.list().sizes:
+                if faults := find_damage(folder):
+                    raise InputError(f"{folder} is damaged: {'; '.join(faults)}.")
+                return folder
+            store = CheckpointStore(folder)
+            checkpoint, damaged = store.newest_whole(store.committed())
+            for bad, fault in damaged.items():
+                warnings.warn(f"{bad} is damaged ({fault}), and is set aside as {store.set_aside(bad)}.", stacklevel=1)
+        return checkpoint
+
+    def _check(
+        self, checkpoint: Folder, own: Any, state: Mapping[str, Any], optimizers: Mapping[str, SavedOptimizer]
+    ) -> None:
+        if own is None:
+            raise InputError(f"{checkpoint} is from the command line. Export it, and load the models from the export.")
+        if missing := [name for name in self._engine.root.trained if name not in own["models"]]:
+            raise InputError(f"{checkpoint} has no model {some_of(missing)}. It has {some_of(own['models'])}.")
+        for name in state:
+            if name not in own["names"]:
+                raise InputError(f"{checkpoint} was saved without {name}=. {suggest(name, own['names'])}")
+            kind = type(optimizers[name].optimizer).__name__ if name in optimizers else None
+            if own["optimizers"].get(name) != kind:
+                raise InputError(f"{name}= is a {kind}, and {checkpoint} holds a {own['optimizers'].get(name)} for it.")
+
+    @torch.no_grad()
+    def _load_others(self, restorer: Restorer, state: Mapping[str, Any]) -> None:
+        """A tensor is sharded if the one that it replaces is."""
+        stored, device = restorer.stored, self._world.device
+        packed = {_OBJECTS: torch.empty(stored[_OBJECTS].size, dtype=torch.uint8)}
+        restorer.load(packed)
+        saved = objects.unpack(packed[_OBJECTS], device)
+        live: dict[str, Any] = {}
+        tree_map_with_path(
+            lambda path, leaf: live.update({_key(path): leaf}), {n: _state_of(v) for n, v in state.items()}
+        )
+        targets = {}
+
+        def is_mark(value: Any) -> bool:
+            return isinstance(value, dict) and _IN_ITS_OWN_KEY in value
+
+        def room_for(path: Any, leaf: Any) -> Any:
+            if not is_mark(leaf):
+                return leaf
+            key = _key(path)
+            size, dtype = stored[key].size, stored[key].properties.dtype
+            if isinstance(live.get(key), DTensor) and live[key].shape == size:
+                targets[key] = torch.empty_like(live[key], dtype=dtype)
+            else:
+                targets[key] = torch.empty(size, dtype=dtype, device="cpu" if leaf[_IN_ITS_OWN_KEY] else device)
+            return targets[key]
+
+        loaded = tree_map_with_path(room_for, {name: saved[name] for name in state}, is_leaf=is_mark)
+        if targets:
+            restorer.load(targets)
+        for name, value in state.items():
+            if isinstance(value, dict):
+                value.update(loaded[name])
+            else:
+                value.load_state_dict(loaded[name])
+        set_generator_states(self._generators(), saved[_GENERATORS])
+
+
+def _state_of(value: Any) -> Any:
+    return dict(value) if isinstance(value, dict) else value.state_dict()
+
+
+def _key(path: Any) -> str:
+    return f"<{path[0].key}>{keystr(path[1:])}"

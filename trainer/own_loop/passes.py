@@ -1,0 +1,179 @@
+"""Makes passes of a loop's own calls: one opens at a model's call, and ends with the backward pass."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.own_loop.batches import Batches
+from trainer.own_loop.options import called_by_the_user
+from trainer.own_loop.ranks import agree
+from trainer.sharding.collectives import sum_over_ranks
+from trainer.sharding.entry import Caller, tensors_in
+from trainer.sharding.explain import explained
+from trainer.sharding.fsdp2 import Fsdp2Engine
+from trainer.sharding.state.gathering import Rows
+from trainer.sharding.state.phase import PhaseState
+from trainer.sharding.state_rules import BATCH_NORM, LOCAL
+
+
+class Passes:
+    def __init__(self, engine: Fsdp2Engine, batches: Batches) -> None:
+        self._engine, self._batches, self._world = engine, batches, engine.world
+        self._state: PhaseState | None = None
+        """Of the pass that is open."""
+        self._has_shared_state = False
+        self._running: list[str] = []
+        self._is_in_backward = self._has_inspected = False
+        self._judged_counts: set[str] = set()
+        self.in_graph: list[str] = []
+        """The models whose calls a backward pass may now follow."""
+        self.reached: set[str] = set()
+        """Those that the last backward pass has gone through."""
+        engine.state.repeats_passes = False
+        engine.root.updating = engine.root.trained
+        engine.begin_micro_step(last=True)  # so that the loop finds whole gradients after each backward pass
+        engine.run(lambda models: None)  # FSDP takes the first module that is called for the root
+        engine.state.discovery.stop()
+        for name, model in engine.root.named_children():
+            # Outside the hooks, in which FSDP gathers.
+            vars(model)["_call_impl"] = functools.partial(self._call, name, model._call_impl)
+            model.forward = self._through_hooks(name, model.forward)
+
+    def _through_hooks(self, name: str, forward: Caller) -> Caller:
+        @functools.wraps(forward)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            is_inside = name in self._running or self._is_in_backward
+            return (forward if is_inside else self._engine.root[name])(*args, **kwargs)
+
+        return call
+
+    def _call(self, name: str, call: Caller, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_in_backward:  # a recomputation
+            return call(*args, **kwargs)
+        with called_by_the_user():
+            has_shared_state = self._shares_state(name)
+            if has_shared_state or self._engine.plans[name].wrapped:
+                agree(self._world, f"calls {name}")
+            if name in self._running:
+                return call(*args, **kwargs)
+            self._has_shared_state |= has_shared_state
+            inputs = tensors_in([*args, *kwargs.values()])
+            needs_gradients = self._engine.plans[name].trained or any(tensor.requires_grad for tensor in inputs)
+            builds_graph = needs_gradients and torch.is_grad_enabled()
+            try:
+                output = self._run(name, functools.partial(call, *args, **kwargs), builds_graph=builds_graph)
+            except BaseException:
+                self._has_shared_state = False  # the other ranks may not have failed
+                self._close_if_unused()
+                raise
+            if builds_graph:
+                self._note_graph(name, output)
+            self._close_if_unused()
+            return output
+
+    def _run(self, name: str, call: Callable[[], Any], *, builds_graph: bool) -> Any:
+        engine = self._engine
+        self._open()
+        watching = nullcontext() if self._running else engine.state.around_pass([name])
+        self._running.append(name)
+        try:
+            with explained(engine.plans, "fsdp2"), engine.calling(name, builds_graph=builds_graph), watching:
+                return call()
+        finally:
+            self._running.pop()
+
+    def _shares_state(self, name: str) -> bool:
+        """Whether a call changes something that the ranks must combine."""
+        if any(plan.written and plan.wrapped for plan in self._engine.plans.values()):
+            return True  # each pass starts by gathering those
+        rules = {rule for own, rule in self._engine.state.rules.items() if own.partition(".")[0] == name}
+        if BATCH_NORM in rules and any(module.training for module in self._engine.root[name].modules()):
+            return True
+        return bool(rules - {BATCH_NORM, LOCAL} or self._engine.plans[name].gathered)
+
+    def _note_graph(self, name: str, output: Any) -> None:
+        if name not in self.in_graph:
+            self.in_graph.append(name)
+        for tensor in tensors_in(output):
+            if tensor.grad_fn:
+                tensor.register_hook(lambda _: self.reached.add(name))
+
+    def _open(self) -> None:
+        self._batches.note_use()
+        if self._state is None:
+            self._engine.state.begin_step()
+            self._state = PhaseState(self._engine.state)
+        if not self._running:
+            layout = self._batches.current()
+            real = len(layout.span(0)) if layout else 1
+            self._state.begin_pass(Rows(real, max(real, 1)), is_first=True)
+
+    def _close_if_unused(self) -> None:
+        if not (self.in_graph or self._running):
+            self.close()
+
+    def close(self) -> None:
+        """Without a backward pass. The modules then hold their master weights, and nothing is gathered."""
+        self._engine.abandon()
+        self._engine.end_inference()
+        self._combine_state()
+
+    def _combine_state(self) -> None:
+        state, tracker, layout = self._state, self._engine.state, self._batches.current()
+        is_shared = self._has_shared_state
+        self._state, self.in_graph, self._has_shared_state = None, [], False
+        if state is None:
+            return
+        if is_shared:
+            state.end_pass(self._batches.weight(layout), is_only=True)
+            if differences := state.combine():
+                tracker.agreement.refuse(differences)
+            if layout and layout.samples >= 2 * layout.ranks > 2:  # or a count of calls would look like one of rows
+                state.refuse_counts_of_rows(max(len(layout.span(0)), 1), None, self._judged_counts)
+        tracker.commit()
+
+    def backward(self, loss: Tensor) -> None:
+        """`loss` is this rank's share of the global loss. Leaves the ranks' sum in the master weights' gradients."""
+        engine = self._engine
+        alike = [name for name in self.in_graph if engine.plans[name].trained and not engine.plans[name].skips_modules]
+        action = f"calls backward after calling {', '.join(alike) or 'no trained model'} with gradients"
+        has_found_state = agree(self._world, action, flag=bool(engine.state.discovery.found))
+        self._open()
+        self._is_in_backward, self.reached = True, set()
+        try:
+            with explained(engine.plans, "fsdp2"):
+                engine.backward(engine.end_calls(loss))
+        finally:
+            self._is_in_backward = False
+        engine.finish_gradients()
+        self._combine_state()
+        if has_found_state or not self._has_inspected:
+            engine.state.learn(thoroughly=True)
+            self._has_inspected = True
+
+    def gradients(self, outputs: Sequence[Any], inputs: Sequence[Any], **options: Any) -> tuple[Any, ...]:
+        """`torch.autograd.grad`. With respect to a weight, it is that of the mean over the global batch."""
+        engine = self._engine
+        with called_by_the_user():
+            agree(self._world, "calls torch.autograd.grad")
+            places = [engine.places_in_graph(each) for each in inputs]
+            if any(places):
+                options["allow_unused"] = True
+            flat = [place for each, own in zip(inputs, places, strict=True) for place in own or [each]]
+            self._is_in_backward = True
+            try:
+                with engine.differentiating():
+                    found = iter(torch.autograd.grad(outputs, flat, **options))
+            finally:
+                self._is_in_backward = False
+            return tuple(self._of_whole_batch([next(found) for _ in own]) if own else next(found) for own in places)
+
+    def _of_whole_batch(self, parts: list[Tensor | None]) -> Tensor | None:
+        if not (present := [part.float() for part in parts if part is not None]):
+            return None
+        own = torch.stack(present).sum(0) * self._batches.weight(self._batches.current())
+        return sum_over_ranks(own) if self._world.dims.data_size > 1 else own

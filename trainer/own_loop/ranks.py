@@ -1,0 +1,77 @@
+"""Joins the ranks of a user's script, and keeps them at the same place in it."""
+
+import atexit
+import functools
+import sys
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from trainer.distributed.failure import Failures
+from trainer.distributed.rendezvous import Rendezvous, join_rendezvous, under_torchrun
+from trainer.distributed.watchdog import Watchdog
+from trainer.distributed.world import World
+from trainer.errors import InputError, RunError
+from trainer.own_loop.options import in_own_words
+from trainer.seeding import derive_seed
+
+_worlds: dict[object, World] = {}
+"""By default process group. A script may shard more than once."""
+
+
+def join(backend: str, stall_seconds: float) -> World:
+    if dist.group.WORLD not in _worlds:
+        rendezvous, watchdog = _rendezvous(stall_seconds), Watchdog()
+        world = World(backend, rendezvous, watchdog)
+        _worlds[dist.group.WORLD] = world
+        if world.size > 1:
+            watchdog.start(rendezvous, stall_seconds, functools.partial(_end_job, world), may_idle=True)
+            atexit.register(_leave, world, dist.group.WORLD)
+    world = _worlds[dist.group.WORLD]
+    if world.backend != backend:
+        raise InputError(f"This process has already sharded models on {world.backend}, and cannot also use {backend}.")
+    return world
+
+
+def _rendezvous(stall_seconds: float) -> Rendezvous:
+    if dist.is_initialized():
+        store = dist.PrefixStore("trainer", dist.distributed_c10d._get_default_store())
+        return Rendezvous(store, dist.get_rank(), dist.get_world_size())
+    return join_rendezvous(stall_seconds) if under_torchrun() else Rendezvous(dist.HashStore(), 0, 1)
+
+
+def agree(world: World, action: str, *, flag: bool = False) -> bool:
+    """Precedes whatever needs all ranks, so that one which does something else gives a message and not a hang.
+
+    It waits for the other hosts, and for no device. Returns whether any rank has set `flag`.
+    """
+    if world.size == 1:
+        return flag
+    code = derive_seed(action) % 2**50
+    highest, negated_lowest, any_flag = world.largest([code, -code, flag])
+    if highest != -negated_lowest:
+        actions = world.gather(action)
+        other = next(rank for rank, own in enumerate(actions) if own != actions[0])
+        raise RunError(
+            f"Rank 0 {actions[0]}, while rank {other} {actions[other]}. Every rank must call the same models, loaders "
+            "and methods of `sharded` in the same order: keep them out of `if sharded.is_main`, and out of branches "
+            "on a rank's own rows or random numbers."
+        )
+    return bool(any_flag)
+
+
+def _end_job(world: World, error: BaseException) -> NoReturn:
+    Failures(world.rank).end_job(in_own_words(error))
+
+
+def _leave(world: World, group: object) -> None:
+    """After an error, the other ranks may be inside a collective. Their launcher ends them."""
+    if dist.group.WORLD is not group or hasattr(sys, "last_value"):
+        world.watchdog.stop()
+        return
+    try:
+        with world.watchdog.patient():
+            agree(world, "has reached the end of the script")
+        world.close()
+    except (RunError, RuntimeError) as error:
+        _end_job(world, error)
