@@ -26,7 +26,7 @@ def ring(colour: str, radius: int) -> dict[str, torch.Tensor]:
     image = Image.new("RGB", (32, 32))
     ImageDraw.Draw(image).circle((16, 16), radius, outline=colour, width=3)
     pixels = torch.tensor(bytearray(image.tobytes())).view(32, 32, 3).permute(2, 0, 1) / 127.5 - 1
-    tokens = tokenizer(f"a {colour} ring", padding="max_length", return_tensors="pt").input_ids[0]
+    tokens = tokenizer(f"a {colour} ring", padding="max_length", truncation=True, return_tensors="pt").input_ids[0]
     return {"pixels": pixels, "tokens": tokens}
 
 

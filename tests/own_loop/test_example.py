@@ -29,8 +29,8 @@ def run_script(name, *arguments):
     runpy.run_path(str(EXAMPLE / name), run_name="__main__")
 
 
-def run_example(name, ranks, output, steps):
-    printed = run_function(run_script, ranks, name, MINIATURE, output, steps).output
+def run_example(name, ranks, model, output, steps):
+    printed = run_function(run_script, ranks, name, model, output, steps).output
     unet = UNet2DConditionModel.from_pretrained(output / "unet")
     assert unet.config._class_name == "UNet2DConditionModel"
     text_encoder = CLIPTextModel.from_pretrained(output / "text_encoder")
@@ -46,19 +46,19 @@ def test_the_example_changes_at_most_ten_lines():
     assert 0 < sum(max(end - start, new_end - new_start) for _, start, end, new_start, new_end in hunks) <= 10
 
 
-def test_the_example_matches_its_plain_script_across_resumes_on_other_counts(tmp_path):
-    expected = run_example("plain.py", None, tmp_path / "plain", STEPS)
+def test_the_example_matches_its_plain_script_across_resumes_on_other_counts(base, tmp_path):
+    expected = run_example("plain.py", None, base, tmp_path / "plain", STEPS)
     assert len(expected["losses"]) == STEPS
-    found = run_example("sharded.py", None, tmp_path / "sharded", 1)
-    found = joined(found, run_example("sharded.py", 3, tmp_path / "sharded", 5))
-    assert_same(joined(found, run_example("sharded.py", 2, tmp_path / "sharded", STEPS)), expected)
+    found = run_example("sharded.py", None, base, tmp_path / "sharded", 1)
+    found = joined(found, run_example("sharded.py", 3, base, tmp_path / "sharded", 5))
+    assert_same(joined(found, run_example("sharded.py", 2, base, tmp_path / "sharded", STEPS)), expected)
 
 
 @pytest.mark.wide
 @pytest.mark.parametrize("ranks", [None, 2, 3])
 def test_the_example_matches_its_plain_script(ranks, tmp_path):
-    expected = run_example("plain.py", None, tmp_path / "plain", STEPS)
-    assert_same(run_example("sharded.py", ranks, tmp_path / "sharded", STEPS), expected)
+    expected = run_example("plain.py", None, MINIATURE, tmp_path / "plain", STEPS)
+    assert_same(run_example("sharded.py", ranks, MINIATURE, tmp_path / "sharded", STEPS), expected)
 
 
 def text_to_image(start, base, folder=None, steps=5, **options):
@@ -81,13 +81,15 @@ def text_to_image(start, base, folder=None, steps=5, **options):
     schedule = get_scheduler("cosine", optimizer, num_warmup_steps=1, num_training_steps=8)
     shape = vae.encode(torch.zeros(1, 3, 16, 16)).latent_dist.mean.shape[1:]
     dataset = [
-        {"pixels": torch.rand(3, 16, 16), "text": f"picture {index}", "timestep": torch.randint(1000, ())}
+        {"pixels": torch.rand(3, 16, 16), "text": f"{index} cats", "timestep": torch.randint(1000, ())}
         | {"latent": torch.randn(shape), "noise": torch.randn(shape) + 0.1 * torch.randn(shape[0], 1, 1)}
         for index in range(14)
     ]
 
     def collate(samples):
-        tokens = tokenizer([sample["text"] for sample in samples], padding="max_length", return_tensors="pt")
+        tokens = tokenizer(
+            [sample["text"] for sample in samples], padding="max_length", truncation=True, return_tensors="pt"
+        )
         return {key: torch.stack([each[key] for each in samples]) for key in samples[0] if key != "text"} | dict(tokens)
 
     loader = loop.loader(DataLoader(dataset, batch_size=4, shuffle=True, collate_fn=collate))

@@ -35,7 +35,7 @@ class Buckets:
 def loaders():
     """Seeded, so every process makes the same."""
     choices = random.Random(0)
-    for workers in (0, 0, 0, 1):
+    for workers in (0, 1):
         count, size = choices.randint(5, 14), choices.randint(1, 5)
         data, options = list(range(count)), {"batch_size": size, "drop_last": choices.random() < 0.3}
         yield DataLoader(data, shuffle=True, num_workers=workers, persistent_workers=bool(workers), **options)

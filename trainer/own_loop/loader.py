@@ -156,9 +156,8 @@ class Loader:
     def _from_stream(self) -> Iterator[tuple[list[Any], Any]]:
         """Rank 0 reads it and sends each rank its rows, since two readers need not see the same order."""
         world = self._world
-        items = self._after_replay(
-            iter(self._inner if world.is_main else ()), lambda so_far, item: _checksum(so_far, item[0][0])
-        )
+        unstarted = itertools.chain.from_iterable([self._inner])
+        items = self._after_replay(unstarted, lambda so_far, item: _checksum(so_far, item[0][0]))
         while True:
             shares = next(items, [None] * world.size) if world.is_main else None
             agree(world, "takes a batch")
