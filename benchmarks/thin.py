@@ -20,6 +20,8 @@ class Pair:
     by_hand: str
     lora: bool = False
     settings: tuple[str, ...] = ()
+    own_loop: bool = False
+    """The loop by hand is raced against itself under `trainer.shard`."""
 
 
 PAIRS = {
@@ -27,13 +29,16 @@ PAIRS = {
     "1 device, LoRA": Pair(1, "plain", lora=True),
     "2 ranks, `replicate`": Pair(2, "ddp", settings=("fsdp.strategy=replicate",)),
     "2 ranks, `full`": Pair(2, "fsdp2", settings=("fsdp.strategy=full",)),
+    "`trainer.shard`, 1 device": Pair(1, "plain", own_loop=True),
+    "`trainer.shard`, 2 ranks, `replicate`": Pair(2, "ddp", own_loop=True),
 }
 _NAMES = {"plain": "a plain loop", "ddp": "stock DDP", "fsdp2": "FSDP2 with a unit for each block"}
 
 
 def race(pair: Pair, turns: int, settings: list[str]) -> list[str]:
     """The two take turns, so that a change in the machine's speed reaches both."""
-    orders = [{"by_hand": None, "settings": [*pair.settings, *settings]}, {"by_hand": pair.by_hand}]
+    ours = {"by_hand": "shard" if pair.own_loop else None, "settings": [*pair.settings, *settings]}
+    orders = [ours, {"by_hand": pair.by_hand}]
     with ExitStack() as stack:
         running = [
             stack.enter_context(
@@ -47,7 +52,7 @@ def race(pair: Pair, turns: int, settings: list[str]) -> list[str]:
     calls = [answers[0]["calls"] for answers in rounds[COUNTED_TURN]]
     timed = [[max(rank["seconds"] for rank in answers) for answers in both] for both in rounds[COUNTED_TURN + 1 :]]
     milliseconds = [f"{1000 * median(seconds):.0f}" for seconds in zip(*timed, strict=True)]
-    ratio = spread([ours / theirs for ours, theirs in timed], "x")
+    ratio = spread([own / theirs for own, theirs in timed], "x")
     return [_NAMES[pair.by_hand], " / ".join(milliseconds), ratio, f"{calls[0]:,.0f} / {calls[1]:,.0f}"]
 
 

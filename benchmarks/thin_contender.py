@@ -16,6 +16,7 @@ from diffusers import AutoencoderKL, DDPMScheduler
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
+import trainer
 from benchmarks.contender import Trained, adamw, run_trainer
 from benchmarks.ranks import answer, read_order, wait_for_turn
 from benchmarks.workloads import WORKLOADS
@@ -64,19 +65,27 @@ def run_by_hand(kind: str, *, lora: bool) -> None:
     model = Trained(THIN.model)
     if lora:
         add_lora(model)
-    wrap = {"plain": lambda same: same, "ddp": nn.parallel.DistributedDataParallel, "fsdp2": shard_each_block}[kind]
+    vae, scheduler = AutoencoderKL.from_pretrained(THIN.model / "vae").requires_grad_(False), DDPMScheduler()
+    sharded = None
+    if kind == "shard":
+        models = {"unet": model.unet, "text_encoder": model.first, "vae": vae}
+        sharded = trainer.shard(models, strategy="replicate", shared_memory=False)
+    wrap = {"ddp": nn.parallel.DistributedDataParallel, "fsdp2": shard_each_block}.get(kind, lambda same: same)
     wrapped, optimizer = wrap(model), adamw(model)
     trained = optimizer.param_groups[0]["params"]
-    vae, scheduler = AutoencoderKL.from_pretrained(THIN.model / "vae").requires_grad_(False), DDPMScheduler()
     pixels, ids = torch.rand(1, 3, THIN.resolution, THIN.resolution), torch.randint(500, (1, 77))
     for _ in timed_steps():
         latents = vae.encode(pixels).latent_dist.sample() * vae.config.scaling_factor
         noise, timesteps = torch.randn_like(latents), torch.randint(1000, (1,))
         loss = wrapped(scheduler.add_noise(latents, noise, timesteps), timesteps, ids, noise)
-        loss.backward()
-        nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+        if sharded:
+            sharded.backward(loss)
+            sharded.step(optimizer, max_grad_norm=1.0)
+        else:
+            loss.backward()
+            nn.utils.clip_grad_norm_(trained, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
         loss.item()
 
 

@@ -1,6 +1,7 @@
 """Small training scripts, each written once: `loop` is either plain PyTorch or what `trainer.shard` returns."""
 
 import copy
+import functools
 from contextlib import nullcontext
 
 import torch
@@ -66,7 +67,8 @@ def sharded(script, ranks, *arguments, **options):
 
 
 def _run(script, arguments, options):
-    return script(trainer.shard, *arguments, **options)
+    """gloo's own collectives are the nearest to NCCL's."""
+    return script(functools.partial(trainer.shard, shared_memory=False), *arguments, **options)
 
 
 def assert_same(found, expected, tolerance=1e-5):

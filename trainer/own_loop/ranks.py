@@ -19,10 +19,10 @@ _worlds: dict[object, World] = {}
 """By default process group. A script may shard more than once."""
 
 
-def join(backend: str, stall_seconds: float) -> World:
+def join(backend: str, stall_seconds: float, *, shared_memory: bool) -> World:
     if dist.group.WORLD not in _worlds:
         rendezvous, watchdog = _rendezvous(stall_seconds), Watchdog()
-        world = World(backend, rendezvous, watchdog)
+        world = World(backend, rendezvous, watchdog, shared_memory=shared_memory)
         _worlds[dist.group.WORLD] = world
         if world.size > 1:
             watchdog.start(rendezvous, stall_seconds, functools.partial(_end_job, world), may_idle=True)

@@ -56,6 +56,7 @@ def shard(
     save_frozen: bool = True,
     asynchronous_checkpoints: bool = False,
     stall_seconds: float = 600.0,
+    shared_memory: bool = True,
 ) -> "Sharded":
     """Shards the modules in place, over the ranks that torchrun has started, or in this one process.
 
@@ -80,7 +81,7 @@ def shard(
         }
         of_models = {argument: by_model(argument, value, models) for argument, value in arguments.items()}
         options = {name: sharding_of(name, of_models) for name in models}
-        world = join(_backend(device), stall_seconds)
+        world = join(_backend(device), stall_seconds, shared_memory=shared_memory)
         agree(world, f"shards {', '.join(models)}")
         precision = default_precision(world.device) if precision == "auto" else precision
         with world.watchdog.patient():
