@@ -49,6 +49,11 @@ class Restart(RunError):
     exit_status = EXIT_RESTART
 
 
+def no_effect(key: str, reason: str) -> str:
+    """The warning for a setting that changes nothing. It is no error, so that a sweep may vary what switches it off."""
+    return f"{key} has no effect: {reason}."
+
+
 def nearest(word: str, valid: Iterable[str]) -> str | None:
     matches = difflib.get_close_matches(word, list(valid), n=1, cutoff=0.4)
     return matches[0] if matches else None

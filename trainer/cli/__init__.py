@@ -1,5 +1,9 @@
 """The commands (train, sweep, plan, export, sample), `trainer.train`, and starting ranks."""
 
-from trainer.cli.arguments import main
+from collections.abc import Sequence
 
-__all__ = ["main"]
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    from trainer.cli.arguments import run_command  # here, since a rank imports this package and needs no Hydra
+
+    return run_command(arguments)

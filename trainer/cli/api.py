@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from trainer.cli.job import Job, start
+from trainer.cli.job import Job
+from trainer.cli.launcher import start
 from trainer.config import overrides
 from trainer.config.compose import compose
 from trainer.errors import EXIT_BAD_INPUT, InputError, RunError
@@ -15,7 +16,7 @@ def train(*settings: str, config_dir: str | Path | None = None) -> Path:
     """
     parsed = [overrides.parse(setting) for setting in settings]
     config = compose(parsed, [Path(config_dir)] if config_dir else [])
-    if status := start(Job(config, given=[setting.key for setting in parsed])):
+    if status := start(Job(config, given=overrides.keys_of(parsed))):
         kind = InputError if status == EXIT_BAD_INPUT else RunError
         raise kind(f"The run in {config.output_dir} ended with status {status}, for the reason printed above.")
     return Path(config.output_dir).expanduser()

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from trainer import __version__
-from trainer.cli.job import Job, start, under_torchrun
+from trainer.cli.job import Job
+from trainer.cli.launcher import start, under_torchrun
 from trainer.config import overrides
 from trainer.config.compose import choices, compose
 from trainer.config.environment import remember_typed_secrets
@@ -42,7 +43,7 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def run_command(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     commands = {"train": _train, "export": _export, "sample": _sample, "plan": _plan}
     command = commands[arguments.pop(0)] if arguments and arguments[0] in commands else _train
@@ -98,7 +99,7 @@ def _train(arguments: list[str]) -> int:
     if options.cfg:
         print(as_yaml(config), end="")
         return 0
-    return start(Job(config, given=[setting.key for setting in settings]))
+    return start(Job(config, given=overrides.keys_of(settings)))
 
 
 def _gigabytes(text: str) -> float:

@@ -1,15 +1,12 @@
-"""A command that needs ranks: it joins those of torchrun, or starts this node's own."""
+"""A command that needs ranks, and its checks. The launcher reads this file, so torch is imported late."""
 
-import os
 import sys
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 
-from trainer.config.checks import check_for_xla
-from trainer.config.handover import hand_over
 from trainer.config.schema import Config
-from trainer.distributed.signals import exit_with_parent
-from trainer.errors import EXIT_RESTART
-from trainer.targets import allow_imports
+from trainer.config.unused import unused_keys
+from trainer.errors import no_effect
+from trainer.models.settings import check_model_arguments
 
 
 @dataclass
@@ -20,33 +17,28 @@ class Job:
     given: list[str] = field(default_factory=list)
     """The keys that the user typed."""
     in_sweep: bool = False
+    is_checked: bool = False
 
+    def check(self) -> None:
+        """Says all that can be said before a model is downloaded. The launcher or rank 0 calls it."""
+        from trainer.config.targets import instantiate
+        from trainer.distributed.devices import resolve_backend
+        from trainer.tasks.base import Task
 
-def under_torchrun() -> bool:
-    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+        if self.is_checked:
+            return
+        self.is_checked = True
+        task = instantiate("task", self.config.task, Task)  # type: ignore[type-abstract]
+        task.config = config = self.config
+        if config.backend.name == "auto":
+            task.config = replace(config, backend=replace(config.backend, name=resolve_backend(config.backend)))
+        if self.command == "train":
+            for key, reason in unused_keys(task, self.given):
+                print(f"warning: {no_effect(key, reason)}", file=sys.stderr)
+        check_model_arguments(config.models)
+        if self.command == "train" and task.reads_images:
+            from trainer.data.image_dataset import configured_sources
+            from trainer.data.sources.detect import check_path
 
-
-def start(job: Job) -> int:
-    """Joins the ranks that torchrun started, or starts this node's own. Returns the exit status."""
-    allow_imports(job.config.import_paths)
-    if under_torchrun():
-        if "TORCHELASTIC_RUN_ID" in os.environ:  # a shell that set the variables by hand may rightly exit first
-            exit_with_parent(os.getppid())
-        from trainer.cli.rank import run_rank
-
-        return run_rank(job)
-
-    from trainer.cli.checks import check_before_launch, warn_of_unused
-    from trainer.cli.launcher import launch
-    from trainer.distributed.devices import local_ranks, resolve_backend
-
-    warn_of_unused(job.config, job.given)
-    check_before_launch(job.config, training=job.command == "train")
-    backend = resolve_backend(job.config.backend)
-    if backend == "xla":
-        check_for_xla(job.config)
-    ranks = local_ranks(backend, job.config.devices)
-    with hand_over(asdict(job) | {"given": []}, job.config) as file:
-        while (status := launch(["-m", "trainer.cli.rank", file], ranks)) == EXIT_RESTART:
-            print("Starting again, from the last checkpoint if there is one.", file=sys.stderr)
-    return status
+            for source in configured_sources(config.data):
+                check_path(source.key, source.path)

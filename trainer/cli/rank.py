@@ -20,13 +20,14 @@ def run_rank(job: Job) -> int:
     quieten_before_imports()
     if os.environ.get("LOCAL_RANK", "0") != "0":
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    from trainer.cli.checks import warn_of_unused
+    from torch.distributed import HashStore
+
     from trainer.cli.sample import sample
     from trainer.cli.train import train
     from trainer.data.workers import worker_count
     from trainer.distributed.cores import use_threads
     from trainer.distributed.failure import Failures
-    from trainer.distributed.rendezvous import join_rendezvous
+    from trainer.distributed.rendezvous import Rendezvous, join_rendezvous
     from trainer.distributed.watchdog import Watchdog
     from trainer.storage.folders import folder_at
     from trainer.training.world import open_world
@@ -34,22 +35,22 @@ def run_rank(job: Job) -> int:
     capture_library_logs()
     config, failures = job.config, Failures(int(os.environ["RANK"]))
     try:
-        if os.environ["RANK"] == "0" and job.given:  # our own launcher has warned already
-            warn_of_unused(config, job.given)
-        rendezvous = join_rendezvous(config.backend.stall_seconds)
+        is_alone = os.environ["WORLD_SIZE"] == "1"
+        rendezvous = Rendezvous(HashStore(), 0, 1) if is_alone else join_rendezvous(config.backend.stall_seconds)
         failures.store = rendezvous.side_channel()
         watchdog = Watchdog()
         watchdog.start(rendezvous, config.backend.stall_seconds, failures.end_job)
         with watchdog.patient():
             world = open_world(config, rendezvous, watchdog)
         use_threads(world.cores)
+        world.from_main(job.check)
         # Under torchrun each rank composed its own config, with its own clock in the default folder's name.
         config.output_dir = world.from_main(lambda: config.output_dir)
         config.data.workers = worker_count(config.data.workers, world)
         if job.command == "sample":
             status = sample(config, world, folder_at(job.paths["checkpoint"]), Path(job.paths["output"]))
         else:
-            status = train(config, world, stop, in_sweep=job.in_sweep)
+            status = train(job, world, stop)
         with stop.deferred():
             world.close()
     except BaseException as error:

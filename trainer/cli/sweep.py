@@ -23,7 +23,8 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
-from trainer.cli.job import Job, start, under_torchrun
+from trainer.cli.job import Job
+from trainer.cli.launcher import start, under_torchrun
 from trainer.config import overrides
 from trainer.config.compose import CONF_DIR, compose, hydra_arguments, is_group, peek, reworded_errors
 from trainer.config.environment import remember_secrets
@@ -190,7 +191,7 @@ def _run_job(
         config = replace(compose([*fixed, *own], config_dirs), output_dir=str(folder))
         if config.checkpoint.dir:
             config.checkpoint.dir = f"{config.checkpoint.dir.rstrip('/')}/{folder.name}"
-        status = start(Job(config, given=[setting.key for setting in (*fixed, *own)], in_sweep=True))
+        status = start(Job(config, given=overrides.keys_of([*fixed, *own]), in_sweep=True))
     except RunError as error:
         print(f"error: {error}", file=sys.stderr)
         status = error.exit_status

@@ -4,19 +4,18 @@ import copy
 import functools
 import gc
 import shlex
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
+from trainer.cli.job import Job
 from trainer.config.checks import auto_keys
-from trainer.config.schema import Config
 from trainer.distributed.signals import StopRequest
 from trainer.distributed.world import World
-from trainer.errors import EXIT_UNFINISHED
+from trainer.errors import EXIT_UNFINISHED, no_effect
 from trainer.export import writer
 from trainer.export.every_checkpoint import LoraExports
 from trainer.export.folder import ExportFolder
 from trainer.export.model_card import loading_code
-from trainer.planning.auto import choose_layout
 from trainer.runs.state import read_state
 from trainer.sharding.state.messages import StateFound
 from trainer.storage.folders import Folder
@@ -25,11 +24,14 @@ from trainer.training.fit import fit
 from trainer.training.run import Run, open_run
 
 
-def train(config: Config, world: World, stop: StopRequest, *, in_sweep: bool = False) -> int:
+def train(job: Job, world: World, stop: StopRequest) -> int:
     """The run starts again whenever a step is the first to change something that it should have known of."""
     changed_state: list[str] = []
     while True:
-        with open_run(copy.deepcopy(config), world, in_sweep=in_sweep) as run:
+        with open_run(copy.deepcopy(job.config), world, in_sweep=job.in_sweep) as run:
+            if run.config.checkpoint.trust_code and not (run.start.resumes or changed_state):
+                reason = "this run resumes no checkpoint. Give it to the resume, export or sample that needs it"
+                run.console.warn(no_effect("checkpoint.trust_code", reason))
             run.progress.changed_state = sorted({*run.progress.changed_state, *changed_state})
             try:
                 return _train(run, stop)
@@ -40,19 +42,14 @@ def train(config: Config, world: World, stop: StopRequest, *, in_sweep: bool = F
 
 
 def _train(run: Run, stop: StopRequest) -> int:
-    config, world = run.config, run.world
+    world = run.world
     if run.history and run.progress.step >= run.last_step:
         world.from_main(functools.partial(_restore_folder, run))
     export_lora = _lora_exports(run)
     if run.progress.step < run.last_step:
         if run.last_step == run.total_steps:  # refused now, and not hours in
             world.from_main(functools.partial(_export_folder, run))
-        if config.backend.memory_gb and not auto_keys(config):
-            run.console.warn(
-                "backend.memory_gb has no effect: neither train.micro_batch_size nor fsdp.strategy is auto."
-            )
-        recovery = choose_layout(run) if auto_keys(config) else None
-        with recovery.watching() if recovery else nullcontext():
+        with _auto_layout(run):
             fit(run, stop, export_lora)
     elif run.progress.step >= run.total_steps:
         run.console.say(f"This run is already finished, at step {run.progress.step}. Raise train.steps to extend it.")
@@ -62,6 +59,15 @@ def _train(run: Run, stop: StopRequest) -> int:
     if world.is_main:
         _report_finish(run)
     return 0
+
+
+def _auto_layout(run: Run) -> AbstractContextManager[None]:
+    if not auto_keys(run.config):
+        return nullcontext()
+    from trainer.planning.auto import choose_layout
+
+    recovery = choose_layout(run)
+    return recovery.watching() if recovery else nullcontext()
 
 
 def _restore_folder(run: Run) -> None:

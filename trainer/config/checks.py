@@ -1,37 +1,14 @@
 """Checks across keys, that need neither torch nor a model."""
 
 import importlib.util
-import math
-import operator
 from dataclasses import asdict
 
-from trainer.config.copies import MIRRORED, check_copies
+from trainer.config.copies import check_copies
 from trainer.config.optimizer_rules import XLA_PRESETS, check_support
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.fields import AUTO, flatten
-from trainer.models.settings import NEW_TOKENS, REST
 from trainer.storage.urls import check_url_setting, refuse_remote_output
-
-_SWITCHES = {
-    "data.bucket_step": "data.buckets",
-    "data.max_aspect_ratio": "data.buckets",
-    "data.keep_tags": "data.shuffle_tags",
-    "data.weight": "data.sources",
-    "data.rejected_path": "data.pairs",
-    "data.rejected_column": "data.pairs",
-    "checkpoint.pinned_staging": "checkpoint.asynchronous",
-    "wandb.entity": "wandb.project",
-    "wandb.name": "wandb.project",
-}
-CUDA_SWITCHES = ("backend.cudnn_benchmark", "backend.attention", "backend.cuda_graphs", "checkpoint.pinned_staging")
-_ROLE_MODELS = {"denoiser": ("unet", "transformer"), "text_encoders": ("text_encoder",), "autoencoder": ("vae",)}
-_MODEL_DEFAULTS = {
-    **{f"fsdp.{key}": key for key in ("strategy", "offload", "activation_checkpointing", "compile")},
-    "fsdp.wrap_policy": "wrap.policy",
-    "fsdp.min_params": "wrap.min_params",
-}
-_TRAINING_KEYS = ("lr", "optimizer", "schedule", "ema", "stop_at")
 
 
 def check_config(config: Config) -> None:
@@ -155,101 +132,7 @@ def apply_device_defaults(config: Config, backend: str) -> Config:
     return config
 
 
-def _why_replaced(config: Config, key: str) -> str | None:
-    """Of a key that is only the default of the models' own."""
-    section, _, rest = key.partition(".")
-    option, trained = rest.partition(".")[0], config.trained_models
-    if section == "optimizer" and rest in ("name", "betas", "eps", "weight_decay", "momentum"):
-        if rest == "name" and config.optimizer._target_:
-            return "optimizer._target_ is set"
-        if all(rest in config.optimizer_for(name).args for name in trained):
-            return f"optimizer.args.{rest} is set"
-    if section == "optimizer" and option == "args":
-        is_taken = any(config.optimizer.args.keys() <= config.optimizer_for(name).args.keys() for name in trained)
-        return None if is_taken else "every trained model has another optimizer"
-    if section in ("optimizer", "schedule") and option:
-        taken = [getattr(getattr(config, f"{section}_for")(name), option) for name in trained]
-    elif key in _MODEL_DEFAULTS:
-        taken = [operator.attrgetter(_MODEL_DEFAULTS[key])(model) for model in config.models.values()]
-    elif section == "roles" and option:
-        taken = [model.parts[REST].mode if REST in model.parts else model.mode for model in config.models.values()]
-    elif key == "precision.compute":
-        taken = [model.dtype or config.precision.compute for model in config.models.values()]
-    else:
-        return None
-    value = operator.attrgetter(key)(config)
-    return None if value is None or value in taken else "each model that it applies to has a setting of its own"
-
-
 def why_unused(config: Config, key: str) -> str | None:
-    return _why_switched_off(config, key) or _why_replaced(config, key)
+    import importlib
 
-
-def _why_switched_off(config: Config, key: str) -> str | None:
-    section, _, rest = key.partition(".")
-    if section == "sample" and rest != "every" and not config.sample.every:
-        return "sample.every is 0"
-    if key in ("sample.negative_prompt", "sample.true_cfg") and config.pipeline.few_step:
-        return "a few-step student samples without guidance"
-    if (switch := _SWITCHES.get(key)) and not operator.attrgetter(switch)(config):
-        return f"{switch} is not set"
-    tokens = config.models.get(NEW_TOKENS)
-    if key in ("pipeline.token_init", "pipeline.token_vectors") and tokens and tokens.path:
-        return f"the tokens start from models.{NEW_TOKENS}.path"
-    if key == "validation.max_samples" and not (config.validation.path or config.validation.fraction):
-        return "nothing is held out"
-    if key == "schedule.final_ratio" and {config.schedule_for(n).name for n in config.trained_models} == {"constant"}:
-        return "the schedule is constant"
-    if key in ("precision.initial_scale", "precision.growth_interval"):
-        dtypes = {model.dtype or config.precision.compute for model in config.models.values()}
-        return None if dtypes & {"fp16", "auto"} else "nothing computes in fp16"
-    models = config.models.values()
-    is_fsdp2 = config.fsdp.engine == "fsdp2" and config.backend.name != "xla"
-    if key == "fsdp.group_size" and not any(model.strategy == "hybrid" for model in models):
-        return "no model's strategy is hybrid"
-    if key in ("fsdp.reduce_once", "fsdp.prefetch", "fsdp.unit_params"):
-        if not is_fsdp2:
-            return "it is a setting of the FSDP2 engine"
-        if all(model.strategy == "replicate" and not model.offload for model in models):
-            return "no model is sharded"
-    if key == "fsdp.unit_params" and not any(m.wrap.policy == "layer" and not m.wrap.classes for m in models):
-        return "no model is wrapped by its default layers"
-    if key == "backend.tune" and config.backend.tune and not is_fsdp2:
-        return "only the FSDP2 engine is tuned"
-    if key == "precision.reduce" and config.backend.name == "xla":
-        return "XLA's compiler chooses how gradients are reduced"
-    if key == "backend.tf32" and config.backend.name in ("cpu", "xla"):
-        return "it is a setting of CUDA"
-    if key == "backend.shared_memory" and config.backend.name in ("cuda", "xla"):
-        return "it is a setting of CPU ranks"
-    if section == "roles" and not any(name.startswith(_ROLE_MODELS.get(rest, "")) for name in config.models):
-        return "no model of this pipeline has that role"
-    if key == "profile" and (config.profile or 0) > (config.train.steps or math.inf):
-        return "the run ends before that step"
-    if key == "fsdp.min_params" and not any(model.wrap.policy == "size" for model in models):
-        return "no model's wrap policy is size"
-    if key == "export.ema" and not config.ema_decays:
-        return "no model has an EMA"
-    if key == "export.every_checkpoint" and not config.add_on_models:
-        return "no model's mode is lora, and there are no new tokens"
-    if key == "export.merge_lora" and not any(model.mode == "lora" for model in models):
-        return "no model's mode is lora"
-    name, _, option = rest.partition(".")
-    if section != "models" or name not in config.models:
-        return None
-    model = config.models[name]
-    if model.ema_of:
-        is_its_own = option == "ema" or not option.startswith((*MIRRORED, *_TRAINING_KEYS))
-        return None if is_its_own else f"{name} follows {model.ema_of}"
-    if option.startswith((*_TRAINING_KEYS, "parts")) and not model.trained:
-        return f"{name} is frozen"
-    if option.startswith("lora.") and model.mode != "lora":
-        return f"the mode of {name} is {model.mode}"
-    if option == "schedule.final_ratio" and config.schedule_for(name).name == "constant":
-        return "the schedule is constant"
-    if option == "recomputed_blocks" and not model.recomputes:
-        return f"models.{name}.activation_checkpointing is false"
-    uses_classes = model.wrap.policy == "layer" or model.recomputes or model.compile
-    if (option == "wrap.classes" and not uses_classes) or (option == "wrap.min_params" and model.wrap.policy != "size"):
-        return f"the wrap policy of {name} is {model.wrap.policy}"
-    return None
+    return importlib.import_module("trainer.config.unused").why_unused(config, key)

@@ -22,6 +22,7 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainer.checkpoint.upgrade import upgrade_targets
 from trainer.config.checks import check_config
 from trainer.config.environment import resolve
 from trainer.config.optimizer_rules import adapt_default_lr, check_options
@@ -109,7 +110,7 @@ def to_config(composed: DictConfig, config_dirs: Sequence[Path] = ()) -> Config:
         plain, references = resolve(composed)
     written = flatten(cast(dict[str, Any], OmegaConf.to_container(composed)))
     with _naming_references(written):
-        config: Config = from_plain(Config, checked("", plain, Config))
+        config: Config = from_plain(Config, checked("", upgrade_targets(plain), Config))
     for folder in config.import_paths:
         if not Path(folder).exists():
             raise InputError(f"import_paths: {folder} does not exist.")
@@ -152,7 +153,7 @@ def override_saved(config: Config, overrides: Sequence[Override], allowed: Seque
         section = functools.reduce(dict.__getitem__, parents, plain)
         section[leaf] = checked_setting(key, values[key])
         plain["references"][key] = asdict(references.get(key, Reference()))
-    changed: Config = from_plain(Config, plain)
+    changed: Config = from_plain(Config, upgrade_targets(plain))
     check_config(changed)
     return changed
 

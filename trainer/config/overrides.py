@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, is_dataclass
 from typing import Any, get_origin
 
@@ -86,6 +86,10 @@ class Override:
 
     def __str__(self) -> str:
         return f"{self.prefix}{self.key}" + ("" if self.value is None else f"={self.value}")
+
+
+def keys_of(overrides: Iterable[Override]) -> list[str]:
+    return [leaf.key for override in overrides for leaf in override.leaves()]
 
 
 def checked_setting(key: str, value: Any) -> Any:

@@ -9,18 +9,15 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.errors import InputError, suggest
 from trainer.fields import checked
+from trainer.redaction import map_text
 from trainer.targets import find_class
 
 T = TypeVar("T")
 
 
-def _as_text(value: Any) -> Any:
+def _escaped(text: str) -> str:
     """The config is resolved. Resolving it again would let a checkpoint read the environment, or call any resolver."""
-    if isinstance(value, dict):
-        return {key: _as_text(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_as_text(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def instantiate(key: str, section: dict[str, Any], base: type[T]) -> T:
@@ -30,7 +27,7 @@ def instantiate(key: str, section: dict[str, Any], base: type[T]) -> T:
         raise InputError(
             f"{key}._target_={section['_target_']} must be a dataclass, whose fields are the {key}.* keys."
         )
-    options = {name: _as_text(value) for name, value in section.items() if name != "_target_"}
+    options = {name: map_text(value, _escaped) for name, value in section.items() if name != "_target_"}
     valid = [field.name for field in fields(kind)]
     for name in options.keys() - valid:
         raise InputError(f"Unknown key '{key}.{name}'. {suggest(name, valid)}")

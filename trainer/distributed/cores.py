@@ -8,9 +8,6 @@ from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
 
-import psutil
-import torch
-
 _CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 
 
@@ -36,6 +33,9 @@ def _container_limit() -> float:
 
 def use_threads(count: int) -> None:
     """For torch's operators on the host, such as an offloaded optimizer's, unless the user has chosen a number."""
+    import psutil  # here, since the launcher needs the rest of this module without them
+    import torch
+
     environment = dict(os.environ)
     if "TORCHELASTIC_RUN_ID" in environment:
         # torchrun makes OMP_NUM_THREADS 1 where it is not set. What torchrun was started with is the user's.

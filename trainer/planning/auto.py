@@ -17,7 +17,7 @@ import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from trainer.config.checks import auto_keys
 from trainer.config.handover import hand_over, take_over
@@ -27,13 +27,15 @@ from trainer.data.image_dataset import ImageDataset
 from trainer.distributed.devices import default_precision, host_memory_bytes, memory_bytes
 from trainer.distributed.world import World
 from trainer.errors import InputError
-from trainer.families.latent_diffusion import LatentDiffusion
 from trainer.fields import AUTO, from_plain
 from trainer.planning.planner import DoesNotFit, Workload, open_planner
 from trainer.planning.recovery import Recovery
 from trainer.reporting.console import size
 from trainer.sharding.batch_norm import batch_norms
 from trainer.training.run import Run
+
+if TYPE_CHECKING:
+    from trainer.families.latent_diffusion import LatentDiffusion
 
 _MOST_SECONDS = 300  # of one trace: a loop in a task may never end on tensors that have no values
 _LEAST_READS = 2  # of each sample, for a cache to repay its own pass over the data
@@ -98,10 +100,10 @@ def _workload(run: Run) -> Workload:
             workload.cache_room = _DISK_SHARE * min(world.gather(_free_bytes(config.data.cache_root)))
         else:
             config.data.cache = False
-    if is_listed and isinstance(run.pipeline, LatentDiffusion) and run.pipeline.masks_prompts:
+    if is_listed and run.pipeline.masks_prompts:
         captions = [caption for part in parts for caption in cast(ImageDataset, part).captions()]
         captions += [request.label for request in run.sample_requests()] + [config.sample.negative_prompt or ""]
-        longest = functools.partial(run.pipeline.prompt_encoder.longest, captions)
+        longest = functools.partial(cast("LatentDiffusion", run.pipeline).prompt_encoder.longest, captions)
         workload.caption_tokens = world.from_main(longest) + _SPARE_TOKENS
     return workload
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -35,9 +35,8 @@ from trainer.sharding.plan import ModelPlan
 from trainer.sharding.shards import local
 from trainer.sharding.whole_batch import WholeBatch
 from trainer.tasks.base import SampleRequest, Task
-from trainer.tasks.text_to_image import TextToImage
 from trainer.training.assembly import lay_out, micro_batch_rows
-from trainer.training.caching import cacheable, has_stock_samples, may_cache
+from trainer.training.caching import cacheable, may_cache
 from trainer.training.losses import layout_of, loss_shares
 from trainer.training.optimizers import OptimizerFactory
 from trainer.training.sampling import evaluating
@@ -111,7 +110,7 @@ class Tracer:
             dataset: Any = task.read_images([Source("data.path", "shapes:rings", limit=1)])
             example = dataclasses.replace(dataset.example(0), caption=_LONGEST_CAPTION)
             # Samples that are not drawn from prompts take less memory than the same rows in training.
-            if isinstance(task, TextToImage) and has_stock_samples(task):
+            if task.is_text_to_image and task.has_stock_samples:
                 self._requests = [
                     dataclasses.replace(request, label=_LONGEST_CAPTION) for request in task.sample_requests(dataset)
                 ]
@@ -252,7 +251,7 @@ class Tracer:
                 setup.engine.root.whole_batch = None
             peaks["validation"] = setup.engine.peak()
         if config.sample.every and self._requests:
-            options, family = config.sample, cast(TextToImage, task).pipeline
+            options, family = config.sample, task.pipeline
             images = options.per_prompt * (len(options.prompts or ()) or family.sampled_prompts)
             with self._evaluating(setup.engine), setup.state.evaluation_weights():
                 setup.engine.run(

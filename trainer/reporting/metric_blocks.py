@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.json
 
 from trainer.reporting.metrics import parse_row
 
@@ -35,6 +33,9 @@ def read_blocks(file: Path, offset: int) -> Iterator[tuple[Block, int]]:
 
 def _parse_quickly(text: bytes) -> Block | None:
     """None if any line is not a step's numbers."""
+    import pyarrow as pa
+    import pyarrow.json
+
     text = _NULL.sub(b'": %r' % _NULL_STAND_IN, text) if b"null" in text else text
     options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(text))
     try:

@@ -58,6 +58,14 @@ def _end_of_step(file: Path, step: int) -> int:
     return next(ends, 0) if step else 0
 
 
+def append_to(file: Path, content: bytes) -> None:
+    try:
+        with file.open("ab") as opened:
+            opened.write(content)
+    except OSError as error:  # that of a full disk names no file
+        raise OSError(error.errno, error.strerror, str(file)) from None
+
+
 class MetricsFile:
     def __init__(self, file: Path, steps_done: int) -> None:
         """Drops the steps after the checkpoint, which are about to run again."""
@@ -73,11 +81,7 @@ class MetricsFile:
     def append(self, step: int, metrics: Mapping[str, float]) -> None:
         # JSON has no infinity, which is the gradient norm of a step that overflowed fp16.
         row = {"step": step} | {key: value if math.isfinite(value) else None for key, value in metrics.items()}
-        try:
-            with self._file.open("a", encoding="utf-8") as opened:
-                opened.write(json.dumps(row) + "\n")
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(self._file)) from None
+        append_to(self._file, f"{json.dumps(row)}\n".encode())
 
     def sync(self) -> None:
         sync(self._file)

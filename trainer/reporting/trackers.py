@@ -1,17 +1,19 @@
 """TensorBoard and Weights & Biases."""
 
+import functools
 import importlib.util
 import os
 import shlex
 import socket
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
 from PIL import Image
 
 from trainer.config.references import shown
@@ -19,10 +21,15 @@ from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
 from trainer.redaction import redact
 from trainer.reporting.console import Console
+from trainer.reporting.grids import as_png
+from trainer.reporting.metrics import append_to
 from trainer.reporting.run_folder import RunFolder
-from trainer.reporting.thinning import Stretch, is_image_due
 
 _WANDB_FINISH_SECONDS = 120.0
+_UNTHINNED_STEPS = 10_000
+_IMAGE_SPACING = 1.02
+_RATES = ("samples_per_second", "flops_per_second", "utilisation")
+_LARGEST = ("peak_memory_bytes", "compilations")
 
 
 class Tracker(Protocol):
@@ -38,6 +45,63 @@ def check_trackers(config: Config) -> None:
         raise InputError("wandb.project needs the wandb library: pip install wandb")
 
 
+@dataclass
+class _Total:
+    last_step: int = 0
+    weighted: float = 0.0
+    weight: float = 0.0
+    largest: float = 0.0
+
+
+class _Stretch:
+    """The steps since the last event: one up to step 10,000, then 10 up to step 100,000, and so on.
+
+    So each tenfold of steps adds the same number of events.
+    """
+
+    def __init__(self) -> None:
+        self._totals: dict[str, _Total] = defaultdict(_Total)
+
+    @staticmethod
+    def ends_at(step: int) -> bool:
+        length = 1
+        while step > _UNTHINNED_STEPS * length:
+            length *= 10
+        return step % length == 0
+
+    def add(self, step: int, values: Mapping[str, float]) -> None:
+        for key, value in values.items():
+            total, weight = self._totals[key], (values.get("step_seconds") or 1) if key in _RATES else 1
+            total.last_step, total.largest = step, max(total.largest, value)
+            total.weighted += weight * value
+            total.weight += weight
+
+    def take(self) -> list[tuple[int, dict[str, float]]]:
+        """Each key's mean, at the last step that had the key, so that a validation loss stays at its own step."""
+        by_step: dict[int, dict[str, float]] = defaultdict(dict)
+        for key, total in self._totals.items():
+            by_step[total.last_step][key] = total.largest if key in _LARGEST else total.weighted / total.weight
+        self._totals.clear()
+        return sorted(by_step.items())
+
+
+@functools.cache
+def _crc_of_byte(crc: int) -> int:
+    for _ in range(8):
+        crc = (crc >> 1) ^ (0x82F63B78 if crc & 1 else 0)
+    return crc
+
+
+def _with_checksum(data: bytes) -> bytes:
+    """TFRecord's masked CRC-32C. TensorBoard's own writer imports boto3 and more, which takes half a second."""
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc = _crc_of_byte((crc ^ byte) & 0xFF) ^ (crc >> 8)
+    crc ^= 0xFFFFFFFF
+    masked = ((crc >> 15) | (crc << 17)) + 0xA282EAD8
+    return data + (masked & 0xFFFFFFFF).to_bytes(4, "little")
+
+
 class TensorBoard:
     """Appends to the event file itself. On a full disk, the thread of a `SummaryWriter` dies with a traceback."""
 
@@ -45,7 +109,7 @@ class TensorBoard:
         folder.tensorboard.mkdir(exist_ok=True)
         name = f"events.out.tfevents.{int(time.time()):010d}.{socket.gethostname()}.{os.getpid()}.0"
         self._file = folder.tensorboard / name
-        self._stretch = Stretch()
+        self._stretch = _Stretch()
         self._last_image_step = 0
         self._unwritten_image: tuple[int, Image.Image] | None = None
         self._append(file_version="brain.Event:2")
@@ -53,13 +117,9 @@ class TensorBoard:
 
     def _append(self, **fields: Any) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.summary.writer.record_writer import RecordWriter
 
-        try:
-            with self._file.open("ab") as opened:
-                RecordWriter(opened).write(Event(wall_time=time.time(), **fields).SerializeToString())
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(self._file)) from None
+        event = Event(wall_time=time.time(), **fields).SerializeToString()
+        append_to(self._file, _with_checksum(len(event).to_bytes(8, "little")) + _with_checksum(event))
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         self._stretch.add(step, values)
@@ -73,13 +133,12 @@ class TensorBoard:
 
     def image(self, step: int, grid: Image.Image) -> None:
         self._unwritten_image = step, grid
-        if is_image_due(step, self._last_image_step):
+        if step <= _UNTHINNED_STEPS or step >= self._last_image_step * _IMAGE_SPACING:
             self._write_image(step, grid)
 
     def _write_image(self, step: int, grid: Image.Image) -> None:
-        from torch.utils.tensorboard.summary import image
-
-        self._append(step=step, summary=image("samples", np.asarray(grid), dataformats="HWC"))
+        image = {"height": grid.height, "width": grid.width, "colorspace": 3, "encoded_image_string": as_png(grid)}
+        self._append(step=step, summary={"value": [{"tag": "samples", "image": image}]})
         self._last_image_step, self._unwritten_image = step, None
 
     def close(self) -> None:

@@ -22,7 +22,6 @@ from trainer.runs.state import Identity
 from trainer.sharding.engine import Engine
 from trainer.storage.files import digest
 from trainer.tasks.base import SampleRequest, Task
-from trainer.tasks.text_to_image import TextToImage
 from trainer.training.assembly import draft, micro_batch_rows, model_dtypes
 from trainer.training.sampling import evaluating
 
@@ -51,16 +50,11 @@ def may_cache(task: Task) -> bool:
     return choice is True or (choice == AUTO and task.is_built_in)
 
 
-def has_stock_samples(task: Task) -> bool:
-    """Those read no prompt but their requests', and branch on no value."""
-    return task.is_built_in or type(task).sample is TextToImage.sample
-
-
 def encode_for_samples(
     task: Task, requests: Sequence[SampleRequest], changing: Collection[str], world: World
 ) -> list[Encoding]:
     """Runs the text encoders alone, and keeps their outputs. A run that caches may have no room for all its models."""
-    encodings = task.encodings([], requests) if may_cache(task) and has_stock_samples(task) else []
+    encodings = task.encodings([], requests) if may_cache(task) and task.has_stock_samples else []
     encodings = [each for each in encodings if each.parts is None and not each.obstacle and each.model not in changing]
     for encoding in encodings:
         engine, cache = draft(task.config, task.pipeline, world, [encoding.model]).shard(), MemoryCache()

@@ -1,13 +1,11 @@
 """Checks the settings for speed against the devices and the plans, which the config alone does not tell."""
 
-import operator
 from collections.abc import Collection
 
-from trainer.config.checks import CUDA_SWITCHES
 from trainer.config.schema import Config
 from trainer.distributed import xla, xla_attention
 from trainer.distributed.world import World
-from trainer.errors import InputError
+from trainer.errors import InputError, no_effect
 from trainer.reporting.console import Console
 from trainer.sharding.batch_norm import batch_norms
 from trainer.sharding.plan import ModelPlan
@@ -47,12 +45,9 @@ def check_speed_settings(config: Config, world: World, blueprint: Blueprint, con
     if uses_graphs(config, world) and (obstacle := graph_obstacle(blueprint)):
         raise InputError(f"backend.cuda_graphs cannot capture {obstacle}")
     if config.fsdp.unit_params is not None and world.dims.device_count == 1 and not any(plan.wrapped for plan in plans):
-        console.warn("fsdp.unit_params has no effect: nothing is sharded on one device.")
+        console.warn(no_effect("fsdp.unit_params", "nothing is sharded on one device"))
     on_tpu = world.backend == "xla" and xla.has_tpu()
     if on_tpu and config.backend.tpu_flash_attention and not xla_attention.can_trace_kernel():
         console.warn("Flash attention needs jax, which the `tpu` extra installs. Attention will take more memory.")
     if not on_tpu and not config.backend.tpu_flash_attention:
-        console.warn("backend.tpu_flash_attention has no effect: this run is not on a TPU.")
-    for key in CUDA_SWITCHES if world.backend != "cuda" else ():
-        if operator.attrgetter(key)(config):
-            console.warn(f"{key} has no effect: it is a setting of CUDA.")
+        console.warn(no_effect("backend.tpu_flash_attention", "this run is not on a TPU"))

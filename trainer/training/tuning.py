@@ -22,7 +22,7 @@ from trainer.data.cache import Encoding
 from trainer.data.loader import GlobalBatch
 from trainer.distributed import cuda_graphs, cuda_kernels
 from trainer.distributed.devices import device_name, memory_bytes, peak_memory_bytes
-from trainer.errors import Restart
+from trainer.errors import Restart, no_effect
 from trainer.fields import AUTO
 from trainer.sharding.state.messages import StateFound
 from trainer.storage.files import digest
@@ -93,7 +93,7 @@ class Tuner:
         run, started = self._run, time.monotonic()
         if not any(self._candidates()):
             if not self._is_auto:
-                run.console.warn("backend.tune=true has no effect: every setting that it would try is set already.")
+                run.console.warn(no_effect("backend.tune=true", "every setting that it would try is set already"))
             return None
         try:
             best = eager = self._try("eager", {}, _LEAST_SECONDS / self._micro_steps if self._is_auto else 0.0)
