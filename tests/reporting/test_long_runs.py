@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.reporting.test_report import Chart, row
 from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.reporting import console, log_file, metric_blocks, metrics, thinning
+from trainer.reporting import console, log_file, metric_blocks, metrics, trackers
 from trainer.reporting.grids import as_png
 from trainer.reporting.history import History
 from trainer.reporting.log_file import LogFile
@@ -204,7 +204,7 @@ def test_a_reporter_goes_on_from_the_metrics_alone_and_thins_validation_lines(fo
 
 
 def test_tensorboard_gets_means_of_a_long_run(folder, monkeypatch):
-    monkeypatch.setattr(thinning, "_UNTHINNED_STEPS", 100)
+    monkeypatch.setattr(trackers, "_UNTHINNED_STEPS", 100)
     board = TensorBoard(folder, 0)
     for step in range(1, 1_251):
         seconds = 11 if step == 995 else 1
