@@ -31,6 +31,7 @@ def sample(config: Config, world: World, checkpoint: Folder, output: Path) -> in
         console.warn(warning)
     world.from_main(lambda: check_base(state.identity, pipeline, allow_changes=config.checkpoint.allow_changes))
     follow_checkpoint(pipeline.specs, checkpoint, state.identity.whole_models)
+    pipeline.follow_adapters(state.identity.config.models)
     requests = task.sample_requests(None) or task.sample_requests(
         open_data(task, world, Console(enabled=False)).training
     )

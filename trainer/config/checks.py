@@ -3,11 +3,11 @@
 import importlib.util
 from dataclasses import asdict
 
-from trainer.config.copies import check_copies
 from trainer.config.optimizer_rules import XLA_PRESETS, check_support
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.fields import AUTO, flatten
+from trainer.models.copies import check_copies
 from trainer.storage.urls import check_url_setting, refuse_remote_output
 
 
@@ -18,7 +18,7 @@ def check_config(config: Config) -> None:
     if config.train.steps is None and config.train.epochs is None:
         raise InputError("Set train.steps or train.epochs.")
     _check_data(config)
-    check_copies(config)
+    check_copies(config.models)
     if not config.trained_models:
         raise InputError(f"Every model is frozen. Set models.<name>.mode=train for one of: {', '.join(config.models)}.")
     for name, model in config.models.items():

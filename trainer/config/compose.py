@@ -214,6 +214,10 @@ def _as_setting(override: Override, known_keys: list[str], models: list[str]) ->
     is_free_form = type_at(key) is Any and (bool(override.prefix) or bool({"args", "processor_args"} & {*parts}))
     is_free_form |= (key.startswith("data.sources") or parts[2:3] == ["parts"]) and type_at(key) is not None
     if not is_free_form and not any(known == key or known.startswith(f"{key}.") for known in known_keys):
+        if parts[0] == "task":
+            same_task = [known for known in known_keys if known.startswith("task.")]
+            guess = f"Did you mean '{match}'? " if (match := nearest(key, same_task)) else ""
+            raise InputError(f"Unknown key '{key}'. {guess}If it is a field of the task, write +{key}=VALUE.")
         same_leaf = [known for known in known_keys if known.endswith(f".{parts[-1]}")]
         section = key.rpartition(".")[0]  # it may be a source or a model that is new, and so has no known keys
         beside = [f"{section}.{name}" for name in getattr(type_at(section), "__dataclass_fields__", ())]

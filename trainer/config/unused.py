@@ -7,9 +7,9 @@ from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from trainer.config.checks import apply_device_defaults, auto_keys
-from trainer.config.copies import MIRRORED
 from trainer.config.schema import Config
 from trainer.fields import AUTO
+from trainer.models.copies import MIRRORED
 from trainer.models.settings import NEW_TOKENS, REST
 
 if TYPE_CHECKING:

@@ -2,9 +2,7 @@
 
 import gc
 import itertools
-import uuid
 from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path
 
 import torch
 
@@ -74,7 +72,9 @@ def fill_cache(encoding: Encoding, identity: Identity, pipeline: Pipeline, world
     dtype = model_dtypes(config, pipeline, model, world, checkpointed=False).compute
     made_by = digest(f"{_FORMAT} {encoder_identity(identity, model)} {dtype} {encoding.settings}")
     cache = Cache(config.data.cache_root / "encoded" / f"{model}-{made_by}")
-    is_shared, engine, total, encoded = _is_shared(cache.folder, world), None, 0, 0
+    # A network disk that lags counts as several, which is safe.
+    is_shared = not world.ranks_not_sharing(cache.folder, "data.cache_dir")
+    engine, total, encoded = None, 0, 0
     for count, missing in _missing_inputs(encoding, cache, world, is_shared):
         total, encoded = total + count, encoded + len(missing)
         if missing:
@@ -103,21 +103,6 @@ def _missing_inputs(
         if not inputs:
             return
         yield len(inputs), [inputs[index] for index in missing]
-
-
-def _is_shared(folder: Path, world: World) -> bool:
-    """Whether every rank sees what rank 0 writes there. A network disk that lags counts as several, which is safe."""
-    mark = folder / world.from_main(lambda: f".seen-{uuid.uuid4().hex}")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if world.is_main:
-            mark.touch()
-    except OSError as error:
-        raise InputError(f"data.cache_dir: cannot write to {folder}: {error.strerror}.") from None
-    world.barrier()
-    is_shared = all(world.gather(mark.exists()))
-    world.from_main(mark.unlink)
-    return is_shared
 
 
 def _encode(

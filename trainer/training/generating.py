@@ -12,7 +12,7 @@ from trainer.errors import InputError
 from trainer.families.base import Pipeline
 from trainer.reporting.console import Console
 from trainer.reporting.grids import as_png
-from trainer.storage.files import temporary_beside
+from trainer.storage.files import write_atomically
 from trainer.storage.folders import Folder
 from trainer.storage.ownership import refuse_in_the_way
 from trainer.tasks.base import SampleRequest, Task
@@ -113,5 +113,4 @@ def _write(file: Path | None, content: bytes) -> None:
         return
     is_in_the_way = os.path.lexists(file) and not (file.is_file() and file.read_bytes() == content)
     refuse_in_the_way([file] if is_in_the_way else [], "use another folder")
-    with temporary_beside(file, content) as temporary:
-        temporary.replace(file)
+    write_atomically(file, content)
