@@ -60,30 +60,33 @@ def _count_ranks(config: Config) -> int:
     return local_ranks(backend, config.devices)
 
 
-@contextlib.contextmanager
-def local_rendezvous(ranks: int) -> Iterator[dict[int, dict[str, str]]]:
-    """Gives each rank the environment that torchrun would. For several, it hosts a store on a free loopback port."""
+def _environments(ranks: int, **shared: str) -> dict[int, dict[str, str]]:
+    """What torchrun would tell each rank."""
     defaults = {
         "OMP_NUM_THREADS": str(share_of_cores(allowed_cores(), [allowed_cores()] * ranks)),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
-    shared = {key: os.environ.get(key, value) for key, value in defaults.items()}
+    shared |= {key: os.environ.get(key, value) for key, value in defaults.items()}
     shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
-    if ranks > 1:
-        from torch.distributed import TCPStore
+    return {rank: shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)}
 
-        listener = socket.create_server((_LOOPBACK, 0))
-        port = listener.getsockname()[1]
-        store = TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-        shared |= {"MASTER_ADDR": _LOOPBACK, "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
-    yield {rank: shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)}
+
+@contextlib.contextmanager
+def local_rendezvous(ranks: int) -> Iterator[dict[int, dict[str, str]]]:
+    """Hosts the ranks' store on a free loopback port, and yields their environments."""
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server((_LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    store = TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    yield _environments(ranks, MASTER_ADDR=_LOOPBACK, MASTER_PORT=str(store.port), TORCHELASTIC_USE_AGENT_STORE="True")
 
 
 def launch(arguments: Sequence[str], ranks: int) -> int:
     """Runs `python *arguments` once for each rank, and returns the job's exit status."""
     handlers = {number: signal.getsignal(number) for number in (*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT)}
     supervisor = _Supervisor()
-    with local_rendezvous(ranks) as environments:
+    with local_rendezvous(ranks) if ranks > 1 else contextlib.nullcontext(_environments(1)) as environments:
         try:
             for environment in environments.values():
                 supervisor.start(arguments, environment)
