@@ -12,6 +12,7 @@ os.environ |= {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or `datasets` would tell a host that is not the hub
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and the ranks need the cores
+os.environ["OMP_WAIT_POLICY"] = "passive"  # for the tests that ask for more threads than there are cores
 os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
 if hasattr(os, "SCHED_BATCH"):  # or gloo's thread, once woken, spins on a lock of the thread that it displaced
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

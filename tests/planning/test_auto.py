@@ -10,6 +10,7 @@ import yaml
 from tests.planning.test_planning import planned
 from tests.support import toys
 from tests.support.compare import assert_follows, assert_metrics
+from tests.support.estimates import start_an_interpreter
 from tests.support.marks import wide
 from tests.support.ranks import command, config_of, train
 from trainer.config.checks import apply_device_defaults, auto_keys
@@ -127,6 +128,11 @@ def run_out_of_memory(most_rows, rank):
         return run(self, work, whole, state, batch)
 
     Passes._forward_and_backward = passes
+
+
+def test_the_estimate_runs_in_a_new_interpreter(toy):
+    run = train(*toy, AUTO, "train.stop_at=1", ranks=1, prepare=start_an_interpreter)
+    assert "Chose train.micro_batch_size=4" in run.output
 
 
 def test_a_run_that_runs_out_of_memory_goes_on_with_a_smaller_micro_batch(toy):

@@ -89,6 +89,10 @@ def _become_script(environment, logs):
 
 def _rank(environment, logs, job, prepare):
     _become_script(environment, logs)
+    if environment["RANK"] == "0" and not torch.cuda.device_count():
+        from tests.support.estimates import fork_estimates  # which the tests' own process has no use for
+
+        fork_estimates(job.config)
     if prepare:
         prepare(int(environment["RANK"]))
     sys.exit(run_rank(job))

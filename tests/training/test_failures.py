@@ -123,7 +123,7 @@ def test_a_signal_to_one_rank_saves_and_stops_all(toy):
     ("fault", "words"), [(faults.stall, "Rank 1 has stalled"), wide(Send(signal.SIGSTOP), "Rank 1 has not answered")]
 )
 def test_stalled_rank_is_named(fault, words, toy):
-    run = train(*toy, "backend.stall_seconds=8", ranks=3, prepare=BeforeStep(2, 1, fault), status=1, seconds=90)
+    run = train(*toy, "backend.stall_seconds=3", ranks=3, prepare=BeforeStep(2, 1, fault), status=1, seconds=90)
     assert words in only_error(run)
 
 
