@@ -22,7 +22,6 @@ from tests.support.marks import wide
 from tests.support.ranks import command, config_of, train
 from tests.support.sources import read
 from trainer.config.schema import Config
-from trainer.data import contents
 from trainer.data.dataset import Items
 from trainer.data.image_dataset import Needs
 from trainer.families.base import open_pipeline
@@ -216,7 +215,7 @@ def test_masks_and_rejected_images_count_by_their_content(part, options, saved, 
 
     def described(folder):
         dataset = read(data, needs=Needs(masks=part == "masks"), **options(str(folder)))
-        return replace(saved, data=contents.describe(dataset))
+        return replace(saved, data=dataset.describe())
 
     moved = shutil.copytree(others, tmp_path / "moved")
     assert identity.changes(described(others), described(moved)) == []
@@ -278,11 +277,11 @@ def test_any_item_counts_and_random_augmentation_does_not():
     rng, forms = random.Random(0), [torch.tensor, np.float32, str, lambda x: {"a": [Image.new("L", (1, 1), x)]}]
     for count in (1, 2, 64, 65, 700):
         form, values = rng.choice(forms), [rng.randrange(200) for _ in range(count)]
-        before = contents.describe(Items(list(map(form, values))))
+        before = Items(list(map(form, values))).describe()
         values[rng.randrange(count)] += 1
-        assert contents.describe(Items(list(map(form, values))))[f"items/{count}"] != before[f"items/{count}"]
+        assert Items(list(map(form, values))).describe()[f"items/{count}"] != before[f"items/{count}"]
     for noise in (lambda: torch.rand(2), lambda: np.random.rand(2), lambda: np.random.default_rng().random(2)):
-        assert contents.describe(Items(Augmented(noise))) == contents.describe(Items(Augmented(noise)))
+        assert Items(Augmented(noise)).describe() == Items(Augmented(noise)).describe()
 
 
 def test_init_from(toy, tmp_path):

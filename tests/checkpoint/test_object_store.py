@@ -28,7 +28,7 @@ from trainer.checkpoint.manifest import find_damage, write_file, write_manifest
 from trainer.errors import InputError
 from trainer.storage.folders import folder_at
 from trainer.storage.object_stores import cause_of
-from trainer.training import history
+from trainer.training import checkpoint_dir
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def assert_is_the_toy_run(run):
 
 
 def small_blocks(rank):
-    history.BLOCK_BYTES = 500
+    checkpoint_dir.BLOCK_BYTES = 500
 
 
 def test_a_run_loses_its_disks_and_resumes_on_three_ranks(quick, url, store, expected, tmp_path, forked_ranks):

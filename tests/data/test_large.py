@@ -18,7 +18,7 @@ from tests.support import reference, sources, tiny
 from tests.support.compare import assert_follows
 from tests.support.ranks import train
 from tests.support.sources import read
-from trainer.data import headers, late_checks
+from trainer.data import images, late_checks
 from trainer.data.buckets import bucket_sizes, nearest_bucket, nearest_buckets
 from trainer.data.dataset import Items
 from trainer.data.image_dataset import Needs
@@ -59,7 +59,7 @@ def test_an_index_gives_the_same_samples_and_is_built_once(form, shaped, tmp_pat
     listed, indexed = read(shaped, **options), read(data, check="read", **options)
     assert "checked as they are read" in indexed.summary[0]
     assert epoch_of(pickle.loads(pickle.dumps(indexed))) == epoch_of(listed)
-    assert [(r.captions, tuple(r.facts)) for r in indexed.records] == [(r.captions, r.facts) for r in listed.records]
+    assert [(r.captions, tuple(r.info)) for r in indexed.records] == [(r.captions, r.info) for r in listed.records]
     assert (
         read(shutil.copytree(data, tmp_path / "moved"), check="read", **options).fingerprint() == indexed.fingerprint()
     )
@@ -196,9 +196,9 @@ def test_sizes_from_headers_are_those_of_the_decoded_images():
         (exif := Image.Exif())[0x0112] = turn or 1
         image = Image.new("RGB", (rng.randint(1, 300), rng.randint(1, 300)))
         image.save(file := io.BytesIO(), form, progressive=turn == 3, **({"exif": exif} if turn else {}))
-        assert headers.size_of(data := file.getvalue()) == upright_size(data) == decode(data).size
+        assert images.size_of(data := file.getvalue()) == upright_size(data) == decode(data).size
         for _ in range(20):  # it never raises
-            assert min(headers.size_of(data[: rng.randrange(200)])) > 0
+            assert min(images.size_of(data[: rng.randrange(200)])) > 0
 
 
 def test_buckets_and_held_out_items_are_chosen_in_bulk_as_one_by_one():

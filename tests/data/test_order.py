@@ -71,11 +71,11 @@ def test_blocks_are_mixed_and_yet_only_a_window_of_them_is_open():
     steps, batches = defaultdict(list), list(itertools.islice(order.batches(), order.steps_per_epoch))
     for step, batch in enumerate(batches):
         for slot in batch:
-            steps[slot.index // 100] += [step] * (not slot.is_late)
+            steps[slot.index // 100] += [step] * (not slot.is_straggler)
     open_at_once = [sum(own[0] <= step <= own[-1] for own in steps.values()) for step in range(len(batches))]
     assert 5 <= max(open_at_once) <= 8
     assert np.median([len({slot.index // 100 for slot in batch}) for batch in batches]) >= 4
-    assert {slot.index % 50 for batch in batches for slot in batch if slot.is_late} == {0}
+    assert {slot.index % 50 for batch in batches for slot in batch if slot.is_straggler} == {0}
 
 
 def test_epochs_and_seeds_shuffle_differently():

@@ -256,7 +256,7 @@ def test_held_out_images_depend_on_their_content_alone(images, tmp_path):
     for file in images.iterdir():
         shutil.copy(file, renamed / f"{999 - int(file.stem)}{file.suffix}")
     (training, first), (_, second) = (read(path).split(0.25, 256) for path in (images, renamed))
-    assert {record.facts for record in first.records} == {record.facts for record in second.records}
+    assert {record.info for record in first.records} == {record.info for record in second.records}
     assert (len(training), len(first)) == (10, 3)
 
 

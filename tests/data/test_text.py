@@ -6,7 +6,7 @@ import logging
 import pytest
 
 from tests.support.sources import lay_out, read
-from trainer.data.decoding import decode_text
+from trainer.data.text import decode_text
 from trainer.errors import InputError
 from trainer.reporting import logs
 from trainer.reporting.console import Console

@@ -8,9 +8,8 @@ from typing import Any, Self
 
 from PIL import Image
 
-from trainer.data import images
-from trainer.data.dataset import Dataset, spread
-from trainer.data.inspection import ProgressBar, inspect, no_progress_bar, reason
+from trainer.data.dataset import Dataset, ProgressBar, no_progress_bar, spread
+from trainer.data.inspection import inspect
 from trainer.data.memo import Memo
 from trainer.data.records import Listing, Record
 from trainer.data.settings import DataConfig
@@ -47,7 +46,7 @@ class Conversation:
     """The fields that turn out to have no effect, each with the words of its warning, if it needs one."""
 
     def images(self) -> list[Image.Image]:
-        return list(map(_decoded, self.records))
+        return [record.decoded() for record in self.records]
 
     def question(self, text: str | None = None) -> "Conversation":
         """All that comes before the last answer. With `text`, that question about the same images instead."""
@@ -93,17 +92,8 @@ def _content_of(row: Conversation) -> list[Any]:
     """What is trained on."""
     for unread in (keys for keys in row.left_out if keys[0] in ("messages", "options")):
         row = row.without(unread)
-    images = [record.facts[0].digest for record in row.records]
+    images = [record.info[0].digest for record in row.records]
     return [row.messages, row.answers, images, *filter(None, [row.options])]
-
-
-def _decoded(record: Record) -> Image.Image:
-    try:
-        if digest(data := record.images[0].read()) != record.facts[0].digest:
-            raise ValueError("it has changed since the run started")
-        return record.images[0].decode(data)
-    except images.ERRORS as error:
-        raise InputError(f"Cannot read the image {record.name}: {reason(error)}.") from None
 
 
 class Conversations(Dataset):
@@ -139,7 +129,7 @@ class Conversations(Dataset):
         with bar("checking conversations", 0, len(rows)) as update:
             for done, row in enumerate(rows, 1):
                 try:
-                    if all(record.facts for record in row.records):
+                    if all(record.info for record in row.records):
                         self._lengths.append(measure(row))
                         self.rows.append(row)
                 except BadRow as error:

@@ -1,7 +1,5 @@
 """One captioned image, as a task is given it: cropped, flipped, and not decoded until it is used."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,10 +9,7 @@ from PIL import Image, ImageOps
 
 from trainer.data import images
 from trainer.data.buckets import Size, have_one_shape
-from trainer.data.inspection import reason
-from trainer.data.records import Record, StoredImage
-from trainer.errors import InputError
-from trainer.storage.files import digest
+from trainer.data.records import Record, reading
 
 
 def covering_size(width: int, height: int, size: Size) -> Size:
@@ -38,14 +33,14 @@ class Example:
 
     @property
     def original_size(self) -> Size:
-        return self.record.facts[0].width, self.record.facts[0].height
+        return self.record.info[0].size
 
     @property
     def key(self) -> str:
         """Equal for two examples only if their pixels are."""
         is_large = all(full >= 2 * side for full, side in zip(self.original_size, self.size, strict=True))
         reduced = " reduced" if self.reduced and is_large else ""
-        return f"{self.record.facts[0].digest} {self.size} {self.crop} {self.flipped}{reduced}"
+        return f"{self.record.info[0].digest} {self.size} {self.crop} {self.flipped}{reduced}"
 
     @cached_property
     def pixels(self) -> torch.Tensor:
@@ -54,19 +49,14 @@ class Example:
 
     def image(self) -> Image.Image:
         """Flipped but not cropped, for a processor that does its own sizing."""
-        image = self._decoded(0)
-        return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.flipped else image
+        return self._flip(self._decoded(0, reduced=self.reduced))
 
     @cached_property
     def conditioning(self) -> torch.Tensor:
         """The conditioning image, under the same crop and flip. With a `source_size`, it is scaled to that instead."""
         if not self.source_size:
             return self._view(1)
-        stored = self.record.images[1]
-        with self._reading(stored, self.record.facts[1].digest, "the image") as data:
-            image = stored.decode(data)
-        if self.flipped:
-            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        image = self._flip(self._decoded(1, reduced=False))
         if have_one_shape(image.size, self.source_size):
             return images.to_tensor(image.resize(self.source_size, Image.Resampling.LANCZOS))
         return images.to_tensor(ImageOps.fit(image, self.source_size, Image.Resampling.LANCZOS))
@@ -74,8 +64,8 @@ class Example:
     @property
     def rejected(self) -> "Example":
         """Under `data.pairs`, the other image of the pair. Its crop lies as far along its own spare room."""
-        other = replace(self.record, images=self.record.images[::-1], facts=self.record.facts[::-1], mask=None)
-        own, its = (covering_size(facts.width, facts.height, self.size) for facts in self.record.facts)
+        other = replace(self.record, images=self.record.images[::-1], info=self.record.info[::-1], mask=None)
+        own, its = (covering_size(*info.size, self.size) for info in self.record.info)
 
         def start(axis: int) -> int:
             own_room, its_room = own[axis] - self.size[axis], its[axis] - self.size[axis]
@@ -88,34 +78,23 @@ class Example:
         """One channel from 0 to 1, under the same crop and flip. All ones for an image that has no mask."""
         if not (mask := self.record.mask):
             return torch.ones(1, *self.size[::-1])
-        with self._reading(mask.stored, mask.digest, "the mask of") as data:
+        with reading(mask.stored, mask.digest, f"the mask of {self.record.name}") as data:
             levels = images.decode_mask(data, of_alpha=mask.is_alpha)
         assert levels is not None
         return torch.from_numpy(np.array(self._cropped(levels, Image.Resampling.BILINEAR)))[None] / 255
 
     def _view(self, which: int) -> torch.Tensor:
-        return images.to_tensor(self._cropped(self._decoded(which), Image.Resampling.LANCZOS))
+        return images.to_tensor(self._cropped(self._decoded(which, reduced=self.reduced), Image.Resampling.LANCZOS))
 
-    def _decoded(self, which: int) -> Image.Image:
-        stored, scaled = self.record.images[which], covering_size(*self.original_size, self.size)
-        with self._reading(stored, self.record.facts[which].digest, "the image") as data:
-            return stored.decode(data, scaled) if self.reduced else stored.decode(data)
+    def _decoded(self, which: int, *, reduced: bool) -> Image.Image:
+        return self.record.decoded(which, covering_size(*self.original_size, self.size) if reduced else None)
 
-    @contextmanager
-    def _reading(self, stored: StoredImage, checked_digest: str, what: str) -> Iterator[bytes]:
-        is_as_checked = False  # a fault is then past the header, which is all that was checked of large data
-        try:
-            if not (is_as_checked := digest(data := stored.read()) == checked_digest):
-                raise ValueError("it has changed since the run started")
-            yield data
-        except images.ERRORS as error:
-            advice = " Mend it, or go on with data.skip_unreadable=true." if is_as_checked else ""
-            raise InputError(f"Cannot read {what} {self.record.name}: {reason(error)}.{advice}") from None
+    def _flip(self, image: Image.Image) -> Image.Image:
+        return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.flipped else image
 
     def _cropped(self, image: Image.Image, resampling: Image.Resampling) -> Image.Image:
         scaled, (left, top) = covering_size(*self.original_size, self.size), self.crop
-        if self.flipped:
-            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        image = self._flip(image)
         # Only the crop is scaled: the whole of a long thin image could fill the memory.
         x, y = image.width / scaled[0], image.height / scaled[1]
         right, bottom = min((left + self.size[0]) * x, image.width), min((top + self.size[1]) * y, image.height)

@@ -12,18 +12,16 @@ from typing import Any, Self
 import numpy as np
 
 from trainer.data.buckets import Size, bucket_sizes, have_one_shape, nearest_bucket, nearest_buckets, source_size
-from trainer.data.dataset import Dataset, spread
+from trainer.data.dataset import Dataset, ProgressBar, no_progress_bar, spread
 from trainer.data.example import Example, covering_size
-from trainer.data.inspection import ProgressBar, no_progress_bar
 from trainer.data.late_checks import BadRecord, LateSource, report_skipped
-from trainer.data.mixing import passes_per_epoch
-from trainer.data.opening import Needs, Opener, Source
+from trainer.data.mixing import RecordView, index_type, passes_per_epoch
+from trainer.data.opening import Needs, Opener
 from trainer.data.order import Blocks, Group
-from trainer.data.record_view import RecordView, index_type
 from trainer.data.records import FORM_OPTIONS, Record
 from trainer.data.rows import Rows
-from trainer.data.settings import DataConfig, SourceConfig
-from trainer.data.sources.own_folders import Reserved
+from trainer.data.settings import DataConfig, Source, configured_sources  # noqa: F401
+from trainer.data.sources.tree import Reserved
 from trainer.errors import InputError, some_of
 from trainer.seeding import Draws, derive_seed, scrambled
 from trainer.storage.files import digest
@@ -32,18 +30,7 @@ from trainer.storage.urls import is_url
 _NEIGHBOURS, _MOST_TRIES = 8, 100
 """Of the search for a sample to take the place of a bad one."""
 _SAMPLED_CAPTIONS = 1000
-
-
-def configured_sources(config: DataConfig) -> list[Source]:
-    named: dict[str, SourceConfig] = {"data": config}
-    named |= {f"data.sources.{name}": config.sources[name] for name in sorted(config.sources)}
-    sources = [Source(f"{key}.path", part.path, part.weight) for key, part in named.items() if part.path]
-    if not sources:
-        raise InputError(
-            "data.path is not set. Give it a folder of images with captions or, for a job that needs only prompts, "
-            "a .txt file with one on each line."
-        )
-    return sources
+_MOST_NAMED_RECORDS = 1000
 
 
 def _reserved_folders(sources: Sequence[Source], config: DataConfig, elsewhere: Mapping[str, str | None]) -> Reserved:
@@ -156,6 +143,23 @@ class ImageDataset(Dataset):
         parts = ([p.fingerprint()] if isinstance(p, LateSource) else _content_lines(p) for p in self._view.parts)
         return digest("\n".join([*(line for lines in parts for line in lines), weights, self._view.choice_digest()]))
 
+    def part_digests(self) -> dict[str, Any]:
+        """A small data set has a digest for each record, so that a message can name the files."""
+        if self.is_checked_late:
+            return {}
+        records = self.records
+        parts = {
+            "images": ["".join(info.digest for info in record.info) for record in records],
+            "captions": [ascii(record.captions) for record in records],
+            "repeats": [str(record.repeats) for record in records],
+        }
+        if any(record.mask for record in records):
+            parts["masks"] = [record.mask.digest if record.mask else "" for record in records]
+        if len(records) > _MOST_NAMED_RECORDS:
+            return {part: digest("\n".join(rows)) for part, rows in parts.items()}
+        digests = {part: [digest(row)[:8] for row in rows] for part, rows in parts.items()}
+        return digests | {"names": [record.name for record in records]}
+
     def subset(self, indices: Sequence[int]) -> Self:
         part = copy.copy(self)
         part.records = self._view.subset(indices) if self.is_checked_late else [self.records[at] for at in indices]
@@ -167,10 +171,10 @@ class ImageDataset(Dataset):
             validates = np.array([source.validates for source in self._sources])[self._view.numbers("source")]
             order = np.argsort(scrambled(len(self)))
             return order[validates[order]]
-        copies = Counter(record.facts[0].digest for record in self.records)
+        copies = Counter(record.info[0].digest for record in self.records)
 
         def rank(index: int) -> tuple[bool, int]:
-            content = self.records[index].facts[0].digest
+            content = self.records[index].info[0].digest
             return copies[content] > 1, derive_seed("validation", content)
 
         return sorted((i for i, record in enumerate(self.records) if self._sources[record.source].validates), key=rank)
@@ -190,7 +194,7 @@ class ImageDataset(Dataset):
         if not self._needs.edits:
             return self._size_of(index)
         part, row = self._view.locate(index % len(self))
-        target, source = part.sizes(row) if isinstance(part, LateSource) else _sizes_in(part[row])
+        target, source = part.sizes(row) if isinstance(part, LateSource) else (info.size for info in part[row].info)
         if have_one_shape(target, source):
             return self._size_of(index)
         return source_size(source, self._config.trained_resolutions[index // len(self)], self._needs.size_multiple)
@@ -200,7 +204,7 @@ class ImageDataset(Dataset):
         if isinstance(part, LateSource):
             width, height = (max(1, int(part.rows.numbers(side, 1)[row])) for side in ("width", "height"))
         else:
-            width, height = part[row].facts[0].width, part[row].facts[0].height
+            width, height = part[row].info[0].size
         return nearest_bucket(width, height, self._sizes[index // len(self)])
 
     def groups(self) -> list[Group]:
@@ -259,12 +263,14 @@ class ImageDataset(Dataset):
 
     def example(self, index: int, draws: Draws | None = None) -> Example:
         record, size, config = self._checked_record(index), self._size_of(index), self._config
-        scaled = covering_size(record.facts[0].width, record.facts[0].height, size)
+        scaled = covering_size(*record.info[0].size, size)
         spare = scaled[0] - size[0], scaled[1] - size[1]
         captions, crop = record.captions or ("",), (spare[0] // 2, spare[1] // 2)
         reduced = bool(config.reduced_decoding)
         source: Size | None = None
-        if self._needs.edits and not (self._source_size_of(index) == size and have_one_shape(*_sizes_in(record))):
+        if self._needs.edits and not (
+            self._source_size_of(index) == size and have_one_shape(*(info.size for info in record.info))
+        ):
             source = self._source_size_of(index)
         if draws is None:
             return Example(record, captions[0], size, crop, reduced=reduced, source_size=source)
@@ -302,12 +308,8 @@ def sampled_captions(dataset: Any) -> list[str]:
     return dataset.captions()
 
 
-def _sizes_in(record: Record) -> list[Size]:
-    return [(facts.width, facts.height) for facts in record.facts]
-
-
 def _content_lines(records: Sequence[Record]) -> list[str]:
-    rows = (f"{[f.digest for f in r.facts]} {r.captions!a} {r.repeats} {r.source}" for r in records)
+    rows = (f"{[f.digest for f in r.info]} {r.captions!a} {r.repeats} {r.source}" for r in records)
     return [*rows, *(f"mask {index} {r.mask.digest}" for index, r in enumerate(records) if r.mask)]
 
 

@@ -1,9 +1,11 @@
-"""Decodes an image to what an image viewer shows, and turns images into tensors and back."""
+"""Measures an image, decodes it to what an image viewer shows, and turns images into tensors and back."""
 
 import contextlib
 import functools
 import importlib
 import io
+import os
+import struct
 from collections.abc import Iterator
 
 import numpy as np
@@ -40,6 +42,10 @@ Image.MAX_IMAGE_PIXELS = None  # data.max_megapixels is the limit, and `measure`
 _FORMATS = [name for name in Image.ID if name not in ("EPS", "WMF")]
 DECODERS = f"{PIL.__version__} {sorted(_FORMATS)}"
 """What decoded an image yesterday may have been upgraded or removed since."""
+HEAD_BYTES = 4096
+_FRAME_MARKERS = (0xC0, 0xC1, 0xC2)
+_UNKNOWN_SIZE = (1, 1)
+"""Of an image that cannot be read. It is named when its turn comes."""
 
 
 @contextlib.contextmanager
@@ -178,3 +184,45 @@ def to_tensor(image: Image.Image) -> torch.Tensor:
 def to_images(pixels: torch.Tensor) -> list[Image.Image]:
     levels = ((pixels.float().nan_to_num().clamp(-1, 1) + 1) * 127.5).round().to(torch.uint8)
     return [Image.fromarray(image.permute(1, 2, 0).numpy()) for image in levels]
+
+
+def plain_size(head: bytes) -> tuple[int, int] | None:
+    """Of a JPEG or a PNG, ten times sooner than through Pillow. None if `head` does not settle the upright size."""
+    try:
+        if head[:4] == b"\x89PNG":
+            is_plain = b"IDAT" in head and b"eXIf" not in head and b"Orientation" not in head and b"exif" not in head
+            size = struct.unpack_from(">II", head, 16)
+            return size if is_plain and all(size) and max(size) < 2**31 else None
+        at = 2
+        while head[:2] == b"\xff\xd8" and head[at] == 0xFF and (marker := head[at + 1]) != 0xE1:  # EXIF or XMP
+            if marker in _FRAME_MARKERS:
+                size = struct.unpack_from(">HH", head, at + 5)[::-1]
+                return size if all(size) else None
+            at += 2 + (head[at + 2] << 8 | head[at + 3])
+    except (IndexError, struct.error):
+        pass
+    return None
+
+
+def size_of(data: bytes) -> tuple[int, int]:
+    try:
+        return plain_size(data[:HEAD_BYTES]) or upright_size(data)
+    except ERRORS:
+        return _UNKNOWN_SIZE
+
+
+def size_of_file(file: str | bytes) -> tuple[int, int]:
+    try:
+        descriptor = os.open(file, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe would wait for a writer
+    except OSError:
+        return _UNKNOWN_SIZE
+    try:
+        if size := plain_size(os.pread(descriptor, HEAD_BYTES, 0)):
+            return size
+        if (size := size_of(os.pread(descriptor, 1 << 17, 0))) != _UNKNOWN_SIZE:
+            return size
+        return size_of(os.pread(descriptor, os.fstat(descriptor).st_size, 0))
+    except OSError:
+        return _UNKNOWN_SIZE
+    finally:
+        os.close(descriptor)

@@ -5,7 +5,6 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,20 +12,17 @@ import numpy as np
 
 from trainer.data import images
 from trainer.data.buckets import Size
-from trainer.data.dataset import spread
-from trainer.data.inspection import MOST_THREADS, ProgressBar, reason
-from trainer.data.masks import check_mask
+from trainer.data.dataset import ProgressBar, spread
+from trainer.data.inspection import check_mask, image_fault, in_threads, learn
 from trainer.data.memo import Memo
-from trainer.data.records import Facts, Mask, Record, StoredImage
+from trainer.data.records import ImageInfo, Mask, Record, StoredImage, reason
 from trainer.data.rows import Rows
 from trainer.data.sources.folder import read_caption_files
-from trainer.distributed.devices import usable_cores
 from trainer.errors import InputError, printable
 from trainer.storage.files import digest
 
 log = logging.getLogger(__name__)
 _SAMPLED_FILES = 256
-_CHUNK = 256
 
 
 class BadRecord(Exception):
@@ -47,19 +43,19 @@ class _Read(StoredImage):
         return self.stored.stamp()
 
 
-class _FactsIfAsked(Sequence[Facts]):
+class _InfoIfAsked(Sequence[ImageInfo]):
     def __init__(self, source: "LateSource", row: int) -> None:
-        self._source, self._row, self._facts = source, row, tuple[Facts, ...]()
+        self._source, self._row, self._info = source, row, tuple[ImageInfo, ...]()
 
     def __len__(self) -> int:
         return len(self[:])
 
     def __getitem__(self, at: Any) -> Any:
         try:
-            self._facts = self._facts or self._source.checked(self._row).facts
+            self._info = self._info or self._source.checked(self._row).info
         except BadRecord as fault:
             raise InputError(f"Cannot read {fault}.") from None
-        return self._facts[at]
+        return self._info[at]
 
 
 @dataclass
@@ -77,11 +73,11 @@ class LateSource(Sequence[Record]):
         return len(self.rows)
 
     def __getitem__(self, row: Any) -> Any:
-        """Reads no image until its facts are asked for. A caption file that cannot be read gives no caption."""
+        """Reads no image until its info are asked for. A caption file that cannot be read gives no caption."""
         record = self._listed(row)
         with contextlib.suppress(BadRecord):
             self._read_captions(record)
-        record.facts = record.facts or _FactsIfAsked(self, row)  # type: ignore[assignment]
+        record.info = record.info or _InfoIfAsked(self, row)  # type: ignore[assignment]
         return record
 
     def _listed(self, row: int) -> Record:
@@ -101,14 +97,14 @@ class LateSource(Sequence[Record]):
             record.captions = (self.default_caption,)
 
     def checked(self, row: int) -> Record:
-        """With its facts. Raises `BadRecord` for what is wrong with the data, and so is wrong on every rank."""
+        """With its info. Raises `BadRecord` for what is wrong with the data, and so is wrong on every rank."""
         record, config = self._listed(row), self.rows.config
         self._read_captions(record)
         if self._known is not None and self._known[row, 0]["width"]:
-            record.facts = tuple(
-                Facts(f["digest"].decode(), int(f["width"]), int(f["height"])) for f in self._known[row]
+            record.info = tuple(
+                ImageInfo(f["digest"].decode(), int(f["width"]), int(f["height"])) for f in self._known[row]
             )
-        elif not record.facts:
+        elif not record.info:
             self._check_images(record)
         if config.mask == "alpha":
             record.mask = Mask(record.images[0], is_alpha=True)
@@ -117,7 +113,7 @@ class LateSource(Sequence[Record]):
         return record
 
     def _check_images(self, record: Record) -> None:
-        config, read, facts = self.rows.config, [], []
+        config, read, info = self.rows.config, [], []
         # Only a whole decoding finds a cut image. Where that is fatal, the loader's own decoding will do.
         measure = images.measure if config.skip_unreadable else images.upright_size
         for index, stored in enumerate(record.images):
@@ -125,12 +121,12 @@ class LateSource(Sequence[Record]):
             if shard and not shard.is_remote:
                 shard.require_unchanged()
             try:
-                facts.append(Facts.of(data := stored.read(), measure(data, config.max_megapixels)))
+                data = stored.read()
+                info.append(ImageInfo(digest(data), *measure(data, config.max_megapixels)))
             except images.ERRORS as error:
-                second = "its rejected image: " if config.pairs else "its conditioning image: "
-                raise BadRecord(f"{record.name} ({second if index else ''}{reason(error)})") from None
+                raise BadRecord(image_fault(record, index, error, config)) from None
             read.append(_Read(stored, data) if shard else stored)
-        record.images, record.facts = tuple(read), tuple(facts)
+        record.images, record.info = tuple(read), tuple(info)
 
     def fetch(self, row: int) -> None:
         if self.rows.layout.form == "tar" and self.rows.cache and self._known is None:
@@ -139,36 +135,23 @@ class LateSource(Sequence[Record]):
     def learn_all(self, progress_bar: ProgressBar) -> None:
         """A cache's keys are the images' digests, and edits are batched by their sizes. Both are remembered."""
         config, layout = self.rows.config, self.rows.layout
+        if layout.form == "prompts":
+            return
         memo = Memo(f"{layout.root} {layout.shards[:1]} facts", config)
         known = np.zeros((len(self), self.wanted), [("digest", "S32"), ("width", "i4"), ("height", "i4")])
 
-        def learn(stored: StoredImage) -> tuple[str, int, int]:
-            return digest(data := stored.read()), *images.measure(data, config.max_megapixels)
+        def learn_row(row: int) -> None:
+            with contextlib.suppress(*images.ERRORS):  # it is named when it is read
+                known[row] = [learn(stored, config, memo) for stored in self._listed(row).images]
 
-        def learn_chunk(start: int) -> None:
-            for row in range(start, min(start + _CHUNK, len(self))):
-                stamped = (
-                    (each, f"{each.stamp()} {config.max_megapixels} {images.DECODERS}")
-                    for each in self._listed(row).images
-                )
-                with contextlib.suppress(*images.ERRORS):  # it is named when it is read
-                    known[row] = [tuple(memo.get(stamp, lambda each=each: learn(each))) for each, stamp in stamped]  # type: ignore[misc]
-
-        if self.rows.layout.form == "prompts":
-            return
-        with (
-            progress_bar("checking images", 0, len(self)) as update,
-            ThreadPoolExecutor(min(usable_cores(), MOST_THREADS)) as pool,
-        ):
-            for number, _ in enumerate(pool.map(learn_chunk, range(0, len(self), _CHUNK)), 1):
-                update(min(number * _CHUNK, len(self)), "")
+        in_threads(learn_row, range(len(self)), progress_bar)
         memo.save()
         self._known = known
 
     def sizes(self, row: int) -> list[Size]:
         """Of each image of a row, after `learn_all`. One that cannot be read is a square."""
         assert self._known is not None
-        return [(max(1, int(facts["width"])), max(1, int(facts["height"]))) for facts in self._known[row]]
+        return [(max(1, int(info["width"])), max(1, int(info["height"]))) for info in self._known[row]]
 
     def fingerprint(self) -> str:
         """Of the index. It says nothing of what is in loose files, so an even spread of those is read too."""

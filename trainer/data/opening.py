@@ -5,30 +5,17 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from trainer.data.indexing import FirstNames, open_listing
-from trainer.data.inspection import ProgressBar, inspect, report_unreadable
+from trainer.data.dataset import ProgressBar
+from trainer.data.indexing import TruncatedNames, open_listing
+from trainer.data.inspection import check_mask_path, inspect, inspect_masks, report_unreadable
 from trainer.data.late_checks import LateSource
-from trainer.data.masks import check_mask_path, inspect_masks
 from trainer.data.memo import Memo
 from trainer.data.records import Listing, Record
 from trainer.data.rows import Rows
-from trainer.data.settings import DataConfig
-from trainer.data.sources import pairs, prompts
-from trainer.data.sources.own_folders import Reserved
+from trainer.data.settings import DataConfig, Source
+from trainer.data.sources import generated
+from trainer.data.sources.tree import Reserved
 from trainer.errors import InputError, some_of
-
-
-@dataclass(frozen=True)
-class Source:
-    key: str
-    """The config key that holds its path."""
-    path: str
-    weight: float | None = None
-    """Its share of the samples, against the other weights. With no weights, each image counts once."""
-    caption: str | None = None
-    """For its images that have none."""
-    limit: int | None = None
-    validates: bool = True
 
 
 @dataclass(frozen=True)
@@ -69,7 +56,7 @@ class Opener:
 
     def open(self, number: int, reserved: Reserved, progress_bar: ProgressBar) -> Opened:
         source, config = self._source, self._config
-        if self._needs.pixels and prompts.is_prompt_file(source.path):
+        if self._needs.pixels and generated.is_prompt_file(source.path):
             raise InputError(f"{source.key}: {source.path} holds only text, and this experiment trains on images.")
         seeks_captions = self._needs.captions and source.caption is None
         listing = open_listing(source.key, source.path, config, reserved, progress_bar, seeks_captions=seeks_captions)
@@ -88,7 +75,7 @@ class Opener:
         source, config, wanted = self._source, self._config, self._wanted
         listing.records = listing.records[: source.limit]
         for record in listing.records:
-            record.images, record.facts, record.source = record.images[:wanted], record.facts[:wanted], number
+            record.images, record.info, record.source = record.images[:wanted], record.info[:wanted], number
         self._require_second_images([record.name for record in listing.records if len(record.images) < wanted])
         bare = [record for record in listing.records if not record.captions]
         self._judge_captions([record.name for record in bare], len(listing.records), listing.warnings)
@@ -96,7 +83,7 @@ class Opener:
             record.captions = (self._default_caption or "",)
         inspect(listing, config, Memo(source.path, config), progress_bar)
         if config.pairs:
-            pairs.leave_out_twins(listing)
+            _leave_out_twins(listing)
         if not listing.records:
             message = f"{source.key}: there are no readable images in {source.path}."
             raise InputError("\n".join([message, *_left_out(listing)]))
@@ -153,9 +140,19 @@ class Opener:
             warnings.append(f"{found}, and take data.default_caption: {some_of(bare)}")
 
 
-def _names(rows: Rows, marked: np.ndarray) -> FirstNames:
+def _leave_out_twins(listing: Listing) -> None:
+    """A pair of one image twice has no gradient."""
+
+    def is_twin(record: Record) -> bool:
+        return record.info[0].digest == record.info[1].digest
+
+    listing.left_out["pair(s) of one image twice"] += [record.name for record in listing.records if is_twin(record)]
+    listing.records = [record for record in listing.records if not is_twin(record)]
+
+
+def _names(rows: Rows, marked: np.ndarray) -> TruncatedNames:
     places = np.flatnonzero(marked)
-    return FirstNames(len(places), [rows[at].name for at in places[: FirstNames.KEPT].tolist()])
+    return TruncatedNames(len(places), [rows[at].name for at in places[: TruncatedNames.KEPT].tolist()])
 
 
 def _left_out(listing: Listing) -> list[str]:

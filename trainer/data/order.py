@@ -19,8 +19,9 @@ class Slot:
 
     position: int
     index: int
-    is_late: bool = field(default=False, compare=False)
+    is_straggler: bool = field(default=False, compare=False)
     """It waited for its bucket to fill a batch, and the rest of its block has been read long ago."""
+    is_late = property(lambda self: self.is_straggler)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +50,7 @@ class _Epoch:
     indices: np.ndarray
     ends: np.ndarray
     """Of the stretches of `indices` that no batch may cross."""
-    is_late: np.ndarray | None = None
+    is_straggler: np.ndarray | None = None
 
 
 class Order:
@@ -79,8 +80,10 @@ class Order:
                 while offset < end:
                     span = slice(offset, offset := min(offset + self._batch_size, end))
                     indices = epoch.indices[span].tolist()
-                    late = [False] * len(indices) if epoch.is_late is None else epoch.is_late[span].tolist()
-                    yield [Slot(position + at, index, late[at]) for at, index in enumerate(indices)]
+                    stragglers = (
+                        [False] * len(indices) if epoch.is_straggler is None else epoch.is_straggler[span].tolist()
+                    )
+                    yield [Slot(position + at, index, stragglers[at]) for at, index in enumerate(indices)]
                     position += len(indices)
             del epoch
 
@@ -114,9 +117,9 @@ class Order:
         starts, lengths = self._cut([self._bucket_counts[bucket] for bucket in buckets])
         due = times[starts + lengths - 1]
         window = min(group.blocks.window / group.blocks.sizes.sum() for group in self._groups if group.blocks)
-        is_late = np.repeat(due, lengths) - times > window / 2
+        is_straggler = np.repeat(due, lengths) - times > window / 2
         places, ends = _rearranged(starts, lengths, np.argsort(due, kind="stable"))
-        return _Epoch(indices[places], ends, is_late[places])
+        return _Epoch(indices[places], ends, is_straggler[places])
 
     def _cut(self, counts: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """The starts and lengths of the batches of buckets that lie one after another."""

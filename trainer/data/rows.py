@@ -14,13 +14,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from trainer.data import storage
-from trainer.data.records import ImageFile, Mask, Record, StoredImage
+from trainer.data import index_files
+from trainer.data.records import Blank, ImageFile, Mask, Record, StoredImage
 from trainer.data.settings import DataConfig
 from trainer.data.shard_cache import ShardCache
+from trainer.data.shard_images import ArrowCell, Member, ParquetBlock, ParquetCell
 from trainer.data.shards import Shard
-from trainer.data.sources import prompts
-from trainer.data.stored import ArrowCell, Member, ParquetBlock, ParquetCell
 from trainer.data.text import clean_captions
 from trainer.errors import InputError
 
@@ -117,9 +116,9 @@ class Rows:
         """If the bounded one is too small, tar files are read by range, and local Parquet is decoded for good."""
         fits = self.working_bytes <= self.config.shard_cache_bytes
         if self.layout.form == "parquet" and not (fits or self.is_remote):
-            return ShardCache(storage.cache_folder(self.config, "datasets/decoded"))
+            return ShardCache(index_files.cache_folder(self.config, "datasets/decoded"))
         if self.layout.form == "parquet" or (fits and self.is_remote):
-            return ShardCache(storage.cache_folder(self.config, "shards"), self.config.shard_cache_bytes)
+            return ShardCache(index_files.cache_folder(self.config, "shards"), self.config.shard_cache_bytes)
         return None
 
     def shard(self, number: int) -> Shard:
@@ -137,7 +136,7 @@ class Rows:
     def _record(self, row: dict[str, Any]) -> Record:
         layout, name = self.layout, _text(row.get("name"))
         if layout.form == "prompts":
-            return prompts.record_of(row["captions"][0], name, self.config)
+            return Blank(row["captions"][0], self.config.trained_resolutions[0]).record(name)
         image, second, mask = (self._stored(row, role) for role in ROLES)
         assert image
         if layout.form == "tar":
@@ -173,7 +172,7 @@ class Rows:
 
     @cached_property
     def footers(self) -> Path:
-        return storage.cache_folder(self.config, "index/shards")
+        return index_files.cache_folder(self.config, "index/shards")
 
     def content_digest(self) -> str:
         """Of all but where the data is, and of nothing that only some settings read."""
@@ -185,7 +184,7 @@ class Rows:
 
 
 def _map_again(file: Path, content: str, config: DataConfig) -> Rows:
-    table, notes = storage.load_saved(file)
+    table, notes = index_files.load_saved(file)
     if notes["layout"]["content"] != content:
         raise InputError(f"The data changed as the run started, and another job has replaced {file}. Run again.")
     return Rows(table, Layout(**notes["layout"]), config, file)
@@ -235,10 +234,10 @@ def order_by_file_name(names: pa.ChunkedArray) -> pa.Array:
     return pc.sort_indices(keys, [("last", "ascending"), ("whole", "ascending")])
 
 
-def rows_of_files(records: Sequence[Record], root: str, config: DataConfig) -> Rows | None:
-    """None if an image is of a kind that only its own class can find."""
+def rows_of_files(records: Sequence[Record], root: str, config: DataConfig) -> Rows:
+    """For prompts, and for images that are files of their own."""
     prefix, columns = f"{root}/", {"captions": pa.array([record.captions for record in records], CAPTIONS)}
-    if isinstance(records[0].images[0], prompts.Blank):
+    if isinstance(records[0].images[0], Blank):
         columns["name"] = names_array([record.name for record in records])
         return Rows(pa.table(columns), Layout("prompts"), config)
     roles: dict[str, list[Any]] = {
@@ -247,9 +246,7 @@ def rows_of_files(records: Sequence[Record], root: str, config: DataConfig) -> R
         "mask": [record.mask and record.mask.stored for record in records],
     }
     for role, stored in roles.items():
-        if not (kinds := set(map(type, stored))) <= {ImageFile, type(None)}:
-            return None
-        if ImageFile in kinds:
+        if any(stored):
             columns[f"{role}_file"] = names_array([each and each.file.removeprefix(prefix) for each in stored])
     optional = {
         "name": [None if r.name == image.file else r.name for r, image in zip(records, roles["image"], strict=True)],

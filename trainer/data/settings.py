@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trainer.errors import InputError
 from trainer.fields import AUTO, Auto, bounded, one_of, ruled
 
 _MOST_ROWS_CHECKED_AT_START = 50_000
@@ -52,11 +53,11 @@ class DataConfig(SourceConfig):
     keep_tags: int = bounded(0, least=0)
     caption_chunks: int = bounded(1, least=1, most=16)
     reduced_decoding: bool | None = None
-    """Null is true for a new run, and what it was for a resumed one. A saved run that lacks it decoded in full."""
+    """Null is true for a new run, and what it was for a resumed one."""
     check: str | None = one_of(None, AUTO, "start", "read")
-    """Null is `auto` for a new run, and what it was for a resumed one. A saved run that lacks it had `start`."""
+    """Null is `auto` for a new run, and what it was for a resumed one."""
     shuffle: str | None = one_of(None, "blocks", "global")
-    """Likewise `blocks`, and `global` for a saved run that lacks it."""
+    """Likewise `blocks`."""
     shuffle_megabytes: float = bounded(4000.0, above=0)
     shard_cache_megabytes: float = bounded(20_000.0, above=0)
 
@@ -113,3 +114,28 @@ class ValidationConfig:
     every: int = bounded(0, least=0)
     batch_size: int | None = bounded(None, least=1)
     """What `models.gather` and `models.total` span. Null is `train.batch_size`."""
+
+
+@dataclass(frozen=True)
+class Source:
+    key: str
+    """The config key that holds its path."""
+    path: str
+    weight: float | None = None
+    """Its share of the samples, against the other weights. With no weights, each image counts once."""
+    caption: str | None = None
+    """For its images that have none."""
+    limit: int | None = None
+    validates: bool = True
+
+
+def configured_sources(config: DataConfig) -> list[Source]:
+    named: dict[str, SourceConfig] = {"data": config}
+    named |= {f"data.sources.{name}": config.sources[name] for name in sorted(config.sources)}
+    sources = [Source(f"{key}.path", part.path, part.weight) for key, part in named.items() if part.path]
+    if not sources:
+        raise InputError(
+            "data.path is not set. Give it a folder of images with captions or, for a job that needs only prompts, "
+            "a .txt file with one on each line."
+        )
+    return sources

@@ -232,7 +232,7 @@ def changed_validation(saved: Identity, current: Identity) -> list[str]:
     return lines or ["the validation data differs"] if _changed_data(saved.validation, current.validation or {}) else []
 
 
-def listed(lines: Iterable[str]) -> str:
+def indented(lines: Iterable[str]) -> str:
     return "".join(f"\n  {line}" for line in lines)
 
 
@@ -253,7 +253,7 @@ def check_base(saved: Identity, pipeline: Pipeline, *, allow_changes: bool) -> N
     check_frozen_weights(saved, {name: base_weights(spec, pipeline.config) for name, spec in frozen.items()})
     if not allow_changes and (lines := _changed_configs(saved, base_configs(pipeline))):
         raise InputError(
-            f"The base model is not as it was in training:{listed(lines)}\n"
+            f"The base model is not as it was in training:{indented(lines)}\n"
             f"Point pipeline.path at the files that it was trained with. To export or sample with these, add {ACCEPT}."
         )
 
@@ -265,7 +265,7 @@ def check_resumable(saved: Identity, current: Identity) -> list[str]:
         place = current.config.checkpoint.dir
         keys = "output_dir and checkpoint.dir" if place else "output_dir"
         raise InputError(
-            f"{place or current.config.output_dir} holds a run with other settings:{listed(lines)}\n"
+            f"{place or current.config.output_dir} holds a run with other settings:{indented(lines)}\n"
             f"To continue it with these changes, add {ACCEPT}. For a new run, set another {keys}."
         )
     return lines

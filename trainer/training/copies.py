@@ -6,7 +6,6 @@ A frozen copy that is then more than its base goes into every checkpoint, since 
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.families.base import Pipeline
-from trainer.families.listed import ListedModels
 from trainer.models.lora import LoraSpec
 from trainer.models.spec import ModelSpec
 from trainer.training.resume import Start
@@ -14,8 +13,6 @@ from trainer.training.resume import Start
 
 def start_copies(config: Config, pipeline: Pipeline, start: Start) -> None:
     """Settles what each copy is made of, and which weights of the checkpoint it takes."""
-    if not isinstance(pipeline, ListedModels):
-        return
     saved = start.state.identity.config.models if start.state else {}
     if not start.resumes:
         for name in [name for name in start.weights_of if saved[name].copy_of and not saved[name].trained]:
@@ -44,7 +41,7 @@ def _goes_on(name: str, config: Config, start: Start) -> bool:
     return bool(before.pipeline.few_step) and not config.models[name].from_base
 
 
-def _follow_source(name: str, config: Config, pipeline: ListedModels, start: Start) -> None:
+def _follow_source(name: str, config: Config, pipeline: Pipeline, start: Start) -> None:
     model = config.models[name]
     source = str(model.copy_of)
     while source not in start.weights_of and config.models[source].ema_of:

@@ -18,7 +18,7 @@ from trainer.runs.locate import locate
 from trainer.runs.state import Identity, RunState, read_state
 from trainer.storage.files import EXPORT_MARKER
 from trainer.storage.folders import Folder
-from trainer.training.history import History
+from trainer.training.checkpoint_dir import History
 from trainer.training.state import TrainingState
 
 

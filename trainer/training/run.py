@@ -12,7 +12,6 @@ from trainer.checkpoint.store import CheckpointStore
 from trainer.config.optimizer_rules import refuse_replaced_rates
 from trainer.config.schema import Config
 from trainer.data.cache import Encoding
-from trainer.data.contents import describe
 from trainer.data.order import Order
 from trainer.distributed.world import World
 from trainer.errors import InputError
@@ -29,11 +28,10 @@ from trainer.tasks.base import SampleRequest, Task
 from trainer.training import resume
 from trainer.training.assembly import fingerprint_bases, open_task
 from trainer.training.caching import cacheable, may_cache
+from trainer.training.checkpoint_dir import History, open_store
 from trainer.training.copies import start_copies
 from trainer.training.data import RunData, open_data, settle_data_defaults
 from trainer.training.generating import generate_missing_images
-from trainer.training.history import History
-from trainer.training.location import open_store
 
 
 @dataclass
@@ -95,6 +93,8 @@ def _gather_inputs(config: Config, world: World, folder: RunFolder, store: Check
     logs.capture_library_logs()
     start = resume.find_start(config, folder, store, world)
     refuse_replaced_rates(config, start.resumed.identity.config if start.resumed else None)
+    if start.state:
+        pipeline.follow_adapters(start.state.identity.config.models)
     start_copies(config, pipeline, start)
     resume.check_saved_models(start, config)
     if not start.resumes:
@@ -132,13 +132,13 @@ def _identify(config: Config, world: World, pipeline: Pipeline, data: RunData, s
     return Identity(
         config,
         fingerprint_bases(pipeline, world),
-        world.from_main(lambda: describe(data.training, data.fingerprint)),
+        world.from_main(lambda: data.training.describe(data.fingerprint)),
         [name for name, model in config.models.items() if model.mode != "frozen" or name in start.saved_models],
         str(Path.cwd()),
         task=identity.task_fields(config.task),
         base_configs=identity.base_configs(pipeline),
         start=world.from_main(lambda: resume.start_digest(start, config)),
-        validation=world.from_main(lambda: describe(held_out)) if held_out else {},
+        validation=world.from_main(held_out.describe) if held_out else {},
     )
 
 
@@ -167,5 +167,5 @@ def _refuse_stale_score(run: Run, saved: Identity, allowed_changes: list[str]) -
     if differences:
         raise InputError(
             f"{run.folder.path} was scored under other settings, and cannot be ranked with new jobs:"
-            f"{identity.listed(differences)}\nGive the sweep another output_dir."
+            f"{identity.indented(differences)}\nGive the sweep another output_dir."
         )

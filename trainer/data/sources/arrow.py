@@ -11,12 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.data import storage
+from trainer.data import index_files
 from trainer.data.records import COLUMN_OPTIONS, Listing
 from trainer.data.rows import CAPTIONS, Rows, folders_of, names_array, order_by_file_name, texts_of
 from trainer.data.settings import DataConfig
 from trainer.data.shards import Shard
-from trainer.data.sources import compat, pairs, splits
+from trainer.data.sources import splits
+from trainer.data.sources.columns import HAS_LABEL, chosen_first
 from trainer.data.sources.parquet import Tables, is_text
 from trainer.data.sources.tree import Tree
 from trainer.errors import InputError, suggest
@@ -68,18 +69,23 @@ def index_parquet(
     return _Lister(tables, f"{len(shards)} Parquet file(s)", config).list(find, is_one_split=is_one_split)
 
 
+def load_saved(folder: Path, split: str) -> tuple[Any, bool]:
+    """The data set that `save_to_disk` wrote, and whether that has splits."""
+    with datasets_library(folder) as datasets:
+        saved = datasets.load_from_disk(str(folder))
+    if not isinstance(saved, dict):
+        return saved, False
+    if split not in saved:
+        raise InputError(f"data.split: {folder} has no split '{split}'. {suggest(split, saved)}")
+    return saved[split], True
+
+
 def list_saved(tree: Tree, config: DataConfig) -> Listing:
-    """A folder that `save_to_disk` wrote."""
     if irregular := [name for name in tree.files if not (tree.root / name).is_file()]:
         raise InputError(f"{tree.root / irregular[0]} is not a regular file.")
     for name in tree.with_suffix(".arrow", ".json"):
-        storage.watch(tree.root / name)
-    with datasets_library(tree.root) as datasets:
-        table = datasets.load_from_disk(str(tree.root))
-    if has_splits := isinstance(table, dict):
-        if config.split not in table:
-            raise InputError(f"data.split: {tree.root} has no split '{config.split}'. {suggest(config.split, table)}")
-        table = table[config.split]
+        index_files.watch(tree.root / name)
+    table, has_splits = load_saved(tree.root, config.split)
     lister = _Lister(_tables_of(table, tree.root, config), "Arrow data set", config)
     return lister.list(_inside(lambda: tree, config), is_one_split=has_splits)
 
@@ -105,7 +111,7 @@ def _tables_of(dataset: Any, name: object, config: DataConfig) -> Tables:
     shards = [Shard.on_disk(file["filename"]) for file in dataset.cache_files]
     tables = Tables(shards, name, config, "arrow") if shards else None
     if not tables or len(tables.rows) != len(dataset.data):  # in memory, or a slice such as train[:100]
-        file = storage.cache_folder(config, "datasets") / f"{dataset._fingerprint}.arrow"
+        file = index_files.cache_folder(config, "datasets") / f"{dataset._fingerprint}.arrow"
         if not file.exists():
             with replacing(file) as temporary, pa.ipc.new_stream(str(temporary), dataset.data.schema) as writer:
                 writer.write_table(dataset.data.table)
@@ -154,7 +160,7 @@ class _Lister:
         if not config.is_shuffled_by_blocks(tables.bytes) and pc.min(pc.binary_length(paths)).as_py():
             order = order_by_file_name(paths)
             rows = rows if (np.diff(order.to_numpy().view(np.int64)) > 0).all() else rows.take(order)
-        return self._listing.holding(Rows(rows, tables.layout, config), is_late=tables.is_late)
+        return self._listing.holding(Rows(rows, tables.layout, config), is_checked_late=tables.is_checked_late)
 
     def _leave_out(self, marked: np.ndarray, reason: str) -> None:
         rows = np.flatnonzero(marked & self._kept)
@@ -179,12 +185,10 @@ class _Lister:
         """Whether the second image of each row is the chosen one."""
         is_swapped, label = np.zeros(len(self._table), bool), self._tables.columns.label
         if label:
-            judged = self._table.select(
-                [name for name in ("label", pairs.HAS_LABEL) if name in self._table.column_names]
-            )
+            judged = self._table.select([name for name in ("label", HAS_LABEL) if name in self._table.column_names])
             labels = judged.rename_columns([label, *judged.column_names[1:]]).to_pylist()
             for row in np.flatnonzero(self._kept).tolist():
-                order = pairs.chosen_first(labels[row], label, self._where(row), self._listing)
+                order = chosen_first(labels[row], label, self._where(row), self._listing)
                 self._kept[row], is_swapped[row] = bool(order), bool(order and order.step == -1)
         return is_swapped
 
@@ -245,12 +249,3 @@ def _each(column: pa.ChunkedArray, judge: Callable[[list[Any]], Any]) -> np.ndar
 
 def _either(condition: np.ndarray, yes: dict[str, pa.Array], no: dict[str, pa.Array]) -> dict[str, pa.Array]:
     return {key: pc.if_else(condition, yes.get(key), no.get(key)) for key in yes | no}
-
-
-# As in version 0.1.
-Cell = compat.Cell
-
-
-def list_parquet(files: Sequence[Path], tree: Tree, config: DataConfig, *, is_one_split: bool = False) -> Listing:
-    shards = list(map(Shard.on_disk, files))
-    return index_parquet(shards, str(tree.root), compat.as_records(config), tree, is_one_split=is_one_split)

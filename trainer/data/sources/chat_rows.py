@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from trainer.data import shape_chats
-from trainer.data.records import Facts, ImageFile, Record, StoredImage
+from trainer.data.records import ImageFile, Record, StoredImage
 from trainer.data.settings import DataConfig
 from trainer.data.sources import annotations, arrow, generated, splits, tables
 from trainer.data.sources.detect import check_path
 from trainer.data.sources.messages import IMAGE_COLUMNS, JSON, BadRow, parse_row
 from trainer.data.sources.tree import Tree
-from trainer.errors import InputError, some_of, suggest
+from trainer.errors import InputError, some_of
 from trainer.storage.files import digest, file_stamp
 from trainer.storage.urls import is_url
 
@@ -41,7 +41,7 @@ class ChatRows:
 
     def image(self, cell: Any, where: str) -> Record:
         if isinstance(cell, generated.Drawing):
-            return Record(where, (cell,), (), facts=(Facts.of(cell.read(), (cell.side, cell.side)),))
+            return Record(where, (cell,), (), info=(cell.info(),))
         cell = _unwrapped(cell)
         if isinstance(cell, StoredImage):
             return Record(where, (cell,), ())
@@ -94,20 +94,22 @@ def _unwrapped(cell: Any) -> Any:
 
 
 def read_chat_rows(key: str, path: str, config: DataConfig) -> ChatRows:
-    source = _generated(path, config) if path.startswith(generated.PREFIX) else _stored(key, path, config)
+    source = _generated(path, config) if path.startswith(generated.PREFIX) else _from_files(key, path, config)
     for option in ("split", "subset") if key == "data.path" else ():
         if option not in source.options and getattr(config, option) != getattr(DataConfig, option):
             source.warnings.append(f"data.{option} has no effect: this data has nothing for it to choose.")
     return source
 
 
-def _stored(key: str, path: str, config: DataConfig) -> ChatRows:
+def _from_files(key: str, path: str, config: DataConfig) -> ChatRows:
     if is_url(path):
         raise InputError(f"{key}: conversations are read from a disk or by a hub id, and not from {path}.")
     check_path(key, path)
     local = Path(path).expanduser().absolute()
     if (local / "dataset_dict.json").is_file() or (local / "state.json").is_file():
-        return _saved(local, config)
+        table, has_splits = arrow.load_saved(local, config.split)
+        rows = list(_table_rows(table, str(local)))
+        return ChatRows("Arrow data set", rows, config, local, options=("split",) * has_splits)
     if not (files := _files_at(local)) and not local.exists():
         with arrow.datasets_library(f"{path}, which is not a file here, from the Hugging Face Hub") as datasets:
             table = datasets.load_dataset(path, config.subset, split=config.split)
@@ -116,7 +118,7 @@ def _stored(key: str, path: str, config: DataConfig) -> ChatRows:
     if kinds == {".parquet"}:
         return _parquet(local, files, config)
     if len(files) == 1 and kinds <= {".json", ".jsonl"}:
-        return _json(files[0], config)
+        return ChatRows("JSON", tables.read_json_rows(files[0], config, JSON), config, files[0].parent, files[0].name)
     found = f" It has {some_of([file.name for file in files], 3)}." if len(files) > 1 else ""
     raise InputError(f"{key}: {path} must be one .json or .jsonl file of conversations, or Parquet files.{found}")
 
@@ -128,18 +130,6 @@ def _files_at(path: Path) -> list[Path]:
     return [path] if path.exists() else sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207 (it is absolute)
 
 
-def _saved(folder: Path, config: DataConfig) -> ChatRows:
-    """A folder that `save_to_disk` wrote."""
-    with arrow.datasets_library(folder) as datasets:
-        table = datasets.load_from_disk(str(folder))
-    if has_splits := isinstance(table, dict):
-        if config.split not in table:
-            raise InputError(f"data.split: {folder} has no split '{config.split}'. {suggest(config.split, table)}")
-        table = table[config.split]
-    rows = list(_table_rows(table, str(folder)))
-    return ChatRows("Arrow data set", rows, config, folder, options=("split",) * has_splits)
-
-
 def _parquet(path: Path, files: list[Path], config: DataConfig) -> ChatRows:
     folder = path if path.is_dir() else Path(os.path.commonpath([file.parent for file in files]))
     names = [str(file.relative_to(folder)) for file in files]
@@ -149,10 +139,6 @@ def _parquet(path: Path, files: list[Path], config: DataConfig) -> ChatRows:
         table = datasets.Dataset.from_parquet([str(folder / name) for name in chosen], cache_dir=cache)
     rows, options = list(_table_rows(table, str(path))), ("split",) * (len(chosen) < len(names))
     return ChatRows(f"{len(chosen)} Parquet file(s)", rows, config, folder, options=options)
-
-
-def _json(file: Path, config: DataConfig) -> ChatRows:
-    return ChatRows("JSON", tables.read_json_rows(file, config, JSON), config, file.parent, file.name)
 
 
 def _generated(path: str, config: DataConfig) -> ChatRows:

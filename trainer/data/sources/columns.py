@@ -1,4 +1,4 @@
-"""Tells which columns of a table hold the image, the caption, a second image and the mask."""
+"""Tells which columns of a table hold the image, the caption, a second image, the mask and a pair's label."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from trainer.data.records import Mask, Record, StoredImage
+from trainer.data.records import Listing, Mask, Record, StoredImage
 from trainer.data.settings import DataConfig
 from trainer.data.sources.annotations import answers, is_turns
 from trainer.data.text import clean_captions
@@ -26,6 +26,8 @@ _OF_PAIRS = {
     "rejected": (("rejected", "rejectedimage", "rejectedfilename"), ("jpg1", "image1")),
 }
 _IMAGE_SUFFIX_COLUMNS = ("jpg", "jpeg", "png", "webp")  # tar shards that the hub has converted
+HAS_LABEL = "has_label"
+"""Pick-a-Pic keeps the pairs that nobody judged."""
 
 
 def _plain(name: str) -> str:
@@ -64,8 +66,6 @@ class Columns:
         if self.mask:
             return Record(name, tuple(cells[:-1]), captions, mask=Mask(cells[-1]))
         return Record(name, tuple(cells), captions)
-
-    pictures = property(lambda self: self.images)  # its name in version 0.1
 
     @property
     def is_chat(self) -> bool:
@@ -122,3 +122,26 @@ def _label_column(chosen: Mapping[str, str], names: list[str], where: object) ->
         f"{where} has {chosen['image']} and {chosen['rejected']}, and no label_{number} to say which is preferred. "
         "If it is always the same one, name the columns chosen and rejected."
     )
+
+
+def chosen_first(row: Mapping[str, Any], label: str | None, where: str, listing: Listing) -> slice | None:
+    """The order of a row's images, or None if neither won. `label` is the column that says whether the first did."""
+    if not label:
+        return slice(None)
+    if str(row.get(HAS_LABEL)).lower() in ("false", "0"):
+        listing.left_out["pair(s) with no label"].append(where)
+        return None
+    written = str(row.get(label)).strip().lower()
+    try:
+        share = float({"true": "1", "false": "0"}.get(written, written))
+    except ValueError:
+        share = -1.0
+    if share not in (0, 0.5, 1):
+        raise InputError(
+            f"{where}: {label} is {row.get(label)!r}. It must be 1 if the first image is preferred, 0 if the second "
+            "is, or 0.5 for a tie."
+        )
+    if share == 0.5:
+        listing.left_out["tied pair(s)"].append(where)
+        return None
+    return slice(None, None, 1 if share else -1)

@@ -6,14 +6,13 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainer.data import images, storage
+from trainer.data import images, index_files
 from trainer.data.records import Listing
 from trainer.data.settings import DataConfig
 from trainer.data.shards import Shard
-from trainer.data.sources import annotations, arrow, compat, folder, generated, prompts, remote, splits, tables, tar
-from trainer.data.sources.own_folders import Reserved
+from trainer.data.sources import annotations, arrow, folder, generated, remote, splits, tables, tar
 from trainer.data.sources.splits import SplitFolders
-from trainer.data.sources.tree import CAPTION_SUFFIXES, Tree, parent_of, stem, suffix
+from trainer.data.sources.tree import CAPTION_SUFFIXES, Reserved, Tree, parent_of, stem, suffix
 from trainer.errors import InputError, some_of
 from trainer.storage.urls import is_url
 
@@ -63,16 +62,9 @@ def named_shards(key: str, path: str, config: DataConfig) -> list[Shard]:
 
 
 def index_source(
-    key: str,
-    path: str,
-    config: DataConfig,
-    reserved: Reserved | None = None,
-    *,
-    seeks_captions: bool = True,
-    shards: Sequence[Shard] | None = None,
+    key: str, path: str, config: DataConfig, reserved: Reserved, shards: Sequence[Shard], *, seeks_captions: bool
 ) -> Listing:
-    """`shards` are the `named_shards`, if they are known."""
-    shards = named_shards(key, path, config) if shards is None else shards
+    """`shards` are its `named_shards`."""
     for side in (path, config.paired_path) if config.paired_path else ():
         if not Path(side).expanduser().is_dir():
             paired_key = "data.rejected_path" if config.pairs else "data.conditioning_path"
@@ -88,8 +80,8 @@ def index_source(
         for name, reason in tree.skipped.items():
             listing.left_out[f"folder(s) with {reason}"].append(name)
         return listing
-    if prompts.is_prompt_file(path):
-        return prompts.list_prompts(local, config)
+    if generated.is_prompt_file(path):
+        return generated.list_prompts(local, config)
     if not local.exists() and _is_hub_id(path):
         return arrow.list_hub(path, config)
     files = [local] if local.exists() else _shard_files(key, str(local))
@@ -172,7 +164,7 @@ def _list_shards(
     chosen = splits.of_shards(names, config.split, root, named_by_user=named_by_user)
     files = [root / name for name in chosen]
     for file in files:
-        storage.watch(file)
+        index_files.watch(file)
         if not file.is_file():
             raise InputError(f"{file} is not a regular file. {tar.NEEDS_OFFSETS}.")
     others = sorted(set(names) - set(chosen))
@@ -212,16 +204,3 @@ def _list_split(
         listing = tar.index_shards(shards, config)
     listing.left_out[f"shard(s) {splits.reason(config.split)}"] += others
     return listing.reading(split=is_one_split)
-
-
-def list_source(
-    key: str,
-    path: str,
-    config: DataConfig,
-    memo: object,
-    reserved: Reserved | None = None,
-    *,
-    seeks_captions: bool = True,
-) -> Listing:
-    """As in version 0.1."""
-    return index_source(key, path, compat.as_records(config), reserved, seeks_captions=seeks_captions)

@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from trainer.data import headers, storage, stored
+from trainer.data import images, index_files, shard_images
 from trainer.data.rows import Layout
 from trainer.data.settings import DataConfig
 from trainer.data.shards import Shard
-from trainer.data.sources import pairs, shard_index, splits
-from trainer.data.sources.columns import Columns, choose_columns
+from trainer.data.sources import splits
+from trainer.data.sources.columns import HAS_LABEL, Columns, choose_columns
 from trainer.errors import InputError
 from trainer.storage.files import digest
 
@@ -31,7 +31,7 @@ class Tables:
     """`rows` has `caption`, `held_N` and `path_N` for each image column, and perhaps `split`, `status` and labels."""
 
     def __init__(self, shards: Sequence[Shard], name: object, config: DataConfig, form: str) -> None:
-        self._name, self._config, self._footers = name, config, storage.cache_folder(config, "index/shards")
+        self._name, self._config, self._footers = name, config, index_files.cache_folder(config, "index/shards")
         with ThreadPoolExecutor(_FOOTERS_AT_ONCE if shards[0].is_remote else 1) as pool:
             schemas, blocks, digests = zip(*pool.map(self._outline, shards, [form] * len(shards)), strict=True)
         self.columns, self.classes = self._columns(schemas[0]), _class_names(schemas[0])
@@ -46,23 +46,23 @@ class Tables:
                 self.layout.blocks.append((number, size, count, *groups))
                 count += rows
         self.bytes = sum(block[1] for block in self.layout.blocks)
-        self.is_late = config.is_checked_late(count, self.bytes)
+        self.is_checked_late = config.is_checked_late(count, self.bytes)
         self._blocks = dict(zip(shards, blocks, strict=True))
         scan = self._scan_parquet if form == "parquet" else self._scan_arrow
-        scans = shard_index.scan_all(shards, scan, (self.columns, self.is_late, self._needs_sizes), config)
+        scans = index_files.scan_all(shards, scan, (self.columns, self.is_checked_late, self._needs_sizes), config)
         with _reading(name):
             self.rows = pa.concat_tables([table for table, _ in scans], promote_options="permissive")
 
     @property
     def _needs_sizes(self) -> bool:
-        return self.is_late and self._config.buckets
+        return self.is_checked_late and self._config.buckets
 
     def _columns(self, schema: pa.Schema) -> Columns:
         columns = choose_columns(schema.names, self._name, self._config)
         for name in columns.images:
             kind = schema.field(name).type
             is_pair = pa.types.is_struct(kind) and {"bytes", "path"} <= {field.name for field in kind}
-            if not (is_pair or stored.is_binary(kind) or is_text(kind)):
+            if not (is_pair or shard_images.is_binary(kind) or is_text(kind)):
                 raise InputError(
                     f"{self._name}: {name} holds {kind}, not images or their paths. Set data.image_column."
                 )
@@ -72,18 +72,18 @@ class Tables:
         """Its schema; the bytes, rows and row groups of its blocks; and a digest that stands for its images."""
         with _reading(shard):
             if form == "arrow":
-                table = stored.mapped_table(shard)
+                table = shard_images.mapped_table(shard)
                 return table.schema, [[0, len(table)]], str(shard.size)
-            metadata = stored.footer(shard, self._footers)
+            metadata = shard_images.footer(shard, self._footers)
             schema = metadata.schema.to_arrow_schema()
-            content = digest(stored.footer_bytes(shard, self._footers))
+            content = digest(shard_images.footer_bytes(shard, self._footers))
         names = self._columns(schema).images
-        leaves = stored.leaves(metadata, [name for name in names if not is_text(schema.field(name).type)])
+        leaves = shard_images.leaves(metadata, [name for name in names if not is_text(schema.field(name).type)])
         blocks: list[list[int]] = []
         for number in range(metadata.num_row_groups):
             group = metadata.row_group(number)
             size = sum(group.column(at).total_uncompressed_size for at in leaves)
-            size = stored.decoded_size(size, group.num_rows * len(names)) if leaves else 0
+            size = shard_images.decoded_size(size, group.num_rows * len(names)) if leaves else 0
             if not blocks or blocks[-1][0] + size > _BLOCK_BYTES or blocks[-1][1] + group.num_rows > _BLOCK_ROWS:
                 blocks.append([0, 0, number, number])
             blocks[-1] = [blocks[-1][0] + size, blocks[-1][1] + group.num_rows, blocks[-1][2], number + 1]
@@ -93,34 +93,36 @@ class Tables:
         """The columns that are copied, by their new names."""
         columns = self.columns
         named = {"caption": columns.caption, "split": splits.column_of(schema.names), "status": "status"}
-        named |= {"label": columns.label, pairs.HAS_LABEL: pairs.HAS_LABEL} if columns.label else {}
+        named |= {"label": columns.label, HAS_LABEL: HAS_LABEL} if columns.label else {}
         sides = [name for name in schema.names if name.lower() in ("width", "height")]
         if self._needs_sizes and len(sides) == 2 and all(_is_number(schema.field(name).type) for name in sides):
             named |= {name.lower(): name for name in sides}
         return {new: old for new, old in named.items() if old and old in schema.names}
 
-    def _scan_arrow(self, shard: Shard) -> shard_index.Scan:
-        table = stored.mapped_table(shard)
+    def _scan_arrow(self, shard: Shard) -> index_files.Scan:
+        table = shard_images.mapped_table(shard)
         rows = {new: table[old] for new, old in self._others(table.schema).items()}
         for at, name in enumerate(self.columns.images):
             rows |= {f"held_{at}": _holds_bytes(table[name]), f"path_{at}": _paths(table[name])}
         if self._needs_sizes and "width" not in rows:
-            rows |= _sizes(map(stored.image_bytes, table[self.columns.image].chunks))
+            rows |= _sizes(map(shard_images.image_bytes, table[self.columns.image].chunks))
         return pa.table(rows), {}
 
-    def _scan_parquet(self, shard: Shard) -> shard_index.Scan:
-        metadata, names = stored.footer(shard, self._footers), self.columns.images
+    def _scan_parquet(self, shard: Shard) -> index_files.Scan:
+        metadata, names = shard_images.footer(shard, self._footers), self.columns.images
         schema, groups = metadata.schema.to_arrow_schema(), range(metadata.num_row_groups)
         others, kinds = self._others(schema), {name: schema.field(name).type for name in names}
         paths = [
-            f"{n}.path" if pa.types.is_struct(kind) else n for n, kind in kinds.items() if not stored.is_binary(kind)
+            f"{n}.path" if pa.types.is_struct(kind) else n
+            for n, kind in kinds.items()
+            if not shard_images.is_binary(kind)
         ]
         wanted = list(dict.fromkeys([*others.values(), *paths]))
         with _reading(shard):
-            table = stored.open_parquet(shard, groups, wanted, self._footers).read(wanted, use_threads=False)
+            table = shard_images.open_parquet(shard, groups, wanted, self._footers).read(wanted, use_threads=False)
             rows = {new: table[old] for new, old in others.items()}
             for at, name in enumerate(names):
-                is_bytes = stored.is_binary(kinds[name])
+                is_bytes = shard_images.is_binary(kinds[name])
                 rows[f"path_{at}"] = pa.nulls(metadata.num_rows, pa.large_string()) if is_bytes else _paths(table[name])
                 rows[f"held_{at}"] = pa.array(self._held(shard, metadata, name, kinds[name]))
             if self._needs_sizes and "width" not in rows:
@@ -129,21 +131,23 @@ class Tables:
 
     def _cells(self, shard: Shard, name: str) -> Iterator[pa.Array]:
         for _, _, *groups in self._blocks[shard]:
-            yield from (cells[0] for cells in stored.image_cells(shard, range(*groups), [name], self._footers))
+            yield from (cells[0] for cells in shard_images.image_cells(shard, range(*groups), [name], self._footers))
 
     def _held(self, shard: Shard, metadata: pq.FileMetaData, name: str, kind: pa.DataType) -> np.ndarray:
         """Whether each cell holds an image. The footer usually says; if not, large data is taken on trust."""
         if is_text(kind):
             return np.zeros(metadata.num_rows, bool)
-        [leaf] = stored.leaves(metadata, [f"{name}.bytes" if pa.types.is_struct(kind) else name])
+        [leaf] = shard_images.leaves(metadata, [f"{name}.bytes" if pa.types.is_struct(kind) else name])
         held = [np.zeros(0, bool)]
         for number in range(metadata.num_row_groups):
             count, chunk = metadata.row_group(number).num_rows, metadata.row_group(number).column(leaf)
             nulls = chunk.statistics.null_count if chunk.is_stats_set else None
-            if nulls in (0, count) or (self.is_late and chunk.total_compressed_size > count * _BYTES_OF_NO_IMAGE):
+            if nulls in (0, count) or (
+                self.is_checked_late and chunk.total_compressed_size > count * _BYTES_OF_NO_IMAGE
+            ):
                 held.append(np.full(count, nulls != count))
             else:
-                cells = stored.image_cells(shard, range(number, number + 1), [name], self._footers)
+                cells = shard_images.image_cells(shard, range(number, number + 1), [name], self._footers)
                 held += [values.is_valid().to_numpy(zero_copy_only=False) for [values] in cells]
         return np.concatenate(held)
 
@@ -171,14 +175,14 @@ def _holds_bytes(column: pa.ChunkedArray) -> Any:
 
 
 def _paths(column: pa.ChunkedArray) -> Any:
-    if stored.is_binary(column.type):
+    if shard_images.is_binary(column.type):
         return pa.nulls(len(column), pa.large_string())
     return (pc.struct_field(column, "path") if pa.types.is_struct(column.type) else column).cast(pa.large_string())
 
 
 def _sizes(cells: Iterator[pa.Array]) -> dict[str, np.ndarray]:
     """0 where a cell holds no image."""
-    sizes = [headers.size_of(data) if data else (0, 0) for values in cells for data in values.to_pylist()]
+    sizes = [images.size_of(data) if data else (0, 0) for values in cells for data in values.to_pylist()]
     return dict(zip(("width", "height"), np.array(sizes, np.int32).reshape(-1, 2).T.copy(), strict=True))
 
 

@@ -1,12 +1,15 @@
-"""Finds the masks, depth maps and thumbnails that tools keep beside the images that they describe."""
+"""Finds the masks, depth maps and thumbnails that tools keep beside images, and which mask belongs to which image."""
 
 import posixpath
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
-from trainer.data.records import Listing
-from trainer.data.sources.tree import folded, stem
-from trainer.errors import some_of
+from trainer.data.records import ImageFile, Listing, Mask
+from trainer.data.settings import DataConfig
+from trainer.data.sources.tree import Tree, folded, stem
+from trainer.errors import InputError, some_of
 
 _KINDS = "mask|matte|alpha|depth|depthmap|normal|normalmap|seg|segmentation|canny|openpose|thumb|thumbnail"
 _FOLDER_KINDS = "pose|label|annotation|conditioning|control|segmentationclass|segmentationobject"
@@ -19,6 +22,8 @@ _IMAGE_FOLDER = re.compile(rf"(?:(?:train|val|test)[-_ ])?(?:{_IMAGE_KINDS})s?|\
 _SURE_SIDE_FOLDER = re.compile(r"masks|mattes|depths?(?:[-_ ]?maps?)?|thumb(?:nail)?s|segmentation(?:s|class|object)")
 _HINTS = f"{_KINDS}|{_FOLDER_KINDS}".split("|")
 _REASON = "mask(s) or other side file(s) with no caption"
+_MASK_NAMES = (re.compile(r"(.+)[-_. ](?:masklabel|mask|matte|alpha)"), re.compile(r"mask[-_](.+)"))
+_MASK_FOLDER = re.compile(r"(^|/)((train|val|test)[-_ ])?(mask|matte|alpha)s?([-_ ]?(map|image)s?)?(/|$)")
 
 
 def may_have_any(images: Sequence[str]) -> bool:
@@ -30,7 +35,7 @@ def leave_out(images: Sequence[str], captioned: Collection[str], where: object, 
     """The real images. A name alone proves nothing: a side file has no caption, and its image is there."""
     if not may_have_any(images):  # most data sets, at a fraction of the cost
         return list(images)
-    places = {name: place_of(name) for name in images}
+    places = {name: _place_of(name) for name in images}
     stems = {spelling for name in images for spelling in (folded(name), folded(stem(name)))}
     originals = {place for place, is_aside in places.values() if not is_aside}
     captioned_names = {posixpath.basename(places[name][0]) for name in captioned if not places[name][1]}
@@ -75,8 +80,86 @@ def _beside_their_images(places: Mapping[str, tuple[str, bool]]) -> set[str]:
     return {name for name, path in gaps.items() if path in filled}
 
 
-def place_of(name: str) -> tuple[str, bool]:
+def _place_of(name: str) -> tuple[str, bool]:
     """A path that `images/a.jpg` and `masks/a.png` share, and whether it is in a folder of side files."""
     *folders, own = folded(stem(name)).split("/")
     rest = [part for part in folders if not (_SIDE_FOLDER.fullmatch(part) or _IMAGE_FOLDER.fullmatch(part))]
     return posixpath.join(*rest, own), any(map(_SIDE_FOLDER.fullmatch, folders))
+
+
+def pair_masks(listing: Listing, tree: Tree, config: DataConfig) -> None:
+    """Gives a mask to each record that has one in `data.mask_path`, or else among the other files of the tree."""
+    records = defaultdict(list)
+    for record in listing.records:
+        if isinstance(stored := record.images[0], ImageFile):
+            records[stored.file.removeprefix(f"{tree.root}/")].append(record)
+    folder = Path(config.mask_path or tree.root).expanduser()
+    if not folder.is_dir():
+        raise InputError(f"data.mask_path: {config.mask_path} is not a folder.")
+    if not folder.samefile(tree.root):
+        tree = Tree(folder, tree.reserved)
+        found = _in_own_folder(list(records), tree.images)
+    else:
+        found = masks_beside(list(records), [name for name in tree.images if name not in records])
+        count_as_used(found.values(), listing)
+    for name, mask in found.items():
+        for record in records[name]:
+            record.mask = record.mask or Mask(ImageFile(f"{tree.root}/{mask}"))
+
+
+def count_as_used(masks: Iterable[str], listing: Listing) -> None:
+    """They were noted as left out, since they are no images to train on."""
+    used = set(masks)
+    for names in listing.left_out.values():
+        names[:] = [name for name in names if name not in used]
+
+
+def masks_beside(images: Sequence[str], others: Iterable[str]) -> dict[str, str]:
+    """By image: `a-masklabel.png` or `a_mask.png` in its folder, or else `masks/a.png`."""
+    in_same_folder, in_mask_folder = defaultdict(list), defaultdict(list)
+    for name in others:
+        if _MASK_FOLDER.search(folded(posixpath.dirname(name))):
+            in_mask_folder[_subject(_place_of(name)[0])].append(name)
+        elif (subject := _subject(_plain(name))) != _plain(name):
+            in_same_folder[subject].append(name)
+    places = Counter(_place_of(name)[0] for name in images)
+
+    def masks_of(name: str) -> list[str]:
+        place = _place_of(name)[0]
+        near = in_same_folder.get(_plain(name)) or in_same_folder.get(folded(name))
+        return near or (in_mask_folder[place] if places[place] == 1 else [])
+
+    return _only_one({name: masks_of(name) for name in images})
+
+
+def _in_own_folder(images: Sequence[str], masks: Iterable[str]) -> dict[str, str]:
+    """By the same path. An image whose file name no other has may also have its mask at the top, as kohya does."""
+    by_path = defaultdict(list)
+    for name in masks:
+        for path in {_plain(name), _subject(_plain(name))}:
+            by_path[path].append(name)
+    names = Counter(posixpath.basename(_plain(name)) for name in images)
+
+    def masks_of(name: str) -> list[str]:
+        own = posixpath.basename(_plain(name))
+        return by_path[_plain(name)] or (by_path[own] if names[own] == 1 else [])
+
+    return _only_one({name: masks_of(name) for name in images})
+
+
+def _only_one(candidates: dict[str, list[str]]) -> dict[str, str]:
+    for name, masks in candidates.items():
+        if len(masks) > 1:
+            raise InputError(f"{name} has several masks: {some_of(masks)}. Keep one.")
+    return {name: masks[0] for name, masks in candidates.items() if masks}
+
+
+def _plain(name: str) -> str:
+    return folded(stem(name))
+
+
+def _subject(path: str) -> str:
+    """Less the word that marks a mask."""
+    folder, own = posixpath.split(path)
+    marked = (match[1] for pattern in _MASK_NAMES if (match := pattern.fullmatch(own)))
+    return posixpath.join(folder, next(marked, own))

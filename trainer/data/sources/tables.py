@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer.data.decoding import decode_text
 from trainer.data.settings import DataConfig
 from trainer.data.sources import annotations
 from trainer.data.sources.columns import PROMPTS_ALONE, Columns, choose_columns, is_header
-from trainer.data.text import read_bytes
+from trainer.data.text import decode_text, read_bytes
 from trainer.errors import InputError
 
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")

@@ -7,26 +7,24 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import astuple
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
-from trainer.data import headers, images, storage
-from trainer.data.decoding import decode_text
+from trainer.data import images, index_files
 from trainer.data.records import Listing
 from trainer.data.rows import CAPTIONS, Layout, Rows, folders_of, names_array, order_by_file_name, texts_of
 from trainer.data.settings import DataConfig
 from trainer.data.shard_cache import ShardCache
+from trainer.data.shard_images import cached_copy
 from trainer.data.shards import Shard
-from trainer.data.sources import compat, mask_files, shard_index, side_files, tables, tar_headers
+from trainer.data.sources import side_files, tables, tar_headers
 from trainer.data.sources.columns import Columns, choose_columns
 from trainer.data.sources.splits import SplitFolders
 from trainer.data.sources.tree import CAPTION_SUFFIXES, is_litter, stem, suffix
-from trainer.data.stored import cached_copy
-from trainer.data.text import captions_of_file, check_caption_size
+from trainer.data.text import captions_of_file, check_caption_size, decode_text
 from trainer.errors import InputError, some_of
 from trainer.storage.files import digest
 
@@ -57,10 +55,10 @@ def index_shards(shards: Sequence[Shard], config: DataConfig) -> Listing:
     listing = Listing(f"{len(shards)} tar shard(s)", options={"caption_column", "caption_per_line"})
     total, cache = sum(shard.size for shard in shards), None
     if shards[0].is_remote and total <= config.shard_cache_bytes:  # the first epoch then downloads nothing
-        cache = ShardCache(storage.cache_folder(config, "shards"), config.shard_cache_bytes)
+        cache = ShardCache(index_files.cache_folder(config, "shards"), config.shard_cache_bytes)
     options = config.encoding, config.caption_column, config.caption_per_line, config.max_caption_length
     scan = functools.partial(_scan, config=config, cache=cache)
-    scans = shard_index.scan_all(shards, scan, (options, config.has_mask_files, config.buckets), config)
+    scans = index_files.scan_all(shards, scan, (options, config.has_mask_files, config.buckets), config)
     for shard, (_, notes) in zip(shards, scans, strict=True):
         listing.warnings += notes["warnings"]
         listing.missing += [f"{shard}/{name} (no image)" for name in notes["missing"]]
@@ -79,7 +77,7 @@ def index_shards(shards: Sequence[Shard], config: DataConfig) -> Listing:
         table = table.take(order_by_file_name(table["name"]))
     layout = Layout("tar", shards=list(map(astuple, shards)), content=digest(str([n["content"] for _, n in scans])))
     layout.blocks = [(number, shard.size, 0) for number, shard in enumerate(shards)]
-    return listing.holding(Rows(table, layout, config), is_late=config.is_checked_late(len(table), total))
+    return listing.holding(Rows(table, layout, config), is_checked_late=config.is_checked_late(len(table), total))
 
 
 @contextlib.contextmanager
@@ -96,7 +94,7 @@ def _bytes_of(shard: Shard, cache: ShardCache | None) -> Iterator[Any]:
             yield mapped
 
 
-def _scan(shard: Shard, config: DataConfig, cache: ShardCache | None) -> shard_index.Scan:
+def _scan(shard: Shard, config: DataConfig, cache: ShardCache | None) -> index_files.Scan:
     notes, content = Listing(str(shard)), xxhash.xxh3_128()
     try:
         with _bytes_of(shard, cache) as data:
@@ -142,8 +140,8 @@ def _group(data: Any, shard: Shard, config: DataConfig, content: Any) -> Collect
         if kind in _TEXT_SUFFIXES and size <= _LARGEST_TEXT:
             learned = data[offset:end]
         elif config.buckets and kind in images.SUFFIXES:
-            head = data[offset : min(end, offset + headers.HEAD_BYTES)]
-            learned = headers.plain_size(head) or headers.size_of(data[offset:end])
+            head = data[offset : min(end, offset + images.HEAD_BYTES)]
+            learned = images.plain_size(head) or images.size_of(data[offset:end])
         content.update(data[max(offset, end - _DIGESTED_BYTES) : end])
         samples[name[: len(name) - len(parts[-1])] + parts[-1].partition(".")[0]].append(
             Part(name, kind, offset, size, learned)
@@ -153,8 +151,8 @@ def _group(data: Any, shard: Shard, config: DataConfig, content: Any) -> Collect
 
 def _masks(groups: Collection[list[Part]], samples: list[str], notes: Listing) -> list[Part | None]:
     files = {part.name: part for parts in groups for part in parts if part.suffix in images.SUFFIXES}
-    found = mask_files.beside(samples, sorted(files.keys() - set(samples)))
-    mask_files.count_as_used(found.values(), notes)
+    found = side_files.masks_beside(samples, sorted(files.keys() - set(samples)))
+    side_files.count_as_used(found.values(), notes)
     return [files[found[name]] if name in found else None for name in samples]
 
 
@@ -205,11 +203,3 @@ def _text_of(part: Part, where: str) -> bytes:
     if part.learned is None:
         raise InputError(f"{where} has {part.size} bytes, too many for the metadata of one image.")
     return part.learned
-
-
-# As in version 0.1.
-Member = compat.Member
-
-
-def list_shards(shards: Sequence[Path], config: DataConfig, memo: object) -> Listing:
-    return index_shards(list(map(Shard.on_disk, shards)), compat.as_records(config))

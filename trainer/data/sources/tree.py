@@ -1,19 +1,31 @@
-"""The files under a folder, and how a path in a metadata file finds one of them."""
+"""The files under a folder, less what runs have written there, and how a path in a metadata file finds one of them."""
 
 import itertools
 import os
 import posixpath
+import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 
-from trainer.data import images, storage
-from trainer.data.sources.own_folders import OUTPUT, Reserved, own_entries, why_not_data
+from trainer.data import images, index_files
 from trainer.errors import InputError
+from trainer.storage.files import CONFIG_HEADER, EXPORT_MARKER, RECORD
 
 CAPTION_SUFFIXES = (".txt", ".caption")
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
+Reserved = Mapping[Path, str]
+"""Real paths of folders that are not this source's data, each with the config key that names it."""
+_OUTPUT = "the output of a run"
+_MARKS = (RECORD, EXPORT_MARKER, ".jobs")
+_SAMPLE_FOLDER = re.compile(r"step-\d{8}-\d+")  # those of the first release have no record
+_RUN_ENTRIES = {
+    *("config.yaml", "metrics.jsonl", "train.log", "report.html", "wandb_id", "results.csv"),
+    *("checkpoints", "samples", "export", "loras", "tensorboard", "profile", "class_images", "wandb"),
+}
+_CACHE_ENTRIES = ("index", "encoded", "datasets", "shards")
 
 
 def is_litter(name: str) -> bool:
@@ -56,16 +68,16 @@ class Tree:
         if folder in above:  # a link to a folder that holds it
             return
         watching = os.fspath(self.root / prefix)
-        storage.watch(watching)
+        index_files.watch(watching)
         try:
             entries = {entry.name: entry for entry in os.scandir(folder)}
         except OSError as error:
             raise InputError(f"Cannot list {self.root / prefix}: {error.strerror}.") from None
-        if prefix and (reason := why_not_data(folder, entries, self.reserved)):
+        if prefix and (reason := _why_not_data(folder, entries, self.reserved)):
             self.skipped[prefix] = reason
-            storage.unwatch(watching)  # runs write there
+            index_files.unwatch(watching)  # runs write there
             return
-        own = set() if prefix else own_entries(folder, entries, self.reserved)
+        own = set() if prefix else _own_entries(folder, entries, self.reserved)
         for name in sorted(entries):
             if is_litter(name):
                 continue
@@ -76,7 +88,7 @@ class Tree:
             else:
                 is_folder = entry.is_dir()
             if name in own:
-                self.skipped |= {f"{name}/": OUTPUT} if is_folder else {}
+                self.skipped |= {f"{name}/": _OUTPUT} if is_folder else {}
             elif is_folder:
                 first = len(self.files)
                 self._walk(f"{prefix}{name}/", above | {folder})
@@ -157,3 +169,37 @@ class Tree:
         # In the hub's cache, every file of a snapshot is a link to its repository's blobs.
         blobs = [above.parent / "blobs" for above in real.parents if above.name == "snapshots"]
         return tuple(f"{home}/" for home in (real, *blobs))
+
+
+def _why_not_data(folder: Path, entries: Collection[str], reserved: Reserved) -> str | None:
+    """For a folder below the one that the user named."""
+    if _is_output(folder, entries, reserved):
+        return _OUTPUT
+    if folder in reserved:
+        return f"this run's {reserved[folder]}"
+    return "a model" if "model_index.json" in entries else None
+
+
+def _own_entries(root: Path, entries: Collection[str], reserved: Reserved) -> set[str]:
+    """The folder that the user named is data even if a run writes there too. These are the run's part of it."""
+    own = set(_CACHE_ENTRIES) if reserved.get(root) == "data.cache_dir" else set()
+    if _is_output(root, entries, reserved):
+        own |= _RUN_ENTRIES
+    # A photo may have this name too, but not in a folder that `sample` has made.
+    return own | {"grid.png"} if _SAMPLE_FOLDER.fullmatch(root.name) else own
+
+
+def _is_output(folder: Path, entries: Collection[str], reserved: Reserved) -> bool:
+    return (
+        reserved.get(folder) == "output_dir"
+        or any(mark in entries for mark in _MARKS)
+        or ("grid.png" in entries and bool(_SAMPLE_FOLDER.fullmatch(folder.name)))
+        or ("config.yaml" in entries and _is_run_config(folder / "config.yaml"))
+    )
+
+
+def _is_run_config(file: Path) -> bool:
+    if not (os.access(file, os.R_OK) and file.is_file()):
+        return False
+    with file.open("rb") as opened:
+        return opened.read(len(CONFIG_HEADER)) == CONFIG_HEADER.encode()

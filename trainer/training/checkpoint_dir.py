@@ -1,25 +1,53 @@
-"""Keeps a run's metrics and sample grids in `checkpoint.dir`, so that a machine that lacks its folder can go on.
+"""`checkpoint.dir`: a place apart from the run folder, from which a machine that lacks that folder can go on."""
 
-`metrics.jsonl` only grows, so it is stored once, in blocks named by their digest. Each checkpoint lists its blocks and
-holds the lines after the last one.
-"""
-
+import contextlib
 import json
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 
+from trainer.checkpoint.dcp_storage import reported
+from trainer.checkpoint.lease import Lease
+from trainer.checkpoint.store import CheckpointStore
+from trainer.config.schema import Config
 from trainer.data.dataset import spread
+from trainer.distributed.world import World
+from trainer.errors import InputError
 from trainer.reporting.run_folder import RunFolder
 from trainer.storage.files import RECORD, digest
-from trainer.storage.folders import Folder
+from trainer.storage.folders import DiskFolder, Folder, folder_at
 
 HISTORY_FILE = "history.json"
 BLOCK_BYTES = 1 << 20
 _RESTORED_GRIDS = 8
 _FETCHED_AT_ONCE = 16
 _GRID = re.compile(r"step-(\d{8,})\.png")
+_KEY = "checkpoint.dir"
+
+
+@contextlib.contextmanager
+def open_store(config: Config, folder: RunFolder, world: World) -> Iterator[CheckpointStore]:
+    """Rank 0 holds the lease. A job that fails leaves it to run out, since the store may be what has failed."""
+    if not config.checkpoint.dir:
+        yield CheckpointStore(folder.checkpoints)
+        return
+    location = folder_at(config.checkpoint.dir)
+    if isinstance(location, DiskFolder):
+        location = DiskFolder(location.path.absolute())
+    config.checkpoint.dir = str(location)  # as the run folder records it, for commands that start elsewhere
+    with reported(f"{_KEY}: cannot use {location}", kind=InputError):
+        world.check_shared(location, _KEY)
+        with world.watchdog.patient():
+            lease = Lease(location) if world.is_main else None
+            world.barrier()
+    release = lease.release if lease else lambda: None
+    try:
+        yield CheckpointStore(location, lease)
+    except InputError:
+        release()
+        raise
+    release()
 
 
 @dataclass
@@ -40,7 +68,11 @@ def _read(checkpoint: Folder) -> _Saved | None:
 
 
 class History:
-    """For rank 0 alone."""
+    """Keeps the run's metrics and sample grids there. For rank 0 alone.
+
+    `metrics.jsonl` only grows, so it is stored once, in blocks named by their digest. Each checkpoint lists its blocks
+    and holds the lines after the last one.
+    """
 
     def __init__(self, folder: RunFolder, location: Folder) -> None:
         self._folder, self._stored = folder, location / "history"

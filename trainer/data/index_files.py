@@ -1,10 +1,10 @@
-"""Where indexes are kept, as memory-mapped Arrow files, and how they know that their data has changed."""
+"""Indexes, kept as memory-mapped Arrow files, and how they know that their data has changed."""
 
 import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,21 @@ from typing import Any
 import pyarrow as pa
 
 from trainer.data.settings import DataConfig
+from trainer.data.shards import Shard
+from trainer.data.subprocesses import SharedCount, spread_over_cores
 from trainer.errors import RunError
 from trainer.redaction import with_references, with_values
-from trainer.storage.files import file_stamp, replacing
+from trainer.storage.files import digest, file_stamp, replacing
 
 VERSION = 2
 """Raised whenever a listing or its file changes."""
 Notes = dict[str, Any]
 _watched: ContextVar[dict[str, str]] = ContextVar("watched")
+Scan = tuple[pa.Table, Notes]
+_LEAST_DOWNLOADS = 8
+_MOST_MAPPED = 10_000
+_BYTES_FOR_ONE_CORE = 32 << 20
+progress = SharedCount()
 
 
 def cache_folder(config: DataConfig, name: str) -> Path:
@@ -90,3 +97,32 @@ def _stamp(path: str) -> str:
         return file_stamp(path).removeprefix(path)
     except OSError:
         return ""
+
+
+def scan_all(shards: Sequence[Shard], scan: Callable[[Shard], Scan], options: object, config: DataConfig) -> list[Scan]:
+    """Each scan is kept, so that a killed start goes on, and new shards cost only themselves.
+
+    `options` are all that `scan` depends on, besides the shard.
+    """
+    folder = cache_folder(config, "index/shards")
+    files = {shard: folder / f"{digest(f'{VERSION} {shard.name} {options}')}.arrow" for shard in shards}
+
+    def kept(shard: Shard) -> Scan | None:
+        found = load(files[shard], mapped=len(files) <= _MOST_MAPPED)
+        return found if found and found[1]["stamp"] == shard.stamp() else None
+
+    def keep(shard: Shard) -> None:
+        stamp = shard.stamp()
+        table, notes = scan(shard)
+        save(files[shard], table, notes | {"stamp": stamp})
+        progress.add()
+
+    missing = [shard for shard in files if not kept(shard)]
+    progress.start(len(missing))
+    if sum(shard.size for shard in missing) > _BYTES_FOR_ONE_CORE or any(shard.is_remote for shard in missing):
+        spread_over_cores(keep, missing, _LEAST_DOWNLOADS if shards[0].is_remote else 1)
+    else:
+        list(map(keep, missing))
+    if len(scans := list(filter(None, map(kept, shards)))) < len(shards):
+        raise RunError(f"A shard such as {shards[0]} changed while it was being indexed. Run again.")
+    return scans

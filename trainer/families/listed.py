@@ -1,3 +1,0 @@
-from trainer.families.base import Pipeline
-
-ListedModels = Pipeline
