@@ -141,6 +141,14 @@ def test_the_readme_leads_to_every_page():
     assert [page.name for page in PAGES[1:] if f"{page.name})" not in TEXT["README.md"]] == []
 
 
+def test_the_readmes_diff_is_of_the_example_that_is_tested():
+    [diff] = blocks("README.md", "diff")
+    for script, other in ("plain", "+"), ("sharded", "-"):
+        lines = iter(line.strip() for line in (ROOT / f"examples/own_loop/{script}.py").read_text().splitlines())
+        shown = [line[1:].strip() for line in diff.splitlines() if line[0] != other and not line.endswith("...")]
+        assert [line for line in shown if line not in lines] == []  # in order, since `in` uses the lines up
+
+
 @each_page
 def test_paths_exist(page):
     text = TEXT[page.name]
