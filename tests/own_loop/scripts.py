@@ -145,7 +145,7 @@ class Generator(nn.Module):
         self.first = nn.Linear(3, 6, bias=False)
 
     def forward(self, z):
-        normed = self.norm(self.first(z)[:, :, None].cumsum(1) * torch.tensor([1.0, -0.5]))
+        normed = self.norm(self.first(z)[:, :, None].cumsum(1) * z.new_tensor([1.0, -0.5]))
         return self.tower(normed.square().mean(2)) + self.tower.blocks[0].linear.bias[:4]
 
 
