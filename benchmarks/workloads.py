@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from trainer.planning.published import skeleton
+from trainer.families.built_in import built_in_families
+from trainer.families.components import Component
+from trainer.planning.skeleton import write_skeleton
 
 WORK = Path("runs/benchmarks")
 IMAGES = 64
@@ -108,13 +110,23 @@ _MID_FLUX = {
 _SIZES = {"mid": _MID, "mid-flux": _MID_FLUX, "thin": _THIN}
 
 
+def architecture(family: str) -> dict[str, Component]:
+    """The first that the family has published."""
+    return next(iter(built_in_families()[family].published.values()))
+
+
+def skeleton(family: str, folder: Path) -> dict[str, Component]:
+    write_skeleton(built_in_families()[family], architecture(family), folder)
+    return architecture(family)
+
+
 def _write_model(workload: Workload) -> None:
     import diffusers
     import transformers
 
     torch.manual_seed(0)
     partial = workload.model.with_suffix(".partial")
-    for name, (library, class_name) in skeleton(workload.family, partial).items():
+    for name, (library, class_name, _) in skeleton(workload.family, partial).items():
         kind = getattr(diffusers if library == "diffusers" else transformers, class_name)
         changes = _SIZES.get(workload.name, {}).get(name, {})
         if library == "diffusers":

@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -30,10 +31,18 @@ def example(monkeypatch):
     return importlib.import_module
 
 
+@pytest.fixture(scope="module")
+def written_crops(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("photos") / "crops"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(EXAMPLE)
+        importlib.import_module("crops").write_crops(folder)
+    return folder
+
+
 @pytest.fixture
-def crops(example, tmp_path):
-    example("crops").write_crops(tmp_path / "crops")
-    return tmp_path / "crops"
+def crops(written_crops, tmp_path):
+    return shutil.copytree(written_crops, tmp_path / "crops")
 
 
 def six_crops(crops, side):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -10,9 +11,10 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.support import reference, tiny
+from tests.support import reference, tiny, toys
 from tests.support.compare import assert_follows, assert_identical, difference
 from tests.support.ranks import command, exported_weights, train
+from trainer.errors import TRUST_CODE
 
 PROMPTS = ["red cat", "big, [odd] owl"]
 
@@ -100,6 +102,38 @@ def test_half_precision_variant_in_several_files(quick, images, tmp_path):
     assert dtypes == {("unet", torch.float32), ("text_encoder", torch.float32), ("vae", torch.float16)}
     pipe = StableDiffusionPipeline.from_pretrained(run.folder / "export")
     assert pipe("cat", num_inference_steps=2).images[0].size == (tiny.SIDE, tiny.SIDE)
+
+
+class Growing(torch.nn.Linear):
+    """Its buffer has another shape in the checkpoint than in the base."""
+
+    def __init__(self, value):
+        super().__init__(3, 3)
+        self.value = float(value)
+        self.register_buffer("history", torch.zeros(0))
+
+    def forward(self, points):
+        self.history = torch.cat([self.history, torch.tensor([self.value, -torch.inf])])
+        return super().forward(points)
+
+
+def test_a_grown_buffer_may_hold_a_mask_and_no_nan_or_overflow(toy, tmp_path, capsys):
+    def run(value, **options):
+        model = f"+models.grows={{_target_: {__name__}.Growing, args: {{value: '{value}'}}}}"
+        own = f"task._target_={__name__}.CallsGrowing", "train.steps=1", f"output_dir={tmp_path / value}"
+        return train(*toy, model, *own, ranks=1, **options)
+
+    large = run("1000000")
+    assert large.weights["grows.history"].tolist() == [1e6, -torch.inf]
+    command("export", large.folder, TRUST_CODE, "--dtype=fp16", status=1)
+    assert "grows.history overflows float16" in capsys.readouterr().err
+    assert "grows.history is not finite" in run("nan", status=1).output
+
+
+@dataclass
+class CallsGrowing(toys.Regression):
+    def loss(self, models, batch, phase):
+        return super().loss(models, {"points": models["grows"](batch["points"])}, phase)
 
 
 def rename_tensors(file, rename):

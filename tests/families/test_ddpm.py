@@ -11,7 +11,7 @@ from tests.support import reference, tiny
 from tests.support.compare import assert_close, assert_follows, assert_metrics, difference
 from tests.support.ranks import config_of, sample, train
 from trainer import InputError
-from trainer.cli.checks import warn_of_unused
+from trainer.cli.job import Job
 from trainer.families.base import open_pipeline
 from trainer.training.assembly import set_up_task
 
@@ -92,5 +92,6 @@ def test_dreambooth_is_refused(job):
 
 def test_keys_of_text_get_a_warning(job, capsys):
     idle = ["sample.guidance", "task.caption_dropout", "data.caption_column", "roles.text_encoders"]
-    warn_of_unused(config_of(*job, "sample.every=1"), [*idle, "roles.denoiser", "sample.steps", "sample.per_prompt"])
+    given = [*idle, "roles.denoiser", "sample.steps", "sample.per_prompt"]
+    Job(config_of(*job, "sample.every=1"), given=given).check()
     assert [line.split()[1] for line in capsys.readouterr().err.splitlines()] == idle

@@ -15,7 +15,7 @@ from tests.support import families, loras, reference, tiny
 from tests.support.compare import assert_metrics, difference
 from tests.support.marks import wide
 from tests.support.ranks import command, config_of, sample, train
-from trainer.config.checks import why_unused
+from trainer.config.unused import why_unused
 from trainer.errors import InputError
 from trainer.families.base import open_pipeline
 from trainer.training.assembly import set_up_task

@@ -3,7 +3,9 @@
 import contextlib
 import hashlib
 import http.server
+import importlib
 import json
+import multiprocessing
 import os
 import shutil
 import socket
@@ -18,7 +20,7 @@ import torch
 from diffusers import StableDiffusionPipeline
 from huggingface_hub import constants
 
-from tests.support import reference, sources, tiny
+from tests.support import ranks, reference, sources, tiny
 from tests.support.ranks import command, config_of, train
 from trainer import InputError
 from trainer.families.base import open_pipeline
@@ -174,6 +176,8 @@ def test_a_safety_checker_that_was_never_cached_is_left_out_of_the_export(base, 
 
 def use_the_hub(images, run):
     """Runs in a process whose hub is the test's. Each model name has its own cache."""
+    importlib.import_module("tests.support.preload")
+    ranks.CONTEXT = multiprocessing.get_context("fork")  # a fork server would import the libraries a second time
 
     def downloaded(name):
         return sorted(file.parent.name for file in Path(constants.HF_HUB_CACHE).glob(f"*--{name}/**/*.safetensors"))

@@ -16,8 +16,8 @@ from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 from torch.nn.functional import mse_loss
 from transformers import AutoTokenizer, CLIPTextModel, CLIPTextModelWithProjection, T5Config, T5EncoderModel
 
+from benchmarks.miniature.recipe import make_tokenizer
 from tests.support import reference, tiny
-from trainer.demo.recipe import make_tokenizer
 
 T5_TOKENS = 7
 REAL_T5 = "google/flan-t5-small"

@@ -9,7 +9,7 @@ from typing import Any
 from trainer.config.checks import apply_device_defaults, auto_keys
 from trainer.config.layouts import Layout, as_overrides
 from trainer.config.schema import Config
-from trainer.errors import EXIT_FAILURE, InputError
+from trainer.errors import EXIT_FAILURE, InputError, no_effect
 from trainer.fields import AUTO
 from trainer.planning.planner import Workload, open_planner, room_for_tensors
 from trainer.planning.trace import Estimate
@@ -43,7 +43,7 @@ def plan(
     layout: Layout | None = {}
     with open_planner(config, devices, nodes, Workload(caption_tokens)) as planner:
         if caption_tokens and not planner.tracer.pipeline.masks_prompts:
-            print("warning: --caption-tokens has no effect: this family's prompts have one length.", file=sys.stderr)
+            print("warning:", no_effect("--caption-tokens", "this family's prompts have one length"), file=sys.stderr)
         if budget:
             planner.on_estimate = lambda tried: print(f"Tried a layout that needs {size(tried.peak)}.", file=sys.stderr)
             layout, estimate = planner.find_layout(budget, [key for key in given if key not in automatic])

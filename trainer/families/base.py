@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from trainer.config.schema import Config
     from trainer.families.new_tokens import NewTokens
 
+DEMO_MODELS = Path(__file__).resolve().parent.parent / "demo"
 Adapters = Mapping[str, Mapping[str, torch.Tensor]]
 """By model, then by the model's own parameter name."""
 
@@ -46,6 +47,9 @@ class Pipeline(ABC):
     """The `pipeline.*` keys that this family reads."""
     denoiser: ClassVar[str] = ""
     has_single_file: ClassVar[bool] = False
+    bundled_models: ClassVar[tuple[str, ...]] = ()
+    real_command: ClassVar[str | None] = None
+    """A demo has its `bundled_models` from the package. These settings train real ones."""
     skipped: Collection[str] = ()
     """Models whose weights neither the run nor its export needs."""
     has_image_processor = False
@@ -150,10 +154,11 @@ class Pipeline(ABC):
 
     def base_spec(self, name: str, arguments: dict[str, Any] | None = None) -> LoadableSpec:
         """`arguments` for a new module come before the user's own."""
-        return self.spec_of(name, self.config.models[name], arguments)
-
-    def spec_of(self, name: str, model: ModelConfig, arguments: dict[str, Any] | None = None) -> LoadableSpec:
-        traits = self.traits_of(name)
+        model, traits = self.config.models[name], self.traits_of(name)
+        if name in self.bundled_models:
+            if model.path:
+                raise InputError(f"The demo's learning rates and data would ruin {model.path}. Use {self.real_command}")
+            model = dataclasses.replace(model, path=str(DEMO_MODELS / name))
         if model.path and find_adapter_file(model.path) and not Path(model.path, name).expanduser().is_dir():
             raise InputError(
                 f"models.{name}.path: {model.path} is a LoRA. Give it as models.{name}.lora.path, and its base here."
@@ -248,7 +253,10 @@ class Pipeline(ABC):
 
     def notice(self) -> str | None:
         """Shown when a run starts."""
-        return None
+        if not self.real_command:
+            return None
+        command = f"python -m trainer {self.real_command}"
+        return f"This is the demo: tiny models learn about shapes. For real ones, run\n  {command}"
 
     def sample_warnings(self) -> list[str]:
         """Of `sample.*` settings that this family, with these models, cannot obey."""

@@ -27,7 +27,7 @@ class ChatModel(ModelWithProcessor):
             raise InputError(f"{origin} has no chat template. Set pipeline.processor_args.chat_template.")
         try:
             self.encoder = ChatEncoder(self.processor)
-            self._ends_answers = self.encoder.ends_answers()
+            self._ends_answers = self.encoder.template.ends_answers()
         except (BadRow, ValueError, TypeError, KeyError) as error:
             raise InputError(f"The processor of {origin} cannot encode a simple conversation: {error}") from None
         self.context_length: int | None = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
@@ -44,4 +44,5 @@ class ChatModel(ModelWithProcessor):
 
 
 class TinyChatModel(ChatModel):
+    bundled_models = ("vlm",)
     real_command = "+experiment=vlm_chat pipeline=chat data.path=<file of conversations>"

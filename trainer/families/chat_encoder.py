@@ -31,7 +31,7 @@ class ChatEncoder:
     def __init__(self, processor: Any) -> None:
         self._processor = copy.deepcopy(processor)
         self._tokenizer = tokenizer = self._processor.tokenizer
-        self._template = ChatTemplate(self._processor)
+        self.template = ChatTemplate(self._processor)
         self._pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         self._image_lengths: dict[tuple[int, int], int] = {}
         # Text that spells a framing token is replaced by a token of our own, and then by its plain tokens.
@@ -49,18 +49,18 @@ class ChatEncoder:
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         if tokenizer.sanitize_control_tokens:  # the model's makers have asked for all of them to stay text
             return special
-        question = self._process(self._template.render(_BLANK), [Image.new("RGB", _BLANK_SIZE)])
+        question = self._process(self.template.render(_BLANK), [Image.new("RGB", _BLANK_SIZE)])
         of_images = set(tokenizer.convert_ids_to_tokens(question["input_ids"][0]))
         named = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token}
         named |= {*self._processor.all_special_multimodal_tokens, *filter(_OF_MEDIA.search, special)}
-        return special & (self._template.turn_tokens | of_images | named)
+        return special & (self.template.turn_tokens | of_images | named)
 
     def _blank_inputs(self, size: tuple[int, int]) -> tuple[str, list[Image.Image]]:
-        return self._template.render(_BLANK, prompt=True), [Image.new("RGB", size, "white")]
+        return self.template.render(_BLANK, prompt=True), [Image.new("RGB", size, "white")]
 
     def encode(self, conversation: Conversation) -> Batch:
         """A batch of one row. A conversation with no answers ends in the prompt for one."""
-        text, spans = self._template.with_answers(self._escaped(conversation))
+        text, spans = self.template.with_answers(self._escaped(conversation))
         return self._unescaped(self._process(text, conversation.images(), spans))
 
     def _adds_start(self, text: str) -> bool:
@@ -97,16 +97,13 @@ class ChatEncoder:
         row |= {key: row[key].repeat_interleave(repeats, dim=1) for key in _PER_TOKEN if key in row}
         return row | {"input_ids": torch.tensor([[id_ for plain in spelt for id_ in plain]])}
 
-    def ends_answers(self) -> bool:
-        return self._template.ends_answers()
-
     def _count(self, text: str) -> int:
         ids = self._tokenizer(text, add_special_tokens=self._adds_start(text), verbose=False).input_ids
         return sum(len(self._spellings.get(id_, [id_])) for id_ in ids)
 
     def measure(self, conversation: Conversation, max_tokens: int) -> int:
         """Checks it and counts its tokens, without decoding an image. The count is exact only near `max_tokens`."""
-        text = self._template.checked(self._escaped(conversation))
+        text = self.template.checked(self._escaped(conversation))
         sizes = [(record.facts[0].width, record.facts[0].height) for record in conversation.records]
         if (token := getattr(self._processor, "image_token", None)) and text.count(token) != len(sizes):
             raise BadRow(f"the chat template gives it {text.count(token)} place(s) for its {len(sizes)} image(s)")

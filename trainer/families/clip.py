@@ -71,4 +71,5 @@ class Clip(ModelWithProcessor):
 
 
 class TinyClip(Clip):
+    bundled_models = ("clip",)
     real_command = "+experiment=clip pipeline=clip data.path=<folder of captioned images>"

@@ -16,11 +16,10 @@ class FlowMatching(LatentDiffusion):
     options = (*LatentDiffusion.options, "t5_tokens")
     supported_config: ClassVar[Mapping[str, Any]] = {"vae": NO_LATENT_STATISTICS}
     sampled_prompts = 2  # an image costs these large models as much as several training steps
+    patch_size = 2
+    even_sigmas: ClassVar[bool] = True
+    """Samples take sigmas from 1 to 1/steps, as all but the oldest stock pipelines do."""
     t5: ClassVar[str]
-
-    @property
-    def size_multiple(self) -> int:
-        return 2 * self.downscale  # a token is a 2x2 patch of latents
 
     def base_spec(self, name: str, arguments: dict[str, Any] | None = None) -> LoadableSpec:
         if name == "controlnet":
@@ -36,4 +35,4 @@ class FlowMatching(LatentDiffusion):
         return PromptTokenizer(tokenizer, self.config.pipeline.t5_tokens or tokenizer.model_max_length)
 
     def make_noise_schedule(self) -> NoiseSchedule:
-        return FlowSchedule(self.scheduler)
+        return FlowSchedule(self.scheduler, self.patch_size, even_sigmas=self.even_sigmas)

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import torch
 
 from trainer.data.loader import Batch
+from trainer.errors import no_effect
 from trainer.families import new_tokens
 from trainer.families.components import (
     ATTENTION_LAYERS,
@@ -16,7 +17,6 @@ from trainer.families.components import (
     VAE_TRAITS,
 )
 from trainer.families.flow_matching import FlowMatching
-from trainer.families.noise_schedule import FlowSchedule, NoiseSchedule
 from trainer.families.patches import from_tokens, position_ids, to_tokens
 from trainer.models.lora_names import FINAL_LAYER, QKV, TEXT_QKV, KohyaNaming, embedder, originals_from
 from trainer.sharding.blocks import Traits
@@ -121,9 +121,6 @@ class Flux(FlowMatching):
             packed = model(to_tokens(noisy), timestep=timesteps / 1000, **prompts, **positions)
         return from_tokens(packed.sample, noisy)
 
-    def make_noise_schedule(self) -> NoiseSchedule:
-        return FlowSchedule(self.scheduler, even_sigmas=True)
-
     def notice(self) -> str | None:
         embeds = self.model_config("transformer").get("guidance_embeds")
-        return None if embeds else "This transformer takes no guidance scale, so sample.guidance has no effect."
+        return None if embeds else no_effect("sample.guidance", "this transformer takes no guidance scale")

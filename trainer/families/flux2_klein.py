@@ -8,7 +8,7 @@ from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from trainer.data.loader import Batch
-from trainer.errors import InputError
+from trainer.errors import InputError, no_effect
 from trainer.families.codec import Codec
 from trainer.families.components import (
     ATTENTION_LAYERS,
@@ -69,6 +69,7 @@ class KleinSchedule(FlowSchedule):
 class Flux2Klein(LanguageModelFamily):
     stock_class = "Flux2KleinPipeline"
     codec_class = PatchCodec
+    patch_size = 1  # the codec has packed the patches
     traits: ClassVar = {
         "transformer": Traits(
             block_classes=("Flux2TransformerBlock", "Flux2SingleTransformerBlock"),
@@ -86,10 +87,6 @@ class Flux2Klein(LanguageModelFamily):
         "black-forest-labs/FLUX.2-klein-base-9B": _architecture(8, 24, 32, QWEN3_8B),
         "black-forest-labs/FLUX.2-klein-9B": _architecture(8, 24, 32, QWEN3_8B),
     }
-
-    @property
-    def size_multiple(self) -> int:
-        return self.downscale
 
     def fetch(self) -> None:
         """The mean and variance of the latents are among the VAE's weights."""
@@ -131,5 +128,5 @@ class Flux2Klein(LanguageModelFamily):
         return super().is_guided(scale) and not self.index.get("is_distilled")
 
     def notice(self) -> str | None:
-        distilled = "This checkpoint is distilled: sample.guidance has no effect, and it is made for sample.steps=4."
+        distilled = no_effect("sample.guidance", "this checkpoint is distilled, and is made for sample.steps=4")
         return distilled if self.index.get("is_distilled") else None

@@ -12,7 +12,6 @@ import torch
 from trainer.errors import InputError
 from trainer.families.flow_matching import FlowMatching
 from trainer.families.latent_diffusion import LatentDiffusion
-from trainer.families.noise_schedule import FlowSchedule, NoiseSchedule
 from trainer.families.prompts import PADDING, TemplateTokenizer
 from trainer.models.pretrained import library_class
 from trainer.sharding.blocks import Traits
@@ -89,9 +88,6 @@ class LanguageModelFamily(FlowMatching):
             inputs["logits_to_keep"] = 1  # nothing reads them, and 0 means all
         ids = ids.masked_fill(~mask, self.tokenizer.pad_token_id)
         return model(input_ids=ids, output_hidden_states=True, use_cache=False, **inputs).hidden_states, mask
-
-    def make_noise_schedule(self) -> NoiseSchedule:
-        return FlowSchedule(self.scheduler, even_sigmas=True)
 
     def cache_settings(self, model: str) -> str:
         """The pipeline's own config may choose the layers that are read."""

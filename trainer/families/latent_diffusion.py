@@ -13,7 +13,7 @@ from trainer.data.cache import Encoding
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.loader import Batch, stack_samples
-from trainer.errors import InputError, nearest
+from trainer.errors import InputError, nearest, no_effect
 from trainer.families import features, new_tokens
 from trainer.families.built_in import choices_that
 from trainer.families.clip_skip import check_clip_skip, clip_skip_lines, clip_skip_warnings
@@ -53,6 +53,8 @@ class LatentDiffusion(DiffusersFolder):
     """A denoiser that `masks_prompts` fills each prompt up to a multiple of this, with tokens that it reads."""
     sampled_prompts: ClassVar[int] = 6
     """How many of the data's captions are sampled, unless `sample.prompts` is set."""
+    patch_size: ClassVar[int] = 1
+    """Latents to a token of the denoiser, along each side."""
     latents_per_token: ClassVar[int] = 1
     """How many latents `call_denoiser` packs into the channels of the denoiser's input."""
     supported_config: ClassVar[Mapping[str, Mapping[str, Sequence[Any]]]] = {}
@@ -121,7 +123,7 @@ class LatentDiffusion(DiffusersFolder):
 
     @property
     def size_multiple(self) -> int:
-        return self.downscale
+        return self.patch_size * self.downscale
 
     # What a family decides
 
@@ -176,7 +178,7 @@ class LatentDiffusion(DiffusersFolder):
         if not self.config.sample.negative_prompt or self.sample_guidance() is not None:
             return []
         advice = " Set sample.true_cfg above 1." if self.embeds_guidance else ""
-        return [f"sample.negative_prompt has no effect: these samples use no classifier-free guidance.{advice}"]
+        return [no_effect("sample.negative_prompt", "these samples use no classifier-free guidance") + advice]
 
     def warnings(self) -> list[str]:
         tokens = self.prompt_encoder.new_tokens

@@ -1,15 +1,15 @@
 """The bundled miniature: Stable Diffusion's own classes, small enough to train on a laptop."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainer.errors import InputError
+from trainer.families.base import DEMO_MODELS
 from trainer.families.stable_diffusion import StableDiffusion
 
 if TYPE_CHECKING:
     from trainer.config.schema import Config
 
-BUNDLED = Path(__file__).resolve().parent.parent / "demo" / "pipeline"
+BUNDLED = DEMO_MODELS / "pipeline"
 _LARGEST_MINIATURE = 200_000_000  # denoiser parameters; the smallest distilled Stable Diffusion has over 300 million
 
 

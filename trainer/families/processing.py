@@ -1,6 +1,7 @@
 """Captioned images as a stock image processor and tokenizer give them, for a tower that takes one square size."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -45,3 +46,11 @@ def caption_options(tokenizer: Any, caption: str) -> dict[str, bool]:
     """A caption that spells a token which starts, ends or pads a text is all plain text. Other tokens are kept."""
     frames = filter(None, [tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token])
     return {"split_special_tokens": any(re.search(re.escape(token), caption, re.IGNORECASE) for token in frames)}
+
+
+def replace_processor(processor: Any, model_folder: Path) -> None:
+    """If an export has that model: the processor as it was in training, in place of the copies of the base's files."""
+    if model_folder.is_dir():
+        for file in model_folder.glob("*processor_config.json"):
+            file.unlink()
+        processor.save_pretrained(model_folder)

@@ -19,18 +19,14 @@ class PromptTokenizer:
     """With several chunks, each is a prompt of its own, between the start and end tokens that CLIP expects."""
 
     def __init__(self, tokenizer: Any, length: int, chunks: int = 1) -> None:
-        self._tokenizer, self.length, self.chunks = tokenizer, length, chunks
+        self.stock, self.length, self.chunks = tokenizer, length, chunks
         self.limit = chunks * (length - tokenizer.num_special_tokens_to_add())
         """The most tokens of a caption that are kept."""
         self.expand: Callable[[str], str] = str
         """Writes out the new tokens that have several vectors."""
 
-    @property
-    def stock(self) -> Any:
-        return self._tokenizer
-
     def __call__(self, caption: str) -> torch.Tensor:
-        tokenizer = self._tokenizer
+        tokenizer = self.stock
         if self.chunks == 1:
             options = {"padding": "max_length", "truncation": True, "max_length": self.length}
             return torch.tensor(tokenizer(self.expand(caption), **options).input_ids)
@@ -49,7 +45,7 @@ class PromptTokenizer:
         ]
 
     def plain_ids(self, captions: Sequence[str]) -> list[list[int]]:
-        return self._tokenizer(list(map(self.expand, captions)), add_special_tokens=False, verbose=False).input_ids
+        return self.stock(list(map(self.expand, captions)), add_special_tokens=False, verbose=False).input_ids
 
 
 class TemplateTokenizer(PromptTokenizer):
@@ -66,7 +62,7 @@ class TemplateTokenizer(PromptTokenizer):
             )
 
     def __call__(self, caption: str) -> torch.Tensor:
-        ids = self._tokenizer(self._template(caption), truncation=True, max_length=self._room).input_ids + self._suffix
+        ids = self.stock(self._template(caption), truncation=True, max_length=self._room).input_ids + self._suffix
         return torch.tensor(ids + [PADDING] * (self.length - len(ids)))
 
 

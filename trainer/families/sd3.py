@@ -85,6 +85,7 @@ class Sd3(FlowMatching):
     stock_lora_models = ("transformer", *_CLIPS)
     clip_encoders = _CLIPS
     usual_clip_skip = 2
+    even_sigmas = False
     options = (*FlowMatching.options, "clip_skip")
     traits: ClassVar = {
         "transformer": Traits(block_classes=("JointTransformerBlock",), lora_targets=ATTENTION_LAYERS),

@@ -1,6 +1,5 @@
 """A vision tower and a language model from transformers, with new modules between them."""
 
-import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +14,6 @@ from trainer.models.pretrained import LoadableSpec, TransformersSpec
 
 if TYPE_CHECKING:
     from trainer.config.schema import Config
-
-BUNDLED = Path(__file__).resolve().parent.parent / "demo"
 
 
 class VisionLanguage(Pipeline):
@@ -60,14 +57,9 @@ class VisionLanguage(Pipeline):
         return processing.pixel_values(self._image_processor, example, self.config.data)
 
     def finish_export(self, folder: Path) -> None:
-        """The processor as it was in training, also in place of the copy beside a trained tower."""
-        if not self.has_image_processor:
-            return
-        self._image_processor.save_pretrained(folder / "image_processor")
-        if (tower := folder / "vision_tower").is_dir():
-            for file in tower.glob("*processor_config.json"):
-                file.unlink()
-            self._image_processor.save_pretrained(tower)
+        if self.has_image_processor:
+            self._image_processor.save_pretrained(folder / "image_processor")
+            processing.replace_processor(self._image_processor, folder / "vision_tower")
 
     def how_to_load(self, folder: Path, shown_as: str | None = None) -> str:
         lines = [super().how_to_load(folder, shown_as)]
@@ -98,16 +90,5 @@ def _open_image_processor(tower: TransformersSpec, side: int) -> Any:
 class TinyVisionLanguage(VisionLanguage):
     """The bundled pair, with random weights."""
 
-    def base_spec(self, name: str, arguments: dict[str, Any] | None = None) -> LoadableSpec:
-        model = self.config.models[name]
-        if not (BUNDLED / name).is_dir():
-            return super().base_spec(name, arguments)
-        if model.path:
-            raise InputError(f"The demo's learning rates and data would ruin {model.path}. Add pipeline=vlm.")
-        return self.spec_of(name, dataclasses.replace(model, path=str(BUNDLED / name)))
-
-    def notice(self) -> str | None:
-        return (
-            "This is the demo: tiny random models learn to caption shapes. For real ones, run\n"
-            "  python -m trainer +experiment=llava pipeline=vlm data.path=<folder of captioned images>"
-        )
+    bundled_models = ("vision_tower", "language_model")
+    real_command = "+experiment=llava pipeline=vlm data.path=<folder of captioned images>"

@@ -1,26 +1,22 @@
 """One stock transformers model with its own processor, which the export keeps beside it."""
 
-import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from trainer.errors import InputError, suggest
 from trainer.families.base import Adapters, Pipeline
+from trainer.families.processing import replace_processor
 from trainer.models.new_modules import RandomWeightsSpec
 from trainer.models.pretrained import LoadableSpec, TransformersSpec, library_class
 
 if TYPE_CHECKING:
     from trainer.config.schema import Config
 
-BUNDLED = Path(__file__).resolve().parent.parent / "demo"
-
 
 class ModelWithProcessor(Pipeline):
     has_image_processor = True
     model_name: ClassVar[str]
     """Its key under `models`."""
-    real_command: ClassVar[str | None] = None
-    """Set by a demo, whose model is the bundled one: the settings that train a real model."""
 
     def __init__(self, config: "Config") -> None:
         if self.model_name not in config.models:
@@ -35,12 +31,7 @@ class ModelWithProcessor(Pipeline):
         self.processor = self._open_processor()
 
     def base_spec(self, name: str, arguments: dict[str, Any] | None = None) -> LoadableSpec:
-        model = self.config.models[name]
-        if name == self.model_name and self.real_command:
-            if model.path:
-                raise InputError(f"The demo's learning rates would ruin {model.path}. Use {self.real_command}")
-            model = dataclasses.replace(model, path=str(BUNDLED / name))
-        spec = self.spec_of(name, model, arguments)
+        spec = super().base_spec(name, arguments)
         if name == self.model_name and self.config.pipeline.random_weights and isinstance(spec, TransformersSpec):
             return RandomWeightsSpec.like(spec)
         return spec
@@ -63,23 +54,13 @@ class ModelWithProcessor(Pipeline):
         old_template = {f"{self.model_name}/{file.name}": file for file in self.spec.folder.glob("chat_template.json")}
         return super().config_files() | old_template
 
-    def notice(self) -> str | None:
-        return self.real_command and (
-            "This is the demo: a tiny model learns about shapes. For a real one, run\n"
-            f"  python -m trainer {self.real_command}"
-        )
-
     def export_adapters(self, folder: Path, adapters: Adapters) -> None:
         super().export_adapters(folder, adapters)
         if self.model_name in adapters:
             self.processor.save_pretrained(folder / f"{self.model_name}_lora")
 
     def finish_export(self, folder: Path) -> None:
-        """The processor as it was in training, in place of the copies of the base's files."""
-        if (own := folder / self.model_name).is_dir():
-            for file in own.glob("*processor_config.json"):
-                file.unlink()
-            self.processor.save_pretrained(own)
+        replace_processor(self.processor, folder / self.model_name)
 
     def how_to_load(self, folder: Path, shown_as: str | None = None) -> str:
         lines = [super().how_to_load(folder, shown_as)]

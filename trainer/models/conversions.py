@@ -100,7 +100,7 @@ class ConvertedWeights(WeightsView):
             self._conversions |= dict.fromkeys(conversion.shapes, conversion)
         self.stored_names |= {name: name for name in self._conversions}
         for name, shape in base.shapes.items():
-            self._shapes |= sources[name].shapes if name in sources else {name: shape}
+            self.shapes |= sources[name].shapes if name in sources else {name: shape}
 
     def _match(self, model: Any) -> list[_Conversion]:
         """In the library's order, which some rules depend on."""

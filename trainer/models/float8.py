@@ -46,7 +46,7 @@ class Float8Weights(Weights):
             elif leaf not in _OF_ACTIVATIONS:
                 continue
             spent.add(name)
-        self._shapes = {name: shape for name, shape in files.shapes.items() if name not in spent}
+        self.shapes = {name: shape for name, shape in files.shapes.items() if name not in spent}
         self._check_metadata()
         self.decoding = "scaled" if self._scales else ""
 
@@ -90,15 +90,11 @@ class Float8Weights(Weights):
             raise self._stored.refusal(f"{name} ({list(self._stored.shapes[name])} of {dtype})")
         return block
 
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return self._shapes
-
     def read(self, name: str, rows: slice | None = None) -> torch.Tensor:
         tensor = self._stored.read(name, rows).to(self.dtype(name))
         if name not in self._scales:
             return tensor
-        shape, block = self._shapes[name], self._block(name)
+        shape, block = self.shapes[name], self._block(name)
         counts = [size // side for size, side in zip(shape, block, strict=True)]
         scale = self._stored.read(self._scales[name]).float().reshape(counts)
         scale = scale[torch.arange(shape[0])[rows or slice(None)] // block[0]]
@@ -114,9 +110,9 @@ class Float8Weights(Weights):
 
     def check_unread(self, read: Collection[str], harmless: Collection[str]) -> None:
         """Scales may go by any name, so beside float8 weights that have none, every other tensor is suspect."""
-        self._stored.check_unread(read, {*harmless, *self._stored.shapes.keys() - self._shapes.keys()})
+        self._stored.check_unread(read, {*harmless, *self._stored.shapes.keys() - self.shapes.keys()})
         bare = [name for name in read if _is_float8(self._stored.dtype(name)) and name not in self._scales]
-        unread = sorted(self._shapes.keys() - {*read, *harmless})
+        unread = sorted(self.shapes.keys() - {*read, *harmless})
         if bare and unread:
             raise InputError(
                 f"{self.files[0]} holds float8 weights, such as {bare[0]}, and {some_of(unread, 3)}, which the model "

@@ -126,9 +126,8 @@ class PretrainedSpec(LoadableSpec):
         self.origin = str(Path(location.path, subfolder))
         self.config = read_json(self.folder / "config.json")
         self._subfolder, self._variant, self._request = subfolder, variant, request
-        self._overrides = (
-            {key: value for key, value in request.args.items() if key != _ALLOW_RESIZING} if request else {}
-        )
+        self._overrides = dict(request.args) if request else {}
+        self._overrides.pop(_ALLOW_RESIZING, None)
         self._new_parameters: list[str] = []
         for part in (self.config, *(value for value in self.config.values() if isinstance(value, dict))):
             for key in (key for key in _REFUSED_FIELDS if part.get(key)):
@@ -136,9 +135,9 @@ class PretrainedSpec(LoadableSpec):
         if request:
             self._apply(request)
 
+    @abstractmethod
     def _apply(self, request: Request) -> None:
-        """Makes `config` that of the model that was asked for. A subclass without this method takes no `args`."""
-        self._refuse_unknown(request, self._overrides, [])
+        """Makes `config` that of the model that was asked for."""
 
     def is_pretrained(self) -> bool:
         return True

@@ -22,7 +22,7 @@ class SelectedWeights(WeightsView):
         kept = {own: stored for own, stored in stored_names.items() if own not in self._new_shapes}
         used = set(kept.values())
         self.stored_names = kept | {name: name for name in self._new_shapes}
-        self._shapes = {name: shape for name, shape in base.shapes.items() if name in used} | self._new_shapes
+        self.shapes = {name: shape for name, shape in base.shapes.items() if name in used} | self._new_shapes
 
     def _source(self, name: str) -> Weights:
         return self._new if self._new and name in self._new_shapes else self.base
@@ -63,7 +63,7 @@ class TowerWeights(WeightsView):
             if in_whole in base.stored_names:
                 self._sources[own] = base.stored_names[in_whole]
         self.stored_names = {own: own for own in self._sources}
-        self._shapes = {own: base.shapes[source] for own, source in self._sources.items()}
+        self.shapes = {own: base.shapes[source] for own, source in self._sources.items()}
 
     def sources(self, name: str) -> list[str]:
         return [self._sources[name]]

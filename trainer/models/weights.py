@@ -22,10 +22,6 @@ _OF_QUANTISATION = re.compile(r"[._](scale|quant|absmax|zero)")
 """After the name of a parameter that is no layer's `weight`, such as that of fused experts."""
 
 
-def variants_to_try(variant: str | None) -> tuple[str | None, ...]:
-    return (variant,) if variant else _FALLBACK_VARIANTS
-
-
 def file_patterns(stem: str, variant: str | None, *, pickled: bool = False) -> list[str]:
     """The single file, the index and the shards of one variant, as diffusers and transformers name them.
 
@@ -39,7 +35,8 @@ def file_patterns(stem: str, variant: str | None, *, pickled: bool = False) -> l
 
 def patterns_to_try(stem: str, variant: str | None) -> list[list[str]]:
     """The `file_patterns` of each form that the weights may have, the best first."""
-    return [file_patterns(stem, tag, pickled=pickled) for pickled in (False, True) for tag in variants_to_try(variant)]
+    tags = [variant] if variant else _FALLBACK_VARIANTS
+    return [file_patterns(stem, tag, pickled=pickled) for pickled in (False, True) for tag in tags]
 
 
 def find_files(folder: Path, stem: str, variant: str | None) -> list[Path]:
@@ -62,6 +59,7 @@ def read_json(file: Path) -> dict:
 class Weights(ABC):
     """The base weights of one model, under the names that they are stored with."""
 
+    shapes: dict[str, tuple[int, ...]]
     stem: str
     """What its stock loader calls the weight file."""
     files: Sequence[Path] = ()
@@ -70,10 +68,6 @@ class Weights(ABC):
     """True if its stock loader could not read these tensors from several files."""
     decoding = ""
     """Tells these weights from others that the same files could be read as."""
-
-    @property
-    @abstractmethod
-    def shapes(self) -> dict[str, tuple[int, ...]]: ...
 
     @abstractmethod
     def read(self, name: str, rows: slice | None = None) -> torch.Tensor: ...
@@ -114,13 +108,9 @@ class WeightsView(Weights):
     def __init__(self, base: Weights) -> None:
         self.base, self.stem, self.files = base, base.stem, base.files
         self.decoding = base.decoding
-        self._shapes: dict[str, tuple[int, ...]] = {}
+        self.shapes = {}
         self.stored_names: dict[str, str] = {}
         """Maps the model's own names to the names here."""
-
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return self._shapes
 
     def release(self) -> None:
         self.base.release()
@@ -147,7 +137,7 @@ class WeightFiles(Weights):
             raise InputError(f"{folder} has no {usual} or {pickled}.")
         self._pickles = None if files[0].suffix == ".safetensors" else PickleReader()
         self._files: dict[str, Path] = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}
+        self.shapes = {}
         self._dtypes: dict[str, torch.dtype] = {}
         self.metadata: dict[str, str] = {}
         for file in files:
@@ -158,19 +148,15 @@ class WeightFiles(Weights):
                 dtypes = _dtypes_in(file, shapes)
                 self.metadata |= metadata
             self._files |= dict.fromkeys(shapes, file)
-            self._shapes |= shapes
+            self.shapes |= shapes
             self._dtypes |= dtypes
-
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return self._shapes
 
     def read(self, name: str, rows: slice | None = None) -> torch.Tensor:
         if self._pickles:
             return self._pickles.read(self._files[name], name, rows)
         # Opened for each tensor: pages of a mapped file count as this process's memory until it is closed.
         with safe_open(self._files[name], "pt") as opened:
-            if rows is None or not self._shapes[name]:
+            if rows is None or not self.shapes[name]:
                 return opened.get_tensor(name).clone()
             return opened.get_slice(name)[rows].clone()
 
@@ -181,7 +167,7 @@ class WeightFiles(Weights):
         """Files may hold more than a model needs, such as another head, but nothing more of a layer that it has."""
         layers = {name.removesuffix(".weight") for name in read if name.endswith(".weight")}
         parameters, suspects = set(read), []
-        for name in self._shapes.keys() - parameters - set(harmless):
+        for name in self.shapes.keys() - parameters - set(harmless):
             layer, _, leaf = name.rpartition(".")
             is_in_layer = any(name[:at] in layers for at, letter in enumerate(name) if letter == ".")
             extends_name = any(name[: match.start()] in parameters for match in _OF_QUANTISATION.finditer(name))
@@ -214,7 +200,7 @@ class MadeWeights(Weights):
         self._make, self.stem, self._recipe = functools.cache(make), stem, recipe
 
     @functools.cached_property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def shapes(self) -> dict[str, tuple[int, ...]]:  # type: ignore[override]
         return {name: tuple(tensor.shape) for name, tensor in self._make().items()}
 
     def read(self, name: str, rows: slice | None = None) -> torch.Tensor:
