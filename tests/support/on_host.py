@@ -1,5 +1,7 @@
 """A family's own methods on plain stock models in this process, with no engine."""
 
+from types import SimpleNamespace
+
 import torch
 
 from tests.support import reference
@@ -7,6 +9,7 @@ from trainer.sharding.composite import Composite
 
 
 class _NoTransfers:
+    world = SimpleNamespace(dims=SimpleNamespace(local_devices=1))
     to_device = to_host = staticmethod(lambda tensor: tensor)
 
 
