@@ -13,15 +13,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from diffusers import UNet2DModel
 from PIL import Image
 
 import trainer
 from tests.support.experiments import BUNDLED
 from tests.support.marks import wide
-from tests.support.ranks import command, config_of, read_metrics, train
+from tests.support.ranks import command, config_of, read_metrics, run_function, train
 from trainer.config import compose
 from trainer.config.schema import type_at
 from trainer.families.base import open_pipeline
+from trainer.own_loop.sharded import Sharded
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -63,6 +65,11 @@ def block_with(page, words):
 def spans(page):
     """The inline code."""
     return re.findall(r"`([^`\n]+)`", FENCE.sub("", TEXT[page]))
+
+
+def first_column(table):
+    """The names in it."""
+    return re.findall(r"`(\w+)[^`]*`", "".join(re.findall(r"^\|([^|]*)", table, re.MULTILINE)))
 
 
 def commands(page):
@@ -212,7 +219,7 @@ def owners():
     pipeline = open_pipeline(config_of("+experiment=sd_unet_te"), with_weights=False)
     parts = {"codec": pipeline.codec, "schedule": pipeline.noise_schedule, "prompt_encoder": pipeline.prompt_encoder}
     classes = {"self": trainer.TextToImage, "models": trainer.Composite, "draws": trainer.Draws}
-    return {"pipeline": pipeline, "example": trainer.Example, **parts, **classes}
+    return {"pipeline": pipeline, "example": trainer.Example, "sharded": Sharded, **parts, **classes}
 
 
 @pytest.fixture(scope="module")
@@ -255,9 +262,14 @@ def test_public_names_exist(page):
     for name in set(re.findall(r"(?<![\w-])trainer(?:\.\w+)+", text)):
         assert pkgutil.resolve_name(name) is not None
     for owner, table in re.findall(r"^\| Of `(trainer\.\w+)`.*\n((?:\|.*\n)+)", text, re.MULTILINE):
-        first_cells = "".join(re.findall(r"^\|([^|]*)", table, re.MULTILINE))
-        names = re.findall(r"`(\w+)[^`]*`", first_cells)
-        assert [name for name in names if not has(pkgutil.resolve_name(owner), name)] == []
+        assert [name for name in first_column(table) if not has(pkgutil.resolve_name(owner), name)] == []
+
+
+def test_the_arguments_and_methods_of_shard_are_all_listed():
+    arguments, methods = re.findall(r"^\|---.*\n((?:\|.*\n)+)", TEXT["own-loop.md"], re.MULTILINE)[:2]
+    parameters = set(inspect.signature(trainer.shard).parameters)
+    assert set(first_column(arguments)) <= parameters <= set(re.findall(r"\w+", TEXT["own-loop.md"]))
+    assert [name for name in first_column(methods) if not has(Sharded, name)] == []
 
 
 def test_released_names_exist():
@@ -268,10 +280,13 @@ def test_released_names_exist():
 
 
 def test_every_python_block_is_run_here():
-    """Add a test below with a new one. tests/own_loop has those of own-loop.md."""
-    counts = {page: len(blocks(page, "python")) for page in TEXT if page != "own-loop.md"}
+    """Add a test below with a new one."""
+    counts = {page: len(blocks(page, "python")) for page in TEXT}
     expected = {"own-tasks.md": 4, "training.md": 1, "tutorial.md": 1, "lora.md": 1, "experiments.md": 1}
-    assert {page: count for page, count in counts.items() if count} == expected | {"CONTRIBUTING.md": 2}
+    assert {page: count for page, count in counts.items() if count} == expected | {
+        "CONTRIBUTING.md": 2,
+        "own-loop.md": 3,
+    }
 
 
 @pytest.mark.parametrize("mode", ["train", wide("lora")])
@@ -310,6 +325,33 @@ def test_phases_state_and_an_optimizer_of_ones_own(folder):
     assert ["grad_norm/student" in row for row in run.metrics] == [False] * 4 + [True]
     assert run.losses[3] < run.losses[0]
     assert torch.load(folder / "run/export/task_state.pt") == {"baseline": 0.5, "rows": (5 + 1) * 4}
+
+
+def run_own_loop_blocks():
+    generator, critic, head = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1), torch.nn.Linear(2, 2)
+    head.register_buffer("seen", torch.zeros(()))
+    vq = torch.nn.ModuleDict({"quantizer": torch.nn.Linear(2, 2)})
+    unet = UNet2DModel(
+        block_out_channels=[8], down_block_types=["DownBlock2D"], up_block_types=["UpBlock2D"], norm_num_groups=4
+    )
+    models = {"generator": generator, "critic": critic, "head": head, "vq": vq, "unet": unet}
+    names = {"trainer": trainer, "models": models, **models}
+    sharded = names["sharded"] = eval(block_with("own-loop.md", "trainer.shard("), names)
+    for name in ("generator", "critic"):
+        names[f"{name}_optimizer"] = torch.optim.SGD(models[name].parameters(), lr=0.1)
+    names |= {"noise": torch.ones(2, 2), "real": torch.zeros(2, 2), "generator_loss": lambda fake: -fake.mean()}
+    names["critic_loss"] = lambda real, fake: (fake - real).mean()
+    before = {name: sharded.state_dict(name).get("weight") for name in ("generator", "critic")}
+    exec(block_with("own-loop.md", "critic_optimizer"), names)
+    exec(block_with("own-loop.md", "save_pretrained"), names)
+    return [(weight, sharded.state_dict(name).get("weight")) for name, weight in before.items()]
+
+
+def test_the_lines_of_a_loop_of_ones_own(folder):
+    for before, after in run_function(run_own_loop_blocks, 2).results[0]:
+        assert not torch.equal(before, after)
+    _, loading = UNet2DModel.from_pretrained(folder / "unet", output_loading_info=True)
+    assert not loading["missing_keys"]
 
 
 def test_an_exported_lora_loads(lora_run, folder):
