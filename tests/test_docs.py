@@ -3,12 +3,14 @@
 import ast
 import dataclasses
 import inspect
+import multiprocessing.forkserver
 import pkgutil
 import re
 import shlex
 import sys
 import textwrap
 import tomllib
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
@@ -98,13 +100,14 @@ def folder(tmp_path, monkeypatch):
         # CONTRIBUTING.md has its files in the package. Here they lie outside it.
         file = tmp_path / re.sub(r"^(trainer/\w+|conf)/", "", path)
         file.parent.mkdir(exist_ok=True)
-        file.write_text(re.sub(r"(_target_: )trainer\.\w+\.", r"\1", code))
+        outside = re.sub(r"(_target_: )trainer\.\w+\.", r"\1", code)
+        file.write_text(outside.replace("path: trainer/", f"path: {ROOT}/trainer/"))
     for name in ("photos", "my_dog", "chosen", "after", "img", "runs/photo_crops/train"):
         (tmp_path / name).mkdir(parents=True)
     for name in ("prompts.txt", "chats.jsonl", "README.md"):
         (tmp_path / name).touch()
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    (tmp_path / "trainer").symlink_to(ROOT / "trainer")
+    multiprocessing.forkserver.ensure_running()  # it finds `tests` through the working directory
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
     return tmp_path
@@ -330,7 +333,7 @@ def test_phases_state_and_an_optimizer_of_ones_own(folder):
 def run_own_loop_blocks():
     generator, critic, head = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1), torch.nn.Linear(2, 2)
     head.register_buffer("seen", torch.zeros(()))
-    vq = torch.nn.ModuleDict({"quantizer": torch.nn.Linear(2, 2)})
+    vq = torch.nn.Sequential(OrderedDict(quantizer=torch.nn.Linear(2, 2)))
     unet = UNet2DModel(
         block_out_channels=[8], down_block_types=["DownBlock2D"], up_block_types=["UpBlock2D"], norm_num_groups=4
     )
