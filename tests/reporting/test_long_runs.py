@@ -15,13 +15,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.reporting.test_report import Chart, row
 from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.reporting import console, log_file, metric_blocks, metrics, trackers
+from trainer.reporting import console, logs, metrics, trackers
+from trainer.reporting import history as history_module
 from trainer.reporting.grids import as_png
 from trainer.reporting.history import History
-from trainer.reporting.log_file import LogFile
+from trainer.reporting.logs import LogFile
 from trainer.reporting.metrics import MetricsFile, latest_rows
 from trainer.reporting.report import write_report
-from trainer.reporting.reporter import RunReporter
+from trainer.reporting.reporter import Reporter
 from trainer.reporting.run_folder import RunFolder
 from trainer.reporting.trackers import TensorBoard
 from trainer.storage import ownership
@@ -43,7 +44,7 @@ def folder(tmp_path):
 
 
 def test_a_long_report_keeps_what_is_rare_and_reads_each_line_once(folder, monkeypatch):
-    monkeypatch.delattr(metric_blocks, "_parse_by_line")  # the slow way, which is only for damaged lines
+    monkeypatch.delattr(history_module, "_parse_by_line")  # the slow way, which is only for damaged lines
     rows = [row(step, loss=2 - step / 20_000) | {"grad_norm/unet": 1} for step in range(1, 20_001)]
     rows[0] |= row(1, 90, loss=2)
     rows[12_344] |= row(12_345, 60, 59, loss=1.4, peak_memory_bytes=40e9)
@@ -80,7 +81,7 @@ def test_a_long_report_keeps_what_is_rare_and_reads_each_line_once(folder, monke
 
 
 def test_points_are_the_means_of_their_stretches_whatever_else_is_in_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(metric_blocks, "_BLOCK_BYTES", 30_000)
+    monkeypatch.setattr(history_module, "_BLOCK_BYTES", 30_000)
     rng, file = random.Random(0), tmp_path / "metrics.jsonl"
     rows = [row(step, rng.uniform(0.4, 1), loss=rng.choice([None, 1, rng.random()])) for step in range(1, 9_601)]
     parts = [lines([each]) for each in rows]
@@ -149,7 +150,7 @@ def say(handler, level, text):
 
 
 def test_a_full_log_moves_aside_for_all_ranks_and_spares_the_users_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(log_file, "_MOST_BYTES", 2_000)
+    monkeypatch.setattr(logs, "_MOST_BYTES", 2_000)
     (tmp_path / "train.log.1").write_text("mine")
     main, other = (LogFile(tmp_path / "train.log", rank) for rank in (0, 1))
     say(other, logging.ERROR, "early")
@@ -192,7 +193,7 @@ def test_progress_lines_thin_out_but_never_stop(monkeypatch, capsys):
 def test_a_reporter_goes_on_from_the_metrics_alone_and_thins_validation_lines(folder, monkeypatch, capsys):
     monkeypatch.setattr(console, "time", SimpleNamespace(monotonic=lambda: 0))
     folder.metrics.write_bytes(lines(map(row, range(1, 61))))
-    reporter = RunReporter(folder, console.Console(), Config(), {}, steps_done=50)
+    reporter = Reporter(folder, console.Console(), Config(), {}, steps_done=50)
     with reporter.progress_bar(50, 200):
         for step in range(51, 201):
             reporter.step(step, row(step, validation_loss=1))

@@ -53,17 +53,13 @@ def run_command(arguments: Sequence[str] | None = None) -> int:
     try:
         return command(arguments)
     except RunError as error:
-        if _is_silent_rank():
+        if under_torchrun() and os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(3)  # torchrun ends every rank when one exits, and rank 0 has the same error to print
         else:
             print(f"error: {error}", file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
         return EXIT_ABORTED
-
-
-def _is_silent_rank() -> bool:
-    return under_torchrun() and os.environ.get("LOCAL_RANK", "0") != "0"
 
 
 def _train(arguments: list[str]) -> int:
@@ -138,45 +134,37 @@ def _folder(text: str) -> Path:
     return path
 
 
-def _saved_run_parser(command: str, description: str) -> _Parser:
+def _saved_run_parser(command: str, description: str, output: str) -> _Parser:
     parser = _Parser(prog=f"python -m trainer {command}", description=description, allow_abbrev=False)
     parser.add_argument("run", metavar="RUN_DIR", help="a run folder, its checkpoint.dir, or one checkpoint")
     parser.add_argument("--step", type=int, help="a kept step (default: the newest)")
+    default = f"default: RUN_DIR/{output}, or ./{output} for a checkpoint.dir"
+    parser.add_argument("-o", "--output", type=_folder, help=default)
     parser.epilog = f"For a run with a task, a family or a model of your own, add {TRUST_CODE}."
     return parser
 
 
 def _export(arguments: list[str]) -> int:
-    parser = _saved_run_parser("export", "Write a checkpoint as a folder that stock libraries load.")
+    parser = _saved_run_parser("export", "Write a checkpoint as a folder that stock libraries load.", "export")
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="export.* keys, or pipeline.path if it moved")
     parser.add_argument("--dtype", choices=DTYPES, help="default: as trained, and frozen models as they came")
-    parser.add_argument(
-        "-o", "--output", type=_folder, help="default: RUN_DIR/export, or ./export for a checkpoint.dir"
-    )
     options = parser.parse_intermixed_args(arguments)
-    settings = [*options.settings, *([f"export.dtype={options.dtype}"] if options.dtype else [])]
-    if any(overrides.parse(setting).key == "export.every_checkpoint" for setting in settings):
+    dtype = [f"export.dtype={options.dtype}"] if options.dtype else []
+    settings = [overrides.parse(setting) for setting in (*options.settings, *dtype)]
+    if any(setting.key == "export.every_checkpoint" for setting in settings):
         raise InputError("export.every_checkpoint is a setting of training. Export one kept step with --step.")
 
     from trainer.cli.export import export_run
     from trainer.cli.saved_run import open_saved_run
 
-    run = open_saved_run(options.run, options.step, [overrides.parse(s) for s in settings], ["export.*"])
-    export_run(run, options.output)
+    export_run(open_saved_run(options.run, options.step, settings, ["export.*"]), options.output)
     return 0
 
 
 def _sample(arguments: list[str]) -> int:
-    parser = _saved_run_parser("sample", "Make images with the weights of a checkpoint.")
-    parser.add_argument(
-        "words",
-        nargs="*",
-        metavar="PROMPT",
-        help=f"prompts (default: the run's), and KEY=VALUE for sample.*, {', '.join(_SAMPLE_KEYS)}",
-    )
-    parser.add_argument(
-        "-o", "--output", type=_folder, help="default: RUN_DIR/samples, or ./samples for a checkpoint.dir"
-    )
+    parser = _saved_run_parser("sample", "Make images with the weights of a checkpoint.", "samples")
+    words = f"prompts (default: the run's), and KEY=VALUE for sample.*, {', '.join(_SAMPLE_KEYS)}"
+    parser.add_argument("words", nargs="*", metavar="PROMPT", help=words)
     options = parser.parse_intermixed_args(arguments)
     settings = [overrides.parse(word) for word in options.words if overrides.is_setting(word)]
     prompts = [word for word in options.words if not overrides.is_setting(word)]

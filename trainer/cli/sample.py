@@ -15,8 +15,8 @@ from trainer.runs.identity import check_base, follow_checkpoint
 from trainer.runs.state import read_state
 from trainer.storage.folders import Folder
 from trainer.storage.ownership import OwnedFolder
-from trainer.training.assembly import draft, micro_batch_rows, open_task
-from trainer.training.caching import encode_for_samples
+from trainer.training.assembly import micro_batch_rows, open_task
+from trainer.training.caching import shard_for_samples
 from trainer.training.data import open_data
 from trainer.training.sampling import labelled, make_samples
 
@@ -37,9 +37,8 @@ def sample(config: Config, world: World, checkpoint: Folder, output: Path) -> in
     )
     if not requests:
         raise InputError("The task of this run makes no samples.")
-    encoded = encode_for_samples(task, requests, saved_models, world)
     changed = state.progress.changed_state
-    engine = draft(config, pipeline, world, task.models(), saved_models, encoded, changed, trains=False).shard()
+    engine = shard_for_samples(task, requests, saved_models, changed, world)
     engine.state.add_task(task, changed)
     with world.watchdog.patient():
         restorer = tensors.Restorer(engine, checkpoint, {})

@@ -13,7 +13,7 @@ import re
 import shlex
 import sys
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -30,6 +30,7 @@ from trainer.config.compose import CONF_DIR, compose, hydra_arguments, is_group,
 from trainer.config.environment import remember_secrets
 from trainer.config.overrides import Override
 from trainer.errors import EXIT_ABORTED, EXIT_BAD_INPUT, EXIT_FAILURE, EXIT_UNFINISHED, InputError, RunError
+from trainer.patching import replaced
 from trainer.redaction import redact, seal, unseal
 from trainer.reporting.console import Console
 from trainer.reporting.metrics import latest_rows
@@ -84,28 +85,28 @@ def sweep(settings: Sequence[Override], config_dirs: Sequence[Path]) -> int:
     if any(s.key == "train.batch_size" for s in varied) and not chose_batches:
         # A contrastive loss is lower in smaller batches, so all jobs are scored on the same ones.
         fixed.append(Override("", "validation.batch_size", str(first.train.batch_size)))
-    attempt, console = uuid.uuid4().hex, Console()
+    notes = folder / ".jobs" / uuid.uuid4().hex
 
     def run_job(_: Any) -> float:
         unresolved: Any = OmegaConf.to_container(HydraConfig.get().overrides.task)
         own = [o for o in map(_from_hydra, unresolved) if o.key not in {s.key for s in fixed}]
-        return _run_job(fixed, own, _shown_values(own, varied), config_dirs, folder, attempt)
+        return _run_job(fixed, own, _shown_values(own, varied), config_dirs, notes)
 
     # Plug-ins rewrite the values that they are given, so Hydra sees only what it must choose from.
     shown = [s for s in settings if s in varied or s.key.startswith("hydra") or is_group(s.key, config_dirs)]
     quiet = ["hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.output_subdir=null", "hydra.sweep.subdir=."]
-    arguments = [
-        *quiet,
-        *hydra_arguments(shown, config_dirs, implied=False),
-        f"hydra.sweep.dir={overrides.quote(str(folder))}",
-    ]
+    place = f"hydra.sweep.dir={overrides.quote(str(folder))}"
+    arguments = [*quiet, *hydra_arguments(shown, config_dirs, implied=False), place]
     owned = _claim(folder, optimises=any("sweeper" in setting.key for setting in settings))
-    with contextlib.suppress(_Interrupted), _command_line(arguments), reworded_errors():
+    # `hydra.main` is Hydra's only public way to sweep, and it reads the process's own arguments.
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    command_line = [sys.argv[0], "--multirun", *arguments]
+    with contextlib.suppress(_Interrupted), replaced(sys, "argv", command_line), reworded_errors():
         hydra.main(str(CONF_DIR), "config", version_base="1.3")(run_job)()
-    files = sorted(folder.glob(f".jobs/{attempt}/*.json"))
+    files = sorted(notes.glob("*.json"))
     outcomes = [Outcome(**json.loads(file.read_text())) for file in files]
     remove(files, within=folder / ".jobs")
-    _report(outcomes, owned, console)
+    _report(outcomes, owned, Console())
     statuses = {outcome.status for outcome in outcomes} - {0}
     return next(iter(statuses & {EXIT_UNFINISHED, EXIT_ABORTED}), EXIT_FAILURE if statuses else 0)
 
@@ -158,17 +159,6 @@ def _has_plugin(module: str) -> bool:
     return bool(importlib.util.find_spec("hydra_plugins") and importlib.util.find_spec(f"hydra_plugins.{module}"))
 
 
-@contextlib.contextmanager
-def _command_line(arguments: list[str]) -> Iterator[None]:
-    """`hydra.main` is Hydra's only public way to sweep, and it reads the process's own arguments."""
-    before = sys.argv
-    sys.argv, os.environ["HYDRA_FULL_ERROR"] = [before[0], "--multirun", *arguments], "1"
-    try:
-        yield
-    finally:
-        sys.argv = before
-
-
 def _folder_name(values: dict[str, str]) -> str:
     """From the job's values and not its number, so that a sweep that grows finds its earlier jobs."""
     exact = ",".join(f"{key}={value}" for key, value in sorted(values.items())) or "job"
@@ -177,14 +167,10 @@ def _folder_name(values: dict[str, str]) -> str:
 
 
 def _run_job(
-    fixed: list[Override],
-    own: list[Override],
-    values: dict[str, str],
-    config_dirs: Sequence[Path],
-    sweep: Path,
-    attempt: str,
+    fixed: list[Override], own: list[Override], values: dict[str, str], config_dirs: Sequence[Path], notes: Path
 ) -> float:
-    folder = sweep / _folder_name(values)
+    """A launcher may run it in another process, so its outcome goes into a file in `notes`."""
+    folder = notes.parents[1] / _folder_name(values)
     Console().say(f"\nJob {folder.name}", "bold")
     had_run = any(latest_rows(RunFolder(folder).metrics))
     try:
@@ -198,8 +184,8 @@ def _run_job(
     objective = None if status else _objective(RunFolder(folder))
     refused = status == EXIT_BAD_INPUT and had_run
     outcome = Outcome(values, str(folder), status, objective, refused)
-    (sweep / ".jobs" / attempt).mkdir(exist_ok=True)
-    write_atomically(sweep / ".jobs" / attempt / f"{folder.name}.json", json.dumps(asdict(outcome)))
+    notes.mkdir(exist_ok=True)
+    write_atomically(notes / f"{folder.name}.json", json.dumps(asdict(outcome)))
     if status in (EXIT_UNFINISHED, EXIT_ABORTED):
         raise _Interrupted
     return math.inf if objective is None else objective

@@ -41,57 +41,47 @@ def check_config(config: Config) -> None:
 
 
 def _check_engine(config: Config) -> None:
-    if config.fsdp.engine == "fsdp2" and not config.fsdp.use_orig_params:
-        raise InputError(
-            "fsdp.use_orig_params=false needs fsdp.engine=fsdp1: FSDP2 always keeps the original parameters."
-        )
-    for name, model in config.models.items() if config.fsdp.engine == "fsdp1" else ():
-        if model.offload:
-            raise InputError(
-                f"models.{name}.offload needs fsdp.engine=fsdp2: FSDP1 cannot accumulate offloaded gradients."
-            )
-        if model.quantize:
-            raise InputError(f"models.{name}.quantize needs fsdp.engine=fsdp2.")
-        if model.find_unused_parameters:
-            raise InputError(f"models.{name}.find_unused_parameters needs fsdp.engine=fsdp2.")
-        if model.compile:
-            raise InputError(f"models.{name}.compile needs fsdp.engine=fsdp2.")
-    if config.fsdp.engine == "fsdp1" and config.backend.cuda_graphs:
+    if config.fsdp.engine == "fsdp2":
+        if not config.fsdp.use_orig_params:
+            reason = "FSDP2 always keeps the original parameters"
+            raise InputError(f"fsdp.use_orig_params=false needs fsdp.engine=fsdp1: {reason}.")
+        return
+    for name, model in config.models.items():
+        for option in ("offload", "quantize", "find_unused_parameters", "compile"):
+            if getattr(model, option):
+                reason = ": FSDP1 cannot accumulate offloaded gradients" if option == "offload" else ""
+                raise InputError(f"models.{name}.{option} needs fsdp.engine=fsdp2{reason}.")
+    if config.backend.cuda_graphs:
         raise InputError("backend.cuda_graphs needs fsdp.engine=fsdp2.")
-    if config.fsdp.engine == "fsdp1" and config.backend.tune is True:
+    if config.backend.tune is True:
         raise InputError("backend.tune=true needs fsdp.engine=fsdp2.")
-    for key in auto_keys(config) if config.fsdp.engine == "fsdp1" else ():
+    for key in auto_keys(config):
         raise InputError(f"{key}=auto needs fsdp.engine=fsdp2, whose memory it estimates.")
 
 
 def check_for_xla(config: Config) -> None:
+    def refuse(setting: str, is_set: object, reason: str) -> None:
+        if is_set:
+            raise InputError(f"{setting} does not work with backend=xla: {reason}.")
+
     if config.fsdp.engine == "fsdp1":
         raise InputError("fsdp.engine=fsdp1 does not apply to backend=xla, which shards through its compiler.")
+    reason = "it has no stochastic rounding, without which most updates are lost; use precision.master=fp32"
+    refuse("precision.master=bf16", config.precision.master == "bf16", reason)
+    refuse("backend.channels_last", config.backend.channels_last, "XLA's compiler chooses the layouts")
+    refuse("backend.tune=true", config.backend.tune is True, "XLA's compiler chooses the kernels")
+    for key in auto_keys(config):
+        refuse(f"{key}=auto", True, "it estimates FSDP2's memory")
     for name, model in config.models.items():
-        refusals = {
-            f"fp16 (for {name})": ((model.dtype or config.precision.compute) == "fp16", "TPUs have no fp16; use bf16"),
-            "precision.master=bf16": (
-                config.precision.master == "bf16",
-                "it has no stochastic rounding, without which most updates are lost; use precision.master=fp32",
-            ),
-            f"models.{name}.offload": (model.offload, "XLA keeps every tensor on the device"),
-            f"models.{name}.quantize": (model.quantize, "it needs the FSDP2 engine"),
-            f"models.{name}.compile": (model.compile, "XLA compiles every step already"),
-            "backend.channels_last": (config.backend.channels_last, "XLA's compiler chooses the layouts"),
-            "backend.tune=true": (config.backend.tune is True, "XLA's compiler chooses the kernels"),
-            **{f"{key}=auto": (True, "it estimates FSDP2's memory") for key in auto_keys(config)},
-            f"optimizer._target_ (for {name})": (
-                model.trained and config.optimizer_for(name)._target_,
-                "its state cannot be sharded before the first step; use adamw, adam or sgd",
-            ),
-            f"optimizer={config.optimizer_for(name).name} (for {name})": (
-                model.trained and config.optimizer_for(name).name not in XLA_PRESETS,
-                "its state cannot be sharded before the first step; use adamw, adam or sgd",
-            ),
-        }
-        for setting, (is_set, reason) in refusals.items():
-            if is_set:
-                raise InputError(f"{setting} does not work with backend=xla: {reason}.")
+        refuse(f"fp16 (for {name})", (model.dtype or config.precision.compute) == "fp16", "TPUs have no fp16; use bf16")
+        refuse(f"models.{name}.offload", model.offload, "XLA keeps every tensor on the device")
+        refuse(f"models.{name}.quantize", model.quantize, "it needs the FSDP2 engine")
+        refuse(f"models.{name}.compile", model.compile, "XLA compiles every step already")
+    for name in config.trained_models:
+        optimizer = config.optimizer_for(name)
+        reason = "its state cannot be sharded before the first step; use adamw, adam or sgd"
+        refuse(f"optimizer._target_ (for {name})", optimizer._target_, reason)
+        refuse(f"optimizer={optimizer.name} (for {name})", optimizer.name not in XLA_PRESETS, reason)
 
 
 def _check_data(config: Config) -> None:

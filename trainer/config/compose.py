@@ -15,7 +15,6 @@ import yaml
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.search_path_plugin import SearchPathPlugin
@@ -26,7 +25,7 @@ from trainer.checkpoint.upgrade import upgrade_targets
 from trainer.config.checks import check_config
 from trainer.config.environment import resolve
 from trainer.config.optimizer_rules import adapt_default_lr, check_options
-from trainer.config.overrides import Override, checked_setting, is_section
+from trainer.config.overrides import Override, checked_setting, is_section, parse_value
 from trainer.config.schema import Config, Reference, type_at
 from trainer.config.yaml_files import SCHEME, YamlFiles
 from trainer.data.settings import SourceConfig
@@ -147,7 +146,7 @@ def override_saved(config: Config, overrides: Sequence[Override], allowed: Seque
             raise InputError(f"This command does not take '{override.key}'. {suggest(key, valid)}")
         replace(override, key=key).check()
         with reworded_errors():
-            typed = OverridesParser.create().parse_override(f"key={override.value}").value()
+            typed = parse_value(override.value).value()
             values, references = resolve(OmegaConf.create({key: typed}))
         *parents, leaf = key.split(".")
         section = functools.reduce(dict.__getitem__, parents, plain)
@@ -190,9 +189,8 @@ def _as_group_choice(override: Override, config_dirs: Sequence[Path]) -> Overrid
                     raise InputError(f"Rename {file} to end in .yaml, which is all that Hydra reads.")
             raise InputError(f"{override.key}={choice} does not exist. {suggest(choice, valid)}")
     # Hydra refuses `+` for a group that is in the defaults list, where `experiment` must be for a demo to follow it.
-    return (
-        replace(override, prefix="") if override.key in ("backend", "precision", "pipeline", "experiment") else override
-    )
+    is_in_defaults = override.key in ("backend", "precision", "pipeline", "experiment")
+    return replace(override, prefix="") if is_in_defaults else override
 
 
 def _as_setting(override: Override, known_keys: list[str], models: list[str]) -> Override:

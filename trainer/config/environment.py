@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -42,6 +42,14 @@ def leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from leaves(key, item)
     else:
         yield key, value
+
+
+def map_leaves(key: str, value: Any, change: Callable[[str, Any], Any]) -> Any:
+    if isinstance(value, dict):
+        return {name: map_leaves(f"{key}.{name}", item, change) for name, item in value.items()}
+    if isinstance(value, list):
+        return [map_leaves(key, item, change) for item in value]
+    return change(key, value)
 
 
 def remember_secrets(key: str, tree: Any) -> None:

@@ -42,16 +42,14 @@ class Override:
     def text(self) -> str:
         """The value without its quotes."""
         value = self.value or ""
-        return (
-            str(OverridesParser.create().parse_override(f"key={value}").value()) if _QUOTED.fullmatch(value) else value
-        )
+        return str(parse_value(value).value()) if _QUOTED.fullmatch(value) else value
 
     @property
     def mappings(self) -> list[dict[Any, Any]]:
         """The value if it is a `{key: value}`, or those of a sweep's choices that are."""
         if "{" in (self.value or ""):
             with contextlib.suppress(HydraException):
-                parsed = OverridesParser.create().parse_override(f"key={self.value}")
+                parsed = parse_value(self.value)
                 values = parsed.sweep_iterator() if parsed.is_sweep_override() else [parsed.value()]
                 return [value for value in values if isinstance(value, dict)]
         return []
@@ -60,12 +58,11 @@ class Override:
     def choices(self) -> list[Any]:
         """The value, or each value of a sweep that lists them."""
         with contextlib.suppress(HydraException):
-            parsed = OverridesParser.create().parse_override(f"key={self.value}")
+            parsed = parse_value(self.value)
             if not parsed.is_sweep_override():
                 return [parsed.value()]
             if parsed.is_choice_sweep():
-                texts = parsed.sweep_string_iterator()
-                return [OverridesParser.create().parse_override(f"key={text}").value() for text in texts]
+                return [parse_value(text).value() for text in parsed.sweep_string_iterator()]
         return []
 
     def leaves(self) -> list["Override"]:
@@ -82,10 +79,15 @@ class Override:
         if is_section(type_at(self.key)):
             raise not_a_mapping(self.key, self.text)
         with contextlib.suppress(HydraException):
-            checked_setting(self.key, OverridesParser.create().parse_override(f"key={self.value}").value())
+            checked_setting(self.key, parse_value(self.value).value())
 
     def __str__(self) -> str:
         return f"{self.prefix}{self.key}" + ("" if self.value is None else f"={self.value}")
+
+
+def parse_value(value: str | None) -> Any:
+    """As Hydra's grammar reads it."""
+    return OverridesParser.create().parse_override(f"key={value}")
 
 
 def keys_of(overrides: Iterable[Override]) -> list[str]:
@@ -155,7 +157,7 @@ def _in_grammar(key: str, value: str, kind: Any) -> str:
 
 def _is_plain(value: str) -> bool:
     try:
-        return not OverridesParser.create().parse_override(f"key={value}").is_sweep_override()
+        return not parse_value(value).is_sweep_override()
     except HydraException:
         return False
 

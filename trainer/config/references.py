@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from trainer.config.environment import is_credential, is_harmless, leaves, reference_of, remember_secrets
+from trainer.config.environment import is_credential, is_harmless, leaves, map_leaves, reference_of, remember_secrets
 from trainer.config.schema import Config, Reference
 from trainer.credentials import HIDDEN, mask_urls, unsigned_urls
-from trainer.fields import from_plain
+from trainer.fields import flatten, from_plain
 from trainer.redaction import map_text, mask_credentials, reference_to, replace_all
 from trainer.storage.urls import one_spelling
 
@@ -42,11 +42,7 @@ def plain_values(config: Config) -> dict[str, Any]:
 
 
 def _mask_by_key(key: str, value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _mask_by_key(f"{key}.{name}", item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_mask_by_key(key, item) for item in value]
-    return HIDDEN if is_credential(key, value) else value
+    return map_leaves(key, value, lambda leaf, item: HIDDEN if is_credential(leaf, item) else item)
 
 
 def without_credentials(key: str, value: Any) -> Any:
@@ -103,7 +99,7 @@ def _reads_as(given: str, value: Any) -> bool:
 
 def _references(config: Config) -> dict[str, Reference]:
     """With the keys that have taken their text from another since, as an EMA does from its source."""
-    values = {key: section[name] for key, section, name in _entries(plain_values(config))}
+    values = flatten(plain_values(config))
     texts = {str(values[key]): own for key, own in config.references.items() if not is_harmless(key, values.get(key))}
     copies = {key: texts[str(value)] for key, value in values.items() if ".lora." in key and str(value) in texts}
     return copies | config.references
@@ -138,7 +134,7 @@ def aligned(saved: Config, current: Config) -> Config:
     """A checkpoint's config, with this run's values for those that it left out and that have not changed."""
     plain = plain_values(saved)
     remember_secrets("", plain)  # earlier releases wrote them down
-    now = {key: section[name] for key, section, name in _entries(plain_values(current))}
+    now = flatten(plain_values(current))
     for key, section, name in _entries(plain):
         before = saved.references.get(key)
         if not (before and before.digest and key in now):

@@ -12,7 +12,7 @@ from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import MISSING, OmegaConf
 
-from trainer.config.environment import remember_secrets
+from trainer.config.environment import map_leaves, remember_secrets
 from trainer.config.overrides import checked_setting, is_section
 from trainer.config.schema import type_at
 from trainer.errors import InputError
@@ -69,17 +69,13 @@ def _sealed(loaded: Any) -> Any:
     """In a sweep, Hydra and its launchers write down the config that they are given."""
     plain: Any = OmegaConf.to_container(loaded)
     remember_secrets("", plain)
-    sealed = _sealed_value(plain)
+    sealed = map_leaves("", plain, _sealed_value)
     if sealed == plain or not isinstance(plain, dict):
         return loaded
     return OmegaConf.create(sealed | {key: plain[key] for key in plain.keys() & {"defaults"}})
 
 
-def _sealed_value(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _sealed_value(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_sealed_value(item) for item in value]
+def _sealed_value(key: str, value: Any) -> Any:
     sealed = seal(str(value), only_typed=True)
     if sealed == str(value):
         return value

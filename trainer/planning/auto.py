@@ -4,6 +4,7 @@ The estimate runs in a process of its own. It needs a fake process group, and it
 values, which the task could keep.
 """
 
+import contextlib
 import copy
 import functools
 import json
@@ -15,6 +16,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -25,13 +27,14 @@ from trainer.config.layouts import MICRO_BATCH, Layout, apply_layout, as_overrid
 from trainer.config.schema import Config
 from trainer.data.image_dataset import ImageDataset
 from trainer.distributed.devices import default_precision, host_memory_bytes, memory_bytes
+from trainer.distributed.failure import is_out_of_memory
 from trainer.distributed.world import World
-from trainer.errors import InputError
+from trainer.errors import InputError, Restart
 from trainer.fields import AUTO, from_plain
 from trainer.planning.planner import DoesNotFit, Workload, open_planner
-from trainer.planning.recovery import Recovery
 from trainer.reporting.console import size
 from trainer.sharding.batch_norm import batch_norms
+from trainer.storage.files import digest
 from trainer.training.run import Run
 
 if TYPE_CHECKING:
@@ -46,6 +49,51 @@ _SPARE_TOKENS = 8  # a caption's length varies a little with its template and th
 _answers: dict[str, dict[str, Any]] = {}  # a run that finds new state starts again in the same process
 
 log = logging.getLogger(__name__)
+
+
+class Recovery:
+    """Goes on with a smaller layout when the chosen one runs out of memory.
+
+    One rank fails while the others wait in a collective, so the ranks cannot recover in place. That rank leaves a note
+    in the run folder, and the job starts again from its last checkpoint.
+    """
+
+    def __init__(self, run: Run, chosen: Layout, peak: int, recomputable: Sequence[str], frugal: Layout) -> None:
+        """`peak` is the estimate for `chosen`. It changes with the job, whose old notes then no longer apply."""
+        self._run, self._job = run, f"{run.world.size} {chosen} {peak}"
+        last_resort: Layout = {key: value for key, value in frugal.items() if key in chosen and key != "data.cache"}
+        for name in recomputable:
+            last_resort |= {f"models.{name}.activation_checkpointing": True, f"models.{name}.recomputed_blocks": None}
+        self._layouts = [chosen]
+        while (size := self._layouts[-1].get(MICRO_BATCH, 1)) > 1:
+            self._layouts.append(chosen | {MICRO_BATCH: math.ceil(size / 2)})
+        if any(self._layouts[-1].get(key) != value for key, value in last_resort.items()):
+            self._layouts.append(chosen | last_resort)
+        noted = [attempt + 1 for attempt in range(len(self._layouts) - 1) if self._note(attempt).exists()]
+        self._attempt = max(run.world.gather(max(noted, default=0)))
+        if self._attempt:
+            run.console.say(f"That ran out of memory, so the run uses {' '.join(as_overrides(self.layout))}")
+
+    @property
+    def layout(self) -> Layout:
+        return self._layouts[self._attempt]
+
+    def _note(self, attempt: int) -> Path:
+        return self._run.folder.path / f".out-of-memory-{digest(self._job)[:8]}-{attempt}"
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error) or self._attempt + 1 == len(self._layouts):
+                raise
+            self._run.folder.path.mkdir(parents=True, exist_ok=True)
+            self._note(self._attempt).touch()
+            raise Restart(
+                f"Rank {self._run.world.rank} ran out of memory. "
+                "The next start of this run takes a smaller layout, with the same global batch."
+            ) from error
 
 
 def choose_layout(run: Run) -> Recovery | None:

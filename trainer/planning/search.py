@@ -160,11 +160,9 @@ class Search:
             times.append(max(_between(a, b, by_micro_steps) for a, b in zip(low.busy, high.busy, strict=True)))
         if peaks[1] > self._room:
             return math.inf
-        return (
-            _between(times[0], times[1], (peaks[0] - self._room) / (peaks[0] - peaks[1]))
-            if peaks[0] > self._room
-            else times[0]
-        )
+        if peaks[0] <= self._room:
+            return times[0]
+        return _between(times[0], times[1], (peaks[0] - self._room) / (peaks[0] - peaks[1]))
 
 
 def _between(start: float, end: float, share: float) -> float:

@@ -16,8 +16,7 @@ from trainer.distributed.runtime import Runtime
 from trainer.distributed.watchdog import Watchdog
 from trainer.distributed.world import World
 from trainer.patching import replaced
-from trainer.planning.cost import Work
-from trainer.planning.ledger import Ledger
+from trainer.planning.ledger import Ledger, Work
 from trainer.sharding.composite import Composite
 from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.plan import ModelPlan

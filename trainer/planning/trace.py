@@ -1,11 +1,10 @@
 """Runs each phase of the real task as rank 0 of a fake process group, on tensors that have shapes and no memory."""
 
 import copy
-import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,10 +23,9 @@ from trainer.distributed.world import World
 from trainer.fields import AUTO
 from trainer.models.settings import ModelConfig
 from trainer.optim.ema import Ema
-from trainer.planning.cost import CPU, GPU, Work
 from trainer.planning.cuda_autocast import autocast_as_on_a_gpu
 from trainer.planning.dry_run import DryRun
-from trainer.planning.ledger import Ledger
+from trainer.planning.ledger import CPU, GPU, Ledger, Work
 from trainer.planning.stand_ins import FakeCache, FakeEngine, attention_as_on_a_gpu, whole_bytes
 from trainer.runs.state import Progress
 from trainer.seeding import Draws
@@ -108,17 +106,14 @@ class Tracer:
         self._requests: list[SampleRequest] = []
         if task.reads_images:
             dataset: Any = task.read_images([Source("data.path", "shapes:rings", limit=1)])
-            example = dataclasses.replace(dataset.example(0), caption=_LONGEST_CAPTION)
+            example = replace(dataset.example(0), caption=_LONGEST_CAPTION)
             # Samples that are not drawn from prompts take less memory than the same rows in training.
             if task.is_text_to_image and task.has_stock_samples:
-                self._requests = [
-                    dataclasses.replace(request, label=_LONGEST_CAPTION) for request in task.sample_requests(dataset)
-                ]
+                self._requests = [replace(each, label=_LONGEST_CAPTION) for each in task.sample_requests(dataset)]
         else:
             dataset, example = task.dataset() if config.data.cache is True else None, task.example_to_plan()
-        encodings = (
-            task.encodings([dataset], [SampleRequest("", 0)] * bool(config.sample.every)) if may_cache(task) else []
-        )
+        requests = [SampleRequest("", 0)] if config.sample.every else []
+        encodings = task.encodings([dataset], requests) if may_cache(task) else []
         self.cached = cacheable(task, encodings, config.trained_models)
         self._encoders: dict[str, tuple[ModelConfig, FakeEngine]] = {}
         caches = {encoding.model: FakeCache(self._encode(config, encoding, 1)[0]) for encoding in self.cached}
@@ -159,12 +154,8 @@ class Tracer:
                     name: OptimizerFactory(config, name, engine.root[name], engine).build()
                     for name in config.trained_models
                 }
-                state = TrainingState(
-                    engine,
-                    optimizers,
-                    Ema(engine, {name: model.ema_decay for name, model in config.models.items()}),
-                    Progress(),
-                )
+                ema = Ema(engine, {name: model.ema_decay for name, model in config.models.items()})
+                state = TrainingState(engine, optimizers, ema, Progress())
                 stepper = Stepper(StepSettings.of(config), self._task, state, 1, counts_flops=False)
             period = math.lcm(*(phase.every for phase in self._task.phases()))
             self._last = _Setup(layout, engine, state, stepper, period)
@@ -222,9 +213,7 @@ class Tracer:
         work = Work(passes.flops * longest, passes.operators * accumulation / traced, passes.bytes_written * longest)
         speeds = CPU if config.backend.name == "cpu" else GPU
         return Estimate(
-            plans={
-                name: dataclasses.replace(plan, offload=name in engine.offloaded) for name, plan in engine.plans.items()
-            },
+            plans={name: replace(plan, offload=name in engine.offloaded) for name, plan in engine.plans.items()},
             micro_batch_size=rows,
             accumulation=accumulation,
             device=device,
@@ -253,10 +242,9 @@ class Tracer:
         if config.sample.every and self._requests:
             options, family = config.sample, task.pipeline
             images = options.per_prompt * (len(options.prompts or ()) or family.sampled_prompts)
+            share = min(rows, math.ceil(images / self._world.dims.data_size))
             with self._evaluating(setup.engine), setup.state.evaluation_weights():
-                setup.engine.run(
-                    task.sample, self._requests[:1] * min(rows, math.ceil(images / self._world.dims.data_size))
-                )
+                setup.engine.run(task.sample, self._requests[:1] * share)
             peaks["sampling"] = setup.engine.peak()
         return peaks
 

@@ -4,16 +4,18 @@ Steps are summed into a fixed number of bins. A short run has a bin for each ste
 become one.
 """
 
+import io
 import math
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from trainer.reporting.charts import Point
-from trainer.reporting.metric_blocks import Block, read_blocks
+from trainer.reporting.metrics import parse_row
 
 Reduction = Literal["mean", "rate", "largest"]
 """A rate's mean is weighted by time, since a plain mean would all but hide a stall."""
@@ -22,6 +24,12 @@ _BINS, _MOST_POINTS = 8192, 300
 _OUTLIER_FACTOR, _MOST_OUTLIERS = 4, 50
 _SPEEDS = ("samples_per_second", "step_seconds", "data_seconds", "utilisation")
 _GROUPS = ("loss/", "grad_norm/", "lr/")
+Block = dict[str, np.ndarray]
+"""A value is NaN where its step has no such key, and infinite where it has one that was not finite."""
+
+_BLOCK_BYTES = 2 << 20
+_NULL = re.compile(rb'": ?null')
+_NULL_STAND_IN = 1.5e308  # Arrow reads null as it does a missing key, and may refuse Infinity
 
 
 class TimedStep(NamedTuple):
@@ -70,13 +78,15 @@ class History:
         self._slowest: list[TimedStep] = []
         self._timed_steps = 0
         self._waited, self._elapsed = 0.0, 0.0
-        self.steps, self.first_step, self.last_step, self.steps_per_bin = 0, 0, 0, 1
+        self.steps, self.steps_per_bin = 0, 1
+        self.extent = 0, 0
+        """The first and the last step."""
         self.not_finite: Counter[str] = Counter()
         """For each group, the number of steps at which any of its keys was not finite."""
 
     def catch_up(self) -> None:
         """Reads the lines that were appended since the last call."""
-        for block, offset in read_blocks(self._file, self._offset):
+        for block, offset in _read_blocks(self._file, self._offset):
             if len(block["step"]):
                 self._add(block)
             self._offset = offset
@@ -84,7 +94,7 @@ class History:
     def _add(self, block: Block) -> None:
         steps, durations = block["step"], _durations(block)
         rows = self.steps + np.arange(len(steps))
-        self.first_step, self.last_step = self.first_step if self.steps else int(steps[0]), int(steps[-1])
+        self.extent = self.extent[0] if self.steps else int(steps[0]), int(steps[-1])
         self.steps += len(steps)
         while self.steps > _BINS * self.steps_per_bin:
             self.steps_per_bin *= 2
@@ -158,3 +168,44 @@ def _durations(block: Block) -> np.ndarray:
     """0 where unknown."""
     seconds, rates = _or_zero(block, "step_seconds"), _or_zero(block, "samples_per_second")
     return np.where(seconds, seconds, 1 / np.where(rates, rates, math.inf))
+
+
+def _read_blocks(file: Path, offset: int) -> Iterator[tuple[Block, int]]:
+    """The whole lines from `offset` on, a few megabytes at a time. Each block comes with the offset after it."""
+    if not file.is_file():
+        return
+    with file.open("rb") as opened:
+        opened.seek(offset)
+        while text := opened.read(_BLOCK_BYTES) + opened.readline():
+            if not (text := text[: text.rfind(b"\n") + 1]):
+                return
+            offset += len(text)
+            yield _parse_quickly(text) or _parse_by_line(text), offset
+
+
+def _parse_quickly(text: bytes) -> Block | None:
+    """None if any line is not a step's numbers."""
+    import pyarrow as pa
+    import pyarrow.json
+
+    text = _NULL.sub(b'": %r' % _NULL_STAND_IN, text) if b"null" in text else text
+    options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(text))
+    try:
+        table = pyarrow.json.read_json(io.BytesIO(text), options, memory_pool=pa.system_memory_pool())
+    except pa.ArrowException:
+        return None
+    are_numbers = all(kind in (pa.int64(), pa.float64()) for kind in table.schema.types)
+    if not are_numbers or "step" not in table.column_names or table["step"].null_count:
+        return None
+    columns = {key: table[key].to_numpy() for key in table.column_names}
+    return {key: np.where(values == _NULL_STAND_IN, math.inf, values) for key, values in columns.items()}
+
+
+def _parse_by_line(text: bytes) -> Block:
+    rows = list(filter(None, map(parse_row, text.splitlines())))
+    keys = dict.fromkeys(["step", *(key for row in rows for key in row)])
+    return {key: np.array([_number(row.get(key, math.nan)) for row in rows], float) for key in keys}
+
+
+def _number(value: object) -> float:
+    return math.inf if value is None else value if isinstance(value, int | float) else math.nan

@@ -10,6 +10,7 @@ from pathlib import Path
 from PIL import Image
 
 from trainer.data.dataset import spread
+from trainer.errors import some_of
 from trainer.reporting.charts import Point, line_chart
 from trainer.reporting.history import History, TimedStep
 from trainer.reporting.run_folder import RunFolder
@@ -65,7 +66,7 @@ def _training_charts(history: History) -> Iterator[str]:
             notes = [f"Not finite, and not drawn, at {_steps(nulls)}."] if nulls else []
             if history.steps_per_bin > 1 and (peak := history.peak(keys)):  # long stretches hide a spike
                 notes.append(f"Means over stretches. The highest value is {peak[1]:.4g}, at step {peak[0]:,}.")
-            yield line_chart(title, lines, _extent(history), from_zero=not group.startswith("loss"), notes=notes)
+            yield line_chart(title, lines, history.extent, from_zero=not group.startswith("loss"), notes=notes)
 
 
 def _speed_charts(history: History) -> Iterator[str]:
@@ -73,7 +74,7 @@ def _speed_charts(history: History) -> Iterator[str]:
 
     def chart(title: str, lines: dict[str, list[Point]], unit: str, *notes: str) -> str:
         notes += (_outlier_note(slow),) if slow else ()
-        return line_chart(title, lines, _extent(history), unit=unit, marked=[each.step for each in slow], notes=notes)
+        return line_chart(title, lines, history.extent, unit=unit, marked=[each.step for each in slow], notes=notes)
 
     if throughput := history.points("samples_per_second", "rate", slow):
         yield chart("Throughput", {"": throughput}, "samples/s")
@@ -94,7 +95,7 @@ def _memory_chart(history: History) -> Iterator[str]:
         peak = max(y for _, y in points)
         unit, size = ("GB", 1e9) if peak >= 1e9 else ("MB", 1e6)
         lines, note = {"": [(x, y / size) for x, y in points]}, f"At most {peak / size:.4g} {unit}."
-        yield line_chart("Peak memory", lines, _extent(history), unit=unit, notes=[note])
+        yield line_chart("Peak memory", lines, history.extent, unit=unit, notes=[note])
 
 
 def _outlier_note(slow: list[TimedStep]) -> str:
@@ -104,16 +105,11 @@ def _outlier_note(slow: list[TimedStep]) -> str:
         cause = ", mostly data wait" if timed.speeds.get("data_seconds", 0) > seconds / 2 else ""
         return f"step {timed.step:,} ({seconds:,.{0 if seconds >= 10 else 2}f} s{cause})"
 
-    more = f" and {len(slow) - _MOST_NAMED} more" if len(slow) > _MOST_NAMED else ""
-    return f"▼ Slow, and left out: {', '.join(map(described, slow[:_MOST_NAMED]))}{more}."
+    return f"▼ Slow, and left out: {some_of([described(timed) for timed in slow], _MOST_NAMED)}."
 
 
 def _scaled(points: list[Point], factor: float) -> list[Point]:
     return [(x, y * factor) for x, y in points]
-
-
-def _extent(history: History) -> tuple[int, int]:
-    return history.first_step, history.last_step
 
 
 def _steps(count: int) -> str:

@@ -12,13 +12,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from PIL import Image
 
 from trainer.config.references import shown
 from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
+from trainer.patching import replaced
 from trainer.redaction import redact
 from trainer.reporting.console import Console
 from trainer.reporting.grids import as_png
@@ -30,14 +31,6 @@ _UNTHINNED_STEPS = 10_000
 _IMAGE_SPACING = 1.02
 _RATES = ("samples_per_second", "flops_per_second", "utilisation")
 _LARGEST = ("peak_memory_bytes", "compilations")
-
-
-class Tracker(Protocol):
-    def scalars(self, step: int, values: Mapping[str, float]) -> None: ...
-
-    def image(self, step: int, grid: Image.Image) -> None: ...
-
-    def close(self) -> None: ...
 
 
 def check_trackers(config: Config) -> None:
@@ -157,22 +150,20 @@ class WeightsAndBiases:
         self._patience = _finish_seconds()
         settings = wandb.Settings(silent=True, console="off", finish_timeout=self._patience, finish_timeout_raises=True)
         # W&B records the command line, which under torchrun holds the user's settings.
-        typed, sys.argv = sys.argv, [redact(argument) for argument in sys.argv]
         try:
-            self._run = wandb.init(
-                project=options.project,
-                entity=options.entity,
-                name=options.name or folder.path.name,
-                id=id_file.read_text() if id_file.is_file() else None,
-                resume="allow",
-                dir=folder.path,
-                config=shown(config),
-                settings=settings,
-            )
+            with replaced(sys, "argv", [redact(argument) for argument in sys.argv]):
+                self._run = wandb.init(
+                    project=options.project,
+                    entity=options.entity,
+                    name=options.name or folder.path.name,
+                    id=id_file.read_text() if id_file.is_file() else None,
+                    resume="allow",
+                    dir=folder.path,
+                    config=shown(config),
+                    settings=settings,
+                )
         except wandb.Error as error:
             raise InputError(f"wandb.project: {error}. Run `wandb login`, or set WANDB_MODE=offline.") from None
-        finally:
-            sys.argv = typed
         folder.write(id_file, self._run.id)
         self._run.define_metric("*", step_metric="step")
         self._image = wandb.Image

@@ -12,6 +12,7 @@ from trainer.config.targets import instantiate
 from trainer.data.cache import Encoding
 from trainer.distributed import cuda_graphs
 from trainer.distributed.devices import default_precision
+from trainer.distributed.settings import BackendConfig
 from trainer.distributed.world import World
 from trainer.errors import InputError, suggest
 from trainer.families.base import Pipeline, open_pipeline
@@ -20,6 +21,7 @@ from trainer.models.parts import apply_parts
 from trainer.models.reader import WeightReader
 from trainer.runs.identity import base_weights
 from trainer.runs.state import BaseWeights
+from trainer.sharding.batch_norm import batch_norms
 from trainer.sharding.composite import Composite
 from trainer.sharding.engine import Engine
 from trainer.sharding.fsdp1 import Fsdp1Engine
@@ -102,9 +104,19 @@ class Blueprint:
             self.engine.world.barrier()
         return self.engine
 
+    def graph_obstacle(self) -> str | None:
+        """What keeps CUDA graphs from capturing a step."""
+        if wrapped := [plan.name for plan in self.plans.values() if plan.wrapped]:
+            advice = "Set fsdp.strategy=replicate with no offload, or backend.cuda_graphs=false."
+            return f"a model that is sharded or offloaded: {', '.join(wrapped)}. {advice}"
+        normalised = [name for name in self.root.trained if batch_norms(self.root[name])]
+        if normalised and self.engine.world.dims.data_size > 1:
+            return f"BatchNorm across ranks, which {', '.join(normalised)} has. Set backend.cuda_graphs=false."
+        return None
 
-def uses_graphs(config: Config, world: World) -> bool:
-    return bool(config.backend.cuda_graphs) and cuda_graphs.are_available(world.device)
+
+def uses_graphs(backend: BackendConfig, world: World) -> bool:
+    return bool(backend.cuda_graphs) and cuda_graphs.are_available(world.device)
 
 
 def make_engine(config: Config, world: World) -> Engine:
@@ -114,7 +126,7 @@ def make_engine(config: Config, world: World) -> Engine:
         return XlaEngine(world, config.fsdp)
     if config.fsdp.engine == "fsdp1":
         return Fsdp1Engine(world, config.fsdp)
-    return Fsdp2Engine(world, config.fsdp, static_gradients=uses_graphs(config, world))
+    return Fsdp2Engine(world, config.fsdp, static_gradients=uses_graphs(config.backend, world))
 
 
 def model_dtypes(config: Config, pipeline: Pipeline, name: str, world: World, *, checkpointed: bool) -> Dtypes:
@@ -150,10 +162,8 @@ def lay_out(
             apply_parts(name, models[name], config.models[name].parts)
             for part in idle.get(name) or ():
                 setattr(models[name], part, None)
-    limits = (
-        config.fsdp.small_params,
-        engine.unit_limit(sum(parameter.numel() for model in models.values() for parameter in model.parameters())),
-    )
+    parameters = sum(parameter.numel() for model in models.values() for parameter in model.parameters())
+    limits = config.fsdp.small_params, engine.unit_limit(parameters)
     for name, model in models.items():
         options = config.models[name]
         if options.quantize and name in from_checkpoint and options.mode != "lora":
@@ -181,9 +191,8 @@ def lay_out(
     return root, plans
 
 
-def draft(
-    config: Config,
-    pipeline: Pipeline,
+def make_blueprint(
+    task: Task,
     world: World,
     called: Collection[str],
     from_checkpoint: Collection[str] = (),
@@ -193,6 +202,7 @@ def draft(
     trains: bool = True,
 ) -> Blueprint:
     """Models in `from_checkpoint` are left empty for it. Unless it `trains`, a family's need no master weights."""
+    config, pipeline = task.config, task.pipeline
     with world.watchdog.patient():
         engine = make_engine(config, world)
         root, plans = lay_out(config, pipeline, engine, called, from_checkpoint, cached, changed_state, trains=trains)

@@ -12,7 +12,6 @@ from trainer.data.loader import WEIGHT, Batch, load_batches, stack_samples
 from trainer.data.order import single_pass
 from trainer.distributed.world import World
 from trainer.errors import InputError
-from trainer.families.base import Pipeline
 from trainer.fields import AUTO
 from trainer.reporting.console import Console
 from trainer.runs.identity import encoder_identity
@@ -20,7 +19,7 @@ from trainer.runs.state import Identity
 from trainer.sharding.engine import Engine
 from trainer.storage.files import digest
 from trainer.tasks.base import SampleRequest, Task
-from trainer.training.assembly import draft, micro_batch_rows, model_dtypes
+from trainer.training.assembly import make_blueprint, micro_batch_rows, model_dtypes
 from trainer.training.sampling import evaluating
 
 _FORMAT = 1
@@ -48,28 +47,30 @@ def may_cache(task: Task) -> bool:
     return choice is True or (choice == AUTO and task.is_built_in)
 
 
-def encode_for_samples(
-    task: Task, requests: Sequence[SampleRequest], changing: Collection[str], world: World
-) -> list[Encoding]:
-    """Runs the text encoders alone, and keeps their outputs. A run that caches may have no room for all its models."""
+def shard_for_samples(
+    task: Task, requests: Sequence[SampleRequest], saved: Collection[str], changed_state: Collection[str], world: World
+) -> Engine:
+    """The text encoders run first and alone, since a run that caches may have no room for all its models.
+
+    The `saved` models are left empty, for a checkpoint.
+    """
     encodings = task.encodings([], requests) if may_cache(task) and task.has_stock_samples else []
-    encodings = [each for each in encodings if each.parts is None and not each.obstacle and each.model not in changing]
+    encodings = [each for each in encodings if each.parts is None and not each.obstacle and each.model not in saved]
     for encoding in encodings:
-        engine, cache = draft(task.config, task.pipeline, world, [encoding.model]).shard(), MemoryCache()
+        engine, cache = make_blueprint(task, world, [encoding.model]).shard(), MemoryCache()
         with evaluating(engine):
             for entry in {entry.key: entry for entry in encoding.inputs()}.values():
-                cache.write(
-                    entry.key, _encoded(encoding, engine, stack_samples([entry.load()] * world.dims.local_devices))[0]
-                )
+                batch = stack_samples([entry.load()] * world.dims.local_devices)
+                cache.write(entry.key, _encoded(encoding, engine, batch)[0])
         task.pipeline.caches[encoding.model] = cache
         del engine
         gc.collect()
-    return encodings
+    return make_blueprint(task, world, task.models(), saved, encodings, changed_state, trains=False).shard()
 
 
-def fill_cache(encoding: Encoding, identity: Identity, pipeline: Pipeline, world: World, console: Console) -> Cache:
+def fill_cache(encoding: Encoding, identity: Identity, task: Task, world: World, console: Console) -> Cache:
     config, model = identity.config, encoding.model
-    dtype = model_dtypes(config, pipeline, model, world, checkpointed=False).compute
+    dtype = model_dtypes(config, task.pipeline, model, world, checkpointed=False).compute
     made_by = digest(f"{_FORMAT} {encoder_identity(identity, model)} {dtype} {encoding.settings}")
     cache = Cache(config.data.cache_root / "encoded" / f"{model}-{made_by}")
     # A network disk that lags counts as several, which is safe.
@@ -78,8 +79,10 @@ def fill_cache(encoding: Encoding, identity: Identity, pipeline: Pipeline, world
     for count, missing in _missing_inputs(encoding, cache, world, is_shared):
         total, encoded = total + count, encoded + len(missing)
         if missing:
-            engine = engine or draft(config, pipeline, world, [model]).shard()
-            _encode(encoding, missing, cache, config, engine, console, is_shared)
+            engine = engine or make_blueprint(task, world, [model]).shard()
+            with console.progress(f"caching {model}", 0, len(missing)) as update:
+                for done in _encode(encoding, missing, cache, config, engine, is_shared):
+                    update(done, "")
     if engine:
         del engine
         gc.collect()  # the sharded encoder is a reference cycle, and training needs its memory
@@ -106,19 +109,13 @@ def _missing_inputs(
 
 
 def _encode(
-    encoding: Encoding,
-    inputs: list[CacheInput],
-    cache: Cache,
-    config: Config,
-    engine: Engine,
-    console: Console,
-    is_shared: bool,
-) -> None:
-    """Any rank may train on any sample, so on separate disks every node keeps every output."""
+    encoding: Encoding, inputs: list[CacheInput], cache: Cache, config: Config, engine: Engine, is_shared: bool
+) -> Iterator[int]:
+    """Yields the count so far. Any rank may train on any sample, so on separate disks each node keeps every output."""
     world, done = engine.world, 0
     rows = micro_batch_rows(config.train, world)
     batches = single_pass((entry.shape for entry in inputs), rows * world.dims.data_size)
-    with evaluating(engine), console.progress(f"caching {encoding.model}", 0, len(inputs)) as update:
+    with evaluating(engine):
         for batch in load_batches(batches, lambda slot: inputs[slot.index].load(), rows, config.data.workers, world):
             [share], [micro_batch] = world.dims.share(batch.slots, rows), batch.micro_batches
             outputs = zip(share, _encoded(encoding, engine, micro_batch), strict=True)
@@ -129,7 +126,7 @@ def _encode(
             for index, tensors in made.items():
                 _store(cache, encoding.model, inputs[index], tensors)
             done += len(batch.slots)
-            update(done, "")
+            yield done
             world.watchdog.tick()
     world.barrier()
 

@@ -69,63 +69,65 @@ class Callback:
         return nullcontext()
 
 
+@dataclass(eq=False)
 class Validation(Callback):
-    def __init__(self, every: int, task: Task, state: TrainingState, dataset: Dataset, rows: int, workers: int) -> None:
-        self._every, self._task, self._state = every, task, state
-        self._dataset, self._rows, self._workers = dataset, rows, workers
+    every: int
+    task: Task
+    state: TrainingState
+    dataset: Dataset
+    rows: int
+    workers: int
 
     def is_due(self, end: StepEnd) -> bool:
-        return end.is_final or end.is_multiple_of(self._every)
+        return end.is_final or end.is_multiple_of(self.every)
 
     def run(self, end: StepEnd, metrics: Metrics) -> None:
-        with self._state.evaluation_weights():
-            loss = validation_loss(self._task, self._state.engine, self._dataset, self._rows, self._workers)
+        with self.state.evaluation_weights():
+            loss = validation_loss(self.task, self.state.engine, self.dataset, self.rows, self.workers)
         metrics["validation_loss"] = loss
 
 
+@dataclass(eq=False)
 class Reporting(Callback):
     needs_weights = False
-
-    def __init__(self, reporter: Reporter, total_steps: int) -> None:
-        self._reporter, self._total_steps = reporter, total_steps
+    reporter: Reporter | None
+    total_steps: int
 
     def around_training(self, steps_done: int) -> AbstractContextManager[None]:
-        return self._reporter.progress_bar(steps_done, self._total_steps)
+        return self.reporter.progress_bar(steps_done, self.total_steps) if self.reporter else nullcontext()
 
     def is_due(self, end: StepEnd) -> bool:
         return True
 
     def run(self, end: StepEnd, metrics: Metrics) -> None:
-        self._reporter.step(end.step, metrics)
+        if self.reporter:
+            self.reporter.step(end.step, metrics)
 
 
+@dataclass(eq=False)
 class Sampling(Callback):
-    def __init__(
-        self,
-        every: int,
-        task: Task,
-        state: TrainingState,
-        requests: Sequence[SampleRequest],
-        rows: int,
-        reporter: Reporter,
-    ) -> None:
-        self._every, self._task, self._state = every, task, state
-        self._requests, self._rows, self._reporter = requests, rows, reporter
+    every: int
+    task: Task
+    state: TrainingState
+    requests: Sequence[SampleRequest]
+    rows: int
+    reporter: Reporter | None
 
     def before_training(self, steps_done: int) -> None:
         if steps_done == 0:
-            self._write(0, self._task.progress_bar)  # later ones come under the bar of the steps
+            self._write(0, self.task.progress_bar)  # later ones come under the bar of the steps
 
     def is_due(self, end: StepEnd) -> bool:
-        return end.is_final or (end.is_multiple_of(self._every) and not end.is_interrupted)
+        return end.is_final or (end.is_multiple_of(self.every) and not end.is_interrupted)
 
     def run(self, end: StepEnd, metrics: Metrics) -> None:
         self._write(end.step)
 
     def _write(self, step: int, progress_bar: ProgressBar = no_progress_bar) -> None:
-        with self._state.evaluation_weights():
-            samples = make_samples(self._task, self._state.engine, self._requests, self._rows, progress_bar)
-        self._reporter.samples(step, *labelled(self._requests, samples))
+        with self.state.evaluation_weights():
+            samples = make_samples(self.task, self.state.engine, self.requests, self.rows, progress_bar)
+        if self.reporter:
+            self.reporter.samples(step, *labelled(self.requests, samples))
 
 
 class Saving(Callback):

@@ -2,30 +2,29 @@
 
 import functools
 import math
-from typing import cast
+from collections.abc import Collection
 
 from trainer.checkpoint.dcp_storage import reported
 from trainer.config.optimizer_rules import replaces_lr
+from trainer.config.schema import Config
+from trainer.distributed import xla, xla_attention
 from trainer.distributed.devices import peak_flops
 from trainer.distributed.signals import StopRequest
+from trainer.errors import InputError, no_effect
 from trainer.reporting import logs
 from trainer.reporting.console import Console
-from trainer.reporting.reporter import PLAN_COLUMNS, Reporter, RunReporter, plan_rows
-from trainer.sharding.engine import Engine
-from trainer.sharding.fsdp2 import Fsdp2Engine
+from trainer.reporting.reporter import PLAN_COLUMNS, Reporter, plan_rows
+from trainer.sharding.plan import ModelPlan
 from trainer.sharding.state.messages import StateFound
 from trainer.tasks.base import SampleRequest
 from trainer.training.assembly import Blueprint, micro_batch_rows, uses_graphs
 from trainer.training.caching import fill_cache
 from trainer.training.callbacks import Callback, OnCheckpoint, Profiling, Reporting, Sampling, Saving, Validation
-from trainer.training.graphs import Graphs
-from trainer.training.loading import draft_run, load_state, start_loading
+from trainer.training.loading import load_state, make_stepper, prepare_models, start_loading
 from trainer.training.loop import Loop
 from trainer.training.notes import layout_notes, rounding_notes, sharing_notes
 from trainer.training.run import Run
-from trainer.training.speed_checks import check_speed_settings
 from trainer.training.state import TrainingState
-from trainer.training.step import Stepper, StepSettings
 from trainer.training.tuning import tune
 
 
@@ -35,16 +34,16 @@ def fit(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -> None
     cached = run.cached_encodings(requests)
 
     # The last checks, on models that have no weights yet.
-    blueprint, factories = draft_run(run, cached)
-    check_speed_settings(config, world, blueprint, run.console)
+    blueprint, factories = prepare_models(run, cached)
+    _check_speed_settings(run, blueprint)
 
     _open_folder(run)
     _introduce(run, blueprint, rows)
     for encoding in cached:
-        run.pipeline.caches[encoding.model] = fill_cache(encoding, run.identity, run.pipeline, world, run.console)
+        run.pipeline.caches[encoding.model] = fill_cache(encoding, run.identity, task, world, run.console)
 
     if tune(run, blueprint, cached):
-        blueprint, factories = draft_run(run, cached)
+        blueprint, factories = prepare_models(run, cached)
         world.from_main(functools.partial(run.folder.write_config, config))
 
     # Before the weights load: a forked worker would keep the old copy of all host memory that training changes.
@@ -54,25 +53,21 @@ def fit(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -> None
         verb = "Resuming" if run.start.resumes else "Starting with the weights"
         run.console.say(f"{verb} from {run.start.checkpoint}")
 
-    reporter = _open_reporter(run, state.engine)
-    graphs = Graphs(cast(Fsdp2Engine, state.engine), task, Console().warn) if uses_graphs(config, world) else None
-    stepper = Stepper(
-        StepSettings.of(config),
-        task,
-        state,
-        run.total_steps,
-        graphs,
-        say=run.console.say,
-        batch_sizes=run.order.batch_sizes,
-    )
-    callbacks = _callbacks(run, state, reporter, requests, rows, on_checkpoint)
+    reporter = None
+    with world.watchdog.patient():  # a tracker may wait for its server
+        if world.is_main:
+            reporter = Reporter(run.folder, run.console, config, state.engine.plans, run.progress.step)
+        world.barrier()
+    close_reporter = reporter.close if reporter else lambda: None
+    stepper = make_stepper(run, task, state, Console().warn, say=run.console.say, batch_sizes=run.order.batch_sizes)
+    callbacks = _callbacks(run, state, reporter, requests, on_checkpoint)
     peak = peak_flops(world.device, config.backend)
     try:
         Loop(world, stepper, callbacks, stop, peak and peak * world.dims.device_count).run(batches, run.last_step)
     except StateFound:
-        world.from_main(reporter.close)
+        world.from_main(close_reporter)
         raise
-    world.from_main(reporter.close)
+    world.from_main(close_reporter)
     state.optimizers.clear()  # the export needs the memory
 
 
@@ -115,28 +110,20 @@ def _introduce(run: Run, blueprint: Blueprint, rows: int) -> None:
         console.say(f"note: {note}")
 
 
-def _open_reporter(run: Run, engine: Engine) -> Reporter:
-    reporter = Reporter()
-    with run.world.watchdog.patient():  # a tracker may wait for its server
-        if run.world.is_main:
-            reporter = RunReporter(run.folder, run.console, run.config, engine.plans, run.progress.step)
-        run.world.barrier()
-    return reporter
-
-
 def _callbacks(
     run: Run,
     state: TrainingState,
-    reporter: Reporter,
+    reporter: Reporter | None,
     requests: list[SampleRequest],
-    rows: int,
     on_checkpoint: OnCheckpoint,
 ) -> list[Callback]:
     """Validation adds to the metrics that are reported. Samples precede the checkpoint, so a resume misses none."""
     config, task, held_out = run.config, run.task, run.data.validation
+    rows = micro_batch_rows(config.train, run.world)
 
     def before_commit() -> dict[str, bytes]:
-        reporter.sync()
+        if reporter:
+            reporter.sync()
         return run.history.save() if run.history else {}
 
     callbacks = [
@@ -147,3 +134,31 @@ def _callbacks(
         Profiling(config.profile, run.folder, run.world) if config.profile else None,
     ]
     return [callback for callback in callbacks if callback]
+
+
+def _check_recomputation(config: Config, plans: Collection[ModelPlan], console: Console) -> None:
+    """The setting for all models passes over one that has no blocks. A model's own setting is refused."""
+    has_effect = any(plan.recomputed for plan in plans)
+    for plan in plans:
+        if plan.recomputed or not config.models[plan.name].recomputes:
+            continue
+        problem = f"{plan.name} has no repeated blocks to recompute. Name some in models.{plan.name}.wrap.classes."
+        if not config.fsdp.activation_checkpointing:
+            raise InputError(f"models.{plan.name}.activation_checkpointing: {problem}")
+        if plan.parameters >= config.fsdp.small_params or not has_effect:
+            console.warn(f"fsdp.activation_checkpointing: {problem}")
+
+
+def _check_speed_settings(run: Run, blueprint: Blueprint) -> None:
+    """Against the devices and the plans, which the config alone does not tell."""
+    config, world, console, plans = run.config, run.world, run.console, blueprint.plans.values()
+    _check_recomputation(config, plans, console)
+    if uses_graphs(config.backend, world) and (obstacle := blueprint.graph_obstacle()):
+        raise InputError(f"backend.cuda_graphs cannot capture {obstacle}")
+    if config.fsdp.unit_params is not None and world.dims.device_count == 1 and not any(plan.wrapped for plan in plans):
+        console.warn(no_effect("fsdp.unit_params", "nothing is sharded on one device"))
+    on_tpu = world.backend == "xla" and xla.has_tpu()
+    if on_tpu and config.backend.tpu_flash_attention and not xla_attention.can_trace_kernel():
+        console.warn("Flash attention needs jax, which the `tpu` extra installs. Attention will take more memory.")
+    if not on_tpu and not config.backend.tpu_flash_attention:
+        console.warn(no_effect("backend.tpu_flash_attention", "this run is not on a TPU"))

@@ -16,8 +16,8 @@ from trainer.storage.files import write_atomically
 from trainer.storage.folders import Folder
 from trainer.storage.ownership import refuse_in_the_way
 from trainer.tasks.base import SampleRequest, Task
-from trainer.training.assembly import draft, micro_batch_rows
-from trainer.training.caching import encode_for_samples
+from trainer.training.assembly import micro_batch_rows
+from trainer.training.caching import shard_for_samples
 from trainer.training.resume import Start, first_start
 from trainer.training.sampling import labelled, make_samples
 
@@ -56,10 +56,11 @@ def generate_missing_images(
     if wanted:
         console.say(f"Generating {len(wanted)} image(s) in {next(iter(wanted.values()))[0].parent}")
         requests = {name: request for name, (_, request) in wanted.items()}
-        for name, content in _generate(requests, task, pipeline, world, console, first_start(start, task.config)):
+        for name, content in _generate(requests, task, world, console, first_start(start, task.config)):
             if stored and world.is_main:
                 _keep(stored, name, content)
             _write(files.get(name), content)
+        pipeline.caches.clear()
         gc.collect()  # the sharded models are a reference cycle, and training needs their memory
     world.barrier()
 
@@ -84,12 +85,10 @@ def _keep(stored: Folder, name: Name, content: bytes) -> None:
 
 
 def _generate(
-    wanted: dict[Name, SampleRequest], task: Task, pipeline: Pipeline, world: World, console: Console, first: Start
+    wanted: dict[Name, SampleRequest], task: Task, world: World, console: Console, first: Start
 ) -> Iterator[tuple[Name, bytes]]:
-    encoded = encode_for_samples(task, list(wanted.values()), first.saved_models, world)
     changed = first.state.progress.changed_state if first.state else []
-    blueprint = draft(task.config, pipeline, world, task.models(), first.saved_models, encoded, changed, trains=False)
-    engine = blueprint.shard()
+    engine = shard_for_samples(task, list(wanted.values()), first.saved_models, changed, world)
     if first.checkpoint:
         with world.watchdog.patient():
             restorer = Restorer(engine, first.checkpoint, {})
@@ -104,7 +103,6 @@ def _generate(
             _, images = labelled(requests, make_samples(task, engine, requests, rows))
             yield from zip(names[start:], map(as_png, images), strict=False)
             update(start + len(requests), "")
-    pipeline.caches.clear()
 
 
 def _write(file: Path | None, content: bytes) -> None:

@@ -1,6 +1,7 @@
 """Loads what the steps of an open run need: its batches, and its models with their optimizers."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, cast
 
 from trainer.data.cache import Encoding
 from trainer.data.loader import Batch, GlobalBatch, load_batches
@@ -9,12 +10,15 @@ from trainer.optim.ema import Ema
 from trainer.optim.updater import Updater
 from trainer.runs.state import Progress
 from trainer.seeding import Draws
+from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.tasks.base import Task
 from trainer.training import resume
-from trainer.training.assembly import Blueprint, draft, micro_batch_rows
+from trainer.training.assembly import Blueprint, make_blueprint, micro_batch_rows, uses_graphs
+from trainer.training.graphs import Graphs
 from trainer.training.optimizers import OptimizerFactory
 from trainer.training.run import Run
 from trainer.training.state import TrainingState
+from trainer.training.step import Stepper, StepSettings
 
 
 def start_loading(run: Run, slots: Iterable[list[Slot]], workers: int) -> Iterator[GlobalBatch]:
@@ -31,10 +35,10 @@ def start_loading(run: Run, slots: Iterable[list[Slot]], workers: int) -> Iterat
     return load_batches(slots, prepare, rows, workers, run.world, task.collate, redraws)
 
 
-def draft_run(run: Run, cached: Sequence[Encoding]) -> tuple[Blueprint, dict[str, OptimizerFactory]]:
+def prepare_models(run: Run, cached: Sequence[Encoding]) -> tuple[Blueprint, dict[str, OptimizerFactory]]:
     """Its models have no weights yet."""
     config, changed = run.config, run.progress.changed_state
-    blueprint = draft(config, run.pipeline, run.world, run.task.models(), run.start.saved_models, cached, changed)
+    blueprint = make_blueprint(run.task, run.world, run.task.models(), run.start.saved_models, cached, changed)
     factories = {n: OptimizerFactory(config, n, blueprint.root[n], blueprint.engine) for n in config.trained_models}
     for name, factory in factories.items():
         factory.check(blueprint.plans[name], resumes=run.start.resumes)
@@ -49,10 +53,15 @@ def load_state(
     optimizers = {name: factory.build() for name, factory in factories.items()}
     for optimizer in optimizers.values():
         Updater(engine).prepare(optimizer)
-    state = TrainingState(
-        engine, optimizers, Ema(engine, {name: model.ema_decay for name, model in run.config.models.items()}), progress
-    )
+    ema = Ema(engine, {name: model.ema_decay for name, model in run.config.models.items()})
+    state = TrainingState(engine, optimizers, ema, progress)
     with run.world.watchdog.patient():
         resume.restore(state, run.start, run.config)
         run.world.barrier()
     return state
+
+
+def make_stepper(run: Run, task: Task, state: TrainingState, warn: Callable[[str], None], **options: Any) -> Stepper:
+    """`warn` hears of a step that CUDA graphs cannot capture."""
+    graphs = Graphs(cast(Fsdp2Engine, state.engine), task, warn) if uses_graphs(run.config.backend, run.world) else None
+    return Stepper(StepSettings.of(run.config), task, state, run.total_steps, graphs, **options)

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NoReturn, cast
+from typing import NoReturn
 
 import torch
 
@@ -15,13 +15,10 @@ from trainer.data.loader import GlobalBatch
 from trainer.distributed.streams import Mark
 from trainer.distributed.world import World
 from trainer.errors import RunError
-from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.tasks.base import Phase, Task
-from trainer.training.assembly import uses_graphs
-from trainer.training.graphs import TOLERANCES, Graphs
-from trainer.training.loading import draft_run, load_state
+from trainer.training.graphs import TOLERANCES
+from trainer.training.loading import load_state, make_stepper, prepare_models
 from trainer.training.run import Run
-from trainer.training.step import Stepper, StepSettings
 
 _WARM_UP_STEPS = 2  # the first compiles, and the second captures a graph
 _LEAST_TIMED_STEPS, _MOST_TIMED_STEPS, _TIMED_SECONDS = 3, 30, 2.0
@@ -52,13 +49,12 @@ class Trial:
 
 def run_trial(run: Run, cached: Sequence[Encoding], batch: GlobalBatch, least_seconds: float = 0.0) -> Trial:
     """A step that takes less than `least_seconds` is not worth timing well."""
-    config, world, started = run.config, run.world, time.perf_counter()
+    world, started = run.world, time.perf_counter()
     task = _copy_of(run.task)
     progress = dataclasses.replace(copy.deepcopy(run.progress), loss_scale=_LOSS_SCALE)
-    state = load_state(run, task, *draft_run(run, cached), progress)
+    state = load_state(run, task, *prepare_models(run, cached), progress)
     engine, outcome = state.engine, dict[str, torch.Tensor]()
-    graphs = Graphs(cast(Fsdp2Engine, engine), task, _refuse) if uses_graphs(config, world) else None
-    stepper = Stepper(StepSettings.of(config), task, state, run.total_steps, graphs, counts_flops=False)
+    stepper = make_stepper(run, task, state, _refuse, counts_flops=False)
     period = math.lcm(*(phase.every for phase in task.phases()))
 
     def keep_gradients(phase: Phase) -> None:

@@ -9,7 +9,7 @@ import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 import numpy as np
@@ -29,7 +29,6 @@ from trainer.storage.files import digest
 from trainer.training.assembly import Blueprint, micro_batch_rows
 from trainer.training.loading import start_loading
 from trainer.training.run import Run
-from trainer.training.speed_checks import graph_obstacle
 from trainer.training.trial import Trial, run_trial
 
 _LEAST_STEPS, _LEAST_SECONDS = 200, 600.0  # of the rest of a run that `auto` tunes
@@ -137,13 +136,13 @@ class Tuner:
             offered.append(Candidate("CUDA graphs", {"backend.cuda_graphs": True}, 1.0))
         for candidate in offered:
             if unset := {key: value for key, value in candidate.settings.items() if _is_unset(run, key)}:
-                yield Candidate(candidate.name, unset, candidate.seconds_per_shape)
+                yield replace(candidate, settings=unset)
 
     def _allows_graphs(self) -> bool:
         run, world = self._run, self._run.world
         # Graphs keep their activations while a new shape, or a sample, runs eagerly.
         room = memory_bytes(world.device, run.config.backend, world.local_size) - 2 * peak_memory_bytes(world.device)
-        can_capture = cuda_graphs.are_available(world.device) and not graph_obstacle(self._blueprint)
+        can_capture = cuda_graphs.are_available(world.device) and not self._blueprint.graph_obstacle()
         return can_capture and min(world.gather(room)) > 0
 
     def _improve_on(self, best: Trial, eager: Trial, kept: Layout, candidate: Candidate) -> Trial:
