@@ -10,19 +10,39 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 import yaml
 
 from benchmarks import kills
+from tests.cli import light_job
 from tests.support.compare import assert_follows
 from tests.support.processes import ROOT, free_port, running, steps_done, wait_for
 from tests.support.ranks import Run, config_of, train
 
+HEAVY = (
+    "diffusers",
+    "transformers",
+    "peft",
+    "torchao",
+    "huggingface_hub",
+    "datasets",
+    "pyarrow",
+    "boto3",
+    "wandb",
+    "PIL",
+)
 ODD_SETTING = 'sample.prompts=it\'s $(touch x) a `cat`; "big"'
 
 
-def test_ctrl_c_saves_and_leaves_no_process_and_a_live_run_holds_its_folder(quick, tmp_path):
-    settings = [*quick, "train.steps=100000", "backend.tune=false", "data.workers=1"]
+def test_ctrl_c_saves_and_leaves_no_process_and_a_live_run_holds_its_folder(tmp_path):
     log, folder = tmp_path / "log", tmp_path / "run"
+    settings = [
+        *light_job.SETTINGS,
+        f"output_dir={folder}",
+        "train.steps=1000000",
+        "backend.tune=false",
+        "data.workers=1",
+    ]
     with running(sys.executable, "-m", "trainer", *settings, log=log) as launcher:
         wait_for(lambda: steps_done(folder) > 1, launcher, log)
         family = psutil.Process(launcher.pid).children(recursive=True)
@@ -36,6 +56,38 @@ def test_ctrl_c_saves_and_leaves_no_process_and_a_live_run_holds_its_folder(quic
     assert "Traceback" not in log.read_text()
 
 
+def test_a_small_job_imports_only_what_it_uses(tmp_path):
+    launcher = "import sys, trainer.cli; status = trainer.cli.main(); print(*sys.modules); sys.exit(status)"
+    settings = *light_job.SETTINGS, f"output_dir={tmp_path / 'run'}", "devices=1", "train.steps=2"
+    log, modules = tmp_path / "log", tmp_path / "modules"
+    with running(sys.executable, "-c", launcher, *settings, log=log, MODULES_FILE=str(modules)) as process:
+        assert process.wait(200) == 0, log.read_text()
+    of_launcher, of_rank = set(log.read_text().splitlines()[-1].split()), set(modules.read_text().split())
+    assert "hydra" in of_launcher
+    assert "torch" in of_rank
+    assert of_launcher & {"torch", "numpy", "rich", *HEAVY} == set()
+    assert of_rank & {"hydra", "trainer.planning", *HEAVY} == set()
+
+
+def test_two_torchrun_nodes_train_as_one_device_does(tmp_path):
+    settings, log = (*light_job.SETTINGS, "train.steps=4", "data.workers=0"), tmp_path / "log"
+    node = two_nodes(tmp_path)
+    script = "launch/torchrun.sh", *settings
+    with running(*script, log=log, **node) as first, running(*script, log=log, **node) as second:
+        alone = train(*settings, f"output_dir={tmp_path / 'alone'}", ranks=1)
+        assert (first.wait(200), second.wait(60)) == (0, 0), log.read_text()
+    assert "2 cpu device(s)" in log.read_text()
+    spread = Run(0, "", tmp_path / "job")
+    assert spread.losses == pytest.approx(alone.losses, rel=1e-6)
+    torch.testing.assert_close(spread.weights, alone.weights)
+
+
+def two_nodes(folder):
+    """The variables of launch/torchrun.sh, for either node."""
+    place = {"HEAD": "127.0.0.1", "ADDRESS": "127.0.0.1", "PORT": free_port()}
+    return place | {"JOB_ID": "job", "RUNS": str(folder), "NODES": "2", "RANKS": "1"}
+
+
 @pytest.mark.wide
 def test_sigkill_inside_a_save_and_between_steps(tmp_path):
     counts = kills.measure(tmp_path, 1, ["save", "step"], seed=0)
@@ -45,8 +97,7 @@ def test_sigkill_inside_a_save_and_between_steps(tmp_path):
 @pytest.mark.wide
 def test_two_torchrun_nodes_survive_a_killed_worker(settings, expected, tmp_path):
     folder, log = tmp_path / "job", tmp_path / "log"
-    node = {"JOB_ID": "job", "RUNS": str(tmp_path), "NODES": "2", "RANKS": "1", "PORT": free_port()}
-    node |= {"HEAD": "127.0.0.1", "ADDRESS": "127.0.0.1"}
+    node = two_nodes(tmp_path)
     script = "launch/torchrun.sh", *settings[:-1], "checkpoint.every=2", "train.micro_batch_size=1"
     with running(*script, log=log, **node) as first, running(*script, log=log, **node) as second:
         wait_for(lambda: any(folder.glob("checkpoints/step-*/manifest.json")), first, log)
@@ -57,10 +108,10 @@ def test_two_torchrun_nodes_survive_a_killed_worker(settings, expected, tmp_path
     assert_follows(Run(0, "", folder), expected())
 
 
-def test_nodes_that_see_different_folders_are_refused(quick, tmp_path):
+def test_nodes_that_see_different_folders_are_refused(toy, tmp_path):
     for rank in "01":
         (tmp_path / rank).mkdir()
-    run = train(*quick, "output_dir=run", prepare=OwnDisk(tmp_path), status=2)
+    run = train(*toy, "output_dir=run", prepare=OwnDisk(tmp_path), status=2)
     assert "output_dir: run is another folder on" in run.output
 
 

@@ -110,3 +110,9 @@ def test_tensorboard_shows_each_step_once_after_a_failure(toy):
     events = EventAccumulator(str(run.folder / "tensorboard")).Reload().Scalars("loss")
     assert [event.step for event in events] == [1, 2, 3, 4, 5, 6]
     assert [event.value for event in events] == pytest.approx(run.losses)
+
+
+def test_trust_code_is_reported_only_where_no_checkpoint_is_resumed(toy):
+    settings, warning = (*toy, "checkpoint.trust_code=true"), "checkpoint.trust_code has no effect"
+    assert train(*settings, "train.stop_at=1", ranks=1).output.count(warning) == 1
+    assert warning not in train(*settings, "train.stop_at=2", ranks=1).output

@@ -42,6 +42,7 @@ class OwnTask(Autoencoder):
         ("models.unet.lr=1e-5,3e-5", ["models.unet.lr"]),
         ("optimizer.momentum=0.9", ["optimizer.momentum", "adamw"]),
         ("task.noise_ofset=0.1", ["task.noise_offset"]),
+        ("task.mine=1", ["write +task.mine="]),
         ("task.caption_dropout=2", ["task.caption_dropout", "at most 1"]),
         ("data.path=no/such/folder", ["data.path", "does not exist"]),
         ("data.encoding=klingon", ["data.encoding"]),
@@ -225,6 +226,9 @@ def test_a_setting_that_is_switched_off_is_reported(capsys):
     [
         ["backend.tune=auto", "fsdp.engine=fsdp1"],
         ["backend.tune=auto", "backend=xla"],
+        ["validation.batch_size=4"],
+        ["validation={batch_size: 4}"],
+        ["backend.memory_gb=8", "backend=cpu"],
         ["data.cache=auto", "task._target_=tests.config.test_config.OwnTask"],
         ["optimizer=sgd", "optimizer._target_=torch.optim.Adam"],
         ["optimizer.weight_decay=0.1", "models.vae.optimizer=sgd"],

@@ -17,6 +17,7 @@ import pytest
 import yaml
 
 from tests.support import ranks, tiny
+from tests.support.composing import cached_files
 from tests.support.marks import wide
 from trainer import cli
 from trainer.config import compose
@@ -191,14 +192,14 @@ def test_every_key_of_the_schema_on_the_command_line(fault_of, monkeypatch):
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("count", [12, wide(None)])
-def test_every_argument_of_a_task_a_network_and_an_optimizer(count, fault_of, monkeypatch):
-    monkeypatch.setattr(compose, "_compose", lambda arguments: ranks._compose_once(*arguments))
+def test_every_argument_of_a_task_a_network_and_an_optimizer(count, fault_of):
     rng = random.Random(0)
     cases = [(key, value) for key in constructor_keys() for value in rng.sample(wrong_values(key, rng), 4)]
-    assert_no_faults(
-        fault_of(key.name, *key.context, f"{key.prefix}{key.name}={typed(value)}")
-        for key, value in (rng.sample(cases, count) if count else cases)
-    )
+    with cached_files():
+        assert_no_faults(
+            fault_of(key.name, *key.context, f"{key.prefix}{key.name}={typed(value)}")
+            for key, value in (rng.sample(cases, count) if count else cases)
+        )
 
 
 @pytest.mark.timeout(3600)

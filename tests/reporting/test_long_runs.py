@@ -1,5 +1,6 @@
 """What grows with the steps stays bounded, and still tells the truth. The references are plain Python over all rows."""
 
+import io
 import json
 import logging
 import math
@@ -15,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.reporting.test_report import Chart, row
 from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.reporting import console, logs, metrics, trackers
+from trainer.reporting import console, metrics, trackers
 from trainer.reporting import history as history_module
 from trainer.reporting.grids import as_png
 from trainer.reporting.history import History
@@ -150,7 +151,7 @@ def say(handler, level, text):
 
 
 def test_a_full_log_moves_aside_for_all_ranks_and_spares_the_users_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(logs, "_MOST_BYTES", 2_000)
+    monkeypatch.setattr("trainer.reporting.logs._MOST_BYTES", 2_000)
     (tmp_path / "train.log.1").write_text("mine")
     main, other = (LogFile(tmp_path / "train.log", rank) for rank in (0, 1))
     say(other, logging.ERROR, "early")
@@ -226,3 +227,4 @@ def test_tensorboard_gets_means_of_a_long_run(folder, monkeypatch):
     assert (read["samples_per_second"][1_000], read["peak_memory_bytes"][1_000]) == (pytest.approx(4), 11)
     assert read["validation_loss"] == {1_033: 0.5}
     assert [event.step for event in events.Images("samples")] == [*range(50, 1_201, 50), 1_241, 1_250]
+    assert Image.open(io.BytesIO(events.Images("samples")[0].encoded_image_string)).mode == "RGB"

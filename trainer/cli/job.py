@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from trainer.config.schema import Config
 from trainer.config.unused import unused_keys
+from trainer.data.settings import configured_sources
 from trainer.errors import no_effect
 from trainer.models.settings import check_model_arguments
 
@@ -37,7 +38,6 @@ class Job:
                 print(f"warning: {no_effect(key, reason)}", file=sys.stderr)
         check_model_arguments(config.models)
         if self.command == "train" and task.reads_images:
-            from trainer.data.image_dataset import configured_sources
             from trainer.data.sources.detect import check_path
 
             for source in configured_sources(config.data):

@@ -22,7 +22,6 @@ def run_rank(job: Job) -> int:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     from torch.distributed import HashStore
 
-    from trainer.cli.sample import sample
     from trainer.cli.train import train
     from trainer.data.workers import worker_count
     from trainer.distributed.cores import use_threads
@@ -48,6 +47,8 @@ def run_rank(job: Job) -> int:
         config.output_dir = world.from_main(lambda: config.output_dir)
         config.data.workers = worker_count(config.data.workers, world)
         if job.command == "sample":
+            from trainer.cli.sample import sample
+
             status = sample(config, world, folder_at(job.paths["checkpoint"]), Path(job.paths["output"]))
         else:
             status = train(job, world, stop)

@@ -15,9 +15,9 @@ from trainer.config.checks import auto_keys
 from trainer.config.layouts import with_layout
 from trainer.config.schema import Config
 from trainer.data.cache import Encoding
-from trainer.data.image_dataset import Source
 from trainer.data.loader import WEIGHT, Batch, GlobalBatch, stack_samples
 from trainer.data.order import Slot
+from trainer.data.settings import Source
 from trainer.distributed.batch_shares import rank_share
 from trainer.distributed.world import World
 from trainer.fields import AUTO

@@ -7,8 +7,6 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from pathlib import Path
 
-from PIL import Image
-
 from trainer.data.dataset import spread
 from trainer.errors import some_of
 from trainer.reporting.charts import Point, line_chart
@@ -117,6 +115,8 @@ def _steps(count: int) -> str:
 
 
 def _figure(file: Path) -> str:
+    from PIL import Image
+
     encoded = io.BytesIO()
     try:
         with Image.open(file) as grid:

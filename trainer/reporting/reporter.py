@@ -1,21 +1,24 @@
 """Sends a run's metrics and samples to the console, the run folder and the trackers."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-
-from PIL import Image
+from typing import TYPE_CHECKING
 
 from trainer.config.schema import Config
 from trainer.data.settings import DataConfig
 from trainer.reporting.console import Console, Pace, count, step_detail
-from trainer.reporting.grids import as_png, make_grid
 from trainer.reporting.history import History
 from trainer.reporting.metrics import MetricsFile
 from trainer.reporting.report import write_report
 from trainer.reporting.run_folder import RunFolder
 from trainer.reporting.trackers import TensorBoard, WeightsAndBiases
 from trainer.sharding.plan import ModelPlan
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 PLAN_COLUMNS = ("model", "mode", "parameters", "policy", "units", "largest unit", "strategy", "dtype")
 _VALIDATIONS_ALWAYS_SHOWN = 100
@@ -74,7 +77,9 @@ class Reporter:
         if self._validation_pace.is_due() or is_early or step == self._total_steps:
             self._console.say(f"step {step}: validation loss {loss:.5f}")
 
-    def samples(self, step: int, labels: Sequence[str], images: Sequence[Image.Image]) -> None:
+    def samples(self, step: int, labels: Sequence[str], images: Sequence[Image]) -> None:
+        from trainer.reporting.grids import as_png, make_grid  # a job with no samples needs no PIL
+
         grid = make_grid(labels, images)
         self._folder.write(self._folder.samples / f"step-{step:08d}.png", as_png(grid))
         for tracker in self._trackers:

@@ -1,5 +1,7 @@
 """TensorBoard and Weights & Biases."""
 
+from __future__ import annotations
+
 import functools
 import importlib.util
 import os
@@ -12,9 +14,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from PIL import Image
+from typing import TYPE_CHECKING, Any
 
 from trainer.config.references import shown
 from trainer.config.schema import Config
@@ -22,9 +22,11 @@ from trainer.errors import InputError, RunError
 from trainer.patching import replaced
 from trainer.redaction import redact
 from trainer.reporting.console import Console
-from trainer.reporting.grids import as_png
 from trainer.reporting.metrics import append_to
 from trainer.reporting.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _WANDB_FINISH_SECONDS = 120.0
 _UNTHINNED_STEPS = 10_000
@@ -104,7 +106,7 @@ class TensorBoard:
         self._file = folder.tensorboard / name
         self._stretch = _Stretch()
         self._last_image_step = 0
-        self._unwritten_image: tuple[int, Image.Image] | None = None
+        self._unwritten_image: tuple[int, Image] | None = None
         self._append(file_version="brain.Event:2")
         self._append(step=steps_done + 1, session_log={"status": "START"})  # hides the steps that are about to rerun
 
@@ -124,12 +126,14 @@ class TensorBoard:
             entries = [{"tag": key, "simple_value": value} for key, value in values.items()]
             self._append(step=step, summary={"value": entries})
 
-    def image(self, step: int, grid: Image.Image) -> None:
+    def image(self, step: int, grid: Image) -> None:
         self._unwritten_image = step, grid
         if step <= _UNTHINNED_STEPS or step >= self._last_image_step * _IMAGE_SPACING:
             self._write_image(step, grid)
 
-    def _write_image(self, step: int, grid: Image.Image) -> None:
+    def _write_image(self, step: int, grid: Image) -> None:
+        from trainer.reporting.grids import as_png
+
         image = {"height": grid.height, "width": grid.width, "colorspace": 3, "encoded_image_string": as_png(grid)}
         self._append(step=step, summary={"value": [{"tag": "samples", "image": image}]})
         self._last_image_step, self._unwritten_image = step, None
@@ -172,7 +176,7 @@ class WeightsAndBiases:
         with _wandb_errors():
             self._run.log({"step": step, **values})
 
-    def image(self, step: int, grid: Image.Image) -> None:
+    def image(self, step: int, grid: Image) -> None:
         with _wandb_errors():
             self._run.log({"step": step, "samples": self._image(grid)})
 

@@ -13,8 +13,7 @@ from trainer.checkpoint.saver import BeforeCommit, Saver
 from trainer.checkpoint.state_file import library_versions
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.tensors import collect
-from trainer.data.dataset import Dataset
-from trainer.data.inspection import ProgressBar, no_progress_bar
+from trainer.data.dataset import Dataset, ProgressBar, no_progress_bar
 from trainer.distributed.world import World
 from trainer.reporting.reporter import Reporter
 from trainer.reporting.run_folder import RunFolder

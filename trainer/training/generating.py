@@ -11,7 +11,6 @@ from trainer.distributed.world import World
 from trainer.errors import InputError
 from trainer.families.base import Pipeline
 from trainer.reporting.console import Console
-from trainer.reporting.grids import as_png
 from trainer.storage.files import write_atomically
 from trainer.storage.folders import Folder
 from trainer.storage.ownership import refuse_in_the_way
@@ -87,6 +86,8 @@ def _keep(stored: Folder, name: Name, content: bytes) -> None:
 def _generate(
     wanted: dict[Name, SampleRequest], task: Task, world: World, console: Console, first: Start
 ) -> Iterator[tuple[Name, bytes]]:
+    from trainer.reporting.grids import as_png
+
     changed = first.state.progress.changed_state if first.state else []
     engine = shard_for_samples(task, list(wanted.values()), first.saved_models, changed, world)
     if first.checkpoint:

@@ -25,7 +25,7 @@ def start_loading(run: Run, slots: Iterable[list[Slot]], workers: int) -> Iterat
     task, dataset, seed = run.task, run.data.training, run.config.seed
 
     def prepare(slot: Slot, *phase: str) -> Batch:
-        if not slot.is_late:
+        if not slot.is_straggler:
             dataset.fetch(slot.index)
         example = dataset.example(slot.index, Draws(seed, slot.position))
         return task.prepare(example, Draws(seed, slot.position, *phase))
