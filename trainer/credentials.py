@@ -1,7 +1,7 @@
 """Tells a credential from any other text. A credential decides no result, so it is neither stored nor compared."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 HIDDEN = "***"
 REFERENCE = re.compile(r"\$\{[^{}]*\}")
@@ -64,6 +64,16 @@ def is_credential(name: str, value: object) -> bool:
     if name.endswith("token") and not _WORD_OF_A_VOCABULARY.fullmatch(name):
         return bool(_TOKEN.fullmatch(text)) and not is_number(text)
     return name.endswith(("key", "signature")) and bool(_KEY.fullmatch(text))
+
+
+def is_credential_at(key: str, value: object, may_name_one: Callable[[list[str]], bool] = bool) -> bool:
+    """Of a dotted key. `may_name_one` is asked about the key's parts, up to the one that looks like a credential."""
+    parts = key.split(".")
+    for depth, name in enumerate(parts, 1):
+        applies = depth == len(parts) or (names_credentials(name) and not is_number(str(value)))
+        if applies and is_credential(name, value) and may_name_one(parts[:depth]):
+            return True
+    return False
 
 
 def is_credential_variable(name: str, value: str) -> bool:

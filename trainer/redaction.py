@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TextIO
 from urllib.parse import quote, unquote
 
-from trainer.credentials import HIDDEN, REFERENCE, mask_urls
+from trainer.credentials import HIDDEN, REFERENCE, is_credential_at, mask_urls, unsigned_urls
 
 VARIABLE = "TRAINER_SECRETS"
 SEAL = "hidden"
@@ -65,6 +65,14 @@ def map_text(value: Any, change: Callable[[str], Any], *, keys: bool = False) ->
     return change(value) if isinstance(value, str) else value
 
 
+def map_leaves(key: str, value: Any, change: Callable[[str, Any], Any]) -> Any:
+    if isinstance(value, dict):
+        return {name: map_leaves(f"{key}.{name}", item, change) for name, item in value.items()}
+    if isinstance(value, list):
+        return [map_leaves(key, item, change) for item in value]
+    return change(key, value)
+
+
 @functools.lru_cache(1)
 def _spellings(secrets: tuple[_Secret, ...]) -> dict[str, str]:
     """As a traceback, a JSON file or a request would have them. A variable's name says more than `HIDDEN`."""
@@ -82,6 +90,12 @@ def redact(text: str) -> str:
 
 def mask_credentials(text: str) -> str:
     return replace_all(text, {secret.value: HIDDEN for secret in _known() if secret.is_credential})
+
+
+def without_credentials(key: str, value: Any, is_credential: Callable[[str, Any], bool] = is_credential_at) -> Any:
+    """All of a value that can decide a result."""
+    masked = map_leaves(key, value, lambda leaf, item: HIDDEN if is_credential(leaf, item) else item)
+    return map_text(masked, lambda text: mask_credentials(unsigned_urls(text)))
 
 
 def seal(text: str, mark: str = SEAL, *, only_typed: bool = False) -> str:

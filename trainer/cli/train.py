@@ -20,7 +20,7 @@ from trainer.runs.state import read_state
 from trainer.sharding.state.messages import StateFound
 from trainer.storage.folders import Folder
 from trainer.training.callbacks import OnCheckpoint
-from trainer.training.fit import fit
+from trainer.training.fit import train_run
 from trainer.training.run import Run, open_run
 
 
@@ -50,7 +50,7 @@ def _train(run: Run, stop: StopRequest) -> int:
         if run.last_step == run.total_steps:  # refused now, and not hours in
             world.from_main(functools.partial(_export_folder, run))
         with _auto_layout(run):
-            fit(run, stop, export_lora)
+            train_run(run, stop, export_lora)
     elif run.progress.step >= run.total_steps:
         run.console.say(f"This run is already finished, at step {run.progress.step}. Raise train.steps to extend it.")
     if run.progress.step < run.total_steps:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,12 +20,7 @@ OmegaConf.register_new_resolver(redaction.SEAL, redaction.sealed_value, replace=
 
 def is_credential(key: str, value: object) -> bool:
     """Only a key that the schema leaves free can name one: a model may well be called `secret`."""
-    parts = key.split(".")
-    for depth, name in enumerate(parts, 1):
-        applies = depth == len(parts) or (credentials.names_credentials(name) and not credentials.is_number(str(value)))
-        if applies and credentials.is_credential(name, value) and _is_free(parts[:depth]):
-            return True
-    return False
+    return credentials.is_credential_at(key, value, _is_free)
 
 
 def _is_free(parts: list[str]) -> bool:
@@ -42,14 +37,6 @@ def leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from leaves(key, item)
     else:
         yield key, value
-
-
-def map_leaves(key: str, value: Any, change: Callable[[str, Any], Any]) -> Any:
-    if isinstance(value, dict):
-        return {name: map_leaves(f"{key}.{name}", item, change) for name, item in value.items()}
-    if isinstance(value, list):
-        return [map_leaves(key, item, change) for item in value]
-    return change(key, value)
 
 
 def remember_secrets(key: str, tree: Any) -> None:

@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from trainer.config.environment import is_credential, is_harmless, leaves, map_leaves, reference_of, remember_secrets
+from trainer import redaction
+from trainer.config.environment import is_credential, is_harmless, leaves, reference_of, remember_secrets
 from trainer.config.schema import Config, Reference
-from trainer.credentials import HIDDEN, mask_urls, unsigned_urls
+from trainer.credentials import HIDDEN, mask_urls
 from trainer.fields import flatten, from_plain
-from trainer.redaction import map_text, mask_credentials, reference_to, replace_all
+from trainer.redaction import map_leaves, map_text, mask_credentials, reference_to, replace_all
 from trainer.storage.urls import one_spelling
 
 # `checkpoint.dir` is tidied after it is read.
@@ -46,8 +47,7 @@ def _mask_by_key(key: str, value: Any) -> Any:
 
 
 def without_credentials(key: str, value: Any) -> Any:
-    """All of a value that can decide a result."""
-    return map_text(_mask_by_key(key, value), lambda text: mask_credentials(unsigned_urls(text)))
+    return redaction.without_credentials(key, value, is_credential)
 
 
 def _comparable(key: str, value: Any, reference: Reference) -> Any:

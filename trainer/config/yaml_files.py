@@ -12,11 +12,11 @@ from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import MISSING, OmegaConf
 
-from trainer.config.environment import map_leaves, remember_secrets
+from trainer.config.environment import remember_secrets
 from trainer.config.overrides import checked_setting, is_section
 from trainer.config.schema import type_at
 from trainer.errors import InputError
-from trainer.redaction import seal
+from trainer.redaction import map_leaves, seal
 
 SCHEME = "trainer"
 _GLOBAL_GROUPS = ("experiment", "demo")  # the config has no sections of these names for their keys to go in

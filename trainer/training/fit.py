@@ -28,7 +28,7 @@ from trainer.training.state import TrainingState
 from trainer.training.tuning import tune
 
 
-def fit(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -> None:
+def train_run(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -> None:
     config, world, task = run.config, run.world, run.task
     rows, requests = micro_batch_rows(config.train, world), run.sample_requests()
     cached = run.cached_encodings(requests)
