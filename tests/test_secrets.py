@@ -27,6 +27,7 @@ from trainer.config.handover import hand_over, take_over
 from trainer.config.references import aligned, restored, shown, stored
 from trainer.config.schema import Config, Reference
 from trainer.errors import TRUST_CODE
+from trainer.export.model_card import hide_arguments
 from trainer.families.base import open_pipeline
 from trainer.fields import from_plain
 from trainer.tasks.base import SampleRequest
@@ -232,7 +233,9 @@ def test_a_librarys_config_keeps_what_it_needs_and_no_secret(toy, tmp_path, monk
     given += f", token: {PLANTED}-typed, label: '${{oc.env:UNREMARKABLE}}'"
     config = config_of(*toy, f"+models.gpt={{_target_: transformers.GPT2Model, args: {{{given}}}}}")
     (tmp_path / "out").mkdir()
-    open_pipeline(config, with_weights=False).specs["gpt"].export_config(tmp_path / "out", torch.float32)
+    pipeline = open_pipeline(config, with_weights=False)
+    hide_arguments(pipeline)
+    pipeline.specs["gpt"].export_config(tmp_path / "out", torch.float32)
     assert json.loads((tmp_path / "out" / "config.json").read_text())["activation_function"] == "gelu_fast"
     assert_nowhere(tmp_path / "out", "")
 

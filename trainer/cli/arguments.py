@@ -76,9 +76,6 @@ def _train(arguments: list[str]) -> int:
         groups = {group: ", ".join(choices(group)) for group in ("experiment", "pipeline", "precision", "backend")}
         print(Path(__file__).with_name("help.txt").read_text(encoding="utf-8").format(**groups), end="")
         return 0
-    for folder in options.config_dir:
-        if not folder.is_dir():
-            raise InputError(f"--config-dir: {folder} is not a folder.")
     settings = [overrides.parse(setting, sweep=options.multirun) for setting in options.settings]
     if options.multirun:
         from trainer.cli.sweep import sweep

@@ -75,6 +75,9 @@ def hydra_arguments(
     overrides: Sequence[Override], config_dirs: Sequence[Path] = (), *, implied: bool = True
 ) -> list[str]:
     """Checks every key against the composed config, and returns what to hand to Hydra, with what the keys imply."""
+    for folder in config_dirs:
+        if not folder.is_dir():
+            raise InputError(f"--config-dir: {folder} is not a folder.")
     groups = [_as_group_choice(o, config_dirs) for o in overrides if _chooses_file(o, config_dirs)]
     # A sweep hands each job the blanks that `_new_entries` gave it.
     values = [o for o in overrides if not (_chooses_file(o, config_dirs) or o.key.startswith("blank@"))]
