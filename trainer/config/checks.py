@@ -120,9 +120,3 @@ def apply_device_defaults(config: Config, backend: str) -> Config:
     for model in config.models.values():
         model.strategy = model.strategy or (AUTO if on_gpu else "full")
     return config
-
-
-def why_unused(config: Config, key: str) -> str | None:
-    import importlib
-
-    return importlib.import_module("trainer.config.unused").why_unused(config, key)
