@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.optim.replay import RecordGradients
 from tests.optim.test_presets import assert_all_follow
 from tests.support import families, language_families, tiny, toys
 from tests.support.compare import (
@@ -47,9 +48,15 @@ def device(runtime, tmp_path):
 def on_device(device, tmp_path):
     """`train`, which fails if the host waits in a steady step, other than for what `may_wait` names."""
 
-    def run(*settings, ranks=1, may_wait=(), steady_from=2, **options):
+    def run(*settings, ranks=1, may_wait=(), steady_from=2, prepare=device, **options):
         run = train(
-            f"output_dir={tmp_path / 'run'}", *LAYOUT, *settings, "backend=cuda", ranks=ranks, prepare=device, **options
+            f"output_dir={tmp_path / 'run'}",
+            *LAYOUT,
+            *settings,
+            "backend=cuda",
+            ranks=ranks,
+            prepare=prepare,
+            **options,
         )
         for rank in range(ranks) if run.status == 0 else ():
             steady = device.steps(rank)[steady_from - 1 :]
@@ -276,10 +283,11 @@ def test_half_precision_with_an_average_resumes_and_follows_a_cpu(ranks, layout,
 
 
 @pytest.mark.parametrize(("ranks", "layout"), [(2, []), wide(1, []), wide(2, ["fsdp.offload=true"])])
-def test_every_optimizer_matches_its_library_across_a_resume(ranks, layout, on_device):
+def test_every_optimizer_matches_its_library_across_a_resume(ranks, layout, on_device, device):
     settings = "+experiment=optimizers", "precision=fp32", *layout
-    on_device(*settings, "train.stop_at=4", ranks=ranks, may_wait=waits_of(layout))
-    assert_all_follow(on_device(*settings, ranks=ranks, may_wait=waits_of(layout)))
+    options = {"ranks": ranks, "may_wait": waits_of(layout), "prepare": RecordGradients(device)}
+    on_device(*settings, "train.stop_at=4", **options)
+    assert_all_follow(on_device(*settings, **options))
 
 
 def test_the_defaults_of_a_gpu_choose_a_layout_and_tune_it(on_device, toy):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,14 +11,14 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
 
+from tests.optim.replay import AdamW8bitOnShards, Replay
 from tests.support import reference
 from trainer import SampleRequest, Task
 
 POINTS = torch.randn(10, 3, generator=torch.Generator().manual_seed(0))
 PRESETS = ("adafactor", "prodigy", "muon", "schedule_free", "adamw8bit")
-# Muon orthogonalises in bf16: torch's own ends up to 0.13 away when these gradients change by a millionth.
-# 8-bit blocks hold other elements on other shards.
-TOLERANCES = dict.fromkeys(PRESETS, 1e-3) | {"muon": 0.25, "adamw8bit": 0.1}
+# With 1 - momentum a power of two, every way to compute the average rounds alike, on any processor.
+MUON_MOMENTUM = 0.875
 STEPS = 8
 
 
@@ -127,21 +128,20 @@ def muon_on(parameters, lr=1e-2, **options):
 def muon(model):
     hidden = [model.conv.weight, model.wide.weight, model.experts_proj, model.narrow.weight, model.unused.weight]
     rest = [p for p in model.parameters() if p not in set(hidden)]
-    return [muon_on(hidden), torch.optim.AdamW(rest, 1e-2)]
+    return [muon_on(hidden, momentum=MUON_MOMENTUM), torch.optim.AdamW(rest, 1e-2)]
 
 
 def reference_optimizers(name, model):
     """As tests/conf/experiment/optimizers.yaml sets them."""
     from prodigyopt import Prodigy
     from schedulefree import AdamWScheduleFree
-    from torchao.optim import AdamW8bit
 
     return {
         "adafactor": lambda: adafactor(model.parameters(), weight_decay=0.1),
         "prodigy": lambda: Prodigy(model.parameters(), weight_decay=0.1, d0=1e-3),
         "muon": lambda: muon(model),
         "schedule_free": lambda: AdamWScheduleFree(model.parameters(), 1e-2, weight_decay=0.1),
-        "adamw8bit": lambda: AdamW8bit(model.parameters(), 1e-2),
+        "adamw8bit": lambda: AdamW8bitOnShards([{"params": model.parameters()}], model.wide.weight, 1e-2),
     }[name]()
 
 
@@ -153,7 +153,7 @@ class Trained:
     losses: list
 
 
-def fit(name, make, *, steps=STEPS, skip=None, adapt=None, after_step=None, scheduled=True):
+def fit(name, make, *, steps=STEPS, skip=None, adapt=None, on_gradients=None, after_step=None, scheduled=True):
     """`make(model)` gives an optimizer, or a list of them. The schedule is always that of all `STEPS`."""
     model = reference.seeded(name, Net)
     model.scale.data = model.scale.data.reshape(1)
@@ -172,14 +172,22 @@ def fit(name, make, *, steps=STEPS, skip=None, adapt=None, after_step=None, sche
         model.zero_grad()
         (loss := errors(model, POINTS[indices]).mean()).backward()
         losses.append(loss.item())
+        if on_gradients:
+            on_gradients(model, number)
         for optimizer in optimizers:
-            is_compiled = type(optimizer).__module__.startswith("torchao")
+            is_compiled = "8bit" in type(optimizer).__name__
             with torch.compiler.set_stance("force_eager") if is_compiled else contextlib.nullcontext():
                 optimizer.step()
         if after_step:
             after_step(model)
     switch(optimizers, "eval")
     return Trained(start, model, losses)
+
+
+def replayed(run, name, make=None, *, skip=None, tolerance=1e-4):
+    """`fit`, on the gradients that `RecordGradients` saw. They must be within `tolerance` of plain PyTorch's."""
+    make = make or functools.partial(reference_optimizers, name)
+    return fit(name, make, skip=skip, on_gradients=Replay(run, name, tolerance))
 
 
 def switch(optimizers, mode):
@@ -205,6 +213,6 @@ def losses_of(run, name):
 
 def assert_follows(run, name, expected, tolerance=1e-3):
     torch.testing.assert_close(
-        losses_of(run, name), expected.losses, atol=0, rtol=min(tolerance / 10, 0.01), msg=lambda m: name + m
+        losses_of(run, name), expected.losses, atol=0, rtol=tolerance / 10, msg=lambda m: name + m
     )
     assert_weights(exported(run.folder / "export", name), expected, tolerance)

@@ -6,6 +6,7 @@ from schedulefree import AdamWScheduleFree
 
 from tests.optim import jobs, own
 from tests.optim.jobs import assert_follows, assert_weights, exported, job
+from tests.optim.replay import AdamW8bitOnShards, RecordGradients
 from tests.support.operators import WatchSteps
 from tests.support.ranks import config_of, train
 from trainer.errors import InputError
@@ -33,7 +34,10 @@ def muon(model):
     for group in groups_of(model):
         options = {"lr": 0.01} | {key: value for key, value in group.items() if key != "params"}
         optimizers += [
-            jobs.muon_on([p], **options) if p in hidden else torch.optim.AdamW([p], **options) for p in group["params"]
+            jobs.muon_on([p], momentum=jobs.MUON_MOMENTUM, **options)
+            if p in hidden
+            else torch.optim.AdamW([p], **options)
+            for p in group["params"]
         ]
     return optimizers
 
@@ -47,9 +51,7 @@ def sorts_itself(model):
 
 
 def adamw8bit(model):
-    from torchao.optim import AdamW8bit
-
-    return AdamW8bit(groups_of(model), 0.01)
+    return AdamW8bitOnShards(groups_of(model), model.wide.weight, 0.01)
 
 
 STOCK = {"adamw": by_group(torch.optim.AdamW), "sgd": by_group(torch.optim.SGD)}
@@ -63,10 +65,11 @@ def models_with_parts(names):
 def test_parts_are_groups_for_every_optimizer(tmp_path):
     presets = ELEMENT_WISE | {"adafactor": by_group(jobs.adafactor), "muon": muon, "adamw8bit": adamw8bit}
     settings = job(tmp_path, **models_with_parts(presets), own=["optimizer._target_=tests.optim.own.WithGroups", PARTS])
-    train(*settings, "train.stop_at=4", ranks=1)
-    run = train(*settings, ranks=2)
+    settings += [f"+models.muon.optimizer.args.momentum={jobs.MUON_MOMENTUM}"]
+    train(*settings, "train.stop_at=4", ranks=1, prepare=RecordGradients())
+    run = train(*settings, ranks=2, prepare=RecordGradients())
     for name, make in (presets | {"own": sorts_itself}).items():
-        assert_follows(run, name, jobs.fit(name, make), jobs.TOLERANCES.get(name, 1e-3))
+        assert_follows(run, name, jobs.replayed(run, name, make))
 
 
 @pytest.mark.smoke

@@ -13,9 +13,10 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import trainer.training.run
 from tests.optim import jobs
-from tests.optim.jobs import PRESETS, TOLERANCES, assert_follows, assert_weights, exported
+from tests.optim.jobs import PRESETS, assert_follows, assert_weights, exported
+from tests.optim.replay import RecordGradients
 from tests.support import reference
-from tests.support.compare import assert_identical
+from tests.support.compare import assert_identical, assert_same_updates, weights_of
 from tests.support.faults import BeforeStep
 from tests.support.operators import WatchSteps
 from tests.support.ranks import command, config_of, train
@@ -37,25 +38,24 @@ def five(tmp_path):
     return ["+experiment=optimizers", f"output_dir={tmp_path / 'run'}"]
 
 
-@functools.cache
-def expected(name, skip=None):
-    return jobs.fit(name, functools.partial(jobs.reference_optimizers, name), skip=skip)
+def recorded(*settings, prepare=None, **options):
+    return train(*settings, prepare=RecordGradients(prepare), **options)
 
 
-def assert_all_follow(run, **tolerances):
-    for name, tolerance in (TOLERANCES | tolerances).items():
-        assert_follows(run, name, expected(name), tolerance)
+def assert_all_follow(run):
+    for name in PRESETS:
+        assert_follows(run, name, jobs.replayed(run, name), 3e-4)
 
 
 def test_on_one_device(five):
-    run = train(*five, ranks=1)
-    assert_all_follow(run, adamw8bit=1e-3)
+    run = recorded(*five, ranks=1)
+    assert_all_follow(run)
     assert max(row["lr/prodigy"] for row in run.metrics) == 1
 
 
 def test_on_uneven_shards_with_an_exact_resume_and_no_reads(five, tmp_path):
     watch = WatchSteps(tmp_path / "seen.json", range(2, 4))
-    unbroken = train(*five, "data.workers=1", f"output_dir={tmp_path / 'once'}", ranks=3, prepare=watch)
+    unbroken = recorded(*five, "data.workers=1", f"output_dir={tmp_path / 'once'}", ranks=3, prepare=watch)
     assert_all_follow(unbroken)
     assert {read for step in watch.read() for read in step["reads"]} <= {"tolist in conclude"}
     train(*five, "train.stop_at=4", "checkpoint.every=1", ranks=3)
@@ -65,11 +65,11 @@ def test_on_uneven_shards_with_an_exact_resume_and_no_reads(five, tmp_path):
 
 
 def test_across_resumes_on_other_layouts(five):
-    train(*five, "train.stop_at=2", "fsdp.strategy=grad_op", ranks=2)
-    train(*five, "train.stop_at=4", "fsdp.offload=true", ranks=3)
-    train(*five, "train.stop_at=5", ranks=1)
-    train(*five, "train.stop_at=7", "fsdp.strategy=hybrid", "fsdp.group_size=2", ranks=4)
-    assert_all_follow(train(*five, "fsdp.strategy=replicate", ranks=2))
+    recorded(*five, "train.stop_at=2", "fsdp.strategy=grad_op", ranks=2)
+    recorded(*five, "train.stop_at=4", "fsdp.offload=true", ranks=3)
+    recorded(*five, "train.stop_at=5", ranks=1)
+    recorded(*five, "train.stop_at=7", "fsdp.strategy=hybrid", "fsdp.group_size=2", ranks=4)
+    assert_all_follow(recorded(*five, "fsdp.strategy=replicate", ranks=2))
 
 
 @pytest.mark.wide
@@ -83,7 +83,7 @@ def test_across_resumes_on_other_layouts(five):
     ],
 )
 def test_on_more_layouts(ranks, layout, five):
-    assert_all_follow(train(*five, *layout, ranks=ranks))
+    assert_all_follow(recorded(*five, *layout, ranks=ranks))
 
 
 def stored(checkpoint):
@@ -94,21 +94,26 @@ def stored(checkpoint):
 
 
 def test_a_step_that_overflows_fp16_changes_no_state(five):
-    run = train(*five, "precision=fp16", "precision.initial_scale=64", "+task.overflows_at=3", *EVERY_CHECKPOINT)
+    run = recorded(*five, "precision=fp16", "precision.initial_scale=64", "+task.overflows_at=3", *EVERY_CHECKPOINT)
     assert [row["step"] for row in run.metrics if row["skipped"]] == [3]
     before, after = (run.folder / "checkpoints" / f"step-{step:08d}" for step in (2, 3))
     assert_identical(stored(after), stored(before))
     assert read_state(after).optimizer_values == read_state(before).optimizer_values
     for name in PRESETS:
-        assert_weights(exported(run.folder / "export", name), expected(name, skip=3), 0.3 if name == "muon" else 0.1)
+        wanted = jobs.replayed(run, name, skip=3, tolerance=0.05)
+        assert_weights(exported(run.folder / "export", name), wanted, 3e-4)
 
 
 def test_master_weights_may_become_bf16_and_back(five):
-    train(*five, "train.stop_at=2", ranks=1)
-    train(*five, "train.stop_at=4", "precision=bf16", "precision.master=bf16")
-    run = train(*five, ranks=1)
+    recorded(*five, "train.stop_at=2", ranks=1)
+    recorded(*five, "train.stop_at=4", "precision=bf16", "precision.master=bf16")
+    run = recorded(*five, ranks=1)
     for name in PRESETS:
-        assert jobs.losses_of(run, name) == pytest.approx(expected(name).losses, rel=0.1), name
+        wanted = jobs.replayed(run, name, tolerance=0.3)  # a bias's gradient is what is left when its terms cancel
+        assert jobs.losses_of(run, name) == pytest.approx(wanted.losses, rel=0.02), name
+        if name != "muon":  # which magnifies the rounding of its momentum to bf16
+            found = {key: value for key, value in run.weights.items() if key.startswith(f"{name}.")}
+            assert_same_updates(found, weights_of({name: wanted.model}), weights_of({name: wanted.start}), 0.08)
 
 
 def compare_muons(stepper):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from tests.optim import jobs
-from tests.optim.test_presets import expected, stored
+from tests.optim.test_presets import recorded, stored
 from tests.support.compare import assert_identical
 from tests.support.marks import wide
 from tests.support.operators import WatchSteps
@@ -33,10 +33,10 @@ def assert_step_3_changed_nothing(run):
 def test_the_presets_skip_on_the_device(tmp_path):
     watch = WatchSteps(tmp_path / "seen.json", range(2, 5))
     settings = "+experiment=optimizers", *NAN_AT_3, "data.workers=1", f"output_dir={tmp_path / 'run'}"
-    run = train(*settings, prepare=watch)
+    run = recorded(*settings, prepare=watch)
     assert {read for step in watch.read() for read in step["reads"]} <= {"tolist in conclude"}
     for name in jobs.PRESETS:
-        jobs.assert_weights(jobs.exported(run.folder / "export", name), expected(name, skip=3), jobs.TOLERANCES[name])
+        jobs.assert_weights(jobs.exported(run.folder / "export", name), jobs.replayed(run, name, skip=3))
 
 
 @pytest.mark.parametrize(

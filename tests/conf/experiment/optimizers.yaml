@@ -21,7 +21,7 @@ models:
     _target_: tests.optim.jobs.Net
     mode: train
     lr: 1e-2
-    optimizer: {name: muon}
+    optimizer: {name: muon, args: {momentum: 0.875}}
   schedule_free:
     _target_: tests.optim.jobs.Net
     mode: train
