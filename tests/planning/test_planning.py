@@ -129,6 +129,20 @@ def test_profile_and_utilisation(toy):
     assert row["utilisation"] == pytest.approx(row["flops_per_second"] / 2e6)
 
 
+def compile_scalar_code(rank):
+    """Which spares Inductor from trying out each of the processor's vector instruction sets."""
+    torch._inductor.config.cpp.vec_isa_ok = False
+
+
+@pytest.mark.slow
+def test_fsdp_compile_on_two_ranks_matches_plain_pytorch(toy):
+    run = train(*toy, "fsdp.compile=true", "profile=2", prepare=compile_scalar_code)
+    assert_metrics(run, fit(models := start()))
+    assert_exported(run, models)
+    events = json.loads((run.folder / "profile" / "step-00000002-rank-1.json").read_text())["traceEvents"]
+    assert sum(event.get("name", "").startswith("Torch-Compiled Region") for event in events) == 4
+
+
 @pytest.mark.wide
 def test_a_compiled_run_matches_an_eager_one(toy):
     run = train(*toy, "models.first.compile=true", "models.first.activation_checkpointing=true", "profile=2")
