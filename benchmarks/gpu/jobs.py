@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.gpu.random_weights import RandomFlux, RandomSdxl, RandomStableDiffusion
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Workload, skeleton
 from trainer.families.latent_diffusion import LatentDiffusion
 from trainer.models.weights import read_json
-from trainer.planning.published import skeleton
 
 LORA_RANK = 16
 LEARNING_RATE = 1e-5
@@ -50,7 +49,7 @@ class Job(Workload):
         return *self.trained, "vae"
 
     def prepare(self) -> None:
-        for name, (_, class_name) in skeleton(self.family, self.model).items():
+        for name, (_, class_name, _) in skeleton(self.family, self.model).items():
             if self.tiny:
                 file = self.model / name / "config.json"
                 file.write_text(json.dumps(read_json(file) | _tiny_sizes(self.family, class_name)))

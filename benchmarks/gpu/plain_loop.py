@@ -1,25 +1,30 @@
 """A job as diffusers' example scripts train it, without accelerate's wrappers."""
 
+import itertools
 from typing import Any, NoReturn
 
+import numpy as np
 import peft
 import torch
-from diffusers import DDPMScheduler, FluxPipeline
+from diffusers import AutoencoderKL, DDPMScheduler, FlowMatchEulerDiscreteScheduler, FluxPipeline
 from diffusers.training_utils import cast_training_params
 from PIL import Image
 from torch import nn
 from torch.nn.functional import mse_loss
-from torch.utils.data import DataLoader, Dataset, RandomSampler
+from torch.utils.data import DataLoader, Dataset, RandomSampler, default_collate
 from transformers import CLIPTokenizer
 
 from benchmarks.gpu.clock import ON_GPU, Clock
 from benchmarks.gpu.jobs import LEARNING_RATE, LORA_RANK, MAX_GRAD_NORM, Job
 from benchmarks.gpu.random_weights import DEVICE, random_weight
+from benchmarks.workloads import architecture
 from trainer.data.images import to_tensor
 from trainer.data.loader import Batch
+from trainer.data.order import Group, Order
+from trainer.families.noise_schedule import FlowSchedule
 from trainer.models.hub import Location
 from trainer.models.pretrained import SPECS
-from trainer.planning.published import FAMILIES
+from trainer.seeding import Draws
 from trainer.sharding.modules import move_buffers, replace_parameters
 from trainer.training.flops import FlopCounter
 
@@ -46,8 +51,27 @@ class Images(Dataset):
         }
 
 
+def trainers_first_batch(job: Job, images: Images) -> Batch:
+    """With the trainer's noise and timesteps, so that the first losses show whether both loops do the same work."""
+    vae = AutoencoderKL.load_config(job.model / "vae")
+    side = job.resolution // 2 ** (len(vae["block_out_channels"]) - 1)
+    shape = vae.get("latent_channels", 4), side, side
+    order = Order([Group(np.arange(len(images)), len(images))], job.per_device, seed=0)
+    rows = []
+    for slot in next(order.batches()):
+        draws = Draws(0, slot.position)
+        if job.family == "flux":
+            schedule = FlowSchedule(FlowMatchEulerDiscreteScheduler.from_pretrained(job.model / "scheduler"))
+            level = {"sigmas": schedule.draw(draws, shape)["timestep"] / 1000}
+        else:
+            level = {"timesteps": torch.tensor(draws.below("timestep", 1000))}
+        noises = {"latent_noise": draws.normal("latent", shape), "noise": draws.normal("noise", shape)}
+        rows.append(images[slot.index] | level | {key: noise.bfloat16() for key, noise in noises.items()})
+    return default_collate(rows)
+
+
 def build_model(job: Job, name: str) -> nn.Module:
-    library, class_name, _ = FAMILIES[job.family][1][name]
+    library, class_name, _ = architecture(job.family)[name]
     traits, is_trained = job.pipeline.traits[name], name in job.trained
     model: Any = SPECS[library](class_name, Location("model", str(job.model)), name, None, traits).build_empty()
     trains_whole = is_trained and not job.lora
@@ -81,15 +105,26 @@ class Objective:
     """Only the trained models run under autocast, as under accelerate. The frozen ones are bf16 throughout."""
 
     def __init__(self, job: Job, models: dict[str, Any]) -> None:
-        self._job, self._models, self._scheduler = job, models, DDPMScheduler()
+        self._job, self._models = job, models
+        if job.family != "flux":
+            self._scheduler = DDPMScheduler.from_pretrained(job.model / "scheduler")
 
     def __call__(self, on_host: Batch) -> torch.Tensor:
         batch = {key: value.to(DEVICE, non_blocking=True) for key, value in on_host.items()}
         vae = self._models["vae"]
-        latents = vae.encode(batch["pixels"].bfloat16()).latent_dist.sample() * vae.config.scaling_factor
+        posterior = vae.encode(batch["pixels"].bfloat16()).latent_dist
+        batch = self._draw(posterior.mean) | batch
+        latents = posterior.mean + posterior.std * batch["latent_noise"]
+        latents = (latents - (vae.config.shift_factor or 0)) * vae.config.scaling_factor
         predict = self._velocity if self._job.family == "flux" else self._noise
-        prediction, target = predict(latents, torch.randn_like(latents), batch)
+        prediction, target = predict(latents, batch["noise"], batch)
         return mse_loss(prediction.float(), target.float())
+
+    def _draw(self, latents: torch.Tensor) -> Batch:
+        noises = {"latent_noise": torch.randn_like(latents), "noise": torch.randn_like(latents)}
+        if self._job.family == "flux":
+            return noises | {"sigmas": torch.randn(len(latents), device=DEVICE).sigmoid()}
+        return noises | {"timesteps": torch.randint(len(self._scheduler), (len(latents),), device=DEVICE)}
 
     def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
         with torch.autocast(DEVICE.type, torch.bfloat16, enabled=name in self._job.trained):
@@ -105,13 +140,13 @@ class Objective:
             added = {"text_embeds": outputs[1].text_embeds, "time_ids": sizes}
         else:
             text, added = self._call("text_encoder", batch["text_encoder"])[0], None
-        timesteps = torch.randint(len(self._scheduler), (len(latents),), device=DEVICE)
+        timesteps = batch["timesteps"]
         noisy = self._scheduler.add_noise(latents, noise, timesteps)
         return self._call("unet", noisy, timesteps, text, added_cond_kwargs=added).sample, noise
 
     def _velocity(self, latents: torch.Tensor, noise: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         rows, _, height, width = latents.shape
-        sigmas = torch.randn(rows, device=DEVICE).sigmoid()
+        sigmas = batch["sigmas"]
         noisy = torch.lerp(latents, noise, sigmas.to(latents.dtype)[:, None, None, None])
         text = self._call("text_encoder_2", batch["text_encoder_2"])[0]
         prediction = self._call(
@@ -139,21 +174,23 @@ def run_plain_loop(job: Job, clock: Clock, *, tuned: bool) -> NoReturn:
         multiprocessing_context="fork",
         pin_memory=ON_GPU,
     )
-    batches = iter(loader)
+    first_batch = trainers_first_batch(job, images)
+    batches = itertools.chain([first_batch], iter(loader))
     models = {name: build_model(job, name) for name in job.pipeline.traits}
     objective, counter = Objective(job, models), FlopCounter()
     if tuned:
         tune(job, models)
     else:
         with counter:
-            objective(next(batches))
+            objective(first_batch)
     trained = [parameter for model in models.values() for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, LEARNING_RATE, fused=True)
+    losses = []
     for _ in clock.steps():
         loss = objective(next(batches))
         loss.backward()
         nn.utils.clip_grad_norm_(trained, MAX_GRAD_NORM)
         optimizer.step()
         optimizer.zero_grad()
-        last_loss = loss.item()
-    clock.finish(loss=last_loss, flops_per_sample=counter.total / job.per_device or None)
+        losses.append(loss.item())
+    clock.finish(loss=losses[-1], first_loss=losses[0], flops_per_sample=counter.total / job.per_device or None)

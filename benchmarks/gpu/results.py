@@ -38,6 +38,8 @@ class Result:
     peak_bytes: int | None = None
     peak_reserved_bytes: int | None = None
     loss: float | None = None
+    first_loss: float | None = None
+    """Every contender of a job takes its first step on the same samples and noise, so these differ by rounding."""
     flops_per_sample: float | None = None
     choices: str | None = None
     """What the trainer said of its layout, its tuning, and a CUDA graph that it gave up."""

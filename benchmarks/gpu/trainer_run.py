@@ -47,7 +47,7 @@ def run_trainer(job: Job, clock: Clock, *, tuned: bool) -> NoReturn:
             yield next(batches)
         # Metrics are written some steps late, and a loss that is not finite is written as null.
         losses = [math.nan if row["loss"] is None else row["loss"] for row in read_metrics(folder.metrics)]
-        clock.finish(loss=losses[-1] if losses else None)
+        clock.finish(loss=losses[-1] if losses else None, first_loss=losses[0] if losses else None)
 
     fit.start_loading, fit.tune = load_batches_by_the_clock, clock.taking_turns()(fit.tune)
     places = f"output_dir={folder.path}", f"data.cache_dir={scratch}/cache"

@@ -44,7 +44,8 @@ def test_tiny_run_measures_every_contender(tmp_path):
     for row, plain in ((row, eager_plain[row["job"]]) for row in rows):
         assert all(0 < row[key] < math.inf for key in ("images_per_second", "mfu", "peak_bytes", "loss"))
         assert row["mfu"] == pytest.approx(row["images_per_second"] * plain["flops_per_sample"] / PEAK_TERAFLOPS / 1e12)
-        assert row["loss"] == pytest.approx(plain["loss"], rel=0.5)  # the same weights, but other noise
+        assert row["first_loss"] == pytest.approx(plain["first_loss"], rel=5e-3)  # bf16 keeps 0.4% of each activation
+        assert row["loss"] == pytest.approx(plain["loss"], rel=0.5), "it diverged"  # later steps draw other noise
         assert f"| {row['images_per_second'] / plain['images_per_second']:.2f} |" in table
         assert (row["loop"] == TRAINER and row["tuned"]) == all(
             word in str(row["choices"]) for word in ("Chose", "Tuned")
