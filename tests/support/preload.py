@@ -3,6 +3,7 @@
 No job runs here, so each rank finds the trainer in the state that a new process would.
 """
 
+import contextlib
 import gc
 import importlib
 import pkgutil
@@ -18,7 +19,6 @@ MODULES = (
     "torch.profiler",
     "torch.utils.serialization",
     "tensorboard.compat.proto.event_pb2",
-    "pyarrow.json",
     "multiprocessing.popen_fork",
     "peft",
     "pytest",
@@ -27,12 +27,19 @@ MODULES = (
     "tests.support.ranks",
     "tests.support.toys",
 )
-PACKAGES = ("cli", "demo", "export", "families", "models", "own_loop", "planning", "tasks", "training")
+OF_EXTRAS = (
+    *("s3fs", "aiobotocore.client", "aiobotocore.session", "fsspec.implementations.http"),
+    *("pyarrow.dataset", "pyarrow.json", "pandas"),
+)
+PACKAGES = ("cli", "data", "demo", "export", "families", "models", "own_loop", "planning", "tasks", "training")
 
 
 def import_modules():
     for name in MODULES:
         importlib.import_module(name)
+    for name in OF_EXTRAS:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
     for module in pkgutil.walk_packages(importlib.import_module("trainer").__path__, "trainer."):
         if module.name.split(".")[1] in PACKAGES and not module.name.endswith("__main__"):
             importlib.import_module(module.name)

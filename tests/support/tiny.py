@@ -14,7 +14,7 @@ from diffusers import (
 from PIL import Image
 from transformers import CLIPTextConfig, CLIPTextModel
 
-from trainer.demo.recipe import make_tokenizer
+from benchmarks.miniature.recipe import make_tokenizer
 
 SIDE = 8
 WORDS = ["cat", "dog", "owl", "red", "big"]
