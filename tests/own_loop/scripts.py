@@ -2,7 +2,6 @@
 
 import copy
 import functools
-from contextlib import nullcontext
 
 import torch
 from torch import nn
@@ -197,6 +196,8 @@ def habits(start, **options):
     parameters = [*left.parameters(), *right.parameters()]
     optimizer, losses = torch.optim.SGD(parameters, 0.05, momentum=0.9), []
     shadow = [parameter.detach().clone() for parameter in left.parameters()]
+    with torch.inference_mode():
+        losses.append(left(torch.ones(1, 4)).sum())
     for number, (x, y) in enumerate(loop.loader(DataLoader(rows(17), batch_size=4))):
         temperature = left.gain.exp()
         queries = left.forward(x) + right.last(right.blocks[0](right.first(y))) + y @ right.first.weight[:3].T
@@ -213,13 +214,16 @@ def habits(start, **options):
         losses.append(loop.mean(loss))
         if number % 2:
             losses.append(nn.utils.clip_grad_norm_(parameters, 0.5))
+            left.first.weight.grad[:5].zero_()
             loop.step(optimizer)
+            optimizer.state.clear()
+            left.first.weight.data[8] = y.new_ones(4)
+            right.first.bias.data[2:7].mul_(0.5)
             with torch.no_grad():
                 left.last.weight.clamp_(-0.3, 0.3)
                 for average, weight in zip(shadow, left.parameters(), strict=True):
                     average.mul_(0.5).add_(weight, alpha=0.5)
-                with nullcontext() if number > 1 else torch.inference_mode():
-                    losses.append(loop.mean(left(x).mean()))
+                losses.append(loop.mean(left(x).mean()))
     for average, weight in zip(shadow, left.parameters(), strict=True):
         weight.data.copy_(average)
     return outcome(loop, models, losses)

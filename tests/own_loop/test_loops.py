@@ -116,3 +116,52 @@ def undeclared():
 
 def test_state_that_cannot_be_combined_is_named():
     run_function(undeclared, 2)
+
+
+def partly_half(folder):
+    """Its base is in bf16 but for one layer, and the script seeds each rank on its own."""
+    torch.manual_seed(0)
+    model = Tower(4, 2).requires_grad_(False)
+    model.blocks.bfloat16()
+    model.last.requires_grad_()
+    model.tau, exact = 1.0, model.first.weight.clone()
+    sharded = trainer.shard({"model": model}, save_frozen=False, activation_checkpointing=True)
+    torch.manual_seed(torch.distributed.get_rank())
+    if not sharded.load(folder):
+        sharded.backward(model(torch.randn(2, 4)).mean())
+        sharded.step(torch.optim.SGD(model.parameters(), 0.1))
+        model.requires_grad_(False).tau = 0.5
+        sharded.save(folder)
+    weights = sharded.state_dict("model")
+    assert not weights or torch.equal(weights["first.weight"], exact)
+    return weights, torch.rand(()), model.tau
+
+
+def test_a_resume_has_what_was_trained_and_each_ranks_generator(tmp_path):
+    first, second = (run_function(partly_half, 2, tmp_path).results for _ in range(2))
+    assert_same(second, first, 0)
+    assert first[0][1] != first[1][1]
+
+
+def two_rhythms(start, keeps, **options):
+    """The second model is called by a child. It either accumulates, or has a loss of its own."""
+    torch.manual_seed(0)
+    models = {"first": Tower(4, 4), "second": Tower(4, 2)}
+    loop = start(models, **options)
+    first, second = models.values()
+    of_first, of_second = (torch.optim.SGD(model.parameters(), 0.1) for model in models.values())
+    for number, (x, y) in enumerate(loop.loader(DataLoader(rows(), batch_size=4))):
+        loop.backward((second.last(second.first(first(x))) - y).square().mean())
+        loop.step(of_first, keep_other_gradients=keeps)
+        if not keeps:
+            if start is Plain:
+                of_second.zero_grad()
+            loop.backward(second.last(second.first(x)).square().mean())
+        if number % 2 or not keeps:
+            loop.step(of_second)
+    return outcome(loop, models, [])
+
+
+@pytest.mark.parametrize(("keeps", "strategy"), [(True, "full"), (False, "replicate")])
+def test_gradients_that_a_step_leaves_are_dropped_unless_they_are_kept(keeps, strategy):
+    assert_same(sharded(two_rhythms, 2, keeps, strategy=strategy), two_rhythms(Plain, keeps))

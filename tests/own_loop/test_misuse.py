@@ -9,7 +9,7 @@ import pytest
 import torch
 from diffusers import AutoencoderKL
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 import trainer
 from tests.own_loop.scripts import Tower, rows
@@ -44,6 +44,7 @@ def wrong_arguments():
     for models, text in [
         (model, "takes modules by name"),
         ({"whole": model, "part": model.first}, "part.weight is also in whole"),
+        ({"list": model.blocks}, "Give each of its modules a name"),
         ({"model": Tower(4, 4).double()}, "torch.float64"),
         ({"model": Tower(4, 4).requires_grad_(False)}, "No parameter requires a gradient"),
     ]:
@@ -96,6 +97,8 @@ def wrong_loaders():
     sharded, model, _ = two()
     with refused("in place of the DistributedSampler"):
         sharded.loader(DataLoader(rows(), sampler=DistributedSampler(rows())))
+    with refused("split the data set differently"):
+        iter(sharded.loader(DataLoader(Subset(rows(), [torch.distributed.get_rank()]))))
     for ahead in (list, lambda loader: itertools.islice(itertools.cycle(loader), 8)):
         with refused("a batch of 1 or 4 samples"):
             for x, _ in ahead(sharded.loader(DataLoader(rows(), batch_size=4))):
@@ -149,6 +152,17 @@ def test_a_rank_that_keeps_the_others_waiting_is_named():
     assert "raise stall_seconds" in output
 
 
+def one_rank_reads_a_weight():
+    sharded, model, _ = two(stall_seconds=1, shared_memory=False)
+    if sharded.is_main:
+        model.first.weight.std()
+    model(X)
+
+
+def test_ranks_in_different_collectives_do_not_wait_for_ever():
+    assert "in different collectives" in run_function(one_rank_reads_a_weight, 2, status=1).output
+
+
 def wrong_checkpoints(folder):
     sharded, first, _ = two(keep_checkpoints=2)
     optimizer = torch.optim.AdamW(first.parameters())
@@ -158,6 +172,7 @@ def wrong_checkpoints(folder):
     for number in range(3):
         sharded.save(folder, optimizer=optimizer, progress={"number": number})
     assert sorted(path.name for path in folder.iterdir()) == ["step-00000001", "step-00000002"]
+    sharded.save(folder / "best")
 
     sharded, first, _ = two()
     with refused("is not from this run"):
@@ -170,6 +185,7 @@ def wrong_checkpoints(folder):
     with pytest.warns(match="step-00000002 is damaged"):
         assert sharded.load(folder, progress=(progress := {}))
     assert progress == {"number": 1}
+    sharded.save(folder / "best")
     with torch.no_grad():
         first.gain.fill_(torch.inf)
     with refused("weights of first are not finite"):

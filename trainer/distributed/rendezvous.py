@@ -5,17 +5,19 @@ import time
 import uuid
 from dataclasses import dataclass
 from datetime import timedelta
-
-import torch.distributed as dist
+from typing import TYPE_CHECKING
 
 from trainer.errors import RunError, some_of
+
+if TYPE_CHECKING:  # the launcher of one rank does without torch
+    import torch.distributed as dist
 
 _LEAST_WAIT_SECONDS = 120  # ranks on a cold network disk start far apart, whatever the stall time-out
 
 
 @dataclass(frozen=True)
 class Rendezvous:
-    store: dist.Store
+    store: "dist.Store"
     rank: int
     size: int
 
@@ -27,7 +29,7 @@ class Rendezvous:
     def local_size(self) -> int:
         return int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
 
-    def side_channel(self) -> dist.Store:
+    def side_channel(self) -> "dist.Store":
         """A connection of its own: one client serves one request at a time, and the main thread's may block."""
         channel = self.store.clone()  # type: ignore[attr-defined]
         channel.set_timeout(timedelta(seconds=30))
@@ -44,6 +46,10 @@ def join_rendezvous(stall_seconds: float) -> Rendezvous:
     torchrun keeps one store across restarts, with the dead workers' addresses in it, and its restart count can
     differ between nodes. So each rank posts a new token, and rank 0 answers each token with its own.
     """
+    import torch.distributed as dist
+
+    if not under_torchrun() or os.environ["WORLD_SIZE"] == "1":
+        return Rendezvous(dist.HashStore(), 0, 1)
     seconds = max(stall_seconds, _LEAST_WAIT_SECONDS)
     store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))
     token = uuid.uuid4().hex

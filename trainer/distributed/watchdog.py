@@ -31,7 +31,7 @@ class Watchdog:
         self._groups: list[Any] = []
         self._beats = self._idle_beats = self._patient_depth = 0
         self._ticks = ctypes.c_uint64.from_buffer(mmap.mmap(-1, 8))  # shared with the loader's forked workers
-        self._progress = 0, 0
+        self._progress: tuple[int, list[int]] = 0, []
         self.activity = Activity()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
@@ -73,12 +73,12 @@ class Watchdog:
             self._thread.join()
         self.activity.reset()
 
-    def _collectives(self) -> int:
+    def _collectives(self) -> list[int]:
         """The rank that has entered the fewest collectives is the one that the others wait for."""
-        return sum(
+        return [
             group.barriers if isinstance(group, Exchange) else group._get_sequence_number_for_group()
             for group in self._groups
-        )
+        ]
 
     def _beat(self) -> None:
         self._beats += 1
@@ -97,9 +97,9 @@ class Watchdog:
         is_excused = self._may_idle and self._patient_depth > 0
         return self._idle_beats * self._period >= self._stall_seconds and not is_excused
 
-    def _read(self, rank: int) -> list[int]:
+    def _read(self, rank: int) -> list[Any]:
         key = f"beat/{rank}"
-        return json.loads(self._store.get(key)) if self._store.check([key]) else [0, 0, False, False]
+        return json.loads(self._store.get(key)) if self._store.check([key]) else [0, [], False, False]
 
     def _watch(self) -> None:
         neighbour = (self._rank + 1) % self._size
@@ -124,10 +124,12 @@ class Watchdog:
         """None while any rank works, since the others may be waiting for it."""
         ranks = range(self._size)
         _, collectives, patient, stalled = zip(*(self._read(rank) for rank in ranks), strict=True)
-        behind = [rank for rank in ranks if collectives[rank] == min(collectives)]
+        behind = [rank for rank in ranks if sum(collectives[rank]) == min(map(sum, collectives))]
         if not all(stalled) or any(patient[rank] for rank in behind):
             return None
         waited = f"for {self._stall_seconds:g} s"
+        if len(behind) == self._size and any(own != collectives[0] for own in collectives):
+            return f"The ranks have waited {waited} in different collectives. Every rank must make the same calls."
         if len(behind) == self._size:
             return None if self._may_idle else f"No rank has made progress {waited}."
         return f"Rank {some_of(behind)} has stalled {waited}, and the other ranks are waiting for it."

@@ -1,4 +1,4 @@
-"""Steps Adam, AdamW and SGD on lists of plain local shards, which are built once.
+"""Steps Adam, AdamW and SGD on lists of plain local shards.
 
 `optimizer.step()` walks its parameters in Python at every step, and on DTensors each operator then works out the
 sharding of every tensor in its lists. The optimizer still owns the settings and the state, which checkpoints use.
@@ -7,13 +7,14 @@ sharding of every tensor in its lists. The optimizer still owns the settings and
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import compress
+from operator import itemgetter, not_
 from typing import Any
 
 import torch
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from trainer.sharding.shards import gradients_of, local_shards, sharded_like
+from trainer.sharding.shards import gradients_of, local, local_shards, sharded_like
 
 Group = dict[str, Any]
 LR_RATIO = "lr_ratio"
@@ -95,55 +96,41 @@ def stock_step(optimizer: torch.optim.Optimizer, lr: float | torch.Tensor | None
             group[LR_RATIO] = float(group["lr"] / lr)
 
 
-class LocalStep:
-    """For one optimizer."""
-
-    def __init__(self) -> None:
-        self._lists: dict[int, dict[tuple[bool, ...], dict[str, list[Any]]]] = {}
-        self._state: Any = None
-
-    def __call__(self, optimizer: torch.optim.Optimizer, lr: Any) -> None:
-        if self._state is not optimizer.state:  # `load_state_dict` has replaced it
-            self._lists, self._state = {}, optimizer.state
-        vars(optimizer)["_opt_called"] = True  # or a scheduler would warn that it comes before the first step
-        for at, group in enumerate(optimizer.param_groups):
-            ratio = group.get(LR_RATIO, 1.0)
-            self.step_group(optimizer, at, group["lr"] if lr is None else lr if ratio == 1 else lr * ratio)
-
-    @torch.no_grad()
-    def step_group(self, optimizer: torch.optim.Optimizer, at: int, lr: Any) -> None:
-        group, known = optimizer.param_groups[at], self._lists.setdefault(at, {})
-        present, gradients = gradients_of(group["params"])
-        if not gradients:
-            return
-        if present not in known:
-            if len(known) > 1:  # a mixture of experts uses other parameters at every step
-                known.clear()
-            known[present] = _local_lists(optimizer, group, list(compress(group["params"], present)))
-        lists, fused = known[present], _is_fused_group(optimizer, group)
-        options: dict[str, Any] = {"lr": lr, "fused": fused or None, "foreach": False if fused else group["foreach"]}
-        options["found_inf"] = getattr(optimizer, "found_inf", None) if fused else None
-        if isinstance(optimizer, torch.optim.SGD):
-            momenta = lists.get("momentum_buffer", [None] * len(gradients))
-            sgd(lists["weights"], gradients, momenta, **options, **{name: group[name] for name in _SGD_OPTIONS})
-        else:
-            options |= {name: group[name] for name in _ADAM_OPTIONS}
-            options["beta1"], options["beta2"] = group["betas"]
-            moments = lists["exp_avg"], lists["exp_avg_sq"], lists.get("max_exp_avg_sq", [])
-            adam(lists["weights"], gradients, *moments, lists["step"], **options)
+def local_step(optimizer: torch.optim.Optimizer, lr: Any) -> None:
+    """As `stock_step`."""
+    vars(optimizer)["_opt_called"] = True  # or a scheduler would warn that it comes before the first step
+    for group in optimizer.param_groups:
+        ratio = group.get(LR_RATIO, 1.0)
+        step_group(optimizer, group, group["lr"] if lr is None else lr if ratio == 1 else lr * ratio)
 
 
-def _local_lists(
-    optimizer: torch.optim.Optimizer, group: Group, parameters: list[torch.Tensor]
-) -> dict[str, list[Any]]:
-    """Also starts the state of those parameters that have none."""
-    entries, weights = state_entries(optimizer, group), local_shards(parameters)
+@torch.no_grad()
+def step_group(optimizer: torch.optim.Optimizer, group: Group, lr: Any) -> None:
+    present, gradients = gradients_of(group["params"])
+    if not gradients:
+        return
+    parameters, fused = list(compress(group["params"], present)), _is_fused_group(optimizer, group)
+    weights, state = local_shards(parameters), _local_state(optimizer, group, parameters)
+    options: dict[str, Any] = {"lr": lr, "fused": fused or None, "foreach": False if fused else group["foreach"]}
+    options["found_inf"] = getattr(optimizer, "found_inf", None) if fused else None
+    if isinstance(optimizer, torch.optim.SGD):
+        momenta = state.get("momentum_buffer", [None] * len(gradients))
+        sgd(weights, gradients, momenta, **options, **{name: group[name] for name in _SGD_OPTIONS})
+    else:
+        options |= {name: group[name] for name in _ADAM_OPTIONS}
+        options["beta1"], options["beta2"] = group["betas"]
+        moments = state["exp_avg"], state["exp_avg_sq"], state.get("max_exp_avg_sq", [])
+        adam(weights, gradients, *moments, state["step"], **options)
+
+
+def _local_state(optimizer: torch.optim.Optimizer, group: Group, parameters: list[Any]) -> dict[str, list[Any]]:
+    """By entry. Also starts the state of those parameters that have none."""
+    entries = state_entries(optimizer, group)
+    states = list(map(optimizer.state.__getitem__, parameters)) if entries else []
     counted = [] if isinstance(optimizer, torch.optim.SGD) else ["step"]
-    counts_on_device = group["fused"] or group.get("capturable")
-    for parameter, weight in zip(parameters, weights, strict=True):
-        if entries and not optimizer.state.get(parameter):
-            state = {entry: torch.zeros((), device=weight.device if counts_on_device else "cpu") for entry in counted}
-            state |= {entry: sharded_like(parameter, torch.zeros_like(weight)) for entry in entries}
-            optimizer.state[parameter] = state
-    lists = {entry: local_shards([optimizer.state[p][entry] for p in parameters]) for entry in (*counted, *entries)}
-    return lists | {"weights": weights}
+    for parameter, state in compress(zip(parameters, states, strict=False), map(not_, states)):
+        weight = local(parameter)
+        counter_device = weight.device if group["fused"] or group.get("capturable") else "cpu"
+        state |= {entry: torch.zeros((), device=counter_device) for entry in counted}
+        state |= {entry: sharded_like(parameter, torch.zeros_like(weight)) for entry in entries}
+    return {entry: local_shards(list(map(itemgetter(entry), states))) for entry in (*counted, *entries)}

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.optim import _muon as torch_muon
 
-from trainer.optim.local_step import Group, LocalStep
+from trainer.optim.local_step import Group, step_group
 from trainer.optim.shards import ShardedOptimizer, is_stack, zeros_like
 from trainer.optim.updates import descend_, lerp_
 from trainer.sharding.shards import local
@@ -42,13 +42,12 @@ class Muon(ShardedOptimizer):
             if group["weight_decay"] is None:
                 group["weight_decay"] = 0.1 if group[HIDDEN] else adamw["weight_decay"]
         self._momentum, self._nesterov, self._ns_steps, self._rate_rule = momentum, nesterov, ns_steps, adjust_lr_fn
-        self._adamw = LocalStep()
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        for at, group in enumerate(self.param_groups):
+        for group in self.param_groups:
             if not group[HIDDEN]:
-                self._adamw.step_group(self, at, group["lr"])
+                step_group(self, group, group["lr"])
         matrices = []
         for group, parameter in self.with_gradients():
             if group[HIDDEN] and is_stack(parameter):

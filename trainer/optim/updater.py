@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from trainer.optim.local_step import (
-    LocalStep,
     SkipsOnDevice,
     is_fused,
+    local_step,
     parameters_of,
     state_entries,
     steps_locally,
@@ -37,7 +37,6 @@ class Updater:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._world = engine, engine.world
         self._is_xla = engine.world.backend == "xla"
-        self._local_steps: WeakKeyDictionary[Optimizer, LocalStep] = WeakKeyDictionary()
         self._bf16_elements: WeakKeyDictionary[Optimizer, int | None] = WeakKeyDictionary()
 
     def prepare(self, optimizer: Optimizer) -> None:
@@ -92,7 +91,7 @@ class Updater:
             return
         with self._rounding(optimizer), told_of_inf(optimizer, found_inf):
             if steps_locally(optimizer):
-                self._local_steps.setdefault(optimizer, LocalStep())(optimizer, lr)
+                local_step(optimizer, lr)
             else:
                 # An optimizer that adds noise would otherwise move the copies of a model apart.
                 with same_draws_on_all_ranks(self._next_shared_seed(), self._world.device):

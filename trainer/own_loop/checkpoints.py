@@ -2,13 +2,14 @@
 
 import atexit
 import json
+import uuid
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import keystr, tree_map_with_path
+from torch.utils._pytree import keystr, tree_map_only, tree_map_with_path
 
 from trainer.checkpoint import objects
 from trainer.checkpoint.dcp_storage import reported
@@ -40,8 +41,9 @@ class Checkpoints:
     ) -> None:
         self._engine, self._world, self._options = engine, engine.world, options
         self._saved_models, self._models_of = saved_models, models_of
-        self._newest: dict[str, int] = {}
-        """By folder, the number of the checkpoint that this loop has last read or written."""
+        self._run = self._world.from_main(lambda: uuid.uuid4().hex)
+        """A resumed run keeps it."""
+        self._shared_folders: set[Folder] = set()
         self._saver: Saver | None = None
         if options.asynchronous:
             atexit.register(self._wait_at_exit)
@@ -60,19 +62,19 @@ class Checkpoints:
         """`values` are plain, and go into the state file."""
         self.wait()
         store = CheckpointStore(folder_at(place, "folder"))
-        if str(store.folder) not in self._newest:
+        if store.folder not in self._shared_folders:
             self._world.check_shared(store.folder, "folder")
+            self._shared_folders.add(store.folder)
         number = self._world.from_main(lambda: self._next_number(store, step))
         self._engine.state.learn(thoroughly=True)
         self._saver = Saver(store, self._engine, self._options)
         self._saver.save(number, lambda: self._contents(state, values), background=True)
-        self._newest[str(store.folder)] = number
 
     def _next_number(self, store: CheckpointStore, step: int) -> int:
         """The step, unless that has been saved."""
         with reported(f"Cannot use {store.folder}"):
             newest = next(store.committed(), None)
-            if newest and step_of(newest) > self._newest.get(str(store.folder), -1):
+            if newest and read_state_file(newest).get("own_loop", {}).get("run") != self._run:
                 raise InputError(
                     f"{newest} is not from this run, whose checkpoints would replace it. Call sharded.load to go on "
                     "from it, or save to another folder."
@@ -106,13 +108,15 @@ class Checkpoints:
 
         others = {name: _state_of(value) for name, value in state.items() if name not in optimizers}
         packed = objects.pack(
-            tree_map_with_path(set_aside, others) | {_GENERATORS: generator_states(self._generators())}
+            tree_map_with_path(set_aside, others)
+            | {_GENERATORS: self._world.gather(generator_states(self._generators()))}
         )
         if self._world.is_main:
             entries[_OBJECTS] = packed
         tensors, optimizer_values = split_entries(entries)
         own = {
             **values,
+            "run": self._run,
             "models": self._saved_models,
             "names": list(state),
             "optimizers": {name: type(each.optimizer).__name__ for name, each in optimizers.items()},
@@ -142,7 +146,7 @@ class Checkpoints:
                 restorer.load_saved_optimizer(optimizer)
             self._load_others(restorer, {name: value for name, value in state.items() if name not in optimizers})
             self._world.barrier()
-        self._newest[str(checkpoint.parent)] = step_of(checkpoint) if checkpoint.name.startswith("step-") else -1
+        self._run = own["run"]
         return own
 
     def _find(self, folder: Folder) -> Folder | None:
@@ -207,7 +211,20 @@ class Checkpoints:
                 value.update(loaded[name])
             else:
                 value.load_state_dict(loaded[name])
-        set_generator_states(self._generators(), saved[_GENERATORS])
+        self._restore_generators(saved[_GENERATORS])
+
+    def _restore_generators(self, by_rank: list[list[Any]]) -> None:
+        """On another number of ranks, a generator that the script has seeded by rank stays as it is."""
+        generators, world = self._generators(), self._world
+        if len(by_rank) == world.size:
+            set_generator_states(generators, by_rank[world.rank])
+            return
+        own = [repr(tree_map_only(torch.Tensor, torch.Tensor.tolist, state)) for state in generator_states(generators)]
+        for generator, saved, now, of_main in zip(
+            generators, by_rank[0], own, world.from_main(lambda: own), strict=False
+        ):
+            if now == of_main:
+                set_generator_states([generator], [saved])
 
 
 def _state_of(value: Any) -> Any:

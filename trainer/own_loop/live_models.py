@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
-import xxhash
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -36,9 +36,11 @@ def check_models(models: Any) -> None:
             raise InputError(f"{name} is sharded already. Give all models to one call of trainer.shard.")
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
             raise InputError(f"{name} is wrapped by DDP or torch.compile. Give the module itself, and compile=True.")
+        if isinstance(model, nn.ModuleList | nn.ModuleDict):
+            raise InputError(f"{name} is a {type(model).__name__}. Give each of its modules a name of its own.")
         for path, parameter in model.named_parameters():
             if owners.setdefault(parameter, name) != name:
-                raise InputError(f"{name}.{path} is also in {owners[parameter]}. Make the two one nn.ModuleDict.")
+                raise InputError(f"{name}.{path} is also in {owners[parameter]}. Give one module that holds both.")
             if parameter.device.type in ("meta", "xla") or isinstance(parameter, DTensor):
                 raise InputError(f"{name}.{path} must be whole, with its values on the CPU or a GPU.")
             if parameter.is_floating_point() and parameter.dtype not in _DTYPE_NAMES:
@@ -90,6 +92,9 @@ def shard_models(
             engine.config.small_params,
             found_state=_known_state(name, model, written.get(name, ())),
         )
+        if mode == "lora" or dtypes.storage != "fp32":  # where frozen weights are stored in half precision
+            exact = [own for own, p in model.named_parameters() if p.dtype == torch.float32 and not p.requires_grad]
+            plan = replace(plan, uncast=(*plan.uncast, *exact))
         plans[name] = replace(plan, device_type=world.device.type, autocast=dtypes.compute != "fp32")
     _check_recomputation(plans, options)
     plans = {
@@ -149,23 +154,17 @@ def _has_trained_twin(name: str, models: Mapping[str, nn.Module], plans: Mapping
 
 @torch.no_grad()
 def _start_alike(root: nn.Module, world: World) -> None:
-    """Gives all ranks the values of rank 0, as DDP does. Only those that differ are sent."""
+    """Gives all ranks the values of rank 0, as DDP does."""
     if world.size == 1:
         return
     tensors: dict[str, torch.Tensor] = dict(root.named_parameters()) | dict(root.named_buffers())
     forms = {(name, tensor.shape, tensor.dtype, tensor.requires_grad) for name, tensor in tensors.items()}
     if odd := sorted({name for own in world.gather(forms) for name, *_ in own ^ forms}):
         raise InputError(f"The ranks have built different models: they differ in {some_of(odd)}.")
-    digests = world.gather({name: _digest(tensor) for name, tensor in tensors.items()})
-    for name in sorted(tensors):
-        if any(own[name] != digests[0][name] for own in digests):
-            tensors[name].copy_(world.from_main(tensors[name].detach().cpu))
-
-
-def _digest(tensor: torch.Tensor) -> int:
-    return xxhash.xxh3_64_intdigest(
-        tensor.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
-    )
+    for _, tensor in sorted(tensors.items()):
+        on_device = tensor.detach().to(world.device).contiguous()
+        dist.broadcast(on_device.view(-1).view(torch.uint8), 0)  # NCCL and gloo each lack some dtypes
+        tensor.copy_(on_device)
 
 
 def _guard_copies(model: nn.Module, plan: ModelPlan, world: World) -> None:

@@ -11,7 +11,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch.utils._pytree import tree_map
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
 from trainer.distributed.batch_shares import rank_share
 from trainer.distributed.runtime import Runtime
@@ -92,6 +92,7 @@ class Loader:
         """It draws from the generators as the DataLoader would, so the order is that of the plain script."""
         with called_by_the_user():
             agree(self._world, f"starts a loader with {self._form()}")
+            self._check_split()
             resumes, self._resumes = self._resumes, False
             if not resumes:
                 self._position = _Position(self.epoch + bool(self._position.batches))  # the loop left that one early
@@ -105,6 +106,15 @@ class Loader:
             if resumes:
                 set_generator_states(shared_generators(), before)
             return self._epoch(self._from_stream() if order is None else self._from_indices(order), seed)
+
+    def _check_split(self) -> None:
+        """The ranks share indices, which must name the same rows on all."""
+        dataset, checksum = self._source.dataset, 0
+        while isinstance(dataset, Subset) and self._world.size > 1:
+            checksum = _checksum(checksum, np.asarray(dataset.indices).tolist())
+            dataset = dataset.dataset
+        if len(set(self._world.gather(checksum))) > 1:
+            raise InputError("The ranks have split the data set differently. Call torch.manual_seed before the split.")
 
     def _mark(self, number: int) -> None:
         """Notes the generators' states at a place in the epoch's start. A resume puts them back there."""

@@ -19,6 +19,7 @@ _PHRASES = {
     "models.total or models.gather": "sharded.mean or sharded.gather",
     "backend.stall_seconds": "stall_seconds",
     "fsdp.group_size": "group_size",
+    "To keep its weights whole, set": "If the loop calls another method than forward, name it in methods=. Else set",
     "The traceback is in train.log. It ends with": "The error was",
 }
 

@@ -31,8 +31,6 @@ class Passes:
         self._judged_counts: set[str] = set()
         self.in_graph: list[str] = []
         """The models whose calls a backward pass may now follow."""
-        self.reached: set[str] = set()
-        """Those that the last backward pass has gone through."""
         engine.state.repeats_passes = False
         engine.root.updating = engine.root.trained
         engine.begin_micro_step(last=True)  # so that the loop finds whole gradients after each backward pass
@@ -54,7 +52,9 @@ class Passes:
     def _call(self, name: str, call: Caller, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_in_backward:  # a recomputation
             return call(*args, **kwargs)
-        with called_by_the_user():
+        builds_graph = torch.is_grad_enabled()
+        # What FSDP first gathers under inference mode could never train.
+        with called_by_the_user(), torch.inference_mode(False), torch.set_grad_enabled(builds_graph):
             has_shared_state = self._shares_state(name)
             if has_shared_state or self._engine.plans[name].wrapped:
                 agree(self._world, f"calls {name}")
@@ -62,16 +62,15 @@ class Passes:
                 return call(*args, **kwargs)
             self._has_shared_state |= has_shared_state
             inputs = tensors_in([*args, *kwargs.values()])
-            needs_gradients = self._engine.plans[name].trained or any(tensor.requires_grad for tensor in inputs)
-            builds_graph = needs_gradients and torch.is_grad_enabled()
+            builds_graph &= self._engine.plans[name].trained or any(tensor.requires_grad for tensor in inputs)
             try:
                 output = self._run(name, functools.partial(call, *args, **kwargs), builds_graph=builds_graph)
             except BaseException:
                 self._has_shared_state = False  # the other ranks may not have failed
                 self._close_if_unused()
                 raise
-            if builds_graph:
-                self._note_graph(name, output)
+            if builds_graph and name not in self.in_graph:
+                self.in_graph.append(name)
             self._close_if_unused()
             return output
 
@@ -95,16 +94,11 @@ class Passes:
             return True
         return bool(rules - {BATCH_NORM, LOCAL} or self._engine.plans[name].gathered)
 
-    def _note_graph(self, name: str, output: Any) -> None:
-        if name not in self.in_graph:
-            self.in_graph.append(name)
-        for tensor in tensors_in(output):
-            if tensor.grad_fn:
-                tensor.register_hook(lambda _: self.reached.add(name))
-
     def _open(self) -> None:
         self._batches.note_use()
         if self._state is None:
+            if any(plan.recomputed for plan in self._engine.plans.values()):
+                self._engine.state.note_changes_outside()
             self._engine.state.begin_step()
             self._state = PhaseState(self._engine.state)
         if not self._running:
@@ -143,7 +137,7 @@ class Passes:
         action = f"calls backward after calling {', '.join(alike) or 'no trained model'} with gradients"
         has_found_state = agree(self._world, action, flag=bool(engine.state.discovery.found))
         self._open()
-        self._is_in_backward, self.reached = True, set()
+        self._is_in_backward = True
         try:
             with explained(engine.plans, "fsdp2"):
                 engine.backward(engine.end_calls(loss))

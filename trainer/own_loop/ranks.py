@@ -8,7 +8,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from trainer.distributed.failure import Failures
-from trainer.distributed.rendezvous import Rendezvous, join_rendezvous, under_torchrun
+from trainer.distributed.rendezvous import Rendezvous, join_rendezvous
 from trainer.distributed.watchdog import Watchdog
 from trainer.distributed.world import World
 from trainer.errors import InputError, RunError
@@ -17,12 +17,16 @@ from trainer.seeding import derive_seed
 
 _worlds: dict[object, World] = {}
 """By default process group. A script may shard more than once."""
+_own_groups: set[object] = set()
 
 
 def join(backend: str, stall_seconds: float, *, shared_memory: bool) -> World:
     if dist.group.WORLD not in _worlds:
         rendezvous, watchdog = _rendezvous(stall_seconds), Watchdog()
+        is_the_scripts = dist.is_initialized()
         world = World(backend, rendezvous, watchdog, shared_memory=shared_memory)
+        if not is_the_scripts:
+            _own_groups.add(dist.group.WORLD)
         _worlds[dist.group.WORLD] = world
         if world.size > 1:
             watchdog.start(rendezvous, stall_seconds, functools.partial(_end_job, world), may_idle=True)
@@ -33,11 +37,15 @@ def join(backend: str, stall_seconds: float, *, shared_memory: bool) -> World:
     return world
 
 
+def script_owns_group() -> bool:
+    return dist.is_initialized() and dist.group.WORLD not in _own_groups
+
+
 def _rendezvous(stall_seconds: float) -> Rendezvous:
     if dist.is_initialized():
         store = dist.PrefixStore("trainer", dist.distributed_c10d._get_default_store())
         return Rendezvous(store, dist.get_rank(), dist.get_world_size())
-    return join_rendezvous(stall_seconds) if under_torchrun() else Rendezvous(dist.HashStore(), 0, 1)
+    return join_rendezvous(stall_seconds)
 
 
 def agree(world: World, action: str, *, flag: bool = False) -> bool:

@@ -23,9 +23,9 @@ from trainer.own_loop.live_models import check_models, shard_models
 from trainer.own_loop.loader import Loader
 from trainer.own_loop.options import as_list, by_model, called_by_the_user, sharding_of
 from trainer.own_loop.passes import Passes
-from trainer.own_loop.ranks import agree, join
+from trainer.own_loop.ranks import agree, join, script_owns_group
 from trainer.own_loop.updates import Updates
-from trainer.own_loop.user_code import watch_user_code, whole
+from trainer.own_loop.user_code import gather_whole, watch_user_code
 from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.settings import DTYPES
 from trainer.sharding.whole_batch import WholeBatch
@@ -81,6 +81,11 @@ def shard(
         }
         of_models = {argument: by_model(argument, value, models) for argument, value in arguments.items()}
         options = {name: sharding_of(name, of_models) for name in models}
+        if asynchronous_checkpoints and script_owns_group():
+            raise InputError(
+                "asynchronous_checkpoints needs a process group that outlasts the script. Remove its calls of "
+                "init_process_group and destroy_process_group."
+            )
         world = join(_backend(device), stall_seconds, shared_memory=shared_memory)
         agree(world, f"shards {', '.join(models)}")
         precision = default_precision(world.device) if precision == "auto" else precision
@@ -95,9 +100,7 @@ def shard(
                 written=_lists("written", written, models),
             )
         saving = CheckpointConfig(keep=keep_checkpoints, asynchronous=asynchronous_checkpoints)
-        sharded = Sharded(engine, saving, scales_loss=precision == "fp16", save_frozen=save_frozen)
-    watch_user_code(engine, sharded._passes)
-    return sharded
+    return Sharded(engine, saving, scales_loss=precision == "fp16", save_frozen=save_frozen)
 
 
 def _backend(device: str) -> str:
@@ -124,7 +127,9 @@ class Sharded:
         self._engine, self._world = engine, engine.world
         self.device, self.is_main = engine.world.device, engine.world.is_main
         self._batches = Batches(engine.world.dims, self.device)
-        self._passes = Passes(engine, self._batches)
+        with called_by_the_user():
+            self._passes = Passes(engine, self._batches)
+        self._user_code = watch_user_code(engine, self._passes)
         self._updates = Updates(engine, scales_loss=scales_loss)
         saved_models = list(engine.plans if save_frozen else engine.root.trained)
         engine.saved.holds_bases = save_frozen
@@ -147,10 +152,11 @@ class Sharded:
         with called_by_the_user():
             if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
                 raise RunError("sharded.backward takes the mean loss: a tensor with one value, that has a gradient.")
-            loss = whole(self._world, loss) if isinstance(loss, DTensor) else loss
+            loss = self._user_code.whole(loss) if isinstance(loss, DTensor) else loss
             self._note_random_draws()
             with self._updates.adding_gradients() as loss_scale:
                 self._passes.backward(loss.float() * self._weight(count) * loss_scale)
+                self._user_code.pass_gradients_on()
 
     def step(
         self,
@@ -167,15 +173,14 @@ class Sharded:
         with called_by_the_user():
             checked("max_grad_norm", max_grad_norm, float | None, {"above": 0, "unlimited": True})
             self._between_passes("calls step")
-            others = () if keep_other_gradients else self._passes.reached
-            return self._updates.step(as_list(optimizer), max_grad_norm, others)
+            return self._updates.step(as_list(optimizer), max_grad_norm, keeps_others=keep_other_gradients)
 
     def mean(self, value: Number, *, count: Tensor | float | None = None) -> Number:
         """From a mean over this rank's rows, or over `count` things, that over the global batch. It has no gradient."""
         with called_by_the_user():
             agree(self._world, "calls mean")
-            own = torch.as_tensor(value, device=self.device).detach().float()
-            weight = torch.as_tensor(self._weight(count), device=self.device)
+            own = self._on_device(value)
+            weight = self._on_device(self._weight(count))
             total = self._world.dims.total(torch.where(weight > 0, own * weight, 0.0))  # a mean of nothing is NaN
             return total if isinstance(value, Tensor) else total.item()
 
@@ -199,8 +204,13 @@ class Sharded:
         if count is None:
             return weight
         agree(self._world, "gives a count")
-        own = torch.as_tensor(count, device=self.device).detach().float() * (weight > 0)
+        own = self._on_device(count) * (weight > 0)
         return own / self._world.dims.total(own.clone()).clamp(min=1e-30)
+
+    def _on_device(self, value: Tensor | float) -> Tensor:
+        if isinstance(value, Tensor):
+            return value.detach().to(self.device, torch.float32)
+        return torch.full((), float(value), device=self.device)  # a copy from the host would wait for the device
 
     def _note_random_draws(self) -> None:
         if self._batches.has_drawn() and self.is_main:
@@ -218,6 +228,7 @@ class Sharded:
         """Adds a checkpoint of the models, and of each dict or object with a `state_dict`, to a folder or a URL."""
         with called_by_the_user():
             self._between_passes(f"saves to {folder}")
+            self._engine.state.note_changes_outside()
             self._checkpoints.save(str(folder), self.steps, state, self._updates.state_dict())
 
     def load(self, folder: str | os.PathLike[str], **state: Any) -> bool:
@@ -247,6 +258,5 @@ class Sharded:
             return {key: v.reshape(()) if key in scalars else v for key, v in result.items()} if self.is_main else {}
 
     def _on_main_host(self, tensor: Tensor) -> Any:
-        tensor = tensor.detach()
-        gathered = tensor.to(self.device).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+        gathered = gather_whole(tensor, self.device)
         return gathered.to("cpu", copy=True) if self.is_main else None

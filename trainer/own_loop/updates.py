@@ -1,6 +1,7 @@
 """Steps a user's optimizers, each of which may span several models, and keeps the fp16 loss scale."""
 
 import inspect
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -8,7 +9,6 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
@@ -22,6 +22,7 @@ from trainer.sharding.engine import Engine
 from trainer.sharding.settings import PrecisionConfig
 from trainer.sharding.shards import gradients_of
 
+USE_BACKWARD = "Call sharded.backward(loss) in place of loss.backward()."
 _ByModel = dict[str, list[Tensor]]
 
 
@@ -29,11 +30,14 @@ class Updates:
     def __init__(self, engine: Engine, *, scales_loss: bool) -> None:
         self._engine, self._world, self._updater = engine, engine.world, Updater(engine)
         self.steps = 0
-        self._names: dict[Tensor, tuple[str, str]] = {
-            p: (model, name) for model in engine.plans for name, p in engine.parameters(model).items()
+        trained = engine.root.trained
+        self._model_of: dict[Tensor, str] = {p: model for model in trained for p in engine.trained_parameters(model)}
+        self._frozen_names: dict[Tensor, str] = {
+            p: name for name, p in engine.root.named_parameters() if not p.requires_grad
         }
-        self._trained = {p for model in engine.root.trained for p in engine.trained_parameters(model)}
-        self._sorted: dict[tuple[int, ...], tuple[_ByModel, list[Tensor]]] = {}
+        self._backward_passes = 0
+        self._accumulates_since = dict.fromkeys(trained, 0)
+        """By model, the last backward pass that found it without gradients."""
         self._probed: WeakSet[Optimizer] = WeakSet()
         self._scaling = self._new_scale(PrecisionConfig.initial_scale, 0) if scales_loss else None
         self._overflowed: Tensor | None = None
@@ -62,37 +66,32 @@ class Updates:
         """Their trained parameters."""
         if not all(hasattr(optimizer, "param_groups") for optimizer in optimizers):
             raise InputError("sharded.step takes an optimizer, or a list of them.")
-        parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
-        key = tuple(map(id, parameters))
-        if key not in self._sorted:
-            self._sorted[key] = self._sort(parameters)
-        by_model, frozen = self._sorted[key]
-        for parameter in frozen:
-            if parameter.requires_grad:
+        by_model: _ByModel = {}
+        for parameter in (parameter for optimizer in optimizers for parameter in parameters_of(optimizer)):
+            if parameter in self._model_of:
+                by_model.setdefault(self._model_of[parameter], []).append(parameter)
+            elif parameter not in self._frozen_names:
                 raise InputError(
-                    f"{'.'.join(self._names[parameter])} was frozen when it was sharded, so it cannot train. Let it "
+                    f"The optimizer has a parameter of shape {list(parameter.shape)} that is in no sharded model. Make "
+                    "the optimizer after trainer.shard, which replaces the parameters, and give trainer.shard every "
+                    "module that it trains."
+                )
+            elif parameter.requires_grad:
+                raise InputError(
+                    f"{self._frozen_names[parameter]} was frozen when it was sharded, so it cannot train. Let it "
                     "require gradients for trainer.shard, and freeze it afterwards for as long as you need."
                 )
         return by_model
-
-    def _sort(self, parameters: list[Tensor]) -> tuple[_ByModel, list[Tensor]]:
-        if strangers := [parameter for parameter in parameters if parameter not in self._names]:
-            raise InputError(
-                f"The optimizer has {len(strangers)} parameter(s) that are in no sharded model, the first of shape "
-                f"{list(strangers[0].shape)}. Make the optimizer after trainer.shard, which replaces the parameters, "
-                "and give trainer.shard every module that it trains."
-            )
-        by_model: _ByModel = {}
-        for parameter in dict.fromkeys(parameters):
-            if parameter in self._trained:
-                by_model.setdefault(self._names[parameter][0], []).append(parameter)
-        return by_model, [parameter for parameter in parameters if parameter not in self._trained]
 
     @contextmanager
     def adding_gradients(self) -> Iterator[Tensor | float]:
         """Around a backward pass, whose loss scale it gives. Outside, the gradients are not scaled."""
         self._drop_leftovers()
         self._update_scale()
+        self._backward_passes += 1
+        for model in self._accumulates_since:
+            if not self._engine.has_gradients(model):
+                self._accumulates_since[model] = self._backward_passes
         if self._scaling is None:
             yield 1.0
             return
@@ -121,8 +120,8 @@ class Updates:
         """Dropping them is right for a GAN. If a loss feeds both sides, the loop may have meant to accumulate."""
         if self._dropped.isdisjoint(own):
             return
-        if any(p.grad is not None or p in self._stepped for p in self._trained - own - self._dropped):
-            model = min(self._names[parameter][0] for parameter in own & self._dropped)
+        if any(p.grad is not None or p in self._stepped for p in self._model_of.keys() - own - self._dropped):
+            model = min(self._model_of[parameter] for parameter in own & self._dropped)
             raise RunError(
                 f"A step of another optimizer has left gradients in {model}, and it is not clear whether they count. "
                 "To drop them, call zero_grad() on this optimizer before the backward pass. To accumulate them, give "
@@ -130,8 +129,8 @@ class Updates:
             )
         self._dropped -= own
 
-    def step(self, optimizers: Sequence[Optimizer], limit: float | None, reached: Collection[str]) -> Tensor | None:
-        """What is left in the models that the backward pass has `reached` is dropped before the next one."""
+    def step(self, optimizers: Sequence[Optimizer], limit: float | None, *, keeps_others: bool) -> Tensor | None:
+        """What the same backward passes have left in other models is dropped before the next one."""
         by_model, checksum = self._by_model(optimizers), self._engine.usage_checksum
         highest, negated_lowest = self._world.largest([checksum, -checksum])
         if highest != -negated_lowest:
@@ -142,6 +141,8 @@ class Updates:
         own = {parameter for parameters in by_model.values() for parameter in parameters}
         self._refuse_lost_gradients(own)
         gradients = {model: gradients_of(parameters)[1] for model, parameters in by_model.items()}
+        if any(gradients.values()) and not self._backward_passes:
+            raise RunError(USE_BACKWARD)
         norm = self._updater.norms(gradients)[0].norm() if gradients and (limit or self._scaling) else None
         if norm is not None:
             self._updater.clip(gradients, norm, limit)
@@ -152,7 +153,10 @@ class Updates:
             parameter.grad = None
         self.steps += 1
         self._stepped |= own
-        self._with_leftovers = [model for model in reached if model in self._engine.root.trained]
+        since = min((self._accumulates_since[model] for model in by_model), default=math.inf)
+        self._with_leftovers = [
+            m for m, start in self._accumulates_since.items() if start >= since and not keeps_others
+        ]
         return norm
 
     def _step(self, optimizer: Optimizer, overflowed: Tensor | None) -> None:
@@ -173,7 +177,7 @@ class Updates:
     def _probe(self, optimizer: Optimizer) -> None:
         """Refuses one that would fail on shards, or silently give another result."""
         self._probed.add(optimizer)
-        sharded = [self._names[p][0] for p in parameters_of(optimizer) if isinstance(p, DTensor)]
+        sharded = [model for model in self.models_of(optimizer) if self._engine.plans[model].wrapped]
         kind = type(optimizer)
         arguments = inspect.signature(kind).parameters
         options = {name: value for name, value in getattr(optimizer, "defaults", {}).items() if name in arguments}

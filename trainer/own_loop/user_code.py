@@ -1,8 +1,10 @@
 """Lets the loop's own lines compute with sharded weights and half-precision outputs as they did with plain ones."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, cast
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor
@@ -14,12 +16,18 @@ from trainer.distributed.world import World
 from trainer.errors import RunError
 from trainer.own_loop.passes import Passes
 from trainer.own_loop.ranks import agree
+from trainer.own_loop.updates import USE_BACKWARD
 from trainer.sharding.autocast import MixedOperands, operands
 from trainer.sharding.fsdp2 import Fsdp2Engine
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
-_READ_VALUES = ("item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__")
 _ASSIGNMENTS = ("__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
+# DTensor would give one rank's part, or a copy where a view is expected.
+_NEED_WHOLE_TENSORS = {
+    *("item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__format__"),
+    *("__getitem__", "__setitem__", "select", "narrow", "chunk", "split", "unbind", "diagonal"),
+    *("view", "view_as", "reshape", "flatten", "squeeze"),
+}
 
 
 class UserCode(MixedOperands):
@@ -28,63 +36,98 @@ class UserCode(MixedOperands):
     def __init__(self, world: World) -> None:
         super().__init__(world.device.type)
         self._world = world
+        self.is_on = False
         self.loops: WeakSet[Passes] = WeakSet()
+        self._sources: WeakKeyDictionary[torch.UntypedStorage, DTensor] = WeakKeyDictionary()
+        """Of the gathered tensors."""
+        self._with_gradients: dict[Tensor, DTensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func is torch.autograd.grad or func in _BACKWARD:
             return self._differentiate(func, args, kwargs)
-        tensors = operands(args, kwargs)
-        if not any(isinstance(tensor, DTensor) for tensor in tensors):
-            return super().__torch_function__(func, types, args, kwargs)
-        name = getattr(func, "__name__", "")
-        if name == "__reduce_ex__":
-            raise RunError("This tensor is one rank's shard. Save it with sharded.save, or from sharded.state_dict.")
         if name == "__set__" and func.__self__ is Tensor.data and isinstance(args[0], DTensor):
             # That would leave the shard as it is.
-            func, args = Tensor.copy_, (args[0].detach(), args[1].detach())
+            func, name, args = Tensor.copy_, "copy_", (args[0].detach(), args[1].detach())
+        tensors = operands(args, kwargs)
         is_in_place = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
-        if is_in_place and isinstance(tensors[0], DTensor):
-            with implicit_replication():
-                return func(*args, **kwargs)
-        meets_plain = any(not isinstance(each, DTensor) and (each.ndim or each.requires_grad) for each in tensors)
-        if not (meets_plain or is_in_place or name in _READ_VALUES):
-            try:
-                return func(*args, **kwargs)
-            except (RuntimeError, NotImplementedError):
-                pass  # DTensor has no rule for this operator
-        args, kwargs = tree_map_only(DTensor, functools.partial(whole, self._world), (args, kwargs))
-        return super().__torch_function__(func, types, args, kwargs)
+        if any(isinstance(tensor, DTensor) for tensor in tensors):
+            if name == "__reduce_ex__":
+                raise RunError("This is one rank's shard. Save it with sharded.save, or from sharded.state_dict.")
+            if name not in _NEED_WHOLE_TENSORS and _suit_the_shards(tensors, is_in_place=is_in_place):
+                with suppress(RuntimeError, NotImplementedError), implicit_replication():  # DTensor may lack a rule
+                    return func(*args, **kwargs)
+            args, kwargs = tree_map_only(DTensor, self.whole, (args, kwargs))
+        targets = operands(args[:1] if is_in_place else [kwargs.get("out")], {}) if self._sources else []
+        with ExitStack() as writes:
+            for target in targets:
+                if target.layout == torch.strided and target.untyped_storage() in self._sources:
+                    writes.enter_context(self._writing_back(target))
+            return super().__torch_function__(func, types, args, kwargs)
 
     def _differentiate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for passes in self.loops:
             if passes.in_graph and func in _BACKWARD:
-                raise RunError("Call sharded.backward(loss) in place of loss.backward().")
+                raise RunError(USE_BACKWARD)
             if passes.in_graph:
                 return passes.gradients(*args, **kwargs)
         return func(*args, **kwargs)
 
+    def whole(self, tensor: DTensor) -> Tensor:
+        """A write to it reaches the shards, and so does its gradient."""
+        agree(self._world, "computes with a sharded tensor")
+        gathered = gather_whole(tensor, self._world.device).clone(memory_format=torch.contiguous_format)
+        self._sources[gathered.untyped_storage()] = tensor
+        if tensor.requires_grad and torch.is_grad_enabled():
+            gathered.requires_grad_()
+            gathered.register_post_accumulate_grad_hook(lambda leaf: self._with_gradients.update({leaf: tensor}))
+        return gathered
 
-def whole(world: World, tensor: DTensor) -> Tensor:
-    """Its gradient is averaged over the ranks, as those from inside the models are."""
-    agree(world, "computes with a sharded tensor")
-    gathered = cast(DTensor, tensor.to(world.device)).full_tensor()
-    if gathered.requires_grad:
-        gathered.register_hook(lambda gradient: world.dims.total(gradient.clone()) / world.dims.data_size)
-    return gathered
+    @contextmanager
+    def _writing_back(self, view: Tensor) -> Iterator[None]:
+        """Only the elements that change, since the view may be older than the last step."""
+        source = self._sources[view.untyped_storage()]
+        gathered = view.new_empty(0).set_(view.untyped_storage()).view(source.shape)
+        before = gathered.clone()
+        yield
+        with torch.no_grad(), implicit_replication():
+            source.copy_(torch.where(gathered != before, gathered, source.to(gathered.device)))
+
+    def pass_gradients_on(self) -> None:
+        """After the backward pass: inside it, FSDP adds to the same gradients on a stream of its own."""
+        dims, sources, gradients = self._world.dims, [], []
+        while self._with_gradients:
+            leaf, source = self._with_gradients.popitem()
+            mean, leaf.grad = dims.total(cast(Tensor, leaf.grad)) / dims.data_size, None
+            sources.append(source.to(leaf.device))
+            gradients.append(DTensor.from_local(mean, source.device_mesh))
+        if sources:
+            torch.autograd.backward(sources, gradients, retain_graph=True)
 
 
-def watch_user_code(engine: Fsdp2Engine, passes: Passes) -> None:
+def _suit_the_shards(tensors: list[Tensor], *, is_in_place: bool) -> bool:
+    if is_in_place:
+        return isinstance(tensors[0], DTensor)
+    return all(isinstance(each, DTensor) or not (each.ndim or each.requires_grad) for each in tensors)
+
+
+def gather_whole(tensor: Tensor, device: torch.device) -> Tensor:
+    """A plain tensor stays where it is."""
+    return cast(DTensor, tensor.detach().to(device)).full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+def watch_user_code(engine: Fsdp2Engine, passes: Passes) -> UserCode:
     """One plain device in fp32 needs none of it."""
-    plans = engine.plans.values()
-    if engine.world.size > 1 or any(plan.wrapped or plan.autocast for plan in plans):
-        _mode_of(engine.world).loops.add(passes)
-    for model in engine.root.trained:
-        for master in engine.trained_parameters(model):
-            if isinstance(master, DTensor):  # a gradient from the loop's own operators may have another placement
-                master.register_hook(functools.partial(DTensor.redistribute, placements=master.placements))
+    mode = _mode_of(engine.world)
+    if engine.world.size > 1 or any(plan.wrapped or plan.autocast for plan in engine.plans.values()):
+        mode.loops.add(passes)
+        if not mode.is_on:
+            mode.__enter__().is_on = True
+    for master in engine.root.parameters():
+        if isinstance(master, DTensor) and master.requires_grad:
+            # A gradient from the loop's own operators may have another placement.
+            master.register_hook(functools.partial(DTensor.redistribute, placements=master.placements))
+    return mode
 
 
-@functools.cache
-def _mode_of(world: World) -> UserCode:
-    return UserCode(world).__enter__()
+_mode_of = functools.cache(UserCode)

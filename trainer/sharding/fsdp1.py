@@ -82,7 +82,7 @@ class Fsdp1Engine(Engine):
                 value = torch.empty(parameter.shape, dtype=TORCH_DTYPES[plan.dtypes.storage], device=self.world.device)
                 value = value.copy_(reader.read(name)) if reader else value.zero_()
                 torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
-            described = {name: (p.shape, self.saved.is_saved(plan.name, p)) for name, p in members.items()}
+            described = {name: (p.shape, self.saved.is_saved(plan.name, name)) for name, p in members.items()}
             self._watch_calls(model.get_submodule(path), [place for p in members.values() for place in homes[p]])
             unit = self._wrap(model.get_submodule(path), plan)
             self.root.set_submodule(".".join(filter(None, [plan.name, path])), unit)

@@ -90,10 +90,6 @@ class ModelPlan:
     """Names of the parameters that have no dimension, and get one to be sharded."""
 
     @property
-    def is_of_family(self) -> bool:
-        return bool(self.traits.block_classes)
-
-    @property
     def trained(self) -> bool:
         return self.mode != "frozen"
 

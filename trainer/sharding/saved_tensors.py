@@ -26,6 +26,7 @@ class SavedTensors:
         self._plans, self._parameters = plans, parameters
         self.holds_bases = False
         """Whether the frozen weights beside an adapter are saved too."""
+        self._trained = {tuple(name.split(".", 1)) for name, p in root.named_parameters() if p.requires_grad}
         self._buffer_homes: dict[str, dict[str, tuple[nn.Module, str]]] = {}
         for name, model in root.named_children():
             in_base = plans[name].traits.constant_buffers if plans[name].mode == "lora" else ()
@@ -34,11 +35,11 @@ class SavedTensors:
                 key: (model.get_submodule(path), leaf) for key, (path, _, leaf) in paths.items()
             }
 
-    def is_saved(self, model: str, parameter: nn.Parameter) -> bool:
-        return self.holds_bases or parameter.requires_grad or self._plans[model].mode != "lora"
+    def is_saved(self, model: str, name: str) -> bool:
+        return self.holds_bases or (model, name) in self._trained or self._plans[model].mode != "lora"
 
     def weights(self, model: str) -> dict[str, torch.Tensor]:
-        return {name: p.detach() for name, p in self._parameters(model).items() if self.is_saved(model, p)}
+        return {name: p.detach() for name, p in self._parameters(model).items() if self.is_saved(model, name)}
 
     def set_weights(self, model: str, weights: dict[str, torch.Tensor]) -> None:
         """Takes back the result of `weights` after a checkpoint was read into it. Views need nothing more."""

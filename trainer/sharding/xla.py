@@ -162,7 +162,7 @@ class _SavedShards(SavedTensors):
     def weights(self, model: str) -> dict[str, torch.Tensor]:
         self._runtime.flush()
         xm.wait_device_ops()  # shards cannot be read while a step still runs
-        return {name: p for name, p in self._parameters(model).items() if self.is_saved(model, p)}
+        return {name: p for name, p in self._parameters(model).items() if self.is_saved(model, name)}
 
     def empty_like(self, weight: Any, dtype: torch.dtype) -> torch.Tensor:
         empty = torch.zeros(weight.shape, dtype=dtype).to(self._runtime.world.device)

@@ -40,8 +40,9 @@ def _norm(values: Tensor) -> Tensor:
 
 def differs(found: Any, wanted: Any, start: Any, device: torch.device) -> Tensor:
     """By more than the rounding of the change from `start`. The answer stays on the device."""
-    is_different = torch.full((), outline(found) != outline(wanted), device=device)
-    if outline(found) != outline(wanted):
+    has_other_outline = outline(found) != outline(wanted)
+    is_different = torch.full((), has_other_outline, device=device)
+    if has_other_outline:
         return is_different
     has_start = outline(start, with_numbers=False) == outline(wanted, with_numbers=False)
     starts = tensors_of(start if has_start else wanted)

@@ -70,6 +70,7 @@ class StateTracker:
         self._plain_places: dict[str, tuple[list[dict[str, Any]], list[str]]] = {}
         self.repeats_passes = True
         """Whether a pass may be run more than once, as it never is in a user's own loop."""
+        self._changed_outside: set[str] = set()
         self._watches: set[Watch] = set()
         self._is_open = self._is_spoiled = False
         for plan in plans.values():
@@ -194,6 +195,12 @@ class StateTracker:
             for slot in slots:
                 slot.end_pass()
 
+    def note_changes_outside(self) -> None:
+        """Between passes, where nothing is recomputed."""
+        before = set(self.discovery.found)
+        self.discovery.look()
+        self._changed_outside |= self.discovery.found - before
+
     def learn(self, *, thoroughly: bool = False, restarts: bool = False) -> list[str]:
         """For all ranks together. Returns the new state, which is tracked from now on, or raises `StateFound`."""
         restarts |= self._is_spoiled
@@ -221,7 +228,7 @@ class StateTracker:
     def _was_exact(self, name: str) -> bool:
         """Whether a step has changed it as plain PyTorch would, without knowing it."""
         model, module, leaf = name.partition(".")[0], self.module_of(name), name.rpartition(".")[2]
-        if model == TASK:
+        if model == TASK or name in self._changed_outside:
             return True
         has_average = any(plan.ema_of == model for plan in self._plans.values())
         is_parameter = module is not None and leaf in module._parameters
