@@ -13,8 +13,9 @@ from trainer.errors import RunError as RunError
 from trainer.families.chat import ChatModel as ChatModel
 from trainer.families.clip import Clip as Clip
 from trainer.families.codec import Codec as Codec
+from trainer.families.codec import VideoCodec as VideoCodec
 from trainer.families.ddpm import Ddpm as Ddpm
-from trainer.families.language_model import LanguageModelFamily as LanguageModelFamily
+from trainer.families.flow_matching import LanguageModelFamily as LanguageModelFamily
 from trainer.families.latent_diffusion import LatentDiffusion as LatentDiffusion
 from trainer.families.noise_schedule import FlowSchedule as FlowSchedule
 from trainer.families.noise_schedule import NoiseSchedule as NoiseSchedule
@@ -23,7 +24,6 @@ from trainer.families.patches import to_tokens as to_tokens
 from trainer.families.prompt_encoder import PromptEncoder as PromptEncoder
 from trainer.families.prompts import PromptTokenizer as PromptTokenizer
 from trainer.families.prompts import TemplateTokenizer as TemplateTokenizer
-from trainer.families.video_codec import VideoCodec as VideoCodec
 from trainer.fields import bounded as bounded
 from trainer.own_loop.sharded import Sharded as Sharded
 from trainer.own_loop.sharded import shard as shard

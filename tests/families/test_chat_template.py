@@ -10,7 +10,7 @@ from PIL import Image
 from tests.support.chats import BUNDLED
 from trainer import Conversations, InputError
 from trainer.data.settings import DataConfig
-from trainer.families.chat_encoder import ChatEncoder
+from trainer.families.chat import ChatEncoder
 
 TEXT = (
     "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"

@@ -1,5 +1,6 @@
 """The public API: a user's task, run from the user's folder or from Python."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -60,10 +61,16 @@ def test_the_reward_example(tmp_path, forked_ranks):
     assert not {"scorer", "reference"} & {folder.name for folder in (tmp_path / "export").iterdir()}
 
 
-def test_a_task_defined_in_the_calling_script(tmp_path):
+def test_a_task_defined_in_the_calling_script_trains_and_imports_no_model_library(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    output = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True)
-    losses = [row["loss"] for row in read_metrics(tmp_path / output.splitlines()[-1])]
+    listing = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}  # the ranks inherit it
+    run = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, env=listing, text=True, capture_output=True)
+    assert run.returncode == 0, run.stderr
+    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+    assert "trainer.export.writer" in imported
+    assert not imported & {"diffusers", "transformers", "peft", "torchao", "huggingface_hub"}
+    assert "trainer.families.latent_diffusion" not in imported
+    losses = [row["loss"] for row in read_metrics(tmp_path / run.stdout.splitlines()[-1])]
     assert losses[-1] < 0.1 * losses[0]
 
 

@@ -10,8 +10,8 @@ import torch
 from trainer.families.base import Adapters
 from trainer.models.lora import LoraSpec, is_plain_lora
 from trainer.models.lora_files import LowRank
+from trainer.models.lora_layers import adaptable_layers, weight_shape
 from trainer.models.lora_names import KohyaNaming, spelled, swaps_halves, text_encoder_path, text_encoder_prefix
-from trainer.models.lora_targets import adaptable_layers, weight_shape
 from trainer.runs.state import RunState
 
 if TYPE_CHECKING:

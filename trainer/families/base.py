@@ -15,9 +15,8 @@ from trainer.families.built_in import choices_that
 from trainer.models.copies import DENOISER, inherit, mirror_averages, resolve_sources
 from trainer.models.hub import Location
 from trainer.models.lora import LoraSpec
-from trainer.models.lora_files import PEFT_FILE, find_adapter_file
+from trainer.models.lora_files import PEFT_CONFIG, PEFT_FILE, find_adapter_file
 from trainer.models.lora_names import KnownNames
-from trainer.models.lora_settings import PEFT_CONFIG
 from trainer.models.new_modules import TargetSpec
 from trainer.models.pretrained import LoadableSpec, PretrainedSpec, TransformersSpec, pretrained_spec
 from trainer.models.settings import WIDTH_OF, ModelConfig, check_model_arguments

@@ -8,8 +8,8 @@ import torch
 
 from trainer.data.example import Example
 from trainer.errors import InputError
-from trainer.families import processing
-from trainer.families.with_processor import ModelWithProcessor
+from trainer.families import processors
+from trainer.families.processors import ModelWithProcessor
 from trainer.models.new_modules import RandomWeightsSpec
 from trainer.models.pretrained import LoadableSpec
 
@@ -40,7 +40,7 @@ class Clip(ModelWithProcessor):
         side, data = self.model.config.vision_config.image_size, config.data
         if data.buckets or data.trained_resolutions != [side]:
             raise InputError(f"{self.spec.origin} takes square images of one size. Set only data.resolution={side}.")
-        if not processing.gives_squares_of(self.processor.image_processor, side):
+        if not processors.gives_squares_of(self.processor.image_processor, side):
             raise InputError(
                 f"The image processor of {self.spec.origin} does not give the {side}x{side} images that its model "
                 "takes. Mend its size and crop_size."
@@ -54,7 +54,7 @@ class Clip(ModelWithProcessor):
         return _NewSiglip.like(spec) if is_new_siglip else spec  # type: ignore[arg-type]
 
     def pixel_values(self, example: Example) -> torch.Tensor:
-        return processing.pixel_values(self.processor.image_processor, example, self.config.data)
+        return processors.pixel_values(self.processor.image_processor, example, self.config.data)
 
     def tokenize(self, captions: Sequence[str]) -> torch.Tensor:
         """With no mask: CLIP is causal and pools at the end token, and SigLIP was trained to read the padding."""
@@ -67,7 +67,7 @@ class Clip(ModelWithProcessor):
 
     def _ids(self, caption: str, **options: Any) -> list[int]:
         tokenizer = self.processor.tokenizer
-        return tokenizer(caption, **processing.caption_options(tokenizer, caption), **options).input_ids
+        return tokenizer(caption, **processors.caption_options(tokenizer, caption), **options).input_ids
 
 
 class TinyClip(Clip):

@@ -12,6 +12,7 @@ from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.loader import Batch
 from trainer.errors import InputError
+from trainer.sharding.blocks import Traits
 from trainer.sharding.composite import Composite
 
 
@@ -106,3 +107,35 @@ def _pixels(example: Example) -> Batch:
 def kept_on(device: torch.device, constant: torch.Tensor) -> torch.Tensor:
     """A copy from the host in every step would wait for the device. Pass the same object: tensors hash by identity."""
     return constant.to(device)
+
+
+class VideoCodec(Codec):
+    """Qwen-Image's VAE, which was made for video: an image is a clip of one frame.
+
+    The stock `encode` and `decode` pass a list of earlier frames from block to block, and each block changes it.
+    One frame needs no such list, and a recomputed block would find it changed, so the halves are called directly.
+    """
+
+    traits: ClassVar[Traits] = Traits(
+        block_classes=("QwenImageResidualBlock",), methods=("encode", "decode"), overflows_in_fp16=True
+    )
+    default_scaling_factor = 1.0
+
+    @staticmethod
+    def downscale_of(config: Mapping[str, Any]) -> int:
+        return 2 ** len(config["temperal_downsample"])  # diffusers' spelling
+
+    @property
+    def channels(self) -> int:
+        return self.config["z_dim"]
+
+    def posterior(self, models: Composite, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        clip = pixels[:, :, None].to(models.compute_dtypes["vae"])
+        moments = models.within("vae", lambda vae, clip: vae.quant_conv(vae.encoder(clip)), clip)
+        mean, log_variance = moments[:, :, 0].chunk(2, dim=1)
+        return mean, log_variance.clamp(-30, 20)  # the bounds of the stock distribution
+
+    def decode(self, models: Composite, unscaled: torch.Tensor) -> torch.Tensor:
+        latents = unscaled[:, :, None].to(models.compute_dtypes["vae"])
+        clip = models.within("vae", lambda vae, latents: vae.decoder(vae.post_quant_conv(latents)), latents)
+        return clip[:, :, 0].float().clamp(-1, 1)

@@ -1,7 +1,10 @@
-"""Models that several families have: their traits, and their published architectures, for `plan`."""
+"""The models that several families have, with their traits and architectures, and the checks of a model's config."""
 
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from trainer.errors import InputError
 from trainer.sharding.blocks import Traits
 
 Component = tuple[str, str, dict[str, Any]]
@@ -44,3 +47,20 @@ FLOW_VAE = vae(16, use_quant_conv=False, use_post_quant_conv=False)
 _QWEN3 = {"num_hidden_layers": 36, "num_key_value_heads": 8}
 QWEN3_4B = {**_QWEN3, "hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True}
 QWEN3_8B = {**_QWEN3, "hidden_size": 4096, "intermediate_size": 12288}
+
+
+def check_fields(origin: str, config: Mapping[str, Any], supported: Mapping[str, Sequence[Any]]) -> None:
+    """`supported` has the values that are obeyed, by field. A field that the config leaves out has its default."""
+    for field, values in supported.items():
+        if field in config and config[field] not in values:
+            raise InputError(
+                f"The config of {origin} has {field}={json.dumps(config[field])}, which this family cannot obey. "
+                f"It trains models that have {' or '.join(map(json.dumps, values))}."
+            )
+
+
+def check_channels(origin: str, config: Mapping[str, Any], channels: int) -> None:
+    """`channels` is what the family gives the denoiser."""
+    if (taken := config.get("in_channels", channels)) != channels:
+        hint = " An inpainting or image-conditioned model needs a task of its own." if taken > channels else ""
+        raise InputError(f"{origin} has in_channels={taken}, but the latents of the VAE give it {channels}.{hint}")

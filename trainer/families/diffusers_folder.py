@@ -14,9 +14,15 @@ from trainer.families.base import Adapters, Pipeline
 from trainer.families.built_in import built_in_families, is_built_in
 from trainer.models.hub import CONFIG_FILES, Location
 from trainer.models.lora import LoraSpec, is_plain_lora, stored_form
-from trainer.models.lora_files import DIFFUSERS_FILE, DISTILLED_FROM, KOHYA_FILE, OUR_METADATA, find_adapter_file
+from trainer.models.lora_files import (
+    DIFFUSERS_FILE,
+    DIFFUSERS_SETTINGS,
+    DISTILLED_FROM,
+    KOHYA_FILE,
+    OUR_METADATA,
+    find_adapter_file,
+)
 from trainer.models.lora_names import KnownNames, KohyaNaming
-from trainer.models.lora_settings import DIFFUSERS_SETTINGS
 from trainer.models.pretrained import SPECS, LoadableSpec, PretrainedSpec, library_class
 from trainer.models.weights import file_patterns, read_header, read_json
 from trainer.storage.files import EXPORT_MARKER

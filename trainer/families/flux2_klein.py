@@ -17,8 +17,8 @@ from trainer.families.components import (
     VAE_TRAITS,
     Component,
 )
+from trainer.families.flow_matching import LanguageModelFamily
 from trainer.families.flux import ORIGINALS
-from trainer.families.language_model import LanguageModelFamily
 from trainer.families.noise_schedule import FlowSchedule, NoiseSchedule
 from trainer.families.patches import from_tokens, position_ids, to_tokens
 from trainer.families.prompts import TemplateTokenizer

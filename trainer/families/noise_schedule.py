@@ -14,7 +14,7 @@ import torch
 from trainer.data.loader import Batch
 from trainer.errors import InputError
 from trainer.families.codec import kept_on
-from trainer.families.model_configs import check_fields
+from trainer.families.components import check_fields
 from trainer.models import internals
 from trainer.models.pretrained import library_class
 from trainer.seeding import Draws

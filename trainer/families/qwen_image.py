@@ -8,14 +8,14 @@ from diffusers.models.transformers import transformer_qwenimage
 from torch.nn.functional import pad
 
 from trainer.data.loader import Batch
+from trainer.families.codec import VideoCodec
 from trainer.families.components import (
     ATTENTION_LAYERS,
     Component,
 )
-from trainer.families.language_model import LanguageModelFamily
+from trainer.families.flow_matching import LanguageModelFamily
 from trainer.families.patches import from_tokens, to_tokens
 from trainer.families.prompts import TemplateTokenizer
-from trainer.families.video_codec import VideoCodec
 from trainer.models.lora_names import KohyaNaming
 from trainer.patching import replaced
 from trainer.sharding.blocks import Traits

@@ -51,7 +51,7 @@ class EditEncoder(PromptEncoder):
     def source(self, example: Example) -> CacheInput:
         """What the VAE is given."""
         view = f"{example.source_size} {example.flipped}" if example.source_size else example.key
-        key, size = f"source {example.record.facts[1].digest} {view}", example.source_size or example.size
+        key, size = f"source {example.record.info[1].digest} {view}", example.source_size or example.size
         return CacheInput(key, example.record.name, lambda: {"pixels": _source_pixels(example)}, size)
 
     def instruction(self, caption: str, example: Example) -> CacheInput:

@@ -1,5 +1,6 @@
 """Stable Diffusion 1 and 2: a UNet, one CLIP text encoder and a VAE."""
 
+import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -19,16 +20,20 @@ from trainer.families.components import (
     clip,
     vae,
 )
-from trainer.families.controlnet import NewControlNet
 from trainer.families.latent_diffusion import LatentDiffusion
 from trainer.families.noise_schedule import DdpmSchedule
 from trainer.models.lora_names import KohyaNaming
-from trainer.models.pretrained import LoadableSpec
+from trainer.models.new_modules import seeded_weights
+from trainer.models.pretrained import DiffusersSpec, LoadableSpec, library_class, stock_loading_lines
+from trainer.models.reader import WeightReader
+from trainer.models.spec import ModelSpec
+from trainer.models.weights import MadeWeights, Weights
 from trainer.sharding.blocks import Traits
 
 if TYPE_CHECKING:
     from trainer.config.schema import Config
 
+_EMBEDDING_WIDTHS = (16, 32, 96, 256)
 UNET_TRAITS = Traits(
     block_classes=("ResnetBlock2D", "Transformer2DModel"),
     lora_targets=("to_q", "to_k", "to_v", "to_out.0"),
@@ -43,6 +48,39 @@ UNET_CONFIG = {
     "num_class_embeds": [None],
     "encoder_hid_dim_type": [None, "text_proj"],
 }
+
+
+class NewControlNet(LoadableSpec):
+    """It starts as a copy of the first half of a UNet."""
+
+    is_new = True
+
+    def __init__(self, unet: ModelSpec, downscale: int, seed: int, traits: Traits) -> None:
+        self._unet, self._downscale, self._seed = unet, downscale, seed
+        self.origin, self.traits = f"a copy of {unet.origin}", traits
+
+    def find_weights(self) -> Weights:
+        return MadeWeights(self._start, DiffusersSpec.stem, recipe="ControlNet from the UNet")
+
+    def construct(self) -> Any:
+        # Each width after the first halves the conditioning image, which must end at the size of the latents.
+        widths = _EMBEDDING_WIDTHS[: int(math.log2(self._downscale)) + 1]
+        return library_class("diffusers", "ControlNetModel").from_unet(
+            self._unet.build_empty(), conditioning_embedding_out_channels=widths, load_weights_from_unet=False
+        )
+
+    def _start(self) -> dict[str, torch.Tensor]:
+        unet = WeightReader(self._unet, self._unet.build_empty())
+        weights = seeded_weights(self.construct, self._seed, "controlnet")
+        for name in weights.keys() & unet.stored_name.keys():
+            weights[name].copy_(unet.read(name))
+        return weights
+
+    def export_config(self, folder: Path, dtype: torch.dtype) -> None:
+        self.build_empty().save_config(folder)  # type: ignore[operator]
+
+    def loading_lines(self, variable: str, path: str) -> list[str]:
+        return stock_loading_lines("diffusers", "ControlNetModel", variable, path)
 
 
 def unet(**options: Any) -> Component:

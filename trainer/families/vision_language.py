@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer
 
 from trainer.data.example import Example
 from trainer.errors import InputError
-from trainer.families import processing
+from trainer.families import processors
 from trainer.families.base import Pipeline
 from trainer.models.pretrained import LoadableSpec, TransformersSpec
 
@@ -54,12 +54,12 @@ class VisionLanguage(Pipeline):
     def pixel_values(self, example: Example) -> torch.Tensor:
         if not self.has_image_processor:
             return example.pixels
-        return processing.pixel_values(self._image_processor, example, self.config.data)
+        return processors.pixel_values(self._image_processor, example, self.config.data)
 
     def finish_export(self, folder: Path) -> None:
         if self.has_image_processor:
             self._image_processor.save_pretrained(folder / "image_processor")
-            processing.replace_processor(self._image_processor, folder / "vision_tower")
+            processors.replace_processor(self._image_processor, folder / "vision_tower")
 
     def how_to_load(self, folder: Path, shown_as: str | None = None) -> str:
         lines = [super().how_to_load(folder, shown_as)]
@@ -74,12 +74,12 @@ def _open_image_processor(tower: TransformersSpec, side: int) -> Any:
     """The tower's own. If that gives another size, it scales to `side` instead, and still crops or squeezes."""
     try:
         processor = AutoImageProcessor.from_pretrained(tower.folder, trust_remote_code=False)
-        if not processing.gives_squares_of(processor, side):
+        if not processors.gives_squares_of(processor, side):
             square = {"height": side, "width": side}
             size = {"shortest_edge": side} if "shortest_edge" in dict(processor.size) else square
             sizes = {"size": size, "crop_size": square}
             processor = AutoImageProcessor.from_pretrained(tower.folder, trust_remote_code=False, **sizes)
-        if processing.gives_squares_of(processor, side):
+        if processors.gives_squares_of(processor, side):
             return processor
     except Exception as error:  # each processor raises what it likes
         reason = " ".join(str(error).split())[:400]

@@ -17,7 +17,7 @@ from trainer.families.components import (
     VAE_TRAITS,
     Component,
 )
-from trainer.families.language_model import LanguageModelFamily
+from trainer.families.flow_matching import LanguageModelFamily
 from trainer.families.prompts import TemplateTokenizer
 from trainer.models.lora_names import KohyaNaming, originals_from
 from trainer.patching import replaced

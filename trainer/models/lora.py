@@ -13,11 +13,16 @@ from safetensors.torch import save_file
 from torch import nn
 
 from trainer.errors import InputError, some_of
-from trainer.models.lora_files import DIFFUSERS_FILE, OUR_METADATA, PEFT_FILE, LowRank, find_adapter_file
+from trainer.models.lora_files import DIFFUSERS_FILE, OUR_METADATA, PEFT_FILE, PEFT_PREFIX, LowRank, find_adapter_file
+from trainer.models.lora_layers import (
+    LoraStart,
+    adaptable_layers,
+    is_transposed,
+    start_from,
+    takes_adapter,
+    targeted_layers,
+)
 from trainer.models.lora_names import KnownNames
-from trainer.models.lora_settings import PEFT_PREFIX
-from trainer.models.lora_start import LoraStart, start_from
-from trainer.models.lora_targets import adaptable_layers, is_transposed, takes_adapter, targeted_layers
 from trainer.models.parts import part_of
 from trainer.models.reader import WeightReader
 from trainer.models.settings import LoraConfig, PartConfig

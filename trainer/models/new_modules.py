@@ -15,7 +15,6 @@ from trainer.credentials import HIDDEN, mask_urls
 from trainer.errors import InputError
 from trainer.models.float8 import decoded
 from trainer.models.hub import Location
-from trainer.models.pickles import read_entries
 from trainer.models.pretrained import (
     DiffusersSpec,
     LoadableSpec,
@@ -26,7 +25,7 @@ from trainer.models.pretrained import (
 )
 from trainer.models.settings import ModelConfig
 from trainer.models.spec import EXTRA_STATE_FILE
-from trainer.models.weights import MadeWeights, WeightFiles, Weights, WeightsView
+from trainer.models.weights import MadeWeights, WeightFiles, Weights, WeightsView, read_entries
 from trainer.redaction import map_text, mask_credentials, redact
 from trainer.seeding import derive_seed
 from trainer.sharding.blocks import Traits

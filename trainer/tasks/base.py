@@ -4,24 +4,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, get_args, get_origin
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Union, get_args, get_origin
 
 import numpy as np
 import torch
-from PIL import Image
 from typing_extensions import TypeVar
 
 from trainer.data.cache import Encoding
-from trainer.data.image_dataset import ImageDataset, Needs, Source, configured_sources
-from trainer.data.inspection import ProgressBar, no_progress_bar
+from trainer.data.dataset import ProgressBar, no_progress_bar
 from trainer.data.loader import Batch, stack_samples
+from trainer.data.settings import Source, configured_sources
 from trainer.errors import InputError, some_of
 from trainer.families.base import Pipeline
 from trainer.seeding import Draws
 from trainer.sharding.composite import Composite
 
 if TYPE_CHECKING:
+    from PIL import Image
+
     from trainer.config.schema import Config
+    from trainer.data.image_dataset import ImageDataset
 
 CAPTION_KEYS = ("caption_column", "caption_per_line", "default_caption", "shuffle_tags", "keep_tags")
 _PLAIN_VALUES = (int, float, torch.Tensor, np.ndarray, np.generic, type(None))
@@ -63,11 +65,11 @@ class SampleRequest:
 class Captioned(NamedTuple):
     """A sample whose text is made by the model, and is shown instead of the request's label."""
 
-    image: Image.Image
+    image: "Image.Image"
     text: str = ""
 
 
-Sample = Image.Image | Captioned
+Sample = Union["Image.Image", Captioned]
 Family = TypeVar("Family", bound=Pipeline, default=Any)
 
 
@@ -188,7 +190,9 @@ class Task(ABC, Generic[Family]):
             raise InputError(f"{type(self).__name__} cannot read validation.path. Use validation.fraction.")
         return self.read_images([Source("validation.path", path)])
 
-    def read_images(self, sources: Sequence[Source]) -> ImageDataset:
+    def read_images(self, sources: Sequence[Source]) -> "ImageDataset":
+        from trainer.data.image_dataset import ImageDataset, Needs  # a task with its own data needs no PIL or pyarrow
+
         multiple, pixels = self.pipeline.size_multiple, self.needs_pixels or self.needs_conditioning
         edits = self.pipeline.edits_images
         needs = Needs(self.needs_captions, self.needs_conditioning, multiple, self.reads_masks, pixels, edits)

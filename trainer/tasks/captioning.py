@@ -12,7 +12,7 @@ from trainer.data.image_dataset import ImageDataset, sampled_captions
 from trainer.data.images import to_images
 from trainer.data.loader import COUNT, Batch
 from trainer.errors import InputError
-from trainer.families.processing import caption_options
+from trainer.families.processors import caption_options
 from trainer.families.vision_language import VisionLanguage
 from trainer.fields import bounded
 from trainer.models import internals

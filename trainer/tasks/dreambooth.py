@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainer.data.example import Example
-from trainer.data.image_dataset import ImageDataset, Source
+from trainer.data.image_dataset import ImageDataset
 from trainer.data.loader import Batch
+from trainer.data.settings import Source
 from trainer.data.sources.tree import Tree
 from trainer.errors import InputError
 from trainer.families.latent_diffusion import LatentDiffusion
