@@ -1,5 +1,6 @@
 """`checkpoint.dir` on a real S3 server: machines that share nothing else."""
 
+import asyncio
 import errno
 import functools
 import json
@@ -248,9 +249,15 @@ def test_a_url_as_output_dir_is_refused(capsys):
     assert "checkpoint.dir=s3://bucket/run" in capsys.readouterr().err
 
 
+def retry_at_once(rank):
+    """The libraries still decide what to retry, and how often."""
+    sleep = asyncio.sleep
+    asyncio.sleep = lambda seconds, *result: sleep(min(seconds, 0.01), *result)
+
+
 def test_behind_a_failing_proxy(remote, url, s3_endpoint, tmp_path):
     with Proxy(s3_endpoint, at_random(0.1, seed=0)) as proxy:
-        options = {"environment": s3.environment_for(proxy.endpoint)}
+        options = {"environment": s3.environment_for(proxy.endpoint), "prepare": retry_at_once}
         train(*remote, "train.stop_at=2", **options)
         run = train(*remote, f"output_dir={tmp_path / 'second'}", "checkpoint.every=0", **options)
     assert_is_the_toy_run(run)
@@ -264,6 +271,7 @@ def test_a_store_that_fails_for_good_costs_no_checkpoint(remote, url, s3_endpoin
 
     with Proxy(s3_endpoint, refusing("PUT", "step-00000004/manifest.json")) as proxy:
         options = {"environment": s3.environment_for(proxy.endpoint) | {"AWS_MAX_ATTEMPTS": "1"}, "status": 1}
+        options["prepare"] = retry_at_once
         run = train(*remote, "checkpoint.keep=1", **options)
         assert "Cannot save the checkpoint of step 4" in only_error(run)
         proxy.choose = refusing("GET", "step-00000002/__0_0.distcp")
@@ -283,10 +291,16 @@ def wait_for(condition, running):
         threading.Event().wait(0.05)
 
 
+def renewing_often(then, rank):
+    """The second job waits for a renewal, to learn that the first is alive."""
+    lease.RENEW_SECONDS = 0.2
+    then(rank)
+
+
 def test_a_second_job_is_refused_while_the_first_lives(remote, url, tmp_path):
     with ThreadPoolExecutor() as pool:
         pause = BeforeStep(3, 0, functools.partial(wait_at, mark := tmp_path / "waiting"))
-        first = pool.submit(train, *remote, ranks=1, prepare=pause)
+        first = pool.submit(train, *remote, ranks=1, prepare=functools.partial(renewing_often, pause))
         wait_for(mark.exists, first)
         try:
             second = train(*remote, f"output_dir={tmp_path / 'second'}", ranks=1, status=2)
@@ -310,7 +324,7 @@ def freeze_before(name, mark, rank):
 
 
 def impatient(rank):
-    lease.SILENCE_SECONDS = 1
+    lease.SILENCE_SECONDS = 0.2
 
 
 @pytest.mark.parametrize("name", ["__0_0.distcp", wide("state.json"), wide("manifest.json")])

@@ -79,6 +79,14 @@ def test_code_written_for_a_release_trains_and_samples_as_it_did(released):
     released.train_to_the_end("new")
 
 
+@pytest.mark.parametrize(("release", "name"), [("8ecfc4d", "lora_with_ema"), ("3d3ed40", "lora_with_ema")])
+def test_the_config_file_of_a_released_run_serves_as_an_experiment(released):
+    shutil.copy("stopped/config.yaml", "project/experiment/again.yaml")
+    assert "trainer.pipelines." in Path("stopped/config.yaml").read_text()
+    run = train("+experiment=again", "output_dir=new", "train.stop_at=2", "import_paths=[]", config_dir=Path("project"))
+    assert run.losses == pytest.approx(released.unbroken["losses"][:2], abs=1e-5, rel=0)
+
+
 RELEASED_TARGETS = {
     "pipelines": "chat.ChatModel chat.TinyChatModel clip.Clip clip.TinyClip flux.Flux flux2_klein.Flux2Klein "
     "listed.ListedModels miniature.Miniature qwen_image.QwenImage qwen_image_edit.QwenImageEdit sd3.Sd3 sdxl.Sdxl "

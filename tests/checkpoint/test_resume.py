@@ -70,7 +70,7 @@ def test_finished_run_says_so_and_can_be_extended(toy, tmp_path):
 
 
 def test_changed_meaning_is_listed_and_needs_the_flag(quick, tmp_path):
-    run = train(*quick, "train.stop_at=2")
+    run = train(*quick, "train.stop_at=2", ranks=1)
     before = {file: file.read_bytes() for file in run.folder.rglob("*") if file.is_file() and file.name != ".lock"}
     other = tiny.write_images(tmp_path / "other", 9)
     changes = [f"data.path={other}", "seed=1", "train.batch_size=4", "models.vae.mode=train", "optimizer=sgd"]
@@ -89,7 +89,7 @@ def test_changed_meaning_is_listed_and_needs_the_flag(quick, tmp_path):
 
 
 def test_moved_files_resume_but_another_frozen_base_does_not(quick, base, images, tmp_path, expected):
-    train(*quick, "train.stop_at=2")
+    train(*quick, "train.stop_at=2", ranks=1)
     tiny.tiny_pipeline(seed=1).vae.save_pretrained(tmp_path / "vae")
     refused = train(*quick, f"models.vae.path={tmp_path / 'vae'}", "checkpoint.allow_changes=true", status=2)
     assert "The frozen vae" in refused.output
@@ -98,7 +98,7 @@ def test_moved_files_resume_but_another_frozen_base_does_not(quick, base, images
 
 
 def test_init_from_takes_only_the_weights(quick, images, tmp_path, base):
-    first = train(*quick, "train.steps=3", f"output_dir={tmp_path / 'first'}")
+    first = train(*quick, "train.steps=3", f"output_dir={tmp_path / 'first'}", ranks=1)
     second = train(*quick, f"checkpoint.init_from={first.folder}")
     assert_follows(second, reference.train(first.folder / "export", images))
     assert exported_weights(base).keys() == second.weights.keys()

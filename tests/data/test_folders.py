@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.ranks import config_of
 from tests.support.sources import image_bytes, lay_out, names, read, write_tar
+from trainer.config.paths import RunPaths
 from trainer.data.image_dataset import ImageDataset, Needs, Source
 from trainer.data.settings import DataConfig
 from trainer.errors import InputError
@@ -204,6 +205,12 @@ def test_the_folders_of_this_run_need_no_mark(tmp_path, monkeypatch):
     assert dataset.captions() == ["a.png"]
     with pytest.raises(InputError, match=r"no readable images in out.\nLeft out: .*class_images"):
         read("out", elsewhere={"output_dir": "out"})
+
+
+def test_nothing_that_a_run_writes_into_its_own_data_is_data(tmp_path):
+    written = [path.name for path in vars(RunPaths(tmp_path)).values() if path != tmp_path]
+    lay_out(tmp_path, "a.png", *(f"{name}/b.png" for name in written))
+    assert names(read(tmp_path, elsewhere={"output_dir": str(tmp_path)}), tmp_path) == ["a.png"]
 
 
 def test_unknown_side_files_are_named_where_no_captions_are_needed(tmp_path):

@@ -94,7 +94,12 @@ def stored_bytes(cache):
 def test_remote_shards_give_the_local_losses_and_are_fetched_once_an_epoch(form, quick, tmp_path):
     folder = write_shards(tmp_path / "data", form)
     settings = [setting for setting in quick if not setting.startswith("train.steps")]
-    settings += ["train.steps=18", "train.batch_size=9", f"data.shuffle_megabytes={WINDOW}"]
+    settings += [
+        "models.text_encoder.mode=frozen",
+        "train.steps=18",
+        "train.batch_size=9",
+        f"data.shuffle_megabytes={WINDOW}",
+    ]
     local = train(*settings, f"data.path={folder}", f"output_dir={tmp_path / 'local'}", ranks=1)
     settings += [f"data.shard_cache_megabytes={CACHE}", f"data.cache_dir={tmp_path / 'cache'}"]
     with served(folder) as (url, sent):

@@ -90,7 +90,10 @@ def test_an_image_that_breaks_during_the_run_stops_every_rank(quick, tmp_path):
 def test_cut_captions_are_counted(quick, tmp_path):
     folder = tiny.write_images(tmp_path / "data", 3)
     (folder / "001.txt").write_text("cat " * 9)
-    assert "1 of 3 caption(s) are cut to the 8 tokens" in train(*quick, f"data.path={folder}", "train.steps=1").output
+    assert (
+        "1 of 3 caption(s) are cut to the 8 tokens"
+        in train(*quick, f"data.path={folder}", "train.stop_at=1", ranks=1).output
+    )
 
 
 # Caches
@@ -118,7 +121,7 @@ def test_dreambooth_with_the_cache(quick, base, images, tmp_path):
 def test_a_cache_is_never_stale(quick, tmp_path):
     folder = tiny.write_images(tmp_path / "data", 4)
     settings = [*quick, f"data.path={folder}", "models.text_encoder.mode=frozen", "train.steps=3", "data.flip=true"]
-    train(*settings, "data.cache=true", ranks=1)
+    train(*settings, "data.cache=true", "train.stop_at=1", ranks=1)
     times = (folder / "000.png").stat()
     Image.new("RGB", (8, 8), "red").save(folder / "000.png")
     os.utime(folder / "000.png", ns=(times.st_atime_ns, times.st_mtime_ns))
@@ -146,7 +149,7 @@ def test_a_vae_that_overflows_fp16(quick, images, tmp_path):
     pipe.vae.encoder.conv_in.weight.data *= 1e6
     pipe.save_pretrained(tmp_path / "model")
     settings = *quick, f"pipeline.path={tmp_path / 'model'}", "precision=fp16", "precision.initial_scale=256"
-    settings = *settings, "data.cache=true", f"data.cache_dir={tmp_path / 'cache'}", "train.steps=1"
+    settings = *settings, "data.cache=true", f"data.cache_dir={tmp_path / 'cache'}", "train.stop_at=1"
     assert f"not finite for {images}" in train(*settings, "models.vae.dtype=fp16", status=2).output
     assert not list(tmp_path.glob("cache/encoded/*/*/*"))
     assert not train(*settings).metrics[0]["skipped"]

@@ -3,6 +3,8 @@
 import io
 import multiprocessing
 import random
+import subprocess
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -65,7 +67,7 @@ def test_a_resumed_run_keeps_its_pixels(quick, tmp_path):
         photo((64, 48), index).save(tmp_path / "data" / f"{index}.jpg")
     settings = *quick, f"data.path={tmp_path / 'data'}", "data.default_caption=cat", "train.steps=3", "data.cache=true"
     full = train(*settings, "data.reduced_decoding=false", f"output_dir={tmp_path / 'full'}", ranks=1)
-    assert train(*settings, f"output_dir={tmp_path / 'new'}", ranks=1).losses[0] != full.losses[0]
+    assert train(*settings, "train.stop_at=1", f"output_dir={tmp_path / 'new'}", ranks=1).losses[0] != full.losses[0]
     train(*settings, "data.reduced_decoding=false", "train.stop_at=1", ranks=1)
     assert "data.reduced_decoding: False -> True" in train(*settings, "data.reduced_decoding=true", status=2).output
     resumed = train(*settings, ranks=1)
@@ -75,7 +77,7 @@ def test_a_resumed_run_keeps_its_pixels(quick, tmp_path):
 
 @pytest.mark.parametrize(("cores", "devices_a_rank", "count"), [(1, 1, 1), (4, 1, 3), (24, 1, 8), (96, 4, 32)])
 def test_workers_follow_the_cores(cores, devices_a_rank, count):
-    world = SimpleNamespace(cores=cores, devices_per_rank=devices_a_rank)
+    world = SimpleNamespace(cores=cores, dims=SimpleNamespace(local_devices=devices_a_rank))
     assert workers.worker_count(config_of("+experiment=vae", "pipeline=sd15").data.workers, world) == count
     assert workers.worker_count(0, world) == 0
 
@@ -103,3 +105,19 @@ def test_slow_data_is_reported_once(toy, tmp_path):
     assert output.count("waits for data") == 1
     assert "data.workers (now 0)" in output
     assert "waits for data" not in train(*toy, "train.steps=12", f"output_dir={tmp_path / 'fast'}", ranks=1).output
+
+
+def test_storage_loads_no_fsspec_for_a_folder_on_a_disk(tmp_path):
+    """It needs no torch either, so this interpreter starts at once."""
+    script = f"""
+import sys
+from trainer.checkpoint.store import CheckpointStore
+from trainer.storage import folders, object_stores, ownership
+from trainer.data import memo, settings
+store = CheckpointStore(folders.folder_at({str(tmp_path)!r}))
+store.begin(1)
+store.commit(1, {{}})
+print(sorted({{"fsspec", "pyarrow", "PIL", "torch"}} & sys.modules.keys()))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+    assert (tmp_path / "step-00000001" / "manifest.json").is_file()

@@ -27,7 +27,7 @@ class _Handler(BaseHTTPRequestHandler):
         if fault == "drop the request":
             return
         if fault == "delay":
-            time.sleep(0.5)
+            time.sleep(0.1)
         if fault == "503":
             status, headers, content = 503, [("Content-Length", len(_SLOW_DOWN))], _SLOW_DOWN
         else:
@@ -55,7 +55,7 @@ class Proxy(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream, self.choose, self.counts = urlsplit(endpoint).netloc, choose, Counter()
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def handle_error(self, request, client_address):
         """A client that is killed leaves a broken pipe."""

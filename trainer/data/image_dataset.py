@@ -112,10 +112,8 @@ class ImageDataset(Dataset):
         """A list, unless a source is checked as it is read."""
         self._blocks = [_blocks_of(each.blocks, config) for each in opened]
         self.warnings += _check_cache([each.blocks for each in opened if each.blocks is not None], config)
-        options_read = {option for each in opened for option in each.options}
-        for option in sorted(FORM_OPTIONS - options_read) if sources[0].key.startswith("data") else ():
-            if getattr(config, option) != getattr(DataConfig, option):
-                self.warnings.append(f"data.{option} has no effect: this data has nothing for it to choose.")
+        if sources[0].key.startswith("data"):
+            self.warnings += config.warnings_of_unread(FORM_OPTIONS.difference(*(each.options for each in opened)))
         if config.buckets or config.resolutions:
             counts: Counter[Size] = Counter()
             for sizes in self._sizes:

@@ -1,11 +1,12 @@
 """The `data` and `validation` settings."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainer.errors import InputError
+from trainer.errors import InputError, no_effect
 from trainer.fields import AUTO, Auto, bounded, one_of, ruled
 
 _MOST_ROWS_CHECKED_AT_START = 50_000
@@ -99,6 +100,11 @@ class DataConfig(SourceConfig):
         """Whether the images of such a source are checked as they are read."""
         is_large = rows > _MOST_ROWS_CHECKED_AT_START or shard_bytes > self.shuffle_bytes
         return self.check == "read" or (is_large and self.check != "start")
+
+    def warnings_of_unread(self, options: Iterable[str]) -> list[str]:
+        """For those of these keys that are set, although the source has not read them."""
+        given = [option for option in sorted(options) if getattr(self, option) != getattr(DataConfig, option)]
+        return [no_effect(f"data.{option}", "this data has nothing for it to choose") for option in given]
 
     @property
     def cache_root(self) -> Path:

@@ -64,16 +64,6 @@ def write_atomically(file: Path, content: str | bytes, *, durable: bool = True) 
         temporary.write_bytes(as_bytes(content))
 
 
-@contextmanager
-def temporary_beside(file: Path, content: str | bytes) -> Iterator[Path]:
-    temporary = file.with_name(f".{file.name}.{uuid.uuid4().hex}.tmp")
-    try:
-        write_atomically(temporary, content)
-        yield temporary
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
 def exists_now(path: Path) -> bool:
     """For what another node has just made. NFS remembers a miss for a minute, unless the folder above is opened."""
     for folder in () if path.exists() else reversed(path.absolute().parents):

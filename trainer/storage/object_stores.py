@@ -4,7 +4,6 @@ import os
 import threading
 import uuid
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
@@ -47,32 +46,30 @@ def _gcs_options(configured: dict[str, Any]) -> dict[str, Any]:
 
 def probe(key: str, url: str, *, write: bool = False) -> None:
     """Lists the folder, or writes to it, with few retries: a wrong address, bucket or key is an error in seconds."""
+    action = f"{key}: cannot {'write to' if write else 'read'} {url}"
+    errors: list[RunError] = []
 
     def attempt() -> None:
-        system, path = open_url(key, url, patient=False)
-        if write:
-            with system.open(file := f"{path.rstrip('/')}/.probe-{uuid.uuid4().hex}", "wb") as opened:
-                opened.write(b"probe")
-            open_url(key, url)[0].rm_file(file)
-        else:
-            system.ls(path)
-
-    def run() -> None:
         try:
-            attempt()
-            outcome.set_result(None)
-        except Exception as error:
-            outcome.set_exception(error)
+            with store_errors(action, InputError):
+                system, path = open_url(key, url, patient=False)
+                if write:
+                    file = f"{path.rstrip('/')}/.probe-{uuid.uuid4().hex}"
+                    with system.open(file, "wb") as opened:
+                        opened.write(b"probe")
+                    open_url(key, url)[0].rm_file(file)
+                else:
+                    system.ls(path)
+        except RunError as error:
+            errors.append(error)
 
-    outcome: Future[None] = Future()
-    action = f"{key}: cannot {'write to' if write else 'read'} {url}"
-    thread = threading.Thread(target=run, name="probe", daemon=True)  # a pool's thread would hold up the exit
+    thread = threading.Thread(target=attempt, name="probe", daemon=True)  # a pool's thread would hold up the exit
     thread.start()
     thread.join(_PROBE_SECONDS)
-    if not outcome.done():
+    if thread.is_alive():
         raise InputError(f"{action}: the store has not answered in {_PROBE_SECONDS} s.")
-    with store_errors(action, InputError):
-        outcome.result()
+    if errors:
+        raise errors[0]
 
 
 @contextmanager

@@ -158,10 +158,10 @@ def start_digest(start: Start, config: Config) -> str | None:
 
 
 def restore(state: TrainingState, start: Start, config: Config) -> None:
-    engine, saved = state.engine, start.state
-    restorer = Restorer(engine, start.checkpoint, saved.optimizer_values) if start.checkpoint and saved else None
+    saved, resumed = start.state, start.resumed
+    restorer = Restorer(state.engine, start.checkpoint, saved.optimizer_values) if start.checkpoint and saved else None
     continued = [
-        n for n in state.optimizers if saved and start.resumes and _keeps_optimizer_state(saved.identity, config, n)
+        name for name in state.optimizers if resumed and _keeps_optimizer_state(resumed.identity, config, name)
     ]
     if restorer:
         restorer.load_changed_state(with_task=start.resumes)
@@ -171,9 +171,9 @@ def restore(state: TrainingState, start: Start, config: Config) -> None:
         state.ema.start_from_weights(name)
     for name in (name for name in config.ema_models if name not in start.saved_models):
         state.ema.start_from_source(name)
-    if restorer and saved and start.resumes:
+    if restorer and resumed:
         for name in continued:
-            before, now = (optimizer_settings(each, name) for each in (saved.identity.config, config))
+            before, now = (optimizer_settings(each, name) for each in (resumed.identity.config, config))
             trusted = config.checkpoint.trust_code
             restorer.load_optimizer(name, state.optimizers[name], settings_changed=before != now, trusted=trusted)
         for name in state.ema.state:

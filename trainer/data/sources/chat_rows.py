@@ -13,7 +13,7 @@ from typing import Any
 from trainer.data import shape_chats
 from trainer.data.records import ImageFile, Record, StoredImage
 from trainer.data.settings import DataConfig
-from trainer.data.sources import annotations, arrow, generated, splits, tables
+from trainer.data.sources import arrow, generated, splits, tables
 from trainer.data.sources.detect import check_path
 from trainer.data.sources.messages import IMAGE_COLUMNS, JSON, BadRow, parse_row
 from trainer.data.sources.tree import Tree
@@ -65,7 +65,7 @@ class ChatRows:
             with contextlib.suppress(BadRow):
                 cells = parse_row(row, self.ignored).images
                 written += [path for cell in cells if isinstance(path := _unwrapped(cell), str)]
-        return tree, annotations.image_folder(tree, self.file_name, written)
+        return tree, tables.image_folder(tree, self.file_name, written)
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,9 +95,8 @@ def _unwrapped(cell: Any) -> Any:
 
 def read_chat_rows(key: str, path: str, config: DataConfig) -> ChatRows:
     source = _generated(path, config) if path.startswith(generated.PREFIX) else _from_files(key, path, config)
-    for option in ("split", "subset") if key == "data.path" else ():
-        if option not in source.options and getattr(config, option) != getattr(DataConfig, option):
-            source.warnings.append(f"data.{option} has no effect: this data has nothing for it to choose.")
+    if key == "data.path":
+        source.warnings += config.warnings_of_unread({"split", "subset"}.difference(source.options))
     return source
 
 

@@ -4,15 +4,15 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 from trainer.data.records import Listing, Mask, Record, StoredImage
 from trainer.data.settings import DataConfig
-from trainer.data.sources.annotations import answers, is_turns
 from trainer.data.text import clean_captions
 from trainer.errors import InputError, suggest
 
 PROMPTS_ALONE = "A job that needs only prompts reads them from a .txt file, one on each line."
+_ANSWERERS = ("gpt", "assistant")
 _CHAT_COLUMNS = ("conversations", "messages")
 # In each role, a name in an earlier group wins over a later one. Two names of one group are ambiguous.
 _USUAL = {
@@ -41,6 +41,20 @@ def _candidates(role: str, names: Iterable[str], config: DataConfig) -> list[str
     usual = [*_OF_PAIRS.get(role, ())] * config.pairs + [*_USUAL.get(role, ())]
     groups = [(_plain(asked),)] if asked else [*usual, _IMAGE_SUFFIX_COLUMNS if role == "image" else ()]
     return next((found for group in groups if (found := [name for name in names if _plain(name) in group])), [])
+
+
+def _is_turns(value: object) -> TypeGuard[list[dict[str, Any]]]:
+    return isinstance(value, list) and bool(value) and all(isinstance(turn, dict) for turn in value)
+
+
+def _answers(turns: list[dict[str, Any]]) -> list[Any]:
+    """From LLaVA's `from` and `value`, or a chat template's `role` and `content`."""
+    found = []
+    for turn in turns:
+        if str(turn.get("from") or turn.get("role")).lower() in _ANSWERERS:
+            said = turn.get("value") or turn.get("content")
+            found.append(" ".join(str(part.get("text") or "") for part in said) if _is_turns(said) else said)
+    return found
 
 
 def is_header(names: Iterable[str], config: DataConfig) -> bool:
@@ -73,15 +87,15 @@ class Columns:
 
     def warnings(self, cells: Iterable[object], where: object) -> list[str]:
         """About the cells of the caption column."""
-        longer = sum(is_turns(cell) and len(answers(cell)) > 1 for cell in cells) if self.is_chat else 0
+        longer = sum(_is_turns(cell) and len(_answers(cell)) > 1 for cell in cells) if self.is_chat else 0
         return [f"{longer} conversation(s) in {where} have several answers. The first is the caption"] if longer else []
 
     def captions(self, row: Mapping[str, Any], where: str, config: DataConfig) -> tuple[str, ...]:
         value = row.get(self.caption) if self.caption else None
         if isinstance(value, str):
             return clean_captions((value,), where, config)
-        if self.is_chat and is_turns(value):
-            value = answers(value)[:1]
+        if self.is_chat and _is_turns(value):
+            value = _answers(value)[:1]
         texts = [text for text in (value if isinstance(value, list) else [value]) if text is not None]
         for text in texts:
             if not isinstance(text, str):

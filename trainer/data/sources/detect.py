@@ -10,7 +10,7 @@ from trainer.data import images, index_files
 from trainer.data.records import Listing
 from trainer.data.settings import DataConfig
 from trainer.data.shards import Shard
-from trainer.data.sources import annotations, arrow, folder, generated, remote, splits, tables, tar
+from trainer.data.sources import arrow, folder, generated, remote, splits, tables, tar
 from trainer.data.sources.splits import SplitFolders
 from trainer.data.sources.tree import CAPTION_SUFFIXES, Reserved, Tree, parent_of, stem, suffix
 from trainer.errors import InputError, some_of
@@ -92,7 +92,7 @@ def index_source(
         return _list_shards(home, names, config, named_by_user=True)
     if len(files) == 1 and kinds <= set(tables.SUFFIXES):
         file = files[0]
-        is_beside_images = file.parent.name.lower() == "annotations" and annotations.is_annotation(file)
+        is_beside_images = file.parent.name.lower() == "annotations" and tables.is_annotation(file)
         tree = Tree(file.parent.parent if is_beside_images else file.parent, reserved)
         return folder.list_folder(tree, [str(file.relative_to(tree.root))], config, only_rows=True)
     hint = " Give the folder that holds it." if kinds <= images.SUFFIXES else ""
@@ -103,7 +103,7 @@ def _list_folder(key: str, tree: Tree, config: DataConfig, *, seeks_captions: bo
     if {"dataset_dict.json", "dataset_info.json"} & set(tree.files) and tree.with_suffix(".arrow"):
         return arrow.list_saved(tree, config)
     metadata, in_parquet = folder.metadata_files(tree), folder.metadata_files(tree, ".parquet")
-    found = annotations.find_files(tree) if seeks_captions and not (metadata or _has_caption_files(tree)) else []
+    found = tables.annotation_files(tree) if seeks_captions and not (metadata or _has_caption_files(tree)) else []
     chosen = splits.of_shards(found, config.split, tree.root, named_by_user=True)
     if len(chosen) == 1 and not config.paired_path:
         return folder.list_folder(tree, chosen, config, only_rows=True).reading(split=len(found) > 1)

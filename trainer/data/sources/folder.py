@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from trainer.data.records import COLUMN_OPTIONS, ImageFile, Listing, Record, by_file_name
 from trainer.data.settings import DataConfig
-from trainer.data.sources import annotations, kohya, side_files, splits, tables
+from trainer.data.sources import kohya, side_files, splits, tables
 from trainer.data.sources.columns import chosen_first
 from trainer.data.sources.splits import SplitFolders
 from trainer.data.sources.tree import CAPTION_SUFFIXES, Tree, folded, parent_of, stem
@@ -145,7 +145,7 @@ class _MetadataFile:
         """What the rows' paths are relative to."""
         if table.is_annotation:
             written = [self._written(row, table.columns.image, where) for where, row in table.rows]
-            self.folder = annotations.image_folder(tree, name, written)
+            self.folder = tables.image_folder(tree, name, written)
         self.used: set[str] = set()
         """The files that rows name, in any split."""
 

@@ -1,20 +1,23 @@
-"""Reads metadata files as rows: JSON Lines, JSON and CSV."""
+"""Reads metadata files as rows: JSON Lines, JSON, CSV, and the annotations of COCO and LLaVA."""
 
 import csv
 import io
 import itertools
 import json
+import posixpath
 import re
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from trainer.data.settings import DataConfig
-from trainer.data.sources import annotations
 from trainer.data.sources.columns import PROMPTS_ALONE, Columns, choose_columns, is_header
+from trainer.data.sources.tree import Tree, folded, stem
 from trainer.data.text import decode_text, read_bytes
-from trainer.errors import InputError
+from trainer.errors import InputError, some_of
+from trainer.storage.files import read_regular
 
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")
 Row = dict[str, Any]
@@ -24,6 +27,7 @@ JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _:
 """Numbers stay as they were written: 1984 is a caption, and 1.50 is not 1.5."""
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_ROWS, _LONGEST_TITLES = 20, 1 << 20
+_HEAD_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,8 @@ def read_table(file: Path, config: DataConfig) -> Table:
         rows = _json_lines(text, file)
     else:
         content = _parse(text, file)
-        is_coco = annotations.is_coco(content)
-        rows = annotations.coco_rows(content, file) if is_coco else _json_rows(content, file, config)
+        is_coco = _is_coco(content)
+        rows = _coco_rows(content, file) if is_coco else _json_rows(content, file, config)
     for where, row in rows:
         if not isinstance(row, dict):
             raise InputError(f'{where}: a row must be an object such as {{"file_name": "a.png", "text": "a cat"}}.')
@@ -147,3 +151,67 @@ def _read_csv(text: str, file: Path, config: DataConfig) -> tuple[Columns, Rows]
             )
         rows.append((f"{where}{line}", dict(zip(names, cells, strict=False))))
     return columns, rows
+
+
+def _is_coco(content: object) -> bool:
+    return isinstance(content, dict) and all(isinstance(content.get(key), list) for key in ("images", "annotations"))
+
+
+def _coco_rows(content: dict[str, Any], file: Path) -> Rows:
+    captions = defaultdict(list)
+    try:
+        for annotation in content["annotations"]:
+            if "caption" in annotation:
+                captions[annotation["image_id"]].append(annotation["caption"])
+        rows = [
+            (f"{file}, image {image['id']}", {"file_name": image["file_name"], "caption": captions.get(image["id"])})
+            for image in content["images"]
+        ]
+    except (KeyError, TypeError):
+        raise InputError(
+            f"{file}: in a COCO file, each image needs an id and a file_name, and each caption an image_id."
+        ) from None
+    if not captions:
+        raise InputError(f"{file} is a COCO file with no captions. Give the one named like captions_train2017.json.")
+    return rows
+
+
+def annotation_files(tree: Tree) -> list[str]:
+    """Those in a folder that has no other captions."""
+    beside_images = set(map(stem, tree.images))
+    return [
+        name
+        for name in tree.with_suffix(".json", ".jsonl")
+        if name.count("/") <= 2 and stem(name) not in beside_images and is_annotation(tree.root / name)
+    ]
+
+
+def is_annotation(file: Path) -> bool:
+    """From its start alone, since such a file may take a gigabyte."""
+    try:
+        head = read_regular(file, _HEAD_BYTES).replace(b"\0", b"")
+    except OSError:
+        return False
+    is_llava = b'"conversations"' in head and b'"image"' in head
+    is_coco_like = b'"images"' in head or b'"annotations"' in head
+    return is_llava or (is_coco_like and (b'"caption"' in head or "caption" in file.name.lower()))
+
+
+def image_folder(tree: Tree, table: str, written: Iterable[str]) -> str:
+    """The folder that holds the most of the rows' paths: `train2017` for `annotations/captions_train2017.json`."""
+    wanted = {folded(posixpath.normpath(path.replace("\\", "/"))) for path in written}
+    counts: Counter[str] = Counter()
+    for name in tree.images:
+        parts = name.split("/")
+        counts.update("/".join(parts[:at]) for at in range(len(parts)) if folded("/".join(parts[at:])) in wanted)
+    home, most = posixpath.dirname(table), max(counts.values(), default=0)
+    best = [folder for folder, count in counts.items() if count == most]
+    if not best or home in best:
+        return home
+    named = [folder for folder in best if folder and folded(posixpath.basename(folder)) in folded(stem(table))]
+    usual = [folder for folder in best if folded(posixpath.basename(folder)) == "images"]
+    if len(best := named or usual or best) > 1:
+        raise InputError(
+            f"{tree.root / table}: its images could be in {some_of(sorted(best))}. Move it into the right folder."
+        )
+    return best[0]
