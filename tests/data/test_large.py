@@ -18,7 +18,7 @@ from tests.support import reference, sources, tiny
 from tests.support.compare import assert_follows
 from tests.support.ranks import train
 from tests.support.sources import read
-from trainer.data import images, late_checks
+from trainer.data import images, inspection
 from trainer.data.buckets import bucket_sizes, nearest_bucket, nearest_buckets
 from trainer.data.dataset import Items
 from trainer.data.image_dataset import Needs
@@ -59,7 +59,8 @@ def test_an_index_gives_the_same_samples_and_is_built_once(form, shaped, tmp_pat
     listed, indexed = read(shaped, **options), read(data, check="read", **options)
     assert "checked as they are read" in indexed.summary[0]
     assert epoch_of(pickle.loads(pickle.dumps(indexed))) == epoch_of(listed)
-    assert [(r.captions, tuple(r.info)) for r in indexed.records] == [(r.captions, r.info) for r in listed.records]
+    assert [record.captions for record in indexed.records] == [record.captions for record in listed.records]
+    assert [indexed.example(at).record.info for at in range(len(indexed))] == [record.info for record in listed.records]
     assert (
         read(shutil.copytree(data, tmp_path / "moved"), check="read", **options).fingerprint() == indexed.fingerprint()
     )
@@ -92,7 +93,7 @@ def test_a_second_start_notices_changes(shaped, tmp_path):
 
 
 def test_the_fingerprint_covers_the_sizes_that_decide_the_order(shaped, tmp_path, monkeypatch):
-    monkeypatch.setattr(late_checks, "_SAMPLED_FILES", 1)
+    monkeypatch.setattr(inspection, "_SAMPLED_FILES", 1)
     folder, options = shutil.copytree(shaped, tmp_path / "data"), {"check": "read", "buckets": True, "resolution": 16}
     before = read(folder, **options).fingerprint()
     shutil.copy(folder / "002.png", folder / "003.png")

@@ -25,7 +25,7 @@ from tests.support.released import FIXTURES
 from tests.support.sources import read
 from trainer.data.order import Order
 from trainer.data.settings import DataConfig
-from trainer.data.shard_cache import ShardCache
+from trainer.data.shards import ShardCache
 from trainer.errors import InputError
 from trainer.runs.state import read_state
 from trainer.training.data import settle_data_defaults

@@ -2,13 +2,13 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from PIL import Image
 
-from trainer.data.dataset import Dataset, ProgressBar, no_progress_bar, spread
+from trainer.data.dataset import Dataset, Indices, ProgressBar, no_progress_bar, spread
 from trainer.data.inspection import inspect
 from trainer.data.memo import Memo
 from trainer.data.records import Listing, Record
@@ -173,7 +173,7 @@ class Conversations(Dataset):
         """Of the content alone, so the files may move or change their format."""
         return digest("".join(digest(ascii(_content_of(row))) for row in self.rows))
 
-    def subset(self, indices: Sequence[int]) -> Self:
+    def subset(self, indices: Indices) -> Self:
         part = copy.copy(self)
         part.rows, part._lengths = [self.rows[at] for at in indices], [self._lengths[at] for at in indices]
         return part

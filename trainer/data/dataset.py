@@ -20,6 +20,7 @@ from trainer.errors import InputError
 from trainer.seeding import Draws, derive_seeds
 from trainer.storage.files import digest
 
+Indices = Sequence[int] | np.ndarray
 ProgressBar = Callable[[str, int, int], contextlib.AbstractContextManager[Callable[[int, str], None]]]
 _FINGERPRINTED_ITEMS = 64
 _MOST_SECONDS = 3.0
@@ -48,7 +49,7 @@ class Dataset(ABC):
         """Tells a resumed run whether this is the data that it was trained on."""
 
     @abstractmethod
-    def subset(self, indices: Sequence[int]) -> Self: ...
+    def subset(self, indices: Indices) -> Self: ...
 
     def part_digests(self) -> dict[str, Any]:
         """So that a resumed run can say what has changed."""
@@ -69,7 +70,7 @@ class Dataset(ABC):
         """What an epoch holds."""
         return [Group(np.arange(len(self)), len(self))]
 
-    def held_out_order(self) -> Sequence[int] | np.ndarray:
+    def held_out_order(self) -> Indices:
         """The samples that may be held out, the first choice first. The seed plays no part, so all runs compare."""
         return np.argsort(derive_seeds("validation", len(self)), kind="stable")
 
@@ -84,11 +85,7 @@ class Dataset(ABC):
             )
         is_held = np.zeros(len(self), bool)
         is_held[candidates[:count]] = True
-        return self._part(np.flatnonzero(~is_held)), self._part(np.flatnonzero(is_held))
-
-    def _part(self, indices: np.ndarray) -> Self:
-        """An array of the standard library gives plain integers, as a list does, in a quarter of the memory."""
-        return self.subset(array.array("q", indices.astype(np.int64, copy=False).tobytes()))
+        return self.subset(np.flatnonzero(~is_held)), self.subset(np.flatnonzero(is_held))
 
 
 class Items(Dataset):
@@ -134,11 +131,11 @@ class Items(Dataset):
             return {}  # they draw from a generator of their own, and never come out the same
         return {f"items/{done}": value for done, value in digests(count)}
 
-    def subset(self, indices: Sequence[int]) -> Self:
+    def subset(self, indices: Indices) -> Self:
         part = copy.copy(self)
         chosen = np.asarray(indices, np.int64)
         chosen = chosen if isinstance(self._indices, range) else np.asarray(self._indices)[chosen]
-        part._indices = array.array("q", chosen.tobytes())
+        part._indices = array.array("q", chosen.tobytes())  # plain integers, in a quarter of a list's memory
         return part
 
 

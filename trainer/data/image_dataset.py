@@ -12,9 +12,9 @@ from typing import Any, Self
 import numpy as np
 
 from trainer.data.buckets import Size, bucket_sizes, have_one_shape, nearest_bucket, nearest_buckets, source_size
-from trainer.data.dataset import Dataset, ProgressBar, no_progress_bar, spread
+from trainer.data.dataset import Dataset, Indices, ProgressBar, no_progress_bar, spread
 from trainer.data.example import Example, covering_size
-from trainer.data.late_checks import BadRecord, LateSource, report_skipped
+from trainer.data.inspection import BadRecord, LateSource, report_skipped
 from trainer.data.mixing import RecordView, index_type, passes_per_epoch
 from trainer.data.opening import Needs, Opener
 from trainer.data.order import Blocks, Group
@@ -158,12 +158,12 @@ class ImageDataset(Dataset):
         digests = {part: [digest(row)[:8] for row in rows] for part, rows in parts.items()}
         return digests | {"names": [record.name for record in records]}
 
-    def subset(self, indices: Sequence[int]) -> Self:
+    def subset(self, indices: Indices) -> Self:
         part = copy.copy(self)
         part.records = self._view.subset(indices) if self.is_checked_late else [self.records[at] for at in indices]
         return part
 
-    def held_out_order(self) -> Sequence[int] | np.ndarray:
+    def held_out_order(self) -> Indices:
         """An image that the data holds twice would still be trained on, so it comes last, where that is known."""
         if self.is_checked_late:
             validates = np.array([source.validates for source in self._sources])[self._view.numbers("source")]

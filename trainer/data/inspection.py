@@ -1,19 +1,26 @@
-"""The check before training: every image and mask is decoded once, and what is wrong is counted and named."""
+"""The checks of images and masks, before training or as they are read. What is wrong is counted and named."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
 from trainer.data import images
-from trainer.data.dataset import ProgressBar, no_progress_bar
+from trainer.data.buckets import Size
+from trainer.data.dataset import ProgressBar, no_progress_bar, spread
 from trainer.data.memo import Memo
 from trainer.data.records import GeneratedImage, ImageFile, ImageInfo, Listing, Mask, Record, StoredImage, reason
+from trainer.data.rows import Rows
 from trainer.data.settings import DataConfig
+from trainer.data.sources.folder import read_caption_files
 from trainer.distributed.devices import usable_cores
-from trainer.errors import InputError, some_of
+from trainer.errors import InputError, printable, some_of
 from trainer.storage.files import digest
 
 T = TypeVar("T")
@@ -25,9 +32,11 @@ _WHERE_MASKS_ARE = (
     "A mask is a file such as a-masklabel.png, a_mask.png or masks/a.png for a.jpg, the file of the same name in "
     "data.mask_path, or a cell of data.mask_column."
 )
+log = logging.getLogger(__name__)
+_SAMPLED_FILES = 256
 
 
-def in_threads(check: Callable[[T], R], items: Sequence[T], progress_bar: ProgressBar = no_progress_bar) -> list[R]:
+def _in_threads(check: Callable[[T], R], items: Sequence[T], progress_bar: ProgressBar = no_progress_bar) -> list[R]:
     """`map`, by chunks: a future for each item would take longer than a check that the memo answers."""
     threads = min(usable_cores(), _MOST_THREADS)
     size = min(_LARGEST_CHUNK, 1 + len(items) // (4 * threads))
@@ -41,7 +50,7 @@ def in_threads(check: Callable[[T], R], items: Sequence[T], progress_bar: Progre
     return results
 
 
-def learn(stored: StoredImage, config: DataConfig, memo: Memo) -> ImageInfo:
+def _learn(stored: StoredImage, config: DataConfig, memo: Memo) -> ImageInfo:
     """Decodes the image, unless the memo knows it."""
 
     def measure() -> ImageInfo:
@@ -51,7 +60,7 @@ def learn(stored: StoredImage, config: DataConfig, memo: Memo) -> ImageInfo:
     return ImageInfo(*memo.get(f"{stored.stamp()} {config.max_megapixels} {images.DECODERS}", measure))
 
 
-def image_fault(record: Record, index: int, error: Exception, config: DataConfig) -> str:
+def _image_fault(record: Record, index: int, error: Exception, config: DataConfig) -> str:
     second = "its rejected image: " if config.pairs else "its conditioning image: "
     return f"{record.name} ({second if index else ''}{reason(error)})"
 
@@ -63,13 +72,13 @@ def inspect(listing: Listing, config: DataConfig, memo: Memo, progress_bar: Prog
         info = []
         for index, stored in enumerate(record.images):
             try:
-                info.append(learn(stored, config, memo))
+                info.append(_learn(stored, config, memo))
             except images.ERRORS as error:
-                return image_fault(record, index, error, config)
+                return _image_fault(record, index, error, config)
         record.info = tuple(info)
         return None
 
-    faults = in_threads(examine, [record for record in listing.records if not record.info], progress_bar)
+    faults = _in_threads(examine, [record for record in listing.records if not record.info], progress_bar)
     memo.save()
     report_unreadable([*listing.missing, *filter(None, faults)], listing, config)
     listing.records = [record for record in listing.records if record.info]
@@ -96,8 +105,8 @@ def inspect_masks(listing: Listing, config: DataConfig, memo: Memo, *, required:
     for record in listing.records if config.mask == "alpha" else ():
         record.mask = None if isinstance(record.images[0], GeneratedImage) else Mask(record.images[0], is_alpha=True)
     dark: set[str] = set()
-    verdicts = in_threads(
-        lambda record: check_mask(record, config, memo, required=required, dark=dark), listing.records
+    verdicts = _in_threads(
+        lambda record: _check_mask(record, config, memo, required=required, dark=dark), listing.records
     )
     memo.save()
     if faults := list(filter(None, verdicts)):
@@ -117,7 +126,7 @@ def inspect_masks(listing: Listing, config: DataConfig, memo: Memo, *, required:
         )
 
 
-def check_mask(
+def _check_mask(
     record: Record, config: DataConfig, memo: Memo | None, *, required: bool, dark: set[str] | None = None
 ) -> str | None:
     """Gives the mask its digest, or returns the record's name and the fault."""
@@ -153,3 +162,145 @@ def _has_same_shape(mask: ImageInfo, image: ImageInfo) -> bool:
     small, large = sorted((mask, image), key=lambda info: info.width * info.height)
     scale = max(small.width, small.height) / max(large.width, large.height)
     return abs(small.width - large.width * scale) < 1 and abs(small.height - large.height * scale) < 1
+
+
+class BadRecord(Exception):
+    """Its name, and what is wrong with it."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Read(StoredImage):
+    """Keeps the bytes that were checked, since a second read of a shard may be a second download."""
+
+    stored: StoredImage
+    data: bytes
+
+    def read(self) -> bytes:
+        return self.data
+
+    def stamp(self) -> str:
+        return self.stored.stamp()
+
+
+@dataclass
+class LateSource(Sequence[Record]):
+    """Too large to check at the start: its records are made, and checked, as they are read."""
+
+    rows: Rows
+    wanted: int
+    """The number of images that a record keeps."""
+    needs_captions: bool
+    default_caption: str | None
+    requires_masks: bool
+    number: int = 0
+    _known: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, row: Any) -> Any:
+        """Reads no image, so it has no `info`. A caption file that cannot be read gives no caption."""
+        record = self._listed(row)
+        with contextlib.suppress(BadRecord):
+            self._read_captions(record)
+        return record
+
+    def _listed(self, row: int) -> Record:
+        record = self.rows[row]
+        record.images, record.source = record.images[: self.wanted], self.number
+        return record
+
+    def _read_captions(self, record: Record) -> None:
+        config = self.rows.config
+        try:
+            record.captions = read_caption_files(record.name, record.caption_files, config) or record.captions
+        except (OSError, InputError) as error:
+            raise BadRecord(f"{record.name} (its caption file: {reason(error).rstrip('.')})") from None
+        if self.needs_captions and not record.captions:
+            if self.default_caption is None:
+                raise BadRecord(f"{record.name} (its caption is empty, and data.default_caption is not set)")
+            record.captions = (self.default_caption,)
+
+    def checked(self, row: int) -> Record:
+        """With its `info`. Raises `BadRecord` for what is wrong with the data, and so is wrong on every rank."""
+        record, config = self._listed(row), self.rows.config
+        self._read_captions(record)
+        if self._known is not None and self._known[row, 0]["width"]:
+            record.info = tuple(
+                ImageInfo(f["digest"].decode(), int(f["width"]), int(f["height"])) for f in self._known[row]
+            )
+        elif not record.info:
+            self._check_images(record)
+        if config.mask == "alpha":
+            record.mask = Mask(record.images[0], is_alpha=True)
+        if config.has_masks and (fault := _check_mask(record, config, None, required=self.requires_masks)):
+            raise BadRecord(f"the mask of {fault}")
+        return record
+
+    def _check_images(self, record: Record) -> None:
+        config, read, info = self.rows.config, [], []
+        # Only a whole decoding finds a cut image. Where that is fatal, the loader's own decoding will do.
+        measure = images.measure if config.skip_unreadable else images.upright_size
+        for index, stored in enumerate(record.images):
+            shard = getattr(getattr(stored, "block", stored), "shard", None)
+            if shard and not shard.is_remote:
+                shard.require_unchanged()
+            try:
+                data = stored.read()
+                info.append(ImageInfo(digest(data), *measure(data, config.max_megapixels)))
+            except images.ERRORS as error:
+                raise BadRecord(_image_fault(record, index, error, config)) from None
+            read.append(_Read(stored, data) if shard else stored)
+        record.images, record.info = tuple(read), tuple(info)
+
+    def fetch(self, row: int) -> None:
+        if self.rows.layout.form == "tar" and self.rows.cache and self._known is None:
+            self.rows[row].images[0].fetch()
+
+    def learn_all(self, progress_bar: ProgressBar) -> None:
+        """A cache's keys are the images' digests, and edits are batched by their sizes. Both are remembered."""
+        config, layout = self.rows.config, self.rows.layout
+        if layout.form == "prompts":
+            return
+        memo = Memo(f"{layout.root} {layout.shards[:1]} facts", config)
+        known = np.zeros((len(self), self.wanted), [("digest", "S32"), ("width", "i4"), ("height", "i4")])
+
+        def learn_row(row: int) -> None:
+            with contextlib.suppress(*images.ERRORS):  # it is named when it is read
+                known[row] = [_learn(stored, config, memo) for stored in self._listed(row).images]
+
+        _in_threads(learn_row, range(len(self)), progress_bar)
+        memo.save()
+        self._known = known
+
+    def sizes(self, row: int) -> list[Size]:
+        """Of each image of a row, after `learn_all`. One that cannot be read is a square."""
+        assert self._known is not None
+        return [(max(1, int(info["width"])), max(1, int(info["height"]))) for info in self._known[row]]
+
+    def fingerprint(self) -> str:
+        """Of the index. It says nothing of what is in loose files, so an even spread of those is read too."""
+        sampled = spread(len(self), _SAMPLED_FILES) if self.rows.layout.form == "files" else []
+        default = self.default_caption if self.needs_captions and not self.rows.has_caption().all() else None
+        parts = [part for row in sampled for part in self._parts(row)]
+        if self.rows.config.buckets:  # the sizes then decide the order
+            parts += [digest(self.rows.numbers(side, 1).tobytes()) for side in ("width", "height")]
+        return digest(f"{self.rows.layout.content} {default!a} {parts}")
+
+    def _parts(self, row: int) -> Iterator[str]:
+        record = self[row]
+        yield ascii(record.captions)
+        for stored in (*record.images, *([record.mask.stored] if record.mask else [])):
+            with contextlib.suppress(*images.ERRORS):
+                yield digest(stored.read())
+
+
+_reported: set[tuple[int, str]] = set()
+
+
+def report_skipped(fault: BadRecord) -> None:
+    """From whichever rank or worker has met it, and so at the level that every rank logs."""
+    if (key := (os.getpid(), str(fault))) not in _reported:
+        _reported.add(key)
+        log.error(message := printable(f"Cannot read {fault}. Another sample takes its place."))
+        print(f"warning: {message}", file=sys.stderr, flush=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.late_checks import LateSource
+from trainer.data.inspection import LateSource
 from trainer.data.records import Record
 from trainer.errors import InputError
 from trainer.storage.files import digest
@@ -39,8 +39,6 @@ class RecordView(Sequence[Record]):
         return self._starts[-1] if self._chosen is None else len(self._chosen)
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return self.subset(np.arange(len(self))[index])
         part, row = self.locate(index)
         return part[row]
 

@@ -7,8 +7,7 @@ import numpy as np
 
 from trainer.data.dataset import ProgressBar
 from trainer.data.indexing import TruncatedNames, open_listing
-from trainer.data.inspection import check_mask_path, inspect, inspect_masks, report_unreadable
-from trainer.data.late_checks import LateSource
+from trainer.data.inspection import LateSource, check_mask_path, inspect, inspect_masks, report_unreadable
 from trainer.data.memo import Memo
 from trainer.data.records import Listing, Record
 from trainer.data.rows import Rows

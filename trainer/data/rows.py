@@ -17,9 +17,8 @@ import xxhash
 from trainer.data import index_files
 from trainer.data.records import Blank, ImageFile, Mask, Record, StoredImage
 from trainer.data.settings import DataConfig
-from trainer.data.shard_cache import ShardCache
 from trainer.data.shard_images import ArrowCell, Member, ParquetBlock, ParquetCell
-from trainer.data.shards import Shard
+from trainer.data.shards import Shard, ShardCache
 from trainer.data.text import clean_captions
 from trainer.errors import InputError
 

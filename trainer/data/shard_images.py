@@ -16,8 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from trainer.data.records import StoredImage
-from trainer.data.shard_cache import ShardCache
-from trainer.data.shards import Range, Shard
+from trainer.data.shards import Range, Shard, ShardCache
 from trainer.storage.files import digest, write_atomically
 
 _ROWS_AT_ONCE = 256

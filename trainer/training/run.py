@@ -29,7 +29,6 @@ from trainer.training import resume
 from trainer.training.assembly import fingerprint_bases, open_task
 from trainer.training.caching import cacheable, may_cache
 from trainer.training.checkpoint_dir import History, open_store
-from trainer.training.copies import start_copies
 from trainer.training.data import RunData, open_data, settle_data_defaults
 from trainer.training.generating import generate_missing_images
 
@@ -95,7 +94,7 @@ def _gather_inputs(config: Config, world: World, folder: RunFolder, store: Check
     refuse_replaced_rates(config, start.resumed.identity.config if start.resumed else None)
     if start.state:
         pipeline.follow_adapters(start.state.identity.config.models)
-    start_copies(config, pipeline, start)
+    resume.start_copies(config, pipeline, start)
     resume.check_saved_models(start, config)
     if not start.resumes:
         pipeline.check_new_run()

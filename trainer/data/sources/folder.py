@@ -1,4 +1,4 @@
-"""Folders of images: with caption files beside them, or listed in metadata files."""
+"""Folders of images: with caption files beside them, in kohya's repeat folders, or listed in metadata files."""
 
 import functools
 import os
@@ -9,13 +9,18 @@ from collections.abc import Iterator, Sequence
 
 from trainer.data.records import COLUMN_OPTIONS, ImageFile, Listing, Record, by_file_name
 from trainer.data.settings import DataConfig
-from trainer.data.sources import kohya, side_files, splits, tables
+from trainer.data.sources import side_files, splits, tables
 from trainer.data.sources.columns import chosen_first
 from trainer.data.sources.splits import SplitFolders
 from trainer.data.sources.tree import CAPTION_SUFFIXES, Tree, folded, parent_of, stem
 from trainer.data.text import captions_of_file, check_caption_size, clean_captions
 from trainer.errors import InputError, some_of
 from trainer.storage.files import read_regular
+
+_REPEAT_FOLDER = re.compile(r"(\d+)_(.*)")
+_LIKELY_REPEATS = re.compile(r"[1-9]\d{0,2}_.*")  # not a year, a date or a numbered chapter
+_REGULARISATION = re.compile(r"(regs?|regulari[sz]ation)([-_ ]?(images?|imgs?|data|dir))?", re.IGNORECASE)
+_SHORTEST_NUMBERING = 3
 
 
 def metadata_files(tree: Tree, *suffixes: str) -> list[str]:
@@ -73,10 +78,10 @@ def _list_sidecars(tree: Tree, names: list[str], config: DataConfig, listing: Li
         return found if len(found) < 2 else [file for file in found if stem(file) in (name, bare)] or found
 
     caption_files = {name: files_of(name) for name in tree.images}
-    names = kohya.leave_out_regularisation(names, listing)
+    names = _leave_out_regularisation(names, listing)
     if side_files.may_have_any(names):
         names = side_files.leave_out(names, {name for name in names if caption_files[name]}, tree.root, listing)
-    repeat_folders = kohya.repeat_folders(names, tree.root, config, listing)
+    repeat_folders = _find_repeat_folders(names, tree.root, config, listing)
     listing.reading(folder_repeats=True, caption_per_line=bool(sidecars))
     listing.is_checked_late = config.is_checked_late(len(names))
     if repeat_folders:
@@ -84,7 +89,7 @@ def _list_sidecars(tree: Tree, names: list[str], config: DataConfig, listing: Li
 
     @functools.cache
     def of_folder(folder: str) -> tuple[int, tuple[str, ...]]:
-        at = next((at for at in kohya.parents(f"{folder}/") if at in repeat_folders), None)
+        at = next((at for at in _parents(f"{folder}/") if at in repeat_folders), None)
         return (repeat_folders[at][0], clean_captions(repeat_folders[at][1:], at, config)) if at else (1, ())
 
     root = f"{tree.root}/"
@@ -206,3 +211,67 @@ class _MetadataFile:
         if not isinstance(written := row.get(column) or "", str):
             raise InputError(f"{where}: {column} must be a path, not {type(written).__name__}.")
         return written
+
+
+def _parents(name: str) -> Iterator[str]:
+    """The outermost first."""
+    parts = name.split("/")
+    return ("/".join(parts[:end]) for end in range(1, len(parts)))
+
+
+def _leave_out_regularisation(images: Sequence[str], listing: Listing) -> list[str]:
+    """kohya's `reg` shows the class, so a model that took it for the subject would learn the wrong thing."""
+    folders = {parent for folder in set(map(parent_of, images)) for parent in _parents(f"{folder}/")}
+    has_repeats = any(_LIKELY_REPEATS.fullmatch(posixpath.basename(folder)) for folder in folders)
+    found = tuple(
+        f"{folder}/"
+        for folder in sorted(folders)
+        if (match := _REGULARISATION.fullmatch(posixpath.basename(folder)))
+        and (has_repeats or match[2] or len(match[1]) > len("regs"))  # `reg` alone may be short for anything
+    )
+    kept = [name for name in images if not name.startswith(found)]
+    if not found or not kept:
+        return list(images)
+    listing.left_out["folder(s) of regularisation images, which DreamBooth takes as task.class_path"] += found
+    return kept
+
+
+def _find_repeat_folders(
+    images: Sequence[str], root: object, config: DataConfig, listing: Listing
+) -> dict[str, tuple[int, str]]:
+    """kohya's `10_sks dog`, at any depth, is ten repeats, and the caption of images that have none."""
+    if config.folder_repeats is False:
+        return {}
+    children: dict[str, set[str]] = defaultdict(set)
+    for folder in set(map(parent_of, images)):
+        parts = folder.split("/") if folder else []
+        for depth, child in enumerate([*parts, "."]):
+            children["/".join(parts[:depth])].add(child)
+    found: dict[str, tuple[int, str]] = {}
+    unclear: list[str] = []
+    for parent, names in sorted(children.items()):
+        matches = {
+            posixpath.join(parent, name): match
+            for name in sorted(names)
+            if (match := _REPEAT_FOLDER.fullmatch(name)) and (not parent or _LIKELY_REPEATS.fullmatch(name))
+        }
+        if not matches or any(folder in found for folder in _parents(f"{parent}/")):
+            continue
+        is_clear = config.folder_repeats or all(map(_LIKELY_REPEATS.fullmatch, names))
+        if not is_clear and not parent:
+            raise InputError(f"{root}: {_unclear(list(matches))}. Set data.folder_repeats=true or false.")
+        counts = sorted(int(match[1]) for match in matches.values())
+        is_numbering = len(counts) >= _SHORTEST_NUMBERING and counts == list(range(1, len(counts) + 1))
+        if not is_clear or (parent and is_numbering and not config.folder_repeats):
+            unclear += matches
+        else:
+            found |= {folder: (int(match[1]), match[2]) for folder, match in matches.items()}
+    if unclear:
+        listing.warnings.append(
+            f"{root}: {_unclear(unclear)}, so each image counts once. Set data.folder_repeats=true or false"
+        )
+    return found
+
+
+def _unclear(folders: Sequence[str]) -> str:
+    return f"it is not clear whether the numbers of {some_of(folders)} are kohya's repeat counts"

@@ -17,9 +17,8 @@ from trainer.data import images, index_files
 from trainer.data.records import Listing
 from trainer.data.rows import CAPTIONS, Layout, Rows, folders_of, names_array, order_by_file_name, texts_of
 from trainer.data.settings import DataConfig
-from trainer.data.shard_cache import ShardCache
 from trainer.data.shard_images import cached_copy
-from trainer.data.shards import Shard
+from trainer.data.shards import Shard, ShardCache
 from trainer.data.sources import side_files, tables, tar_headers
 from trainer.data.sources.columns import Columns, choose_columns
 from trainer.data.sources.splits import SplitFolders
