@@ -112,9 +112,9 @@ def test_lora_exports_give_the_trained_output(name, family_of, settings, tmp_pat
 
 def test_an_earlier_lora_is_trained_on(quick, tmp_path):
     settings = *quick, "models.text_encoder.mode=frozen", "models.unet.mode=lora", "train.steps=2"
-    first = train(*settings, "models.unet.lr=1e-2", f"output_dir={tmp_path / 'first'}").folder / "export"
+    first = train(*settings, "models.unet.lr=1e-2", f"output_dir={tmp_path / 'first'}", ranks=1).folder / "export"
     settings = *settings, f"models.unet.path={first}", "models.unet.lr=1e-12"
-    assert "Set models.unet.lora.rank=16" in train(*settings, "models.unet.lora.rank=4", status=2).output
+    assert "Set models.unet.lora.rank=16" in train(*settings, "models.unet.lora.rank=4", status=2, ranks=1).output
     second = train(*settings, "models.unet.lora.alpha=32").folder / "export"
     before, after = (load_file(folder / "pytorch_lora_weights.safetensors") for folder in (first, second))
     torch.testing.assert_close(after, {key: value / (2 if "lora_B" in key else 1) for key, value in before.items()})

@@ -1,1 +1,1 @@
-"""The bundled miniature: its weights, the recipe that made them, and the rule that scores it."""
+"""The weights of the bundled miniatures. `benchmarks/miniature/recipe.py` made them."""

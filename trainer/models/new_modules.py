@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.config.references import without_credentials
 from trainer.credentials import HIDDEN, mask_urls
 from trainer.errors import InputError
 from trainer.models.float8 import decoded
@@ -26,7 +25,7 @@ from trainer.models.pretrained import (
 from trainer.models.settings import ModelConfig
 from trainer.models.spec import EXTRA_STATE_FILE
 from trainer.models.weights import MadeWeights, WeightFiles, Weights, WeightsView, read_entries
-from trainer.redaction import map_text, mask_credentials, redact
+from trainer.redaction import map_text, mask_credentials, redact, without_credentials
 from trainer.seeding import derive_seed
 from trainer.sharding.blocks import Traits
 from trainer.sharding.meta_device import seeded
@@ -78,7 +77,7 @@ class TargetSpec(LoadableSpec):
         self, name: str, config: ModelConfig, seed: int, traits: Traits, location: Location | Path | None
     ) -> None:
         """`location` is a folder or a hub repository with the weights, or their one file."""
-        self._public_arguments = without_credentials(f"models.{name}.args", config.args)
+        self._public_arguments = without_credentials("args", config.args)
         self.shown_arguments = dict(self._public_arguments)
         """As an export writes them."""
         self._name, self._target, self._arguments = name, str(config._target_), config.args
