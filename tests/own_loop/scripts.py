@@ -27,8 +27,8 @@ class Plain:
     def loader(self, dataloader):
         return dataloader
 
-    def backward(self, loss, count=None):
-        self.scaler.scale(loss).backward()
+    def backward(self, loss, count=None, retain_graph=False):
+        self.scaler.scale(loss).backward(retain_graph=retain_graph)
 
     def step(self, optimizer, max_grad_norm=None, keep_other_gradients=False):
         self.scaler.unscale_(optimizer)
@@ -196,6 +196,7 @@ def habits(start, **options):
     parameters = [*left.parameters(), *right.parameters()]
     optimizer, losses = torch.optim.SGD(parameters, 0.05, momentum=0.9), []
     shadow = [parameter.detach().clone() for parameter in left.parameters()]
+    best = None
     with torch.inference_mode():
         losses.append(left(torch.ones(1, 4)).sum())
     for number, (x, y) in enumerate(loop.loader(DataLoader(rows(17), batch_size=4))):
@@ -210,12 +211,16 @@ def habits(start, **options):
         size = queries.square().mean()
         [slope] = torch.autograd.grad(size, left.last.weight, retain_graph=True)
         loss = contrast + size / (1 + slope.norm()) + 1e-2 * sum(parameter.square().sum() for parameter in parameters)
+        loop.backward(size, retain_graph=True)
         loop.backward(loss / 2)
         losses.append(loop.mean(loss))
         if number % 2:
             losses.append(nn.utils.clip_grad_norm_(parameters, 0.5))
             left.first.weight.grad[:5].zero_()
+            right.first.bias.grad = right.first.bias.grad * (torch.arange(9) > 3)
+            left.last.weight.grad[1] = 0
             loop.step(optimizer)
+            best = copy.deepcopy(loop.state_dict("right")) if number == 1 else best
             optimizer.state.clear()
             left.first.weight.data[8] = y.new_ones(4)
             right.first.bias.data[2:7].mul_(0.5)
@@ -226,4 +231,7 @@ def habits(start, **options):
                 losses.append(loop.mean(left(x).mean()))
     for average, weight in zip(shadow, left.parameters(), strict=True):
         weight.data.copy_(average)
+    right.load_state_dict(best)
+    torch.manual_seed(1)
+    nn.init.normal_(right.first.weight)
     return outcome(loop, models, losses)

@@ -74,6 +74,8 @@ def wrong_steps():
         sharded.step(early)
     with refused("late.gain was frozen when it was sharded"):
         sharded.step(torch.optim.SGD(late.requires_grad_().parameters(), 0.1))
+    with refused("would never be called"):
+        model.gain.register_hook(print)
     with refused("Copy it first"):
         copy.deepcopy(model)
     with refused("one rank's shard"):
@@ -99,6 +101,18 @@ def wrong_loaders():
         sharded.loader(DataLoader(rows(), sampler=DistributedSampler(rows())))
     with refused("split the data set differently"):
         iter(sharded.loader(DataLoader(Subset(rows(), [torch.distributed.get_rank()]))))
+    own = torch.ones(1 + torch.distributed.get_rank(), 2)
+    assert sharded.gather(own).shape == (3, 2)
+    with refused("Pad the rows to one shape"):
+        sharded.gather(own.T)
+    for x, _ in sharded.loader(DataLoader(rows(), batch_size=4)):
+        with torch.no_grad():
+            seen = [sharded.mean(model(held).mean()) for held, _ in sharded.loader(DataLoader(rows(3), batch_size=3))]
+        sharded.backward(model(x).mean())
+    with refused("some have repeated a row"):
+        sharded.mean(seen[0], count=3)
+    with refused("some have repeated a row"):
+        sharded.gather(torch.ones(7))
     for ahead in (list, lambda loader: itertools.islice(itertools.cycle(loader), 8)):
         with refused("a batch of 1 or 4 samples"):
             for x, _ in ahead(sharded.loader(DataLoader(rows(), batch_size=4))):

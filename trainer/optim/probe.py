@@ -1,6 +1,6 @@
 """Finds out whether an optimizer of the user's works on shards, by stepping a few beside their whole tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Protocol, cast
 
 import torch
@@ -44,13 +44,18 @@ class FlatPieces:
 
 
 def find_fault(
-    build: Callable[[list[nn.Parameter]], Any], layout: Layout, device: torch.device, *, resumes: bool
+    build: Callable[[list[nn.Parameter]], Any],
+    layout: Layout,
+    device: torch.device,
+    *,
+    resumes: bool,
+    dimensions: Collection[int] = (1, 2, 4),
 ) -> str | None:
     """The end of a sentence about the optimizer. Anything that looks across rows may crash or differ."""
     generator = torch.Generator().manual_seed(0)
 
     def random_tensors() -> list[torch.Tensor]:
-        return [torch.randn(shape, generator=generator).to(device) for shape in _SHAPES]
+        return [torch.randn(shape, generator=generator).to(device) for shape in _SHAPES if len(shape) in dimensions]
 
     # Weights near zero, so that rounding does not swallow the updates of a small learning rate.
     start = [tensor * 1e-3 for tensor in random_tensors()]

@@ -1,5 +1,6 @@
 """Which global batch a loss is of. Ranks that have more of its rows weigh more."""
 
+import math
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,6 +37,8 @@ class Stream:
     """Those that were taken just before `last`, and may not have been used yet."""
     sizes: set[int] = field(default_factory=set)
     is_read_ahead: bool = False
+    computed_rows: int = 0
+    """Of this epoch and all ranks, with those that are repeated."""
 
 
 class Batches:
@@ -43,6 +46,7 @@ class Batches:
         self._dims, self._device, self._uses = dims, device, 0
         self._random_state: list[bytes] | None = None
         self._has_told_of_draws = dims.data_size == 1
+        self._padded_epoch: Stream | None = None
         self._streams: list[Stream] = []
         """The one that has given the newest batch comes last."""
 
@@ -54,6 +58,9 @@ class Batches:
         new = _Batch(samples, self._uses, weakref.ref(tensors[0]) if tensors else None)
         is_unused = stream.last and stream.last.uses_before == self._uses
         stream.earlier = [each for each in (*stream.earlier, stream.last) if each and is_unused and each.is_alive]
+        if stream.first is None:
+            stream.is_read_ahead, stream.computed_rows = False, 0
+        stream.computed_rows += max(samples, self._dims.data_size)
         stream.first, stream.last = stream.first or new, new
         stream.sizes.add(samples)
         if not self._has_told_of_draws:
@@ -72,6 +79,7 @@ class Batches:
             stream.last = None
         stream.is_read_ahead |= bool(is_kept) and stream.last is not None
         stream.first = None
+        self._padded_epoch = stream if min(stream.sizes, default=math.inf) < self._dims.data_size else None
 
     def _candidates(self) -> list[Stream]:
         streams = [stream for stream in self._streams if stream.last]
@@ -88,9 +96,18 @@ class Batches:
         """Of this rank's mean in the mean over the batch."""
         return len(layout.span(0)) / layout.samples if layout else 1 / self._dims.data_size
 
-    def refuse_ambiguity(self) -> None:
+    def refuse_totals_with_padding(self, rows: int | None = None) -> None:
+        """What a rank has collected over a whole epoch includes any row that it has repeated."""
+        is_between_epochs = not any(stream.is_iterating for stream in self._streams)
+        if is_between_epochs and self._padded_epoch and rows in (None, self._padded_epoch.computed_rows):
+            raise RunError(
+                "A batch had fewer rows than there are ranks, so some have repeated a row, which a total over the "
+                "epoch would count. Call sharded.mean or sharded.gather on each batch, inside the loop."
+            )
+
+    def refuse_ambiguity(self, *, among_loaders: bool = True) -> None:
         """The loss may be of a batch that is not the newest, which matters if the ranks share that one otherwise."""
-        streams, sizes = self._candidates(), set[int]()
+        streams, sizes = self._candidates()[0 if among_loaders else -1 :], set[int]()
         for stream in streams:
             assert stream.last and streams[-1].last
             stream.is_read_ahead |= any(batch.is_alive for batch in stream.earlier)

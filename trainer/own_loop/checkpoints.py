@@ -1,6 +1,7 @@
 """Checkpoints of a user's own loop: the models, and whatever else it names."""
 
 import atexit
+import functools
 import json
 import uuid
 import warnings
@@ -8,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import keystr, tree_map_only, tree_map_with_path
 
@@ -47,10 +49,15 @@ class Checkpoints:
         self._saver: Saver | None = None
         if options.asynchronous:
             atexit.register(self._wait_at_exit)
+            dist.destroy_process_group = functools.partial(self._after_waiting, dist.destroy_process_group)
 
     def wait(self) -> None:
         if self._saver:
             self._saver.wait()
+
+    def _after_waiting(self, function: Callable[..., None], *arguments: Any) -> None:
+        self.wait()
+        function(*arguments)
 
     def _wait_at_exit(self) -> None:
         try:

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from trainer.distributed.world import World
 from trainer.errors import InputError, RunError, some_of, suggest
+from trainer.own_loop.ranks import agree
 from trainer.patching import replaced
 from trainer.sharding.batch_norm import is_batch_norm
 from trainer.sharding.blocks import Traits
@@ -107,7 +108,7 @@ def shard_models(
     move_to_meta(root)
     engine.shard(root, plans, weights)
     for name, model in models.items():
-        _guard_copies(model, plans[name], world)
+        _adapt_methods(model, plans[name], world)
     return engine
 
 
@@ -167,13 +168,25 @@ def _start_alike(root: nn.Module, world: World) -> None:
         tensor.copy_(on_device)
 
 
-def _guard_copies(model: nn.Module, plan: ModelPlan, world: World) -> None:
+def _adapt_methods(model: nn.Module, plan: ModelPlan, world: World) -> None:
     def refuse(*_: Any) -> NoReturn:
         raise RunError(f"{plan.name} is sharded, and cannot be copied. Copy it first, and give trainer.shard both.")
 
     vars(model)["__deepcopy__"] = refuse
+    vars(model)["load_state_dict"] = functools.partial(_load_state_dict, model.load_state_dict, plan, world)
     if _is_method(model, "save_pretrained"):
         vars(model)["save_pretrained"] = _taking_state_dict(model, plan, world)
+
+
+def _load_state_dict(
+    load: Callable[..., Any], plan: ModelPlan, world: World, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Also takes what `Sharded.state_dict` has returned, which is empty but on the main rank."""
+    agree(world, f"loads a state dict into {plan.name}")
+    if not all(world.gather(bool(state_dict))):
+        state_dict = world.from_main(lambda: state_dict)
+    scalars = {name: torch.atleast_1d(state_dict[name]) for name in plan.scalars if name in state_dict}
+    return load({**state_dict, **scalars} if scalars else state_dict, *args, **kwargs)
 
 
 def _taking_state_dict(model: Any, plan: ModelPlan, world: World) -> Callable[..., Any]:
@@ -185,7 +198,7 @@ def _taking_state_dict(model: Any, plan: ModelPlan, world: World) -> Callable[..
         if state_dict is None and plan.wrapped:
             raise RunError(
                 f'{plan.name} holds only shards. Call sharded.state_dict("{plan.name}") on every rank, and give the '
-                "result to save_pretrained as state_dict."
+                "result to this model's own save_pretrained as state_dict."
             )
         if state_dict is None:
             return save(*args, **kwargs)

@@ -31,6 +31,7 @@ class Passes:
         self._judged_counts: set[str] = set()
         self.in_graph: list[str] = []
         """The models whose calls a backward pass may now follow."""
+        self.masters = {p for model in engine.root.trained for p in engine.trained_parameters(model)}
         engine.state.repeats_passes = False
         engine.root.updating = engine.root.trained
         engine.begin_micro_step(last=True)  # so that the loop finds whole gradients after each backward pass
@@ -130,7 +131,7 @@ class Passes:
                 state.refuse_counts_of_rows(max(len(layout.span(0)), 1), None, self._judged_counts)
         tracker.commit()
 
-    def backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor, *, retain_graph: bool) -> None:
         """`loss` is this rank's share of the global loss. Leaves the ranks' sum in the master weights' gradients."""
         engine = self._engine
         alike = [name for name in self.in_graph if engine.plans[name].trained and not engine.plans[name].skips_modules]
@@ -140,6 +141,7 @@ class Passes:
         self._is_in_backward = True
         try:
             with explained(engine.plans, "fsdp2"):
+                engine.retains_graph = retain_graph
                 engine.backward(engine.end_calls(loss))
         finally:
             self._is_in_backward = False

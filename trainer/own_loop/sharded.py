@@ -26,9 +26,9 @@ from trainer.own_loop.passes import Passes
 from trainer.own_loop.ranks import agree, join, script_owns_group
 from trainer.own_loop.updates import Updates
 from trainer.own_loop.user_code import gather_whole, watch_user_code
+from trainer.sharding.collectives import placed_among, sum_over_ranks
 from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.settings import DTYPES
-from trainer.sharding.whole_batch import WholeBatch
 
 T = TypeVar("T")
 ByModel: TypeAlias = T | Mapping[str, T]
@@ -144,7 +144,7 @@ class Sharded:
         """This rank's rows of each batch that `dataloader` gives in one process, on the device."""
         return Loader(dataloader, self._engine.runtime, self._batches)
 
-    def backward(self, loss: Tensor, *, count: Tensor | float | None = None) -> None:
+    def backward(self, loss: Tensor, *, count: Tensor | float | None = None, retain_graph: bool = False) -> None:
         """Adds the gradients of the mean over the global batch.
 
         `loss` is the mean over this rank's rows, or over `count` other things, such as its tokens.
@@ -153,9 +153,10 @@ class Sharded:
             if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
                 raise RunError("sharded.backward takes the mean loss: a tensor with one value, that has a gradient.")
             loss = self._user_code.whole(loss) if isinstance(loss, DTensor) else loss
+            self._batches.refuse_ambiguity()
             self._note_random_draws()
             with self._updates.adding_gradients() as loss_scale:
-                self._passes.backward(loss.float() * self._weight(count) * loss_scale)
+                self._passes.backward(loss.float() * self._weight(count) * loss_scale, retain_graph=retain_graph)
                 self._user_code.pass_gradients_on()
 
     def step(
@@ -179,6 +180,9 @@ class Sharded:
         """From a mean over this rank's rows, or over `count` things, that over the global batch. It has no gradient."""
         with called_by_the_user():
             agree(self._world, "calls mean")
+            self._batches.refuse_ambiguity(among_loaders=False)
+            if count is not None:
+                self._batches.refuse_totals_with_padding()
             own = self._on_device(value)
             weight = self._on_device(self._weight(count))
             total = self._world.dims.total(torch.where(weight > 0, own * weight, 0.0))  # a mean of nothing is NaN
@@ -188,10 +192,14 @@ class Sharded:
         """From this rank's rows, those of the global batch: in order, without padding, and differentiable."""
         with called_by_the_user():
             agree(self._world, "calls gather")
-            dims = self._world.dims
-            self._batches.refuse_ambiguity()
-            layout = self._batches.current() or dims.batch_layout(len(rows) * dims.data_size, len(rows), 1)
-            return WholeBatch(layout).gather(rows)
+            real = rows if self._batches.weight(self._batches.current()) else rows[:0]
+            shapes = self._world.gather(list(real.shape))
+            if any(shape[1:] != shapes[0][1:] for shape in shapes):
+                raise RunError(f"sharded.gather was given the shapes {shapes}. Pad the rows to one shape on all ranks.")
+            counts = [shape[0] for shape in shapes]
+            self._batches.refuse_totals_with_padding(sum(counts))
+            placed = placed_among(real.to(self.device), sum(counts[: self._world.dims.data_rank]), sum(counts))
+            return (sum_over_ranks(placed) if len(counts) > 1 else placed).to(rows.device, rows.dtype)
 
     def print(self, *values: Any, **options: Any) -> None:
         """On the main rank only."""
@@ -199,7 +207,6 @@ class Sharded:
             print(*values, **options)
 
     def _weight(self, count: Tensor | float | None) -> Tensor | float:
-        self._batches.refuse_ambiguity()
         weight = self._batches.weight(self._batches.current())
         if count is None:
             return weight

@@ -193,6 +193,9 @@ class Updates:
             build([torch.nn.Parameter(torch.zeros(2, 2))])
         except (TypeError, ValueError, AttributeError):  # a wrapper, which takes other arguments
             return
-        fault = probe.find_fault(build, probe.Rows(self._world), self._world.device, resumes=False)
+        dimensions = {2, *(parameter.ndim for parameter in parameters_of(optimizer))}  # Muon takes only matrices
+        fault = probe.find_fault(
+            build, probe.Rows(self._world), self._world.device, resumes=False, dimensions=dimensions
+        )
         if fault := next(filter(None, self._world.gather(fault)), None):
             raise InputError(f"{kind.__name__} {fault}. Keep it with models.{sharded[0]}.strategy=replicate.")

@@ -8,8 +8,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.experimental import implicit_replication
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_map_only
 
 from trainer.distributed.world import World
@@ -17,15 +16,18 @@ from trainer.errors import RunError
 from trainer.own_loop.passes import Passes
 from trainer.own_loop.ranks import agree
 from trainer.own_loop.updates import USE_BACKWARD
-from trainer.sharding.autocast import MixedOperands, operands
+from trainer.sharding.autocast import MixedOperands, operands, outside_the_loss
 from trainer.sharding.fsdp2 import Fsdp2Engine
+from trainer.sharding.shards import local, sharded_like
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
+_GRADIENT_HOOKS = ("register_hook", "register_post_accumulate_grad_hook")
 _ASSIGNMENTS = ("__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
-# DTensor would give one rank's part, or a copy where a view is expected.
+# DTensor would give one rank's part, a copy where a view is expected, or the same draws for every shard.
 _NEED_WHOLE_TENSORS = {
     *("item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__format__"),
     *("__getitem__", "__setitem__", "select", "narrow", "chunk", "split", "unbind", "diagonal"),
+    *("normal_", "uniform_", "kaiming_uniform_", "bernoulli_", "rand_like", "randn_like"),
     *("view", "view_as", "reshape", "flatten", "squeeze"),
 }
 
@@ -49,16 +51,25 @@ class UserCode(MixedOperands):
         if name == "__set__" and func.__self__ is Tensor.data and isinstance(args[0], DTensor):
             # That would leave the shard as it is.
             func, name, args = Tensor.copy_, "copy_", (args[0].detach(), args[1].detach())
+        if name == "__set__" and func.__self__ is Tensor.grad and isinstance(args[0], DTensor) and args[1] is not None:
+            gradient = _own_part(gather_whole(args[1], self._world.device), args[0])
+            return func(args[0], sharded_like(args[0], gradient))
+        if name in _GRADIENT_HOOKS and any(args[0] in passes.masters for passes in self.loops):
+            raise RunError("A hook on a parameter would never be called. Change its .grad after sharded.backward.")
         tensors = operands(args, kwargs)
         is_in_place = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
         if any(isinstance(tensor, DTensor) for tensor in tensors):
             if name == "__reduce_ex__":
                 raise RunError("This is one rank's shard. Save it with sharded.save, or from sharded.state_dict.")
             if name not in _NEED_WHOLE_TENSORS and _suit_the_shards(tensors, is_in_place=is_in_place):
-                with suppress(RuntimeError, NotImplementedError), implicit_replication():  # DTensor may lack a rule
+                with suppress(RuntimeError, NotImplementedError):  # DTensor may lack a rule
                     return func(*args, **kwargs)
             args, kwargs = tree_map_only(DTensor, self.whole, (args, kwargs))
-        targets = operands(args[:1] if is_in_place else [kwargs.get("out")], {}) if self._sources else []
+        targets = (
+            operands((args or tuple(kwargs.values()))[:1] if is_in_place else [kwargs.get("out")], {})
+            if self._sources
+            else []
+        )
         with ExitStack() as writes:
             for target in targets:
                 if target.layout == torch.strided and target.untyped_storage() in self._sources:
@@ -90,8 +101,8 @@ class UserCode(MixedOperands):
         gathered = view.new_empty(0).set_(view.untyped_storage()).view(source.shape)
         before = gathered.clone()
         yield
-        with torch.no_grad(), implicit_replication():
-            source.copy_(torch.where(gathered != before, gathered, source.to(gathered.device)))
+        shard = local(source).detach()
+        shard.copy_(torch.where(_own_part(gathered != before, source), _own_part(gathered, source), shard))
 
     def pass_gradients_on(self) -> None:
         """After the backward pass: inside it, FSDP adds to the same gradients on a stream of its own."""
@@ -106,9 +117,15 @@ class UserCode(MixedOperands):
 
 
 def _suit_the_shards(tensors: list[Tensor], *, is_in_place: bool) -> bool:
-    if is_in_place:
-        return isinstance(tensors[0], DTensor)
+    if is_in_place and not isinstance(tensors[0], DTensor):
+        return False
     return all(isinstance(each, DTensor) or not (each.ndim or each.requires_grad) for each in tensors)
+
+
+def _own_part(whole: Tensor, like: DTensor) -> Tensor:
+    return local(distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)).to(
+        local(like).device, copy=True
+    )
 
 
 def gather_whole(tensor: Tensor, device: torch.device) -> Tensor:
@@ -123,10 +140,10 @@ def watch_user_code(engine: Fsdp2Engine, passes: Passes) -> UserCode:
         mode.loops.add(passes)
         if not mode.is_on:
             mode.__enter__().is_on = True
-    for master in engine.root.parameters():
-        if isinstance(master, DTensor) and master.requires_grad:
-            # A gradient from the loop's own operators may have another placement.
-            master.register_hook(functools.partial(DTensor.redistribute, placements=master.placements))
+    with outside_the_loss():
+        for master in passes.masters:
+            if isinstance(master, DTensor):  # a gradient from the loop's own operators may have another placement
+                master.register_hook(functools.partial(DTensor.redistribute, placements=master.placements))
     return mode
 
 

@@ -30,6 +30,7 @@ class Engine(ABC):
 
     root: Composite
     plans: Mapping[str, ModelPlan]
+    retains_graph = False
     shares_bases = False
     """Whether it obeys `ModelPlan.base_holder`."""
 
@@ -92,7 +93,7 @@ class Engine(ABC):
 
     def backward(self, loss: torch.Tensor) -> None:
         """`loss` is this rank's share of the global loss. FSDP averages gradients over ranks, where we want the sum."""
-        (loss * self.world.dims.data_size).backward()
+        (loss * self.world.dims.data_size).backward(retain_graph=self.retains_graph)
 
     def abandon(self) -> None:  # noqa: B027 (most keep nothing between the two passes)
         """In place of `backward`, after a `forward` whose result is not used."""

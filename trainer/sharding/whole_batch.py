@@ -11,12 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from torch.utils._pytree import tree_leaves
 
 from trainer.distributed.batch_shares import BatchLayout
 from trainer.errors import RunError
-from trainer.sharding.collectives import sum_over_ranks
+from trainer.sharding.collectives import placed_among, sum_over_ranks
 from trainer.sharding.stand_in import NEED_NO_VALUES
 
 
@@ -69,9 +68,7 @@ class WholeBatch:
         span = self.layout.span(self.micro_step)
         if len(rows) < len(span) or len(rows) > self.layout.rows:
             raise RunError(f"models.gather takes one row for each sample, not shape {list(rows.shape)}.")
-        exact = rows.float() if rows.is_floating_point() else rows.long()
-        margins = [0, 0] * (rows.ndim - 1) + [span.start, self.layout.samples - span.stop]
-        return self._sum(pad(exact[: len(span)], margins), rows.dtype)
+        return self._sum(placed_among(rows[: len(span)], span.start, self.layout.samples), rows.dtype)
 
     def total(self, values: Tensor) -> Tensor:
         return self._sum(values.detach().float(), torch.float32)

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import torch
-from PIL import Image
 
-from trainer.data.inspection import ProgressBar, no_progress_bar
+from trainer.data.dataset import ProgressBar, no_progress_bar
 from trainer.sharding.engine import Engine
 from trainer.tasks.base import Captioned, Sample, SampleRequest, Task
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 
 @contextmanager
@@ -41,6 +44,6 @@ def make_samples(
     return [everyone[index] for index in range(len(requests))]
 
 
-def labelled(requests: Sequence[SampleRequest], samples: Sequence[Sample]) -> tuple[list[str], list[Image.Image]]:
+def labelled(requests: Sequence[SampleRequest], samples: Sequence[Sample]) -> tuple[list[str], list["Image.Image"]]:
     pairs = [s if isinstance(s, Captioned) else Captioned(s, r.label) for r, s in zip(requests, samples, strict=True)]
     return [pair.text for pair in pairs], [pair.image for pair in pairs]

@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
-from torch.nn.functional import pad
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from trainer.distributed.world import World
 from trainer.errors import RunError
 from trainer.seeding import derive_seed, global_generators, same_draws_on_all_ranks
-from trainer.sharding.collectives import sum_over_ranks
+from trainer.sharding.collectives import placed_among, sum_over_ranks
 from trainer.sharding.entry import Caller, tensors_in
 
 
@@ -98,7 +97,7 @@ class Gatherer:
                     f"{name} is called on the rows of all ranks, whose shapes differ: "
                     f"{[list(own[at]) for own in shapes]}. Pad them to one shape in the task's collate."
                 )
-            inputs[at] = _joined(leaves[at][:real], first, total)
+            inputs[at] = sum_over_ranks(placed_among(leaves[at][:real], first, total)).to(leaves[at].dtype)
         with same_draws_on_all_ranks(seeds[0], self._world.device):
             generators = global_generators(self._world.device)
             outputs = call(inputs)
@@ -106,11 +105,6 @@ class Gatherer:
         if has_drawn:
             torch.rand(())  # so that the next call draws others
         return _own_rows(outputs, range(first, first + real), total, length)
-
-
-def _joined(own: Tensor, first: int, total: int) -> Tensor:
-    margins = [0, 0] * (own.ndim - 1) + [first, total - first - len(own)]
-    return sum_over_ranks(pad(own if own.is_floating_point() else own.long(), margins)).to(own.dtype)
 
 
 def _own_rows(outputs: Any, own: range, total: int, length: int) -> Any:
