@@ -19,7 +19,18 @@ from tests.support.compare import assert_follows
 from tests.support.processes import ROOT, free_port, running, steps_done, wait_for
 from tests.support.ranks import Run, config_of, train
 
-HEAVY = {"diffusers", "transformers", "peft", "torchao", "huggingface_hub", "datasets", "boto3", "wandb"}
+HEAVY = {
+    "diffusers",
+    "transformers",
+    "peft",
+    "torchao",
+    "huggingface_hub",
+    "datasets",
+    "boto3",
+    "wandb",
+    "pyarrow",
+    "PIL",
+}
 ODD_SETTING = 'sample.prompts=it\'s $(touch x) a `cat`; "big"'
 
 

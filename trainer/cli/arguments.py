@@ -11,11 +11,12 @@ from typing import NoReturn
 
 from trainer import __version__
 from trainer.cli.job import Job
-from trainer.cli.launcher import start, under_torchrun
+from trainer.cli.launcher import start
 from trainer.config import overrides
 from trainer.config.compose import choices, compose
 from trainer.config.environment import remember_typed_secrets
 from trainer.config.references import as_yaml
+from trainer.distributed.rendezvous import under_torchrun
 from trainer.errors import EXIT_ABORTED, TRUST_CODE, InputError, RunError
 from trainer.reporting.logs import quieten_before_imports
 from trainer.sharding.settings import DTYPES

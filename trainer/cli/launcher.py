@@ -21,16 +21,13 @@ from trainer.config.checks import check_for_xla
 from trainer.config.handover import hand_over
 from trainer.config.schema import Config
 from trainer.distributed.cores import allowed_cores, share_of_cores
+from trainer.distributed.rendezvous import under_torchrun
 from trainer.distributed.signals import STOP_SIGNALS, exit_with_parent
 from trainer.errors import EXIT_ABORTED, EXIT_FAILURE, EXIT_RESTART, EXIT_UNFINISHED
 from trainer.targets import allow_imports
 
 _LOOPBACK = "127.0.0.1"
 _LAST_WORDS_SECONDS = 5.0
-
-
-def under_torchrun() -> bool:
-    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
 
 
 def start(job: Job) -> int:

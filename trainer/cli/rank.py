@@ -20,13 +20,12 @@ def run_rank(job: Job) -> int:
     quieten_before_imports()
     if os.environ.get("LOCAL_RANK", "0") != "0":
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    from torch.distributed import HashStore
 
     from trainer.cli.train import train
     from trainer.data.workers import worker_count
     from trainer.distributed.cores import use_threads
     from trainer.distributed.failure import Failures
-    from trainer.distributed.rendezvous import Rendezvous, join_rendezvous
+    from trainer.distributed.rendezvous import join_rendezvous
     from trainer.distributed.watchdog import Watchdog
     from trainer.storage.folders import folder_at
     from trainer.training.world import open_world
@@ -34,8 +33,7 @@ def run_rank(job: Job) -> int:
     capture_library_logs()
     config, failures = job.config, Failures(int(os.environ["RANK"]))
     try:
-        is_alone = os.environ["WORLD_SIZE"] == "1"
-        rendezvous = Rendezvous(HashStore(), 0, 1) if is_alone else join_rendezvous(config.backend.stall_seconds)
+        rendezvous = join_rendezvous(config.backend.stall_seconds)
         failures.store = rendezvous.side_channel()
         watchdog = Watchdog()
         watchdog.start(rendezvous, config.backend.stall_seconds, failures.end_job)

@@ -24,11 +24,12 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
 from trainer.cli.job import Job
-from trainer.cli.launcher import start, under_torchrun
+from trainer.cli.launcher import start
 from trainer.config import overrides
 from trainer.config.compose import CONF_DIR, compose, hydra_arguments, is_group, peek, reworded_errors
 from trainer.config.environment import remember_secrets
 from trainer.config.overrides import Override
+from trainer.distributed.rendezvous import under_torchrun
 from trainer.errors import EXIT_ABORTED, EXIT_BAD_INPUT, EXIT_FAILURE, EXIT_UNFINISHED, InputError, RunError
 from trainer.patching import replaced
 from trainer.redaction import redact, seal, unseal

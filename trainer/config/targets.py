@@ -30,7 +30,7 @@ def instantiate(key: str, section: dict[str, Any], base: type[T]) -> T:
     options = {name: map_text(value, _escaped) for name, value in section.items() if name != "_target_"}
     valid = [field.name for field in fields(kind)]
     for name in options.keys() - valid:
-        raise InputError(f"Unknown key '{key}.{name}'. {suggest(name, valid)}")
+        raise InputError(f"Unknown key '{key}.{name}'. {suggest(name, valid) if valid else 'The class has no fields.'}")
     try:
         built: Any = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(kind), checked(key, options, kind)))
     except OmegaConfBaseException as error:
