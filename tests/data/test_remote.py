@@ -77,9 +77,13 @@ class Files(http.server.SimpleHTTPRequestHandler):
         pass
 
 
+class Server(http.server.ThreadingHTTPServer):
+    request_queue_size = 128  # a client that finds the usual 5 places taken tries again only after a second
+
+
 @contextlib.contextmanager
 def served(folder, has_ranges=True):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Files, directory=folder)) as server:
+    with Server(("127.0.0.1", 0), functools.partial(Files, directory=folder)) as server:
         server.sent, server.has_ranges = [], has_ranges
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}", server.sent

@@ -51,6 +51,8 @@ class _Handler(BaseHTTPRequestHandler):
 class Proxy(ThreadingHTTPServer):
     """`choose(method, path)` gives one of `FAULTS` or None, and may be replaced at any time."""
 
+    request_queue_size = 128  # a client that finds the usual 5 places taken tries again only after a second
+
     def __init__(self, endpoint, choose):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream, self.choose, self.counts = urlsplit(endpoint).netloc, choose, Counter()

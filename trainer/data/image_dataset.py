@@ -20,7 +20,7 @@ from trainer.data.opening import Needs, Opener
 from trainer.data.order import Blocks, Group
 from trainer.data.records import FORM_OPTIONS, Record
 from trainer.data.rows import Rows
-from trainer.data.settings import DataConfig, Source, configured_sources  # noqa: F401
+from trainer.data.settings import DataConfig, Source
 from trainer.data.sources.tree import Reserved
 from trainer.errors import InputError, some_of
 from trainer.seeding import Draws, derive_seed, scrambled

@@ -21,7 +21,6 @@ class Slot:
     index: int
     is_straggler: bool = field(default=False, compare=False)
     """It waited for its bucket to fill a batch, and the rest of its block has been read long ago."""
-    is_late = property(lambda self: self.is_straggler)
 
 
 @dataclass(frozen=True, eq=False)

@@ -118,7 +118,6 @@ class Record:
     """The part of its source, such as a tar shard, that it is read with."""
     caption_files: tuple[str, ...] = ()
     """Of a large folder, until they are read."""
-    facts = property(lambda self: self.info)
 
     def decoded(self, which: int = 0, needed: tuple[int, int] | None = None) -> Image.Image:
         with reading(self.images[which], self.info[which].digest, f"the image {self.name}") as data:

@@ -35,9 +35,6 @@ class Progress:
     changed_state: list[str] = field(default_factory=list)
     """The parameters, buffers and attributes that forward passes change, as `<model>.<name>`."""
 
-    def schedule_step(self, model: str) -> int:
-        return self.schedule_steps.get(model, 0)
-
 
 @dataclass
 class BaseWeights:
