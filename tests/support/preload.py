@@ -4,9 +4,12 @@ No job runs here, so each rank finds the trainer in the state that a new process
 """
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import pkgutil
+import sys
+from pathlib import Path
 
 MODULES = (
     "diffusers.models.autoencoders.autoencoder_kl",
@@ -59,8 +62,23 @@ def fill_caches():
     torch.empty_like(torch.empty(2, 2, device="meta").normal_().uniform_())
 
 
+def use_huge_pages():
+    """A fork then copies, and an exit frees, a page table entry for each 2 MB, and not for each 4 kB.
+
+    Linux has this since 6.1. Where the call fails, the tests only take longer.
+    """
+    madvise, collapse = ctypes.CDLL(None).madvise, 25
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        addresses, permissions, _, _, inode, *_ = line.split()
+        start, end = (int(address, 16) for address in addresses.split("-"))
+        if permissions == "rw-p" and inode == "0":
+            madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), collapse)
+
+
 gc.disable()
 import_modules()
 fill_caches()
 gc.freeze()
 gc.enable()
+if sys.platform == "linux":
+    use_huge_pages()
