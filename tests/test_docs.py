@@ -297,6 +297,7 @@ def test_the_contributors_job_trains_the_contributors_family(mode, folder):
     settings = *command_with("CONTRIBUTING.md", "+experiment=huber"), "pipeline=bare", f"roles.denoiser={mode}"
     small = "train.batch_size=2", "sample.prompts=a ring", "sample.per_prompt=1", "data.workers=0"
     run = train(*settings, *small, "output_dir=run", ranks=1, config_dir=folder)
+    command("plan", "--config-dir", folder, *settings, *small)  # in bf16, which needs the family's traits
     assert [row["grad_norm/unet"] > 0 for row in run.metrics] == [True, True]
     assert list(folder.glob("run/samples/*.png"))
     assert list(folder.glob("run/export/**/*.safetensors"))
