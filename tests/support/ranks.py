@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from tests.support.composing import CONF, _compose_from_cache, cached_files
+from tests.support.composing import CONF, cached_files
 from trainer import cli
 from trainer.cli.job import Job
 from trainer.cli.launcher import local_rendezvous
@@ -67,10 +67,6 @@ def exported_weights(folder):
     files = sorted(folder.glob("*/*.safetensors"))
     assert files
     return {f"{file.parent.name}.{key}": value for file in files for key, value in load_file(file).items()}
-
-
-def _compose_once(*arguments):
-    return _compose_from_cache(list(arguments))
 
 
 def config_of(*settings, config_dir=CONF):
