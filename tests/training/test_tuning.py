@@ -1,6 +1,7 @@
 """`backend.tune`. The trials are real, and only their times are made up, so that no test depends on a clock."""
 
 import dataclasses
+import shutil
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -63,15 +64,15 @@ def tuned_line(run):
 
 
 def test_a_faster_path_is_kept_changes_no_result_and_resumes_exactly(settings, expected, tmp_path):
-    job = *settings, TUNE, NO_COMPILE
+    job = *settings, TUNE, NO_COMPILE, "checkpoint.every=6"
     whole = train(*job, prepare=Timed())
     assert "backend.channels_last=true, 2.00x as fast." in tuned_line(whole)
     assert yaml.safe_load((whole.folder / "config.yaml").read_text())["backend"]["channels_last"] is True
     assert_follows(whole, expected())
 
-    job = *job, f"output_dir={tmp_path / 'stopped'}"
-    train(*job, "train.stop_at=4", prepare=Timed())
-    resumed = train(*job, prepare=Timed(channels_last=2))
+    killed = shutil.copytree(whole.folder, tmp_path / "killed", ignore=shutil.ignore_patterns("export", "step-*10"))
+    resumed = train(*job, f"output_dir={killed}", prepare=Timed(channels_last=2))
+    assert "step-00000006" in resumed.output
     assert tuned_line(resumed) == "Tuned as before: backend.channels_last=true"
     assert "runs a trial" not in resumed.output
     assert without_timings(resumed.metrics) == without_timings(whole.metrics)
