@@ -8,9 +8,9 @@ import torch
 from diffusers import DDPMScheduler, LCMScheduler, StableDiffusionPipeline
 from PIL import Image
 
+from benchmarks.miniature import score
 from trainer.data import shapes
 from trainer.data.images import to_tensor
-from trainer.demo import score
 from trainer.families.miniature import BUNDLED
 
 Rows = dict[str, list[Image.Image]]

@@ -15,9 +15,9 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import trainer
 from benchmarks import denoiser_jobs
+from benchmarks.miniature import score
 from trainer.data import shapes
 from trainer.data.images import to_images, to_tensor
-from trainer.demo import score
 from trainer.families.miniature import BUNDLED
 from trainer.reporting.grids import make_grid
 from trainer.tasks import networks

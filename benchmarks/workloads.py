@@ -9,7 +9,7 @@ from PIL import Image
 
 from trainer.families.built_in import built_in_families
 from trainer.families.components import Component
-from trainer.planning.skeleton import write_skeleton
+from trainer.planning.planner import write_skeleton
 
 WORK = Path("runs/benchmarks")
 IMAGES = 64

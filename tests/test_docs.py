@@ -187,7 +187,7 @@ def test_a_command_passes_the_checks_before_launch(arguments, folder, monkeypatc
 
     monkeypatch.setattr("trainer.cli.launcher.launch", start)
     monkeypatch.setattr("trainer.cli.plan.plan", start)
-    monkeypatch.setattr("trainer.cli.export.export_run", start)
+    monkeypatch.setattr("trainer.cli.saved_run.export_run", start)
     monkeypatch.setattr("trainer.cli.sweep.sweep", check_sweep)
     monkeypatch.setattr("trainer.distributed.devices.local_ranks", lambda backend, devices: 1)  # torch-xla is optional
     if arguments[0] in ("export", "sample"):

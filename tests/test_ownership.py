@@ -17,8 +17,7 @@ from tests.support.marks import wide
 from tests.support.ranks import command, exported_weights, train
 from trainer.checkpoint.manifest import find_damage
 from trainer.checkpoint.store import CheckpointStore
-from trainer.storage.files import RECORD
-from trainer.storage.ownership import OwnedFolder
+from trainer.storage.files import RECORD, OwnedFolder
 
 # Some are near the trainer's own, and none is in its way.
 NAMES = (

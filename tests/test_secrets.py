@@ -22,12 +22,11 @@ from tests.support.processes import free_port, running
 from tests.support.ranks import CONF, command, config_of, exported_weights
 from tests.support.released import FIXTURES
 from trainer import redaction
-from trainer.config.environment import resolve
 from trainer.config.handover import hand_over, take_over
-from trainer.config.references import aligned, restored, shown, stored
+from trainer.config.references import aligned, resolve, restored, shown, stored
 from trainer.config.schema import Config, Reference
 from trainer.errors import TRUST_CODE
-from trainer.export.model_card import hide_arguments
+from trainer.export.folder import hide_arguments
 from trainer.families.base import open_pipeline
 from trainer.fields import from_plain
 from trainer.tasks.base import SampleRequest

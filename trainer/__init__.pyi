@@ -1,6 +1,6 @@
 """The public API."""
 
-from trainer.cli.api import train as train
+from trainer.cli.arguments import train as train
 from trainer.config.schema import Config as Config
 from trainer.data.conversations import Conversation as Conversation
 from trainer.data.conversations import Conversations as Conversations
@@ -14,13 +14,13 @@ from trainer.families.chat import ChatModel as ChatModel
 from trainer.families.clip import Clip as Clip
 from trainer.families.codec import Codec as Codec
 from trainer.families.codec import VideoCodec as VideoCodec
+from trainer.families.codec import from_tokens as from_tokens
+from trainer.families.codec import to_tokens as to_tokens
 from trainer.families.ddpm import Ddpm as Ddpm
 from trainer.families.flow_matching import LanguageModelFamily as LanguageModelFamily
 from trainer.families.latent_diffusion import LatentDiffusion as LatentDiffusion
 from trainer.families.noise_schedule import FlowSchedule as FlowSchedule
 from trainer.families.noise_schedule import NoiseSchedule as NoiseSchedule
-from trainer.families.patches import from_tokens as from_tokens
-from trainer.families.patches import to_tokens as to_tokens
 from trainer.families.prompt_encoder import PromptEncoder as PromptEncoder
 from trainer.families.prompts import PromptTokenizer as PromptTokenizer
 from trainer.families.prompts import TemplateTokenizer as TemplateTokenizer
@@ -28,8 +28,8 @@ from trainer.fields import bounded as bounded
 from trainer.own_loop.sharded import Sharded as Sharded
 from trainer.own_loop.sharded import shard as shard
 from trainer.seeding import Draws as Draws
-from trainer.sharding.blocks import Traits as Traits
 from trainer.sharding.composite import Composite as Composite
+from trainer.sharding.modules import Traits as Traits
 from trainer.tasks.base import Captioned as Captioned
 from trainer.tasks.base import Metric as Metric
 from trainer.tasks.base import Phase as Phase

@@ -26,7 +26,7 @@ from trainer.models.hub import Location
 from trainer.models.pretrained import SPECS
 from trainer.seeding import Draws
 from trainer.sharding.modules import move_buffers, replace_parameters
-from trainer.training.flops import FlopCounter
+from trainer.training.passes import FlopCounter
 
 _ENDLESS = 1_000_000  # samples in an epoch, so that none ends and restarts the workers
 

@@ -24,7 +24,7 @@ from benchmarks.gpu.processes import Process
 from benchmarks.gpu.random_weights import DEVICE
 from benchmarks.gpu.results import PLAIN, TRAINER, Entry, Report
 from trainer.distributed.devices import peak_flops, usable_cores
-from trainer.distributed.settings import BackendConfig
+from trainer.settings import BackendConfig
 
 _TESTS_SHARE = 0.2
 _MOST_TEST_WORKERS = 8

@@ -28,7 +28,7 @@ from trainer.checkpoint import lease
 from trainer.checkpoint.manifest import find_damage, write_file, write_manifest
 from trainer.errors import InputError
 from trainer.storage.folders import folder_at
-from trainer.storage.object_stores import cause_of
+from trainer.storage.urls import cause_of
 from trainer.training import checkpoint_dir
 
 

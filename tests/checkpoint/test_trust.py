@@ -27,7 +27,7 @@ from trainer.config.overrides import parse
 from trainer.config.targets import instantiate
 from trainer.errors import TRUST_CODE, InputError, RunError
 from trainer.families.base import open_pipeline
-from trainer.optim.state_pickle import unpickle_state
+from trainer.optim.saved_state import unpickle_state
 from trainer.storage.files import checksum
 from trainer.storage.folders import folder_at
 from trainer.tasks.base import Task

@@ -13,7 +13,7 @@ from PIL import Image, ImageFile, ImageOps
 from benchmarks.miniature.recipe import make_tokenizer
 from tests.support.sources import lay_out, read
 from trainer.data import images
-from trainer.data.buckets import bucket_sizes, nearest_bucket
+from trainer.data.example import bucket_sizes, nearest_bucket
 from trainer.data.settings import DataConfig
 from trainer.errors import InputError
 from trainer.families.prompts import PromptTokenizer

@@ -19,16 +19,16 @@ from tests.support.compare import assert_follows
 from tests.support.ranks import train
 from tests.support.sources import read
 from trainer.data import images, inspection
-from trainer.data.buckets import bucket_sizes, nearest_bucket, nearest_buckets
 from trainer.data.dataset import Items
+from trainer.data.example import bucket_sizes, nearest_bucket, nearest_buckets
 from trainer.data.image_dataset import Needs
 from trainer.data.images import decode, upright_size
 from trainer.data.order import Order
 from trainer.data.settings import DataConfig
-from trainer.data.sources import detect, tar_headers
+from trainer.data.sources import detect, tar
 from trainer.errors import InputError
 from trainer.seeding import derive_seed
-from trainer.training import caching
+from trainer.training import preparation
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +127,7 @@ def test_masks_and_prompts_are_indexed_too(shaped, tmp_path):
 
 
 def in_short_stretches(rank):
-    caching.INPUTS_AT_ONCE = 3
+    preparation.INPUTS_AT_ONCE = 3
 
 
 def test_a_bad_image_is_named_and_fatal_or_replaced_on_any_layout(quick, base, images, tmp_path):
@@ -182,12 +182,12 @@ def test_tar_headers_are_read_as_tarfile_reads_them(form):
             archive.addfile(member, io.BytesIO(rng.randbytes(member.size)))
     with tarfile.open(fileobj=io.BytesIO(data := written.getvalue())) as archive:
         files = [member for member in archive if member.isreg()]
-    assert list(tar_headers.members(data)) == [(file.name, file.offset_data, file.size, True) for file in files]
+    assert list(tar.members(data)) == [(file.name, file.offset_data, file.size, True) for file in files]
     for file in files:
         at = file.offset_data - rng.randint(1, 512)
         for damaged in (data[:at], data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]):
             with pytest.raises(ValueError, match="damaged"):
-                list(tar_headers.members(damaged))
+                list(tar.members(damaged))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # Pillow's, about the cut files

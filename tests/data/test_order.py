@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from trainer.data.order import Blocks, Group, Order
-from trainer.distributed.batch_shares import rank_share
+from trainer.distributed.parallel_dims import rank_share
 from trainer.seeding import derive_seed
 
 pytestmark = pytest.mark.smoke  # the whole file takes a second or two

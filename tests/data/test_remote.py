@@ -28,7 +28,7 @@ from trainer.data.settings import DataConfig
 from trainer.data.shards import ShardCache
 from trainer.errors import InputError
 from trainer.runs.state import read_state
-from trainer.training.data import settle_data_defaults
+from trainer.training.run import settle_data_defaults
 
 SHARDS, ROWS, PADDING = 12, 6, 16_000
 WINDOW, CACHE = 0.25, 0.7

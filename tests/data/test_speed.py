@@ -14,7 +14,7 @@ from PIL import Image
 
 from tests.support.compare import assert_identical
 from tests.support.ranks import config_of, train
-from trainer.data import images, workers
+from trainer.data import images, loader
 from trainer.data.image_dataset import ImageDataset, Needs, Source
 from trainer.data.settings import DataConfig
 from trainer.seeding import Draws
@@ -78,8 +78,8 @@ def test_a_resumed_run_keeps_its_pixels(quick, tmp_path):
 @pytest.mark.parametrize(("cores", "devices_a_rank", "count"), [(1, 1, 1), (4, 1, 3), (24, 1, 8), (96, 4, 32)])
 def test_workers_follow_the_cores(cores, devices_a_rank, count):
     world = SimpleNamespace(cores=cores, dims=SimpleNamespace(local_devices=devices_a_rank))
-    assert workers.worker_count(config_of("+experiment=vae", "pipeline=sd15").data.workers, world) == count
-    assert workers.worker_count(0, world) == 0
+    assert loader.worker_count(config_of("+experiment=vae", "pipeline=sd15").data.workers, world) == count
+    assert loader.worker_count(0, world) == 0
 
 
 def test_counts_may_come_from_the_environment(monkeypatch):
@@ -112,8 +112,11 @@ def test_storage_loads_no_fsspec_for_a_folder_on_a_disk(tmp_path):
     script = f"""
 import sys
 from trainer.checkpoint.store import CheckpointStore
-from trainer.storage import folders, object_stores, ownership
-from trainer.data import memo, settings
+from trainer.storage import folders
+from trainer.storage import files
+from trainer.storage import urls
+from trainer.data import settings
+from trainer.data import cache
 store = CheckpointStore(folders.folder_at({str(tmp_path)!r}))
 store.begin(1)
 store.commit(1, {{}})

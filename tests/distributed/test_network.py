@@ -14,7 +14,7 @@ JOIN = """
 import os
 from trainer.distributed.rendezvous import join_rendezvous
 from trainer.distributed.watchdog import Watchdog
-from trainer.training.world import open_world
+from trainer.training.assembly import open_world
 from trainer.config.schema import Config
 
 rendezvous, config = join_rendezvous(60), Config()

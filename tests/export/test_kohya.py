@@ -22,7 +22,7 @@ from trainer.families.diffusers_folder import DiffusersFolder
 from trainer.families.settings import PipelineConfig
 from trainer.models.lora_names import KohyaNaming
 from trainer.models.settings import LoraConfig, ModelConfig
-from trainer.sharding.blocks import Traits
+from trainer.sharding.modules import Traits
 
 # ComfyUI looks each layer up by its whole name, and skips what it does not find.
 CLIP = r"text_model_encoder_layers_\d+_self_attn_(q|k|v|out)_proj"

@@ -24,7 +24,7 @@ from tests.support.ranks import command, run_job, sample
 from trainer.cli.job import Job
 from trainer.config.compose import compose
 from trainer.config.overrides import parse
-from trainer.data.buckets import source_size
+from trainer.data.example import source_size
 from trainer.data.images import to_images
 from trainer.errors import InputError
 from trainer.families.base import open_pipeline

@@ -14,8 +14,8 @@ from tests.support.together import stock_loader
 from tests.zoo.shrink import SIZES, shrunk
 from trainer.models.hub import Location
 from trainer.models.pretrained import pretrained_spec
-from trainer.models.reader import WeightReader
-from trainer.sharding.blocks import Traits
+from trainer.models.spec import WeightReader
+from trainer.sharding.modules import Traits
 
 pytestmark = pytest.mark.wide
 

@@ -18,7 +18,7 @@ from tests.support.ranks import config_of
 from tests.support.together import Entrant, Inputs, flow, normal, stock_loader, tokens, train_together
 from trainer.errors import InputError
 from trainer.families.base import open_pipeline
-from trainer.models.reader import WeightReader
+from trainer.models.spec import WeightReader
 from trainer.models.weights import WeightFiles
 
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}

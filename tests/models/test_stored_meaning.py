@@ -14,7 +14,7 @@ from tests.support import tiny
 from tests.support.ranks import config_of, train
 from trainer.errors import InputError
 from trainer.families.base import open_pipeline
-from trainer.models.reader import WeightReader
+from trainer.models.spec import WeightReader
 from trainer.runs.identity import base_weights
 
 LAYER = "model.layers.1.mlp.up_proj"

@@ -28,7 +28,7 @@ from trainer.optim.prodigy import Prodigy
 from trainer.runs.state import read_state
 from trainer.sharding.modules import paths_by_parameter
 from trainer.sharding.shards import local
-from trainer.training.parameter_groups import HIDDEN, is_hidden_matrix
+from trainer.training.optimizers import HIDDEN, is_hidden_matrix
 
 EVERY_CHECKPOINT = "checkpoint.every=1", "checkpoint.keep=null"
 

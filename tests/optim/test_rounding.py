@@ -17,8 +17,7 @@ from tests.support.ranks import config_of, train
 from trainer.errors import InputError
 from trainer.optim.rounding import stochastic_rounding
 from trainer.sharding.shards import local
-from trainer.training.optimizers import PRESETS
-from trainer.training.parameter_groups import HIDDEN
+from trainer.training.optimizers import HIDDEN, PRESETS
 
 BF16 = "precision=bf16", "precision.master=bf16"
 

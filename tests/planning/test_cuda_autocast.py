@@ -4,8 +4,8 @@ import torch
 from torch.nn import functional
 
 from tests.planning.test_planning import planned
-from trainer.planning.cuda_autocast import autocast_as_on_a_gpu
-from trainer.sharding.autocast import keep_norm_weights_in_fp32
+from trainer.planning.stand_ins import autocast_as_on_a_gpu
+from trainer.sharding.precision import keep_norm_weights_in_fp32
 
 HALF, FULL = torch.bfloat16, torch.float32
 

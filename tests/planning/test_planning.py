@@ -19,7 +19,7 @@ from tests.support.faults import BeforeStep
 from tests.support.marks import wide
 from tests.support.ranks import command, train
 from tests.support.toys import assert_exported, fit, start
-from trainer.training.flops import FlopCounter
+from trainer.training.passes import FlopCounter
 from trainer.training.step import Stepper
 
 

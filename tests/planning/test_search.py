@@ -5,7 +5,7 @@ import math
 import random
 from types import SimpleNamespace
 
-from trainer.config.layouts import MICRO_BATCH
+from trainer.config.checks import MICRO_BATCH
 from trainer.planning.search import Search, last_that_fits, micro_batch_sizes
 
 BLOCKS = 12

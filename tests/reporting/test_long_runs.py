@@ -26,9 +26,8 @@ from trainer.reporting.report import write_report
 from trainer.reporting.reporter import Reporter
 from trainer.reporting.run_folder import RunFolder
 from trainer.reporting.trackers import TensorBoard
-from trainer.storage import ownership
-from trainer.storage.files import CONFIG_HEADER, RECORD
-from trainer.storage.ownership import OwnedFolder
+from trainer.storage import files
+from trainer.storage.files import CONFIG_HEADER, RECORD, OwnedFolder
 
 PLAN = [["model"]]
 
@@ -117,7 +116,7 @@ def test_a_start_cuts_the_metrics_back_in_place(tmp_path, monkeypatch):
 
 
 def test_few_grids_are_checked_and_an_edited_one_is_neither_shown_nor_replaced(folder, monkeypatch):
-    monkeypatch.setattr(ownership, "sync", lambda path: None)
+    monkeypatch.setattr(files, "sync", lambda path: None)
     grids = [folder.samples / f"step-{step:08d}.png" for step in range(160)]
     for grid in grids:
         folder.write(grid, as_png(Image.new("RGB", (8, 8))))

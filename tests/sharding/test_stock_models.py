@@ -13,10 +13,10 @@ from tests.support.compare import assert_close, assert_follows
 from tests.support.marks import wide
 from tests.support.ranks import train
 from trainer.models.settings import ModelConfig
-from trainer.sharding.blocks import Traits
+from trainer.settings import WrapConfig
+from trainer.sharding.modules import Traits
 from trainer.sharding.plan import plan_model
 from trainer.sharding.precision import Dtypes
-from trainer.sharding.settings import WrapConfig
 
 IMAGE_TOKEN = 5
 PATCHES = torch.randn(4, 4, 24, generator=torch.Generator().manual_seed(0))

@@ -9,10 +9,10 @@ from tests.support import tiny
 from trainer.errors import InputError
 from trainer.families.stable_diffusion import UNET_TRAITS
 from trainer.models.settings import ModelConfig
-from trainer.sharding.blocks import Traits
+from trainer.settings import WrapConfig
+from trainer.sharding.modules import Traits
 from trainer.sharding.plan import plan_model
 from trainer.sharding.precision import Dtypes
-from trainer.sharding.settings import WrapConfig
 
 pytestmark = pytest.mark.smoke  # the whole file takes a second or two
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from trainer.distributed import cuda_graphs
+from trainer.distributed import cuda
 from trainer.training.loop import Loop
 
 READS = ("item", "tolist", "__bool__", "__float__", "__int__", "cpu", "numpy", "nonzero")
@@ -109,7 +109,7 @@ class TapedGraphs:
 
     def __call__(self, rank):
         self.rank = rank
-        cuda_graphs.are_available, cuda_graphs.Recorder = lambda device: True, lambda device: self
+        cuda.are_available, cuda.Recorder = lambda device: True, lambda device: self
 
     def rehearse(self, compute):
         with Tape():

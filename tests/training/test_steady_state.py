@@ -12,8 +12,7 @@ from tests.support.compare import assert_metrics
 from tests.support.faults import BeforeStep
 from tests.support.operators import WatchSteps
 from tests.support.ranks import train
-from trainer.optim.loss_scale import LossScale
-from trainer.optim.update_count import UpdateCount
+from trainer.optim.schedules import LossScale, UpdateCount
 from trainer.training.step import Stepper
 
 

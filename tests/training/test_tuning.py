@@ -14,10 +14,10 @@ from tests.support import toys
 from tests.support.compare import assert_follows, assert_identical, assert_metrics, without_timings
 from tests.support.operators import TapedGraphs
 from tests.support.ranks import train
-from trainer.distributed import cuda_kernels
-from trainer.distributed.settings import BackendConfig
+from trainer.distributed import cuda
 from trainer.errors import EXIT_RESTART
-from trainer.training import trial, tuning
+from trainer.settings import BackendConfig
+from trainer.training import tuning
 
 TUNE, NO_COMPILE = "backend.tune=true", "fsdp.compile=false"
 
@@ -47,7 +47,7 @@ class Timed:
             seconds *= self.compile if any(model.compile for model in run.config.models.values()) else 1
             return dataclasses.replace(run_trial(run, *arguments), step_seconds=seconds, total_seconds=5 * seconds)
 
-        tuning.run_trial, trial._MOST_TIMED_STEPS = timed, 1
+        tuning.run_trial, tuning._MOST_TIMED_STEPS = timed, 1
 
     def call_compiled(self, rank, forward, args):
         if self.compiled == "fails" or (self.compiled == "fails on rank 1" and rank == 1):
@@ -162,8 +162,8 @@ def test_really_compiled_blocks_with_dropout_agree(toy):
 
 @pytest.fixture
 def choose_kernels():
-    yield lambda attention: cuda_kernels.choose_kernels(BackendConfig(attention=attention))
-    cuda_kernels.choose_kernels(BackendConfig())
+    yield lambda attention: cuda.choose_kernels(BackendConfig(attention=attention))
+    cuda.choose_kernels(BackendConfig())
     torch.backends.cuda.enable_cudnn_sdp(True)
 
 

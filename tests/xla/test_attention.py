@@ -16,7 +16,7 @@ from tests.support import families
 from tests.support.ranks import CONTEXT, train
 from tests.xla import pallas
 from tests.xla.test_xla import UNOPTIMISED, on_xla
-from trainer.distributed import xla_attention
+from trainer.distributed import xla
 
 KERNELS = {"_flash_attention_impl", "_flash_attention_bwd_dq", "_flash_attention_bwd_dkv"}
 SEEN_KEYS = (torch.arange(640) < torch.tensor([[530], [0]]))[:, None, None]
@@ -28,7 +28,7 @@ def start_two_devices():
 
     xr.use_spmd()
     pallas.interpret_kernels()
-    xla_attention.replace_attention(True)
+    xla.replace_attention(True)
 
 
 @pytest.fixture(scope="module")
@@ -130,16 +130,16 @@ def test_stock_models_reach_the_kernel(name, in_xla_process):
 
 
 def as_on_a_tpu(file, rank):
-    def replace_attention(flash, replace=xla_attention.replace_attention):
+    def replace_attention(flash, replace=xla.replace_attention):
         pallas.interpret_kernels()
         replace(True)
 
-    def flash(*args, call=xla_attention._flash):
+    def flash(*args, call=xla._flash):
         output = call(*args)
         file.write_text(json.dumps(pallas.CALLS))
         return output
 
-    xla_attention.replace_attention, xla_attention._flash = replace_attention, flash
+    xla.replace_attention, xla._flash = replace_attention, flash
 
 
 @pytest.fixture

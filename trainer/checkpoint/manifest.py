@@ -1,20 +1,25 @@
-"""Each file of a checkpoint is written once, and its size and checksum go into the manifest."""
+"""What describes a checkpoint: the manifest, with each file's size and checksum, and `state.json`."""
 
 import contextlib
 import io
 import json
 from collections.abc import Iterator
+from importlib import metadata
 from pathlib import Path
 from typing import IO, Any
 
 import xxhash
 
+from trainer import __version__
+from trainer.errors import InputError
 from trainer.storage.files import checksum, digest
 from trainer.storage.folders import Folder, folder_at
 
 MANIFEST = "manifest.json"
 Entry = dict[str, Any]
 Manifest = dict[str, Entry]
+FORMAT = 1
+STATE_FILE = "state.json"
 
 
 class _Hashing(io.RawIOBase):
@@ -104,3 +109,20 @@ def find_damage(checkpoint: Folder | Path, share: int = 0, shares: int = 1) -> l
         if _checksum(checkpoint, name) != files[name]["xxh3_128"]:
             faults[name] = f"{name} does not match its checksum"
     return [faults[name] for name in sorted(faults)]
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"fsdp-trainer": __version__}
+    for library in ("torch", "torch-xla", "diffusers", "transformers", "peft"):
+        try:
+            versions[library] = metadata.version(library)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+def read_state_file(checkpoint: Folder | Path) -> dict[str, Any]:
+    plain = json.loads(folder_at(checkpoint).read(STATE_FILE))
+    if plain["format"] > FORMAT:
+        raise InputError(f"{checkpoint} has format {plain['format']}; this version reads up to {FORMAT}. Upgrade it.")
+    return plain

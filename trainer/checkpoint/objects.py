@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from trainer.errors import RunError
-from trainer.optim.state_pickle import NUMPY_BUILDERS
+from trainer.optim.saved_state import NUMPY_BUILDERS
 from trainer.sharding.state.messages import shown
 
 KEY = "<objects>"

@@ -11,12 +11,11 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from trainer.checkpoint.dcp_storage import Writer, reported
-from trainer.checkpoint.manifest import write_file
-from trainer.checkpoint.settings import CheckpointConfig
-from trainer.checkpoint.state_file import STATE_FILE
+from trainer.checkpoint.manifest import STATE_FILE, write_file
 from trainer.checkpoint.store import CheckpointStore
-from trainer.distributed.streams import Mark
+from trainer.distributed.cuda import Mark
 from trainer.errors import RunError, some_of
+from trainer.settings import CheckpointConfig
 from trainer.sharding.engine import Engine
 from trainer.sharding.shards import local
 

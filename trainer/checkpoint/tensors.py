@@ -22,13 +22,12 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from trainer.checkpoint import objects
 from trainer.checkpoint.dcp_storage import Reader, reported
 from trainer.errors import InputError, some_of
-from trainer.optim.ema import ENTRY
-from trainer.optim.evaluation import evaluation_mode, has_modes
-from trainer.optim.local_step import parameters_of
+from trainer.optim.ema import ENTRY, evaluation_mode, has_modes
 from trainer.optim.saved_state import Entries, OptimizerState, put_state, take_state
+from trainer.optim.updater import parameters_of
 from trainer.sharding.engine import Engine
 from trainer.sharding.saved_tensors import LiveState, SavedState
-from trainer.sharding.state.saving import load_values, saved_objects, saved_tensors
+from trainer.sharding.state.tracker import load_values, saved_objects, saved_tensors
 from trainer.storage.folders import Folder, folder_at
 
 Optimizers = Mapping[str, torch.optim.Optimizer]

@@ -14,12 +14,11 @@ from trainer.cli.job import Job
 from trainer.cli.launcher import start
 from trainer.config import overrides
 from trainer.config.compose import choices, compose
-from trainer.config.environment import remember_typed_secrets
-from trainer.config.references import as_yaml
+from trainer.config.references import as_yaml, remember_typed_secrets
 from trainer.distributed.rendezvous import under_torchrun
-from trainer.errors import EXIT_ABORTED, TRUST_CODE, InputError, RunError
+from trainer.errors import EXIT_ABORTED, EXIT_BAD_INPUT, TRUST_CODE, InputError, RunError
 from trainer.reporting.logs import quieten_before_imports
-from trainer.sharding.settings import DTYPES
+from trainer.settings import DTYPES
 from trainer.storage.urls import local_path
 from trainer.targets import allow_imports
 
@@ -152,8 +151,7 @@ def _export(arguments: list[str]) -> int:
     if any(setting.key == "export.every_checkpoint" for setting in settings):
         raise InputError("export.every_checkpoint is a setting of training. Export one kept step with --step.")
 
-    from trainer.cli.export import export_run
-    from trainer.cli.saved_run import open_saved_run
+    from trainer.cli.saved_run import export_run, open_saved_run
 
     export_run(open_saved_run(options.run, options.step, settings, ["export.*"]), options.output)
     return 0
@@ -178,3 +176,16 @@ def _sample(arguments: list[str]) -> int:
             model.offload = run.config.fsdp.offload
     paths = {"checkpoint": str(run.checkpoint), "output": str(options.output or (run.folder or Path()) / "samples")}
     return start(Job(run.config, "sample", paths))
+
+
+def train(*settings: str, config_dir: str | Path | None = None) -> Path:
+    """Does what `python -m trainer *settings` does, and returns the run folder.
+
+    Raises InputError for a bad config or input, and RunError if the run fails or is stopped by a signal.
+    """
+    parsed = [overrides.parse(setting) for setting in settings]
+    config = compose(parsed, [Path(config_dir)] if config_dir else [])
+    if status := start(Job(config, given=overrides.keys_of(parsed))):
+        kind = InputError if status == EXIT_BAD_INPUT else RunError
+        raise kind(f"The run in {config.output_dir} ended with status {status}, for the reason printed above.")
+    return Path(config.output_dir).expanduser()

@@ -6,8 +6,7 @@ from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
-from trainer.config.checks import apply_device_defaults, auto_keys
-from trainer.config.layouts import Layout, as_overrides
+from trainer.config.checks import Layout, apply_device_defaults, as_overrides, auto_keys
 from trainer.config.schema import Config
 from trainer.errors import EXIT_FAILURE, InputError, no_effect
 from trainer.fields import AUTO

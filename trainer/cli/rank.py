@@ -22,13 +22,13 @@ def run_rank(job: Job) -> int:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
     from trainer.cli.train import train
-    from trainer.data.workers import worker_count
+    from trainer.data.loader import worker_count
     from trainer.distributed.cores import use_threads
     from trainer.distributed.failure import Failures
     from trainer.distributed.rendezvous import join_rendezvous
     from trainer.distributed.watchdog import Watchdog
     from trainer.storage.folders import folder_at
-    from trainer.training.world import open_world
+    from trainer.training.assembly import open_world
 
     capture_library_logs()
     config, failures = job.config, Failures(int(os.environ["RANK"]))

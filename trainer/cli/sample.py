@@ -13,12 +13,12 @@ from trainer.reporting.grids import as_png, make_grid
 from trainer.reporting.logs import capture_library_logs
 from trainer.runs.identity import check_base, follow_checkpoint
 from trainer.runs.state import read_state
+from trainer.storage.files import OwnedFolder
 from trainer.storage.folders import Folder
-from trainer.storage.ownership import OwnedFolder
 from trainer.training.assembly import micro_batch_rows, open_task
-from trainer.training.caching import shard_for_samples
-from trainer.training.data import open_data
-from trainer.training.sampling import labelled, make_samples
+from trainer.training.evaluation import labelled, make_samples
+from trainer.training.preparation import shard_for_samples
+from trainer.training.run import open_data
 
 
 def sample(config: Config, world: World, checkpoint: Folder, output: Path) -> int:

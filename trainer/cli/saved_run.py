@@ -1,4 +1,4 @@
-"""Opens a run folder for the commands that come after training, and refuses a saved config that chooses code."""
+"""Opens a run that has been saved, and exports it: one CPU process, no ranks."""
 
 import importlib
 from collections.abc import Collection, Iterator, Sequence
@@ -11,16 +11,18 @@ from torch import nn
 
 from trainer.config.compose import override_saved
 from trainer.config.overrides import Override
-from trainer.config.paths import RunPaths
+from trainer.config.paths import RunPaths, is_model_key, paths_read, refuse_to_write_inputs
 from trainer.config.references import restored
 from trainer.config.schema import Config
-from trainer.distributed.settings import BackendConfig
 from trainer.errors import TRUST_CODE, InputError
-from trainer.families.base import Pipeline
+from trainer.export.folder import loading_code
+from trainer.export.writer import checked_folder, export
+from trainer.families.base import Pipeline, open_pipeline
 from trainer.fields import flatten
 from trainer.reporting.console import Console
-from trainer.runs.locate import locate
-from trainer.runs.state import RunState, read_state
+from trainer.reporting.logs import capture_library_logs
+from trainer.runs.state import RunState, locate, read_state
+from trainer.settings import BackendConfig
 from trainer.storage.folders import DiskFolder, Folder, folder_at
 from trainer.storage.urls import check_url, is_plain_place
 from trainer.targets import allow_imports
@@ -162,3 +164,22 @@ def _code_options(config: Config, given: Collection[str]) -> Iterator[str]:
         names_reader = key.endswith("path") and not is_plain_place(str(value))
         if value and key not in given and (names_kernel or allows_code or names_reader):
             yield f"{key}={value}"
+
+
+def export_run(run: SavedRun, output: Path | None) -> None:
+    folder, identity = (output or (run.folder or Path()) / "export").expanduser(), run.state.identity
+    is_of_run = run.folder is not None and folder.resolve() == (run.folder / "export").resolve()
+    for reads in (paths_read(identity.config, identity.working_directory), paths_read(run.config)):
+        refuse_to_write_inputs([folder], reads, "Choose another folder with -o.")
+        for key in (key for key in reads if is_model_key(key) and not is_of_run):
+            if folder.resolve().is_relative_to(reads[key].resolve()):
+                raise InputError(f"{folder} is inside {reads[key]}, which {key} reads. Choose another folder with -o.")
+    target = checked_folder(folder, run.config, is_of_run=is_of_run)
+    pipeline = open_pipeline(run.config, with_weights=False)
+    pipeline.skip_all_but([*identity.bases, *identity.saved_models])
+    pipeline.fetch()
+    capture_library_logs()
+    export(run.checkpoint, run.state, pipeline, target, allow_changes=run.config.checkpoint.allow_changes)
+    Console().say(
+        f"Exported step {run.state.progress.step} to {folder}. Load it with:\n{loading_code(pipeline, folder)}"
+    )

@@ -27,8 +27,8 @@ from trainer.cli.job import Job
 from trainer.cli.launcher import start
 from trainer.config import overrides
 from trainer.config.compose import CONF_DIR, compose, hydra_arguments, is_group, peek, reworded_errors
-from trainer.config.environment import remember_secrets
 from trainer.config.overrides import Override
+from trainer.config.references import remember_secrets
 from trainer.distributed.rendezvous import under_torchrun
 from trainer.errors import EXIT_ABORTED, EXIT_BAD_INPUT, EXIT_FAILURE, EXIT_UNFINISHED, InputError, RunError
 from trainer.patching import replaced
@@ -36,8 +36,7 @@ from trainer.redaction import redact, seal, unseal
 from trainer.reporting.console import Console
 from trainer.reporting.metrics import latest_rows
 from trainer.reporting.run_folder import RunFolder
-from trainer.storage.files import write_atomically
-from trainer.storage.ownership import OwnedFolder, remove
+from trainer.storage.files import OwnedFolder, remove, write_atomically
 from trainer.storage.urls import refuse_remote_output
 
 _PLUGINS = {"sweeper": ("hydra_optuna_sweeper", "optuna"), "launcher": ("hydra_submitit_launcher", "submitit")}

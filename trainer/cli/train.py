@@ -13,9 +13,8 @@ from trainer.distributed.signals import StopRequest
 from trainer.distributed.world import World
 from trainer.errors import EXIT_UNFINISHED, no_effect
 from trainer.export import writer
-from trainer.export.every_checkpoint import LoraExports
-from trainer.export.folder import ExportFolder
-from trainer.export.model_card import loading_code
+from trainer.export.folder import ExportFolder, loading_code
+from trainer.export.writer import LoraExports
 from trainer.runs.state import read_state
 from trainer.sharding.state.messages import StateFound
 from trainer.storage.folders import Folder

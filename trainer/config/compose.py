@@ -23,9 +23,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.checkpoint.upgrade import upgrade_targets
 from trainer.config.checks import check_config
-from trainer.config.environment import resolve
 from trainer.config.optimizer_rules import adapt_default_lr, check_options
 from trainer.config.overrides import Override, checked_setting, is_section, parse_value
+from trainer.config.references import resolve
 from trainer.config.schema import Config, Reference, type_at
 from trainer.config.yaml_files import SCHEME, YamlFiles
 from trainer.data.settings import SourceConfig

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from trainer.config.schema import Config
 from trainer.errors import InputError, suggest
 from trainer.fields import NotNegative, Positive, checked
-from trainer.optim.settings import OptimizerConfig
+from trainer.settings import OptimizerConfig
 
 _Beta = Annotated[float, {"least": 0, "below": 1}]
 _Share = Annotated[float, {"least": 0, "most": 1}]

@@ -13,11 +13,11 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trainer.config.environment import remember_typed_secrets
+from trainer.config.references import remember_typed_secrets
 from trainer.config.schema import Config, type_at
 from trainer.errors import InputError
 from trainer.fields import checked
-from trainer.optim.settings import OptimizerConfig, ScheduleConfig
+from trainer.settings import OptimizerConfig, ScheduleConfig
 from trainer.storage.urls import check_url_setting
 
 _ARGUMENT = re.compile(r"(\+\+|\+|~|)([\w./@-]+)(?:=(.*))?", re.DOTALL)

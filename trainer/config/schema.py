@@ -4,14 +4,18 @@ import functools
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
-from trainer.checkpoint.settings import CheckpointConfig
 from trainer.data.settings import DataConfig, ValidationConfig
-from trainer.distributed.settings import BackendConfig
 from trainer.families.settings import ExportConfig, PipelineConfig, RolesConfig, SampleConfig
 from trainer.fields import Auto, bounded, ruled
 from trainer.models.settings import NEW_TOKENS, ModelConfig
-from trainer.optim.settings import OptimizerConfig, ScheduleConfig
-from trainer.sharding.settings import FsdpConfig, PrecisionConfig
+from trainer.settings import (
+    BackendConfig,
+    CheckpointConfig,
+    FsdpConfig,
+    OptimizerConfig,
+    PrecisionConfig,
+    ScheduleConfig,
+)
 
 T = TypeVar("T")
 

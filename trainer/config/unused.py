@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 from trainer.config.checks import apply_device_defaults, auto_keys
 from trainer.config.schema import Config
 from trainer.fields import AUTO
-from trainer.models.copies import MIRRORED
-from trainer.models.settings import NEW_TOKENS, REST
+from trainer.models.settings import MIRRORED, NEW_TOKENS, REST
 
 if TYPE_CHECKING:
     from trainer.tasks.base import Task

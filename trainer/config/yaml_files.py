@@ -12,8 +12,8 @@ from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import MISSING, OmegaConf
 
-from trainer.config.environment import remember_secrets
 from trainer.config.overrides import checked_setting, is_section
+from trainer.config.references import remember_secrets
 from trainer.config.schema import type_at
 from trainer.errors import InputError
 from trainer.redaction import map_leaves, seal

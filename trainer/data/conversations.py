@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from PIL import Image
 
+from trainer.data.cache import Memo
 from trainer.data.dataset import Dataset, Indices, ProgressBar, no_progress_bar, spread
 from trainer.data.inspection import inspect
-from trainer.data.memo import Memo
 from trainer.data.records import Listing, Record
 from trainer.data.settings import DataConfig
 from trainer.data.sources.chat_rows import ChatRows, read_chat_rows

@@ -11,9 +11,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from trainer.data.buckets import Size, bucket_sizes, have_one_shape, nearest_bucket, nearest_buckets, source_size
 from trainer.data.dataset import Dataset, Indices, ProgressBar, no_progress_bar, spread
-from trainer.data.example import Example, covering_size
+from trainer.data.example import (
+    Example,
+    Size,
+    bucket_sizes,
+    covering_size,
+    have_one_shape,
+    nearest_bucket,
+    nearest_buckets,
+    source_size,
+)
 from trainer.data.inspection import BadRecord, LateSource, report_skipped
 from trainer.data.mixing import RecordView, index_type, passes_per_epoch
 from trainer.data.opening import Needs, Opener

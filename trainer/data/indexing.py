@@ -13,12 +13,12 @@ import pyarrow as pa
 
 from trainer.data import images, index_files
 from trainer.data.dataset import ProgressBar
+from trainer.data.index_files import in_processes, spread_over_cores
 from trainer.data.records import Listing
 from trainer.data.rows import Layout, Rows, rows_of_files, texts_of
 from trainer.data.settings import DataConfig
 from trainer.data.sources import detect, generated
 from trainer.data.sources.tree import Reserved
-from trainer.data.subprocesses import in_processes, spread_over_cores
 from trainer.storage.files import digest, locked
 from trainer.storage.urls import is_url
 

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from trainer.data import images
-from trainer.data.buckets import Size
+from trainer.data.cache import Memo
 from trainer.data.dataset import ProgressBar, no_progress_bar, spread
-from trainer.data.memo import Memo
+from trainer.data.example import Size
 from trainer.data.records import GeneratedImage, ImageFile, ImageInfo, Listing, Mask, Record, StoredImage, reason
 from trainer.data.rows import Rows
 from trainer.data.settings import DataConfig

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from trainer.data.cache import Memo
 from trainer.data.dataset import ProgressBar
 from trainer.data.indexing import TruncatedNames, open_listing
 from trainer.data.inspection import LateSource, check_mask_path, inspect, inspect_masks, report_unreadable
-from trainer.data.memo import Memo
 from trainer.data.records import Listing, Record
 from trainer.data.rows import Rows
 from trainer.data.settings import DataConfig, Source

@@ -13,8 +13,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from trainer.errors import InputError, RunError
 from trainer.storage.files import digest, file_stamp, locked
-from trainer.storage.object_stores import open_url, store_errors
-from trainer.storage.urls import is_url
+from trainer.storage.urls import is_url, open_url, store_errors
 
 T = TypeVar("T")
 Range = tuple[int, int]

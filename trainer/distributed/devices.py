@@ -9,8 +9,8 @@ import torch
 
 from trainer.distributed import xla
 from trainer.distributed.cores import allowed_cores
-from trainer.distributed.settings import BackendConfig
 from trainer.errors import InputError
+from trainer.settings import BackendConfig
 
 _DEFAULT_CPU_RANKS = 2  # so that a run on a laptop really shards
 # Dense half precision, from the makers' data sheets. A longer name comes before one that it holds.

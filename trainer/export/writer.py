@@ -17,26 +17,28 @@ from safetensors.torch import save_file
 from trainer.checkpoint import objects
 from trainer.checkpoint.dcp_storage import Reader, reported
 from trainer.checkpoint.manifest import content_digest
+from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.tensors import result_key, stored_tensors
 from trainer.checkpoint.upgrade import upgrade_export_marker
+from trainer.config.paths import paths_read, refuse_to_write_inputs
 from trainer.config.schema import Config
 from trainer.errors import RunError
-from trainer.export.folder import ExportFolder
+from trainer.export.folder import CARD, ExportFolder, hide_arguments, model_card
 from trainer.export.kohya import kohya_metadata, kohya_tensors
-from trainer.export.model_card import CARD, hide_arguments, model_card
 from trainer.families.base import Adapters, Pipeline
 from trainer.families.settings import ExportConfig
 from trainer.models.lora import LoraSpec
 from trainer.models.lora_files import KOHYA_FILE
-from trainer.models.reader import WeightReader
 from trainer.models.settings import NEW_TOKENS
-from trainer.models.spec import EXTRA_STATE_FILE, ModelSpec
+from trainer.models.spec import EXTRA_STATE_FILE, ModelSpec, WeightReader
+from trainer.reporting.console import Console
+from trainer.reporting.run_folder import RunFolder
 from trainer.runs.identity import check_base, follow_checkpoint
-from trainer.runs.state import RunState
+from trainer.runs.state import RunState, read_state
 from trainer.sharding.modules import EXTRA_STATE, base_name, persistent_buffers
 from trainer.sharding.precision import TORCH_DTYPES
 from trainer.sharding.state_rules import TASK, entries_of
-from trainer.storage.files import EXPORT_MARKER
+from trainer.storage.files import EXPORT_MARKER, refuse_in_the_way
 from trainer.storage.folders import Folder
 
 
@@ -315,3 +317,32 @@ def _write_shard(
     tensors = spec.weights.as_stored(tensors)
     _save(tensors, file)
     return list(tensors)
+
+
+class LoraExports:
+    """For one rank alone."""
+
+    def __init__(self, pipeline: Pipeline, folder: RunFolder, store: CheckpointStore, console: Console) -> None:
+        self._pipeline, self._folder, self._store, self._console = pipeline, folder.loras, store, console
+
+    def check(self) -> None:
+        config = self._pipeline.config
+        refuse_to_write_inputs([self._folder], paths_read(config), "Set another output_dir.")
+        if self._folder.exists() and not self._folder.is_dir():
+            refuse_in_the_way([self._folder], "set another output_dir")
+        if whole := [name for name in config.trained_models if name not in config.add_on_models]:
+            self._console.warn(f"export.every_checkpoint leaves out what is trained whole: {', '.join(whole)}.")
+
+    def write(self, step: int) -> None:
+        """A failure stops the run, which would otherwise prune the checkpoint. A resume tries again."""
+        checkpoint, config = self._store.path(step), self._pipeline.config
+        state, target = read_state(checkpoint), ExportFolder(self._folder / f"step-{step:08d}", config.models)
+        if is_current(target.path, checkpoint, state, config.export):
+            return
+        try:
+            target.check(adapters=True, single_file=False, is_of_run=True)
+            with torch.random.fork_rng(devices=[]):  # building a model draws from the generator that dropout uses
+                allowed = config.checkpoint.allow_changes
+                export(checkpoint, state, self._pipeline, target, allow_changes=allowed, only_adapters=True)
+        except RunError as error:
+            raise type(error)(f"The LoRA of step {step} is not exported: {error}") from None

@@ -12,17 +12,24 @@ import torch
 from trainer.data.cache import Cache
 from trainer.errors import InputError, some_of, suggest
 from trainer.families.built_in import choices_that
-from trainer.models.copies import DENOISER, inherit, mirror_averages, resolve_sources
 from trainer.models.hub import Location
 from trainer.models.lora import LoraSpec
 from trainer.models.lora_files import PEFT_CONFIG, PEFT_FILE, find_adapter_file
 from trainer.models.lora_names import KnownNames
 from trainer.models.new_modules import TargetSpec
 from trainer.models.pretrained import LoadableSpec, PretrainedSpec, TransformersSpec, pretrained_spec
-from trainer.models.settings import WIDTH_OF, ModelConfig, check_model_arguments
+from trainer.models.settings import (
+    DENOISER,
+    WIDTH_OF,
+    ModelConfig,
+    check_model_arguments,
+    inherit,
+    mirror_averages,
+    resolve_sources,
+)
 from trainer.models.spec import ModelSpec
 from trainer.redaction import redact
-from trainer.sharding.blocks import Traits
+from trainer.sharding.modules import Traits
 from trainer.targets import find_class
 
 if TYPE_CHECKING:

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from PIL import Image
 from torch.nn.functional import pad
-from torch.utils._pytree import tree_map_only
 
 from trainer.data.conversations import Conversation
 from trainer.data.loader import Batch
@@ -23,6 +22,7 @@ from trainer.errors import InputError
 from trainer.families.chat_template import ChatTemplate, any_of
 from trainer.families.processors import ModelWithProcessor
 from trainer.models.weights import read_json
+from trainer.torch_internals import tree_map_only
 
 if TYPE_CHECKING:
     from trainer.config.schema import Config

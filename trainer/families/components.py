@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainer.errors import InputError
-from trainer.sharding.blocks import Traits
+from trainer.sharding.modules import Traits
 
 Component = tuple[str, str, dict[str, Any]]
 """Library, class, and the options that differ from the class's defaults."""

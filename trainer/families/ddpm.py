@@ -12,7 +12,7 @@ from trainer.families.codec import PixelCodec
 from trainer.families.latent_diffusion import LatentDiffusion
 from trainer.families.prompt_encoder import Edit
 from trainer.models.lora import LoraSpec
-from trainer.sharding.blocks import Traits
+from trainer.sharding.modules import Traits
 
 if TYPE_CHECKING:
     from trainer.config.schema import Config

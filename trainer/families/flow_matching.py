@@ -15,7 +15,7 @@ from trainer.families.latent_diffusion import LatentDiffusion
 from trainer.families.noise_schedule import FlowSchedule, NoiseSchedule
 from trainer.families.prompts import PADDING, PromptTokenizer, TemplateTokenizer
 from trainer.models.pretrained import LoadableSpec, library_class
-from trainer.sharding.blocks import Traits
+from trainer.sharding.modules import Traits
 
 _STOCK_PROMPT_TOKENS = 512
 

@@ -7,6 +7,7 @@ import torch
 from trainer.data.loader import Batch
 from trainer.errors import no_effect
 from trainer.families import new_tokens
+from trainer.families.codec import from_tokens, position_ids, to_tokens
 from trainer.families.components import (
     ATTENTION_LAYERS,
     CLIP_L,
@@ -17,9 +18,8 @@ from trainer.families.components import (
     VAE_TRAITS,
 )
 from trainer.families.flow_matching import FlowMatching
-from trainer.families.patches import from_tokens, position_ids, to_tokens
 from trainer.models.lora_names import FINAL_LAYER, QKV, TEXT_QKV, KohyaNaming, embedder, originals_from
-from trainer.sharding.blocks import Traits
+from trainer.sharding.modules import Traits
 
 # Flux.1 and Flux.2 have the same original names.
 ORIGINALS = originals_from(

@@ -9,7 +9,7 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from trainer.data.loader import Batch
 from trainer.errors import InputError, no_effect
-from trainer.families.codec import Codec
+from trainer.families.codec import Codec, from_tokens, position_ids, to_tokens
 from trainer.families.components import (
     ATTENTION_LAYERS,
     QWEN3_4B,
@@ -20,11 +20,10 @@ from trainer.families.components import (
 from trainer.families.flow_matching import LanguageModelFamily
 from trainer.families.flux import ORIGINALS
 from trainer.families.noise_schedule import FlowSchedule, NoiseSchedule
-from trainer.families.patches import from_tokens, position_ids, to_tokens
 from trainer.families.prompts import TemplateTokenizer
 from trainer.models.lora_names import KohyaNaming
-from trainer.sharding.blocks import Traits
 from trainer.sharding.composite import Composite
+from trainer.sharding.modules import Traits
 
 _TEXT_LAYERS = (9, 18, 27)
 _STOCK_STEPS = 50

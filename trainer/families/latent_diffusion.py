@@ -14,7 +14,7 @@ from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.loader import Batch, stack_samples
 from trainer.errors import InputError, nearest, no_effect
-from trainer.families import new_tokens, patches
+from trainer.families import codec, new_tokens
 from trainer.families.built_in import choices_that
 from trainer.families.clip_skip import check_clip_skip, clip_skip_lines, clip_skip_warnings
 from trainer.families.codec import Codec
@@ -110,11 +110,11 @@ class LatentDiffusion(DiffusersFolder):
     @functools.cached_property
     def feature_layer(self) -> str:
         """The path of the denoiser's module that a head usually reads. It has `width_of` the denoiser."""
-        return patches.usual_layer(self.bases[self.denoiser].build_empty())
+        return codec.usual_layer(self.bases[self.denoiser].build_empty())
 
     def width_of(self, name: str) -> int:
         is_denoiser = self.config.origin_of(name) == self.denoiser
-        return (is_denoiser and patches.usual_width(self.bases[name].build_empty().config)) or super().width_of(name)
+        return (is_denoiser and codec.usual_width(self.bases[name].build_empty().config)) or super().width_of(name)
 
     @property
     def downscale(self) -> int:
@@ -215,7 +215,7 @@ class LatentDiffusion(DiffusersFolder):
         """What `models.tap` took from a block of the denoiser, as (batch, channels, height, width)."""
         patch = self.size_multiple // self.downscale
         grid = latents.shape[2] // patch, latents.shape[3] // patch
-        return patches.as_map(output, grid, image_first=self.image_tokens_first)
+        return codec.as_map(output, grid, image_first=self.image_tokens_first)
 
     def generate(
         self,

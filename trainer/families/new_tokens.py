@@ -20,11 +20,11 @@ from trainer.families.prompts import PromptTokenizer
 from trainer.families.settings import PipelineConfig
 from trainer.models import internals
 from trainer.models.pretrained import LoadableSpec
-from trainer.models.reader import WeightReader
 from trainer.models.settings import NEW_TOKENS, ModelConfig
+from trainer.models.spec import WeightReader
 from trainer.models.weights import MadeWeights, Weights, read_header
-from trainer.sharding.blocks import Traits
 from trainer.sharding.composite import Composite
+from trainer.sharding.modules import Traits
 
 if TYPE_CHECKING:
     from trainer.families.latent_diffusion import LatentDiffusion

@@ -8,17 +8,16 @@ from diffusers.models.transformers import transformer_qwenimage
 from torch.nn.functional import pad
 
 from trainer.data.loader import Batch
-from trainer.families.codec import VideoCodec
+from trainer.families.codec import VideoCodec, from_tokens, to_tokens
 from trainer.families.components import (
     ATTENTION_LAYERS,
     Component,
 )
 from trainer.families.flow_matching import LanguageModelFamily
-from trainer.families.patches import from_tokens, to_tokens
 from trainer.families.prompts import TemplateTokenizer
 from trainer.models.lora_names import KohyaNaming
 from trainer.patching import replaced
-from trainer.sharding.blocks import Traits
+from trainer.sharding.modules import Traits
 
 _QWEN_VL_TEXT = {
     **{"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064},

@@ -21,7 +21,7 @@ from trainer.families.components import (
 from trainer.families.flow_matching import FlowMatching
 from trainer.models.lora_names import FINAL_LAYER, QKV, TEXT_QKV, KohyaNaming, embedder, originals_from
 from trainer.models.pretrained import DiffusersSpec
-from trainer.sharding.blocks import Traits
+from trainer.sharding.modules import Traits
 
 _CLIPS = ("text_encoder", "text_encoder_2")
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainer.fields import bounded, one_of, ruled
-from trainer.sharding.settings import DTYPES, MODES
+from trainer.settings import DTYPES, MODES
 
 
 @dataclass

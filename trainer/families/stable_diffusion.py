@@ -25,10 +25,9 @@ from trainer.families.noise_schedule import DdpmSchedule
 from trainer.models.lora_names import KohyaNaming
 from trainer.models.new_modules import seeded_weights
 from trainer.models.pretrained import DiffusersSpec, LoadableSpec, library_class, stock_loading_lines
-from trainer.models.reader import WeightReader
-from trainer.models.spec import ModelSpec
+from trainer.models.spec import ModelSpec, WeightReader
 from trainer.models.weights import MadeWeights, Weights
-from trainer.sharding.blocks import Traits
+from trainer.sharding.modules import Traits
 
 if TYPE_CHECKING:
     from trainer.config.schema import Config

@@ -21,7 +21,7 @@ from trainer.families.flow_matching import LanguageModelFamily
 from trainer.families.prompts import TemplateTokenizer
 from trainer.models.lora_names import KohyaNaming, originals_from
 from trainer.patching import replaced
-from trainer.sharding.blocks import Traits
+from trainer.sharding.modules import Traits
 
 _ORIGINALS = originals_from(
     {

@@ -24,9 +24,8 @@ from trainer.models.lora_layers import (
 )
 from trainer.models.lora_names import KnownNames
 from trainer.models.parts import part_of
-from trainer.models.reader import WeightReader
 from trainer.models.settings import LoraConfig, PartConfig
-from trainer.models.spec import ModelSpec
+from trainer.models.spec import ModelSpec, WeightReader
 from trainer.models.weights import Weights
 from trainer.seeding import derive_seed
 from trainer.sharding.meta_device import parameters_on_meta

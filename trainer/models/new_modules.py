@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.credentials import HIDDEN, mask_urls
 from trainer.errors import InputError
 from trainer.models.float8 import decoded
 from trainer.models.hub import Location
@@ -25,11 +24,10 @@ from trainer.models.pretrained import (
 from trainer.models.settings import ModelConfig
 from trainer.models.spec import EXTRA_STATE_FILE
 from trainer.models.weights import MadeWeights, WeightFiles, Weights, WeightsView, read_entries
-from trainer.redaction import map_text, mask_credentials, redact, without_credentials
+from trainer.redaction import HIDDEN, map_text, mask_credentials, mask_urls, redact, without_credentials
 from trainer.seeding import derive_seed
-from trainer.sharding.blocks import Traits
 from trainer.sharding.meta_device import seeded
-from trainer.sharding.modules import EXTRA_STATE, canonical_names, unset_buffers
+from trainer.sharding.modules import EXTRA_STATE, Traits, canonical_names, unset_buffers
 from trainer.targets import find
 
 # torch's newer weight norm loads the names of the older one.

@@ -18,15 +18,14 @@ from torch import nn
 
 from trainer.errors import InputError, some_of, suggest
 from trainer.models import internals
+from trainer.models.conversions import SelectedWeights, TowerWeights, differing_ties, tower_paths, unfit_parameters
 from trainer.models.float8 import decoded
 from trainer.models.hub import Location
 from trainer.models.spec import ModelSpec
-from trainer.models.weight_views import SelectedWeights, TowerWeights, differing_ties, tower_paths, unfit_parameters
 from trainer.models.weights import MadeWeights, WeightFiles, Weights, WeightsView, read_json
 from trainer.seeding import derive_seed
-from trainer.sharding.blocks import Traits
 from trainer.sharding.meta_device import parameters_on_meta, seeded
-from trainer.sharding.modules import persistent_buffers, replace_parameters
+from trainer.sharding.modules import Traits, persistent_buffers, replace_parameters
 
 _ALLOW_RESIZING = "ignore_mismatched_sizes"
 _QUANTISED = "holds quantised weights. Use the model that they were made from."

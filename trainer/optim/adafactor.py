@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from trainer.optim.local_step import Group
-from trainer.optim.shards import ShardedOptimizer, is_stack, zeros_like
-from trainer.optim.updates import descend_, lerp_
+from trainer.optim.shards import ShardedOptimizer, descend_, is_stack, lerp_, zeros_like
+from trainer.optim.updater import Group
 from trainer.sharding.shards import local
 
 _LEAST_PARAMETER_SCALE = 1e-3

@@ -19,9 +19,9 @@ from torch.nn.functional import pad
 from torchao.optim.adam import single_param_adam
 from torchao.optim.quant_utils import create_dynamic_map, dequant_with_qmap, quantize_8bit_with_qmap, scale_tensor
 
-from trainer.optim.local_step import parameters_of
 from trainer.optim.rounding import rounding_paused
 from trainer.optim.shards import ShardedOptimizer, zeros_like
+from trainer.optim.updater import parameters_of
 from trainer.sharding.shards import local, sharded_like
 
 _BLOCK = 256

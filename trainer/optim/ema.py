@@ -1,17 +1,19 @@
-"""Exponential moving averages of trained weights, in fp32, sharded and placed like the weights."""
+"""The weights that are evaluated in place of the trained ones: moving averages, and an optimizer's own."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
-from trainer.optim.update_count import UpdateCount
-from trainer.optim.updates import Rate, lerp_
+from trainer.optim.schedules import UpdateCount
+from trainer.optim.shards import Rate, lerp_
+from trainer.optim.updater import parameters_of
 from trainer.sharding.engine import Engine
 from trainer.sharding.saved_tensors import LiveState
 from trainer.sharding.shards import local_shards
-from trainer.sharding.state.saving import copy_state
+from trainer.sharding.state.tracker import copy_state
 
 ENTRY = "average"
 
@@ -108,3 +110,29 @@ def _move(
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     for target, source in zip(targets, sources, strict=True):
         target.copy_(source)
+
+
+def has_modes(optimizer: Any) -> bool:
+    return callable(getattr(optimizer, "train", None)) and callable(getattr(optimizer, "eval", None))
+
+
+@contextmanager
+def evaluation_mode(engine: Engine, optimizers: Iterable[Any]) -> Iterator[None]:
+    """`train()` undoes `eval()` only up to rounding, so the weights are put back from a copy.
+
+    It runs between steps, when the gradients' memory is free.
+    """
+    if not (switched := list(filter(has_modes, optimizers))):
+        yield
+        return
+    engine.end_inference()  # a model that is still gathered would not see its shards change
+    with torch.no_grad():
+        kept = [[weight.clone() for weight in local_shards(parameters_of(optimizer))] for optimizer in switched]
+        for optimizer in switched:
+            optimizer.eval()
+    yield
+    engine.end_inference()
+    with torch.no_grad():
+        for optimizer, originals in zip(switched, kept, strict=True):
+            optimizer.train()
+            torch._foreach_copy_(local_shards(parameters_of(optimizer)), originals)

@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch.optim import _muon as torch_muon
 
-from trainer.optim.local_step import Group, step_group
-from trainer.optim.shards import ShardedOptimizer, is_stack, zeros_like
-from trainer.optim.updates import descend_, lerp_
+from trainer.optim.shards import ShardedOptimizer, descend_, is_stack, lerp_, zeros_like
+from trainer.optim.updater import Group, step_group
 from trainer.sharding.shards import local
 
 _COEFFICIENTS = (torch_muon.DEFAULT_A, torch_muon.DEFAULT_B, torch_muon.DEFAULT_C)

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trainer.optim.local_step import Group
-from trainer.optim.shards import ShardedOptimizer, zeros_like
-from trainer.optim.updates import descend_, lerp_
+from trainer.optim.shards import ShardedOptimizer, descend_, lerp_, zeros_like
+from trainer.optim.updater import Group
 from trainer.sharding.shards import local, local_shards, sharded_like
 
 _CHUNK_ELEMENTS = 1 << 25  # bounds the temporaries of the foreach operators

@@ -13,9 +13,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._utils import _unflatten_dense_tensors
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from trainer.torch_internals import (
+    TorchDispatchMode,
+    disable_dispatch_modes,
+    is_tracing_shapes,
+    unflatten_dense_tensors,
+)
 
 _ELEMENT_WISE = {"add", "sub", "rsub", "mul", "div", "lerp", "addcmul", "addcdiv", "copy"}
 _ON_WHOLE_TENSORS = {"addmm_", "addr_", "index_add_"}
@@ -39,7 +44,7 @@ def stochastic_rounding(seed: int, elements: int) -> Iterator[None]:
 @contextmanager
 def rounding_paused() -> Iterator[None]:
     """For a compiled step on fp32 copies, which its optimizer then copies back."""
-    with torch.compiler.set_stance("default"), _disable_current_modes():
+    with torch.compiler.set_stance("default"), disable_dispatch_modes():
         yield
 
 
@@ -53,7 +58,7 @@ class _Rounding(TorchDispatchMode):
         if DTensor in types:
             return NotImplemented  # it comes back here as operators on the local shards
         kwargs, written = kwargs or {}, _written_by(func)
-        if written is None or types or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+        if written is None or types or is_tracing_shapes():
             return func(*args, **kwargs)
         call = {argument.name: value for argument, value in zip(func._schema.arguments, args, strict=False)} | kwargs
         if written == [_RESULT]:
@@ -169,7 +174,7 @@ def _is_bf16(value: Any) -> bool:
 def _in_fp32(tensors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
     """One flat copy, so that a few kernels round all of them, and its views."""
     flat = torch.empty(sum(map(Tensor.numel, tensors)), dtype=torch.float32, device=tensors[0].device)
-    views = list(_unflatten_dense_tensors(flat, tensors))
+    views = list(unflatten_dense_tensors(flat, tensors))
     torch._foreach_copy_(views, tensors)
     return flat, views
 

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from schedulefree import AdamWScheduleFree
 
-from trainer.optim.local_step import Group, SkipsOnDevice
-from trainer.optim.shards import zeros_like
-from trainer.optim.updates import descend_, lerp_
+from trainer.optim.shards import descend_, lerp_, zeros_like
+from trainer.optim.updater import Group, SkipsOnDevice
 from trainer.sharding.shards import local, local_shards, sharded_like
 
 

@@ -1,31 +1,147 @@
 """The one implementation of clipping and stepping, for the command line's loop and for a user's own."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import compress
+from operator import itemgetter, not_
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
 
-from trainer.optim.local_step import (
-    SkipsOnDevice,
-    is_fused,
-    local_step,
-    parameters_of,
-    state_entries,
-    steps_locally,
-    stock_step,
-    told_of_inf,
-)
 from trainer.optim.rounding import stochastic_rounding
 from trainer.seeding import derive_seed, same_draws_on_all_ranks
 from trainer.sharding.engine import Engine
-from trainer.sharding.shards import local
+from trainer.sharding.shards import gradients_of, local, local_shards, sharded_like
 
+Group = dict[str, Any]
+LR_RATIO = "lr_ratio"
+"""The key of a parameter group that holds its learning rate, as a multiple of its model's."""
+
+_ELEMENT_WISE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+_ADAM_OPTIONS = ("amsgrad", "capturable", "decoupled_weight_decay", "eps", "maximize", "weight_decay")
+_SGD_OPTIONS = ("dampening", "maximize", "momentum", "nesterov", "weight_decay")
 Gradients = Mapping[str, list[Tensor]]
 """This rank's shards of them, by model."""
+
+
+# `optimizer.step()` walks its parameters in Python at every step, and on DTensors each operator then works out the
+# sharding of every tensor in its lists. The optimizer still owns the settings and the state, which checkpoints use.
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def state_entries(optimizer: torch.optim.Optimizer, group: Group | None = None) -> list[str]:
+    """What Adam, AdamW or SGD keeps for each parameter in the parameter's shape. The default group is the first."""
+    group = group or optimizer.param_groups[0]
+    if isinstance(optimizer, torch.optim.SGD):
+        return ["momentum_buffer"] * bool(group["momentum"])
+    return ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
+
+
+def steps_locally(optimizer: torch.optim.Optimizer) -> bool:
+    """Hooks need `step` to be called. Dampened SGD does not start from a momentum of zero, and makes its own state."""
+    is_replaced = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    if type(optimizer) not in _ELEMENT_WISE or is_replaced:
+        return False
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return False
+    return type(optimizer) is not torch.optim.SGD or not any(group["dampening"] for group in optimizer.param_groups)
+
+
+def is_fused(optimizer: torch.optim.Optimizer) -> bool:
+    """A fused step takes its learning rate as a tensor, and is skipped by the tensor `optimizer.found_inf`."""
+    return steps_locally(optimizer) and all(_is_fused_group(optimizer, group) for group in optimizer.param_groups)
+
+
+class SkipsOnDevice:
+    """Marks another optimizer that does the same."""
+
+    found_inf: torch.Tensor | None = None
+
+    def unless_skipped(self, new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+        return new if self.found_inf is None else torch.where(self.found_inf > 0, old, new)
+
+
+@contextmanager
+def told_of_inf(optimizer: Any, found_inf: torch.Tensor | None) -> Iterator[None]:
+    """As torch's `GradScaler` tells an optimizer."""
+    if found_inf is None:
+        yield
+        return
+    optimizer.found_inf = found_inf
+    try:
+        yield
+    finally:
+        del optimizer.found_inf
+
+
+def _is_fused_group(optimizer: torch.optim.Optimizer, group: Group) -> bool:
+    return isinstance(optimizer, torch.optim.SGD) if group["fused"] is None else bool(group["fused"])
+
+
+def stock_step(optimizer: torch.optim.Optimizer, lr: float | torch.Tensor | None) -> None:
+    """`optimizer.step()`, with each group at its own multiple of `lr`."""
+    if lr is None:
+        optimizer.step()
+        return
+    rates = {}
+    for at, group in enumerate(optimizer.param_groups):
+        if isinstance(group.get("lr"), torch.Tensor):  # compiled and captured steps keep reading the same tensor
+            group["lr"].fill_(lr * group.get(LR_RATIO, 1.0))
+        elif group.get("lr") is not None:
+            group["lr"] = rates[at] = lr * group.get(LR_RATIO, 1.0)
+    optimizer.step()
+    for at, rate in rates.items():
+        group = optimizer.param_groups[at]
+        if group["lr"] is not rate and lr:  # the optimizer adapts its own rate, and the schedule scales that one
+            group[LR_RATIO] = float(group["lr"] / lr)
+
+
+def local_step(optimizer: torch.optim.Optimizer, lr: Any) -> None:
+    """As `stock_step`."""
+    vars(optimizer)["_opt_called"] = True  # or a scheduler would warn that it comes before the first step
+    for group in optimizer.param_groups:
+        ratio = group.get(LR_RATIO, 1.0)
+        step_group(optimizer, group, group["lr"] if lr is None else lr if ratio == 1 else lr * ratio)
+
+
+@torch.no_grad()
+def step_group(optimizer: torch.optim.Optimizer, group: Group, lr: Any) -> None:
+    present, gradients = gradients_of(group["params"])
+    if not gradients:
+        return
+    parameters, fused = list(compress(group["params"], present)), _is_fused_group(optimizer, group)
+    weights, state = local_shards(parameters), _local_state(optimizer, group, parameters)
+    options: dict[str, Any] = {"lr": lr, "fused": fused or None, "foreach": False if fused else group["foreach"]}
+    options["found_inf"] = getattr(optimizer, "found_inf", None) if fused else None
+    if isinstance(optimizer, torch.optim.SGD):
+        momenta = state.get("momentum_buffer", [None] * len(gradients))
+        sgd(weights, gradients, momenta, **options, **{name: group[name] for name in _SGD_OPTIONS})
+    else:
+        options |= {name: group[name] for name in _ADAM_OPTIONS}
+        options["beta1"], options["beta2"] = group["betas"]
+        moments = state["exp_avg"], state["exp_avg_sq"], state.get("max_exp_avg_sq", [])
+        adam(weights, gradients, *moments, state["step"], **options)
+
+
+def _local_state(optimizer: torch.optim.Optimizer, group: Group, parameters: list[Any]) -> dict[str, list[Any]]:
+    """By entry. Also starts the state of those parameters that have none."""
+    entries = state_entries(optimizer, group)
+    states = list(map(optimizer.state.__getitem__, parameters)) if entries else []
+    counted = [] if isinstance(optimizer, torch.optim.SGD) else ["step"]
+    for parameter, state in compress(zip(parameters, states, strict=False), map(not_, states)):
+        weight = local(parameter)
+        counter_device = weight.device if group["fused"] or group.get("capturable") else "cpu"
+        state |= {entry: torch.zeros((), device=counter_device) for entry in counted}
+        state |= {entry: sharded_like(parameter, torch.zeros_like(weight)) for entry in entries}
+    return {entry: local_shards(list(map(itemgetter(entry), states))) for entry in (*counted, *entries)}
 
 
 def fastest_options(preset: str, backend: str) -> dict[str, Any]:

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from trainer.distributed.batch_shares import BatchLayout
-from trainer.distributed.parallel_dims import ParallelDims
+from trainer.distributed.parallel_dims import BatchLayout, ParallelDims
 from trainer.errors import RunError
 from trainer.seeding import global_generators
 from trainer.sharding.entry import tensors_in

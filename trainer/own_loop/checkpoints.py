@@ -11,21 +11,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import keystr, tree_map_only, tree_map_with_path
 
 from trainer.checkpoint import objects
 from trainer.checkpoint.dcp_storage import reported
-from trainer.checkpoint.manifest import MANIFEST, find_damage
+from trainer.checkpoint.manifest import FORMAT, MANIFEST, find_damage, library_versions, read_state_file
 from trainer.checkpoint.saver import Saver
-from trainer.checkpoint.settings import CheckpointConfig
-from trainer.checkpoint.state_file import FORMAT, library_versions, read_state_file
 from trainer.checkpoint.store import CheckpointStore, step_of
 from trainer.checkpoint.tensors import Restorer, SavedOptimizer, model_entries, split_entries
 from trainer.distributed.failure import Failures
 from trainer.errors import InputError, RunError, some_of, suggest
 from trainer.seeding import generator_states, set_generator_states, shared_generators
+from trainer.settings import CheckpointConfig
 from trainer.sharding.engine import Engine
 from trainer.storage.folders import Folder, folder_at
+from trainer.torch_internals import keystr, tree_map_only, tree_map_with_path
 
 _OBJECTS, _GENERATORS = "<own loop>", "<generators>"
 _IN_ITS_OWN_KEY = "<tensor>"

@@ -15,14 +15,14 @@ from trainer.distributed.world import World
 from trainer.errors import InputError, RunError, some_of, suggest
 from trainer.own_loop.ranks import agree
 from trainer.patching import replaced
+from trainer.settings import FsdpConfig, ModelSharding
 from trainer.sharding.batch_norm import is_batch_norm
-from trainer.sharding.blocks import Traits
 from trainer.sharding.composite import Composite
 from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.meta_device import move_to_meta
+from trainer.sharding.modules import Traits
 from trainer.sharding.plan import ModelPlan, plan_model, shard_count
 from trainer.sharding.precision import TORCH_DTYPES, Dtypes
-from trainer.sharding.settings import FsdpConfig, ModelSharding
 
 _USUAL_METHODS = ("encode", "decode", "encode_image", "encode_text", "get_image_features", "get_text_features")
 _DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}

@@ -10,16 +10,16 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
-from trainer.distributed.batch_shares import rank_share
-from trainer.distributed.runtime import Runtime
+from trainer.distributed.parallel_dims import rank_share
+from trainer.distributed.world import Runtime
 from trainer.errors import InputError, RunError
 from trainer.own_loop.batches import Batches, Stream
 from trainer.own_loop.options import called_by_the_user
 from trainer.own_loop.ranks import agree
 from trainer.seeding import derive_seed, generator_states, set_generator_states, shared_generators
+from trainer.torch_internals import tree_map
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _KEPT_OPTIONS = (

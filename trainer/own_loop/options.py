@@ -9,8 +9,8 @@ from typing import Any
 
 from trainer.errors import InputError, RunError, suggest
 from trainer.fields import checked, from_plain
-from trainer.sharding.autocast import outside_the_loss
-from trainer.sharding.settings import ModelSharding, StateConfig
+from trainer.settings import ModelSharding, StateConfig
+from trainer.sharding.precision import outside_the_loss
 from trainer.sharding.state.messages import StateFound
 
 _WRAP_ARGUMENTS = {"policy": "wrap_policy", "classes": "wrap_classes", "min_params": "min_params"}

@@ -11,13 +11,12 @@ from torch import Tensor
 from trainer.own_loop.batches import Batches
 from trainer.own_loop.options import called_by_the_user
 from trainer.own_loop.ranks import agree
-from trainer.sharding.collectives import sum_over_ranks
-from trainer.sharding.entry import Caller, tensors_in
-from trainer.sharding.explain import explained
+from trainer.sharding.entry import Caller, explained, tensors_in
 from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.state.gathering import Rows
 from trainer.sharding.state.phase import PhaseState
 from trainer.sharding.state_rules import BATCH_NORM, LOCAL
+from trainer.sharding.whole_batch import sum_over_ranks
 
 
 class Passes:

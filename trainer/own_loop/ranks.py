@@ -14,6 +14,7 @@ from trainer.distributed.world import World
 from trainer.errors import InputError, RunError
 from trainer.own_loop.options import in_own_words
 from trainer.seeding import derive_seed
+from trainer.torch_internals import default_store
 
 _worlds: dict[object, World] = {}
 """By default process group. A script may shard more than once."""
@@ -43,7 +44,7 @@ def script_owns_group() -> bool:
 
 def _rendezvous(stall_seconds: float) -> Rendezvous:
     if dist.is_initialized():
-        store = dist.PrefixStore("trainer", dist.distributed_c10d._get_default_store())
+        store = dist.PrefixStore("trainer", default_store())
         return Rendezvous(store, dist.get_rank(), dist.get_world_size())
     return join_rendezvous(stall_seconds)
 

@@ -12,9 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from trainer.checkpoint.settings import CheckpointConfig
 from trainer.distributed.devices import default_precision, resolve_backend
-from trainer.distributed.settings import BackendConfig
 from trainer.errors import InputError, RunError, suggest
 from trainer.fields import checked
 from trainer.own_loop.batches import Batches
@@ -26,9 +24,9 @@ from trainer.own_loop.passes import Passes
 from trainer.own_loop.ranks import agree, join, script_owns_group
 from trainer.own_loop.updates import Updates
 from trainer.own_loop.user_code import gather_whole, watch_user_code
-from trainer.sharding.collectives import placed_among, sum_over_ranks
+from trainer.settings import DTYPES, BackendConfig, CheckpointConfig
 from trainer.sharding.fsdp2 import Fsdp2Engine
-from trainer.sharding.settings import DTYPES
+from trainer.sharding.whole_batch import placed_among, sum_over_ranks
 
 T = TypeVar("T")
 ByModel: TypeAlias = T | Mapping[str, T]

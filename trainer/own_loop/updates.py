@@ -14,12 +14,11 @@ from torch.optim import Optimizer
 
 from trainer.errors import InputError, RunError
 from trainer.optim import probe
-from trainer.optim.local_step import parameters_of, steps_locally
-from trainer.optim.loss_scale import LossScale
-from trainer.optim.updater import Gradients, Updater
+from trainer.optim.schedules import LossScale
+from trainer.optim.updater import Gradients, Updater, parameters_of, steps_locally
 from trainer.seeding import derive_seed
+from trainer.settings import PrecisionConfig
 from trainer.sharding.engine import Engine
-from trainer.sharding.settings import PrecisionConfig
 from trainer.sharding.shards import gradients_of
 
 USE_BACKWARD = "Call sharded.backward(loss) in place of loss.backward()."

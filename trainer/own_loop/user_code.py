@@ -9,16 +9,16 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.utils._pytree import tree_map_only
 
 from trainer.distributed.world import World
 from trainer.errors import RunError
 from trainer.own_loop.passes import Passes
 from trainer.own_loop.ranks import agree
 from trainer.own_loop.updates import USE_BACKWARD
-from trainer.sharding.autocast import MixedOperands, operands, outside_the_loss
 from trainer.sharding.fsdp2 import Fsdp2Engine
+from trainer.sharding.precision import MixedOperands, operands, outside_the_loss
 from trainer.sharding.shards import local, sharded_like
+from trainer.torch_internals import tree_map_only
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
 _GRADIENT_HOOKS = ("register_hook", "register_post_accumulate_grad_hook")

@@ -21,9 +21,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from trainer.config.checks import auto_keys
+from trainer.config.checks import MICRO_BATCH, Layout, apply_layout, as_overrides, auto_keys
 from trainer.config.handover import hand_over, take_over
-from trainer.config.layouts import MICRO_BATCH, Layout, apply_layout, as_overrides
 from trainer.config.schema import Config
 from trainer.data.image_dataset import ImageDataset
 from trainer.distributed.devices import default_precision, host_memory_bytes, memory_bytes

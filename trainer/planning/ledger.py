@@ -12,12 +12,12 @@ from typing import Any, Self
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from trainer.patching import replaced
 from trainer.planning.dry_run import DryRun, Runner, tensors_among
 from trainer.sharding import buckets
+from trainer.torch_internals import TorchDispatchMode, is_tracing_shapes
 
 KINDS = ("weights", "gradients", "optimizer", "ema", "gathered", "activations")
 _COLLECTIVES = {
@@ -28,7 +28,6 @@ _COLLECTIVES = {
 }
 _ALLOCATIONS = ("empty", "zeros", "_to_copy")
 _END_OF_SEARCH = ("torch.nn.modules", "torch.autograd.graph", "torch.optim")
-_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 aten = torch.ops.aten
 # The trace runs the CPU's attention kernel, which torch has no formula for.
 _FORMULAS = flop_registry | {
@@ -132,8 +131,7 @@ class Ledger(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
             return NotImplemented  # it comes back here as operators on the local shards
-        # DTensor tries each operator on fake whole tensors, to learn the result's shape.
-        if func.is_view or torch._C._get_dispatch_mode(_FAKE_MODE):
+        if func.is_view or is_tracing_shapes():
             return func(*args, **(kwargs or {}))
         if func not in self._operators:
             self._operators[func] = self._dry_run.runner(func), func.overloadpacket.__name__

@@ -4,7 +4,7 @@ import bisect
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from trainer.config.layouts import MICRO_BATCH, Layout
+from trainer.config.checks import MICRO_BATCH, Layout
 from trainer.planning.trace import Estimate
 from trainer.sharding.plan import ModelPlan
 

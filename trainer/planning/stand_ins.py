@@ -1,29 +1,36 @@
-"""What a trace runs on in place of ranks, a device and a filled cache."""
+"""What a trace runs on in place of ranks, a GPU and a filled cache."""
 
 import dataclasses
+import functools
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from trainer.data.cache import Cache
 from trainer.data.loader import Batch
 from trainer.distributed.parallel_dims import ParallelDims
-from trainer.distributed.runtime import Runtime
 from trainer.distributed.watchdog import Watchdog
-from trainer.distributed.world import World
+from trainer.distributed.world import Runtime, World
 from trainer.patching import replaced
 from trainer.planning.ledger import Ledger, Work
 from trainer.sharding.composite import Composite
 from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.plan import ModelPlan
+from trainer.sharding.precision import keep_norm_weights_in_fp32
 from trainer.sharding.shards import local_shards
+from trainer.torch_internals import disable_dispatch_modes, tree_map_only
 
 T = TypeVar("T")
 _NO_DROPOUT = {"dropout_p": 0.0}
+_GPU = torch.device("cuda", 0)
+_KEYS = ("AutocastCPU", "AutocastCUDA")
+_CPU_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 
 
 class _FakeWorld(World):
@@ -117,3 +124,82 @@ def attention_as_on_a_gpu() -> AbstractContextManager[None]:
         return attend(*args[:4], 0.0, *args[5:], **kwargs) if len(args) > 4 else attend(*args, **kwargs | _NO_DROPOUT)
 
     return replaced(torch.nn.functional, "scaled_dot_product_attention", without_dropout)
+
+
+# The two differ: CUDA's runs norms, softmax and sums in fp32, which keeps larger activations. No list is copied here.
+# torch's own CUDA autocast is asked about each call, on tensors that claim to be on a GPU, which any build allows.
+
+
+@contextmanager
+def autocast_as_on_a_gpu() -> Iterator[None]:
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # that the CPU's rules are replaced
+            for name in _operators_with_a_rule():
+                operator = torch._library.utils.lookup_op(name)
+                library.impl(operator, functools.partial(_call, operator), "AutocastCPU", allow_override=True)
+        yield
+    finally:
+        library._destroy()
+        _register_our_norms_again()
+
+
+def _register_our_norms_again() -> None:
+    """Under a dispatch mode, torch calls the Python kernel that was registered last, even if that has been removed."""
+    if keep_norm_weights_in_fp32.cache_info().currsize:
+        keep_norm_weights_in_fp32()._destroy()
+        keep_norm_weights_in_fp32.cache_clear()
+        keep_norm_weights_in_fp32()
+
+
+def _operators_with_a_rule() -> set[str]:
+    names = (name for key in _KEYS for name in torch._C._dispatch_get_registrations_for_dispatch_key(key))
+    return {name for name in names if name.startswith("aten::")}
+
+
+def _call(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    with torch._C._ExcludeDispatchKeyGuard(_CPU_AUTOCAST), torch._C.DisableTorchFunction():
+        operator, args, kwargs = _after_cuda_autocast(operator, args, kwargs)
+        args, kwargs = tree_map_only(_OnGpu, lambda each: each.source.to(each.dtype), (args, kwargs))
+        return operator(*args, **kwargs)
+
+
+def _after_cuda_autocast(operator: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+    """The call that CUDA's autocast makes in place of this one: with other dtypes, or with a `dtype` argument."""
+    was_enabled, dtype_before = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+    torch.set_autocast_enabled("cuda", True)  # `torch.autocast` would switch itself off, for want of a GPU
+    torch.set_autocast_dtype("cuda", torch.get_autocast_dtype("cpu"))
+    try:
+        # Without autograd, an operator reaches `_OnGpu` whole, before it is decomposed.
+        with torch.inference_mode(), disable_dispatch_modes():
+            args, kwargs = tree_map_only(Tensor, lambda tensor: _OnGpu(tensor, tensor.dtype), (args, kwargs))
+            operator(*args, **kwargs)
+    except _Reached as reached:
+        return reached.args
+    finally:
+        torch.set_autocast_enabled("cuda", was_enabled)
+        torch.set_autocast_dtype("cuda", dtype_before)
+    raise AssertionError(f"{operator} was given no tensor.")
+
+
+class _Reached(Exception):
+    """Holds the operator and the arguments that autocast passed on."""
+
+
+class _OnGpu(Tensor):
+    """`source` as a GPU would hold it in some dtype. It has no values, and can only be cast."""
+
+    source: Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: Any, source: Tensor, dtype: torch.dtype) -> "_OnGpu":
+        tensor: Any = Tensor._make_wrapper_subclass(cls, source.shape, dtype=dtype, device=_GPU)
+        tensor.source = source
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.to.dtype:
+            return cls(args[0].source, args[1])
+        raise _Reached(func, args, kwargs or {})

@@ -8,36 +8,34 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from trainer.checkpoint.tensors import collect
-from trainer.config.checks import auto_keys
-from trainer.config.layouts import with_layout
+from trainer.config.checks import auto_keys, with_layout
 from trainer.config.schema import Config
 from trainer.data.cache import Encoding
 from trainer.data.loader import WEIGHT, Batch, GlobalBatch, stack_samples
 from trainer.data.order import Slot
 from trainer.data.settings import Source
-from trainer.distributed.batch_shares import rank_share
+from trainer.distributed.parallel_dims import rank_share
 from trainer.distributed.world import World
 from trainer.fields import AUTO
 from trainer.models.settings import ModelConfig
 from trainer.optim.ema import Ema
-from trainer.planning.cuda_autocast import autocast_as_on_a_gpu
 from trainer.planning.dry_run import DryRun
 from trainer.planning.ledger import CPU, GPU, Ledger, Work
-from trainer.planning.stand_ins import FakeCache, FakeEngine, attention_as_on_a_gpu, whole_bytes
+from trainer.planning.stand_ins import FakeCache, FakeEngine, attention_as_on_a_gpu, autocast_as_on_a_gpu, whole_bytes
 from trainer.runs.state import Progress
 from trainer.seeding import Draws
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.shards import local
 from trainer.sharding.whole_batch import WholeBatch
 from trainer.tasks.base import SampleRequest, Task
+from trainer.torch_internals import tree_leaves
 from trainer.training.assembly import lay_out, micro_batch_rows
-from trainer.training.caching import cacheable, may_cache
+from trainer.training.evaluation import evaluating
 from trainer.training.losses import layout_of, loss_shares
 from trainer.training.optimizers import OptimizerFactory
-from trainer.training.sampling import evaluating
+from trainer.training.preparation import cacheable, may_cache
 from trainer.training.state import TrainingState
 from trainer.training.step import Stepper, StepSettings
 

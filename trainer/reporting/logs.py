@@ -11,7 +11,7 @@ from pathlib import Path
 
 from trainer.errors import InputError, printable
 from trainer.redaction import redact_standard_streams
-from trainer.storage.ownership import OwnedFolder
+from trainer.storage.files import OwnedFolder
 
 _LIBRARIES = ("torch", "diffusers", "transformers", "huggingface_hub", "peft", "datasets", "torch_xla")
 _MOST_BYTES = 10_000_000

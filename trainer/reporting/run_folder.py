@@ -14,8 +14,7 @@ from pathlib import Path
 from trainer.config.paths import RunPaths, config_file_text, is_model_key, paths_read, refuse_to_write_inputs
 from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.storage.files import CONFIG_HEADER
-from trainer.storage.ownership import OwnedFolder, refuse_in_the_way
+from trainer.storage.files import CONFIG_HEADER, OwnedFolder, refuse_in_the_way
 
 _LOCK_WAIT_SECONDS = 2.0  # the ranks of a killed launcher need a moment to notice
 _LOCK_TEXT = re.compile(rb"(process \d+ on \S* *)?")

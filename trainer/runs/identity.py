@@ -16,18 +16,16 @@ from safetensors import SafetensorError
 
 from trainer.checkpoint.tensors import stored_tensors
 from trainer.checkpoint.upgrade import released_target
-from trainer.config.environment import watching_environment
 from trainer.config.optimizer_rules import learning_rate
-from trainer.config.references import plain_values, stored, without_credentials
+from trainer.config.references import plain_values, stored, watching_environment, without_credentials
 from trainer.config.schema import Config
 from trainer.config.targets import instantiate
-from trainer.credentials import HIDDEN
-from trainer.data.memo import Memo
+from trainer.data.cache import Memo
 from trainer.errors import InputError, some_of
 from trainer.families.base import Pipeline
 from trainer.fields import flatten
 from trainer.models.spec import ModelSpec
-from trainer.redaction import map_text, redact, remember
+from trainer.redaction import HIDDEN, map_text, redact, remember
 from trainer.runs.state import BaseWeights, Identity
 from trainer.storage.files import digest, file_stamp
 from trainer.storage.folders import Folder

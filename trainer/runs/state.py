@@ -1,16 +1,21 @@
-"""Everything in a checkpoint that is not a tensor: `state.json`."""
+"""Finds the checkpoint that a user means, and reads what is not a tensor in it."""
 
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoint.state_file import FORMAT, read_state_file
+from trainer.checkpoint.dcp_storage import reported
+from trainer.checkpoint.manifest import FORMAT, MANIFEST, find_damage, read_state_file
+from trainer.checkpoint.store import STEP, CheckpointStore, Verify, step_of
 from trainer.checkpoint.upgrade import upgrade_state
+from trainer.config.paths import RunPaths
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.fields import from_plain
-from trainer.storage.folders import Folder
+from trainer.redaction import ENVIRONMENT_REFERENCE
+from trainer.storage.folders import DiskFolder, Folder, folder_at
+from trainer.storage.urls import is_plain_place, probe
 
 
 @dataclass
@@ -90,3 +95,43 @@ def read_state(checkpoint: Folder | Path) -> RunState:
             "`state_dict` in the model's own format."
         )
     return from_plain(RunState, upgrade_state(plain))
+
+
+def locate(key: str, place: str, step: int | None = None, verify: Verify = find_damage) -> tuple[Folder, list[str]]:
+    """`place` is a run folder, a `checkpoint.dir` or one checkpoint. Also returns warnings."""
+    with reported(f"Cannot read {place}"):
+        given = _reached(key, place)
+        listing = given.list()
+        is_checkpoint = MANIFEST in listing.sizes or bool(STEP.fullmatch(given.name) and listing.names)
+        store = CheckpointStore(given.parent if is_checkpoint else _checkpoints_of(key, given))
+        if step is not None and store.path(step) not in (kept := list(store.committed())):
+            steps = ", ".join(str(step_of(checkpoint)) for checkpoint in reversed(kept)) or "none"
+            raise InputError(f"{place} has no checkpoint of step {step}. Its steps are: {steps}.")
+        if step is not None or is_checkpoint:
+            chosen = given if step is None else store.path(step)
+            if faults := verify(chosen):
+                raise InputError(f"{chosen} is damaged: {'; '.join(faults)}.")
+            return chosen, []
+        newest, damaged = store.newest_whole(store.committed(), verify)
+    if newest is None:
+        raise InputError(f"{key}: {place} is not a run folder with a checkpoint.")
+    return newest, [f"{bad} is damaged ({fault}); using {newest.name}." for bad, fault in damaged.items()]
+
+
+def _reached(key: str, place: str) -> Folder:
+    folder = folder_at(place, key)
+    if not isinstance(folder, DiskFolder):
+        probe(key, str(folder))
+    return folder
+
+
+def _checkpoints_of(key: str, given: Folder) -> Folder:
+    folders = given.list().folders
+    recorded = RunPaths(given.path).recorded_checkpoint_dir() if isinstance(given, DiskFolder) else None
+    if recorded and not any(CheckpointStore(given / "checkpoints").committed()):  # a folder that has moved has its own
+        if ENVIRONMENT_REFERENCE.search(recorded):
+            raise InputError(f"{given} has its checkpoints in {recorded}. Set that as it was, or give it as {key}.")
+        if not is_plain_place(recorded):
+            raise InputError(f"{given} has its checkpoints in {recorded}. If you trust that, give it as {key}.")
+        return _reached(key, recorded)
+    return given if "checkpoints" not in folders and any(map(STEP.fullmatch, folders)) else given / "checkpoints"

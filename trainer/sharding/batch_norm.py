@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from trainer.sharding.collectives import sum_over_ranks
+from trainer.sharding.whole_batch import sum_over_ranks
+from trainer.torch_internals import BatchNorm
 
 
 def is_batch_norm(module: nn.Module | None) -> bool:
-    return isinstance(module, _BatchNorm)
+    return isinstance(module, BatchNorm)
 
 
 def batch_norms(model: nn.Module) -> list[nn.Module]:
@@ -31,7 +31,7 @@ class GlobalBatchNorm(TorchFunctionMode):
 
     def attach(self, module: nn.Module) -> None:
         is_torchs_own = type(module).forward is nn.SyncBatchNorm.forward
-        forward: Callable[..., Any] = functools.partial(_BatchNorm.forward, module) if is_torchs_own else module.forward  # type: ignore[arg-type]
+        forward: Callable[..., Any] = functools.partial(BatchNorm.forward, module) if is_torchs_own else module.forward  # type: ignore[arg-type]
 
         @torch.compiler.disable
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -15,11 +15,11 @@ from weakref import WeakSet
 
 import torch
 from torch import nn
-from torch._utils import _unflatten_dense_tensors
 from torch.autograd.graph import GradientEdge
 
 from trainer.sharding.shards import are_present, gradients_of
 from trainer.sharding.writes import unwatched_data
+from trainer.torch_internals import unflatten_dense_tensors
 
 BUCKET_PARAMETERS = 8_000_000
 _ALIGNMENT = 128
@@ -94,7 +94,7 @@ class Bucket:
     def copies(self) -> tuple[torch.Tensor, ...]:
         if not self.casts:
             return tuple(map(torch.Tensor.detach, self._masters))
-        copies = _unflatten_dense_tensors(self._flat(torch.empty, self._compute), self._masters)
+        copies = unflatten_dense_tensors(self._flat(torch.empty, self._compute), self._masters)
         torch._foreach_copy_(list(copies), list(self._masters))
         return tuple(map(unwatched_data, copies))  # as views, none could be changed in place
 
@@ -154,7 +154,7 @@ class Bucket:
             flat = self._kept
         else:
             flat = self._flat(torch.empty if complete else torch.zeros, self._summed_in)
-        views = _unflatten_dense_tensors(flat, self._masters)
+        views = unflatten_dense_tensors(flat, self._masters)
         torch._foreach_copy_(list(compress(views, used)), list(compress(gradients, used)))
         self.total = flat if self.total is None else self.total.add_(flat)
         self.used = tuple(map(or_, used, self.used or used))
@@ -184,7 +184,7 @@ class Bucket:
     def give_gradients_to_masters(self) -> None:
         """A parameter that had no gradient still has none, so that the optimizer leaves it alone."""
         assert self.total is not None
-        views = _unflatten_dense_tensors(self.total.to(self._masters[0].dtype), self._masters)
+        views = unflatten_dense_tensors(self.total.to(self._masters[0].dtype), self._masters)
         for_each(setattr, compress(self._masters, self.used), repeat("grad"), compress(views, self.used))
 
 

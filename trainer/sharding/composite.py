@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.distributed.runtime import Runtime
+from trainer.distributed.world import Runtime
 from trainer.errors import InputError, RunError, nearest, some_of
 from trainer.sharding.whole_batch import WholeBatch
 

@@ -8,18 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.distributed.runtime import Runtime
-from trainer.distributed.world import World
-from trainer.sharding.autocast import MixedOperands
+from trainer.distributed.world import Runtime, World
+from trainer.settings import FsdpConfig
 from trainer.sharding.buckets import for_each
 from trainer.sharding.composite import Composite
+from trainer.sharding.modules import WeightSource
 from trainer.sharding.plan import ModelPlan
-from trainer.sharding.precision import TORCH_DTYPES
+from trainer.sharding.precision import TORCH_DTYPES, MixedOperands
 from trainer.sharding.saved_tensors import SavedTensors
-from trainer.sharding.settings import FsdpConfig
 from trainer.sharding.shards import gradients_of, local
 from trainer.sharding.state.tracker import StateTracker
-from trainer.sharding.weights import WeightSource
 
 
 class Engine(ABC):

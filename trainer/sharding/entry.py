@@ -1,20 +1,35 @@
-"""What happens as a call enters a model. Its `forward` and other entry points are wrapped here, and only here."""
+"""What happens as a call enters a model, and what is said if sharding makes it fail."""
 
 import functools
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import CheckpointError
 
-from trainer.sharding.autocast import keep_norm_weights_in_fp32, outside_the_loss
+from trainer.errors import RunError
 from trainer.sharding.plan import ModelPlan
-from trainer.sharding.precision import TORCH_DTYPES
+from trainer.sharding.precision import TORCH_DTYPES, keep_norm_weights_in_fp32, outside_the_loss
 
 Caller = Callable[..., Any]
 _EXACT_INPUTS = ("timestep", "timesteps", "sigma", "sigmas", "guidance")
+_SIGNS = ("DTensor", "storage of size 0", "data is not allocated", "data was not allocated", "StandIn")
+_SIGN_OF_FORWARD_MODE = "the jvp is not returning a view"  # FSDP2's hook on a unit's inputs
+_SIGNS_OF_FLAT_PARAMETERS = (
+    "must be 2-D",
+    "size mismatch",
+    "got 1D",
+    "got 1-D",
+    "at least three dim",
+    "not have been used in",
+    "function that returns multiple views",
+)
+_SHARDING_CODE = ("torch/distributed/fsdp/", "torch/distributed/tensor/")
+_NOT_CAUSED_BY_SHARDING = ("memory", "Connection", "Broken pipe")
 
 
 class _Result:
@@ -133,3 +148,38 @@ def tensors_in(value: Any, depth: int = 4) -> list[torch.Tensor]:
         value = getattr(value, "__dict__", ())
     items = value.values() if isinstance(value, dict) else value
     return [tensor for item in items for tensor in tensors_in(item, depth - 1)]
+
+
+@contextmanager
+def explained(plans: Mapping[str, ModelPlan], engine: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        if not (names := [name for name, plan in plans.items() if plan.recomputed]):
+            raise
+        raise RunError(
+            f"A block of {' or '.join(names)} computed something else when it was recomputed, as it does if the loss "
+            "adds a hook that computes, and removes it again. Set "
+            + " ".join(f"models.{name}.activation_checkpointing=false" for name in names)
+        ) from error
+    except (RuntimeError, AssertionError, NotImplementedError, ValueError) as error:
+        sharded = [name for name, plan in plans.items() if plan.wrapped]
+        if not sharded or not _is_caused_by_sharding(error, engine):
+            raise
+        notes = " ".join(getattr(error, "__notes__", ()))
+        names = [name for name in sharded if f"'{name}'" in notes] or sharded
+        setting = " ".join(f"models.{name}.strategy=replicate models.{name}.offload=false" for name in names)
+        advice = "Use fsdp.engine=fsdp2." if engine == "fsdp1" else f"To keep its weights whole, set {setting}."
+        reason = str(error).strip().partition("\n")[0]
+        raise RunError(
+            f"The loss uses {' or '.join(names)} in a way that sharded weights do not allow. {advice}\n"
+            f"The traceback is in train.log. It ends with: {reason}"
+        ) from error
+
+
+def _is_caused_by_sharding(error: Exception, engine: str) -> bool:
+    text, innermost = str(error), traceback.extract_tb(error.__traceback__)[-1].filename
+    signs = (*_SIGNS, _SIGN_OF_FORWARD_MODE, *(_SIGNS_OF_FLAT_PARAMETERS if engine == "fsdp1" else ()))
+    if any(sign in text for sign in _NOT_CAUSED_BY_SHARDING):
+        return False
+    return any(sign in text for sign in signs) or any(folder in innermost for folder in _SHARDING_CODE)

@@ -19,12 +19,11 @@ from trainer.errors import InputError, RunError
 from trainer.sharding.buckets import homes_of
 from trainer.sharding.composite import Composite
 from trainer.sharding.engine import Engine
-from trainer.sharding.modules import move_buffers
+from trainer.sharding.modules import WeightSource, move_buffers
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
 from trainer.sharding.saved_tensors import LiveState, SavedState, SavedTensors
 from trainer.sharding.transforms import transform
-from trainer.sharding.weights import WeightSource
 from trainer.sharding.writes import Place
 
 

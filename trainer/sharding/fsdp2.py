@@ -11,21 +11,18 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 
 from trainer.distributed.world import World
-from trainer.sharding import cpu_collectives
+from trainer.settings import FsdpConfig
+from trainer.sharding import fsdp2_internals
 from trainer.sharding.engine import Engine
-from trainer.sharding.fsdp2_unit import Fsdp2Unit
-from trainer.sharding.modules import move_buffers, replace_parameters
+from trainer.sharding.fsdp2_internals import Fsdp2Unit, Prefetcher
+from trainer.sharding.modules import WeightSource, move_buffers, replace_parameters
 from trainer.sharding.on_demand import OnDemand
-from trainer.sharding.plan import ModelPlan
+from trainer.sharding.plan import ModelPlan, shared_parameters
 from trainer.sharding.precision import TORCH_DTYPES
-from trainer.sharding.prefetch import Prefetcher
 from trainer.sharding.quantization import PACKED, QuantizedLinear
 from trainer.sharding.replicas import Replicas
-from trainer.sharding.settings import FsdpConfig
 from trainer.sharding.shards import gradients_of, local, own_rows
-from trainer.sharding.shared_bases import shared_parameters
 from trainer.sharding.transforms import transform
-from trainer.sharding.weights import WeightSource
 
 _LARGEST_SHARE = 8  # a merged unit holds at most 1/8 of all the models' parameters
 
@@ -104,8 +101,8 @@ class Fsdp2Engine(Engine):
             if Fsdp2Unit.has_parameters(module):
                 self._groups.append(Fsdp2Unit(module, plan, names))
             if exchange:
-                module.set_custom_all_gather(cpu_collectives.AllGather(exchange))
-                module.set_custom_reduce_scatter(cpu_collectives.ReduceScatter(exchange))
+                module.set_custom_all_gather(fsdp2_internals.AllGather(exchange))
+                module.set_custom_reduce_scatter(fsdp2_internals.ReduceScatter(exchange))
             elif (
                 plan.shards == 1 < self.world.dims.device_count
             ):  # NCCL's average is wrong in a group of one, which torch 2.9 uses

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainer.errors import InputError
 from trainer.sharding.modules import replace_parameters
+from trainer.torch_internals import tree_leaves, tree_map_only
 
 _keeps_values: ContextVar[bool] = ContextVar("keeps_values", default=False)
 _MODULE_INTERNALS = {*vars(nn.Module()), "_flat_weights"}  # a recurrent layer keeps that list up to date itself

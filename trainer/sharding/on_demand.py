@@ -21,14 +21,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from trainer.sharding import autograd_graph
-from trainer.sharding.autocast import outside_the_loss
-from trainer.sharding.fsdp2_unit import Fsdp2Unit, unnoticed_by_fsdp
+from trainer.sharding.fsdp2_internals import Fsdp2Unit, unnoticed_by_fsdp
+from trainer.sharding.precision import outside_the_loss
 from trainer.sharding.stand_in import StandIn
 from trainer.sharding.state.tracker import StateTracker
 from trainer.sharding.writes import Watch
+from trainer.torch_internals import is_under_functorch, tree_leaves
 
 _MOST_KNOWN_GRAPHS = 256
 
@@ -218,7 +218,7 @@ class OnDemand:
     def _inner_backward(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Iterator[None]:
         with outside_the_loss():
             # The graph of a `torch.func` transform cannot be walked, so it may go through any unit.
-            is_opaque = torch._C._are_functorch_transforms_active()
+            is_opaque = is_under_functorch()
             numbers = [] if is_opaque else autograd_graph.numbers_run(outputs, inputs)
             for call in (*self._calls, *self._open_calls):
                 if is_opaque or call.last_of(numbers) is not None:

@@ -2,26 +2,27 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
 
 from trainer.errors import InputError
-from trainer.sharding.autocast import fp32_patterns, uncast_parameters
-from trainer.sharding.blocks import (
+from trainer.settings import ModelSharding
+from trainer.sharding.modules import (
+    ADAPTER_NAME,
     Traits,
+    base_name,
     block_paths,
     can_be_called,
     expert_lists,
     has_layer_drop,
     is_inside,
+    matches,
     outermost,
 )
-from trainer.sharding.modules import matches
-from trainer.sharding.precision import TORCH_DTYPES, Dtypes
+from trainer.sharding.precision import TORCH_DTYPES, Dtypes, fp32_patterns, uncast_parameters
 from trainer.sharding.quantization import PACKED, quantizable_layers
-from trainer.sharding.settings import ModelSharding
 from trainer.sharding.state_rules import LOCAL, gathered_modules, state_rules
 
 # These read their children's weights without calling the children, so a child's unit would have to stay gathered.
@@ -233,3 +234,28 @@ def _cut(model: nn.Module, is_unit: Callable[[str, int], bool]) -> tuple[Unit, .
 
     visit("", model)
     return tuple(units)
+
+
+def share_bases(plans: Mapping[str, ModelPlan], origins: Mapping[str, str]) -> dict[str, ModelPlan]:
+    """`origins` has, for each model that keeps its base weights as they are, the model whose files they come from."""
+    groups = defaultdict(list)
+    for name, origin in origins.items():
+        plan = plans[name]
+        groups[origin, plan.dtypes.compute, plan.quantize, plan.shards, plan.offload].append(name)
+    holders = {name: group[0] for group in groups.values() if len(group) > 1 for name in group}
+    return {name: replace(plan, base_holder=holders.get(name)) for name, plan in plans.items()}
+
+
+def shared_parameters(model: nn.Module, holder: nn.Module) -> dict[nn.Parameter, nn.Parameter]:
+    """For each frozen parameter of `model`, the same one in `holder`. Their adapters may be on other layers."""
+    held = {base_name(name): p for name, p in holder.named_parameters() if not p.requires_grad and _is_base(name)}
+    pairs = ((p, held.get(base_name(name))) for name, p in model.named_parameters() if _is_base(name))
+    return {
+        own: other
+        for own, other in pairs
+        if other is not None and not own.requires_grad and (own.shape, own.dtype) == (other.shape, other.dtype)
+    }
+
+
+def _is_base(name: str) -> bool:
+    return not ADAPTER_NAME.fullmatch(name)

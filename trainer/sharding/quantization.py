@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.sharding.autocast import fp32_patterns
-from trainer.sharding.modules import covers, paths_by_parameter
-from trainer.sharding.weights import WeightSource
+from trainer.sharding.modules import WeightSource, covers, paths_by_parameter
+from trainer.sharding.precision import fp32_patterns
 
 PACKED = "packed_weight"
 _NF4_BLOCK, _NF4_SCALE_BLOCK = 64, 256  # as in QLoRA (Dettmers et al. 2023)

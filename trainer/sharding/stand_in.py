@@ -1,11 +1,13 @@
-"""What a module holds in place of a parameter that is not gathered."""
+"""What a module holds in place of a parameter that is not gathered, with that parameter's class and attributes."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+
+from trainer.torch_internals import DisableTorchFunctionSubclass, tree_map_only
 
 _PROPERTIES = ("device", "dtype", "is_cpu", "is_cuda", "is_leaf", "is_meta", "layout", "ndim", "requires_grad", "shape")
 _METHODS = ("__len__", "dim", "element_size", "is_complex", "is_floating_point", "nelement", "numel", "size")
@@ -16,6 +18,7 @@ NEED_NO_VALUES = {
     torch.numel,
 }
 _SET_REQUIRES_GRAD = (Tensor.requires_grad.__set__, Tensor.requires_grad_)  # type: ignore[attr-defined]
+_BOOKKEEPING = {"_is_hf_initialized"}
 
 
 class StandIn(Tensor):
@@ -32,7 +35,7 @@ class StandIn(Tensor):
         stand_in: Any = Tensor._make_subclass(cls, filler.expand(shard.shape), shard.requires_grad)
         stand_in._shard, stand_in._fetch = shard, gather
         if shard.requires_grad:
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 stand_in.register_post_accumulate_grad_hook(_pass_gradient_on)
         return stand_in
 
@@ -43,13 +46,49 @@ class StandIn(Tensor):
             args[0]._shard.requires_grad_(*args[1:], **kwargs)
         elif func not in NEED_NO_VALUES:
             args, kwargs = tree_map_only(StandIn, lambda stand_in: stand_in._fetch(), (args, kwargs))
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
 
 def _pass_gradient_on(stand_in: Any) -> None:
     """A custom autograd function is given the stand-in itself, which so gets the gradient."""
     parameter = stand_in._fetch()
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         gradient, stand_in.grad = stand_in.grad, None
     parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
+
+
+class ParameterExtras:
+    def __init__(self, root: nn.Module) -> None:
+        self._by_place: dict[tuple[int, str], tuple[type, dict[str, Any]]] = {}
+        self._by_name: dict[str, dict[str, Any]] = {}
+        for path, module in root.named_modules():
+            for leaf, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+                if type(parameter) is not nn.Parameter or vars(parameter).keys() - _BOOKKEEPING:
+                    for table in (module._parameters, vars(module)):  # FSDP1 uses the second
+                        self._by_place[id(table), leaf] = type(parameter), vars(parameter)
+                    self._by_name[f"{path}.{leaf}"] = vars(parameter)
+
+    def give_to_master(self, name: str, master: Tensor) -> None:
+        """For an optimizer that reads them."""
+        if name in self._by_name:
+            vars(master).update(self._by_name[name])
+
+    def give(self, tables: Iterable[dict[str, Any]], names: Iterable[str]) -> None:
+        """To the tensors that are in these places now."""
+        for table, name in zip(tables, names, strict=True) if self._by_place else ():
+            if (id(table), name) not in self._by_place or (tensor := table.get(name)) is None:
+                continue
+            kind, attributes = self._by_place[id(table), name]
+            if isinstance(tensor, StandIn):
+                vars(tensor).update(attributes)
+                kind = _stand_in_class(kind)
+            else:
+                tensor.__dict__ = attributes  # shared, so that a change outlives a copy
+            if kind is not nn.Parameter:
+                tensor.__class__ = kind
+
+
+@functools.cache
+def _stand_in_class(kind: type) -> type:
+    return kind if kind is nn.Parameter else type(kind.__name__, (StandIn, kind), {})

@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from trainer.errors import InputError, suggest
+from trainer.settings import StateConfig
 from trainer.sharding.batch_norm import batch_norms
-from trainer.sharding.blocks import can_be_called, is_inside, outermost
-from trainer.sharding.modules import EXTRA_STATE, covers, matches
-from trainer.sharding.settings import StateConfig
+from trainer.sharding.modules import EXTRA_STATE, can_be_called, covers, is_inside, matches, outermost
+from trainer.torch_internals import tree_leaves
 
 UNDECLARED, GATHER, BATCH_NORM, SAME, LOCAL = "undeclared", "gather", "batch norm", "same", "local"
 REDUCTIONS = ("sum", "mean", "max", "min")

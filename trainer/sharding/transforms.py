@@ -9,11 +9,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from trainer.sharding.autocast import is_in_the_loss
 from trainer.sharding.composite import Composite
 from trainer.sharding.entry import Caller, autocast_of, entry_of
 from trainer.sharding.plan import ModelPlan
-from trainer.sharding.precision import TORCH_DTYPES
+from trainer.sharding.precision import TORCH_DTYPES, is_in_the_loss
 from trainer.sharding.quantization import QuantizedLinear, nf4_pairs
 from trainer.sharding.state.slots import Slot, copy_of
 from trainer.sharding.state.tracker import StateTracker

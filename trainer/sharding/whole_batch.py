@@ -10,13 +10,34 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from trainer.distributed.batch_shares import BatchLayout
+from trainer.distributed.parallel_dims import BatchLayout
 from trainer.errors import RunError
-from trainer.sharding.collectives import placed_among, sum_over_ranks
 from trainer.sharding.stand_in import NEED_NO_VALUES
+from trainer.torch_internals import DisableTorchFunctionSubclass, tree_leaves
+
+
+class _AllReduce(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(total := values.clone(memory_format=torch.contiguous_format))
+        return total
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        return _AllReduce.apply(gradient)
+
+
+def sum_over_ranks(values: torch.Tensor) -> torch.Tensor:
+    return _AllReduce.apply(values)
+
+
+def placed_among(rows: torch.Tensor, first: int, total: int) -> torch.Tensor:
+    """Zeros for the rows of the others, in a dtype that can be summed: the sum over the ranks joins them."""
+    exact = rows.to(torch.promote_types(rows.dtype, torch.float32)) if rows.is_floating_point() else rows.long()
+    return torch.nn.functional.pad(exact, [0, 0] * (rows.ndim - 1) + [first, total - first - len(rows)])
 
 
 @dataclass
@@ -42,7 +63,7 @@ class _Placeholder(Tensor):
         for each in () if func in NEED_NO_VALUES else tree_leaves((args, kwargs)):
             if isinstance(each, _Placeholder):
                 each.on_use()
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
 

@@ -7,17 +7,15 @@ from itertools import compress, repeat
 from operator import attrgetter, is_, ne
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.autograd.graph import increment_version
 
 from trainer.sharding.stand_in import StandIn
+from trainer.torch_internals import DATA_PROPERTY, preserve_version_counter
 
 Place = tuple[dict[str, Any], str]
 """A module's table of parameters, buffers or attributes, and a name in it."""
-_DATA: Any = vars(torch._C.TensorBase)["data"]
-unwatched_data = _DATA.__get__
+unwatched_data = DATA_PROPERTY.__get__
 _version_of = attrgetter("_version")
 
 
@@ -31,12 +29,12 @@ class _DataUses:
         """Each tensor with its `.data`, or with None if that was assigned."""
 
     def get(self, tensor: Tensor) -> Tensor:
-        alias = _DATA.__get__(tensor)
+        alias = DATA_PROPERTY.__get__(tensor)
         self._record(tensor, alias)
         return alias
 
     def assign(self, tensor: Tensor, values: Tensor) -> None:
-        _DATA.__set__(tensor, values)
+        DATA_PROPERTY.__set__(tensor, values)
         if values is not tensor:
             self._record(tensor, None)
 
@@ -55,7 +53,7 @@ class _DataUses:
         uses = self._uses[max(first_use - self._forgotten, 0) :]
         if not (written := tuple(tensor for tensor, alias in uses if alias is None or alias._version)):
             return list(map(_version_of, tensors))
-        with _unsafe_preserve_version_counter(written):  # or the backward pass would refuse them
+        with preserve_version_counter(written):  # or the backward pass would refuse them
             increment_version(written)
             return list(map(_version_of, tensors))
 

@@ -12,21 +12,19 @@ import torch_xla.debug.metrics as xla_metrics
 import torch_xla.distributed.spmd as xs
 from torch import nn
 from torch.distributed.checkpoint import LoadPlanner, SavePlan, SavePlanner
-from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch_xla.experimental.distributed_checkpoint import SPMDLoadPlanner, SPMDSavePlanner
 from torch_xla.experimental.distributed_checkpoint._helpers import _sharded_cpu_state_dict
 from torch_xla.utils.checkpoint import checkpoint
 
-from trainer.distributed.runtime import Runtime
-from trainer.distributed.world import World
+from trainer.distributed.world import Runtime, World
+from trainer.settings import FsdpConfig
 from trainer.sharding.engine import Engine
 from trainer.sharding.entry import Caller, tensors_in
-from trainer.sharding.modules import move_buffers, replace_parameters
+from trainer.sharding.modules import WeightSource, move_buffers, replace_parameters
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.saved_tensors import SavedTensors
-from trainer.sharding.settings import FsdpConfig
 from trainer.sharding.transforms import transform
-from trainer.sharding.weights import WeightSource
+from trainer.torch_internals import tree_flatten, tree_unflatten
 
 Placement = tuple[Any, tuple[Any, ...]]
 """A mesh, and for each dimension of a tensor the axis of the mesh that splits it."""

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from trainer.storage.files import exists_now, sync
-from trainer.storage.object_stores import cause_of, open_url
-from trainer.storage.urls import is_url, local_path, one_spelling
+from trainer.storage.urls import cause_of, is_url, local_path, one_spelling, open_url
 
 _READ_BLOCK, _KEPT_BLOCKS = 16 << 20, 8
 

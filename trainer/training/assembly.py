@@ -6,31 +6,45 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from trainer.checkpoint.tensors import RESERVED_NAMES
-from trainer.config.checks import apply_device_defaults
+from trainer.config.checks import apply_device_defaults, check_for_xla
 from trainer.config.schema import Config, TrainConfig
 from trainer.config.targets import instantiate
 from trainer.data.cache import Encoding
-from trainer.distributed import cuda_graphs
-from trainer.distributed.devices import default_precision
-from trainer.distributed.settings import BackendConfig
+from trainer.distributed import cuda, xla
+from trainer.distributed.cuda import choose_kernels
+from trainer.distributed.devices import default_precision, resolve_backend
+from trainer.distributed.rendezvous import Rendezvous
+from trainer.distributed.watchdog import Watchdog
 from trainer.distributed.world import World
 from trainer.errors import InputError, suggest
 from trainer.families.base import Pipeline, open_pipeline
 from trainer.fields import AUTO
 from trainer.models.parts import apply_parts
-from trainer.models.reader import WeightReader
+from trainer.models.spec import WeightReader
 from trainer.runs.identity import base_weights
 from trainer.runs.state import BaseWeights
+from trainer.settings import BackendConfig
 from trainer.sharding.batch_norm import batch_norms
 from trainer.sharding.composite import Composite
 from trainer.sharding.engine import Engine
 from trainer.sharding.fsdp1 import Fsdp1Engine
 from trainer.sharding.fsdp2 import Fsdp2Engine
-from trainer.sharding.plan import ModelPlan, plan_model, shard_count
+from trainer.sharding.plan import ModelPlan, plan_model, shard_count, share_bases
 from trainer.sharding.precision import Dtypes, resolve_dtypes
-from trainer.sharding.shared_bases import share_bases
 from trainer.sharding.state_rules import entries_of
 from trainer.tasks.base import Task
+
+
+def open_world(config: Config, rendezvous: Rendezvous, watchdog: Watchdog) -> World:
+    backend, local_ranks, local_devices = resolve_backend(config.backend), rendezvous.local_size, 1
+    if backend == "xla":
+        check_for_xla(config)
+        local_devices = xla.start(config.backend, config.devices, rendezvous.size, local_ranks, config.data.cache_root)
+    elif config.devices not in (None, local_ranks):
+        raise InputError(f"devices={config.devices}, but torchrun started {local_ranks} rank(s) on this node.")
+    if backend == "cuda":
+        choose_kernels(config.backend)
+    return World(backend, rendezvous, watchdog, local_devices=local_devices, shared_memory=config.backend.shared_memory)
 
 
 def open_task(config: Config, world: World) -> tuple[Task, Pipeline]:
@@ -116,7 +130,7 @@ class Blueprint:
 
 
 def uses_graphs(backend: BackendConfig, world: World) -> bool:
-    return bool(backend.cuda_graphs) and cuda_graphs.are_available(world.device)
+    return bool(backend.cuda_graphs) and cuda.are_available(world.device)
 
 
 def make_engine(config: Config, world: World) -> Engine:

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 import torch
 
+from trainer.checkpoint.manifest import library_versions
 from trainer.checkpoint.saver import BeforeCommit, Saver
-from trainer.checkpoint.state_file import library_versions
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.tensors import collect
 from trainer.data.dataset import Dataset, ProgressBar, no_progress_bar
@@ -20,10 +20,9 @@ from trainer.reporting.run_folder import RunFolder
 from trainer.runs.identity import as_stored
 from trainer.runs.state import Identity, RunState
 from trainer.tasks.base import SampleRequest, Task
-from trainer.training.sampling import labelled, make_samples
+from trainer.training.evaluation import labelled, make_samples, validation_loss
 from trainer.training.state import TrainingState
 from trainer.training.step_metrics import Metrics
-from trainer.training.validation import validation_loss
 
 OnCheckpoint = Callable[[int], None] | None
 

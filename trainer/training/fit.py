@@ -7,7 +7,7 @@ from collections.abc import Collection
 from trainer.checkpoint.dcp_storage import reported
 from trainer.config.optimizer_rules import replaces_lr
 from trainer.config.schema import Config
-from trainer.distributed import xla, xla_attention
+from trainer.distributed import xla
 from trainer.distributed.devices import peak_flops
 from trainer.distributed.signals import StopRequest
 from trainer.errors import InputError, no_effect
@@ -18,11 +18,11 @@ from trainer.sharding.plan import ModelPlan
 from trainer.sharding.state.messages import StateFound
 from trainer.tasks.base import SampleRequest
 from trainer.training.assembly import Blueprint, micro_batch_rows, uses_graphs
-from trainer.training.caching import fill_cache
 from trainer.training.callbacks import Callback, OnCheckpoint, Profiling, Reporting, Sampling, Saving, Validation
 from trainer.training.loading import load_state, make_stepper, prepare_models, start_loading
 from trainer.training.loop import Loop
 from trainer.training.notes import layout_notes, rounding_notes, sharing_notes
+from trainer.training.preparation import fill_cache
 from trainer.training.run import Run
 from trainer.training.state import TrainingState
 from trainer.training.tuning import tune
@@ -158,7 +158,7 @@ def _check_speed_settings(run: Run, blueprint: Blueprint) -> None:
     if config.fsdp.unit_params is not None and world.dims.device_count == 1 and not any(plan.wrapped for plan in plans):
         console.warn(no_effect("fsdp.unit_params", "nothing is sharded on one device"))
     on_tpu = world.backend == "xla" and xla.has_tpu()
-    if on_tpu and config.backend.tpu_flash_attention and not xla_attention.can_trace_kernel():
+    if on_tpu and config.backend.tpu_flash_attention and not xla.can_trace_kernel():
         console.warn("Flash attention needs jax, which the `tpu` extra installs. Attention will take more memory.")
     if not on_tpu and not config.backend.tpu_flash_attention:
         console.warn(no_effect("backend.tpu_flash_attention", "this run is not on a TPU"))

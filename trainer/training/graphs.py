@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from trainer.data.loader import Batch
-from trainer.distributed import cuda_graphs
+from trainer.distributed import cuda
 from trainer.seeding import host_generators
 from trainer.sharding.buckets import Bucket
 from trainer.sharding.fsdp2 import Fsdp2Engine
@@ -30,7 +30,7 @@ class _CannotReplay(Exception):
 class Graphs:
     def __init__(self, engine: Fsdp2Engine, task: Task, warn: Callable[[str], None]) -> None:
         self._engine, self._task, self._warn = engine, task, warn
-        self._recorder = cuda_graphs.Recorder(engine.world.device)
+        self._recorder = cuda.Recorder(engine.world.device)
         self._tolerance = max(TOLERANCES[plan.dtypes.compute] for plan in engine.plans.values())
         self._seen: set[Hashable] = set()
         self._replays: dict[Hashable, Passes] = {}

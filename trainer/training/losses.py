@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 
 from trainer.data.loader import COUNT, WEIGHT, Batch, GlobalBatch
-from trainer.distributed.batch_shares import BatchLayout
-from trainer.distributed.streams import copy_ahead
+from trainer.distributed.cuda import copy_ahead
+from trainer.distributed.parallel_dims import BatchLayout
 from trainer.distributed.world import World
 from trainer.errors import RunError
 from trainer.sharding.composite import Composite

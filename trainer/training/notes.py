@@ -10,6 +10,7 @@ from trainer.sharding.composite import Composite
 from trainer.sharding.engine import Engine
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.state.messages import shown
+from trainer.torch_internals import Dropout
 
 _RANDOM_RATES = ("dropout", "drop_prob", "drop_path", "layerdrop")
 
@@ -61,6 +62,6 @@ def sharing_notes(config: Config, plans: Mapping[str, ModelPlan], engine: Engine
 
 
 def _has_dropout(module: nn.Module) -> bool:
-    if isinstance(module, nn.modules.dropout._DropoutNd):
+    if isinstance(module, Dropout):
         return module.p > 0
     return any(type(rate) is float and rate > 0 for name, rate in vars(module).items() if name.endswith(_RANDOM_RATES))

@@ -7,30 +7,58 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from trainer.checkpoint import objects
 from trainer.data.loader import WEIGHT, Batch
-from trainer.distributed.batch_shares import BatchLayout
+from trainer.distributed.parallel_dims import BatchLayout
 from trainer.errors import RunError
 from trainer.seeding import derive_seed, global_generators
 from trainer.sharding.composite import Composite
 from trainer.sharding.engine import Engine
-from trainer.sharding.explain import explained
+from trainer.sharding.entry import explained
 from trainer.sharding.state.gathering import Rows
-from trainer.sharding.state.own_collectives import OwnCollectives
-from trainer.sharding.state.phase import PhaseState
-from trainer.sharding.state.saving import saved_objects
+from trainer.sharding.state.phase import OwnCollectives, PhaseState
+from trainer.sharding.state.tracker import saved_objects
 from trainer.sharding.state_rules import UNDECLARED
 from trainer.sharding.whole_batch import WholeBatch
 from trainer.tasks.base import Phase, Task
-from trainer.training.flops import FlopCounter
 from trainer.training.graphs import Graphs
 from trainer.training.losses import loss_shares, total_loss
 from trainer.training.notes import RANDOM_DRAWS_NOTE, running_state_note, with_dropout
 
 _MOST_COUNTED_SHAPES = 256
+
+
+# torch's FlopCounterMode changes which kernels run, so a counted step would round differently, and a resumed run
+# would no longer repeat an unbroken one. This watches the forward calls and leaves them alone. As is usual for
+# utilisation, recomputation is not counted.
+
+
+class FlopCounter(TorchFunctionMode):
+    total = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name, inputs = getattr(func, "__name__", ""), [*args, *(kwargs or {}).values()]
+        if name in ("linear", "conv1d", "conv2d", "conv3d"):
+            self._add(result.numel() * inputs[1].shape[1:].numel(), *inputs[:2])
+        elif name in ("matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"):
+            left, right = inputs[1:3] if "add" in name else inputs[:2]
+            self._add(result.numel() * left.shape[-1], left, right)
+        elif name == "scaled_dot_product_attention":
+            self._add(2 * result.numel() * inputs[1].shape[-2], result, result)
+        elif name == "multi_head_attention_forward":
+            self._add(result[0].numel() * (4 * result[0].shape[-1] + 2 * len(inputs[1])), result[0], result[0])
+        return result
+
+    def _add(self, multiplications: int, *operands: torch.Tensor) -> None:
+        """The gradient of each operand costs as much as the product itself."""
+        gradients = sum(operand.requires_grad for operand in operands) if torch.is_grad_enabled() else 0
+        self.total += 2 * multiplications * (1 + gradients)
 
 
 @dataclass

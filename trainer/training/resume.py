@@ -17,8 +17,7 @@ from trainer.models.lora import LoraSpec
 from trainer.models.spec import ModelSpec
 from trainer.reporting.run_folder import RunFolder
 from trainer.runs.identity import init_path, resolved
-from trainer.runs.locate import locate
-from trainer.runs.state import Identity, RunState, read_state
+from trainer.runs.state import Identity, RunState, locate, read_state
 from trainer.storage.files import EXPORT_MARKER
 from trainer.storage.folders import Folder
 from trainer.training.checkpoint_dir import History

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from trainer.optim.ema import Ema
-from trainer.optim.evaluation import evaluation_mode
+from trainer.optim.ema import Ema, evaluation_mode
 from trainer.runs.state import Progress
 from trainer.sharding.engine import Engine
 

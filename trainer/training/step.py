@@ -11,13 +11,10 @@ from trainer.config.optimizer_rules import learning_rate
 from trainer.config.schema import Config
 from trainer.data.loader import Batch, GlobalBatch
 from trainer.errors import RunError
-from trainer.optim.loss_scale import LossScale
-from trainer.optim.schedules import is_constant, lr_factor
-from trainer.optim.settings import ScheduleConfig
-from trainer.optim.update_count import Skipped, UpdateCount
+from trainer.optim.schedules import LossScale, Skipped, UpdateCount, is_constant, lr_factor
 from trainer.optim.updater import Gradients, Updater
 from trainer.seeding import derive_seed
-from trainer.sharding.settings import PrecisionConfig
+from trainer.settings import PrecisionConfig, ScheduleConfig
 from trainer.sharding.state.messages import disagreement
 from trainer.sharding.state.phase import PhaseState
 from trainer.tasks.base import Phase, Task
@@ -25,9 +22,8 @@ from trainer.training.graphs import Graphs
 from trainer.training.losses import layout_of, on_device
 from trainer.training.notes import running_state_note
 from trainer.training.passes import Passes, PhaseWork, no_gradient
-from trainer.training.skips import NotFinite, count_skips
 from trainer.training.state import TrainingState
-from trainer.training.step_metrics import Metrics, step_metrics
+from trainer.training.step_metrics import Metrics, NotFinite, count_skips, step_metrics
 
 _MODE = operator.attrgetter("training")
 

@@ -1,5 +1,7 @@
 """`backend.tune`: tries the faster paths on the device, and keeps those that win and agree with the eager step."""
 
+import copy
+import dataclasses
 import gc
 import itertools
 import logging
@@ -11,26 +13,34 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from typing import NoReturn
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from trainer.config.layouts import Layout, apply_layout, as_overrides, value_of
+from trainer.config.checks import Layout, apply_layout, as_overrides, value_of
 from trainer.data.cache import Encoding
 from trainer.data.loader import GlobalBatch
-from trainer.distributed import cuda_graphs, cuda_kernels
+from trainer.distributed import cuda
+from trainer.distributed.cuda import Mark
 from trainer.distributed.devices import device_name, memory_bytes, peak_memory_bytes
-from trainer.errors import Restart, no_effect
+from trainer.distributed.world import World
+from trainer.errors import Restart, RunError, no_effect
 from trainer.fields import AUTO
 from trainer.sharding.state.messages import StateFound
 from trainer.storage.files import digest
+from trainer.tasks.base import Phase, Task
 from trainer.training.assembly import Blueprint, micro_batch_rows
-from trainer.training.loading import start_loading
+from trainer.training.graphs import TOLERANCES
+from trainer.training.loading import load_state, make_stepper, prepare_models, start_loading
 from trainer.training.run import Run
-from trainer.training.trial import Trial, run_trial
 
+_WARM_UP_STEPS = 2  # the first compiles, and the second captures a graph
+_LEAST_TIMED_STEPS, _MOST_TIMED_STEPS, _TIMED_SECONDS = 3, 30, 2.0
+_COMPARED_ELEMENTS = 4096  # of each gradient, since a copy of all might not fit the host
+_LOSS_SCALE = 256.0  # the usual start overflows for a few steps, whose gradients cannot be compared
 _LEAST_STEPS, _LEAST_SECONDS = 200, 600.0  # of the rest of a run that `auto` tunes
 _HOPED_GAIN = 0.1  # of the rest of the run, which must pay for a trial
 _LEAST_GAIN = 1.02  # any less is noise
@@ -39,6 +49,78 @@ _INSPECTED_BATCHES, _MOST_SHAPES = 16, 8
 _FAILURE_WAIT = timedelta(seconds=60)
 
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class Trial:
+    step_seconds: float
+    """Of the fastest step, which other programs have disturbed least."""
+    total_seconds: float
+    outcome: dict[str, torch.Tensor]
+    """Of the first step: the losses, and a spread of this rank's gradients for each phase and model."""
+    tolerance: float
+
+    def disagreement(self, eager: "Trial", world: World) -> str | None:
+        if self.outcome.keys() != eager.outcome.keys():
+            return "it computes other terms"
+        for name, expected in eager.outcome.items():
+            found = self.outcome[name]
+            error = float((found - expected).norm()) if found.shape == expected.shape else math.inf
+            errors, sizes = zip(*world.gather((error, float(expected.norm()))), strict=True)
+            if not math.hypot(*errors) <= self.tolerance * math.hypot(*sizes):
+                return f"{name} is off by {math.hypot(*errors) / (math.hypot(*sizes) or 1):.2g}"
+        return None
+
+
+def run_trial(run: Run, cached: Sequence[Encoding], batch: GlobalBatch, least_seconds: float = 0.0) -> Trial:
+    """A step that takes less than `least_seconds` is not worth timing well."""
+    world, started = run.world, time.perf_counter()
+    task = _copy_of(run.task)
+    progress = dataclasses.replace(copy.deepcopy(run.progress), loss_scale=_LOSS_SCALE)
+    state = load_state(run, task, *prepare_models(run, cached), progress)
+    engine, outcome = state.engine, dict[str, torch.Tensor]()
+    stepper = make_stepper(run, task, state, _refuse, counts_flops=False)
+    period = math.lcm(*(phase.every for phase in task.phases()))
+
+    def keep_gradients(phase: Phase) -> None:
+        for name in phase.updates:
+            spreads = [
+                each.flatten()[:: 1 + each.numel() // _COMPARED_ELEMENTS] for each in engine.local_gradients(name)
+            ]
+            on_host = [spread.float().cpu() for spread in spreads]
+            outcome[f"the gradient of {name} in {phase.name}"] = torch.cat([torch.zeros(0), *on_host])
+
+    def step() -> tuple[float, dict[str, float]]:
+        progress.step = run.progress.step + -(run.progress.step + 1) % period  # at which every phase runs
+        before = Mark(world.device)
+        queued = stepper.step(batch)
+        after = Mark(world.device)
+        after.wait()
+        return world.largest([after.seconds_since(before)])[0], stepper.conclude(queued)
+
+    stepper.on_gradients = keep_gradients
+    first_seconds, metrics = step()
+    stepper.on_gradients = lambda phase: None
+    outcome["the loss"] = torch.tensor([value for key, value in metrics.items() if key.split("/")[0] == "loss"])
+    seconds = [first_seconds]
+    while min(seconds) >= least_seconds and not _is_timed_well(seconds[_WARM_UP_STEPS:]):
+        seconds.append(step()[0])
+    tolerance = max(TOLERANCES[plan.dtypes.compute] for plan in engine.plans.values())
+    return Trial(min(seconds), world.largest([time.perf_counter() - started])[0], outcome, tolerance)
+
+
+def _is_timed_well(seconds: list[float]) -> bool:
+    return len(seconds) >= _MOST_TIMED_STEPS or (len(seconds) >= _LEAST_TIMED_STEPS and sum(seconds) >= _TIMED_SECONDS)
+
+
+def _copy_of(task: Task) -> Task:
+    """Its loss may change it."""
+    shared = task.config, task.pipeline, task.progress_bar
+    return copy.deepcopy(task, {id(each): each for each in shared})
+
+
+def _refuse(warning: str) -> NoReturn:
+    raise RunError(warning.partition("from now on: ")[2])
 
 
 class TrialFailed(Exception):
@@ -142,7 +224,7 @@ class Tuner:
         run, world = self._run, self._run.world
         # Graphs keep their activations while a new shape, or a sample, runs eagerly.
         room = memory_bytes(world.device, run.config.backend, world.local_size) - 2 * peak_memory_bytes(world.device)
-        can_capture = cuda_graphs.are_available(world.device) and not self._blueprint.graph_obstacle()
+        can_capture = cuda.are_available(world.device) and not self._blueprint.graph_obstacle()
         return can_capture and min(world.gather(room)) > 0
 
     def _improve_on(self, best: Trial, eager: Trial, kept: Layout, candidate: Candidate) -> Trial:
@@ -226,7 +308,7 @@ def _is_unset(run: Run, key: str) -> bool:
 def _apply(run: Run, settings: Layout) -> None:
     apply_layout(run.config, settings)
     if run.world.backend == "cuda":
-        cuda_kernels.choose_kernels(run.config.backend)
+        cuda.choose_kernels(run.config.backend)
 
 
 @contextmanager

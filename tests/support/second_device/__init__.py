@@ -17,8 +17,7 @@ import torch
 from tests.support.second_device.cuda_api import replace_cuda_api
 from tests.support.second_device.kernels import Kernels
 from tests.support.second_device.work_queue import QUEUE, Record
-from trainer.training.backlog import Backlog
-from trainer.training.loop import Loop
+from trainer.training.loop import Backlog, Loop
 
 _KEPT = []
 

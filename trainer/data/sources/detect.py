@@ -17,8 +17,7 @@ from trainer.data.sources import arrow, folder, generated, splits, tables, tar
 from trainer.data.sources.splits import SplitFolders
 from trainer.data.sources.tree import CAPTION_SUFFIXES, Reserved, Tree, is_litter, parent_of, stem, suffix
 from trainer.errors import InputError, some_of
-from trainer.storage.object_stores import open_url, store_errors
-from trainer.storage.urls import is_url
+from trainer.storage.urls import is_url, open_url, store_errors
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")

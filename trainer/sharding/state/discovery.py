@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.grad_mode import _unsafe_preserve_version_counter
-from torch.utils._pytree import tree_leaves
 
 from trainer.sharding.state_rules import is_of_library, is_plain_value, joined, watched_attributes
 from trainer.sharding.writes import Place, Watch
+from trainer.torch_internals import preserve_version_counter, tree_leaves
 
 _SUMMABLE = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool)
 
@@ -167,7 +166,7 @@ def _move_weights_unnoticed(layer: nn.RNNBase) -> None:
 
     def flatten_parameters() -> None:
         weights: list[Any] = [weight for weight in layer._flat_weights if type(weight) in (Tensor, nn.Parameter)]
-        with _unsafe_preserve_version_counter(tuple(weight for weight in weights if not weight.is_inference())):
+        with preserve_version_counter(tuple(weight for weight in weights if not weight.is_inference())):
             flatten()
 
     layer.flatten_parameters = flatten_parameters  # type: ignore[method-assign]

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from trainer.distributed.world import World
 from trainer.errors import RunError
 from trainer.seeding import derive_seed, global_generators, same_draws_on_all_ranks
-from trainer.sharding.collectives import placed_among, sum_over_ranks
 from trainer.sharding.entry import Caller, tensors_in
+from trainer.sharding.whole_batch import placed_among, sum_over_ranks
+from trainer.torch_internals import is_in_backward, tree_flatten, tree_map, tree_unflatten
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Gatherer:
             nonlocal was_inside
             leaves, layout = tree_flatten((args, kwargs))
             lengths = {at: len(leaf) for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.ndim}
-            if torch._C._current_graph_task_id() == -1:  # else it is recomputed, maybe without the call around it
+            if not is_in_backward():  # else it is recomputed, maybe without the call around it
                 was_inside = self.is_inside
             rows = self.rows
             is_whole = self.is_inside or was_inside or (self._ranks == 1 and rows and rows.real == rows.computed)

@@ -11,11 +11,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map
 
 from trainer.errors import InputError, RunError
 from trainer.sharding.shards import own_rows
 from trainer.sharding.writes import Place, unwatched_data
+from trainer.torch_internals import tree_map
 
 _USES, _NO_DEFAULT = "_trainer_uses", object()
 

@@ -18,10 +18,9 @@ from trainer.sharding.batch_norm import GlobalBatchNorm, is_batch_norm
 from trainer.sharding.buckets import homes_of
 from trainer.sharding.composite import Composite
 from trainer.sharding.modules import EXTRA_STATE
-from trainer.sharding.parameter_extras import ParameterExtras
 from trainer.sharding.plan import ModelPlan
-from trainer.sharding.state.agreement import Agreement
-from trainer.sharding.state.combining import Values
+from trainer.sharding.stand_in import ParameterExtras
+from trainer.sharding.state.agreement import Agreement, Values
 from trainer.sharding.state.discovery import Discovery
 from trainer.sharding.state.gathering import Gatherer, Rows
 from trainer.sharding.state.messages import StateFound
@@ -45,6 +44,7 @@ from trainer.sharding.state_rules import (
     UNDECLARED,
     default_rule,
     entries_of,
+    is_plain_value,
     joined,
 )
 from trainer.sharding.writes import Watch, recording_data_writes
@@ -289,3 +289,49 @@ class StateTracker:
     def set_rows(self, rows: Rows | None) -> None:
         self.gatherer.rows = rows
         self._batch_norm.is_padding = rows is not None and not rows.real
+
+
+def saved_tensors(state: StateTracker) -> dict[str, Tensor]:
+    """The state that is a tensor in its model's `state_dict`. A parameter is this rank's shard."""
+    tensors = {}
+    for name, slot in state.slots.items():
+        value = slot.master() if isinstance(slot, WrittenParameter) else slot.get()
+        if isinstance(value, Tensor) and state.is_saved_by_torch(name):
+            tensors[name] = value.detach()
+    return tensors
+
+
+def saved_objects(state: StateTracker) -> dict[str, Any]:
+    """All other state."""
+    state.list_task_state()
+    tensors = saved_tensors(state)
+    values = {name: copy_of(slot.get()) for name, slot in state.slots.items() if name not in tensors}
+    return {name: v for name, v in values.items() if is_plain_value(v) or not isinstance(state.slots[name], Entry)}
+
+
+def load_values(state: StateTracker, values: Values, *, with_task: bool) -> None:
+    """Of anything but parameters."""
+    state_dict = {}
+    for name, value in values.items():
+        owner, _, key = name.partition(".")
+        if owner == TASK and not with_task:
+            continue
+        if isinstance(slot := state.slots.get(name), Entry | ExtraState):
+            _overwrite(slot, value)
+        elif owner == TASK:
+            state_dict[key] = value
+    if state.task and state_dict:
+        state.task.load_state_dict(state_dict)
+
+
+def copy_state(state: StateTracker, source: str, target: str) -> None:
+    """From one model to another of its class, apart from parameters."""
+    for name, slot in state.slots.items():
+        model, _, entry = name.partition(".")
+        if model == source and not isinstance(slot, WrittenParameter):
+            _overwrite(state.slots[joined(target, entry)], slot.get())
+
+
+def _overwrite(slot: Slot, value: Any) -> None:
+    slot.open()
+    slot.set(value)

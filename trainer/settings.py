@@ -1,13 +1,31 @@
-"""The `fsdp` and `precision` settings, and those that say how one model is sharded."""
+"""The core's sections of the settings. The folders of what is trained each have their own `settings.py`."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
-from trainer.fields import AUTO, bounded, one_of
+from trainer.fields import AUTO, Auto, bounded, one_of, ruled
 
 DTYPES = ("bf16", "fp16", "fp32")
 MODES = ("train", "lora", "frozen")
 POLICIES = ("layer", "size", "whole")
 STRATEGIES = (AUTO, "full", "grad_op", "hybrid", "replicate")
+
+
+@dataclass
+class BackendConfig:
+    name: str = one_of("auto", "auto", "cpu", "cuda", "xla")
+    stall_seconds: float = bounded(600.0, least=1, most=10**9)
+    tf32: bool = True
+    peak_tflops: float | None = bounded(None, above=0)
+    memory_gb: float | None = bounded(None, above=0)
+    shared_memory: bool = True
+    tune: Any = ruled(AUTO, kind=bool | Auto)
+    """Chooses the next four, and `fsdp.compile`, where they are null. Otherwise null is off."""
+    channels_last: bool | None = None
+    cudnn_benchmark: bool | None = None
+    attention: str | None = one_of(None, "cudnn", "flash")
+    cuda_graphs: bool | None = None
+    tpu_flash_attention: bool = True
 
 
 @dataclass
@@ -92,3 +110,38 @@ class ModelSharding:
     @property
     def trained(self) -> bool:
         return self.mode != "frozen" and not self.ema_of
+
+
+@dataclass
+class OptimizerConfig:
+    """Options left at null take the optimizer's own default."""
+
+    name: str | None = one_of(
+        None, "adamw", "adam", "sgd", "adafactor", "prodigy", "muon", "schedule_free", "adamw8bit"
+    )
+    _target_: str | None = None
+    betas: list[float] | None = ruled(None, least=0, most=1)
+    eps: float | None = bounded(None, above=0)
+    weight_decay: float | None = bounded(None, least=0)
+    momentum: float | None = bounded(None, least=0, most=1)
+    args: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class ScheduleConfig:
+    name: str | None = one_of(None, "constant", "linear", "cosine")
+    warmup_steps: int | None = bounded(None, least=0)
+    final_ratio: float | None = bounded(None, least=0, most=1)
+
+
+@dataclass
+class CheckpointConfig:
+    every: int = bounded(500, least=0)
+    every_minutes: float | None = bounded(None, above=0)
+    keep: int | None = bounded(3, least=1)
+    asynchronous: bool = True
+    pinned_staging: bool = False
+    allow_changes: bool = False
+    trust_code: bool = False
+    init_from: str | None = None
+    dir: str | None = None

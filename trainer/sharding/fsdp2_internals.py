@@ -1,15 +1,17 @@
-"""One FSDP2 unit, with the few changes that we make to how it behaves. FSDP2's private API is used only here."""
+"""The few changes that we make to how FSDP2 behaves. Its private API is used only here."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import attrgetter, getitem, is_, setitem
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
+from trainer.distributed.shared_memory import Exchange
 from trainer.sharding.buckets import for_each
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
@@ -197,3 +199,55 @@ def unnoticed_by_fsdp(root: nn.Module) -> Iterator[None]:
         context.post_backward_final_callback_queued = False
         for part, stage in zip(parts, stages, strict=True):
             part._training_state = stage
+
+
+class _Collective:
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+
+class AllGather(_Collective):
+    def __call__(
+        self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, async_op: bool = False
+    ) -> None:
+        parts = output_tensor.view(group.size(), -1).unbind()
+        if parts[group.rank()].data_ptr() != input_tensor.data_ptr():
+            parts[group.rank()].copy_(input_tensor)
+        self._exchange.gather(parts)
+
+
+class ReduceScatter(_Collective):
+    def __call__(
+        self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, op: Any, async_op: bool = False
+    ) -> None:
+        parts = input_tensor.view(group.size(), -1).unbind()
+        self._exchange.reduce(parts, output_tensor, average=op == dist.ReduceOp.AVG)
+
+
+class Prefetcher:
+    """Only the task knows the order of the calls, so each kind of pass follows the order of its last run."""
+
+    def __init__(self, units: Sequence[Any], depth: int) -> None:
+        self._units, self._depth = units, depth
+        self._orders: dict[Hashable, list[Any]] = {}
+
+    @contextmanager
+    def during(self, kind: Hashable) -> Iterator[None]:
+        """A backward pass must follow: it drops gathers that no unit came for, which would otherwise go stale."""
+        expected, called = self._orders.get(kind, []), []
+
+        def aim(unit: Any, inputs: Any) -> None:
+            called.append(unit)
+            unit.set_modules_to_forward_prefetch(expected[len(called) : len(called) + self._depth])
+
+        hooks = [unit.register_forward_pre_hook(aim, prepend=True) for unit in self._units]  # before FSDP's own
+        try:
+            yield
+        finally:
+            for unit, hook in zip(self._units, hooks, strict=True):
+                hook.remove()
+                unit.set_modules_to_forward_prefetch([])
+        self._orders[kind] = called
