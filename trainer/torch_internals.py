@@ -21,6 +21,7 @@ from torch.utils._pytree import (
     keystr,
     tree_flatten,
     tree_leaves,
+    tree_leaves_with_path,
     tree_map,
     tree_map_only,
     tree_map_with_path,
