@@ -1,6 +1,6 @@
 """A VAE that is in no pipeline."""
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from trainer.errors import InputError
 from trainer.families.base import Pipeline
@@ -9,17 +9,13 @@ from trainer.families.components import VAE_TRAITS
 from trainer.families.latent_diffusion import LatentDiffusion
 from trainer.models.pretrained import DiffusersSpec
 
-if TYPE_CHECKING:
-    from trainer.config.schema import Config
-
 
 class StandaloneVae(Pipeline):
     description = "a diffusion family, such as pipeline=sd15, or pipeline=autoencoder"
     traits: ClassVar = {"vae": VAE_TRAITS}
     options = ("path",)  # the default of `models.vae.path`
 
-    def __init__(self, config: "Config") -> None:
-        super().__init__(config)
+    def finish_open(self) -> None:
         spec = self.bases["vae"]
         if not (isinstance(spec, DiffusersSpec) and spec.class_name == "AutoencoderKL"):
             raise InputError(
@@ -27,7 +23,6 @@ class StandaloneVae(Pipeline):
                 "Train another kind of VAE under its family's pipeline=."
             )
         self.codec = Codec(spec.config, Codec.downscale_of(spec.config), self.caches)
-        self.check_resolution()
 
     @classmethod
     def accepts(cls, pipeline: Pipeline) -> bool:

@@ -85,6 +85,9 @@ class Pipeline(ABC):
         resolve_sources(config.models, self.denoiser)
         for name in config.models:
             self._add(name)
+        self.finish_open()
+        if config.data.resolution % self.size_multiple:
+            raise InputError(f"data.resolution={config.data.resolution} must be a multiple of {self.size_multiple}.")
 
     @classmethod
     def accepts(cls, pipeline: "Pipeline") -> bool:
@@ -95,11 +98,6 @@ class Pipeline(ABC):
     def size_multiple(self) -> int:
         """What each side of an image must be a multiple of."""
         return 1
-
-    def check_resolution(self) -> None:
-        side = self.config.data.resolution
-        if side % self.size_multiple:
-            raise InputError(f"data.resolution={side} must be a multiple of {self.size_multiple}.")
 
     # The models
 
@@ -148,6 +146,15 @@ class Pipeline(ABC):
 
     def open(self) -> None:  # noqa: B027
         """Finds the files that `base_spec` needs."""
+
+    def finish_open(self) -> None:  # noqa: B027
+        """Checks the models in `bases`, and loads what goes with them, such as tokenizers."""
+
+    def transformers_spec(self, name: str) -> TransformersSpec:
+        spec = self.bases[name]
+        if not isinstance(spec, TransformersSpec):
+            raise InputError(f"models.{name}.path must be a transformers model.")
+        return spec
 
     def built_in_traits(self, name: str) -> Traits:
         return self.traits.get(name, Traits())

@@ -9,7 +9,7 @@ import re
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from PIL import Image
@@ -23,9 +23,6 @@ from trainer.families.chat_template import ChatTemplate, any_of
 from trainer.families.processors import ModelWithProcessor
 from trainer.models.weights import read_json
 from trainer.torch_internals import tree_map_only
-
-if TYPE_CHECKING:
-    from trainer.config.schema import Config
 
 IS_ANSWER = "is_answer"
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", IS_ANSWER)
@@ -182,8 +179,8 @@ class ChatModel(ModelWithProcessor):
     model_name = "vlm"
     options = ("processor_args",)
 
-    def __init__(self, config: "Config") -> None:
-        super().__init__(config)
+    def finish_open(self) -> None:
+        super().finish_open()
         origin, inputs = self.spec.origin, inspect.signature(self.model.forward).parameters
         if self.model.config.is_encoder_decoder or "logits_to_keep" not in inputs or "cross_attention_mask" in inputs:
             raise InputError(f"{origin} is a {type(self.model).__name__}, not a decoder that reads images as tokens.")

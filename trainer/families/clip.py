@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -11,10 +11,7 @@ from trainer.errors import InputError
 from trainer.families import processors
 from trainer.families.processors import ModelWithProcessor
 from trainer.models.new_modules import RandomWeightsSpec
-from trainer.models.pretrained import LoadableSpec
-
-if TYPE_CHECKING:
-    from trainer.config.schema import Config
+from trainer.models.pretrained import LoadableSpec, TransformersSpec
 
 
 class _NewSiglip(RandomWeightsSpec):
@@ -32,12 +29,12 @@ class Clip(ModelWithProcessor):
     model_name = "clip"
     options = ("random_weights",)
 
-    def __init__(self, config: "Config") -> None:
-        super().__init__(config)
+    def finish_open(self) -> None:
+        super().finish_open()
         if (kind := type(self.model).__name__) not in ("CLIPModel", "SiglipModel"):
             raise InputError(f"models.clip.path must be a CLIPModel or a SiglipModel: {self.spec.origin} is a {kind}.")
         self.is_siglip = kind == "SiglipModel"
-        side, data = self.model.config.vision_config.image_size, config.data
+        side, data = self.model.config.vision_config.image_size, self.config.data
         if data.buckets or data.trained_resolutions != [side]:
             raise InputError(f"{self.spec.origin} takes square images of one size. Set only data.resolution={side}.")
         if not processors.gives_squares_of(self.processor.image_processor, side):
@@ -50,8 +47,9 @@ class Clip(ModelWithProcessor):
 
     def base_spec(self, name: str, arguments: dict[str, Any] | None = None) -> LoadableSpec:
         spec = super().base_spec(name, arguments)
-        is_new_siglip = isinstance(spec, RandomWeightsSpec) and spec.class_name == "SiglipModel"
-        return _NewSiglip.like(spec) if is_new_siglip else spec  # type: ignore[arg-type]
+        if name == self.model_name and self.config.pipeline.random_weights and isinstance(spec, TransformersSpec):
+            return (_NewSiglip if spec.class_name == "SiglipModel" else RandomWeightsSpec).like(spec)
+        return spec
 
     def pixel_values(self, example: Example) -> torch.Tensor:
         return processors.pixel_values(self.processor.image_processor, example, self.config.data)

@@ -1,7 +1,7 @@
 """DDPM (Ho et al. 2020): an unconditional UNet on pixels, with no autoencoder and no text encoder."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 
@@ -13,9 +13,6 @@ from trainer.families.latent_diffusion import LatentDiffusion
 from trainer.families.prompt_encoder import Edit
 from trainer.models.lora import LoraSpec
 from trainer.sharding.modules import Traits
-
-if TYPE_CHECKING:
-    from trainer.config.schema import Config
 
 _UNET_TRAITS = Traits(
     block_classes=("ResnetBlock2D", "Attention"),
@@ -46,11 +43,11 @@ class Ddpm(LatentDiffusion):
     }
     published: ClassVar = {"google/ddpm-cifar10-32": {"unet": ("diffusers", "UNet2DModel", _CIFAR_UNET)}}
 
-    def __init__(self, config: "Config") -> None:
-        super().__init__(config)
+    def finish_open(self) -> None:
+        super().finish_open()
         self.check_sample_steps()
         # The stock pipeline takes no size: it draws images of this one.
-        self.model_config("unet")["sample_size"] = config.data.resolution
+        self.model_config("unet")["sample_size"] = self.config.data.resolution
 
     @property
     def downscale(self) -> int:

@@ -5,7 +5,7 @@ import json
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 
@@ -27,9 +27,6 @@ from trainer.models.pretrained import LoadableSpec
 from trainer.models.settings import NEW_TOKENS
 from trainer.models.weights import read_json
 from trainer.sharding.composite import Composite
-
-if TYPE_CHECKING:
-    from trainer.config.schema import Config
 
 
 class LatentDiffusion(DiffusersFolder):
@@ -65,11 +62,10 @@ class LatentDiffusion(DiffusersFolder):
     token_file_keys: ClassVar[Mapping[str, str]] = {}
     """What the UIs call each text encoder in a new token's file, if there are several."""
 
-    def __init__(self, config: "Config") -> None:
-        super().__init__(config)
-        if config.pipeline.clip_skip:
-            check_clip_skip(self, config.pipeline.clip_skip)
-        if config.sample.true_cfg > 1 and not self.embeds_guidance:
+    def finish_open(self) -> None:
+        if self.config.pipeline.clip_skip:
+            check_clip_skip(self, self.config.pipeline.clip_skip)
+        if self.config.sample.true_cfg > 1 and not self.embeds_guidance:
             raise InputError(
                 "sample.true_cfg is for Flux. In this family, sample.guidance is classifier-free guidance."
             )
@@ -78,9 +74,10 @@ class LatentDiffusion(DiffusersFolder):
         self.scheduler = self.load("scheduler")
         """The stock one, which makes samples unless `pipeline.few_step` is set."""
         self.codec = self.make_codec()
-        self.check_resolution()
-        if config.pipeline.few_step:  # refuses now what sampling or the export would refuse later
-            self.noise_schedule.timesteps(config.sample.steps, self.codec.latent_shape(*[config.data.resolution] * 2))
+        if self.config.pipeline.few_step:  # refuses now what sampling or the export would refuse later
+            self.noise_schedule.timesteps(
+                self.config.sample.steps, self.codec.latent_shape(*[self.config.data.resolution] * 2)
+            )
 
     def check_sample_steps(self) -> None:
         """For a scheduler with discrete timesteps."""

@@ -1,21 +1,16 @@
 """The bundled miniature: Stable Diffusion's own classes, small enough to train on a laptop."""
 
-from typing import TYPE_CHECKING
-
 from trainer.errors import InputError
 from trainer.families.base import DEMO_MODELS
 from trainer.families.stable_diffusion import StableDiffusion
-
-if TYPE_CHECKING:
-    from trainer.config.schema import Config
 
 BUNDLED = DEMO_MODELS / "pipeline"
 _LARGEST_MINIATURE = 200_000_000  # denoiser parameters; the smallest distilled Stable Diffusion has over 300 million
 
 
 class Miniature(StableDiffusion):
-    def __init__(self, config: "Config") -> None:
-        super().__init__(config)
+    def finish_open(self) -> None:
+        super().finish_open()
         if self.specs["unet"].weights.numel() > _LARGEST_MINIATURE:
             raise InputError(
                 f"{self.specs['unet'].origin} is a real model, and the learning rates, resolution and data of "

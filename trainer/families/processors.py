@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from PIL import Image
@@ -11,11 +11,7 @@ from trainer.data.example import Example
 from trainer.data.settings import DataConfig
 from trainer.errors import InputError, suggest
 from trainer.families.base import Adapters, Pipeline
-from trainer.models.new_modules import RandomWeightsSpec
-from trainer.models.pretrained import LoadableSpec, TransformersSpec, library_class
-
-if TYPE_CHECKING:
-    from trainer.config.schema import Config
+from trainer.models.pretrained import library_class, stock_loading_lines
 
 _MOST_ASPECT_RATIO = 64
 
@@ -68,23 +64,15 @@ class ModelWithProcessor(Pipeline):
     model_name: ClassVar[str]
     """Its key under `models`."""
 
-    def __init__(self, config: "Config") -> None:
-        if self.model_name not in config.models:
+    def open(self) -> None:
+        if self.model_name not in self.config.models:
             raise InputError(f"This pipeline needs models.{self.model_name}.")
-        super().__init__(config)
-        spec = self.bases[self.model_name]
-        if not isinstance(spec, TransformersSpec):
-            raise InputError(f"models.{self.model_name}.path must be a transformers model.")
-        self.spec = spec
-        self.model: Any = spec.build_empty()
+
+    def finish_open(self) -> None:
+        self.spec = self.transformers_spec(self.model_name)
+        self.model: Any = self.spec.build_empty()
         """On the meta device."""
         self.processor = self._open_processor()
-
-    def base_spec(self, name: str, arguments: dict[str, Any] | None = None) -> LoadableSpec:
-        spec = super().base_spec(name, arguments)
-        if name == self.model_name and self.config.pipeline.random_weights and isinstance(spec, TransformersSpec):
-            return RandomWeightsSpec.like(spec)
-        return spec
 
     def _open_processor(self) -> Any:
         auto, options = library_class("transformers", "AutoProcessor"), self.config.pipeline.processor_args
@@ -100,10 +88,6 @@ class ModelWithProcessor(Pipeline):
             raise InputError(f"pipeline.processor_args: the processor has no '{key}'. {suggest(key, valid)}")
         return processor
 
-    def config_files(self) -> dict[str, Path]:
-        old_template = {f"{self.model_name}/{file.name}": file for file in self.spec.folder.glob("chat_template.json")}
-        return super().config_files() | old_template
-
     def export_adapters(self, folder: Path, adapters: Adapters) -> None:
         super().export_adapters(folder, adapters)
         if self.model_name in adapters:
@@ -116,5 +100,5 @@ class ModelWithProcessor(Pipeline):
         lines = [super().how_to_load(folder, shown_as)]
         for name in [name for name in (self.model_name, f"{self.model_name}_lora") if (folder / name).is_dir()][:1]:
             path = str(Path(shown_as or folder, name))
-            lines += ["from transformers import AutoProcessor", f"processor = AutoProcessor.from_pretrained({path!r})"]
+            lines += stock_loading_lines("transformers", "AutoProcessor", "processor", path)
         return "\n".join(lines)

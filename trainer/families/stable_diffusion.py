@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 
@@ -28,9 +28,6 @@ from trainer.models.pretrained import DiffusersSpec, LoadableSpec, library_class
 from trainer.models.spec import ModelSpec, WeightReader
 from trainer.models.weights import MadeWeights, Weights
 from trainer.sharding.modules import Traits
-
-if TYPE_CHECKING:
-    from trainer.config.schema import Config
 
 _EMBEDDING_WIDTHS = (16, 32, 96, 256)
 UNET_TRAITS = Traits(
@@ -125,10 +122,10 @@ class StableDiffusion(LatentDiffusion):
         },
     }
 
-    def __init__(self, config: "Config") -> None:
-        super().__init__(config)
+    def finish_open(self) -> None:
+        super().finish_open()
         self.check_sample_steps()
-        if config.export.single_file and (
+        if self.config.export.single_file and (
             not DdpmSchedule.is_of(self.scheduler) or self.codec.config.get("latents_std")
         ):
             raise InputError(

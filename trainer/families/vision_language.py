@@ -1,7 +1,7 @@
 """A vision tower and a language model from transformers, with new modules between them."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer
@@ -10,39 +10,28 @@ from trainer.data.example import Example
 from trainer.errors import InputError
 from trainer.families import processors
 from trainer.families.base import Pipeline
-from trainer.models.pretrained import LoadableSpec, TransformersSpec
-
-if TYPE_CHECKING:
-    from trainer.config.schema import Config
+from trainer.models.pretrained import LoadableSpec, TransformersSpec, stock_loading_lines
 
 
 class VisionLanguage(Pipeline):
     description = "a vision tower and a language model, such as pipeline=vlm"
 
-    def __init__(self, config: "Config") -> None:
-        super().__init__(config)
-        language, vision = self._pretrained("language_model"), self._pretrained("vision_tower")
+    def finish_open(self) -> None:
+        language, vision = self.transformers_spec("language_model"), self.transformers_spec("vision_tower")
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(language.folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise InputError(f"models.language_model.path: cannot load its tokenizer: {error}") from None
-        self.check_resolution()
         self.has_image_processor = any(vision.folder.glob("*processor_config.json"))
         if self.has_image_processor:
-            self._image_processor = _open_image_processor(vision, config.data.trained_resolutions[0])
-
-    def _pretrained(self, name: str) -> TransformersSpec:
-        spec = self.bases[name]
-        if not isinstance(spec, TransformersSpec):
-            raise InputError(f"models.{name}.path must be a transformers model.")
-        return spec
+            self._image_processor = _open_image_processor(vision, self.config.data.trained_resolutions[0])
 
     def _width(self, name: str) -> int:
-        return AutoConfig.for_model(**self._pretrained(name).config).hidden_size
+        return AutoConfig.for_model(**self.transformers_spec(name).config).hidden_size
 
     @property
     def size_multiple(self) -> int:
-        return self._pretrained("vision_tower").config.get("patch_size", 1)
+        return self.transformers_spec("vision_tower").config.get("patch_size", 1)
 
     def base_spec(self, name: str, arguments: dict[str, Any] | None = None) -> LoadableSpec:
         if name == "projector":
@@ -65,8 +54,7 @@ class VisionLanguage(Pipeline):
         lines = [super().how_to_load(folder, shown_as)]
         if (folder / "image_processor").is_dir():
             path = str(Path(shown_as or folder, "image_processor"))
-            lines.append("from transformers import AutoImageProcessor")
-            lines.append(f"image_processor = AutoImageProcessor.from_pretrained({path!r})")
+            lines += stock_loading_lines("transformers", "AutoImageProcessor", "image_processor", path)
         return "\n".join(lines)
 
 

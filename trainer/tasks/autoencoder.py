@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from PIL import Image
@@ -12,15 +11,11 @@ from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.images import to_images
 from trainer.data.loader import Batch
-from trainer.errors import InputError
 from trainer.families.autoencoder import StandaloneVae
 from trainer.fields import bounded
 from trainer.seeding import Draws
 from trainer.sharding.composite import Composite
 from trainer.tasks.base import SampleRequest, Task, mean_per_sample
-
-if TYPE_CHECKING:
-    from trainer.config.schema import Config
 
 _SAMPLED_IMAGES = 8
 
@@ -31,10 +26,8 @@ class Autoencoder(Task[StandaloneVae]):
 
     kl_weight: float = bounded(1e-6, least=0)
 
-    def setup(self, config: "Config", pipeline: StandaloneVae) -> None:
-        super().setup(config, pipeline)
-        if config.sample.prompts or config.data.caption_chunks > 1:
-            raise InputError("sample.prompts and data.caption_chunks do not apply: this task reads no text.")
+    def finish_setup(self) -> None:
+        self.refuse_prompts("this task reads no text")
 
     def models(self) -> list[str]:
         return ["vae"]

@@ -107,6 +107,14 @@ class Task(ABC, Generic[Family]):
         self.config, self.pipeline = config, pipeline
         self.progress_bar: ProgressBar = no_progress_bar
         self.step = 0
+        self.finish_setup()
+
+    def finish_setup(self) -> None:
+        """Checks the settings, now that `config` and `pipeline` are there."""
+
+    def refuse_prompts(self, reason: str) -> None:
+        if self.config.sample.prompts or self.config.data.caption_chunks > 1:
+            raise InputError(f"sample.prompts and data.caption_chunks do not apply: {reason}.")
 
     @property
     def step(self) -> int:

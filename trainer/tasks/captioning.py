@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.functional import cross_entropy
@@ -11,7 +10,6 @@ from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset, sampled_captions
 from trainer.data.images import to_images
 from trainer.data.loader import COUNT, Batch
-from trainer.errors import InputError
 from trainer.families.processors import caption_options
 from trainer.families.vision_language import VisionLanguage
 from trainer.fields import bounded
@@ -19,9 +17,6 @@ from trainer.models import internals
 from trainer.seeding import Draws
 from trainer.sharding.composite import Composite
 from trainer.tasks.base import Captioned, SampleRequest, Task
-
-if TYPE_CHECKING:
-    from trainer.config.schema import Config
 
 _SAMPLED_IMAGES = 12
 
@@ -33,11 +28,9 @@ class Captioning(Task[VisionLanguage]):
     max_tokens: int = bounded(64, least=2)
     """Of a caption with its end token. Every sample is padded to it, so that all shapes are fixed."""
 
-    def setup(self, config: "Config", pipeline: VisionLanguage) -> None:
-        super().setup(config, pipeline)
-        if config.sample.prompts or config.data.caption_chunks > 1:
-            raise InputError("sample.prompts and data.caption_chunks do not apply: this task captions images.")
-        self._end = pipeline.tokenizer.eos_token_id
+    def finish_setup(self) -> None:
+        self.refuse_prompts("this task captions images")
+        self._end = self.pipeline.tokenizer.eos_token_id
 
     def _tokens(self, caption: str) -> list[int]:
         tokenizer = self.pipeline.tokenizer

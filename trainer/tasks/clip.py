@@ -6,7 +6,7 @@ A SigLIP (Zhai et al. 2023) keeps its own loss, which says yes or no to each pai
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn.functional import normalize, softplus
@@ -27,9 +27,6 @@ from trainer import (
 )
 from trainer.data.image_dataset import sampled_captions
 
-if TYPE_CHECKING:
-    from trainer import Config
-
 _SAMPLED_IMAGES, _CANDIDATES = 12, 64
 
 
@@ -49,13 +46,12 @@ class Contrastive(Task[Clip]):
     max_logit_scale: float | None = bounded(None, above=0)
     """The most that cosines are multiplied by. Null is 100 for CLIP, and no limit for SigLIP."""
 
-    def setup(self, config: "Config", pipeline: Clip) -> None:
-        super().setup(config, pipeline)
-        if config.train.batch_size < 2:
+    def finish_setup(self) -> None:
+        if self.config.train.batch_size < 2:
             raise InputError("train.batch_size must be at least 2: the other samples of a batch are the negatives.")
-        if config.data.caption_chunks > 1:
+        if self.config.data.caption_chunks > 1:
             raise InputError("data.caption_chunks does not apply: CLIP reads a caption in one piece.")
-        self._log_cap = math.log(self.max_logit_scale or (math.inf if pipeline.is_siglip else 100))
+        self._log_cap = math.log(self.max_logit_scale or (math.inf if self.pipeline.is_siglip else 100))
 
     def weight_limits(self, model: str, name: str) -> tuple[float, float] | None:
         return (-math.inf, self._log_cap) if (model, name) == ("clip", "logit_scale") else None

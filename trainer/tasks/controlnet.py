@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import torch
 from PIL import Image
@@ -11,24 +10,20 @@ from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.images import to_images
 from trainer.data.loader import Batch
-from trainer.families.latent_diffusion import LatentDiffusion
 from trainer.seeding import Draws
 from trainer.sharding.composite import Composite
 from trainer.tasks.base import SampleRequest
 from trainer.tasks.diffusion import Diffusion
-
-if TYPE_CHECKING:
-    from trainer.config.schema import Config
 
 
 @dataclass
 class ControlNet(Diffusion):
     needs_conditioning = True
 
-    def setup(self, config: "Config", pipeline: LatentDiffusion) -> None:
-        super().setup(config, pipeline)
+    def finish_setup(self) -> None:
+        super().finish_setup()
         if type(self).denoise is ControlNet.denoise:
-            pipeline.check_model_configs()
+            self.pipeline.check_model_configs()
 
     def prepare(self, example: Example, draws: Draws) -> Batch:
         return super().prepare(example, draws) | {"conditioning": example.conditioning}

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.functional import adaptive_avg_pool2d
@@ -11,16 +10,12 @@ from torch.nn.functional import adaptive_avg_pool2d
 from trainer.data.example import Example
 from trainer.data.loader import Batch
 from trainer.errors import InputError
-from trainer.families.latent_diffusion import LatentDiffusion
 from trainer.families.noise_schedule import NoiseSchedule
 from trainer.fields import bounded
 from trainer.seeding import Draws
 from trainer.sharding.composite import Composite
 from trainer.tasks.base import Metric, Task, mean_per_sample
 from trainer.tasks.text_to_image import TextToImage
-
-if TYPE_CHECKING:
-    from trainer.config.schema import Config
 
 
 @dataclass
@@ -36,11 +31,11 @@ class Diffusion(TextToImage):
 
     _is_masked = False
 
-    def setup(self, config: "Config", pipeline: LatentDiffusion) -> None:
-        super().setup(config, pipeline)
-        self._is_masked = config.data.has_masks
+    def finish_setup(self) -> None:
+        super().finish_setup()
+        self._is_masked = self.config.data.has_masks
         schedule = self.training_schedule()
-        if self.min_snr_gamma and not (pipeline.denoiser == "unet" and schedule.takes_min_snr):
+        if self.min_snr_gamma and not (self.pipeline.denoiser == "unet" and schedule.takes_min_snr):
             raise InputError(
                 "task.min_snr_gamma does not apply to flow matching or EDM, which weight timesteps by drawing them."
             )

@@ -5,7 +5,6 @@ where the critic would take them towards where the frozen teacher would.
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.functional import softplus
@@ -16,15 +15,11 @@ from trainer import (
     Draws,
     Example,
     InputError,
-    LatentDiffusion,
     Phase,
     TextToImage,
     bounded,
     mean_per_sample,
 )
-
-if TYPE_CHECKING:
-    from trainer import Config
 
 
 @dataclass
@@ -38,13 +33,13 @@ class Dmd2(TextToImage):
     discriminator_weight: float = bounded(1e-2, above=0)
     layer: str | None = None
 
-    def setup(self, config: "Config", pipeline: LatentDiffusion) -> None:
-        super().setup(config, pipeline)
-        if config.validation.path or config.validation.fraction:
+    def finish_setup(self) -> None:
+        super().finish_setup()
+        if self.config.validation.path or self.config.validation.fraction:
             raise InputError("DMD2 has no validation loss: neither of its losses says how good the student is.")
-        self.needs_pixels = self.has_gan = "discriminator" in config.models
-        self.feature_layer = pipeline.layer_to_tap(self.layer) if self.has_gan else ""
-        self.matching_schedule = pipeline.noise_schedule.between(self.min_timestep, self.max_timestep)
+        self.needs_pixels = self.has_gan = "discriminator" in self.config.models
+        self.feature_layer = self.pipeline.layer_to_tap(self.layer) if self.has_gan else ""
+        self.matching_schedule = self.pipeline.noise_schedule.between(self.min_timestep, self.max_timestep)
 
     def why_unused(self, key: str) -> str | None:
         is_of_gan = key in ("task.gan_weight", "task.discriminator_weight", "task.layer")

@@ -5,7 +5,6 @@ reference does.
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.functional import logsigmoid
@@ -16,7 +15,6 @@ from trainer import (
     Draws,
     Example,
     InputError,
-    LatentDiffusion,
     Metric,
     Phase,
     TextToImage,
@@ -24,19 +22,16 @@ from trainer import (
     mean_per_sample,
 )
 
-if TYPE_CHECKING:
-    from trainer import Config
-
 
 @dataclass
 class Dpo(TextToImage):
     beta: float = bounded(5000.0, above=0)
 
-    def setup(self, config: "Config", pipeline: LatentDiffusion) -> None:
-        super().setup(config, pipeline)
-        if not config.data.pairs:
+    def finish_setup(self) -> None:
+        super().finish_setup()
+        if not self.config.data.pairs:
             raise InputError("DPO trains on preference pairs. Set data.pairs=true.")
-        if pipeline.edits_images:
+        if self.pipeline.edits_images:
             raise InputError("DPO does not apply to a family that edits images: a pair has no place for the source.")
 
     def phases(self) -> list[Phase]:
@@ -53,11 +48,8 @@ class Dpo(TextToImage):
 
     def loss(self, models: Composite, batch: Batch, phase: str) -> dict[str, torch.Tensor | Metric]:
         both = {key.removeprefix("pair/"): rows.flatten(0, 1) for key, rows in batch.items() if key.startswith("pair/")}
-        schedule, latents, prompts = (
-            self.pipeline.noise_schedule,
-            self.latents(models, both),
-            self.prompts(models, both),
-        )
+        schedule = self.pipeline.noise_schedule
+        latents, prompts = self.latents(models, both), self.prompts(models, both)
         noisy, target = schedule.add_noise(latents, both["noise"], both), schedule.target(latents, both["noise"], both)
 
         def errors(model: str) -> torch.Tensor:

@@ -5,7 +5,6 @@ import functools
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
@@ -13,15 +12,11 @@ from trainer.data.loader import Batch
 from trainer.data.settings import Source
 from trainer.data.sources.tree import Tree
 from trainer.errors import InputError
-from trainer.families.latent_diffusion import LatentDiffusion
 from trainer.fields import bounded
 from trainer.seeding import Draws, derive_seed
 from trainer.storage.files import digest
 from trainer.tasks.base import SampleRequest
 from trainer.tasks.diffusion import Diffusion
-
-if TYPE_CHECKING:
-    from trainer.config.schema import Config
 
 _GENERATED = re.compile(r"[0-9a-f]{8}-\d{5}\.png")
 
@@ -41,13 +36,13 @@ class DreamBooth(Diffusion):
         if self.class_path and not self.class_prompt:
             raise InputError("task.class_path needs task.class_prompt, such as 'a photo of a dog'.")
 
-    def setup(self, config: "Config", pipeline: LatentDiffusion) -> None:
-        super().setup(config, pipeline)
+    def finish_setup(self) -> None:
+        super().finish_setup()
         if not self.reads_text:
             raise InputError("dreambooth needs a family that reads prompts. Use +experiment=sd_unet_te.")
-        if pipeline.edits_images and self.class_prompt:
+        if self.pipeline.edits_images and self.class_prompt:
             raise InputError("task.class_prompt does not apply to a family that edits: class images have no sources.")
-        self._class_folder = Path(self.class_path or Path(config.output_dir, "class_images")).expanduser()
+        self._class_folder = Path(self.class_path or Path(self.config.output_dir, "class_images")).expanduser()
 
     @functools.cached_property
     def _instance_sources(self) -> list[Source]:

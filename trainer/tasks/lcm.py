@@ -5,7 +5,6 @@ after the frozen teacher has taken one solver step.
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.functional import pad
@@ -15,15 +14,11 @@ from trainer import (
     Composite,
     Draws,
     Example,
-    LatentDiffusion,
     Phase,
     TextToImage,
     bounded,
     mean_per_sample,
 )
-
-if TYPE_CHECKING:
-    from trainer import Config
 
 _SIGMA_DATA, _TIMESTEP_SCALING = 0.5, 10.0  # those of the stock LCMScheduler
 
@@ -34,9 +29,9 @@ class Lcm(TextToImage):
     solver_steps: int = bounded(50, least=2)
     huber_c: float = bounded(1e-3, above=0)
 
-    def setup(self, config: "Config", pipeline: LatentDiffusion) -> None:
-        super().setup(config, pipeline)
-        self._solver_timesteps(pipeline.codec.latent_shape(*[config.data.resolution] * 2))  # refuses too many
+    def finish_setup(self) -> None:
+        super().finish_setup()
+        self._solver_timesteps(self.pipeline.codec.latent_shape(*[self.config.data.resolution] * 2))  # refuses too many
 
     def phases(self) -> list[Phase]:
         return [Phase("student", (self.pipeline.denoiser,))]

@@ -6,7 +6,6 @@ finds in the clean image.
 
 import inspect
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.functional import cosine_similarity, interpolate
@@ -18,15 +17,11 @@ from trainer import (
     Draws,
     Example,
     InputError,
-    LatentDiffusion,
     Metric,
     Task,
     bounded,
     mean_per_sample,
 )
-
-if TYPE_CHECKING:
-    from trainer import Config
 
 _ANY_SIZE = "interpolate_pos_encoding"
 _RGB = {"kind": tuple[float, float, float] | None}
@@ -41,18 +36,19 @@ class Repa(Diffusion):
     encoder_mean: list[float] | None = field(default=None, metadata=_RGB)
     encoder_std: list[float] | None = field(default=None, metadata=_RGB | {"above": 0})
 
-    def setup(self, config: "Config", pipeline: LatentDiffusion) -> None:
-        super().setup(config, pipeline)
-        pipeline.check_model_configs()
-        self.feature_layer = pipeline.layer_to_tap(self.layer)
-        encoder = pipeline.bases["encoder"].build_empty() if "encoder" in pipeline.bases else None
+    def finish_setup(self) -> None:
+        super().finish_setup()
+        self.pipeline.check_model_configs()
+        self.feature_layer = self.pipeline.layer_to_tap(self.layer)
+        spec = self.pipeline.bases.get("encoder")
+        encoder = spec.build_empty() if spec else None
         patch = getattr(getattr(encoder, "config", None), "patch_size", None)
         if isinstance(patch, int) and self.encoder_size < patch:
             raise InputError(f"task.encoder_size={self.encoder_size} is less than one patch of the encoder.")
-        stated = _statistics_of(pipeline.bases.get("encoder"))
+        stated = _statistics_of(spec)
         # Into the config, so that a resume compares them.
-        config.task["encoder_mean"] = self.encoder_mean = self.encoder_mean or list(stated[0])
-        config.task["encoder_std"] = self.encoder_std = self.encoder_std or list(stated[1])
+        self.config.task["encoder_mean"] = self.encoder_mean = self.encoder_mean or list(stated[0])
+        self.config.task["encoder_std"] = self.encoder_std = self.encoder_std or list(stated[1])
 
     def for_validation(self) -> Task:
         """The denoising loss alone, so that runs with and without alignment compare."""

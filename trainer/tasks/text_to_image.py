@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from PIL import Image, ImageOps
@@ -13,16 +12,12 @@ from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset, sampled_captions
 from trainer.data.images import to_images, to_tensor
 from trainer.data.loader import Batch
-from trainer.errors import InputError
 from trainer.families.latent_diffusion import LatentDiffusion
 from trainer.families.prompt_encoder import Edit, prefixed, unprefixed
 from trainer.seeding import Draws
 from trainer.sharding.composite import Composite
 from trainer.targets import find
 from trainer.tasks.base import CAPTION_KEYS, SampleRequest, Task
-
-if TYPE_CHECKING:
-    from trainer.config.schema import Config
 
 _UNCONDITIONAL = "unconditional"
 _TEXT_KEYS = ("sample.guidance", "sample.negative_prompt", "task.caption_dropout")
@@ -34,16 +29,14 @@ class TextToImage(Task[LatentDiffusion]):
 
     is_text_to_image = True
 
-    def setup(self, config: "Config", pipeline: LatentDiffusion) -> None:
-        super().setup(config, pipeline)
+    def finish_setup(self) -> None:
         if self.calls_denoiser_plainly:
-            pipeline.check_model_configs()
-        if pipeline.edits_images:
+            self.pipeline.check_model_configs()
+        if self.pipeline.edits_images:
             self.needs_conditioning = True
         if not self.reads_text:
             self.needs_captions = False
-            if config.sample.prompts or config.data.caption_chunks > 1:
-                raise InputError("sample.prompts and data.caption_chunks do not apply: this family reads no text.")
+            self.refuse_prompts("this family reads no text")
 
     @property
     def reads_text(self) -> bool:

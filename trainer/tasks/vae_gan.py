@@ -2,21 +2,16 @@
 
 import inspect
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.functional import normalize
 
 from trainer.data.loader import WEIGHT, Batch
 from trainer.errors import InputError
-from trainer.families.autoencoder import StandaloneVae
 from trainer.fields import bounded
 from trainer.sharding.composite import Composite
 from trainer.tasks.autoencoder import Autoencoder
 from trainer.tasks.base import Phase, Task, mean_per_sample
-
-if TYPE_CHECKING:
-    from trainer.config.schema import Config
 
 _IMAGENET = (0.485, 0.229), (0.456, 0.224), (0.406, 0.225)  # each channel's mean and standard deviation
 
@@ -32,9 +27,9 @@ class VaeGan(Autoencoder):
     perceptual_weight: float = bounded(1.0, above=0)
     """Applies when there is a `models.perceptual`."""
 
-    def setup(self, config: "Config", pipeline: StandaloneVae) -> None:
-        super().setup(config, pipeline)
-        judge, side = config.models.get("discriminator"), min(config.data.trained_resolutions)
+    def finish_setup(self) -> None:
+        super().finish_setup()
+        judge, side = self.config.models.get("discriminator"), min(self.config.data.trained_resolutions)
         if judge and judge._target_ == _PATCH_DISCRIMINATOR and not side >> judge.args.get("layers", 3):
             raise InputError(f"Each of models.discriminator.args.layers halves the image, which has {side} pixels.")
 

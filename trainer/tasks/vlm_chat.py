@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from PIL import Image, ImageOps
@@ -25,9 +25,6 @@ from trainer import (
     bounded,
 )
 
-if TYPE_CHECKING:
-    from trainer import Config
-
 _SAMPLED_ROWS, _CELL = 6, 256
 
 
@@ -43,9 +40,8 @@ class Chat(Task[ChatModel]):
     ignore_fields: list[str] = field(default_factory=list)
     """Fields of rows, messages and parts to train without."""
 
-    def setup(self, config: "Config", pipeline: ChatModel) -> None:
-        super().setup(config, pipeline)
-        if config.backend.name == "xla" or config.backend.cuda_graphs:
+    def finish_setup(self) -> None:
+        if self.config.backend.name == "xla" or self.config.backend.cuda_graphs:
             raise InputError("backend=xla and backend.cuda_graphs need fixed shapes, which conversations do not have.")
 
     def why_unused(self, key: str) -> str | None:
