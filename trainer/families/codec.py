@@ -16,8 +16,6 @@ from trainer.errors import InputError
 from trainer.sharding.composite import Composite
 from trainer.sharding.modules import Traits
 
-_BLOCK_LISTS = ("transformer_blocks", "layers")
-
 
 class Codec:
     """The VAE's own latents are unscaled. The denoiser works on scaled ones, whose variance is about 1."""
@@ -159,34 +157,3 @@ def from_tokens(tokens: torch.Tensor, like: torch.Tensor, patch: int = 2) -> tor
 def position_ids(sizes: tuple[int, ...], device: torch.device) -> torch.Tensor:
     """For rotary embeddings: a row of coordinates for each cell of a grid. It is copied to a device once."""
     return torch.cartesian_prod(*(torch.arange(size, dtype=torch.float32) for size in sizes)).to(device)
-
-
-def usual_layer(denoiser: torch.nn.Module) -> str:
-    """A UNet's bottleneck, or the block a third of the way through a transformer."""
-    if getattr(denoiser, "mid_block", None) is not None:
-        return "mid_block"
-    for name in _BLOCK_LISTS:
-        if blocks := getattr(denoiser, name, None):
-            return f"{name}.{len(blocks) // 3}"
-    raise InputError(f"This {type(denoiser).__name__} has no usual layer to read features from. Set task.layer.")
-
-
-def usual_width(config: Any) -> int | None:
-    """The channels of `usual_layer`."""
-    if "block_out_channels" in config:
-        return config["block_out_channels"][-1]
-    if "num_attention_heads" in config and "attention_head_dim" in config:
-        return config["num_attention_heads"] * config["attention_head_dim"]
-    return config.get("dim")
-
-
-def as_map(output: Any, grid: tuple[int, int], *, image_first: bool) -> torch.Tensor:
-    """From a block's output. A block of two streams returns the text's tokens, then the image's."""
-    has_streams = isinstance(output, tuple) and output[-1].ndim == 3
-    features = output[-1] if has_streams else output[0] if isinstance(output, tuple) else output
-    if features.ndim == 4:
-        return features
-    if features.ndim != 3 or features.shape[1] < (count := grid[0] * grid[1]):
-        raise InputError(f"That layer gives a tensor of shape {list(features.shape)}, not the image's features.")
-    tokens = features[:, :count] if has_streams or image_first else features[:, -count:]
-    return tokens.transpose(1, 2).unflatten(2, grid)

@@ -1,16 +1,12 @@
 """DDPM (Ho et al. 2020): an unconditional UNet on pixels, with no autoencoder and no text encoder."""
 
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 
-from trainer.data.cache import Encoding
-from trainer.data.image_dataset import ImageDataset
 from trainer.data.loader import Batch
 from trainer.families.codec import PixelCodec
 from trainer.families.latent_diffusion import LatentDiffusion
-from trainer.families.prompt_encoder import Edit
 from trainer.models.lora import LoraSpec
 from trainer.sharding.modules import Traits
 
@@ -34,6 +30,7 @@ class Ddpm(LatentDiffusion):
 
     stock_class = "DDPMPipeline"
     denoiser = "unet"
+    codec = PixelCodec()
     text_encoders: ClassVar[tuple[str, ...]] = ()
     stock_lora_models: ClassVar[tuple[str, ...]] = ()
     options: ClassVar[tuple[str, ...]] = ("path", "revision", "variant")
@@ -50,15 +47,8 @@ class Ddpm(LatentDiffusion):
         self.model_config("unet")["sample_size"] = self.config.data.resolution
 
     @property
-    def downscale(self) -> int:
-        return 1
-
-    @property
     def size_multiple(self) -> int:
         return 2 ** (len(self.model_config("unet")["block_out_channels"]) - 1)
-
-    def make_codec(self) -> PixelCodec:
-        return PixelCodec()
 
     def encode_text(self, model: Any, encoder: str, ids: torch.Tensor) -> Batch:
         raise NotImplementedError(f"{type(self).__name__} has a text encoder, and no `encode_text`.")
@@ -75,8 +65,3 @@ class Ddpm(LatentDiffusion):
     def kohya_models(self) -> dict[str, LoraSpec]:
         """No web UI runs this family."""
         return {}
-
-    def encodings(
-        self, datasets: Sequence[ImageDataset], prompts: Sequence[str], edits: Sequence[Edit] = ()
-    ) -> list[Encoding]:
-        return self.text_encodings(datasets, prompts)

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from trainer.errors import InputError
+from trainer.families import single_file
 from trainer.families.base import Adapters, Pipeline
 from trainer.families.built_in import built_in_families, is_built_in
 from trainer.models.hub import CONFIG_FILES, Location
@@ -51,7 +52,11 @@ class DiffusersFolder(Pipeline):
         self._is_single_file = file.is_file()
         if self._is_single_file:
             self.check_single_file(file)
-            path = str(self.convert_single_file(file))
+            if not self.has_single_file:
+                raise InputError(
+                    f"pipeline.path: this family loads from a diffusers folder or a hub id, not from {file}."
+                )
+            path = str(single_file.convert(file, self.stock_class, options.config_path, self.config.data.cache_root))
         elif options.config_path:
             raise InputError("pipeline.config_path applies only when pipeline.path is a single file.")
         self._location = Location("pipeline.path", path, options.revision)
@@ -128,10 +133,6 @@ class DiffusersFolder(Pipeline):
             )
         if family.stock_class != cls.stock_class:
             raise cls._other_family(file, family.stock_class)
-
-    def convert_single_file(self, file: Path) -> Path:
-        """A diffusers folder of the same pipeline."""
-        raise InputError(f"pipeline.path: this family loads from a diffusers folder or a hub id, not from {file}.")
 
     @classmethod
     def finish_skeleton(cls, folder: Path) -> None:
@@ -280,6 +281,10 @@ class DiffusersFolder(Pipeline):
             metadata = {DIFFUSERS_SETTINGS: json.dumps(settings, default=sorted, sort_keys=True)}
             save_file(tensors, folder / DIFFUSERS_FILE, metadata=self.lora_metadata() | metadata)
         super().export_adapters(folder, others)
+
+    def finish_export(self, folder: Path) -> None:
+        if self.config.export.single_file:
+            single_file.write(folder)
 
     def lines_for_base(self) -> list[str]:
         """Python that gives the base `pipe` the settings that a whole export holds itself."""

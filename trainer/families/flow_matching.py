@@ -28,6 +28,7 @@ class FlowMatching(LatentDiffusion):
     patch_size = 2
     even_sigmas: ClassVar[bool] = True
     """Samples take sigmas from 1 to 1/steps, as all but the oldest stock pipelines do."""
+    schedule_class: ClassVar[type[FlowSchedule]] = FlowSchedule
     t5: ClassVar[str]
 
     def base_spec(self, name: str, arguments: dict[str, Any] | None = None) -> LoadableSpec:
@@ -44,7 +45,7 @@ class FlowMatching(LatentDiffusion):
         return PromptTokenizer(tokenizer, self.config.pipeline.t5_tokens or tokenizer.model_max_length)
 
     def make_noise_schedule(self) -> NoiseSchedule:
-        return FlowSchedule(self.scheduler, self.patch_size, even_sigmas=self.even_sigmas)
+        return self.schedule_class(self.scheduler, self.patch_size, even_sigmas=self.even_sigmas)
 
 
 class LanguageModelFamily(FlowMatching):

@@ -19,7 +19,7 @@ from trainer.families.components import (
 )
 from trainer.families.flow_matching import LanguageModelFamily
 from trainer.families.flux import ORIGINALS
-from trainer.families.noise_schedule import FlowSchedule, NoiseSchedule
+from trainer.families.noise_schedule import FlowSchedule
 from trainer.families.prompts import TemplateTokenizer
 from trainer.models.lora_names import KohyaNaming
 from trainer.sharding.composite import Composite
@@ -68,6 +68,7 @@ class KleinSchedule(FlowSchedule):
 class Flux2Klein(LanguageModelFamily):
     stock_class = "Flux2KleinPipeline"
     codec_class = PatchCodec
+    schedule_class = KleinSchedule
     patch_size = 1  # the codec has packed the patches
     traits: ClassVar = {
         "transformer": Traits(
@@ -95,9 +96,6 @@ class Flux2Klein(LanguageModelFamily):
             raise InputError(f"{self.bases['vae'].origin} lacks {' and '.join(names)}, which normalise its latents.")
         mean, variance = (weights.read(name).float() for name in names)
         self.codec.set_statistics(mean, (variance + self.codec.config.get("batch_norm_eps", 1e-4)).sqrt())
-
-    def make_noise_schedule(self) -> NoiseSchedule:
-        return KleinSchedule(self.scheduler, patch=1, even_sigmas=True)
 
     def template_tokenizer(self) -> TemplateTokenizer:
         if (layers := self.model_config("text_encoder").get("num_hidden_layers", 32)) < max(_TEXT_LAYERS):

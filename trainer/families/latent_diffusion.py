@@ -14,11 +14,11 @@ from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.loader import Batch, stack_samples
 from trainer.errors import InputError, nearest, no_effect
-from trainer.families import codec, new_tokens
+from trainer.families import new_tokens
 from trainer.families.built_in import choices_that
 from trainer.families.clip_skip import check_clip_skip, clip_skip_lines, clip_skip_warnings
-from trainer.families.codec import Codec
-from trainer.families.components import check_channels, check_fields
+from trainer.families.codec import Codec, PixelCodec
+from trainer.families.components import check_fields
 from trainer.families.diffusers_folder import DiffusersFolder
 from trainer.families.noise_schedule import NoiseSchedule, sample_latents, schedule_for
 from trainer.families.prompt_encoder import Edit, PromptEncoder
@@ -73,11 +73,9 @@ class LatentDiffusion(DiffusersFolder):
         self.new_tokens = self.prompt_encoder.new_tokens
         self.scheduler = self.load("scheduler")
         """The stock one, which makes samples unless `pipeline.few_step` is set."""
-        self.codec = self.make_codec()
         if self.config.pipeline.few_step:  # refuses now what sampling or the export would refuse later
-            self.noise_schedule.timesteps(
-                self.config.sample.steps, self.codec.latent_shape(*[self.config.data.resolution] * 2)
-            )
+            side = self.config.data.resolution
+            self.noise_schedule.timesteps(self.config.sample.steps, self.codec.latent_shape(side, side))
 
     def check_sample_steps(self) -> None:
         """For a scheduler with discrete timesteps."""
@@ -100,31 +98,40 @@ class LatentDiffusion(DiffusersFolder):
         return new_tokens.NewTokensSpec(self)
 
     @functools.cached_property
+    def codec(self) -> Codec:
+        config = self.model_config("vae")
+        return self.codec_class(config, self.codec_class.downscale_of(config), self.caches)
+
+    @functools.cached_property
     def noise_schedule(self) -> NoiseSchedule:
         """Made on first use, so that a job on the VAE alone takes any scheduler."""
         return self.make_noise_schedule()
 
     @functools.cached_property
     def feature_layer(self) -> str:
-        """The path of the denoiser's module that a head usually reads. It has `width_of` the denoiser."""
-        return codec.usual_layer(self.bases[self.denoiser].build_empty())
+        """The module that a head usually reads: a UNet's bottleneck, or a third of the way through a transformer."""
+        denoiser = self.bases[self.denoiser].build_empty()
+        if getattr(denoiser, "mid_block", None) is not None:
+            return "mid_block"
+        for name in ("transformer_blocks", "layers"):
+            if blocks := getattr(denoiser, name, None):
+                return f"{name}.{len(blocks) // 3}"
+        raise InputError(f"This {type(denoiser).__name__} has no usual layer to read features from. Set task.layer.")
 
     def width_of(self, name: str) -> int:
-        is_denoiser = self.config.origin_of(name) == self.denoiser
-        return (is_denoiser and codec.usual_width(self.bases[name].build_empty().config)) or super().width_of(name)
-
-    @property
-    def downscale(self) -> int:
-        return self.codec_class.downscale_of(self.model_config("vae"))
+        """A denoiser's is that of its `feature_layer`."""
+        config: Any = self.bases[name].build_empty().config if self.config.origin_of(name) == self.denoiser else {}
+        if "block_out_channels" in config:
+            return config["block_out_channels"][-1]
+        if "num_attention_heads" in config and "attention_head_dim" in config:
+            return config["num_attention_heads"] * config["attention_head_dim"]
+        return config.get("dim") or super().width_of(name)
 
     @property
     def size_multiple(self) -> int:
-        return self.patch_size * self.downscale
+        return self.patch_size * self.codec.downscale
 
     # What a family decides
-
-    def make_codec(self) -> Codec:
-        return self.codec_class(self.model_config("vae"), self.downscale, self.caches)
 
     def make_prompt_encoder(self) -> PromptEncoder:
         return PromptEncoder(self)
@@ -191,7 +198,10 @@ class LatentDiffusion(DiffusersFolder):
             else:
                 check_fields(self.bases[name].origin, self.model_config(name), supported)
         channels = self.codec.channels * self.latents_per_token
-        check_channels(self.bases[self.denoiser].origin, self.model_config(self.denoiser), channels)
+        if (taken := self.model_config(self.denoiser).get("in_channels", channels)) != channels:
+            origin = self.bases[self.denoiser].origin
+            hint = " An inpainting or image-conditioned model needs a task of its own." if taken > channels else ""
+            raise InputError(f"{origin} has in_channels={taken}, but the latents of the VAE give it {channels}.{hint}")
 
     def denoise(
         self, models: Composite, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch, model: str | None = None
@@ -210,9 +220,16 @@ class LatentDiffusion(DiffusersFolder):
 
     def feature_map(self, output: Any, latents: torch.Tensor) -> torch.Tensor:
         """What `models.tap` took from a block of the denoiser, as (batch, channels, height, width)."""
-        patch = self.size_multiple // self.downscale
-        grid = latents.shape[2] // patch, latents.shape[3] // patch
-        return codec.as_map(output, grid, image_first=self.image_tokens_first)
+        has_streams = isinstance(output, tuple) and output[-1].ndim == 3  # the text's tokens, then the image's
+        features = output[-1] if has_streams else output[0] if isinstance(output, tuple) else output
+        if features.ndim == 4:
+            return features
+        patch = self.size_multiple // self.codec.downscale
+        rows, columns = (side // patch for side in latents.shape[2:4])
+        if features.ndim != 3 or features.shape[1] < (count := rows * columns):
+            raise InputError(f"That layer gives a tensor of shape {list(features.shape)}, not the image's features.")
+        tokens = features[:, :count] if has_streams or self.image_tokens_first else features[:, -count:]
+        return tokens.transpose(1, 2).unflatten(2, (rows, columns))
 
     def generate(
         self,
@@ -309,27 +326,20 @@ class LatentDiffusion(DiffusersFolder):
 
         A family that edits images encodes `edits` instead of both.
         """
-        cropped = "data.crop=random gives it new pixels at every step" if self.config.data.crop == "random" else None
-        idle = ("encoder", "quant_conv") if prompts else None  # sampling still decodes
-        images = functools.partial(self.codec.cache_inputs, datasets)
-        latents = Encoding("vae", self.cache_settings("vae"), images, self.codec.encode, cropped, idle)
-        return [latents, *self.text_encodings(datasets, prompts)]
-
-    def text_encodings(self, datasets: Sequence[ImageDataset], prompts: Sequence[str]) -> list[Encoding]:
-        text = self.prompt_encoder
-        changing = "data.shuffle_tags gives it new captions at every step" if self.config.data.shuffle_tags else None
+        text, data, encodings = self.prompt_encoder, self.config.data, []
+        if not isinstance(self.codec, PixelCodec):
+            cropped = "data.crop=random gives it new pixels at every step" if data.crop == "random" else None
+            idle = ("encoder", "quant_conv") if prompts else None  # sampling still decodes
+            images = functools.partial(self.codec.cache_inputs, datasets)
+            encodings.append(Encoding("vae", self.cache_settings("vae"), images, self.codec.encode, cropped, idle))
+        changing = "data.shuffle_tags gives it new captions at every step" if data.shuffle_tags else None
         if text.new_tokens:
             changing = "the new tokens pass through it"
-        return [
-            Encoding(
-                name,
-                self.cache_settings(name),
-                functools.partial(text.cache_inputs, name, datasets, prompts),
-                functools.partial(text.run_encoder, name),
-                changing,
-            )
-            for name in self.text_encoders
-        ]
+        for name in self.text_encoders:
+            captions = functools.partial(text.cache_inputs, name, datasets, prompts)
+            encode = functools.partial(text.run_encoder, name)
+            encodings.append(Encoding(name, self.cache_settings(name), captions, encode, changing))
+        return encodings
 
     def cache_settings(self, model: str) -> str:
         """Whatever decides a model's cached outputs, besides its input, weights and dtype."""

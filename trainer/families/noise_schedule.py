@@ -55,6 +55,10 @@ class NoiseSchedule(ABC):
     def at(self, timesteps: torch.Tensor) -> Batch:
         """The `timestep`, `input_mix` and `target_mix` of given timesteps."""
 
+    def _drawn(self, timestep: torch.Tensor, loss_weight: float = 1.0) -> Batch:
+        level = {key: value[0] for key, value in self.at(timestep[None]).items()}
+        return level | {"loss_weight": torch.tensor(loss_weight)}
+
     def between(self, low: int, high: int | None) -> Self:
         """A copy that draws from `low` to below `high`, where 0 is clean and `num_train_timesteps` is noise."""
         if self.draw.__module__ != __name__:
@@ -153,10 +157,10 @@ class DdpmSchedule(NoiseSchedule):
         self.prediction_type: str = self.config.prediction_type
         # Not the scheduler's own alphas_cumprod: at zero SNR, some samplers move the last away from 0.
         betas = scheduler.betas
-        if self.config.get("rescale_betas_zero_snr") and not can_rescale_betas(scheduler):
+        rescales_itself = "rescale_betas_zero_snr" in inspect.signature(type(scheduler)).parameters
+        if self.config.get("rescale_betas_zero_snr") and not rescales_itself:
             betas = internals.rescale_zero_terminal_snr(betas)
         self.alphas_cumprod: torch.Tensor = torch.cumprod(1 - betas, dim=0)
-        self._alphas_cumprod: list[float] = self.alphas_cumprod.tolist()
         exact = self.alphas_cumprod.double()
         signal, noise = exact.sqrt(), (1 - exact).sqrt()
         predicts_noise = self.prediction_type == "epsilon"
@@ -164,20 +168,15 @@ class DdpmSchedule(NoiseSchedule):
         self._mixes = torch.stack([signal, noise, *target], dim=1).float()
 
     def draw(self, draws: Draws, shape: tuple[int, ...], min_snr_gamma: float | None = None) -> Batch:
-        low, high = self.limits or (0, len(self._alphas_cumprod))
+        low, high = self.limits or (0, len(self.alphas_cumprod))
         timestep = low + draws.below("timestep", high - low)
         weight = self.min_snr_weight(timestep, min_snr_gamma) if min_snr_gamma else 1.0
-        input_mix, target_mix = self._mixes[timestep].clone().chunk(2)
-        return {
-            "timestep": torch.tensor(timestep),
-            "input_mix": input_mix,
-            "target_mix": target_mix,
-            "loss_weight": torch.tensor(weight),
-        }
+        return self._drawn(torch.tensor(timestep), weight)
 
     def min_snr_weight(self, timestep: int, gamma: float) -> float:
         """Hang et al. 2023, "Efficient Diffusion Training via Min-SNR Weighting Strategy"."""
-        snr = self._alphas_cumprod[timestep] / (1 - self._alphas_cumprod[timestep])
+        signal = self.alphas_cumprod[timestep].item()
+        snr = signal / (1 - signal)
         if self.prediction_type == "v_prediction":
             return min(snr, gamma) / (snr + 1)
         return gamma / snr if snr > gamma else 1.0
@@ -205,8 +204,7 @@ class EdmSchedule(NoiseSchedule):
     def draw(self, draws: Draws, shape: tuple[int, ...], min_snr_gamma: float | None = None) -> Batch:
         low, high = self.limits or (0, len(self._timesteps))
         index = len(self._timesteps) - high + draws.below("timestep", high - low)  # the noisiest comes first
-        level = self.at(self._timesteps[index][None].clone())
-        return {key: value[0] for key, value in level.items()} | {"loss_weight": torch.tensor(1.0)}
+        return self._drawn(self._timesteps[index].clone())
 
     def at(self, timesteps: torch.Tensor) -> Batch:
         """A timestep is ln(sigma) / 4. The target is `(latents - c_skip * (latents + sigma * noise)) / c_out`."""
@@ -300,10 +298,6 @@ def schedule_for(scheduler: Any) -> NoiseSchedule:
         f"The pipeline's scheduler is a {type(scheduler).__name__}, whose noise levels the trainer does not know. "
         "It knows those of DDPM and its samplers, of EDM and of flow matching."
     )
-
-
-def can_rescale_betas(scheduler: Any) -> bool:
-    return "rescale_betas_zero_snr" in inspect.signature(type(scheduler)).parameters
 
 
 def sample_latents(

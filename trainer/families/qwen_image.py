@@ -1,6 +1,5 @@
 """Qwen-Image: the last layer of Qwen2.5-VL under a system prompt, a video VAE, and a transformer over 2x2 patches."""
 
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -72,12 +71,9 @@ class QwenImage(LanguageModelFamily):
         return {"encoder_hidden_states": text["hidden"], **mask}
 
     def call_denoiser(self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch) -> torch.Tensor:
-        return self.call_on_images(model, [noisy], timesteps, prompts)
-
-    def call_on_images(
-        self, model: Any, images: Sequence[torch.Tensor], timesteps: torch.Tensor, prompts: Batch
-    ) -> torch.Tensor:
-        """The prediction for the first of `images`, whose tokens attend to those of the others."""
+        """The tokens of `noisy` also attend to those of the `source` image of an edit."""
+        images = [noisy, prompts["source"]] if "source" in prompts else [noisy]
+        text = {key: value for key, value in prompts.items() if key != "source"}
         tokens, sigmas = [to_tokens(latents) for latents in images], timesteps.float() / 1000
         shapes = [[(1, latents.shape[2] // 2, latents.shape[3] // 2) for latents in images]] * len(sigmas)
 
@@ -89,8 +85,8 @@ class QwenImage(LanguageModelFamily):
             model.time_text_embed.time_proj.register_forward_pre_hook(exact_timesteps),
             replaced(transformer_qwenimage, "compute_text_seq_len_from_mask", _padded_length),
         ):
-            packed = model(torch.cat(tokens, dim=1), timestep=sigmas, img_shapes=shapes, **prompts).sample
-        return from_tokens(packed[:, : tokens[0].shape[1]], images[0])
+            packed = model(torch.cat(tokens, dim=1), timestep=sigmas, img_shapes=shapes, **text).sample
+        return from_tokens(packed[:, : tokens[0].shape[1]], noisy)
 
     def guide(self, unconditional: torch.Tensor, prompted: torch.Tensor, scale: float) -> torch.Tensor:
         """Each token keeps the norm of its prompted prediction."""

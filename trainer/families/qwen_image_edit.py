@@ -111,10 +111,6 @@ class QwenImageEdit(QwenImage):
         length = self.stock.prompt_template_encode_start_idx + image_tokens + self.prompt_tokens
         return TemplateTokenizer(self.tokenizer, template, length)
 
-    def call_denoiser(self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch) -> torch.Tensor:
-        text = {key: value for key, value in prompts.items() if key != "source"}
-        return self.call_on_images(model, [noisy, prompts["source"]], timesteps, text)
-
     def encodings(
         self, datasets: Sequence[ImageDataset], prompts: Sequence[str], edits: Sequence[Edit] = ()
     ) -> list[Encoding]:

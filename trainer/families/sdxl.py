@@ -1,7 +1,6 @@
 """Stable Diffusion XL: two CLIP text encoders, and a UNet that is told the size and crop of its image."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -16,8 +15,7 @@ from trainer.families.components import (
     vae,
 )
 from trainer.families.prompt_encoder import PromptEncoder
-from trainer.families.stable_diffusion import UNET_CONFIG, UNET_TRAITS, StableDiffusion, unet, unet_naming
-from trainer.models.lora_names import KohyaNaming
+from trainer.families.stable_diffusion import UNET_CONFIG, UNET_TRAITS, StableDiffusion, unet
 
 _UNET = unet(
     block_out_channels=[320, 640, 1280],
@@ -65,12 +63,6 @@ class Sdxl(StableDiffusion):
             "vae": vae(4),
         }
     }
-
-    @classmethod
-    def usual_naming(cls, config: Mapping[str, Any]) -> KohyaNaming | None:
-        if config.get("addition_embed_type") != "text_time":
-            return super().usual_naming(config)
-        return unet_naming("sdxl_base_v1-0", "stable-diffusion-xl-v1-base", writes_originals=True)
 
     def make_prompt_encoder(self) -> PromptEncoder:
         return SdxlPromptEncoder(self)

@@ -83,12 +83,6 @@ def unet(**options: Any) -> Component:
     return "diffusers", "UNet2DConditionModel", {"sample_size": 64, **options}
 
 
-def unet_naming(version: str, architecture: str, *, writes_originals: bool = False) -> KohyaNaming:
-    return KohyaNaming(
-        "lora_unet_", True, _unet_originals, writes_originals, version=version, architecture=architecture
-    )
-
-
 def _unet_originals(model: Any, paths: Collection[str]) -> dict[str, list[str]]:
     return {single_file.unet_name(f"{path}.weight", model.config).removesuffix(".weight"): [path] for path in paths}
 
@@ -135,25 +129,20 @@ class StableDiffusion(LatentDiffusion):
 
     @classmethod
     def usual_naming(cls, config: Mapping[str, Any]) -> KohyaNaming | None:
-        if config.get("addition_embed_type") == "text_time":
-            return None
-        version = "v2" if config.get("use_linear_projection") else "v1"
-        return unet_naming(f"sd_{version}", f"stable-diffusion-{version}")
-
-    def convert_single_file(self, file: Path) -> Path:
-        return single_file.convert(
-            file, self.stock_class, self.config.pipeline.config_path, self.config.data.cache_root
-        )
-
-    def finish_export(self, folder: Path) -> None:
-        if self.config.export.single_file:
-            single_file.write(folder)
+        is_xl = config.get("addition_embed_type") == "text_time"
+        if is_xl:
+            version, architecture = "sdxl_base_v1-0", "stable-diffusion-xl-v1-base"
+        elif config.get("use_linear_projection"):
+            version, architecture = "sd_v2", "stable-diffusion-v2"
+        else:
+            version, architecture = "sd_v1", "stable-diffusion-v1"
+        return KohyaNaming("lora_unet_", True, _unet_originals, is_xl, version=version, architecture=architecture)
 
     def base_spec(self, name: str, arguments: dict[str, Any] | None = None) -> LoadableSpec:
         model = self.config.models[name]
         if name != "controlnet" or model.path or model._target_:
             return super().base_spec(name, arguments)
-        return NewControlNet(self.bases["unet"], self.downscale, self.config.seed, self.traits_of(name))
+        return NewControlNet(self.bases["unet"], self.codec.downscale, self.config.seed, self.traits_of(name))
 
     def built_in_traits(self, name: str) -> Traits:
         return super().built_in_traits("unet" if name == "controlnet" else name)
