@@ -13,7 +13,7 @@ from transformers.models.auto import modeling_auto as auto
 from tests.support.together import stock_loader
 from tests.zoo.shrink import SIZES, shrunk
 from trainer.models.hub import Location
-from trainer.models.pretrained import pretrained_spec
+from trainer.models.pretrained import Request, pretrained_spec
 from trainer.models.spec import WeightReader
 from trainer.sharding.modules import Traits
 
@@ -54,7 +54,7 @@ def save_tiny(kind, folder):
 @pytest.mark.parametrize("name", sorted(set(converted_classes())))
 def test_it_is_read_and_written_as_the_library_does(name, tmp_path):
     stock = save_tiny(getattr(transformers, name), tmp_path)
-    spec = pretrained_spec("net", Location("path", str(tmp_path)), None, Traits())
+    spec = pretrained_spec(Request("net"), Location("path", str(tmp_path)), None, Traits())
     weights = spec.weights
     reader = WeightReader(spec, spec.build_empty())
     for key, parameter in stock.named_parameters():

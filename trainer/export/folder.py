@@ -28,6 +28,7 @@ from trainer.storage.files import EXPORT_MARKER, RECORD, OwnedFolder, refuse_in_
 CARD = "README.md"
 _CLOSING = "The licences and limits of the base models and of the training data apply to these weights.\n"
 _STRING_LITERAL = re.compile(r"""(['"])(?:\\.|(?!\1).)*\1""")
+# The card of an export that has no record of its files.
 _UNEDITED = re.compile(
     r"---\n(base_model:\n(- \S+\n)+)?tags:\n- fsdp-trainer\n(- lora\n)?---\n\n# Model card\n\n"
     r"Trained for \d+ steps of \d+ on \d+ samples, with [\w-]+ \S+(, [\w-]+ [^\s,]+)*\.\n\n"
@@ -43,11 +44,6 @@ _COMPONENT_FILE = re.compile(
 )
 _STAGE = re.compile(r"\.partial-export-[0-9a-f]{32}")
 _ELSEWHERE = "export to another folder with `python -m trainer export RUN_DIR -o FOLDER`"
-
-
-def is_unedited(card: str) -> bool:
-    """For an export that has no record of its files."""
-    return bool(_UNEDITED.fullmatch(card))
 
 
 def hide_arguments(pipeline: Pipeline) -> None:
@@ -111,7 +107,7 @@ class ExportFolder:
         if marker := self.marker():
             card = (self.path / CARD).read_text("utf-8", "replace") if (self.path / CARD).is_file() else ""
             yield from self._usual_files(adapters=_ADAPTERS in card or not card, single_file=marker.get("single_file"))
-            yield from [self.path / CARD] * is_unedited(card)
+            yield from [self.path / CARD] * bool(_UNEDITED.fullmatch(card))
 
     def _usual_files(self, *, adapters: bool, single_file: bool | None) -> list[Path]:
         names = [EXPORT_MARKER, _INDEX, *[_ADAPTERS] * adapters, *[_SINGLE_FILE] * bool(single_file)]

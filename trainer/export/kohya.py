@@ -1,26 +1,22 @@
 """`lora_kohya.safetensors`: the LoRAs of a denoiser and its text encoders, for ComfyUI and the web UIs."""
 
-import dataclasses
 import re
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
 
 import torch
 
 from trainer.families.base import Adapters
+from trainer.families.diffusers_folder import DiffusersFolder
 from trainer.models.lora import LoraSpec, is_plain_lora
 from trainer.models.lora_files import LowRank
 from trainer.models.lora_layers import adaptable_layers, weight_shape
 from trainer.models.lora_names import KohyaNaming, spelled, swaps_halves, text_encoder_path, text_encoder_prefix
 from trainer.runs.state import RunState
 
-if TYPE_CHECKING:
-    from trainer.families.diffusers_folder import DiffusersFolder
-
 Named = Iterator[tuple[str, LowRank]]
 
 
-def kohya_tensors(pipeline: "DiffusersFolder", adapters: Adapters) -> dict[str, torch.Tensor]:
+def kohya_tensors(pipeline: DiffusersFolder, adapters: Adapters) -> dict[str, torch.Tensor]:
     """Empty if there is no such LoRA, or if one of them has more than this form can hold."""
     specs = pipeline.kohya_models()
     if not specs or not all(is_plain_lora(adapters[name]) for name in specs):
@@ -44,7 +40,7 @@ def kohya_tensors(pipeline: "DiffusersFolder", adapters: Adapters) -> dict[str, 
     return tensors
 
 
-def _naming(pipeline: "DiffusersFolder") -> KohyaNaming:
+def _naming(pipeline: DiffusersFolder) -> KohyaNaming:
     naming = pipeline.naming()
     if all(re.fullmatch(naming.only_for, path) for spec in pipeline.kohya_models().values() for path in spec.sizes):
         return naming
@@ -70,19 +66,17 @@ def _of_denoiser(spec: LoraSpec, layers: Mapping[str, LowRank], naming: KohyaNam
 
 
 def _no_change(like: LowRank, rows: int) -> LowRank:
-    return dataclasses.replace(like, down=torch.zeros_like(like.down), up=torch.zeros(rows, like.rank))
+    return LowRank(torch.zeros_like(like.down), torch.zeros(rows, like.rank), like.alpha)
 
 
-def _of_text_encoder(
-    pipeline: "DiffusersFolder", name: str, layers: Mapping[str, LowRank], naming: KohyaNaming
-) -> Named:
+def _of_text_encoder(pipeline: DiffusersFolder, name: str, layers: Mapping[str, LowRank], naming: KohyaNaming) -> Named:
     class_name, is_alone = pipeline.class_name(name), "text_encoder_2" not in pipeline.traits
     for own, layer in layers.items():
         path = text_encoder_path(class_name, own)
         yield spelled(text_encoder_prefix(name, class_name, path, naming, is_alone=is_alone), path), layer
 
 
-def kohya_metadata(pipeline: "DiffusersFolder", state: RunState) -> dict[str, str]:
+def kohya_metadata(pipeline: DiffusersFolder, state: RunState) -> dict[str, str]:
     """What the UIs show about a LoRA. It names no local path, and holds nothing of the data but its size."""
     config, naming, specs = state.identity.config, _naming(pipeline), pipeline.kohya_models()
     denoiser, side = pipeline.denoiser, config.data.trained_resolutions[0]

@@ -26,6 +26,7 @@ from trainer.errors import RunError
 from trainer.export.folder import CARD, ExportFolder, hide_arguments, model_card
 from trainer.export.kohya import kohya_metadata, kohya_tensors
 from trainer.families.base import Adapters, Pipeline
+from trainer.families.diffusers_folder import DiffusersFolder
 from trainer.families.settings import ExportConfig
 from trainer.models.lora import LoraSpec
 from trainer.models.lora_files import KOHYA_FILE
@@ -216,10 +217,9 @@ def _write_adapters(saved: _Saved, state: RunState, pipeline: Pipeline, adapters
         pipeline.export_adapters(folder, {model: cast(own, f"{model}.") for model, own in adapters.items()})
     except SafetensorError as error:
         raise RunError(f"Cannot write the adapters: {error}. The checkpoint is whole.") from None
-    family: Any = pipeline  # only a diffusers family has such models
-    if pipeline.kohya_models() and (tensors := kohya_tensors(family, adapters)):
+    if isinstance(pipeline, DiffusersFolder) and (tensors := kohya_tensors(pipeline, adapters)):
         alphas = {name: tensor for name, tensor in tensors.items() if name.endswith(".alpha")}  # never rounded
-        _save(cast(tensors) | alphas, folder / KOHYA_FILE, kohya_metadata(family, state))
+        _save(cast(tensors) | alphas, folder / KOHYA_FILE, kohya_metadata(pipeline, state))
 
 
 def _write_tokens(saved: _Saved, pipeline: Pipeline, folder: Path) -> None:

@@ -17,7 +17,7 @@ from trainer.models.lora import LoraSpec
 from trainer.models.lora_files import PEFT_CONFIG, PEFT_FILE, find_adapter_file
 from trainer.models.lora_names import KnownNames
 from trainer.models.new_modules import TargetSpec
-from trainer.models.pretrained import LoadableSpec, PretrainedSpec, TransformersSpec, pretrained_spec
+from trainer.models.pretrained import LoadableSpec, PretrainedSpec, Request, TransformersSpec, pretrained_spec
 from trainer.models.settings import (
     DENOISER,
     WIDTH_OF,
@@ -179,7 +179,8 @@ class Pipeline(ABC):
         file = Path(model.path or "").expanduser()
         weight_file = file if model._target_ and file.is_file() else None
         location = Location(f"models.{name}.path", model.path) if model.path and not weight_file else None
-        if location and (spec := pretrained_spec(name, location, model._target_, traits, model.args, self.config.seed)):
+        request = Request(name, self.config.seed, model.args)
+        if location and (spec := pretrained_spec(request, location, model._target_, traits)):
             return spec
         if not model._target_:
             found = f"{model.path} is not a diffusers or transformers model" if model.path else "it has no path"
@@ -317,10 +318,6 @@ class Pipeline(ABC):
             spec = self.specs[name]
             assert isinstance(spec, LoraSpec)
             spec.export_adapter(tensors, folder / f"{name}_lora")
-
-    def kohya_models(self) -> dict[str, LoraSpec]:
-        """Those whose adapters also go into the file for ComfyUI and the web UIs."""
-        return {}
 
     def finish_export(self, folder: Path) -> None:  # noqa: B027 (few families have a second form)
         """Adds whatever is made from the exported models."""

@@ -180,7 +180,7 @@ class DiffusersFolder(Pipeline):
         return next(filter(None, namings), KohyaNaming())
 
     def kohya_models(self) -> dict[str, LoraSpec]:
-        """The denoiser and the text encoders, as far as they have a LoRA."""
+        """For the file of ComfyUI and the web UIs: the denoiser and the text encoders, if they have a LoRA."""
         named = [name for name in self.traits if name == self.denoiser or name.startswith("text_encoder")]
         return {name: spec for name in named if isinstance(spec := self.specs.get(name), LoraSpec)}
 

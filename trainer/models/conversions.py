@@ -1,6 +1,7 @@
 """The weights of a pretrained model, as another version, class or config needs them.
 
-The only file that knows how those rules are run.
+The only file that knows how transformers' rules for that are run. It imports the library only where it is used, since a
+job may have no such model.
 """
 
 import copy
@@ -10,15 +11,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import core_model_loading as library
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from trainer.errors import InputError, some_of
 from trainer.models import internals
-from trainer.models.weights import Weights, WeightsView
+from trainer.models.weights import Weights, WeightsView, copy_of_rows
 from trainer.sharding.modules import canonical_names
 
 _ROWS_COMPARED_AT_ONCE = 4096
+
+
+def is_of_transformers(module: nn.Module) -> bool:
+    return hasattr(module, "base_model_prefix") and hasattr(getattr(module, "config", None), "save_pretrained")
 
 
 def _run(
@@ -53,12 +56,16 @@ class _Conversion:
     @property
     def stacks_rows(self) -> bool:
         """Whether each stored tensor goes into one row, as an expert does. A rank then reads only its own experts."""
+        from transformers import core_model_loading as library
+
         first, *later = self.rule.operations
         keep_rows = all(type(operation) is library.Concatenate and operation.dim > 0 for operation in later)
         return type(first) is library.MergeModulelist and first.dim == 0 and keep_rows
 
     def revert(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Where the library cannot get the stored names back, the model's own stay, and it loads those as well."""
+        from transformers import core_model_loading as library
+
         try:
             rule = self.rule.reverse_transform()
         except NotImplementedError:
@@ -82,6 +89,11 @@ class _Conversion:
 
 def renamer(model: Any) -> Callable[[str], str]:
     """From the name that any release of transformers gave a tensor of this model, to its own."""
+    if not is_of_transformers(model):
+        return str
+    from transformers import core_model_loading as library
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
     renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, library.WeightRenaming)]
     own_tensors = model.state_dict()
 
@@ -109,6 +121,9 @@ class ConvertedWeights(WeightsView):
 
     def _match(self, model: Any) -> list[_Conversion]:
         """In the library's order, which some rules depend on."""
+        from transformers import core_model_loading as library
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
         rules = get_model_conversion_mapping(model)
         renamings = [rule for rule in rules if isinstance(rule, library.WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, library.WeightConverter)]
@@ -148,14 +163,10 @@ class ConvertedWeights(WeightsView):
             return self.base.read(name, rows)
         if rows and conversion.stacks_rows:
             return conversion.convert(self.base.read, rows)[name]
-        tensor = conversion.convert(self.base.read)[name]
-        return (tensor[rows] if rows and tensor.ndim else tensor).clone(memory_format=torch.contiguous_format)
+        return copy_of_rows(conversion.convert(self.base.read)[name], rows)
 
     def sources(self, name: str) -> list[str]:
         return list(self._conversions[name].renamed.values()) if name in self._conversions else [name]
-
-    def dtype(self, name: str) -> torch.dtype:
-        return self.base.dtype(self.sources(name)[0])
 
     def joins_previous(self, name: str) -> bool:
         return name in self._conversions and name != next(iter(self._conversions[name].shapes))
@@ -225,9 +236,6 @@ class TowerWeights(WeightsView):
 
     def read(self, name: str, rows: slice | None = None) -> torch.Tensor:
         return self.base.read(self._sources[name], rows)
-
-    def dtype(self, name: str) -> torch.dtype:
-        return self.base.dtype(self._sources[name])
 
 
 def tower_paths(whole: nn.Module, tower: Any) -> list[str]:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from trainer.errors import InputError, some_of, suggest
+from trainer.models.conversions import renamer
 from trainer.models.lora_files import PEFT_PREFIX, LoraFile, LowRank, read_lora
 from trainer.models.lora_names import KnownNames, spelled, swaps_halves, text_encoder_path
 from trainer.models.parts import check_patterns, is_in, part_of
@@ -91,7 +92,7 @@ class LoraStart:
 
 
 def start_from(source: Path, name: str, model: nn.Module, known: KnownNames) -> LoraStart:
-    file = read_lora(source, _renamer(model))
+    file = read_lora(source, renamer(model))
     layers, start = adaptable_layers(model), LoraStart(file)
     prefixes = (PEFT_PREFIX, f"{name}.", *known.prefixes)
     own = {spelling: [path] for path in layers for spelling in _other_spellings(type(model).__name__, path)}
@@ -123,14 +124,6 @@ def start_from(source: Path, name: str, model: nn.Module, known: KnownNames) -> 
         held = f" It has {some_of(sorted(file.layers), 2)}." if file.layers else ""
         raise InputError(f"{file.path} has no plain LoRA for {name}.{held}")
     return start
-
-
-def _renamer(model: nn.Module) -> Callable[[str], str]:
-    if not hasattr(getattr(model, "config", None), "model_type") or not hasattr(model, "base_model_prefix"):
-        return str
-    from trainer.models.conversions import renamer  # a job with no such model need not import transformers
-
-    return renamer(model)
 
 
 def _refuse_leftovers(start: LoraStart, name: str) -> None:

@@ -11,19 +11,18 @@ import torch
 from torch import nn
 
 from trainer.errors import InputError
+from trainer.models.conversions import ConvertedWeights, is_of_transformers
 from trainer.models.float8 import decoded
 from trainer.models.hub import Location
 from trainer.models.pretrained import (
     DiffusersSpec,
     LoadableSpec,
     TransformersSpec,
-    converted_weights,
-    names_in,
     stock_loading_lines,
 )
 from trainer.models.settings import ModelConfig
 from trainer.models.spec import EXTRA_STATE_FILE
-from trainer.models.weights import MadeWeights, WeightFiles, Weights, WeightsView, read_entries
+from trainer.models.weights import MadeWeights, WeightFiles, Weights, read_entries
 from trainer.redaction import HIDDEN, map_text, mask_credentials, mask_urls, redact, without_credentials
 from trainer.seeding import derive_seed
 from trainer.sharding.meta_device import seeded
@@ -45,10 +44,6 @@ def _weights_of(module: nn.Module) -> dict[str, torch.Tensor]:
     return {key: state[key] for key in canonical_names(module).values() if isinstance(state[key], torch.Tensor)}
 
 
-def _is_of_transformers(module: nn.Module) -> bool:
-    return hasattr(module, "base_model_prefix") and hasattr(getattr(module, "config", None), "save_pretrained")
-
-
 class RandomWeightsSpec(TransformersSpec):
     """The architecture, tokenizer and processor of a transformers model, whose weights are never read."""
 
@@ -66,11 +61,10 @@ class RandomWeightsSpec(TransformersSpec):
         make = functools.partial(seeded_weights, self.construct, self._request.seed, self._request.name)
         return MadeWeights(make, self.stem, recipe=f"random {self.class_name}")
 
-    def stored_names(self, model: Any) -> dict[str, str]:
-        return {name: name for name in model.state_dict() if name in self.weights.shapes}
-
 
 class TargetSpec(LoadableSpec):
+    old_names = _OLD_WEIGHT_NORM
+
     def __init__(
         self, name: str, config: ModelConfig, seed: int, traits: Traits, location: Location | Path | None
     ) -> None:
@@ -93,7 +87,7 @@ class TargetSpec(LoadableSpec):
         if location := self._location:
             place = location if isinstance(location, Path) else location.fetch_weights("", stem, None)
             files = decoded(WeightFiles(place, stem))
-            return converted_weights(files, self._empty) if _is_of_transformers(self._empty) else files
+            return ConvertedWeights(files, self._empty) if is_of_transformers(self._empty) else files
         # A checkpoint holds a trained module whole, so its start need not be the same bits on another machine.
         arguments = sorted((key, value) for key, value in self._public_arguments.items() if value != HIDDEN)
         recipe = f"{self._target} {arguments}" if self._is_saved_whole else None
@@ -114,7 +108,7 @@ class TargetSpec(LoadableSpec):
             raise InputError(f"{key}._target_={self._target} gives a {type(module).__name__}, not an nn.Module.")
         # `from_pretrained` turns on kernels from the hub. They are remote code, and fail on the meta device.
         for part in module.modules():
-            if _is_of_transformers(part) and getattr(part, "use_kernels", False):
+            if is_of_transformers(part) and getattr(part, "use_kernels", False):
                 part.use_kernels = False  # type: ignore[assignment]
         return module
 
@@ -128,11 +122,6 @@ class TargetSpec(LoadableSpec):
 
         pairs = zip(corners(self._seed), corners(self._seed + 1), strict=False)
         return any(torch.equal(first, second) and len(first.unique()) > 2 for first, second in pairs)
-
-    def stored_names(self, model: nn.Module) -> dict[str, str]:
-        if isinstance(self.weights, WeightsView):
-            return self.weights.stored_names
-        return names_in(self.weights, model, _OLD_WEIGHT_NORM)
 
     def late_state(self, model: nn.Module) -> dict[str, Any]:
         if not self._location:
@@ -149,7 +138,7 @@ class TargetSpec(LoadableSpec):
     def export_config(self, folder: Path, dtype: torch.dtype) -> None:
         if hasattr(self._empty, "save_config"):
             self._empty.save_config(folder)
-        elif _is_of_transformers(self._empty):
+        elif is_of_transformers(self._empty):
             self._empty.config.architectures, self._empty.config.dtype = [type(self._empty).__name__], dtype
             self._empty.config.save_pretrained(folder)
         else:
@@ -161,7 +150,7 @@ class TargetSpec(LoadableSpec):
     def _hide_secrets(self, file: Path) -> None:
         """A library's config keeps any argument. Those that it declares stay, since it cannot load without them."""
         saved = json.loads(file.read_text(encoding="utf-8"))
-        declaring = type(self._empty.config) if _is_of_transformers(self._empty) else type(self._empty)
+        declaring = type(self._empty.config) if is_of_transformers(self._empty) else type(self._empty)
         declared = inspect.signature(declaring.__init__).parameters
         written = map_text(saved, lambda text: mask_urls(mask_credentials(text)))
         for key, shown in self.shown_arguments.items():
@@ -175,7 +164,7 @@ class TargetSpec(LoadableSpec):
 
     def loading_lines(self, variable: str, path: str) -> list[str]:
         kind = type(self._empty)
-        if hasattr(kind, "save_config") or _is_of_transformers(self._empty):
+        if hasattr(kind, "save_config") or is_of_transformers(self._empty):
             return stock_loading_lines(kind.__module__, kind.__name__, variable, path)
         module, _, name = self._target.rpartition(".")
         arguments = ", ".join(f"{key}={value!r}" for key, value in self.shown_arguments.items())

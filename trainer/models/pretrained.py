@@ -18,7 +18,14 @@ from torch import nn
 
 from trainer.errors import InputError, some_of, suggest
 from trainer.models import internals
-from trainer.models.conversions import SelectedWeights, TowerWeights, differing_ties, tower_paths, unfit_parameters
+from trainer.models.conversions import (
+    ConvertedWeights,
+    SelectedWeights,
+    TowerWeights,
+    differing_ties,
+    tower_paths,
+    unfit_parameters,
+)
 from trainer.models.float8 import decoded
 from trainer.models.hub import Location
 from trainer.models.spec import ModelSpec
@@ -34,8 +41,6 @@ _REFUSED_FIELDS = {
     "compression_config": _QUANTISED,
     "transformers_weights": "names its own weight file. Load it in transformers, and save it again.",
 }
-# The attention blocks of early VAEs, Stable Diffusion 1.5's among them, are stored under other names.
-_OLD_ATTENTION = {".to_q.": ".query.", ".to_k.": ".key.", ".to_v.": ".value.", ".to_out.0.": ".proj_attn."}
 _COMPANIONS = (
     "*token*.json",
     "*processor_config.json",
@@ -68,22 +73,6 @@ def library_class(library: str, name: str) -> Any:
 def stock_loading_lines(module: str, class_name: str, variable: str, path: str) -> list[str]:
     module = library if (library := module.split(".")[0]) in SPECS else module
     return [f"from {module} import {class_name}", f"{variable} = {class_name}.from_pretrained({path!r})"]
-
-
-def names_in(weights: Weights, model: nn.Module, old_names: Mapping[str, str]) -> dict[str, str]:
-    """Maps the model's own names to the stored ones. `old_names` has parts of names that files may spell otherwise."""
-    names = {}
-    for own in model.state_dict():
-        spellings = [own, *(own.replace(new, old) for new, old in old_names.items())]
-        if stored := next((name for name in spellings if name in weights.shapes), None):
-            names[own] = stored
-    return names
-
-
-def converted_weights(weights: Weights, model: nn.Module) -> WeightsView:
-    from trainer.models.conversions import ConvertedWeights  # a job with no such model need not import transformers
-
-    return ConvertedWeights(weights, model)
 
 
 @dataclass(frozen=True)
@@ -201,8 +190,8 @@ class PretrainedSpec(LoadableSpec):
     def config_files(self) -> list[Path]:
         return [self.folder / "config.json", *self._companions()]
 
-    @abstractmethod
-    def _exported_config(self, dtype: torch.dtype) -> dict[str, Any]: ...
+    def _exported_config(self, dtype: torch.dtype) -> dict[str, Any]:
+        return self.config
 
     def export_config(self, folder: Path, dtype: torch.dtype) -> None:
         (folder / "config.json").write_text(json.dumps(self._exported_config(dtype), indent=2) + "\n")
@@ -215,6 +204,8 @@ class PretrainedSpec(LoadableSpec):
 
 class DiffusersSpec(PretrainedSpec):
     library, stem = "diffusers", "diffusion_pytorch_model"
+    # Of the attention blocks of early VAEs, Stable Diffusion 1.5's among them.
+    old_names: ClassVar = {".to_q.": ".query.", ".to_k.": ".key.", ".to_v.": ".value.", ".to_out.0.": ".proj_attn."}
 
     def _apply(self, request: Request) -> None:
         valid = list(inspect.signature(library_class(self.library, self.class_name).__init__).parameters)[1:]
@@ -234,13 +225,7 @@ class DiffusersSpec(PretrainedSpec):
         if not self._overrides:
             return files
         model = self.build_empty()
-        return self._completed(files, names_in(files, model, _OLD_ATTENTION), model)
-
-    def stored_names(self, model: nn.Module) -> dict[str, str]:
-        return names_in(self.weights, model, _OLD_ATTENTION)
-
-    def _exported_config(self, dtype: torch.dtype) -> dict[str, Any]:
-        return self.config
+        return self._completed(files, self.names_in(files, model), model)
 
 
 class TransformersSpec(PretrainedSpec):
@@ -300,7 +285,7 @@ class TransformersSpec(PretrainedSpec):
 
     def find_weights(self) -> Weights:
         files, model = super().find_weights(), self.build_empty()
-        weights = converted_weights(files, model)
+        weights: WeightsView = ConvertedWeights(files, model)
         if self._is_tower:
             weights = self._of_tower(files, weights, model)
         if untied := differing_ties(model, weights):
@@ -326,7 +311,7 @@ class TransformersSpec(PretrainedSpec):
         if len(paths := tower_paths(whole, tower)) != 1:
             count = f"several, at {some_of(paths)}" if paths else "none"
             raise InputError(f"{self.origin} must have one {type(tower).__name__} in it, and has {count}.")
-        return TowerWeights(converted_weights(files, whole), whole, paths[0], tower)
+        return TowerWeights(ConvertedWeights(files, whole), whole, paths[0], tower)
 
     def _is_head(self, name: str, model: Any) -> bool:
         return model.base_model is not model and not name.startswith(f"{model.base_model_prefix}.")
@@ -345,10 +330,6 @@ class TransformersSpec(PretrainedSpec):
         internals.initialise_again(model)
         return model
 
-    def stored_names(self, model: Any) -> dict[str, str]:
-        weights = self.weights if isinstance(self.weights, WeightsView) else converted_weights(self.weights, model)
-        return weights.stored_names
-
     def _exported_config(self, dtype: torch.dtype) -> dict[str, Any]:
         # transformers loads weights in the dtype that the config names.
         config = {key: value for key, value in self.config.items() if key != "torch_dtype"}
@@ -362,16 +343,9 @@ def _stated_class(config: dict[str, Any]) -> str:
     return config.get("_class_name") or (config.get("architectures") or ["AutoModel"])[0]
 
 
-def pretrained_spec(
-    name: str,
-    location: Location,
-    target: str | None,
-    traits: Traits,
-    args: Mapping[str, Any] | None = None,
-    seed: int = 0,
-) -> PretrainedSpec | None:
+def pretrained_spec(request: Request, location: Location, target: str | None, traits: Traits) -> PretrainedSpec | None:
     """None unless the folder is of a diffusers or transformers model, and `target` leaves it to that library."""
-    subfolder = name if (location.root / name / "config.json").is_file() else ""
+    subfolder = request.name if (location.root / request.name / "config.json").is_file() else ""
     file = location.root / subfolder / "config.json"
     config = read_json(file) if file.is_file() else {}
     library = "diffusers" if "_class_name" in config else "transformers" if "model_type" in config else None
@@ -379,4 +353,4 @@ def pretrained_spec(
         return None
     class_name = target.rpartition(".")[2] if target else _stated_class(config)
     library_class(library, class_name)
-    return SPECS[library](class_name, location, subfolder, None, traits, Request(name, seed, args or {}))
+    return SPECS[library](class_name, location, subfolder, None, traits, request)

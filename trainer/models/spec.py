@@ -3,9 +3,9 @@
 import functools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -25,6 +25,8 @@ class ModelSpec(ABC):
 
     origin: str
     traits: Traits
+    old_names: ClassVar[Mapping[str, str]] = {}
+    """Parts of names that files may spell otherwise."""
 
     @functools.cached_property
     def weights(self) -> Weights:
@@ -39,7 +41,17 @@ class ModelSpec(ABC):
 
     def stored_names(self, model: nn.Module) -> dict[str, str]:
         """Maps the model's own names to the names in its files."""
-        return {name: name for name in model.state_dict()}
+        if isinstance(self.weights, WeightsView):
+            return self.weights.stored_names
+        return self.names_in(self.weights, model)
+
+    def names_in(self, weights: Weights, model: nn.Module) -> dict[str, str]:
+        names = {}
+        for own in model.state_dict():
+            spellings = [own, *(own.replace(new, old) for new, old in self.old_names.items())]
+            if stored := next((name for name in spellings if name in weights.shapes), None):
+                names[own] = stored
+        return names
 
     @abstractmethod
     def export_config(self, folder: Path, dtype: torch.dtype) -> None:

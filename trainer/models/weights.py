@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 
 from trainer.errors import InputError, some_of
 
-_MOST_MAPPED_BYTES = 1 << 28
+_MOST_MAPPED_BYTES = 1 << 28  # pages of a mapped file count as this process's memory until it is closed
 _FALLBACK_VARIANTS = (None, "fp16", "bf16")
 _OPTIONAL_IN_A_LAYER = ("bias", "running_mean", "running_var", "num_batches_tracked", "_extra_state")
 """The stock loaders pass these over where a config has switched them off."""
@@ -25,33 +25,8 @@ _OF_QUANTISATION = re.compile(r"[._](scale|quant|absmax|zero)")
 """After the name of a parameter that is no layer's `weight`, such as that of fused experts."""
 
 
-class PickleReader:
-    """Reads what `torch.save` wrote. Only tensors are unpickled, so a file cannot run code.
-
-    It keeps one file open. One from before torch 1.6 cannot be mapped, and is then in memory as a whole.
-    """
-
-    def __init__(self) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._file: Path | None = None
-        self._tensors: dict[str, torch.Tensor] = {}
-        self._mapped_bytes = 0
-
-    def contents(self, file: Path) -> tuple[dict[str, tuple[int, ...]], dict[str, torch.dtype]]:
-        tensors = _load(file).items()
-        return {name: tuple(tensor.shape) for name, tensor in tensors}, {name: tensor.dtype for name, tensor in tensors}
-
-    def read(self, file: Path, name: str, rows: slice | None) -> torch.Tensor:
-        # Pages of a mapped file count as this process's memory until it is closed.
-        if file != self._file or self._mapped_bytes > _MOST_MAPPED_BYTES:
-            self.close()
-            self._file, self._tensors, self._is_mapped = file, _load(file), zipfile.is_zipfile(file)
-        whole = self._tensors[name].detach()
-        tensor = (whole[rows] if rows and whole.ndim else whole).clone(memory_format=torch.contiguous_format)
-        self._mapped_bytes += tensor.nbytes * self._is_mapped
-        return tensor
+def copy_of_rows(tensor: torch.Tensor, rows: slice | None) -> torch.Tensor:
+    return (tensor[rows] if rows and tensor.ndim else tensor).clone(memory_format=torch.contiguous_format)
 
 
 def read_entries(file: Path) -> dict[str, Any]:
@@ -177,6 +152,9 @@ class WeightsView(Weights):
         """The tensors of `base` that this one is made from."""
         return [name]
 
+    def dtype(self, name: str) -> torch.dtype:
+        return self.base.dtype(self.sources(name)[0])
+
     def check_unread(self, read: Collection[str], harmless: Collection[str]) -> None:
         self.base.check_unread({source for name in read for source in self.sources(name)}, harmless)
 
@@ -185,7 +163,11 @@ class WeightsView(Weights):
 
 
 class WeightFiles(Weights):
-    """In one file or several, of safetensors or of `torch.save`. `folder` may also be the one file itself."""
+    """In one file or several, of safetensors or of `torch.save`. `folder` may also be the one file itself.
+
+    Only tensors are unpickled, so a file cannot run code. One pickle is kept open. If it is from before torch 1.6, it
+    cannot be mapped, and is then in memory as a whole.
+    """
 
     def __init__(self, folder: Path, stem: str, variant: str | None = None) -> None:
         self.stem = stem
@@ -193,14 +175,18 @@ class WeightFiles(Weights):
         if not files:
             usual, pickled = (file_patterns(stem, variant, pickled=pickled)[0] for pickled in (False, True))
             raise InputError(f"{folder} has no {usual} or {pickled}.")
-        self._pickles = None if files[0].suffix == ".safetensors" else PickleReader()
+        self._is_pickled = files[0].suffix != ".safetensors"
+        self.release()
         self._files: dict[str, Path] = {}
         self.shapes = {}
         self._dtypes: dict[str, torch.dtype] = {}
         self.metadata: dict[str, str] = {}
         for file in files:
-            if self._pickles:
-                shapes, dtypes = self._pickles.contents(file)
+            if self._is_pickled:
+                tensors = _load(file)
+                shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+                dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
+                del tensors  # before the next file is loaded
             else:
                 shapes, metadata = read_header(file)
                 dtypes = _dtypes_in(file, shapes)
@@ -209,14 +195,27 @@ class WeightFiles(Weights):
             self.shapes |= shapes
             self._dtypes |= dtypes
 
+    def release(self) -> None:
+        self._open_file: Path | None = None
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._mapped_bytes = 0
+
     def read(self, name: str, rows: slice | None = None) -> torch.Tensor:
-        if self._pickles:
-            return self._pickles.read(self._files[name], name, rows)
+        if self._is_pickled:
+            return self._read_pickled(self._files[name], name, rows)
         # Opened for each tensor: pages of a mapped file count as this process's memory until it is closed.
         with safe_open(self._files[name], "pt") as opened:
             if rows is None or not self.shapes[name]:
                 return opened.get_tensor(name).clone()
             return opened.get_slice(name)[rows].clone()
+
+    def _read_pickled(self, file: Path, name: str, rows: slice | None) -> torch.Tensor:
+        if file != self._open_file or self._mapped_bytes > _MOST_MAPPED_BYTES:
+            self.release()
+            self._open_file, self._tensors, self._is_mapped = file, _load(file), zipfile.is_zipfile(file)
+        tensor = copy_of_rows(self._tensors[name].detach(), rows)
+        self._mapped_bytes += tensor.nbytes * self._is_mapped
+        return tensor
 
     def dtype(self, name: str) -> torch.dtype:
         return self._dtypes[name]
@@ -240,10 +239,6 @@ class WeightFiles(Weights):
             "they mean. Use the model that they were made from, or save them merged and dequantised."
         )
 
-    def release(self) -> None:
-        if self._pickles:
-            self._pickles.close()
-
     def fingerprint(self) -> str:
         try:
             return super().fingerprint()
@@ -262,8 +257,7 @@ class MadeWeights(Weights):
         return {name: tuple(tensor.shape) for name, tensor in self._make().items()}
 
     def read(self, name: str, rows: slice | None = None) -> torch.Tensor:
-        tensor = self._make()[name]
-        return (tensor[rows] if rows and tensor.ndim else tensor).clone(memory_format=torch.contiguous_format)
+        return copy_of_rows(self._make()[name], rows)
 
     def release(self) -> None:
         self._make.cache_clear()
