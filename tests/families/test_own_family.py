@@ -1,6 +1,7 @@
 """A family from outside the package, and the tasks that take it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import pytest
 import torch
@@ -51,6 +52,18 @@ def its_loss(pipe, pixels, captions, positions, **options):
 def test_its_parts_take_effect(quick, expected):
     run = train(*quick, f"pipeline._target_={__name__}.FromScratch", "train.steps=4", ranks=1)
     assert_follows(run, expected(steps=4, loss=its_loss))
+
+
+class WithoutMethods(StableDiffusion):
+    traits: ClassVar = StableDiffusion.traits | {"vae": replace(StableDiffusion.traits["vae"], methods=())}
+
+
+def test_its_vae_has_the_methods_of_its_codec_in_half_precision(quick, tmp_path):
+    def losses(family):
+        own = f"pipeline._target_={__name__}.{family}", f"output_dir={tmp_path / family}"
+        return train(*quick, *own, "precision=bf16", "train.steps=1", ranks=1).losses
+
+    assert losses("WithoutMethods") == losses("StableDiffusion")
 
 
 @pytest.mark.parametrize("family", ["StableDiffusion", "FromScratch"])

@@ -21,6 +21,8 @@ class Codec:
     """The VAE's own latents are unscaled. The denoiser works on scaled ones, whose variance is about 1."""
 
     default_scaling_factor: ClassVar[float] = 0.18215
+    methods: ClassVar[tuple[str, ...]] = ("encode", "decode")
+    """Those of the VAE that it calls, which a family's `traits` need not list."""
 
     def __init__(self, config: Mapping[str, Any], downscale: int, caches: Mapping[str, Cache]) -> None:
         self.config, self.downscale, self._caches = config, downscale, caches
@@ -117,9 +119,7 @@ class VideoCodec(Codec):
     One frame needs no such list, and a recomputed block would find it changed, so the halves are called directly.
     """
 
-    traits: ClassVar[Traits] = Traits(
-        block_classes=("QwenImageResidualBlock",), methods=("encode", "decode"), overflows_in_fp16=True
-    )
+    traits: ClassVar[Traits] = Traits(block_classes=("QwenImageResidualBlock",), overflows_in_fp16=True)
     default_scaling_factor = 1.0
 
     @staticmethod

@@ -1,5 +1,6 @@
 """What all latent diffusion families share: an autoencoder, text encoders, a denoiser and a sampler."""
 
+import dataclasses
 import functools
 import json
 from abc import abstractmethod
@@ -27,6 +28,7 @@ from trainer.models.pretrained import LoadableSpec
 from trainer.models.settings import NEW_TOKENS
 from trainer.models.weights import read_json
 from trainer.sharding.composite import Composite
+from trainer.sharding.modules import Traits
 
 
 class LatentDiffusion(DiffusersFolder):
@@ -88,6 +90,12 @@ class LatentDiffusion(DiffusersFolder):
             able = choices_that(lambda family: key in family.options)
             return f" Its stock pipeline cannot load new tokens; those of {able} can."
         return " Its denoiser reads no hidden layer of a CLIP." if key == "clip_skip" else ""
+
+    def built_in_traits(self, name: str) -> Traits:
+        traits = super().built_in_traits(name)
+        if name == "vae" and name in self.traits:
+            return dataclasses.replace(traits, methods=(*traits.methods, *self.codec_class.methods))
+        return traits
 
     def base_spec(self, name: str, arguments: dict[str, Any] | None = None) -> LoadableSpec:
         if name != NEW_TOKENS:
