@@ -8,15 +8,7 @@ from trainer.data.loader import Batch
 from trainer.errors import no_effect
 from trainer.families import new_tokens
 from trainer.families.codec import from_tokens, position_ids, to_tokens
-from trainer.families.components import (
-    ATTENTION_LAYERS,
-    CLIP_L,
-    CLIP_TRAITS,
-    FLOW_VAE,
-    T5_TRAITS,
-    T5_XXL,
-    VAE_TRAITS,
-)
+from trainer.families.components import ATTENTION_LAYERS, CLIP_L, CLIP_TRAITS, FLOW_VAE, T5_TRAITS, T5_XXL, VAE_TRAITS
 from trainer.families.flow_matching import FlowMatching
 from trainer.models.lora_names import FINAL_LAYER, QKV, TEXT_QKV, KohyaNaming, embedder, originals_from
 from trainer.sharding.modules import Traits

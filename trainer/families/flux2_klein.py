@@ -10,13 +10,7 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 from trainer.data.loader import Batch
 from trainer.errors import InputError, no_effect
 from trainer.families.codec import Codec, from_tokens, position_ids, to_tokens
-from trainer.families.components import (
-    ATTENTION_LAYERS,
-    QWEN3_4B,
-    QWEN3_8B,
-    VAE_TRAITS,
-    Component,
-)
+from trainer.families.components import ATTENTION_LAYERS, QWEN3_4B, QWEN3_8B, VAE_TRAITS, Component
 from trainer.families.flow_matching import LanguageModelFamily
 from trainer.families.flux import ORIGINALS
 from trainer.families.noise_schedule import FlowSchedule

@@ -8,10 +8,7 @@ from torch.nn.functional import pad
 
 from trainer.data.loader import Batch
 from trainer.families.codec import VideoCodec, from_tokens, to_tokens
-from trainer.families.components import (
-    ATTENTION_LAYERS,
-    Component,
-)
+from trainer.families.components import ATTENTION_LAYERS, Component
 from trainer.families.flow_matching import LanguageModelFamily
 from trainer.families.prompts import TemplateTokenizer
 from trainer.models.lora_names import KohyaNaming

@@ -10,13 +10,7 @@ from torch.nn.functional import pad
 
 from trainer.data.loader import Batch
 from trainer.errors import InputError
-from trainer.families.components import (
-    FLOW_VAE,
-    NO_LATENT_STATISTICS,
-    QWEN3_4B,
-    VAE_TRAITS,
-    Component,
-)
+from trainer.families.components import FLOW_VAE, NO_LATENT_STATISTICS, QWEN3_4B, VAE_TRAITS, Component
 from trainer.families.flow_matching import LanguageModelFamily
 from trainer.families.prompts import TemplateTokenizer
 from trainer.models.lora_names import KohyaNaming, originals_from

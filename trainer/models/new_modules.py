@@ -14,12 +14,7 @@ from trainer.errors import InputError
 from trainer.models.conversions import ConvertedWeights, is_of_transformers
 from trainer.models.float8 import decoded
 from trainer.models.hub import Location
-from trainer.models.pretrained import (
-    DiffusersSpec,
-    LoadableSpec,
-    TransformersSpec,
-    stock_loading_lines,
-)
+from trainer.models.pretrained import DiffusersSpec, LoadableSpec, TransformersSpec, stock_loading_lines
 from trainer.models.settings import ModelConfig
 from trainer.models.spec import EXTRA_STATE_FILE
 from trainer.models.weights import MadeWeights, WeightFiles, Weights, read_entries

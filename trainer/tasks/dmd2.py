@@ -9,17 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import softplus
 
-from trainer import (
-    Batch,
-    Composite,
-    Draws,
-    Example,
-    InputError,
-    Phase,
-    TextToImage,
-    bounded,
-    mean_per_sample,
-)
+from trainer import Batch, Composite, Draws, Example, InputError, Phase, TextToImage, bounded, mean_per_sample
 
 
 @dataclass

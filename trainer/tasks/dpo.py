@@ -9,18 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import logsigmoid
 
-from trainer import (
-    Batch,
-    Composite,
-    Draws,
-    Example,
-    InputError,
-    Metric,
-    Phase,
-    TextToImage,
-    bounded,
-    mean_per_sample,
-)
+from trainer import Batch, Composite, Draws, Example, InputError, Metric, Phase, TextToImage, bounded, mean_per_sample
 
 
 @dataclass

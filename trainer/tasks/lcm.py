@@ -9,16 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import pad
 
-from trainer import (
-    Batch,
-    Composite,
-    Draws,
-    Example,
-    Phase,
-    TextToImage,
-    bounded,
-    mean_per_sample,
-)
+from trainer import Batch, Composite, Draws, Example, Phase, TextToImage, bounded, mean_per_sample
 
 _SIGMA_DATA, _TIMESTEP_SCALING = 0.5, 10.0  # those of the stock LCMScheduler
 

@@ -10,18 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.nn.functional import cosine_similarity, interpolate
 
-from trainer import (
-    Batch,
-    Composite,
-    Diffusion,
-    Draws,
-    Example,
-    InputError,
-    Metric,
-    Task,
-    bounded,
-    mean_per_sample,
-)
+from trainer import Batch, Composite, Diffusion, Draws, Example, InputError, Metric, Task, bounded, mean_per_sample
 
 _ANY_SIZE = "interpolate_pos_encoding"
 _RGB = {"kind": tuple[float, float, float] | None}
