@@ -69,10 +69,11 @@ def test_csv_as_spreadsheets_save_it(seed, folder):
     writer = csv.writer(text, delimiter=separator, quoting=quoting, lineterminator=rng.choice(["\n", "\r\n", "\r"]))
     writer.writerows([*before, header, *rows[:2], ["", ""], *rows[2:], []])
     (folder / rng.choice(["metadata.csv", "Metadata.CSV"])).write_bytes(text.getvalue().encode(encoding))
-    if encoding == "cp1252":
-        with pytest.raises(InputError, match=r"cp1252 \('café'\)"):
+    must_be_named = encoding in ("cp1252", "utf-16-le")
+    if must_be_named:
+        with pytest.raises(InputError, match=r"(?i)metadata\.csv, line \d.*data\.encoding"):
             read(folder)
-    assert captions(read(folder, encoding="cp1252" if encoding == "cp1252" else None)) == AWKWARD
+    assert captions(read(folder, encoding=encoding if must_be_named else None)) == AWKWARD
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,19 @@ SHORT = ["a", "007", "café", "猫", "кот", "고양이", "قطة", "😀😀"
 def test_unicode_needs_no_guess(encoding):
     for text in SHORT:
         assert decode_text(f"\ufeff{text}".encode(encoding), "a.txt", None) == text
+        assert decode_text(f"\ufeff{text}".encode(encoding), "a.txt", "cp1252") == text
         if "16" not in encoding or text.isascii():
-            assert decode_text(text.encode(encoding), "a.txt", "cp1252") == text
+            assert decode_text(text.encode(encoding), "a.txt", encoding) == text
+
+
+def test_utf8_files_stay_utf8_beside_those_in_a_code_page(tmp_path):
+    lay_out(tmp_path, "a.png", "b.png")
+    (tmp_path / "a.txt").write_bytes("a café".encode("cp1252"))
+    (tmp_path / "b.txt").write_bytes("a naïve 猫".encode())
+    mixed = read(tmp_path, encoding="cp1252")
+    assert mixed.captions() == ["a café", "a naïve 猫"]
+    (tmp_path / "a.txt").write_bytes("a café".encode())
+    assert read(tmp_path).fingerprint() == mixed.fingerprint()
 
 
 @pytest.mark.parametrize(
@@ -31,6 +42,9 @@ def test_unicode_needs_no_guess(encoding):
         ("shift_jis", "赤い猫がソファに座っている"),
         ("gbk", "一只红色的猫坐在沙发上 女孩, 微笑, 蓝天 北京的夜景 a photo of 熊猫"),
         ("utf-16-le", "рыжий кот сидит на диване"),
+        ("utf-16-le", "кот"),
+        ("utf-16-be", "a cat"),
+        ("utf-32-le", "a cat"),
         ("cp866", "кот сидит на окне"),
         ("mac_roman", "a café in Paris at night"),
         ("cp1251", "кот"),
@@ -38,18 +52,18 @@ def test_unicode_needs_no_guess(encoding):
 )
 def test_a_code_page_is_never_guessed(encoding, text, tmp_path):
     (lay_out(tmp_path, "a.png") / "a.txt").write_bytes(text.encode(encoding))
-    with pytest.raises(InputError, match=r"a\.txt, line 1: this is not UTF-8.*data\.encoding"):
+    with pytest.raises(InputError, match=r"a\.txt, line 1: this is not text in UTF-8.*data\.encoding"):
         read(tmp_path)
     assert read(tmp_path, encoding=encoding).captions() == [text]
 
 
-def test_rival_readings_are_shown_where_they_differ():
-    with pytest.raises(InputError, match=r"(?=.*cp1252 \('(niño|pequeño)'\))(?=.*cp1250 \('(nińo|pequeńo)'\))"):
-        decode_text("a café in Paris, el niño pequeño".encode("cp1252"), "a.txt", None)
+def test_a_file_that_is_not_in_the_named_encoding_is_refused():
+    with pytest.raises(InputError, match=r"a\.txt, line 2: this is not text in UTF-8 or shift_jis.*data\.encoding"):
+        decode_text("a cat\nin a café".encode("cp1252"), "a.txt", "shift_jis")
 
 
 def test_a_damaged_unicode_file_is_not_taken_for_a_code_page():
-    with pytest.raises(InputError, match="line 2: this is not text, or it is damaged"):
+    with pytest.raises(InputError, match=r"line 2: this is not text, or it is damaged.*data\.encoding"):
         decode_text(codecs.BOM_UTF8 + b"a cat\nin a caf\xe9", "a.txt", "cp1252")
 
 

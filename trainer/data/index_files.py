@@ -104,7 +104,7 @@ class SharedCount:
         return int(100 * self._values[0] // max(1, self._values[1]))
 
 
-VERSION = 2
+VERSION = 3
 """Raised whenever a listing or its file changes."""
 Notes = dict[str, Any]
 _watched: ContextVar[dict[str, str]] = ContextVar("watched")

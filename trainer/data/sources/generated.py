@@ -9,7 +9,7 @@ from PIL import Image
 from trainer.data import shapes
 from trainer.data.records import Blank, GeneratedImage, Listing, Record
 from trainer.data.settings import DataConfig
-from trainer.data.text import clean_captions, decode_text, read_bytes
+from trainer.data.text import clean_captions, read_text
 from trainer.errors import InputError, suggest
 
 PREFIX = "shapes:"
@@ -53,7 +53,7 @@ def is_prompt_file(path: str) -> bool:
 
 def list_prompts(file: Path, config: DataConfig) -> Listing:
     listing = Listing("prompts")
-    text = decode_text(read_bytes(file), file, config.encoding)
+    text = read_text(file, config)
     # Not `splitlines`, which also splits at characters that pasted text holds and editors show within a line.
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         if captions := clean_captions([line], where := f"{file}, line {number}", config):

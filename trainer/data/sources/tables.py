@@ -15,7 +15,7 @@ from typing import Any
 from trainer.data.settings import DataConfig
 from trainer.data.sources.columns import PROMPTS_ALONE, Columns, choose_columns, is_header
 from trainer.data.sources.tree import Tree, folded, stem
-from trainer.data.text import decode_text, read_bytes
+from trainer.data.text import read_text
 from trainer.errors import InputError, some_of
 from trainer.storage.files import read_regular
 
@@ -39,7 +39,7 @@ class Table:
 
 
 def read_table(file: Path, config: DataConfig) -> Table:
-    text = decode_text(read_bytes(file), file, config.encoding).lstrip("\ufeff")
+    text = read_text(file, config)
     if file.suffix.lower() in (".csv", ".tsv"):
         return Table(*_read_csv(text, file, config))
     is_coco = False
@@ -60,7 +60,7 @@ def read_table(file: Path, config: DataConfig) -> Table:
 
 def read_json_rows(file: Path, config: DataConfig, decoder: json.JSONDecoder) -> Rows:
     """The lines of JSON Lines, or the items of a JSON list, whatever they hold."""
-    text = decode_text(read_bytes(file), file, config.encoding).lstrip("\ufeff")
+    text = read_text(file, config)
     if _is_json_lines(text, file):
         return _json_lines(text, file, decoder)
     content = _parse(text, file, decoder=decoder)
