@@ -3,6 +3,7 @@
 import functools
 import io
 import itertools
+import mmap
 import os
 import pickle
 import random
@@ -171,6 +172,12 @@ def test_nodes_with_their_own_disks_each_get_the_cache_and_the_class_images(quic
     assert (len(files(0)), len(run.losses), "Generating" in run.output) == (3 + 16, 2, False)
 
 
+def members_of(data):
+    with mmap.mmap(-1, len(data)) as mapped:
+        mapped.write(data)
+        return [(member.name, member.offset_data, member.size, member.isfile()) for member in tar.members(mapped)]
+
+
 @pytest.mark.parametrize("form", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
 def test_tar_headers_are_read_as_tarfile_reads_them(form):
     rng, written = random.Random(form), io.BytesIO()
@@ -182,12 +189,12 @@ def test_tar_headers_are_read_as_tarfile_reads_them(form):
             archive.addfile(member, io.BytesIO(rng.randbytes(member.size)))
     with tarfile.open(fileobj=io.BytesIO(data := written.getvalue())) as archive:
         files = [member for member in archive if member.isreg()]
-    assert list(tar.members(data)) == [(file.name, file.offset_data, file.size, True) for file in files]
+    assert members_of(data) == [(file.name, file.offset_data, file.size, True) for file in files]
     for file in files:
         at = file.offset_data - rng.randint(1, 512)
         for damaged in (data[:at], data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]):
             with pytest.raises(ValueError, match="damaged"):
-                list(tar.members(damaged))
+                members_of(damaged)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # Pillow's, about the cut files

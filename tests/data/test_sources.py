@@ -7,6 +7,7 @@ import itertools
 import json
 import random
 import shutil
+import subprocess
 import tarfile
 from collections import Counter
 
@@ -216,6 +217,43 @@ def test_zeros_inside_a_shard_join_two_archives_or_are_damage(tmp_path):
     for damaged in (whole[:4096] + bytes(4096) + whole[8192:], whole[:4096] + bytes(3 << 20)):
         shard.write_bytes(damaged)
         with pytest.raises(InputError, match=r"a\.tar is not a whole tar file.*byte 4096"):
+            read(shard)
+
+
+@pytest.mark.parametrize("option", ["--format=gnu", "--format=posix", "--format=ustar", "--incremental"])
+def test_a_shard_holds_what_tar_extracts(option, tmp_path):
+    def run_tar(*arguments):
+        subprocess.run(["tar", *arguments], cwd=folder, check=True)
+
+    if b"GNU" not in subprocess.check_output(["tar", "--version"]):
+        pytest.skip("needs GNU tar")
+    names = ["a", "é/b", f"{'long' * 20}/{'c' * 60}"]
+    folder = sources.lay_out(tmp_path / "files", *(f"{name}.png" for name in names))
+    for at, name in enumerate(names):
+        run_tar(option, "-cf", f"../{at}", f"{name}.png", f"{name}.txt")
+    (folder / "a.txt").write_text("corrected")
+    run_tar(option, "-cf", "../3", "a.txt")
+    (shard := tmp_path / "all.tar").write_bytes(b"".join((tmp_path / str(at)).read_bytes() for at in range(4)))
+    (extracted := tmp_path / "extracted").mkdir()
+    run_tar("--ignore-zeros", "-xf", shard, "-C", extracted)
+    found = read(shard)
+    assert (len(found), found.fingerprint()) == (3, read(extracted).fingerprint())
+    assert "a.txt more than once" in found.warnings[0]
+
+
+def test_a_damaged_header_is_named(tmp_path):
+    members = [("a.png", image_bytes()), ("a.txt", b"a"), ("é.png", image_bytes()), ("é.txt", b"b")]
+    whole = write_tar(shard := tmp_path / "a.tar", *members).read_bytes()
+    (backwards := tarfile.TarInfo("b.png")).size = -1024
+    for damaged, at in [
+        (b"", 0),
+        (whole[:2048] + b"x" * 512 + whole[2560:], 2048),
+        (whole.replace(b"15 path=", b"xx path=", 1), 2048),
+        (whole[:2048] + backwards.tobuf(tarfile.GNU_FORMAT) + whole[2048:], 2048),
+        (whole + b"x" * 512, len(whole)),
+    ]:
+        shard.write_bytes(damaged)
+        with pytest.raises(InputError, match=rf"a\.tar is not a whole tar file: it is cut or damaged at byte {at}\."):
             read(shard)
 
 

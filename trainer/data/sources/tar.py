@@ -4,7 +4,7 @@ import contextlib
 import functools
 import mmap
 import posixpath
-import zlib
+import tarfile
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import astuple
@@ -28,13 +28,9 @@ from trainer.data.text import captions_of_file, check_caption_size, decode_text
 from trainer.errors import InputError, some_of
 from trainer.storage.files import digest
 
-_BLOCK = 512
-_END = bytes(_BLOCK)
-_RECORD = 20 * _BLOCK
+_BLOCK, _RECORD = tarfile.BLOCKSIZE, tarfile.RECORDSIZE
 _MOST_PADDING = 2 << 20
 _READ_AHEAD = 16 << 20
-_FILE, _FOLDER, _PAX, _LONG_NAME = b"0\x007", b"5", b"xX", b"L"
-_IGNORED = b"gK"
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 NEEDS_OFFSETS = "Each rank reads its own samples by offset, so that the order is the same on any layout and on resume"
@@ -49,10 +45,22 @@ class Compressed(ValueError):
 
 
 class Download:
-    """Slices of a remote file, from front to back, with only the current stretch in memory."""
+    """A remote file as `mmap` shows a local one. It is read from front to back, with only one stretch in memory."""
 
     def __init__(self, shard: Shard) -> None:
         self._shard, self._start, self._data = shard, 0, b""
+        self._position = 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> None:
+        self._position = position
+
+    def read(self, size: int) -> bytes:
+        data = self[self._position : self._position + size]
+        self._position += len(data)
+        return data
 
     def __len__(self) -> int:
         return self._shard.size
@@ -67,40 +75,44 @@ class Download:
         return self._data[start - self._start : stop - self._start]
 
 
-def members(data: Any) -> Iterator[tuple[str, int, int, bool]]:
-    """The name, offset and size of all but folders, and whether it is a plain file. Raises ValueError on damage."""
-    at, total, extended = 0, len(data), dict[bytes, bytes]()
-    start = 0  # of this archive, where several are joined
+def members(data: Any) -> Iterator[tarfile.TarInfo]:
+    """All but the folders, of one archive or of several that are joined. Raises ValueError on damage.
+
+    `tarfile` ends in silence at a bad header, and under `ignore_zeros` it skips one. So each end is looked at.
+    """
+    start = at = 0
     while True:
-        if (header := data[at : at + _BLOCK]) == _END:
-            start = at = _past_the_end(data, start, at)
-            if at == total:
-                return
-            continue
-        if not _is_sound(header):
-            if not at and header.startswith(_COMPRESSED):
+        with contextlib.suppress(tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError):
+            data.seek(start)
+            archive = tarfile.TarFile(fileobj=data, encoding="utf-8")
+            for member in archive:
+                if member.size < 0 or archive.offset > len(data) or _has_lost_its_extension(member, data):
+                    break
+                at = archive.offset
+                if not (member.isdir() or member.name.endswith("/")):
+                    yield _without_access_time(member, data)
+        if data[at : at + _BLOCK] != bytes(_BLOCK):
+            if not at and data[0:_BLOCK].startswith(_COMPRESSED):
                 raise Compressed
             raise ValueError(f"it is cut or damaged at byte {at}")
-        kind, size, at = header[156:157], _number(header[124:136]), at + _BLOCK
-        name = header[:100].partition(b"\0")[0]
-        if header[345] and header[257:263] == b"ustar\0":
-            name = header[345:500].partition(b"\0")[0] + b"/" + name
-        is_file = kind in _FILE
-        if kind in _PAX:
-            extended |= _pax_fields(data[at : at + size])
-        elif kind == _LONG_NAME:
-            extended[b"path"] = data[at : at + size].partition(b"\0")[0]
-        elif kind not in _IGNORED:
-            if extended:
-                name, size = extended.get(b"path", name), int(extended.get(b"size", size))
-                is_file = is_file and not any(key.startswith(b"GNU.sparse") for key in extended)
-                extended = {}
-            if size < 0 or at + size > total:
-                raise ValueError(f"it is cut or damaged at byte {at - _BLOCK}")
-            if kind == _FOLDER or (is_file and name.endswith(b"/")):
-                continue
-            yield name.decode(errors="surrogateescape"), at, size, is_file
-        at += -(-size // _BLOCK) * _BLOCK
+        start = at = _past_the_end(data, start, at)
+        if at == len(data):
+            return
+
+
+def _has_lost_its_extension(member: tarfile.TarInfo, data: Any) -> bool:
+    """Older versions of `tarfile` pass over a pax header that they cannot parse."""
+    if member.pax_headers or member.offset_data - member.offset <= 2 * _BLOCK:
+        return False
+    return tarfile.TarInfo.frombuf(data[member.offset : member.offset + _BLOCK], "utf-8", "replace").type == b"x"
+
+
+def _without_access_time(member: tarfile.TarInfo, data: Any) -> tarfile.TarInfo:
+    """`tar --incremental` writes it where other formats have the name's folder, and `tarfile` takes it for that."""
+    header = data[member.offset_data - _BLOCK : member.offset_data]
+    if header[345] and header[257:265] == tarfile.GNU_MAGIC and member.offset_data - member.offset == _BLOCK:
+        member.name = member.name.partition("/")[2]
+    return member
 
 
 def _past_the_end(data: Any, start: int, at: int) -> int:
@@ -114,40 +126,6 @@ def _past_the_end(data: Any, start: int, at: int) -> int:
     if zeros == 2 * _BLOCK or fills_a_record:
         return at + zeros
     raise ValueError(f"it has a stretch of zeros at byte {at}, as an unfinished download has")
-
-
-def _is_sound(header: bytes) -> bool:
-    """The checksum is the sum of the bytes, with spaces for its own eight. Adler-32 holds such a sum, and is fast."""
-    try:
-        written = _number(header[148:156])
-    except ValueError:
-        return False
-    found = (zlib.adler32(header) & 0xFFFF) - (zlib.adler32(header[148:156]) & 0xFFFF) + 8 * 32
-    if len(header) == _BLOCK and (found - written) % 65521 == 0:
-        return True
-    return len(header) == _BLOCK and found - 256 * sum(byte > 127 for byte in header) == written  # signed, on old Suns
-
-
-def _number(field: bytes) -> int:
-    if field[:1] == b"\x80":  # GNU's form for 8 GiB and more
-        return int.from_bytes(field[1:], "big")
-    if (number := int(field.partition(b"\0")[0].strip() or b"0", 8)) < 0:
-        raise ValueError("a header is damaged")
-    return number
-
-
-def _pax_fields(block: bytes) -> dict[bytes, bytes]:
-    """Each is `<length> <key>=<value>` and a newline."""
-    fields, at = {}, 0
-    while at < len(block) and block[at]:
-        space = block.index(b" ", at)
-        if (end := at + int(block[at:space])) <= space:
-            raise ValueError("an extended header is damaged")
-        key, _, value = block[space + 1 : end - 1].partition(b"=")
-        if key in (b"path", b"size") or key.startswith(b"GNU.sparse"):
-            fields[key] = value
-        at = end
-    return fields
 
 
 class Part(NamedTuple):
@@ -196,9 +174,7 @@ def index_shards(shards: Sequence[Shard], config: DataConfig) -> Listing:
 
 @contextlib.contextmanager
 def _bytes_of(shard: Shard, cache: ShardCache | None) -> Iterator[Any]:
-    if not shard.size:
-        yield b""
-    elif shard.is_remote and not cache:
+    if not shard.size or (shard.is_remote and not cache):  # an empty file cannot be mapped
         yield Download(shard)
     else:
         with (
@@ -212,7 +188,7 @@ def _scan(shard: Shard, config: DataConfig, cache: ShardCache | None) -> index_f
     notes, content = Listing(str(shard)), xxhash.xxh3_128()
     try:
         with _bytes_of(shard, cache) as data:
-            groups = _group(data, shard, config, content)
+            groups = _group(data, shard, config, content, notes)
     except Compressed:
         raise refuse_compressed(shard) from None
     except (OSError, ValueError) as error:
@@ -239,16 +215,18 @@ def _scan(shard: Shard, config: DataConfig, cache: ShardCache | None) -> index_f
     return pa.table(columns), remarks | {"content": content.hexdigest()}
 
 
-def _group(data: Any, shard: Shard, config: DataConfig, content: Any) -> Collection[list[Part]]:
+def _group(data: Any, shard: Shard, config: DataConfig, content: Any, notes: Listing) -> Collection[list[Part]]:
     """WebDataset's rule: the files of a sample share their path up to the first dot of the name."""
-    samples = defaultdict(list)
-    for name, offset, size, is_file in members(data):
+    samples: dict[str, dict[str, Part]] = defaultdict(dict)
+    replaced = []
+    for member in members(data):
+        name, offset, size = member.name, member.offset_data, member.size
         if "/" in name or "\\" in name or not name:
             name = posixpath.normpath(name.replace("\\", "/"))
         parts = name.split("/")
         if parts[0] != ".." and (is_litter(name) if len(parts) == 1 else any(map(is_litter, parts))):
             continue
-        if parts[0] in ("", "..") or not is_file:
+        if parts[0] in ("", "..") or not member.isfile() or member.issparse():
             raise InputError(f"{shard}: {name} is a link or a special file, or its path leaves the shard.")
         kind, end, learned = suffix(parts[-1]), offset + size, None
         if kind in _TEXT_SUFFIXES and size <= _LARGEST_TEXT:
@@ -257,10 +235,13 @@ def _group(data: Any, shard: Shard, config: DataConfig, content: Any) -> Collect
             head = data[offset : min(end, offset + images.HEAD_BYTES)]
             learned = images.plain_size(head) or images.size_of(data[offset:end])
         content.update(data[max(offset, end - _DIGESTED_BYTES) : end])
-        samples[name[: len(name) - len(parts[-1])] + parts[-1].partition(".")[0]].append(
-            Part(name, kind, offset, size, learned)
-        )
-    return samples.values()
+        sample = samples[name[: len(name) - len(parts[-1])] + parts[-1].partition(".")[0]]
+        if name in sample:
+            replaced.append(name)
+        sample[name] = Part(name, kind, offset, size, learned)
+    if replaced:
+        notes.warnings.append(f"{shard} holds {some_of(replaced)} more than once. The last counts, as it does for tar")
+    return [list(sample.values()) for sample in samples.values()]
 
 
 def _masks(groups: Collection[list[Part]], samples: list[str], notes: Listing) -> list[Part | None]:
@@ -282,11 +263,9 @@ def _without_side_files(samples: Collection[list[Part]], shard: Shard, notes: Li
 
 def _images(parts: list[Part], shard: Shard) -> tuple[Part | None, Part | None]:
     """The image and its conditioning image."""
-    targets: list[Part] = []
-    conditioning: list[Part] = []
-    for part in parts:
-        if part.suffix in images.SUFFIXES:
-            (conditioning if ".conditioning" in part.name.lower() else targets).append(part)
+    found = [part for part in parts if part.suffix in images.SUFFIXES]
+    conditioning = [part for part in found if ".conditioning" in part.name.lower()]
+    targets = [part for part in found if part not in conditioning]
     if len(targets) > 1:
         raise InputError(f"{shard}: {some_of([part.name for part in targets])} are one sample, which takes one image.")
     return targets[0] if targets else None, conditioning[0] if conditioning else None
