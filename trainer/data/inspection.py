@@ -15,7 +15,7 @@ from trainer.data import images
 from trainer.data.cache import Memo
 from trainer.data.dataset import ProgressBar, no_progress_bar, spread
 from trainer.data.example import Size
-from trainer.data.records import GeneratedImage, ImageFile, ImageInfo, Listing, Mask, Record, StoredImage, reason
+from trainer.data.records import GeneratedImage, ImageBytes, ImageFile, ImageInfo, Listing, Mask, Record, StoredImage, reason
 from trainer.data.rows import Rows
 from trainer.data.settings import DataConfig
 from trainer.data.sources.folder import read_caption_files
@@ -168,20 +168,6 @@ class BadRecord(Exception):
     """Its name, and what is wrong with it."""
 
 
-@dataclass(frozen=True, slots=True)
-class _Read(StoredImage):
-    """Keeps the bytes that were checked, since a second read of a shard may be a second download."""
-
-    stored: StoredImage
-    data: bytes
-
-    def read(self) -> bytes:
-        return self.data
-
-    def stamp(self) -> str:
-        return self.stored.stamp()
-
-
 @dataclass
 class LateSource(Sequence[Record]):
     """Too large to check at the start: its records are made, and checked, as they are read."""
@@ -242,7 +228,7 @@ class LateSource(Sequence[Record]):
         # Only a whole decoding finds a cut image. Where that is fatal, the loader's own decoding will do.
         measure = images.measure if config.skip_unreadable else images.upright_size
         for index, stored in enumerate(record.images):
-            shard = getattr(getattr(stored, "block", stored), "shard", None)
+            shard = getattr(stored, "shard", None)
             if shard and not shard.is_remote:
                 shard.require_unchanged()
             try:
@@ -250,7 +236,7 @@ class LateSource(Sequence[Record]):
                 info.append(ImageInfo(digest(data), *measure(data, config.max_megapixels)))
             except images.ERRORS as error:
                 raise BadRecord(_image_fault(record, index, error, config)) from None
-            read.append(_Read(stored, data) if shard else stored)
+            read.append(ImageBytes(data) if shard else stored)  # a second read of a shard may be a second download
         record.images, record.info = tuple(read), tuple(info)
 
     def fetch(self, row: int) -> None:

@@ -63,6 +63,17 @@ class ImageFile(StoredImage):
         return file_stamp(self.file)
 
 
+@dataclass(frozen=True, slots=True)
+class ImageBytes(StoredImage):
+    data: bytes
+
+    def read(self) -> bytes:
+        return self.data
+
+    def stamp(self) -> str:
+        return digest(self.data)
+
+
 class GeneratedImage(StoredImage):
     """A square that `decode` draws. Its `repr` stands for its bytes, so fingerprints hold its class's name."""
 

@@ -17,7 +17,7 @@ import xxhash
 from trainer.data import index_files
 from trainer.data.records import Blank, ImageFile, Mask, Record, StoredImage
 from trainer.data.settings import DataConfig
-from trainer.data.shard_images import ArrowCell, Member, ParquetBlock, ParquetCell
+from trainer.data.shard_images import ArrowCell, Member, ParquetCell
 from trainer.data.shards import Shard, ShardCache
 from trainer.data.text import clean_captions
 from trainer.errors import InputError
@@ -166,8 +166,8 @@ class Rows:
         if layout.form == "arrow":
             return ArrowCell(self.shard(number), layout.columns[part], at)
         assert self.cache
-        block = ParquetBlock(self.shard(number), range(*groups), tuple(layout.columns), size, self.cache, self.footers)
-        return ParquetCell(block, part, at)
+        columns = tuple(layout.columns)
+        return ParquetCell(self.shard(number), range(*groups), columns, size, self.cache, self.footers, part, at)
 
     @cached_property
     def footers(self) -> Path:

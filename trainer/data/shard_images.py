@@ -74,22 +74,27 @@ def mapped_table(shard: Shard) -> pa.Table:
 
 
 @dataclass(frozen=True, slots=True)
-class ParquetBlock:
-    """Row groups that follow each other. Parquet cannot give one row, so their images are decoded into the cache."""
+class ParquetCell(StoredImage):
+    """Parquet cannot give one row, so the images of its whole block of row groups are decoded into the cache."""
 
     shard: Shard
     groups: range
     columns: tuple[str, ...]
-    size: int
+    block_size: int
     cache: ShardCache
     footers: Path
+    column: int
+    row: int
 
     def stamp(self) -> str:
+        return f"{self._block_stamp()} {self.column} {self.row}"
+
+    def _block_stamp(self) -> str:
         return f"{self.shard.stamp()} {self.groups} {self.columns}"
 
-    def read(self, column: int, row: int) -> bytes:
-        with self.cache.fetch(self.stamp(), self.size, self._decoded) as entry:
-            number, end = row * len(self.columns) + column, os.fstat(entry.fileno()).st_size
+    def read(self) -> bytes:
+        with self.cache.fetch(self._block_stamp(), self.block_size, self._decoded) as entry:
+            number, end = self.row * len(self.columns) + self.column, os.fstat(entry.fileno()).st_size
             start, length = _PLACE.unpack(os.pread(entry.fileno(), _PLACE.size, end - (number + 1) * _PLACE.size))
             return os.pread(entry.fileno(), length, start)
 
@@ -108,19 +113,6 @@ class ParquetBlock:
 
 def decoded_size(image_bytes: int, cells: int) -> int:
     return image_bytes + cells * _PLACE.size
-
-
-@dataclass(frozen=True, slots=True)
-class ParquetCell(StoredImage):
-    block: ParquetBlock
-    column: int
-    row: int
-
-    def read(self) -> bytes:
-        return self.block.read(self.column, self.row)
-
-    def stamp(self) -> str:
-        return f"{self.block.stamp()} {self.column} {self.row}"
 
 
 def image_bytes(column: Any) -> Any:

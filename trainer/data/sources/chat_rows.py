@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from trainer.data import shape_chats
-from trainer.data.records import ImageFile, Record, StoredImage
+from trainer.data.records import ImageBytes, ImageFile, Record, StoredImage
 from trainer.data.settings import DataConfig
 from trainer.data.sources import arrow, generated, splits, tables
 from trainer.data.sources.detect import check_path
 from trainer.data.sources.messages import IMAGE_COLUMNS, JSON, BadRow, parse_row
 from trainer.data.sources.tree import Tree
 from trainer.errors import InputError, some_of
-from trainer.storage.files import digest, file_stamp
+from trainer.storage.files import file_stamp
 from trainer.storage.urls import is_url
 
 _SHAPE_SIDE = 64
@@ -68,17 +68,6 @@ class ChatRows:
         return tree, tables.image_folder(tree, self.file_name, written)
 
 
-@dataclass(frozen=True, slots=True)
-class _InlineImage(StoredImage):
-    data: bytes
-
-    def read(self) -> bytes:
-        return self.data
-
-    def stamp(self) -> str:
-        return digest(self.data)
-
-
 def _unwrapped(cell: Any) -> Any:
     """A path or an image, from a `file:` or `data:` URL, or from the `bytes` and `path` that `datasets` writes."""
     if isinstance(cell, dict):
@@ -89,7 +78,7 @@ def _unwrapped(cell: Any) -> Any:
         except ValueError:
             raise BadRow("its image's data: URL is not base64") from None
     if isinstance(cell, bytes):
-        return _InlineImage(cell)
+        return ImageBytes(cell)
     return cell.removeprefix("file://") if isinstance(cell, str) else cell
 
 
