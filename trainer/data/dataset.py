@@ -17,7 +17,7 @@ import xxhash
 
 from trainer.data.order import Group
 from trainer.errors import InputError
-from trainer.seeding import Draws, derive_seeds
+from trainer.seeding import Draws, derive_seeds, generator_states, set_generator_states, shared_generators
 from trainer.storage.files import digest
 
 Indices = Sequence[int] | np.ndarray
@@ -154,16 +154,14 @@ def _is_plain(value: Any) -> bool:
 @contextlib.contextmanager
 def _fixed_random_state() -> Iterator[None]:
     """Items may be augmented at random."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    states = generator_states(shared_generators())
     try:
-        with torch.random.fork_rng(devices=[]):
-            random.seed(0)
-            np.random.seed(0)
-            torch.default_generator.manual_seed(0)
-            yield
+        random.seed(0)
+        np.random.seed(0)
+        torch.default_generator.manual_seed(0)
+        yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        set_generator_states(shared_generators(), states)
 
 
 def _feed(running: Any, value: Any, depth: int) -> None:

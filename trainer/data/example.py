@@ -58,8 +58,6 @@ def nearest_bucket(width: int, height: int, sizes: tuple[Size, ...]) -> Size:
 
 def nearest_buckets(widths: np.ndarray, heights: np.ndarray, sizes: tuple[Size, ...]) -> np.ndarray:
     """The place in `sizes` of each `nearest_bucket`."""
-    if len(sizes) == 1:
-        return np.zeros(len(widths), np.int16)
     widths, heights = np.maximum(widths, 1), np.maximum(heights, 1)
     shapes, firsts = np.unique([width / height for width, height in sizes], return_index=True)
     borders, ratios = np.sqrt(shapes[:-1] * shapes[1:]), widths / heights

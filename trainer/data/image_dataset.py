@@ -1,6 +1,7 @@
 """The captioned images of a run, from one source or a weighted mix."""
 
 import copy
+import itertools
 import math
 import os
 from collections import Counter
@@ -217,16 +218,13 @@ class ImageDataset(Dataset):
         weights, keys = [source.weight for source in self._sources], [source.key for source in self._sources]
         passes, count = passes_per_epoch(self._view, weights, keys), len(self)
         sources, repeats, block_of = map(self._view.numbers, ("source", "repeats", "block"))
+        dtype = index_type(count * len(self._sizes))
         members: dict[tuple[int, Size], list[np.ndarray]] = {}
         for level, sizes in enumerate(self._sizes):
             places = self._buckets(sizes)
-            for source, place in (
-                (source, place) for source in passes for place in np.flatnonzero(np.bincount(places))
-            ):
+            for source, place in itertools.product(passes, np.flatnonzero(np.bincount(places))):
                 if len(found := np.flatnonzero((places == place) & (sources == source))):
-                    found = np.repeat(found + level * count, repeats[found]).astype(
-                        index_type(count * len(self._sizes))
-                    )
+                    found = np.repeat(found + level * count, repeats[found]).astype(dtype)
                     members.setdefault((source, sizes[place]), []).append(found)
         buckets: list[Hashable] = [size for sizes in self._sizes for size in sizes]
         groups = []

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import io
-import os
 import struct
 from collections.abc import Iterator
 
@@ -12,6 +11,8 @@ import numpy as np
 import PIL
 import torch
 from PIL import Image, ImageChops, ImageCms, UnidentifiedImageError
+
+from trainer.storage.files import read_regular
 
 _EXTENSIONS = "apng avif bmp gif heic heif jfif jp2 jpe jpeg jpg jxl pbm pgm png ppm tga tif tiff webp"
 SUFFIXES = frozenset(f".{extension}" for extension in _EXTENSIONS.split())
@@ -211,18 +212,12 @@ def size_of(data: bytes) -> tuple[int, int]:
         return _UNKNOWN_SIZE
 
 
-def size_of_file(file: str | bytes) -> tuple[int, int]:
+def size_of_file(file: str) -> tuple[int, int]:
+    """Reads as little of it as will do."""
     try:
-        descriptor = os.open(file, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe would wait for a writer
+        if size := plain_size(read_regular(file, HEAD_BYTES)):
+            return size
+        size = size_of(read_regular(file, 1 << 17))
+        return size_of(read_regular(file)) if size == _UNKNOWN_SIZE else size
     except OSError:
         return _UNKNOWN_SIZE
-    try:
-        if size := plain_size(os.pread(descriptor, HEAD_BYTES, 0)):
-            return size
-        if (size := size_of(os.pread(descriptor, 1 << 17, 0))) != _UNKNOWN_SIZE:
-            return size
-        return size_of(os.pread(descriptor, os.fstat(descriptor).st_size, 0))
-    except OSError:
-        return _UNKNOWN_SIZE
-    finally:
-        os.close(descriptor)

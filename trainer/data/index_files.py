@@ -10,7 +10,7 @@ import os
 import signal
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
@@ -154,15 +154,10 @@ def load_saved(file: Path) -> tuple[pa.Table, Notes]:
     return found
 
 
-@contextlib.contextmanager
-def watching() -> Iterator[dict[str, str]]:
-    """Collects the stamp of everything that `watch` is told of."""
-    stamps: dict[str, str] = {}
-    token = _watched.set(stamps)
-    try:
-        yield stamps
-    finally:
-        _watched.reset(token)
+def start_watching() -> dict[str, str]:
+    """Collects the stamp of everything that `watch` is told of, for the rest of the process that lists a source."""
+    _watched.set({})
+    return _watched.get()
 
 
 def watch(path: object) -> None:

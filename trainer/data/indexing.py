@@ -60,8 +60,8 @@ def open_listing(
             found = index_files.load(file)
             if found and found[1]["shards"] == named and index_files.are_unchanged(found[1]["stamps"]):
                 return None
-            with index_files.watching() as stamps:
-                listing = detect.index_source(key, path, config, reserved, shards, seeks_captions=seeks_captions)
+            stamps = index_files.start_watching()
+            listing = detect.index_source(key, path, config, reserved, shards, seeks_captions=seeks_captions)
             if not (rows := _large_rows(listing, config)):
                 return listing
             # What is downloaded as a whole has no stamps, and is listed at each start.

@@ -15,7 +15,17 @@ from trainer.data import images
 from trainer.data.cache import Memo
 from trainer.data.dataset import ProgressBar, no_progress_bar, spread
 from trainer.data.example import Size
-from trainer.data.records import GeneratedImage, ImageBytes, ImageFile, ImageInfo, Listing, Mask, Record, StoredImage, reason
+from trainer.data.records import (
+    GeneratedImage,
+    ImageBytes,
+    ImageFile,
+    ImageInfo,
+    Listing,
+    Mask,
+    Record,
+    StoredImage,
+    reason,
+)
 from trainer.data.rows import Rows
 from trainer.data.settings import DataConfig
 from trainer.data.sources.folder import read_caption_files

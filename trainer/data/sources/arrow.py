@@ -125,10 +125,8 @@ class _Lister:
         self._tables, self._table, self._config, self._name = tables, tables.rows, config, tables.layout.root
         self._listing = Listing(kind, options={*COLUMN_OPTIONS})
         self._paths = self._table["path_0"].fill_null("").cast(pa.large_binary())
+        self._where = tables.layout.row_name
         self._kept = np.ones(len(self._table), bool)
-
-    def _where(self, row: int) -> str:
-        return self._tables.layout.row_name(row)
 
     def list(self, find: Finder, *, is_one_split: bool) -> Listing:
         tables, table, config = self._tables, self._table, self._config
@@ -148,9 +146,8 @@ class _Lister:
         cells = [self._cells(at, places, candidates, find) for at in range(len(tables.columns.images))]
         if is_swapped.any():
             cells[:2] = [_either(is_swapped, cells[1], cells[0]), _either(is_swapped, cells[0], cells[1])]
-        columns |= {
-            f"{role}_{key}": values for role, own in zip(roles, cells, strict=False) for key, values in own.items()
-        }
+        for role, own in zip(roles, cells, strict=False):
+            columns |= {f"{role}_{key}": values for key, values in own.items()}
         columns["captions"] = self._captions()
         for side in {"width", "height"} & set(table.column_names):
             columns[side] = np.nan_to_num(table[side].to_numpy()).clip(0, 2**31 - 1).astype(np.int32)
@@ -171,10 +168,10 @@ class _Lister:
 
     def _in_split(self) -> np.ndarray:
         split, table = self._config.split, self._table
-        cells = table["split"] if "split" in table.column_names else None
-        if cells is not None and is_text(_plain(cells).type) and splits.of_rows(_unique(cells), split, self._name):
+        cells = _plain(table["split"]) if "split" in table.column_names else pa.nulls(0)
+        if is_text(cells.type) and splits.of_rows(cells.unique().to_pylist(), split, self._name):
             self._listing.reading(split=True)
-            return _each(cells, lambda unique: splits.of_rows(unique, split, self._name))
+            return _each(table["split"], lambda unique: splits.of_rows(unique, split, self._name))
         folders = folders_of(self._paths)
         relative = ["" if folder.startswith("/") else folder for folder in texts_of(folders.dictionary)]
         found = splits.SplitFolders(relative, split, self._name)
@@ -233,10 +230,6 @@ def _plain(column: pa.ChunkedArray) -> pa.Array:
     """In one piece, and not as pandas writes categories."""
     column = column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
     return (column.cast(pa.large_string()) if is_text(column.type) else column).combine_chunks()
-
-
-def _unique(column: pa.ChunkedArray) -> list[Any]:
-    return pc.unique(_plain(column)).to_pylist()
 
 
 def _each(column: pa.ChunkedArray, judge: Callable[[list[Any]], Any]) -> np.ndarray:

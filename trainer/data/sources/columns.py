@@ -1,12 +1,12 @@
 """Tells which columns of a table hold the image, the caption, a second image, the mask and a pair's label."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeGuard
 
-from trainer.data.records import Listing, Mask, Record, StoredImage
+from trainer.data.records import Listing
 from trainer.data.settings import DataConfig
 from trainer.data.text import clean_captions
 from trainer.errors import InputError, suggest
@@ -74,12 +74,6 @@ class Columns:
     @cached_property
     def images(self) -> list[str]:
         return [self.image, *filter(None, [self.conditioning, self.rejected, self.mask])]
-
-    def record(self, name: str, cells: Sequence[StoredImage], captions: tuple[str, ...]) -> Record:
-        """`cells` are those of `images`."""
-        if self.mask:
-            return Record(name, tuple(cells[:-1]), captions, mask=Mask(cells[-1]))
-        return Record(name, tuple(cells), captions)
 
     @property
     def is_chat(self) -> bool:

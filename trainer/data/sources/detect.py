@@ -60,7 +60,7 @@ def named_shards(key: str, path: str, config: DataConfig) -> list[Shard]:
     check_path(key, path)
     if is_url(path):
         return _remote_shards(key, path)
-    if (local := Path(path).expanduser().absolute()).exists() or path.startswith(generated.PREFIX):
+    if (local := Path(path).expanduser().absolute()).exists():
         return []
     if _is_hub_id(path):  # runs that were saved with all of it downloaded have these settings, and go on so
         return [] if (config.check, config.shuffle) == ("start", "global") else _hub_shards(key, path, config)

@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from trainer.data.records import COLUMN_OPTIONS, ImageFile, Listing, Record, by_file_name
+from trainer.data.records import COLUMN_OPTIONS, ImageFile, Listing, Mask, Record, by_file_name
 from trainer.data.settings import DataConfig
 from trainer.data.sources import side_files, splits, tables
 from trainer.data.sources.columns import chosen_first
@@ -179,7 +179,10 @@ class _MetadataFile:
             elif len(found := self._find(row, where)) == len(columns.images):
                 files = tuple(ImageFile(root + name) for name in found)
                 name = where if columns.rejected else files[0].file  # an image may be in several pairs
-                yield found[0], columns.record(name, files[order], columns.captions(row, where, self._config))
+                record = Record(name, files[order], columns.captions(row, where, self._config))
+                if columns.mask:
+                    record.images, record.mask = record.images[:-1], Mask(record.images[-1])
+                yield found[0], record
         listing.warnings += columns.warnings((row.get(str(columns.caption)) for _, row in rows), self._file)
 
     def _in_split(self, paths: list[str], tree_splits: SplitFolders | None) -> list[bool]:

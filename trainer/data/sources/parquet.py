@@ -47,15 +47,12 @@ class Tables:
                 count += rows
         self.bytes = sum(block[1] for block in self.layout.blocks)
         self.is_checked_late = config.is_checked_late(count, self.bytes)
+        self._needs_sizes = self.is_checked_late and config.buckets
         self._blocks = dict(zip(shards, blocks, strict=True))
         scan = self._scan_parquet if form == "parquet" else self._scan_arrow
         scans = index_files.scan_all(shards, scan, (self.columns, self.is_checked_late, self._needs_sizes), config)
         with _reading(name):
             self.rows = pa.concat_tables([table for table, _ in scans], promote_options="permissive")
-
-    @property
-    def _needs_sizes(self) -> bool:
-        return self.is_checked_late and self._config.buckets
 
     def _columns(self, schema: pa.Schema) -> Columns:
         columns = choose_columns(schema.names, self._name, self._config)
@@ -103,7 +100,8 @@ class Tables:
         table = shard_images.mapped_table(shard)
         rows = {new: table[old] for new, old in self._others(table.schema).items()}
         for at, name in enumerate(self.columns.images):
-            rows |= {f"held_{at}": _holds_bytes(table[name]), f"path_{at}": _paths(table[name])}
+            rows[f"held_{at}"] = shard_images.image_bytes(table[name]).is_valid()
+            rows[f"path_{at}"] = _paths(table[name])
         if self._needs_sizes and "width" not in rows:
             rows |= _sizes(map(shard_images.image_bytes, table[self.columns.image].chunks))
         return pa.table(rows), {}
@@ -142,9 +140,8 @@ class Tables:
         for number in range(metadata.num_row_groups):
             count, chunk = metadata.row_group(number).num_rows, metadata.row_group(number).column(leaf)
             nulls = chunk.statistics.null_count if chunk.is_stats_set else None
-            if nulls in (0, count) or (
-                self.is_checked_late and chunk.total_compressed_size > count * _BYTES_OF_NO_IMAGE
-            ):
+            is_trusted = self.is_checked_late and chunk.total_compressed_size > count * _BYTES_OF_NO_IMAGE
+            if nulls in (0, count) or is_trusted:
                 held.append(np.full(count, nulls != count))
             else:
                 cells = shard_images.image_cells(shard, range(number, number + 1), [name], self._footers)
@@ -166,12 +163,6 @@ def is_text(kind: pa.DataType) -> bool:
 
 def _is_number(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind)
-
-
-def _holds_bytes(column: pa.ChunkedArray) -> Any:
-    if is_text(column.type):
-        return pa.array(np.zeros(len(column), bool))
-    return (pc.struct_field(column, "bytes") if pa.types.is_struct(column.type) else column).is_valid()
 
 
 def _paths(column: pa.ChunkedArray) -> Any:

@@ -27,14 +27,13 @@ _MASK_FOLDER = re.compile(r"(^|/)((train|val|test)[-_ ])?(mask|matte|alpha)s?([-
 
 
 def may_have_any(images: Sequence[str]) -> bool:
+    """Rules out most data sets, at a fraction of the cost of `leave_out`."""
     names = "\n".join(images).lower()
     return any(hint in names for hint in _HINTS)
 
 
 def leave_out(images: Sequence[str], captioned: Collection[str], where: object, listing: Listing) -> list[str]:
     """The real images. A name alone proves nothing: a side file has no caption, and its image is there."""
-    if not may_have_any(images):  # most data sets, at a fraction of the cost
-        return list(images)
     places = {name: _place_of(name) for name in images}
     stems = {spelling for name in images for spelling in (folded(name), folded(stem(name)))}
     originals = {place for place, is_aside in places.values() if not is_aside}

@@ -153,9 +153,9 @@ def of_rows(cells: Sequence[object], split: str, where: object) -> list[bool] | 
     """Whether each row is read, given its cell of a `split` column. None if the cells name no two splits."""
     spellings = [cell.strip().casefold() or None if isinstance(cell, str) else None for cell in cells]
     found = set(filter(None, spellings))
-    if len(_distinct(found)) < 2 or not found & {*_SPLIT_OF_WORD, split.casefold()}:
-        return None
     # Other words, such as the `restval` of Karpathy's COCO splits, are in no split.
     known = found & {*_SPLIT_OF_WORD, split.casefold()}
+    if len(_distinct(found)) < 2 or not known:
+        return None
     chosen = _chosen(known, split, where)
     return [(spelling if spelling in known else None) in chosen for spelling in spellings]
