@@ -175,7 +175,7 @@ def test_nodes_with_their_own_disks_each_get_the_cache_and_the_class_images(quic
 def members_of(data):
     with mmap.mmap(-1, len(data)) as mapped:
         mapped.write(data)
-        return [(member.name, member.offset_data, member.size, member.isfile()) for member in tar.members(mapped)]
+        return [(each.name, each.offset_data, each.size, each.isfile()) for each in tar.members(mapped, "a.tar")]
 
 
 @pytest.mark.parametrize("form", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])

@@ -26,6 +26,7 @@ from tests.support.sources import read
 from trainer.data.order import Order
 from trainer.data.settings import DataConfig
 from trainer.data.shards import ShardCache
+from trainer.data.sources import tar
 from trainer.errors import InputError
 from trainer.runs.state import read_state
 from trainer.training.run import settle_data_defaults
@@ -162,6 +163,16 @@ def test_what_a_start_and_an_epoch_download(form, tmp_path):
         assert stored_bytes(tmp_path / "small") <= 0.2e6
     with served(folder, has_ranges=False) as (url, _):
         assert epoch_of(read(f"{url}/*.{form}", **options)) == epoch_of(local)
+
+
+def test_joined_remote_archives_are_streamed_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(tar, "_READ_AHEAD", 5000)
+    parts = sorted(write_shards(tmp_path / "parts", "tar").iterdir())[:3]
+    (shard := tmp_path / "joined.tar").write_bytes(b"".join(part.read_bytes() for part in parts))
+    with served(tmp_path) as (url, sent):
+        remote = read(f"{url}/joined.tar", shard_cache_megabytes=0.01, check="read")
+        assert sum(count for _, count in sent) <= shard.stat().st_size
+        assert (len(remote), remote.fingerprint()) == (3 * ROWS, read(shard, check="read").fingerprint())
 
 
 def test_a_parquet_row_is_named_within_its_file(tmp_path):

@@ -40,10 +40,6 @@ _DIGESTED_BYTES = 32
 """From the end of each file, which the next header brings into memory anyway."""
 
 
-class Compressed(ValueError):
-    pass
-
-
 class Download:
     """A remote file as `mmap` shows a local one. It is read from front to back, with only one stretch in memory."""
 
@@ -75,7 +71,7 @@ class Download:
         return self._data[start - self._start : stop - self._start]
 
 
-def members(data: Any) -> Iterator[tarfile.TarInfo]:
+def members(data: Any, shard: object) -> Iterator[tarfile.TarInfo]:
     """All but the folders, of one archive or of several that are joined. Raises ValueError on damage.
 
     `tarfile` ends in silence at a bad header, and under `ignore_zeros` it skips one. So each end is looked at.
@@ -93,7 +89,7 @@ def members(data: Any) -> Iterator[tarfile.TarInfo]:
                     yield _without_access_time(member, data)
         if data[at : at + _BLOCK] != bytes(_BLOCK):
             if not at and data[0:_BLOCK].startswith(_COMPRESSED):
-                raise Compressed
+                raise refuse_compressed(shard)
             raise ValueError(f"it is cut or damaged at byte {at}")
         start = at = _past_the_end(data, start, at)
         if at == len(data):
@@ -189,8 +185,6 @@ def _scan(shard: Shard, config: DataConfig, cache: ShardCache | None) -> index_f
     try:
         with _bytes_of(shard, cache) as data:
             groups = _group(data, shard, config, content, notes)
-    except Compressed:
-        raise refuse_compressed(shard) from None
     except (OSError, ValueError) as error:
         raise InputError(f"{shard} is not a whole tar file: {error}.") from None
     targets, seconds, captions, columns_of = [], [], [], dict[tuple[str, ...], Columns]()
@@ -219,7 +213,7 @@ def _group(data: Any, shard: Shard, config: DataConfig, content: Any, notes: Lis
     """WebDataset's rule: the files of a sample share their path up to the first dot of the name."""
     samples: dict[str, dict[str, Part]] = defaultdict(dict)
     replaced = []
-    for member in members(data):
+    for member in members(data, shard):
         name, offset, size = member.name, member.offset_data, member.size
         if "/" in name or "\\" in name or not name:
             name = posixpath.normpath(name.replace("\\", "/"))
