@@ -170,7 +170,9 @@ def index_shards(shards: Sequence[Shard], config: DataConfig) -> Listing:
 
 @contextlib.contextmanager
 def _bytes_of(shard: Shard, cache: ShardCache | None) -> Iterator[Any]:
-    if not shard.size or (shard.is_remote and not cache):  # an empty file cannot be mapped
+    if not shard.size:
+        raise ValueError("it is cut or damaged at byte 0")
+    if shard.is_remote and not cache:
         yield Download(shard)
     else:
         with (
