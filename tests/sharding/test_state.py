@@ -13,6 +13,7 @@ from tests.support import reference, stateful
 from tests.support.marks import wide
 from tests.support.ranks import train
 from tests.support.stateful import BATCH, JOBS, POINTS, RATE, assert_all_match, base_settings, error, train_jobs
+from trainer.sharding.state.agreement import Reduction
 
 RECOMPUTED = "fsdp.activation_checkpointing=true"
 BF16 = 6e-2
@@ -323,3 +324,11 @@ def test_a_run_says_that_random_draws_depend_on_the_layout(tmp_path):
     settings = *counter(tmp_path, from_call=99), "train.steps=1"
     assert "draws random numbers" in train(*settings, f"task._target_={__name__}.Noisy", ranks=1).output
     assert "draws random numbers" not in train(*settings, f"output_dir={tmp_path / 'quiet'}", ranks=1).output
+
+
+@pytest.mark.parametrize("rule", ["sum", "mean"])
+def test_state_that_starts_at_an_infinity_is_reduced_to_what_the_passes_leave(rule):
+    reduction = Reduction(rule, torch.tensor([-torch.inf, torch.inf, -torch.inf, 1.0]))
+    reduction.add(left := torch.tensor([2.0, 3.0, -torch.inf, 5.0]), share_of_rows=1.0)
+    reduction.add(torch.full((4,), torch.inf), share_of_rows=0.0)  # of padding
+    torch.testing.assert_close(reduction.result(ranks=1), left)

@@ -1,6 +1,5 @@
 """Whatever goes wrong ends every rank with one message, and costs no checkpoint."""
 
-import dataclasses
 import functools
 import math
 import os
@@ -187,8 +186,8 @@ def test_sigkill_inside_a_save_costs_only_that_save(toy):
 
 
 def overflow_the_update(stepper):
-    models = stepper._settings.models
-    models["last"] = dataclasses.replace(models["last"], lr=1e39)
+    _, schedule = stepper._rates["last"]
+    stepper._rates["last"] = 1e39, schedule
 
 
 @pytest.mark.parametrize(("step", "checkpoints"), [(6, [5, 6]), (4, [3])])

@@ -13,7 +13,7 @@ from tests.support.marks import wide
 from tests.support.operators import WatchSteps
 from tests.support.ranks import train
 from trainer.runs.state import Progress, read_state
-from trainer.training.step_metrics import NotFinite, count_skips
+from trainer.training.step import NotFinite, count_skips
 
 STOCK = {
     "adamw": ["ema=0.5"],

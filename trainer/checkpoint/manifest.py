@@ -114,10 +114,8 @@ def find_damage(checkpoint: Folder | Path, share: int = 0, shares: int = 1) -> l
 def library_versions() -> dict[str, str]:
     versions = {"fsdp-trainer": __version__}
     for library in ("torch", "torch-xla", "diffusers", "transformers", "peft"):
-        try:
+        with contextlib.suppress(metadata.PackageNotFoundError):
             versions[library] = metadata.version(library)
-        except metadata.PackageNotFoundError:
-            continue
     return versions
 
 

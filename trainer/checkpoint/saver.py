@@ -62,7 +62,7 @@ class Saver:
             tensors, state = contents()
             if background and self._options.asynchronous:
                 pinned = self._options.pinned_staging and self._world.backend == "cuda"
-                copies = self._engine.saved.start_snapshot(tensors) if pinned else self._engine.saved.snapshot(tensors)
+                copies = self._engine.saved.snapshot(tensors, pinned=pinned)
                 self._in_flight = self._background.submit(
                     self._write_once_copied, Mark(self._world.device), step, copies, state, before_commit
                 )

@@ -25,8 +25,7 @@ from trainer.errors import InputError, some_of
 from trainer.optim.ema import ENTRY, evaluation_mode, has_modes
 from trainer.optim.saved_state import Entries, OptimizerState, put_state, take_state
 from trainer.optim.updater import parameters_of
-from trainer.sharding.engine import Engine
-from trainer.sharding.saved_tensors import LiveState, SavedState
+from trainer.sharding.engine import Engine, LiveState, SavedState
 from trainer.sharding.state.tracker import load_values, saved_objects, saved_tensors
 from trainer.storage.folders import Folder, folder_at
 
@@ -36,10 +35,6 @@ RESERVED_NAMES = ("optimizer", "ema")
 _EVALUATION = "evaluation"
 
 
-def ema_key(model: str, parameter: str) -> str:
-    return f"ema.{model}.{parameter}.{ENTRY}"
-
-
 def evaluation_key(model: str, parameter: str) -> str:
     """Of the weights that an optimizer's `eval()` gives."""
     return f"optimizer.{model}/{_EVALUATION}.{parameter}"
@@ -47,7 +42,7 @@ def evaluation_key(model: str, parameter: str) -> str:
 
 def result_key(stored: Collection[str], model: str, name: str, *, averaged: bool) -> str | None:
     """Where the value of a parameter or buffer is that samples and exports use."""
-    keys = [ema_key(model, name)] * averaged + [evaluation_key(model, name), f"{model}.{name}"]
+    keys = [f"ema.{model}.{name}.{ENTRY}"] * averaged + [evaluation_key(model, name), f"{model}.{name}"]
     return next((key for key in keys if key in stored), None)
 
 
@@ -133,9 +128,8 @@ def _evaluation_weights(engine: Engine, model: str, optimizer: torch.optim.Optim
     with evaluation_mode(engine, [optimizer]):
         frozen = {name for name, parameter in engine.parameters(model).items() if not parameter.requires_grad}
         weights = engine.saved.weights(model).items()
-        return engine.saved.snapshot(
-            {evaluation_key(model, name): tensor for name, tensor in weights if name not in frozen}
-        )
+        trained = {evaluation_key(model, name): tensor for name, tensor in weights if name not in frozen}
+        return engine.saved.snapshot(trained)
 
 
 def stored_tensors(checkpoint: Folder | Path) -> dict[str, TensorStorageMetadata]:
@@ -184,39 +178,26 @@ class Restorer:
             for name in (*state.slots, objects.KEY)
             if name in stored and name not in written
         }
-        if parameters or others:
-            self.load(parameters | others)
+        self.load(parameters | others)
         values = objects.unpack(others.pop(objects.KEY), device) if objects.KEY in others else {}
-        values |= {
-            name: tensor.to(current[name].device if name in current else device) for name, tensor in others.items()
-        }
+        for name, tensor in others.items():
+            values[name] = tensor.to(current[name].device if name in current else device)
         load_values(state, values, with_task=with_task)
 
     @torch.no_grad()
     def read_state(self, kind: str, model: str) -> LiveState:
         """Follows what was stored: a parameter that never had a gradient has no optimizer state."""
-        prefix, stored = f"{kind}.{model}.", self.stored
-        keys = [key for key in (*stored, *self._values) if key.startswith(prefix)]
+        prefix = f"{kind}.{model}."
+        keys = [key for key in (*self.stored, *self._values) if key.startswith(prefix)]
         weights = self._engine.saved.weights(model) if keys else {}
         state: SavedState = {}
-        targets = {}
+        targets: dict[str, torch.Tensor] = {}
         for key in keys:
             name, _, entry = key.removeprefix(prefix).rpartition(".")
-            if key in stored and name in weights:
-                size, dtype = stored[key].size, stored[key].properties.dtype
-                like_weight = size == weights[name].shape
-                targets[key] = (
-                    self._engine.saved.empty_like(weights[name], dtype)
-                    if like_weight
-                    else torch.zeros(size, dtype=dtype)
-                )
             if name in weights:
-                state.setdefault(name, {})[entry] = targets[key] if key in stored else self._values[key]
+                state.setdefault(name, {})[entry] = self._entry(key, {weights[name].shape: weights[name]}, targets)
         self.load(targets)
         return self._engine.saved.to_live(model, state)
-
-    def load_optimizer(self, model: str, optimizer: torch.optim.Optimizer, **options: bool) -> None:
-        self.load_saved_optimizer(SavedOptimizer(optimizer, [model]), **options)
 
     def load_saved_optimizer(
         self, target: SavedOptimizer, *, settings_changed: bool = False, trusted: bool = False
@@ -226,38 +207,34 @@ class Restorer:
         saved = OptimizerState(by_parameter, self._read_sections(target), trusted)
         trained = engine.trained_parameters(first)[0]
         key = next(f"{first}.{name}" for name, parameter in engine.parameters(first).items() if parameter is trained)
-        put_state(
-            engine,
-            target.optimizer,
-            target.parameter_names(engine),
-            saved,
-            saved_dtype=self.stored[key].properties.dtype,
-            settings_changed=settings_changed,
-        )
+        names, dtype = target.parameter_names(engine), self.stored[key].properties.dtype
+        put_state(engine, target.optimizer, names, saved, saved_dtype=dtype, settings_changed=settings_changed)
 
     @torch.no_grad()
     def _read_sections(self, target: SavedOptimizer) -> dict[str, Entries]:
         """A tensor here has no parameter of its own. If it has the shape of one, it is sharded as that one is."""
-        prefix, stored = target.sections, self.stored
         by_shape = {p.shape: p for p in parameters_of(target.optimizer) if p.numel() > 1}
         sections: dict[str, Entries] = {}
-        targets = {}
-        for key in (*stored, *self._values):
-            section, _, entry = key.removeprefix(prefix).partition(".")
-            if not key.startswith(prefix) or section == _EVALUATION:
-                continue
-            if key in stored:
-                size, dtype = stored[key].size, stored[key].properties.dtype
-                like = by_shape.get(size)
-                targets[key] = (
-                    torch.zeros(size, dtype=dtype) if like is None else self._engine.saved.empty_like(like, dtype)
-                )
-            sections.setdefault(section, {})[entry] = targets[key] if key in stored else self._values[key]
-        if targets:
-            self.load(targets)
+        targets: dict[str, torch.Tensor] = {}
+        for key in (*self.stored, *self._values):
+            section, _, entry = key.removeprefix(target.sections).partition(".")
+            if key.startswith(target.sections) and section != _EVALUATION:
+                sections.setdefault(section, {})[entry] = self._entry(key, by_shape, targets)
+        self.load(targets)
         return sections
 
+    def _entry(self, key: str, by_shape: Mapping[torch.Size, torch.Tensor], targets: dict[str, torch.Tensor]) -> Any:
+        """A value, or room for a tensor, which joins the `targets`. It is sharded like the one of its shape."""
+        if key not in self.stored:
+            return self._values[key]
+        size, dtype = self.stored[key].size, self.stored[key].properties.dtype
+        like = by_shape.get(size)
+        targets[key] = torch.zeros(size, dtype=dtype) if like is None else self._engine.saved.empty_like(like, dtype)
+        return targets[key]
+
     def load(self, targets: dict[str, torch.Tensor]) -> None:
+        if not targets:
+            return
         reader, planner = Reader(self._checkpoint), self._engine.saved.load_planner()
         with reported(f"Cannot read {self._checkpoint}"):
             dcp.load(targets, storage_reader=reader, planner=planner, no_dist=True)

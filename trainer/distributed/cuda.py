@@ -68,15 +68,13 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-# With a mask, the gradients of cuDNN's attention can be NaN where the keys half fill its last tile
-# (pytorch/pytorch#196678). So it is off unless it is chosen, and then it is kept from those calls.
-
-
 def choose_kernels(config: BackendConfig) -> None:
     """For the whole process, until the next call."""
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
     torch.backends.cudnn.benchmark = bool(config.cudnn_benchmark)
     _cudnn_first.close()
+    # With a mask, the gradients of cuDNN's attention can be NaN where the keys half fill its last tile
+    # (pytorch/pytorch#196678). So it is off unless it is chosen, and then it is kept from those calls.
     torch.backends.cuda.enable_cudnn_sdp(False)
     if config.attention == "cudnn":
         _cudnn_first.enter_context(sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *_WITHOUT_CUDNN], set_priority=True))
@@ -100,6 +98,7 @@ def _guarded_attention(
 
 
 def are_available(device: torch.device) -> bool:
+    """Of CUDA graphs."""
     return device.type == "cuda"
 
 

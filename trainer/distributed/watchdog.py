@@ -31,11 +31,11 @@ PATIENCE = timedelta(hours=24)
 _BEATS_A_DIAGNOSIS = 4  # it reads every rank's heartbeat
 
 
-# Using the processor is no sign of work: a Python loop that waits for ever does too, and so does a wait for a GPU.
-
-
 class Activity:
-    """Made by the thread that works, and asked by another. It costs nothing until it is asked."""
+    """Made by the thread that works, and asked by another. It costs nothing until it is asked.
+
+    Using the processor is no sign of work: a Python loop that waits for ever does too, and so does a wait for a GPU.
+    """
 
     def __init__(self) -> None:
         self.computes_on_host = False

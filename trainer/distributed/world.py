@@ -44,13 +44,10 @@ class World:
         watchdog.activity.computes_on_host = backend == "cpu"
         with without_gloo_greetings():
             node_sizes = self._join(rendezvous)
-        self.cores = self._own_cores()
+        first, own = self.rank - self.local_rank, allowed_cores()
+        self.cores = share_of_cores(own, self.gather(own)[first : first + self.local_size])
         in_memory = node_sizes if shared_memory and backend == "cpu" else ()
         self.dims = ParallelDims(self.device.type, self.rank, self.size, local_devices, in_memory, watchdog.follow)
-
-    def _own_cores(self) -> int:
-        first, own = self.rank - self.local_rank, allowed_cores()
-        return share_of_cores(own, self.gather(own)[first : first + self.local_size])
 
     def _join(self, rendezvous: Rendezvous) -> list[int]:
         """Returns the number of ranks on each node."""
@@ -169,6 +166,8 @@ class World:
 
 
 class Runtime:
+    """Moves tensors to and from the device, and seeds it. XLA has a subclass."""
+
     def __init__(self, world: World) -> None:
         self.world = world
         self.shared_seed = 0
@@ -179,6 +178,7 @@ class Runtime:
         return rows.to(self.world.device, non_blocking=True)
 
     def to_host(self, batch: torch.Tensor) -> torch.Tensor:
+        """This rank's rows of a batch that the models have computed."""
         return batch.cpu()
 
     def read(self, scalars: Sequence[torch.Tensor]) -> list[float]:
@@ -200,4 +200,5 @@ class Runtime:
         """Starts the work that a lazy device has queued."""
 
     def metrics(self) -> dict[str, float]:
+        """What the device adds to each step's metrics."""
         return {}

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from trainer.optim.shards import ShardedOptimizer, descend_, is_stack, lerp_, zeros_like
+from trainer.optim.shards import ShardedOptimizer, descend_, lerp_, matrix_shape, zeros_like
 from trainer.optim.updater import Group
 from trainer.sharding.shards import local
 
@@ -57,7 +57,7 @@ class Adafactor(ShardedOptimizer):
 
     def _gradient_matrix(self, parameter: torch.Tensor) -> tuple[torch.Tensor, slice]:
         """This rank's rows of it, and which those are."""
-        columns = _matrix_shape(parameter)[1]
+        columns = matrix_shape(parameter)[1]
         own, per_row = self.shards.rows(parameter), math.prod(parameter.shape[1:]) // columns
         rows = slice(own.start * per_row, own.stop * per_row)
         return local(parameter.grad).reshape(len(own) * per_row, columns), rows
@@ -66,12 +66,12 @@ class Adafactor(ShardedOptimizer):
         """For each whole gradient, the sums of its rows followed by those of its columns."""
         if not parameters:
             return {}
-        sizes = [sum(_matrix_shape(parameter)) for parameter in parameters]
+        sizes = [sum(matrix_shape(parameter)) for parameter in parameters]
         sums = local(parameters[0]).new_zeros(sum(sizes), dtype=torch.float32)
         for parameter, own_sums in zip(parameters, sums.split(sizes), strict=True):
             gradient, rows = self._gradient_matrix(parameter)
             squares = gradient.float().square()
-            by_row, by_column = own_sums.split(list(_matrix_shape(parameter)))
+            by_row, by_column = own_sums.split(list(matrix_shape(parameter)))
             by_row[rows].copy_(squares.sum(1))
             by_column.copy_(squares.sum(0))
         return dict(zip(parameters, self.shards.sum(sums).split(sizes), strict=True))
@@ -87,7 +87,7 @@ class Adafactor(ShardedOptimizer):
             gradient, average = local(parameter.grad), local(state["exp_avg_sq"])
             lerp_([average], [gradient.square() + group["eps"]], share, self.found_inf)
             return gradient.mul_(average.rsqrt())
-        height, width = _matrix_shape(parameter)
+        height, width = matrix_shape(parameter)
         means = {"exp_avg_sq_row": sums[:height] / width, "exp_avg_sq_col": sums[height:] / height}
         for entry, mean in means.items():
             mean += group["eps"]
@@ -101,8 +101,3 @@ class Adafactor(ShardedOptimizer):
         norms = [torch.linalg.vector_norm(shard, dtype=torch.float32) for shard in shards]
         torch._foreach_div_(norms, [math.sqrt(parameter.numel()) for parameter in parameters])
         return self.shards.sum(torch.stack(norms).square()).sqrt()
-
-
-def _matrix_shape(parameter: torch.Tensor) -> tuple[int, int]:
-    columns = parameter.shape[-1] if is_stack(parameter) else math.prod(parameter.shape[1:])
-    return parameter.numel() // columns, columns

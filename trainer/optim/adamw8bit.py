@@ -41,7 +41,7 @@ class AdamW8bit(ShardedOptimizer):
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
         self._device = local(parameters_of(self)[0]).device
-        self._maps = {moment: _code_values(moment).to(self._device) for moment in _MOMENTS}
+        self._maps = {m: torch.tensor(_code_values(m), dtype=torch.float32, device=self._device) for m in _MOMENTS}
         self._codes: dict[tuple[torch.Tensor, str], torch.Tensor] = {}
         """In blocks, with the padding. The state holds views of these."""
         # A GPU would launch a hundred kernels for each tensor. On a CPU, compiling costs more than it saves.
@@ -90,7 +90,7 @@ class AdamW8bit(ShardedOptimizer):
         """Every shard has room for as many blocks as the first, so that the scales are one matrix."""
         weight, state = local(parameter), self.state[parameter]
         blocks = math.ceil(len(self.shards.rows(parameter, 0)) * math.prod(parameter.shape[1:]) / _BLOCK)
-        codes = weight.new_full((blocks, _BLOCK), _code_of_zero(moment), dtype=torch.uint8)
+        codes = weight.new_full((blocks, _BLOCK), _code_values(moment).index(0), dtype=torch.uint8)
         self._codes[parameter, moment] = codes
         state[moment] = sharded_like(parameter, codes.flatten()[: weight.numel()].view(weight.shape))
         scales = weight.new_zeros((1, blocks), dtype=torch.float32)
@@ -133,16 +133,8 @@ def _is_quantized(parameter: torch.Tensor) -> bool:
 
 
 @functools.cache
-def _code_list(moment: str) -> list[float]:
+def _code_values(moment: str) -> list[float]:
     return create_dynamic_map(signed=moment == "exp_avg")
-
-
-def _code_values(moment: str) -> torch.Tensor:
-    return torch.tensor(_code_list(moment), dtype=torch.float32)
-
-
-def _code_of_zero(moment: str) -> int:
-    return _code_list(moment).index(0)
 
 
 def _in_blocks(tensor: torch.Tensor) -> torch.Tensor:

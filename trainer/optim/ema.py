@@ -10,8 +10,7 @@ import torch
 from trainer.optim.schedules import UpdateCount
 from trainer.optim.shards import Rate, lerp_
 from trainer.optim.updater import parameters_of
-from trainer.sharding.engine import Engine
-from trainer.sharding.saved_tensors import LiveState
+from trainer.sharding.engine import Engine, LiveState
 from trainer.sharding.shards import local_shards
 from trainer.sharding.state.tracker import copy_state
 

@@ -4,14 +4,13 @@ It needs whole matrices. They are taken as many at a time as there are shards, a
 a different one, so no rank holds more than one and none repeats another's work.
 """
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.optim import _muon as torch_muon
 
-from trainer.optim.shards import ShardedOptimizer, descend_, is_stack, lerp_, zeros_like
+from trainer.optim.shards import ShardedOptimizer, descend_, is_stack, lerp_, matrix_shape, zeros_like
 from trainer.optim.updater import Group, step_group
 from trainer.sharding.shards import local
 
@@ -70,14 +69,14 @@ class Muon(ShardedOptimizer):
         own_sizes = [piece.numel() for piece in pieces]
         if shards.index < len(parameters):
             mine = parameters[shards.index]
-            height, width = _matrix_shape(mine)
+            height, width = matrix_shape(mine)
             sizes = [len(shards.rows(mine, index)) * width for index in range(shards.count)]
             whole = self._orthogonalise(shards.all_to_all(pieces, sizes).view(height, width))
         else:
             whole = shards.all_to_all(pieces, sizes := [0] * shards.count)
         updates = shards.all_to_all(list(whole.flatten().split(sizes)), own_sizes).split(own_sizes)
         for (group, parameter), update in zip(matrices, updates, strict=False):
-            self._apply(group, local(parameter), update, _matrix_shape(parameter))
+            self._apply(group, local(parameter), update, matrix_shape(parameter))
 
     def _direction(self, parameter: torch.Tensor) -> torch.Tensor:
         """Moves the momentum on. The result is in bf16, in which torch orthogonalises."""
@@ -96,8 +95,3 @@ class Muon(ShardedOptimizer):
         ratio = torch_muon._adjust_lr(1.0, self._rate_rule, shape)  # it scales the update, and not the decay
         update = update.to(weight.device).reshape(weight.shape)
         descend_([weight], [update], group["lr"] * ratio, self.found_inf, group["weight_decay"] / ratio)
-
-
-def _matrix_shape(parameter: torch.Tensor) -> torch.Size:
-    """A convolution has one row for each filter."""
-    return torch.Size([len(parameter), math.prod(parameter.shape[1:])])

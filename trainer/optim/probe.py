@@ -1,7 +1,7 @@
 """Finds out whether an optimizer of the user's works on shards, by stepping a few beside their whole tensors."""
 
 from collections.abc import Callable, Collection
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -12,12 +12,6 @@ from trainer.distributed.world import World
 # Uneven shards, a size that 8-bit optimizers quantise, a convolution, and a vector too short for every rank.
 _SHAPES = ((131, 130), (258, 128), (6, 4, 3, 3), (1,))
 _STEPS = 3
-
-
-class Layout(Protocol):
-    def split(self, tensor: torch.Tensor) -> list[torch.Tensor]: ...
-
-    def join(self, pieces: list[nn.Parameter]) -> torch.Tensor: ...
 
 
 class Rows:
@@ -45,7 +39,7 @@ class FlatPieces:
 
 def find_fault(
     build: Callable[[list[nn.Parameter]], Any],
-    layout: Layout,
+    layout: Rows | FlatPieces,
     device: torch.device,
     *,
     resumes: bool,

@@ -75,8 +75,7 @@ class _Rounding(TorchDispatchMode):
 
     def _compute(self, func: Any, call: Call, written: list[str]) -> None:
         target = call[written[0]]
-        is_single = isinstance(target, Tensor)
-        if is_single:
+        if isinstance(target, Tensor):
             lists = {name: [value] for name, value in call.items() if isinstance(value, Tensor)}
         else:
             lists = {name: list(value) for name, value in call.items() if _has_one_for_each(value, target)}
@@ -87,7 +86,7 @@ class _Rounding(TorchDispatchMode):
         size = math.inf if func.overloadpacket.__name__ in _ON_WHOLE_TENSORS else self._piece_size
         for rows in _pieces(list(zip(*lists.values(), strict=True)), size):
             piece = dict(zip(lists, map(list, zip(*rows, strict=True)), strict=True))
-            _compute_piece(func, call, piece, written, generator, is_single=is_single)
+            _compute_piece(func, call, piece, written, generator)
 
 
 @functools.cache
@@ -140,15 +139,10 @@ def _split(row: tuple[Any, ...], size: float) -> list[tuple[Any, ...]]:
 
 
 def _compute_piece(
-    func: Any,
-    call: Call,
-    piece: dict[str, list[Any]],
-    written: list[str],
-    generator: torch.Generator,
-    *,
-    is_single: bool,
+    func: Any, call: Call, piece: dict[str, list[Any]], written: list[str], generator: torch.Generator
 ) -> None:
-    widened = {name: _in_fp32(values) for name, values in piece.items() if _is_bf16(values[0])}
+    is_single = isinstance(call[written[0]], Tensor)
+    widened = {name: _in_fp32(own) for name, own in piece.items() if getattr(own[0], "dtype", None) == torch.bfloat16}
     lists = piece | {name: views for name, (_, views) in widened.items()}
     arguments = call | {name: _as_given(values, call[name], is_single=is_single) for name, values in lists.items()}
     arguments.pop(_RESULT, None)
@@ -165,10 +159,6 @@ def _compute_piece(
         flat.nan_to_num_(math.nan, math.inf, -math.inf)  # a NaN with all bits set would carry into its sign
         flat.view(torch.int32).add_(noise).bitwise_and_(-(1 << 16))
         torch._foreach_copy_(piece[name], views)
-
-
-def _is_bf16(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dtype == torch.bfloat16
 
 
 def _in_fp32(tensors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:

@@ -21,8 +21,7 @@ from torch.distributed.tensor import DTensor
 from trainer.errors import TRUST_CODE, InputError
 from trainer.optim.shards import ShardedOptimizer
 from trainer.optim.updater import LR_RATIO, Group, SkipsOnDevice, parameters_of, steps_locally
-from trainer.sharding.engine import Engine
-from trainer.sharding.saved_tensors import LiveState
+from trainer.sharding.engine import Engine, LiveState
 
 _VALUES = {
     "builtins": [

@@ -26,7 +26,8 @@ class ScheduleFree(SkipsOnDevice, AdamWScheduleFree):
     def _advance(self, group: Group) -> tuple[torch.Tensor, ...]:
         """Returns this step's rate, its share of the average, and the second moment's bias correction."""
         device = local(group["params"][0]).device
-        old = {key: _on(device, group[key]) for key in ("k", "lr_max", "weight_sum")}
+        counts = "k", "lr_max", "weight_sum"  # the library starts them as numbers, and a checkpoint may hold them so
+        old = {key: torch.as_tensor(group[key], dtype=torch.float64, device=device) for key in counts}
         number = old["k"] + 1
         lr = group["lr"] * (number / max(1, group["warmup_steps"])).clamp(max=1.0)
         lr_max = old["lr_max"].maximum(lr)
@@ -52,8 +53,3 @@ class ScheduleFree(SkipsOnDevice, AdamWScheduleFree):
         lerp_(y, z, share, self.found_inf)
         descend_(y, gradients, lr * (1 - beta1 * (1 - share)), self.found_inf)
         descend_(z, gradients, lr, self.found_inf)
-
-
-def _on(device: torch.device, count: float | torch.Tensor) -> torch.Tensor:
-    """The library starts its counts as numbers, and a checkpoint may hold them so."""
-    return torch.as_tensor(count, dtype=torch.float64, device=device)

@@ -33,7 +33,7 @@ def lr_factor(schedule: ScheduleConfig, updates_done: int, total_steps: int) -> 
 class UpdateCount:
     """A step that is not finite is no update. With `may_skip`, the device learns of it some steps before the host."""
 
-    def __init__(self, done: int, *, may_skip: bool, device: torch.device) -> None:
+    def __init__(self, done: int, device: torch.device, *, may_skip: bool) -> None:
         self.confirmed = done
         self._unconfirmed: deque[bool] = deque()
         """For each attempt, whether it counts as far as the host knows."""

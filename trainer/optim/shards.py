@@ -19,41 +19,27 @@ _PLAIN_SGD = {"momentum": 0.0, "dampening": 0.0, "nesterov": False, "is_first_st
 _LONGEST_KERNEL = 32
 
 
-# Both are torch's fused SGD step: one kernel for a whole list, which writes nothing if `found_inf` is 1.
-
-
 def descend_(
     weights: Sequence[Tensor], updates: Sequence[Tensor], rate: Rate, found_inf: Tensor | None, decay: float = 0.0
 ) -> None:
     """weights -= rate * (updates + decay * weights)"""
-    _sgd(weights, updates, rate, found_inf, decay, maximize=False)
+    _sgd(weights, updates, rate, found_inf=found_inf, weight_decay=decay, maximize=False)
 
 
 def lerp_(averages: Sequence[Tensor], values: Sequence[Tensor], share: Rate, found_inf: Tensor | None) -> None:
     """averages += share * (values - averages)"""
-    _sgd(averages, values, share, found_inf, 1.0, maximize=True)
+    _sgd(averages, values, share, found_inf=found_inf, weight_decay=1.0, maximize=True)
 
 
-def _sgd(
-    targets: Sequence[Tensor],
-    operands: Sequence[Tensor],
-    rate: Rate,
-    found_inf: Tensor | None,
-    decay: float,
-    *,
-    maximize: bool,
-) -> None:
-    def step(own: list[Tensor], others: list[Tensor]) -> None:
-        lr = rate.float() if isinstance(rate, Tensor) else rate
-        options = _PLAIN_SGD | {"lr": lr, "weight_decay": decay, "maximize": maximize, "found_inf": found_inf}
-        torch._fused_sgd_(own, others, [], **options)  # type: ignore[call-overload]
-
+def _sgd(targets: Sequence[Tensor], operands: Sequence[Tensor], rate: Rate, **options: Any) -> None:
+    """torch's fused SGD step: one kernel for a whole list, which writes nothing if `found_inf` is 1."""
+    options |= _PLAIN_SGD | {"lr": rate.float() if isinstance(rate, Tensor) else rate}
     if targets and _suit_the_kernel(targets, operands):
-        step(list(targets), list(operands))
+        torch._fused_sgd_(list(targets), list(operands), [], **options)
         return
     for target, operand in zip(targets, operands, strict=True):
         wide = target.to(torch.promote_types(target.dtype, torch.float32))
-        step([wide], [torch.empty_like(wide).copy_(operand)])
+        torch._fused_sgd_([wide], [torch.empty_like(wide).copy_(operand)], [], **options)
         if wide is not target:
             target.copy_(wide)
 
@@ -74,6 +60,12 @@ def zeros_like(parameter: torch.Tensor) -> torch.Tensor:
 def is_stack(parameter: torch.Tensor) -> bool:
     """Whether it is a stack of matrices, as fused experts are, and not the filters of a 1-D convolution."""
     return parameter.ndim == 3 and parameter.shape[-1] > _LONGEST_KERNEL
+
+
+def matrix_shape(parameter: torch.Tensor) -> torch.Size:
+    """A convolution has one row for each filter, and a stack the rows of all its matrices."""
+    columns = parameter.shape[-1] if is_stack(parameter) else math.prod(parameter.shape[1:])
+    return torch.Size([parameter.numel() // columns, columns])
 
 
 class Shards:

@@ -29,10 +29,6 @@ Gradients = Mapping[str, list[Tensor]]
 """This rank's shards of them, by model."""
 
 
-# `optimizer.step()` walks its parameters in Python at every step, and on DTensors each operator then works out the
-# sharding of every tensor in its lists. The optimizer still owns the settings and the state, which checkpoints use.
-
-
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -55,13 +51,8 @@ def steps_locally(optimizer: torch.optim.Optimizer) -> bool:
     return type(optimizer) is not torch.optim.SGD or not any(group["dampening"] for group in optimizer.param_groups)
 
 
-def is_fused(optimizer: torch.optim.Optimizer) -> bool:
-    """A fused step takes its learning rate as a tensor, and is skipped by the tensor `optimizer.found_inf`."""
-    return steps_locally(optimizer) and all(_is_fused_group(optimizer, group) for group in optimizer.param_groups)
-
-
 class SkipsOnDevice:
-    """Marks another optimizer that does the same."""
+    """Like a fused step, it takes its learning rate as a tensor, and is skipped by the tensor `found_inf`."""
 
     found_inf: torch.Tensor | None = None
 
@@ -105,7 +96,11 @@ def stock_step(optimizer: torch.optim.Optimizer, lr: float | torch.Tensor | None
 
 
 def local_step(optimizer: torch.optim.Optimizer, lr: Any) -> None:
-    """As `stock_step`."""
+    """As `stock_step`, on the local shards. The optimizer still owns the settings and the state, which checkpoints use.
+
+    `optimizer.step()` walks its parameters in Python at every step, and on DTensors each operator then works out the
+    sharding of every tensor in its lists.
+    """
     vars(optimizer)["_opt_called"] = True  # or a scheduler would warn that it comes before the first step
     for group in optimizer.param_groups:
         ratio = group.get(LR_RATIO, 1.0)
@@ -142,11 +137,6 @@ def _local_state(optimizer: torch.optim.Optimizer, group: Group, parameters: lis
         state |= {entry: torch.zeros((), device=counter_device) for entry in counted}
         state |= {entry: sharded_like(parameter, torch.zeros_like(weight)) for entry in entries}
     return {entry: local_shards(list(map(itemgetter(entry), states))) for entry in (*counted, *entries)}
-
-
-def fastest_options(preset: str, backend: str) -> dict[str, Any]:
-    """For torch's Adam, AdamW and SGD."""
-    return {"foreach": True} if preset == "sgd" or backend == "xla" else {"fused": True}
 
 
 class Updater:
@@ -198,7 +188,9 @@ class Updater:
         """Whether `step` takes `found_inf`, and a tensor for `lr`."""
         if self._is_xla or any(self._engine.plans[model].offload for model in models):
             return False
-        return is_fused(optimizer) or isinstance(optimizer, SkipsOnDevice)
+        if steps_locally(optimizer):
+            return all(_is_fused_group(optimizer, group) for group in optimizer.param_groups)
+        return isinstance(optimizer, SkipsOnDevice)
 
     def step(self, optimizer: Optimizer, lr: float | Tensor | None = None, found_inf: Tensor | None = None) -> None:
         """Changes nothing if `found_inf` is 1. Without `lr`, each group steps at the rate that it holds."""

@@ -1,4 +1,4 @@
-"""The seam between the training loop and a way of sharding."""
+"""The seam between a way of sharding and those that use it: the training loop, and checkpoints."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -7,17 +7,22 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.checkpoint import LoadPlanner, SavePlanner
 
 from trainer.distributed.world import Runtime, World
 from trainer.settings import FsdpConfig
 from trainer.sharding.buckets import for_each
 from trainer.sharding.composite import Composite
-from trainer.sharding.modules import WeightSource
+from trainer.sharding.modules import WeightSource, home_of, persistent_buffers
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES, MixedOperands
-from trainer.sharding.saved_tensors import SavedTensors
 from trainer.sharding.shards import gradients_of, local
 from trainer.sharding.state.tracker import StateTracker
+
+LiveState = dict[Any, dict[str, Any]]
+"""What an optimizer or an average keeps for each of `Engine.parameters`, by entry (`exp_avg`, `step`, ...)."""
+SavedState = dict[str, dict[str, Any]]
+"""The same by the model's own parameter names, with tensors of their global shapes."""
 
 
 class Engine(ABC):
@@ -71,8 +76,8 @@ class Engine(ABC):
         for name in plans:
             root.compute_dtypes[name] = TORCH_DTYPES[plans[name].dtypes.compute]
 
-    def _saved_tensors(self) -> SavedTensors:
-        return SavedTensors(self.root, self.plans, self.parameters)
+    def _saved_tensors(self) -> "SavedTensors":
+        return SavedTensors(self)
 
     @abstractmethod
     def _shard(self, readers: Mapping[str, WeightSource]) -> None: ...
@@ -130,3 +135,58 @@ class Engine(ABC):
         """Of all models: a phase also leaves gradients in those that it uses but does not update."""
         for model in (*self.root.trained, *self.root.averages):
             for_each(setattr, self.trained_parameters(model), repeat("grad"), repeat(None))
+
+
+class SavedTensors:
+    """The models' tensors as a checkpoint has them: in their global shapes and under their own names.
+
+    Made before the models are sharded. FSDP1 and XLA, which hold other tensors, have subclasses.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        root, plans = engine.root, engine.plans
+        self.holds_bases = False
+        """Whether the frozen weights beside an adapter are saved too."""
+        self._trained = {tuple(name.split(".", 1)) for name, p in root.named_parameters() if p.requires_grad}
+        self._buffer_homes: dict[str, dict[str, tuple[nn.Module, str]]] = {}
+        for name, model in root.named_children():
+            in_base = plans[name].traits.constant_buffers if plans[name].mode == "lora" else ()
+            saved = [buffer for buffer in persistent_buffers(model) if buffer not in in_base]
+            self._buffer_homes[name] = {buffer: home_of(model, buffer) for buffer in saved}
+
+    def is_saved(self, model: str, name: str) -> bool:
+        return self.holds_bases or (model, name) in self._trained or self._engine.plans[model].mode != "lora"
+
+    def weights(self, model: str) -> dict[str, torch.Tensor]:
+        return {name: p.detach() for name, p in self._engine.parameters(model).items() if self.is_saved(model, name)}
+
+    def set_weights(self, model: str, weights: dict[str, torch.Tensor]) -> None:
+        """Takes back the result of `weights` after a checkpoint was read into it. Views need nothing more."""
+
+    def buffers(self, model: str) -> dict[str, torch.Tensor]:
+        homes = self._buffer_homes[model].items()
+        return {name: buffer for name, (module, leaf) in homes if (buffer := getattr(module, leaf)) is not None}
+
+    def empty_like(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Room for state that is sharded like one of `weights` or `parameters`."""
+        return torch.zeros_like(weight, dtype=dtype)
+
+    def to_saved(self, model: str, state: LiveState) -> SavedState:
+        return {name: dict(state[p]) for name, p in self._engine.parameters(model).items() if state.get(p)}
+
+    def to_live(self, model: str, state: SavedState) -> LiveState:
+        return {p: state[name] for name, p in self._engine.parameters(model).items() if name in state}
+
+    def snapshot(self, tensors: dict[str, torch.Tensor], *, pinned: bool = False) -> dict[str, Any]:
+        """Copies this rank's shards to host memory, where training cannot change them.
+
+        `pinned` memory, which torch keeps for the next time, lets it queue the copies and not wait for them.
+        """
+        return {key: tensor.to("cpu", copy=True, non_blocking=pinned) for key, tensor in tensors.items()}
+
+    def save_planner(self) -> SavePlanner | None:
+        return None
+
+    def load_planner(self) -> LoadPlanner | None:
+        return None

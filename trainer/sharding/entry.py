@@ -5,6 +5,7 @@ import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -32,13 +33,6 @@ _SHARDING_CODE = ("torch/distributed/fsdp/", "torch/distributed/tensor/")
 _NOT_CAUSED_BY_SHARDING = ("memory", "Connection", "Broken pipe")
 
 
-class _Result:
-    """Carries a method's result past FSDP, which rebuilds the containers that it knows."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
 class Entry:
     def __init__(self, model: nn.Module, plan: ModelPlan) -> None:
         self.is_idle: Callable[[], bool] = lambda: False
@@ -58,9 +52,8 @@ class Entry:
         if plan.dtypes.storage != plan.dtypes.compute:
             # Some models cast to the dtype of a block's weights before calling it, when they are still master weights.
             for path in plan.casting:
-                model.get_submodule(path).register_forward_pre_hook(
-                    lambda _, args: (*map(self.cast, args[:1]), *args[1:])
-                )
+                block = model.get_submodule(path)
+                block.register_forward_pre_hook(lambda _, args: (*map(self.cast, args[:1]), *args[1:]))
 
     def _through_forward(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """`forward` is the only call around which FSDP gathers the weights that are in none of the model's blocks."""
@@ -78,12 +71,14 @@ class Entry:
             raise
         finally:
             self._depth -= 1
-        return result if _method == "forward" else (_Result(result), tensors_in(result))
+        # The namespace carries the result past FSDP, which rebuilds the containers that it knows.
+        return result if _method == "forward" else (SimpleNamespace(value=result), tensors_in(result))
 
     def _call(self, method: str | Caller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # An idle model needs a graph only to pass gradients on. Switching `requires_grad` off instead would not do:
         # FSDP fixes the gradients' dtypes at the first forward pass.
-        needs_no_graph = isinstance(method, str) and self.is_idle() and not _any_requires_grad(args, kwargs)
+        is_idle = isinstance(method, str) and self.is_idle()
+        needs_no_graph = is_idle and not any(tensor.requires_grad for tensor in tensors_in([*args, *kwargs.values()]))
         with (
             outside_the_loss(),
             torch.profiler.record_function(self._plan.name),
@@ -102,10 +97,8 @@ class Entry:
         Scalars, vectors (one number a sample), nested containers and exact inputs pass untouched. Under autocast,
         nothing is rounded below fp32 here.
         """
-        if (
-            not (isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim > 1)
-            or name in self._exact
-        ):
+        is_activation = isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim > 1
+        if not is_activation or name in self._exact:
             return value
         return value.float() if self._plan.autocast and value.itemsize > 2 else value.to(self._dtype)
 
@@ -133,10 +126,6 @@ def _positional_names(method: Caller) -> list[str]:
     except ValueError:  # TorchScript, or an extension
         return []
     return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-
-
-def _any_requires_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return any(tensor.requires_grad for tensor in tensors_in([*args, *kwargs.values()]))
 
 
 def tensors_in(value: Any, depth: int = 4) -> list[torch.Tensor]:

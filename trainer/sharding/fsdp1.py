@@ -18,11 +18,10 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from trainer.errors import InputError, RunError
 from trainer.sharding.buckets import homes_of
 from trainer.sharding.composite import Composite
-from trainer.sharding.engine import Engine
+from trainer.sharding.engine import Engine, LiveState, SavedState, SavedTensors
 from trainer.sharding.modules import WeightSource, move_buffers
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
-from trainer.sharding.saved_tensors import LiveState, SavedState, SavedTensors
 from trainer.sharding.transforms import transform
 from trainer.sharding.writes import Place
 
@@ -59,10 +58,10 @@ class Fsdp1Engine(Engine):
                     )
 
     def _saved_tensors(self) -> SavedTensors:
-        self._pieces: dict[str, dict[str, _Piece]] = {}
-        return _SavedRows(self, self._pieces)
+        return _SavedRows(self)
 
     def _shard(self, readers: Mapping[str, WeightSource]) -> None:
+        self.pieces: dict[str, dict[str, _Piece]] = {}
         self._flat: dict[str, list[nn.Parameter]] = {}
         for name, plan in self.plans.items():
             self._shard_model(self.root[name], plan, readers.get(name))
@@ -73,7 +72,7 @@ class Fsdp1Engine(Engine):
         if plan.trained and self.world.device.type == "cpu":
             _guard_group_norms(model)
         move_buffers(model, self.world.device)
-        self._pieces[plan.name], self._flat[plan.name] = {}, []
+        self.pieces[plan.name], self._flat[plan.name] = {}, []
         homes = homes_of(model)
         for path, members in _unit_members(model, plan).items():
             # A flat tensor has one dtype, so the base of an adapter is kept as master weights too.
@@ -97,12 +96,10 @@ class Fsdp1Engine(Engine):
 
     def _wrap(self, module: nn.Module, plan: ModelPlan | None) -> FullyShardedDataParallel:
         options: dict[str, Any] = {"device_id": self.world.device, "use_orig_params": self.config.use_orig_params}
-        dtypes = {}
+        precision = MixedPrecision(cast_root_forward_inputs=False)
         if plan:
-            dtypes = {
-                "param_dtype": TORCH_DTYPES[plan.dtypes.compute],
-                "reduce_dtype": TORCH_DTYPES[plan.dtypes.reduce],
-            }
+            precision.param_dtype = TORCH_DTYPES[plan.dtypes.compute]
+            precision.reduce_dtype = TORCH_DTYPES[plan.dtypes.reduce]
             if plan.shards == 1:
                 options["sharding_strategy"] = ShardingStrategy.NO_SHARD
             elif plan.shards < self.world.dims.device_count:
@@ -111,7 +108,6 @@ class Fsdp1Engine(Engine):
                 options["process_group"] = mesh.get_group("shard"), mesh.get_group("replicate")
             elif not plan.reshards_after_forward:
                 options["sharding_strategy"] = ShardingStrategy.SHARD_GRAD_OP
-        precision = MixedPrecision(**cast(Any, dtypes), cast_root_forward_inputs=False)
         return FullyShardedDataParallel(module, mixed_precision=precision, **options)
 
     def _record(self, model: str, path: str, flat: Any, described: dict[str, tuple[torch.Size, bool]]) -> None:
@@ -119,11 +115,10 @@ class Fsdp1Engine(Engine):
         for index, (leaf, info) in enumerate(zip(flat._fqns, flat._shard_param_infos, strict=True)):
             name = ".".join(filter(None, [path, leaf]))
             count, start = info.numel_in_shard or 0, info.intra_param_start_idx or 0
-            holder, offset = (
-                (flat._params[index], 0) if self.config.use_orig_params else (flat, info.offset_in_shard or 0)
-            )
+            holder = flat._params[index] if self.config.use_orig_params else flat
+            offset = 0 if self.config.use_orig_params else info.offset_in_shard or 0
             parts = slice(offset, offset + count), slice(start, start + count)
-            self._pieces[model][name] = _Piece(*described[name], holder, *parts)
+            self.pieces[model][name] = _Piece(*described[name], holder, *parts)
 
     def run(self, *arguments: Any) -> Any:
         return self._wrapped(*arguments)
@@ -149,14 +144,14 @@ class Fsdp1Engine(Engine):
                 _reshard(unit, handle, free_unsharded_flat_param=True)
 
     def parameters(self, model: str) -> dict[str, nn.Parameter]:
-        first_names = {piece.holder: name for name, piece in self._pieces[model].items()}
+        first_names = {piece.holder: name for name, piece in self.pieces[model].items()}
         return {name: holder for holder, name in first_names.items()}
 
     def trained_names(self, model: str) -> list[str]:
-        return [name for name, piece in self._pieces[model].items() if piece.holder.requires_grad]
+        return [name for name, piece in self.pieces[model].items() if piece.holder.requires_grad]
 
     def clamp(self, model: str, name: str, least: float, most: float) -> None:
-        piece = self._pieces[model][name]
+        piece = self.pieces[model][name]
         piece.holder.detach().view(-1)[piece.in_holder].clamp_(least, most)
 
     def has_gradients(self, model: str) -> bool:
@@ -169,14 +164,12 @@ class Fsdp1Engine(Engine):
 
 
 class _SavedRows(SavedTensors):
-    def __init__(self, engine: Engine, pieces: Mapping[str, Mapping[str, _Piece]]) -> None:
-        super().__init__(engine.root, engine.plans, engine.parameters)
-        self._world, self._pieces = engine.world, pieces
+    _engine: Fsdp1Engine
 
     def _to_rows(self, model: str, piece: _Piece, held: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
         """`held` is shaped like the piece's holder."""
-        mesh = self._world.dims.mesh(self._plans[model].shards)
-        whole = torch.zeros(piece.shape.numel(), dtype=dtype, device=self._world.device)
+        mesh = self._engine.world.dims.mesh(self._engine.plans[model].shards)
+        whole = torch.zeros(piece.shape.numel(), dtype=dtype, device=self._engine.world.device)
         if held is not None:
             whole[piece.in_parameter] = held.detach().reshape(-1)[piece.in_holder]
         dist.all_reduce(whole, group=mesh.get_group("shard"))
@@ -188,12 +181,13 @@ class _SavedRows(SavedTensors):
         held.detach().view(-1)[piece.in_holder] = cast(DTensor, rows).full_tensor().reshape(-1)[piece.in_parameter]
 
     def weights(self, model: str) -> dict[str, torch.Tensor]:
-        pieces = self._pieces[model].items()
+        pieces = self._engine.pieces[model].items()
         return {name: self._to_rows(model, p, p.holder, p.holder.dtype) for name, p in pieces if p.saved}
 
     def set_weights(self, model: str, weights: dict[str, torch.Tensor]) -> None:
         for name, rows in weights.items():
-            self._from_rows(self._pieces[model][name], rows, self._pieces[model][name].holder)
+            piece = self._engine.pieces[model][name]
+            self._from_rows(piece, rows, piece.holder)
 
     def to_saved(self, model: str, state: LiveState) -> SavedState:
         def describe(value: Any, holder: nn.Parameter) -> Any:
@@ -204,23 +198,22 @@ class _SavedRows(SavedTensors):
         # A rank that holds none of a parameter has no state for it, and must learn from the others what there is.
         own = {
             name: {entry: describe(value, piece.holder) for entry, value in state[piece.holder].items()}
-            for name, piece in self._pieces[model].items()
+            for name, piece in self._engine.pieces[model].items()
             if state.get(piece.holder)
         }
         saved: SavedState = {}
-        for name, entries in sorted(_merged(self._world.gather(own)).items()):
-            piece, saved[name] = self._pieces[model][name], {}
+        for name, entries in sorted(_merged(self._engine.world.gather(own)).items()):
+            piece, saved[name] = self._engine.pieces[model][name], {}
             for entry, value in entries.items():
                 held = state.get(piece.holder, {}).get(entry)
-                saved[name][entry] = (
-                    self._to_rows(model, piece, held, value) if isinstance(value, torch.dtype) else value
-                )
+                is_sharded = isinstance(value, torch.dtype)
+                saved[name][entry] = self._to_rows(model, piece, held, value) if is_sharded else value
         return saved
 
     def to_live(self, model: str, state: SavedState) -> LiveState:
         live: LiveState = {}
         for name, entries in state.items():
-            piece = self._pieces[model][name]
+            piece = self._engine.pieces[model][name]
             own = live.setdefault(piece.holder, {})
             for entry, value in entries.items():
                 if isinstance(value, DTensor):

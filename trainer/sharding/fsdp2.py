@@ -3,19 +3,18 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 
 from trainer.distributed.world import World
 from trainer.settings import FsdpConfig
 from trainer.sharding import fsdp2_internals
 from trainer.sharding.engine import Engine
 from trainer.sharding.fsdp2_internals import Fsdp2Unit, Prefetcher
-from trainer.sharding.modules import WeightSource, move_buffers, replace_parameters
+from trainer.sharding.modules import WeightSource, home_of, move_buffers, replace_parameters
 from trainer.sharding.on_demand import OnDemand
 from trainer.sharding.plan import ModelPlan, shared_parameters
 from trainer.sharding.precision import TORCH_DTYPES
@@ -70,7 +69,8 @@ class Fsdp2Engine(Engine):
             # The root holds no parameters. Sharding it gives all models one set of streams and one end of backward.
             plain = {p for name, plan in self.plans.items() if not plan.wrapped for p in self.root[name].parameters()}
             mesh = self.world.dims.mesh(self.world.dims.device_count)
-            fully_shard(self.root, mesh=mesh, mp_policy=_policy(None), ignored_params=plain)
+            policy = MixedPrecisionPolicy(cast_forward_inputs=False)
+            fully_shard(self.root, mesh=mesh, mp_policy=policy, ignored_params=plain)
         if any(plan.trained and not plan.wrapped for plan in self.plans.values()):
             self.replicas.exchange = self.world.dims.exchange(1)
         self._on_demand = OnDemand(self.root, self._groups, self.state)
@@ -79,9 +79,10 @@ class Fsdp2Engine(Engine):
 
     def _wrap(self, model: nn.Module, plan: ModelPlan) -> None:
         exchange = self.world.dims.exchange(plan.shards) if plan.shards > 1 else None
+        compute, reduce = TORCH_DTYPES[plan.dtypes.compute], TORCH_DTYPES[plan.dtypes.reduce]
         options: dict[str, Any] = {
             "mesh": self.world.dims.mesh(plan.shards),
-            "mp_policy": _policy(plan),
+            "mp_policy": MixedPrecisionPolicy(param_dtype=compute, reduce_dtype=reduce, cast_forward_inputs=False),
             "reshard_after_forward": plan.reshards_after_forward,
         }
         if plan.offload:
@@ -103,9 +104,8 @@ class Fsdp2Engine(Engine):
             if exchange:
                 module.set_custom_all_gather(fsdp2_internals.AllGather(exchange))
                 module.set_custom_reduce_scatter(fsdp2_internals.ReduceScatter(exchange))
-            elif (
-                plan.shards == 1 < self.world.dims.device_count
-            ):  # NCCL's average is wrong in a group of one, which torch 2.9 uses
+            elif plan.shards == 1 < self.world.dims.device_count:
+                # NCCL's average is wrong in a group of one, which torch 2.9 uses.
                 module.set_force_sum_reduction_for_comms(True)
 
     def _materialise(self, readers: Mapping[str, WeightSource]) -> None:
@@ -145,23 +145,17 @@ class Fsdp2Engine(Engine):
         move_buffers(model, self.world.device)
 
     @torch.no_grad()
-    def _fill(self, name: str, reader: WeightSource) -> None:
-        for parameter_name, parameter in self.parameters(name).items():
-            is_sharded = isinstance(parameter, DTensor)
-            rows = (
-                own_rows(len(parameter), cast(DTensor, parameter).device_mesh)
-                if is_sharded
-                else slice(0, len(parameter))
-            )
-            if rows.start < rows.stop and parameter_name not in self.borrowed[name]:
-                local(parameter).copy_(self._read(name, parameter_name, rows, reader))
-
-    def _read(self, model: str, name: str, rows: slice, reader: WeightSource) -> torch.Tensor:
-        if isinstance(
-            layer := self.root[model].get_submodule(name.rpartition(".")[0]), QuantizedLinear
-        ) and name.endswith(PACKED):
-            return layer.read_packed(reader, f"{name.removesuffix(PACKED)}weight", rows, self.world.device)
-        return reader.read(name, rows)
+    def _fill(self, model: str, reader: WeightSource) -> None:
+        for name, parameter in self.parameters(model).items():
+            rows = own_rows(parameter)
+            if rows.start == rows.stop or name in self.borrowed[model]:
+                continue
+            layer, leaf = home_of(self.root[model], name)
+            if isinstance(layer, QuantizedLinear) and leaf == PACKED:
+                weight = f"{name.removesuffix(PACKED)}weight"
+                local(parameter).copy_(layer.read_packed(reader, weight, rows, self.world.device))
+            else:
+                local(parameter).copy_(reader.read(name, rows))
 
     def parameters(self, model: str) -> dict[str, nn.Parameter]:
         return self._parameters[model]  # during a pass, the modules hold other tensors
@@ -258,10 +252,3 @@ class Fsdp2Engine(Engine):
     def zero_gradients(self) -> None:
         super().zero_gradients()
         self.replicas.zero_gradients()
-
-
-def _policy(plan: ModelPlan | None) -> MixedPrecisionPolicy:
-    if plan is None:
-        return MixedPrecisionPolicy(cast_forward_inputs=False)
-    compute, reduce = TORCH_DTYPES[plan.dtypes.compute], TORCH_DTYPES[plan.dtypes.reduce]
-    return MixedPrecisionPolicy(param_dtype=compute, reduce_dtype=reduce, cast_forward_inputs=False)

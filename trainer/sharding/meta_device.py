@@ -13,11 +13,10 @@ from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainer.errors import InputError
-from trainer.sharding.modules import replace_parameters
-from trainer.torch_internals import tree_leaves, tree_map_only
+from trainer.sharding.modules import own_attributes, replace_parameters, tensors_of
+from trainer.torch_internals import tree_map_only
 
 _keeps_values: ContextVar[bool] = ContextVar("keeps_values", default=False)
-_MODULE_INTERNALS = {*vars(nn.Module()), "_flat_weights"}  # a recurrent layer keeps that list up to date itself
 
 
 @contextmanager
@@ -100,24 +99,9 @@ def _try_on_meta(construct: Callable[[], nn.Module]) -> nn.Module | None:
             model = construct()
     except Exception:  # reading a meta tensor fails in many ways, and a real fault comes again in the real build
         return None
-    attributes = [tensor for _, module, name in _tensor_attributes(model) for tensor in _tensors(vars(module)[name])]
+    attributes = tensors_of([own_attributes(module) for module in model.modules()])
     computed = [tensor for tensor in (*model.buffers(), *attributes) if not isinstance(tensor, nn.Parameter)]
     return None if any(type(tensor) is torch.Tensor and tensor.is_meta for tensor in computed) else model
-
-
-def _tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
-def _tensor_attributes(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """Those that are neither parameters nor buffers, as the module's path, the module and the attribute's name."""
-    for path, module in model.named_modules():
-        # The older weight norm and spectral norm, and pruning, compute their attribute anew before each call.
-        hooks = module._forward_pre_hooks.values()
-        recomputed = {getattr(hook, key, None) for hook in hooks for key in ("name", "_tensor_name")}
-        for name in vars(module).keys() - _MODULE_INTERNALS - recomputed:
-            if _tensors(vars(module)[name]):
-                yield path, module, name
 
 
 def _check_parameters(model: nn.Module) -> None:
@@ -144,7 +128,12 @@ def _check_parameters(model: nn.Module) -> None:
 
 def _unlink_attributes(model: nn.Module) -> None:
     """Sharding replaces the parameters, so an attribute that is a view of one would go stale without a word."""
-    attributes = list(_tensor_attributes(model))
+    attributes = [
+        (path, module, name)
+        for path, module in model.named_modules()
+        for name, value in own_attributes(module).items()
+        if tensors_of(value)
+    ]
     storages = [parameter.untyped_storage() for parameter in model.parameters()] if attributes else []
     for path, module, name in attributes:
         where = f"{type(model).__name__}: {f'{path}.{name}'.lstrip('.')}"
@@ -157,7 +146,7 @@ def _unlink_attributes(model: nn.Module) -> None:
             return tensor.detach() if tensor.grad_fn else tensor
 
         value = vars(module)[name]
-        if any(unlinked(tensor) is not tensor for tensor in _tensors(value)):
+        if any(unlinked(tensor) is not tensor for tensor in tensors_of(value)):
             vars(module)[name] = tree_map_only(torch.Tensor, unlinked, value)
 
 

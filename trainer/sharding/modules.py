@@ -4,17 +4,19 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
 from trainer.errors import InputError, suggest
+from trainer.torch_internals import tree_leaves
 
 EXTRA_STATE = "_extra_state"
 
 ADAPTER_NAME = re.compile(r"(.*)\.(lora_[AB])(?:\.default)?\.weight")
 """The layer and the side of a parameter that PEFT adds."""
+_MODULE_INTERNALS = {*vars(nn.Module()), "_flat_weights"}  # a recurrent layer keeps that list up to date itself
 _DECLARATIONS = ("_no_split_modules", "_repeated_blocks")
 
 
@@ -63,18 +65,34 @@ def canonical_names(model: nn.Module) -> dict[str, str]:
     return {name: first.setdefault(id(tensor), name) for name, tensor in model.state_dict(keep_vars=True).items()}
 
 
+def home_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The module that holds a tensor, and what it is called there."""
+    path, _, leaf = name.rpartition(".")
+    return model.get_submodule(path), leaf
+
+
 def move_buffers(model: nn.Module, device: torch.device) -> None:
     for name, buffer in dict(model.named_buffers(remove_duplicate=False)).items():
-        path, _, leaf = name.rpartition(".")
-        setattr(model.get_submodule(path), leaf, buffer.to(device))
+        setattr(*home_of(model, name), buffer.to(device))
 
 
 def replace_parameters(model: nn.Module, replacements: Mapping[nn.Parameter, nn.Parameter]) -> None:
     """Tied weights stay tied."""
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
         if parameter in replacements:
-            path, _, leaf = name.rpartition(".")
-            setattr(model.get_submodule(path), leaf, replacements[parameter])
+            setattr(*home_of(model, name), replacements[parameter])
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """Those that are neither torch's, nor parameters or buffers."""
+    # The older weight norm and spectral norm, and pruning, compute their attribute anew before each call.
+    hooks = module._forward_pre_hooks.values()
+    left_out = _MODULE_INTERNALS | {getattr(hook, key, None) for hook in hooks for key in ("name", "_tensor_name")}
+    return {name: value for name, value in vars(module).items() if name not in left_out}
+
+
+def tensors_of(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ class OnDemand:
         self._first_node = 0
         self._plain_graphs: set[Hashable] = set()
         self._has_met_inner_feature = False
-        self._reported: set[tuple[str, str]] = set()
+        self._log_once = functools.cache(log.info)
         for unit in units:
             hooks = self._before_call, self._after_call, self._on_freed
             unit.watch(*(functools.partial(hook, unit) for hook in hooks))
@@ -79,11 +79,8 @@ class OnDemand:
         """Around the root's call. `end_pass` must follow, after the backward pass if there is one."""
         was_in_forward, self._is_in_forward = self._is_in_forward, True
         try:
-            with (
-                autograd_graph.around_backward_passes(self._inner_backward)
-                if self._units and not was_in_forward
-                else nullcontext()
-            ):
+            is_outermost = self._units and not was_in_forward
+            with autograd_graph.around_backward_passes(self._inner_backward) if is_outermost else nullcontext():
                 yield
         finally:
             self._is_in_forward = was_in_forward
@@ -165,9 +162,7 @@ class OnDemand:
         unit.put_back(substitutes)
         self._held.append(unit)
         self._ever_held.add(unit)
-        if (unit.plan.name, reason) not in self._reported:
-            self._reported.add((unit.plan.name, reason))
-            log.info("Units of %s stay gathered until the end of the pass: %s", unit.plan.name, reason)
+        self._log_once("Units of %s stay gathered until the end of the pass: %s", unit.plan.name, reason)
 
     def _release(self) -> list[Fsdp2Unit]:
         held, self._held = self._held, []

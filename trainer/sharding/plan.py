@@ -20,6 +20,7 @@ from trainer.sharding.modules import (
     is_inside,
     matches,
     outermost,
+    paths_by_parameter,
 )
 from trainer.sharding.precision import TORCH_DTYPES, Dtypes, fp32_patterns, uncast_parameters
 from trainer.sharding.quantization import PACKED, quantizable_layers
@@ -155,7 +156,8 @@ def plan_model(
     outer_blocks = outermost(blocks)
     if config.recomputes and (config.recomputed_blocks or 0) > len(outer_blocks):
         raise InputError(f"models.{name}.recomputed_blocks={config.recomputed_blocks}, but it has {len(outer_blocks)}.")
-    state = state_rules(name, model, config.state, found_state, trained=config.mode != "frozen")
+    gathered = gathered_modules(name, model, config.state)
+    state = state_rules(name, model, config.state, found_state, gathered, trained=config.mode != "frozen")
     written = {own: parameter for own, parameter in model.named_parameters() if own in state}
     autocast = dtypes.compute != "fp32" and (bool(written) or not traits.block_classes)
     patterns = fp32_patterns(model, dtypes.compute) if autocast else []
@@ -185,7 +187,7 @@ def plan_model(
         state=dict.fromkeys(state, LOCAL) if config.ema_of else state,  # each update gives it its source's
         written=tuple(written),
         scalars=tuple(own for own, parameter in model.named_parameters(remove_duplicate=False) if not parameter.ndim),
-        gathered=gathered_modules(name, model, config.state),
+        gathered=gathered,
     )
 
 
@@ -214,9 +216,7 @@ def _size(module: nn.Module) -> int:
 
 
 def _cut(model: nn.Module, is_unit: Callable[[str, int], bool]) -> tuple[Unit, ...]:
-    names: dict[nn.Parameter, list[str]] = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names[parameter].append(name)
+    names = paths_by_parameter(model)
     units: list[Unit] = []
     taken: set[nn.Parameter] = set()
 
@@ -248,14 +248,11 @@ def share_bases(plans: Mapping[str, ModelPlan], origins: Mapping[str, str]) -> d
 
 def shared_parameters(model: nn.Module, holder: nn.Module) -> dict[nn.Parameter, nn.Parameter]:
     """For each frozen parameter of `model`, the same one in `holder`. Their adapters may be on other layers."""
-    held = {base_name(name): p for name, p in holder.named_parameters() if not p.requires_grad and _is_base(name)}
-    pairs = ((p, held.get(base_name(name))) for name, p in model.named_parameters() if _is_base(name))
-    return {
-        own: other
-        for own, other in pairs
-        if other is not None and not own.requires_grad and (own.shape, own.dtype) == (other.shape, other.dtype)
-    }
+    held = _frozen_base(holder)
+    pairs = {own: held[name] for name, own in _frozen_base(model).items() if name in held}
+    return {own: other for own, other in pairs.items() if (own.shape, own.dtype) == (other.shape, other.dtype)}
 
 
-def _is_base(name: str) -> bool:
-    return not ADAPTER_NAME.fullmatch(name)
+def _frozen_base(model: nn.Module) -> dict[str, nn.Parameter]:
+    frozen = {name: parameter for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    return {base_name(name): parameter for name, parameter in frozen.items() if not ADAPTER_NAME.fullmatch(name)}

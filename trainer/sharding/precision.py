@@ -1,4 +1,8 @@
-"""Half precision: each model's dtypes, and autocast for models that were not written for it."""
+"""Half precision: each model's dtypes, and autocast for models that were not written for it.
+
+Weights are gathered in the compute dtype. The models of a family then need only their inputs cast. Any other model
+runs under autocast, as in plain PyTorch, so that its inputs and buffers can stay in fp32.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -11,8 +15,7 @@ from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.overrides import TorchFunctionMode
 
-from trainer.settings import ModelSharding, PrecisionConfig
-from trainer.sharding.modules import covers
+from trainer.sharding.modules import covers, home_of
 from trainer.torch_internals import current_function_mode, pop_function_mode
 
 TORCH_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -29,20 +32,6 @@ class Dtypes:
     reduce: str
 
 
-def resolve_dtypes(
-    policy: PrecisionConfig, model: ModelSharding, *, device_default: str, overflows_in_fp16: bool, checkpointed: bool
-) -> Dtypes:
-    """`checkpointed` models keep master weights, whatever their files hold, so no gradient is ever stored in fp16."""
-    shared = device_default if policy.compute == "auto" else policy.compute
-    compute = model.dtype or ("fp32" if shared == "fp16" and overflows_in_fp16 else shared)
-    master = "fp32" if model.ema_of else policy.master  # an EMA's steps are too small for half precision
-    return Dtypes(compute, storage=master if checkpointed else compute, reduce=policy.reduce)
-
-
-# Weights are gathered in the compute dtype. The models of a family then need only their inputs cast. Any other model
-# runs under autocast, as in plain PyTorch, so that its inputs and buffers can stay in fp32.
-
-
 def fp32_patterns(model: Any, compute: str) -> list[str]:
     """As the model's library reads them: transformers keeps only the strict ones in bf16."""
     strict = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
@@ -54,11 +43,10 @@ def uncast_parameters(model: nn.Module, compute: str, *, autocast: bool) -> Iter
     """The names of those that are not cast to the compute dtype."""
     patterns = fp32_patterns(model, compute)
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        path, _, leaf = name.rpartition(".")
         if not parameter.is_floating_point():
             yield name
         elif compute != "fp32":
-            owner = model.get_submodule(path)
+            owner, leaf = home_of(model, name)
             is_original = isinstance(owner, ParametrizationList) or (
                 leaf.endswith(_REPARAMETRISED) and leaf.rpartition("_")[0] in vars(owner)
             )

@@ -73,9 +73,8 @@ class QuantizedLinear(nn.Linear):
         weight = reader.read(name).to(device, self.dtype).contiguous()
         nf4 = to_nf4(weight, self.block_size, math.gcd(weight.numel() // self.block_size, _NF4_SCALE_BLOCK))
         scales = nf4.dequantize_scalers(nf4.quantized_scalers, nf4.quantization_factor, nf4.scaler_block_size)
-        return torch.cat([part.view(torch.uint8).view(len(weight), -1) for part in (nf4.quantized_data, scales)], 1)[
-            rows
-        ]
+        parts = [part.view(torch.uint8).view(len(weight), -1) for part in (nf4.quantized_data, scales)]
+        return torch.cat(parts, 1)[rows]
 
     def unpack(self, packed: Tensor) -> Tensor:
         codes, scales = packed[:, : self.code_bytes], packed[:, self.code_bytes :].flatten().clone()

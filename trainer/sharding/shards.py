@@ -7,16 +7,18 @@ from operator import attrgetter, is_not
 from typing import Any
 
 import torch
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 _GRADIENT = attrgetter("grad")
 
 
-def own_rows(rows: int, mesh: DeviceMesh) -> slice:
+def own_rows(parameter: torch.Tensor) -> slice:
     """Follows `torch.chunk`, as DTensor does: the last ranks may hold fewer rows, or none."""
-    size = math.ceil(rows / mesh.size(mesh.ndim - 1))
-    start = min(mesh.get_local_rank("shard") * size, rows)
+    rows = len(parameter)
+    if not isinstance(parameter, DTensor):
+        return slice(0, rows)
+    size = math.ceil(rows / parameter.device_mesh.shape[-1])
+    start = min(parameter.device_mesh.get_local_rank("shard") * size, rows)
     return slice(start, min(start + size, rows))
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from trainer.errors import InputError, suggest
 from trainer.settings import StateConfig
-from trainer.sharding.batch_norm import batch_norms
-from trainer.sharding.modules import EXTRA_STATE, can_be_called, covers, is_inside, matches, outermost
+from trainer.sharding.batch_norm import is_batch_norm
+from trainer.sharding.modules import EXTRA_STATE, can_be_called, covers, is_inside, matches, outermost, own_attributes
 from trainer.torch_internals import tree_leaves
 
 UNDECLARED, GATHER, BATCH_NORM, SAME, LOCAL = "undeclared", "gather", "batch norm", "same", "local"
@@ -18,7 +18,6 @@ REDUCTIONS = ("sum", "mean", "max", "min")
 TASK = "<task>"
 """Stands where a model's name would."""
 _LIBRARIES = ("torch", "transformers", "diffusers", "peft", "timm", "torchvision", "trainer")
-_MODULE_INTERNALS = set(vars(nn.Module()))
 
 
 def joined(path: str, name: str) -> str:
@@ -49,20 +48,12 @@ def _is_plain_leaf(leaf: Any) -> bool:
     return leaf is None or type(leaf) in (bool, int, float) or (type(leaf) is Tensor and not leaf.requires_grad)
 
 
-def may_become_state(value: Any) -> bool:
-    """Of an attribute before the first pass. What happens inside a list or a dict cannot be seen."""
-    return _is_plain_leaf(value)
-
-
 def watched_attributes(module: nn.Module) -> list[str]:
-    # The older weight norm and spectral norm, and pruning, compute their attribute anew before each call.
-    computed = {
-        getattr(hook, key, None) for hook in module._forward_pre_hooks.values() for key in ("name", "_tensor_name")
-    }
-    own = {name: value for name, value in vars(module).items() if name not in _MODULE_INTERNALS | computed}
+    """Before the first pass. What happens inside a list or a dict cannot be seen."""
+    own = own_attributes(module)
     if is_of_library(module):
         return [name for name, value in own.items() if type(value) is bool]
-    return [name for name, value in own.items() if may_become_state(value)]
+    return [name for name, value in own.items() if _is_plain_leaf(value)]
 
 
 def _candidates(model: nn.Module) -> Iterator[str]:
@@ -91,17 +82,22 @@ def default_rule(entry: str, gathered: Collection[str]) -> str:
 
 
 def state_rules(
-    name: str, model: nn.Module, config: StateConfig, found: Collection[str], *, trained: bool
+    name: str,
+    model: nn.Module,
+    config: StateConfig,
+    found: Collection[str],
+    gathered: Collection[str],
+    *,
+    trained: bool,
 ) -> dict[str, str]:
     """By entry of the model: those that torch is known to change, those `found` changing, and the declared ones."""
-    gathered, norms = gathered_modules(name, model, config), set(batch_norms(model))
     rules = {entry: default_rule(entry, gathered) for entry in found}
     for path, module in model.named_modules():
         if has_extra_state(module):
             rules[joined(path, EXTRA_STATE)] = default_rule(joined(path, EXTRA_STATE), gathered)
         for leaf, buffer in module._buffers.items():
             if buffer is not None and (trained or joined(path, leaf) in found):
-                if module in norms and leaf in ("running_mean", "running_var", "num_batches_tracked"):
+                if is_batch_norm(module) and leaf in ("running_mean", "running_var", "num_batches_tracked"):
                     rules[joined(path, leaf)] = BATCH_NORM
                 elif _is_power_iteration(module, leaf):
                     rules[joined(path, leaf)] = SAME

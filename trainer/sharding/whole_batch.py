@@ -131,7 +131,7 @@ class WholeBatch:
         """A loss whose gradient also has what the other micro-batches' losses owe to this one's rows."""
         return sum(self._surrogates, loss)
 
-    def collect_values(self, run_all: Callable[[], None]) -> None:
+    def collect_values(self, run_all: Callable[[], object]) -> None:
         for _ in range(self._rounds):
             for call in self.calls:
                 call.collected = 0

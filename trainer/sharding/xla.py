@@ -18,11 +18,10 @@ from torch_xla.utils.checkpoint import checkpoint
 
 from trainer.distributed.world import Runtime, World
 from trainer.settings import FsdpConfig
-from trainer.sharding.engine import Engine
+from trainer.sharding.engine import Engine, SavedTensors
 from trainer.sharding.entry import Caller, tensors_in
 from trainer.sharding.modules import WeightSource, move_buffers, replace_parameters
 from trainer.sharding.plan import ModelPlan
-from trainer.sharding.saved_tensors import SavedTensors
 from trainer.sharding.transforms import transform
 from trainer.torch_internals import tree_flatten, tree_unflatten
 
@@ -87,11 +86,11 @@ class _XlaRuntime(Runtime):
 class XlaEngine(Engine):
     def __init__(self, world: World, config: FsdpConfig) -> None:
         super().__init__(world, config)
-        self._placements: dict[nn.Parameter, Placement] = {}
+        self.placements: dict[nn.Parameter, Placement] = {}
         self.runtime: _XlaRuntime = _XlaRuntime(world)
 
     def _saved_tensors(self) -> SavedTensors:
-        return _SavedShards(self, self._placements)
+        return _SavedShards(self)
 
     def _shard(self, readers: Mapping[str, WeightSource]) -> None:
         self.state.gatherer.replicate = self.runtime.replicated
@@ -109,15 +108,13 @@ class XlaEngine(Engine):
         mesh, moved = self.runtime.mesh(plan.shards), {}
         for name, parameter in model.named_parameters():
             value = reader.read(name).reshape(parameter.shape) if reader else torch.zeros(parameter.shape)
-            on_device = nn.Parameter(
-                value.to(plan.storage_dtype(parameter, name)).to(self.world.device), parameter.requires_grad
-            )
+            value = value.to(plan.storage_dtype(parameter, name))
+            on_device = nn.Parameter(value.to(self.world.device), parameter.requires_grad)
             # Shards of equal size need no padding. A tensor with no such dimension is small, and is replicated.
-            even = next(
-                (dim for dim, size in enumerate(value.shape) if size % plan.shards == 0 and plan.shards > 1), None
-            )
-            self._placements[on_device] = mesh, tuple("shard" if dim == even else None for dim in range(value.ndim))
-            xs.mark_sharding(on_device, *self._placements[on_device])
+            dividing = [dim for dim, size in enumerate(value.shape) if size % plan.shards == 0]
+            even = dividing[0] if dividing and plan.shards > 1 else None
+            self.placements[on_device] = mesh, tuple("shard" if dim == even else None for dim in range(value.ndim))
+            xs.mark_sharding(on_device, *self.placements[on_device])
             moved[parameter] = on_device
         replace_parameters(model, moved)
         move_buffers(model, self.world.device)
@@ -144,7 +141,7 @@ class XlaEngine(Engine):
 
     def backward(self, loss: torch.Tensor) -> None:
         loss.backward()
-        for parameter, placement in self._placements.items():
+        for parameter, placement in self.placements.items():
             if parameter.grad is not None:
                 xs.mark_sharding(parameter.grad, *placement)
 
@@ -153,21 +150,19 @@ class XlaEngine(Engine):
 
 
 class _SavedShards(SavedTensors):
-    def __init__(self, engine: Engine, placements: Mapping[nn.Parameter, Placement]) -> None:
-        super().__init__(engine.root, engine.plans, engine.parameters)
-        self._runtime, self._placements = engine.runtime, placements
+    _engine: XlaEngine
 
     def weights(self, model: str) -> dict[str, torch.Tensor]:
-        self._runtime.flush()
+        self._engine.runtime.flush()
         xm.wait_device_ops()  # shards cannot be read while a step still runs
-        return {name: p for name, p in self._parameters(model).items() if self.is_saved(model, name)}
+        return {name: p for name, p in self._engine.parameters(model).items() if self.is_saved(model, name)}
 
     def empty_like(self, weight: Any, dtype: torch.dtype) -> torch.Tensor:
-        empty = torch.zeros(weight.shape, dtype=dtype).to(self._runtime.world.device)
-        xs.mark_sharding(empty, *self._placements[weight])
+        empty = torch.zeros(weight.shape, dtype=dtype).to(self._engine.world.device)
+        xs.mark_sharding(empty, *self._engine.placements[weight])
         return empty
 
-    def snapshot(self, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+    def snapshot(self, tensors: dict[str, torch.Tensor], *, pinned: bool = False) -> dict[str, Any]:
         on_host = {key: tensor.clone() for key, tensor in tensors.items() if tensor.device.type == "cpu"}
         return on_host | _sharded_cpu_state_dict({key: tensors[key] for key in tensors if key not in on_host})
 

@@ -4,6 +4,7 @@ import gc
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from trainer.checkpoint.tensors import RESERVED_NAMES
 from trainer.config.checks import apply_device_defaults, check_for_xla
@@ -30,7 +31,7 @@ from trainer.sharding.engine import Engine
 from trainer.sharding.fsdp1 import Fsdp1Engine
 from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.plan import ModelPlan, plan_model, shard_count, share_bases
-from trainer.sharding.precision import Dtypes, resolve_dtypes
+from trainer.sharding.precision import Dtypes
 from trainer.sharding.state_rules import entries_of
 from trainer.tasks.base import Task
 
@@ -118,14 +119,19 @@ class Blueprint:
             self.engine.world.barrier()
         return self.engine
 
+    @property
+    def with_batch_norm(self) -> list[str]:
+        return [name for name in self.root.trained if batch_norms(self.root[name])]
+
     def graph_obstacle(self) -> str | None:
         """What keeps CUDA graphs from capturing a step."""
         if wrapped := [plan.name for plan in self.plans.values() if plan.wrapped]:
             advice = "Set fsdp.strategy=replicate with no offload, or backend.cuda_graphs=false."
             return f"a model that is sharded or offloaded: {', '.join(wrapped)}. {advice}"
-        normalised = [name for name in self.root.trained if batch_norms(self.root[name])]
-        if normalised and self.engine.world.dims.data_size > 1:
-            return f"BatchNorm across ranks, which {', '.join(normalised)} has. Set backend.cuda_graphs=false."
+        if self.with_batch_norm and self.engine.world.dims.data_size > 1:
+            return (
+                f"BatchNorm across ranks, which {', '.join(self.with_batch_norm)} has. Set backend.cuda_graphs=false."
+            )
         return None
 
 
@@ -144,13 +150,12 @@ def make_engine(config: Config, world: World) -> Engine:
 
 
 def model_dtypes(config: Config, pipeline: Pipeline, name: str, world: World, *, checkpointed: bool) -> Dtypes:
-    return resolve_dtypes(
-        config.precision,
-        config.models[name],
-        device_default=default_precision(world.device),
-        overflows_in_fp16=pipeline.specs[name].traits.overflows_in_fp16,
-        checkpointed=checkpointed or config.models[name].mode != "frozen",
-    )
+    """Trained and `checkpointed` models keep master weights, whatever their files hold, so no gradient is in fp16."""
+    policy, model = config.precision, config.models[name]
+    shared = default_precision(world.device) if policy.compute == AUTO else policy.compute
+    compute = model.dtype or ("fp32" if shared == "fp16" and pipeline.specs[name].traits.overflows_in_fp16 else shared)
+    master = "fp32" if model.ema_of else policy.master  # an EMA's steps are too small for half precision
+    return Dtypes(compute, storage=master if checkpointed or model.mode != "frozen" else compute, reduce=policy.reduce)
 
 
 def lay_out(
@@ -159,12 +164,12 @@ def lay_out(
     engine: Engine,
     called: Collection[str],
     from_checkpoint: Collection[str],
-    cached: Sequence[Encoding],
+    cached: Sequence[Encoding] = (),
     changed_state: Collection[str] = (),
     *,
     trains: bool = True,
 ) -> tuple[Composite, dict[str, ModelPlan]]:
-    """Models in `from_checkpoint` stay in the run even if they are not `called`."""
+    """Models in `from_checkpoint` stay even if not `called`. Unless it `trains`, a family's need no master weights."""
     world, idle = engine.world, {encoding.model: encoding.parts for encoding in cached}
     group_size = config.fsdp.group_size or world.local_size * world.dims.local_devices
     models, plans = {}, {}
@@ -206,20 +211,13 @@ def lay_out(
 
 
 def make_blueprint(
-    task: Task,
-    world: World,
-    called: Collection[str],
-    from_checkpoint: Collection[str] = (),
-    cached: Sequence[Encoding] = (),
-    changed_state: Collection[str] = (),
-    *,
-    trains: bool = True,
+    task: Task, world: World, called: Collection[str], from_checkpoint: Collection[str] = (), **options: Any
 ) -> Blueprint:
-    """Models in `from_checkpoint` are left empty for it. Unless it `trains`, a family's need no master weights."""
+    """Models in `from_checkpoint` are left empty for it. The `options` are those of `lay_out`."""
     config, pipeline = task.config, task.pipeline
     with world.watchdog.patient():
         engine = make_engine(config, world)
-        root, plans = lay_out(config, pipeline, engine, called, from_checkpoint, cached, changed_state, trains=trains)
+        root, plans = lay_out(config, pipeline, engine, called, from_checkpoint, **options)
         from_files = [name for name, plan in plans.items() if name not in from_checkpoint or plan.mode == "lora"]
         readers = {name: WeightReader(pipeline.specs[name], root[name]) for name in from_files}
     return Blueprint(root, plans, engine, readers)

@@ -1,7 +1,7 @@
 """What happens between steps. Callbacks that are due run in the order of their list, on every rank."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,19 +10,19 @@ from typing import Any, ClassVar
 import torch
 
 from trainer.checkpoint.manifest import library_versions
-from trainer.checkpoint.saver import BeforeCommit, Saver
-from trainer.checkpoint.store import CheckpointStore
+from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.tensors import collect
-from trainer.data.dataset import Dataset, ProgressBar, no_progress_bar
-from trainer.distributed.world import World
+from trainer.data.dataset import ProgressBar, no_progress_bar
 from trainer.reporting.reporter import Reporter
 from trainer.reporting.run_folder import RunFolder
 from trainer.runs.identity import as_stored
-from trainer.runs.state import Identity, RunState
-from trainer.tasks.base import SampleRequest, Task
+from trainer.runs.state import RunState
+from trainer.tasks.base import SampleRequest
+from trainer.training.assembly import micro_batch_rows
 from trainer.training.evaluation import labelled, make_samples, validation_loss
+from trainer.training.run import Run
 from trainer.training.state import TrainingState
-from trainer.training.step_metrics import Metrics
+from trainer.training.step import Metrics
 
 OnCheckpoint = Callable[[int], None] | None
 
@@ -47,6 +47,9 @@ class Callback:
     needs_weights: ClassVar[bool] = True
     """It runs right after its step, once the outcome of all steps so far is known. Otherwise it may run steps late."""
 
+    def __init__(self, run: Run, state: TrainingState, reporter: Reporter | None) -> None:
+        self._run, self._config, self._state, self._reporter = run, run.config, state, reporter
+
     def is_due(self, end: StepEnd) -> bool:
         return False
 
@@ -54,7 +57,7 @@ class Callback:
         """By this rank's clock. The callback is due if any rank says so."""
         return False
 
-    def run(self, end: StepEnd, metrics: Metrics) -> None:
+    def after_step(self, end: StepEnd, metrics: Metrics) -> None:
         """It may add to the step's metrics, for the callbacks after it."""
 
     def before_training(self, steps_done: int) -> None:
@@ -67,82 +70,61 @@ class Callback:
         return nullcontext()
 
 
-@dataclass(eq=False)
 class Validation(Callback):
-    every: int
-    task: Task
-    state: TrainingState
-    dataset: Dataset
-    rows: int
-    workers: int
-
     def is_due(self, end: StepEnd) -> bool:
-        return end.is_final or end.is_multiple_of(self.every)
+        return end.is_final or end.is_multiple_of(self._config.validation.every)
 
-    def run(self, end: StepEnd, metrics: Metrics) -> None:
-        with self.state.evaluation_weights():
-            loss = validation_loss(self.task, self.state.engine, self.dataset, self.rows, self.workers)
-        metrics["validation_loss"] = loss
+    def after_step(self, end: StepEnd, metrics: Metrics) -> None:
+        assert self._run.data.validation
+        with self._state.evaluation_weights():
+            metrics["validation_loss"] = validation_loss(self._run.task, self._state.engine, self._run.data.validation)
 
 
-@dataclass(eq=False)
 class Reporting(Callback):
     needs_weights = False
-    reporter: Reporter | None
-    total_steps: int
 
     def around_training(self, steps_done: int) -> AbstractContextManager[None]:
-        return self.reporter.progress_bar(steps_done, self.total_steps) if self.reporter else nullcontext()
+        return self._reporter.progress_bar(steps_done, self._run.total_steps) if self._reporter else nullcontext()
 
     def is_due(self, end: StepEnd) -> bool:
         return True
 
-    def run(self, end: StepEnd, metrics: Metrics) -> None:
-        if self.reporter:
-            self.reporter.step(end.step, metrics)
+    def after_step(self, end: StepEnd, metrics: Metrics) -> None:
+        if self._reporter:
+            self._reporter.step(end.step, metrics)
 
 
-@dataclass(eq=False)
 class Sampling(Callback):
-    every: int
-    task: Task
-    state: TrainingState
-    requests: Sequence[SampleRequest]
-    rows: int
-    reporter: Reporter | None
+    def __init__(
+        self, run: Run, state: TrainingState, reporter: Reporter | None, requests: list[SampleRequest]
+    ) -> None:
+        super().__init__(run, state, reporter)
+        self._requests, self._rows = requests, micro_batch_rows(run.config.train, run.world)
 
     def before_training(self, steps_done: int) -> None:
         if steps_done == 0:
-            self._write(0, self.task.progress_bar)  # later ones come under the bar of the steps
+            self._write(0, self._run.task.progress_bar)  # later ones come under the bar of the steps
 
     def is_due(self, end: StepEnd) -> bool:
-        return end.is_final or (end.is_multiple_of(self.every) and not end.is_interrupted)
+        return end.is_final or (end.is_multiple_of(self._config.sample.every) and not end.is_interrupted)
 
-    def run(self, end: StepEnd, metrics: Metrics) -> None:
+    def after_step(self, end: StepEnd, metrics: Metrics) -> None:
         self._write(end.step)
 
     def _write(self, step: int, progress_bar: ProgressBar = no_progress_bar) -> None:
-        with self.state.evaluation_weights():
-            samples = make_samples(self.task, self.state.engine, self.requests, self.rows, progress_bar)
-        if self.reporter:
-            self.reporter.samples(step, *labelled(self.requests, samples))
+        with self._state.evaluation_weights():
+            samples = make_samples(self._run.task, self._state.engine, self._requests, self._rows, progress_bar)
+        if self._reporter:
+            self._reporter.samples(step, *labelled(self._requests, samples))
 
 
 class Saving(Callback):
     """`on_checkpoint` is called with the step, once its checkpoint is committed and before it can be pruned."""
 
-    def __init__(
-        self,
-        store: CheckpointStore,
-        state: TrainingState,
-        identity: Identity,
-        before_commit: BeforeCommit,
-        on_checkpoint: OnCheckpoint = None,
-    ) -> None:
-        options = identity.config.checkpoint
-        self._every, self._saver, self._state = options.every, Saver(store, state.engine, options), state
-        self._identity, self._versions = as_stored(identity), library_versions()
-        self._before_commit, self._on_checkpoint = before_commit, on_checkpoint
+    def __init__(self, run: Run, state: TrainingState, reporter: Reporter | None, on_checkpoint: OnCheckpoint) -> None:
+        super().__init__(run, state, reporter)
+        self._saver, self._on_checkpoint = Saver(run.store, state.engine, run.config.checkpoint), on_checkpoint
+        self._identity, self._versions = as_stored(run.identity), library_versions()
 
     @contextmanager
     def around_training(self, steps_done: int) -> Iterator[None]:
@@ -158,12 +140,12 @@ class Saving(Callback):
         self._saver.raise_if_failed()
 
     def is_due(self, end: StepEnd) -> bool:
-        return end.is_last or end.is_multiple_of(self._every)
+        return end.is_last or end.is_multiple_of(self._config.checkpoint.every)
 
     def is_overdue(self) -> bool:
         return self._saver.interval_has_passed()
 
-    def run(self, end: StepEnd, metrics: Metrics) -> None:
+    def after_step(self, end: StepEnd, metrics: Metrics) -> None:
         in_a_row = max(self._state.progress.skips_in_a_row.values(), default=0)
         if metrics.get("skipped") and in_a_row > 1 and not end.is_last:
             return  # the run may have diverged, and a save would prune a checkpoint from before that
@@ -181,22 +163,43 @@ class Saving(Callback):
         tensors, values = collect(state.engine, self._identity.saved_models, state.optimizers, state.ema.state)
         return tensors, RunState(state.progress, self._identity, values, self._versions).to_json()
 
+    def _before_commit(self) -> dict[str, bytes]:
+        if self._reporter:
+            self._reporter.sync()
+        return self._run.history.save() if self._run.history else {}
+
 
 class Profiling(Callback):
-    def __init__(self, step: int, folder: RunFolder, world: World) -> None:
-        self._step, self._folder, self._world = step, folder, world
-
     def around_step(self, step: int) -> AbstractContextManager[None]:
-        return self._profiled() if step == self._step else nullcontext()
+        return self._profiled(step) if step == self._config.profile else nullcontext()
 
     @contextmanager
-    def _profiled(self) -> Iterator[None]:
+    def _profiled(self, step: int) -> Iterator[None]:
         with torch.profiler.profile() as profiler:
             yield
-        with self._world.watchdog.patient(), tempfile.TemporaryDirectory() as scratch:
+        world, folder = self._run.world, self._run.folder
+        with world.watchdog.patient(), tempfile.TemporaryDirectory() as scratch:
             profiler.export_chrome_trace(str(trace := Path(scratch, "trace.json")))
-            for rank in range(self._world.size):  # in turn, since each adds to the folder's record
-                if rank == self._world.rank:
-                    file = self._folder.profile / f"step-{self._step:08d}-rank-{rank}.json"
-                    RunFolder(self._folder.path).write(file, trace.read_bytes())
-                self._world.barrier()
+            for rank in range(world.size):  # in turn, since each adds to the folder's record
+                if rank == world.rank:
+                    file = folder.profile / f"step-{step:08d}-rank-{rank}.json"
+                    RunFolder(folder.path).write(file, trace.read_bytes())
+                world.barrier()
+
+
+def make_callbacks(
+    run: Run,
+    state: TrainingState,
+    reporter: Reporter | None,
+    requests: list[SampleRequest],
+    on_checkpoint: OnCheckpoint,
+) -> list[Callback]:
+    """Validation adds to the metrics that are reported. Samples precede the checkpoint, so a resume misses none."""
+    callbacks = [
+        Validation(run, state, reporter) if run.data.validation else None,
+        Reporting(run, state, reporter),
+        Sampling(run, state, reporter, requests) if requests else None,
+        Saving(run, state, reporter, on_checkpoint),
+        Profiling(run, state, reporter) if run.config.profile else None,
+    ]
+    return [callback for callback in callbacks if callback]

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 import torch
 
 from trainer.data.dataset import Dataset, ProgressBar, no_progress_bar
-from trainer.data.loader import WEIGHT, Batch, GlobalBatch, load_batches
+from trainer.data.loader import Batch, GlobalBatch, load_batches
 from trainer.data.order import Slot, single_pass
 from trainer.seeding import Draws, derive_seed
 from trainer.sharding.engine import Engine
 from trainer.sharding.whole_batch import WholeBatch
 from trainer.tasks.base import Captioned, Sample, SampleRequest, Task
-from trainer.training.losses import layout_of, loss_count, loss_shares, total_loss
+from trainer.training.assembly import micro_batch_rows
+from trainer.training.losses import layout_of, loss_shares, on_device, total_loss
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -54,17 +55,19 @@ def labelled(requests: Sequence[SampleRequest], samples: Sequence[Sample]) -> tu
     return [pair.text for pair in pairs], [pair.image for pair in pairs]
 
 
-def validation_loss(task: Task, engine: Engine, dataset: Dataset, rows: int, workers: int) -> float:
-    batch_size = task.config.validation.batch_size or task.config.train.batch_size
+def validation_loss(task: Task, engine: Engine, dataset: Dataset) -> float:
+    config, rows = task.config, micro_batch_rows(task.config.train, engine.world)
     task = task.for_validation()
 
     def prepare(slot: Slot) -> Batch:
         return task.prepare(dataset.example(slot.index), Draws("validation", slot.position))
 
-    batches = single_pass(map(dataset.shape_of, range(len(dataset))), batch_size)
+    batches = single_pass(
+        map(dataset.shape_of, range(len(dataset))), config.validation.batch_size or config.train.batch_size
+    )
     total = count = 0.0
     with evaluating(engine):
-        for batch in load_batches(batches, prepare, rows, workers, engine.world, task.collate):
+        for batch in load_batches(batches, prepare, rows, config.data.workers, engine.world, task.collate):
             mean, counted = _mean_loss(task, engine, batch)
             total += mean * counted
             count += counted
@@ -74,11 +77,7 @@ def validation_loss(task: Task, engine: Engine, dataset: Dataset, rows: int, wor
 
 def _mean_loss(task: Task, engine: Engine, batch: GlobalBatch) -> tuple[float, float]:
     """Of one global batch, as a training step computes it. The second number is what it is the mean over."""
-    micro_batches = [
-        {key: engine.runtime.to_device(value) for key, value in micro.items()} for micro in batch.micro_batches
-    ]
-    count = loss_count(micro_batches, len(batch.slots), engine)
-    micro_batches = [micro | {WEIGHT: micro[WEIGHT] / count} for micro in micro_batches]
+    micro_batches, count = on_device(batch, engine)
     engine.root.whole_batch = whole = WholeBatch(layout_of(batch, engine.world))
 
     def run(micro_step: int) -> torch.Tensor:
@@ -90,13 +89,10 @@ def _mean_loss(task: Task, engine: Engine, batch: GlobalBatch) -> tuple[float, f
         engine.world.watchdog.tick()
         return loss
 
-    def run_all() -> None:
-        losses[:] = map(run, range(len(micro_batches)))
-
-    losses = [run(0)]
+    losses, micro_steps = [run(0)], range(len(micro_batches))
     if whole.calls:  # the loss looks beyond its micro-batch
-        whole.collect_values(run_all)
-        run_all()
+        whole.collect_values(lambda: list(map(run, micro_steps)))
+        losses = list(map(run, micro_steps))
     else:
-        losses += map(run, range(1, len(micro_batches)))
+        losses += map(run, micro_steps[1:])
     return engine.runtime.read([engine.world.dims.total(torch.stack(losses).sum())])[0], float(count)

@@ -16,21 +16,22 @@ from trainer.reporting.console import Console
 from trainer.reporting.reporter import PLAN_COLUMNS, Reporter, plan_rows
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.state.messages import StateFound
-from trainer.tasks.base import SampleRequest
 from trainer.training.assembly import Blueprint, micro_batch_rows, uses_graphs
-from trainer.training.callbacks import Callback, OnCheckpoint, Profiling, Reporting, Sampling, Saving, Validation
+from trainer.training.callbacks import (
+    OnCheckpoint,
+    make_callbacks,
+)
 from trainer.training.loading import load_state, make_stepper, prepare_models, start_loading
 from trainer.training.loop import Loop
-from trainer.training.notes import layout_notes, rounding_notes, sharing_notes
+from trainer.training.notes import start_notes
 from trainer.training.preparation import fill_cache
 from trainer.training.run import Run
-from trainer.training.state import TrainingState
 from trainer.training.tuning import tune
 
 
 def train_run(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -> None:
     config, world, task = run.config, run.world, run.task
-    rows, requests = micro_batch_rows(config.train, world), run.sample_requests()
+    requests = run.sample_requests()
     cached = run.cached_encodings(requests)
 
     # The last checks, on models that have no weights yet.
@@ -38,7 +39,7 @@ def train_run(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -
     _check_speed_settings(run, blueprint)
 
     _open_folder(run)
-    _introduce(run, blueprint, rows)
+    _introduce(run, blueprint)
     for encoding in cached:
         run.pipeline.caches[encoding.model] = fill_cache(encoding, run.identity, task, world, run.console)
 
@@ -60,7 +61,7 @@ def train_run(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -
         world.barrier()
     close_reporter = reporter.close if reporter else lambda: None
     stepper = make_stepper(run, task, state, Console().warn, say=run.console.say, batch_sizes=run.order.batch_sizes)
-    callbacks = _callbacks(run, state, reporter, requests, on_checkpoint)
+    callbacks = make_callbacks(run, state, reporter, requests, on_checkpoint)
     peak = peak_flops(world.device, config.backend)
     try:
         Loop(world, stepper, callbacks, stop, peak and peak * world.dims.device_count).run(batches, run.last_step)
@@ -90,8 +91,9 @@ def _tidy_folder(run: Run) -> None:
             run.console.say(f"The damaged checkpoint is set aside as {run.store.set_aside(checkpoint)}")
 
 
-def _introduce(run: Run, blueprint: Blueprint, rows: int) -> None:
+def _introduce(run: Run, blueprint: Blueprint) -> None:
     world, console, batch_size = run.world, run.console, run.config.train.batch_size
+    rows = micro_batch_rows(run.config.train, world)
     if notice := run.pipeline.notice():
         console.say(notice, "bold")
     console.say(
@@ -104,36 +106,8 @@ def _introduce(run: Run, blueprint: Blueprint, rows: int) -> None:
     for name in (name for name in run.config.trained_models if replaces_lr(run.config, name)):
         console.say(f"Prodigy goes on with {name} as this run began: at lr=1, not {run.config.models[name].lr:g}.")
     console.table(PLAN_COLUMNS, plan_rows(blueprint.plans.values()))
-    for note in (*sharing_notes(run.config, blueprint.plans, blueprint.engine), *rounding_notes(run.config)):
+    for note in start_notes(run.config, blueprint, accumulates=batch_size > rows * world.dims.data_size):
         console.say(f"note: {note}")
-    for note in layout_notes(blueprint.root, accumulates=batch_size > rows * world.dims.data_size):
-        console.say(f"note: {note}")
-
-
-def _callbacks(
-    run: Run,
-    state: TrainingState,
-    reporter: Reporter | None,
-    requests: list[SampleRequest],
-    on_checkpoint: OnCheckpoint,
-) -> list[Callback]:
-    """Validation adds to the metrics that are reported. Samples precede the checkpoint, so a resume misses none."""
-    config, task, held_out = run.config, run.task, run.data.validation
-    rows = micro_batch_rows(config.train, run.world)
-
-    def before_commit() -> dict[str, bytes]:
-        if reporter:
-            reporter.sync()
-        return run.history.save() if run.history else {}
-
-    callbacks = [
-        Validation(config.validation.every, task, state, held_out, rows, config.data.workers) if held_out else None,
-        Reporting(reporter, run.total_steps),
-        Sampling(config.sample.every, task, state, requests, rows, reporter) if requests else None,
-        Saving(run.store, state, run.identity, before_commit, on_checkpoint),
-        Profiling(config.profile, run.folder, run.world) if config.profile else None,
-    ]
-    return [callback for callback in callbacks if callback]
 
 
 def _check_recomputation(config: Config, plans: Collection[ModelPlan], console: Console) -> None:

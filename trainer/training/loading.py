@@ -18,7 +18,7 @@ from trainer.training.graphs import Graphs
 from trainer.training.optimizers import OptimizerFactory
 from trainer.training.run import Run
 from trainer.training.state import TrainingState
-from trainer.training.step import Stepper, StepSettings
+from trainer.training.step import Stepper
 
 
 def start_loading(run: Run, slots: Iterable[list[Slot]], workers: int) -> Iterator[GlobalBatch]:
@@ -37,8 +37,8 @@ def start_loading(run: Run, slots: Iterable[list[Slot]], workers: int) -> Iterat
 
 def prepare_models(run: Run, cached: Sequence[Encoding]) -> tuple[Blueprint, dict[str, OptimizerFactory]]:
     """Its models have no weights yet."""
-    config, changed = run.config, run.progress.changed_state
-    blueprint = make_blueprint(run.task, run.world, run.task.models(), run.start.saved_models, cached, changed)
+    config, saved, changed = run.config, run.start.saved_models, run.progress.changed_state
+    blueprint = make_blueprint(run.task, run.world, run.task.models(), saved, cached=cached, changed_state=changed)
     factories = {n: OptimizerFactory(config, n, blueprint.root[n], blueprint.engine) for n in config.trained_models}
     for name, factory in factories.items():
         factory.check(blueprint.plans[name], resumes=run.start.resumes)
@@ -64,4 +64,4 @@ def load_state(
 def make_stepper(run: Run, task: Task, state: TrainingState, warn: Callable[[str], None], **options: Any) -> Stepper:
     """`warn` hears of a step that CUDA graphs cannot capture."""
     graphs = Graphs(cast(Fsdp2Engine, state.engine), task, warn) if uses_graphs(run.config.backend, run.world) else None
-    return Stepper(StepSettings.of(run.config), task, state, run.total_steps, graphs, **options)
+    return Stepper(run.config, task, state, run.total_steps, graphs, **options)

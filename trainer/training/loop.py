@@ -14,8 +14,7 @@ from trainer.distributed.world import World
 from trainer.errors import SAME_CALLS, RunError
 from trainer.sharding.state.messages import Disagreement
 from trainer.training.callbacks import Callback, StepEnd
-from trainer.training.step import QueuedStep, Stepper
-from trainer.training.step_metrics import Metrics, NotFinite
+from trainer.training.step import Metrics, NotFinite, QueuedStep, Stepper
 
 _MOST_STEPS = 8
 _MOST_SECONDS = 3.0  # so that the progress bar of a slow run still moves
@@ -71,7 +70,7 @@ class Backlog:
         entry.ended.wait()
         metrics = self._stepper.conclude(entry.step) | self._speed(entry)
         for callback in entry.callbacks:
-            callback.run(entry.end, metrics)
+            callback.after_step(entry.end, metrics)
         self._last_read = time.monotonic()
 
     def _speed(self, entry: Entry) -> Metrics:
@@ -126,12 +125,8 @@ class Loop:
 
         # A signal reaches one rank and clocks differ, so the ranks decide together.
         own = [self._stop.requested, self._backlog.is_due(), peak_memory_bytes(device), waited]
-        own += [
-            self.stepper.has_found_state,
-            queued.checksum,
-            -queued.checksum,
-            *(callback.is_overdue() for callback in self._callbacks),
-        ]
+        own += [self.stepper.has_found_state, queued.checksum, -queued.checksum]
+        own += [callback.is_overdue() for callback in self._callbacks]
         stopping, reads, memory, waited, has_found_state, highest, negated_lowest, *overdue = self._world.largest(own)
         if has_found_state:
             self.stepper.learn_state()

@@ -14,24 +14,19 @@ from trainer.sharding.engine import Engine
 from trainer.tasks.base import Metric, Task
 
 
-def loss_count(micro_batches: list[Batch], samples: int, engine: Engine) -> torch.Tensor | int:
-    """What the summed loss of a global batch is divided by."""
-    if COUNT not in micro_batches[0]:
-        return samples
-    own = torch.stack([(micro[COUNT] * micro[WEIGHT]).sum() for micro in micro_batches]).sum()
-    return engine.world.dims.total(own.float()).clamp(min=1.0)
-
-
 def layout_of(batch: GlobalBatch, world: World) -> BatchLayout:
     return world.dims.batch_layout(len(batch.slots), batch.rows, len(batch.micro_batches))
 
 
-def on_device(batch: GlobalBatch, engine: Engine, phase: str | None = None) -> list[Batch]:
-    """This rank's micro-batches, with the weights of their samples in the mean. With `phase`, of its own draws."""
+def on_device(batch: GlobalBatch, engine: Engine, phase: str | None = None) -> tuple[list[Batch], torch.Tensor | int]:
+    """This rank's micro-batches, weighted for a mean, and what that is over. With `phase`, of its own draws."""
     on_host = batch.redrawn.get(phase or "", batch.micro_batches)
     micro_batches = copy_ahead(on_host, engine.runtime.to_device, engine.world.device)
-    count = loss_count(micro_batches, len(batch.slots), engine)
-    return [micro | {WEIGHT: micro[WEIGHT] / count} for micro in micro_batches]
+    count: torch.Tensor | int = len(batch.slots)
+    if COUNT in micro_batches[0]:
+        own = torch.stack([(micro[COUNT] * micro[WEIGHT]).sum() for micro in micro_batches]).sum()
+        count = engine.world.dims.total(own.float()).clamp(min=1.0)
+    return [micro | {WEIGHT: micro[WEIGHT] / count} for micro in micro_batches], count
 
 
 def loss_shares(models: Composite, task: Task, batch: Batch, phase: str) -> Batch:

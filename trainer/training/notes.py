@@ -1,28 +1,43 @@
 """What a run says if the layout changes its result by more than rounding, or costs it a copy."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import nn
 
 from trainer.config.schema import Config
-from trainer.sharding.batch_norm import batch_norms
 from trainer.sharding.composite import Composite
-from trainer.sharding.engine import Engine
-from trainer.sharding.plan import ModelPlan
 from trainer.sharding.state.messages import shown
 from trainer.torch_internals import Dropout
+from trainer.training.assembly import Blueprint
 
 _RANDOM_RATES = ("dropout", "drop_prob", "drop_path", "layerdrop")
+RANDOM_DRAWS_NOTE = (
+    "The loss or a model draws random numbers from a global generator, as dropout and torch.randn_like do. They depend "
+    "on the devices and the micro-batch size. Those that `prepare` takes from `draws` do not."
+)
 
 
-def layout_notes(root: Composite, *, accumulates: bool) -> Iterator[str]:
-    if names := with_dropout(root):
+def start_notes(config: Config, blueprint: Blueprint, *, accumulates: bool) -> Iterator[str]:
+    holders: dict[str, str] = {}
+    needs = "the same dtype, quantize, strategy and offload" if blueprint.engine.shares_bases else "the FSDP2 engine"
+    for name, plan in blueprint.plans.items():
+        if plan.mode == "train" or plan.borrows_base:
+            continue
+        if (first := holders.setdefault(config.origin_of(name), name)) != name:
+            yield f"{name} and {first} each hold the same frozen weights. Holding them once needs {needs}."
+
+    if config.precision.master == "bf16":
+        yield "The bf16 master weights and their optimizer state are rounded at random. The draws depend on the layout."
+    optimizers = {name: config.optimizer_for(name) for name in config.trained_models}
+    if names := [name for name, own in optimizers.items() if own.name == "adamw8bit" and not own._target_]:
+        yield f"The 8-bit optimizer state of {', '.join(names)} is quantised in blocks that depend on the layout."
+
+    if names := with_dropout(blueprint.root):
         yield f"Dropout is on in {', '.join(names)}. Its masks depend on the devices and the micro-batch size."
-    names = [name for name in root.trained if batch_norms(root[name])]
-    if names and accumulates:
+    if accumulates and blueprint.with_batch_norm:
         yield (
-            f"BatchNorm in {', '.join(names)} sees one micro-step's rows, not the whole batch, so the result depends "
-            "on train.micro_batch_size."
+            f"BatchNorm in {', '.join(blueprint.with_batch_norm)} sees one micro-step's rows, not the whole batch, so "
+            "the result depends on train.micro_batch_size."
         )
 
 
@@ -33,32 +48,8 @@ def running_state_note(names: Sequence[str]) -> str:
     )
 
 
-RANDOM_DRAWS_NOTE = (
-    "The loss or a model draws random numbers from a global generator, as dropout and torch.randn_like do. They depend "
-    "on the devices and the micro-batch size. Those that `prepare` takes from `draws` do not."
-)
-
-
 def with_dropout(root: Composite) -> list[str]:
     return [name for name in root.trained if any(map(_has_dropout, root[name].modules()))]
-
-
-def rounding_notes(config: Config) -> Iterator[str]:
-    if config.precision.master == "bf16":
-        yield "The bf16 master weights and their optimizer state are rounded at random. The draws depend on the layout."
-    optimizers = {name: config.optimizer_for(name) for name in config.trained_models}
-    if names := [name for name, own in optimizers.items() if own.name == "adamw8bit" and not own._target_]:
-        yield f"The 8-bit optimizer state of {', '.join(names)} is quantised in blocks that depend on the layout."
-
-
-def sharing_notes(config: Config, plans: Mapping[str, ModelPlan], engine: Engine) -> Iterator[str]:
-    holders: dict[str, str] = {}
-    for name, plan in plans.items():
-        if plan.mode == "train" or plan.borrows_base:
-            continue
-        if (first := holders.setdefault(config.origin_of(name), name)) != name:
-            needs = "the same dtype, quantize, strategy and offload" if engine.shares_bases else "the FSDP2 engine"
-            yield f"{name} and {first} each hold the same frozen weights. Holding them once needs {needs}."
 
 
 def _has_dropout(module: nn.Module) -> bool:

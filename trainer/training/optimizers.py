@@ -18,7 +18,7 @@ from trainer.models.parts import part_of
 from trainer.optim import probe
 from trainer.optim.ema import has_modes
 from trainer.optim.muon import HIDDEN
-from trainer.optim.updater import LR_RATIO, Group, fastest_options
+from trainer.optim.updater import LR_RATIO, Group
 from trainer.sharding.engine import Engine
 from trainer.sharding.modules import paths_by_parameter
 from trainer.sharding.plan import ModelPlan
@@ -101,13 +101,6 @@ def split_groups(optimizer: torch.optim.Optimizer, settings: Mapping[torch.Tenso
     optimizer.param_groups[:] = pieces
 
 
-def record_ratios(optimizer: torch.optim.Optimizer, lr: float) -> None:
-    """The schedule then scales each group's own rate."""
-    for group in optimizer.param_groups:
-        if group.get("lr") is not None:
-            group[LR_RATIO] = float(group["lr"]) / lr
-
-
 class OptimizerFactory:
     """Made from the model before it is sharded, when its modules still tell what each parameter is."""
 
@@ -145,7 +138,8 @@ class OptimizerFactory:
         if "lr" in options:
             raise InputError(f"Set the learning rate in models.{self._name}.lr, not in optimizer.args.")
         if self._preset in ("adamw", "adam", "sgd") and not options.keys() & {"fused", "foreach"}:
-            options |= fastest_options(str(self._preset), self._engine.world.backend)
+            can_fuse = self._preset != "sgd" and self._engine.world.backend != "xla"
+            options["fused" if can_fuse else "foreach"] = True
         return options
 
     def build(self) -> torch.optim.Optimizer:
@@ -161,7 +155,9 @@ class OptimizerFactory:
             preset = self._matching_preset()
             advice = f". The preset models.{self._name}.optimizer={preset} can replace it." if preset else ""
             raise InputError(f"{self._label} rejects its options: {error}{advice}") from error
-        record_ratios(optimizer, self._lr)
+        for group in optimizer.param_groups:  # the schedule then scales each group's own rate
+            if group.get("lr") is not None:
+                group[LR_RATIO] = float(group["lr"]) / self._lr
         if has_modes(optimizer):
             optimizer.train()
         return optimizer
@@ -195,7 +191,7 @@ class OptimizerFactory:
             return
         world, is_fsdp1 = self._engine.world, self._engine.config.engine == "fsdp1"
         is_flat = is_fsdp1 and (plan.shards > 1 or not self._engine.config.use_orig_params)
-        layout: probe.Layout = probe.FlatPieces() if is_flat else probe.Rows(world)
+        layout = probe.FlatPieces() if is_flat else probe.Rows(world)
         fault = probe.find_fault(
             lambda parameters: self._build({p: {} for p in parameters}), layout, world.device, resumes=resumes
         )

@@ -33,12 +33,13 @@ from trainer.training.notes import RANDOM_DRAWS_NOTE, running_state_note, with_d
 _MOST_COUNTED_SHAPES = 256
 
 
-# torch's FlopCounterMode changes which kernels run, so a counted step would round differently, and a resumed run
-# would no longer repeat an unbroken one. This watches the forward calls and leaves them alone. As is usual for
-# utilisation, recomputation is not counted.
-
-
 class FlopCounter(TorchFunctionMode):
+    """Watches the forward calls and leaves them alone. As is usual for utilisation, recomputation is not counted.
+
+    torch's FlopCounterMode changes which kernels run, so a counted step would round differently, and a resumed run
+    would no longer repeat an unbroken one.
+    """
+
     total = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

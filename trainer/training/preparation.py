@@ -16,7 +16,6 @@ from trainer.data.loader import WEIGHT, Batch, load_batches, stack_samples
 from trainer.data.order import single_pass
 from trainer.distributed.world import World
 from trainer.errors import InputError
-from trainer.families.base import Pipeline
 from trainer.fields import AUTO
 from trainer.reporting.console import Console
 from trainer.runs.identity import encoder_identity
@@ -74,7 +73,9 @@ def shard_for_samples(
         task.pipeline.caches[encoding.model] = cache
         del engine
         gc.collect()
-    return make_blueprint(task, world, task.models(), saved, encodings, changed_state, trains=False).shard()
+    called = task.models()
+    blueprint = make_blueprint(task, world, called, saved, cached=encodings, changed_state=changed_state, trains=False)
+    return blueprint.shard()
 
 
 def fill_cache(encoding: Encoding, identity: Identity, task: Task, world: World, console: Console) -> Cache:
@@ -157,7 +158,7 @@ def _store(cache: Cache, model: str, entry: CacheInput, tensors: dict[str, torch
 
 
 def generate_missing_images(
-    task: Task, pipeline: Pipeline, world: World, console: Console, start: Start, stored: Folder | None = None
+    task: Task, world: World, console: Console, start: Start, stored: Folder | None = None
 ) -> None:
     """Each node ends up with the same files, whether or not they share a disk.
 
@@ -189,9 +190,10 @@ def generate_missing_images(
         requests = {name: request for name, (_, request) in wanted.items()}
         for name, content in _generate(requests, task, world, console, first_start(start, task.config)):
             if stored and world.is_main:
-                _keep(stored, name, content)
+                with reported(f"Cannot write to {stored}"):
+                    (stored / name[0]).overwrite(f"{name[1]}.{len(content)}", content)
             _write(files.get(name), content)
-        pipeline.caches.clear()
+        task.pipeline.caches.clear()
         gc.collect()  # the sharded models are a reference cycle, and training needs their memory
     world.barrier()
 
@@ -201,18 +203,13 @@ def _name(file: Path) -> Name:
 
 
 def _kept_in(stored: Folder, names: Collection[Name]) -> dict[Name, str]:
+    """The size in its name tells a whole file from one that a kill has cut."""
     whole = {
         (folder, kept.removesuffix(f".{size}")): kept
         for folder in {name[0] for name in names}
         for kept, size in (stored / folder).list().sizes.items()
     }
     return {name: whole[name] for name in names if name in whole}
-
-
-def _keep(stored: Folder, name: Name, content: bytes) -> None:
-    """The size in its name tells a whole file from one that a kill has cut."""
-    with reported(f"Cannot write to {stored}"):
-        (stored / name[0]).overwrite(f"{name[1]}.{len(content)}", content)
 
 
 def _generate(

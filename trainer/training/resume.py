@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from trainer.checkpoint.dcp_storage import reported
 from trainer.checkpoint.manifest import content_digest, find_damage
 from trainer.checkpoint.store import CheckpointStore
-from trainer.checkpoint.tensors import Restorer
+from trainer.checkpoint.tensors import Restorer, SavedOptimizer
 from trainer.config.optimizer_rules import optimizer_settings
 from trainer.config.references import aligned
 from trainer.config.schema import Config
@@ -17,7 +17,7 @@ from trainer.models.lora import LoraSpec
 from trainer.models.spec import ModelSpec
 from trainer.reporting.run_folder import RunFolder
 from trainer.runs.identity import init_path, resolved
-from trainer.runs.state import Identity, RunState, locate, read_state
+from trainer.runs.state import RunState, locate, read_state
 from trainer.storage.files import EXPORT_MARKER
 from trainer.storage.folders import Folder
 from trainer.training.checkpoint_dir import History
@@ -112,22 +112,19 @@ def check_saved_models(start: Start, config: Config) -> None:
     for name in (name for name, saved in start.weights_of.items() if name == saved):
         if name not in config.models:
             raise InputError(f"{checkpoint} holds a {name}, which this run does not have. Is it of another experiment?")
-        before, now = state.identity.config.models[name].mode, config.models[name].mode
-        if (before == "lora") != (now == "lora"):
+        before, now = state.identity.config.models[name], config.models[name]
+        if (before.mode == "lora") != (now.mode == "lora"):
             raise InputError(
-                f"{checkpoint} was saved with models.{name}.mode={before}, which cannot become {now}. Export it, with "
-                "export.merge_lora=true if it has adapters, and start a new run from the export."
+                f"{checkpoint} was saved with models.{name}.mode={before.mode}, which cannot become {now.mode}. Export "
+                "it, with export.merge_lora=true if it has adapters, and start a new run from the export."
             )
-        modes = [
-            [(p.match, p.mode) for p in c.models[name].parts.values() if p.mode]
-            for c in (state.identity.config, config)
-        ]
-        if now == "lora" and modes[0] != modes[1]:
+        modes = [[(part.match, part.mode) for part in model.parts.values() if part.mode] for model in (before, now)]
+        if now.mode == "lora" and modes[0] != modes[1]:
             raise InputError(
                 f"{checkpoint} holds only what was trained of {name}, so the modes in models.{name}.parts cannot "
                 "change. Export it with export.merge_lora=true, and start a new run from the export."
             )
-        if (layers := state.identity.config.models[name].lora.layers) and layers != config.models[name].lora.layers:
+        if before.lora.layers and before.lora.layers != now.lora.layers:
             raise InputError(
                 f"The adapters of {name} in {checkpoint} took their ranks and alphas from a file, and this run has "
                 f"others. Set models.{name}.lora.path to that file, or to that run's export."
@@ -162,9 +159,7 @@ def start_digest(start: Start, config: Config) -> str | None:
 def restore(state: TrainingState, start: Start, config: Config) -> None:
     saved, resumed = start.state, start.resumed
     restorer = Restorer(state.engine, start.checkpoint, saved.optimizer_values) if start.checkpoint and saved else None
-    continued = [
-        name for name in state.optimizers if resumed and _keeps_optimizer_state(resumed.identity, config, name)
-    ]
+    continued = [name for name in state.optimizers if _keeps_optimizer_state(resumed, config, name)]
     if restorer:
         restorer.load_changed_state(with_task=start.resumes)
         for name, saved_as in start.weights_of.items():
@@ -176,17 +171,17 @@ def restore(state: TrainingState, start: Start, config: Config) -> None:
     if restorer and resumed:
         for name in continued:
             before, now = (optimizer_settings(each, name) for each in (resumed.identity.config, config))
-            trusted = config.checkpoint.trust_code
-            restorer.load_optimizer(name, state.optimizers[name], settings_changed=before != now, trusted=trusted)
+            target = SavedOptimizer(state.optimizers[name], [name])
+            restorer.load_saved_optimizer(target, settings_changed=before != now, trusted=config.checkpoint.trust_code)
         for name in state.ema.state:
             state.ema.restore(name, restorer.read_state("ema", name))
 
 
-def _keeps_optimizer_state(saved: Identity, config: Config, model: str) -> bool:
+def _keeps_optimizer_state(resumed: RunState | None, config: Config, model: str) -> bool:
     """One optimizer cannot read another's state."""
-    if model not in saved.config.trained_models:
+    if not resumed or model not in resumed.identity.config.trained_models:
         return False
-    before, now = saved.config.optimizer_for(model), config.optimizer_for(model)
+    before, now = resumed.identity.config.optimizer_for(model), config.optimizer_for(model)
     return (before._target_ or before.name, before.args) == (now._target_ or now.name, now.args)
 
 

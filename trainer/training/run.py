@@ -161,7 +161,7 @@ def _gather_inputs(config: Config, world: World, folder: RunFolder, store: Check
     settle_data_defaults(config.data, resumed_data, has_image_processor=pipeline.has_image_processor)
 
     generated = store.folder / "generated" if config.checkpoint.dir else None
-    generate_missing_images(task, pipeline, world, console, start, generated)
+    generate_missing_images(task, world, console, start, generated)
     data = open_data(task, world, console)
     order = Order(data.training.groups(), config.train.batch_size, config.seed)
     total_steps = _total_steps(config, order)
@@ -205,11 +205,8 @@ def _check_start(run: Run, *, in_sweep: bool) -> None:
             _refuse_stale_score(run, start.resumed.identity, changes)
     if run.progress.step < run.last_step:  # now, and not hours in
         run.world.from_main(lambda: refuse_in_the_way(run.store.obstacles(run.progress.step), "use another folder"))
-    for warning in [
-        *start.warnings,
-        *run.pipeline.warnings(),
-        *(f"Continuing with a change to {change}" for change in changes),
-    ]:
+    continuing = [f"Continuing with a change to {change}" for change in changes]
+    for warning in [*start.warnings, *run.pipeline.warnings(), *continuing]:
         run.console.warn(warning)
     for checkpoint, fault in start.damaged.items():
         run.console.warn(f"{checkpoint} is damaged: {fault}.")

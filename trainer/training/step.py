@@ -1,8 +1,10 @@
 """One training step: for each phase, accumulate, clip once, and update. Nothing in it waits for the device."""
 
 import functools
+import math
 import operator
-from collections.abc import Callable, Collection, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,8 +15,8 @@ from trainer.data.loader import Batch, GlobalBatch
 from trainer.errors import RunError
 from trainer.optim.schedules import LossScale, Skipped, UpdateCount, is_constant, lr_factor
 from trainer.optim.updater import Gradients, Updater
+from trainer.runs.state import Progress
 from trainer.seeding import derive_seed
-from trainer.settings import PrecisionConfig, ScheduleConfig
 from trainer.sharding.state.messages import disagreement
 from trainer.sharding.state.phase import PhaseState
 from trainer.tasks.base import Phase, Task
@@ -23,9 +25,11 @@ from trainer.training.losses import layout_of, on_device
 from trainer.training.notes import running_state_note
 from trainer.training.passes import Passes, PhaseWork, no_gradient
 from trainer.training.state import TrainingState
-from trainer.training.step_metrics import Metrics, NotFinite, count_skips, step_metrics
 
+Metrics = dict[str, float]
 _MODE = operator.attrgetter("training")
+_MOST_IN_A_ROW = 5  # of skipped steps
+_MOST_RECENT, _RECENT_STEPS = 10, 100
 
 
 @dataclass
@@ -47,37 +51,16 @@ class QueuedStep:
     """The engine's `usage_checksum`."""
 
 
-@dataclass(frozen=True)
-class UpdateSettings:
-    lr: float
-    schedule: ScheduleConfig
-    stop_at: int | None
-
-
-@dataclass(frozen=True)
 class StepSettings:
-    """The part of the config that a step depends on."""
-
-    seed: int
-    max_grad_norm: float | None
-    precision: PrecisionConfig
-    models: Mapping[str, UpdateSettings]
-    """The trained ones."""
-
-    @classmethod
-    def of(cls, config: Config) -> "StepSettings":
-        models = {
-            name: UpdateSettings(learning_rate(config, name), config.schedule_for(name), model.stop_at)
-            for name, model in config.models.items()
-            if model.trained
-        }
-        return cls(config.seed, config.train.max_grad_norm, config.precision, models)
+    @staticmethod
+    def of(config: Config) -> Config:
+        return config
 
 
 class Stepper:
     def __init__(
         self,
-        settings: StepSettings,
+        config: Config,
         task: Task,
         state: TrainingState,
         total_steps: int,
@@ -88,8 +71,9 @@ class Stepper:
         batch_sizes: Collection[int] = (),
     ) -> None:
         engine, optimizers, progress = state.engine, state.optimizers, state.progress
-        self._settings, self._task, self._engine, self._optimizers = settings, task, engine, optimizers
+        self._config, self._task, self._engine, self._optimizers = config, task, engine, optimizers
         self._ema, self.progress, self.total_steps, self._graphs = state.ema, progress, total_steps, graphs
+        self._rates = {name: (learning_rate(config, name), config.schedule_for(name)) for name in optimizers}
         self._note = functools.cache(lambda text: say(f"note: {text}"))
         self._passes = Passes(task, engine, graphs, self._note, batch_sizes, counts_flops=counts_flops)
         self._accumulates = False
@@ -98,10 +82,10 @@ class Stepper:
         self.on_gradients: Callable[[Phase], None] = lambda phase: None
         """Called before a phase's gradients are clipped."""
         device, scaled = engine.world.device, any(plan.dtypes.compute == "fp16" for plan in engine.plans.values())
-        progress.loss_scale = (progress.loss_scale or settings.precision.initial_scale) if scaled else None
+        progress.loss_scale = (progress.loss_scale or config.precision.initial_scale) if scaled else None
         self._scaling = None
         if progress.loss_scale:
-            interval = settings.precision.growth_interval
+            interval = config.precision.growth_interval
             self._scaling = LossScale(progress.loss_scale, progress.clean_steps, interval, device)
         self._updater = Updater(engine)
         self._skips_on_device = {name: self._updater.skips_on_device(each, [name]) for name, each in optimizers.items()}
@@ -111,11 +95,9 @@ class Stepper:
         for name, may_skip in self._skips_on_device.items():
             # The device counts only where something depends on the count.
             warms_up = may_skip and name in self._ema.state
-            varies = may_skip and not is_constant(settings.models[name].schedule)
-            self._updates[name] = UpdateCount(progress.updates.get(name, 0), may_skip=warms_up, device=device)
-            self._schedule_steps[name] = UpdateCount(
-                progress.schedule_steps.get(name, 0), may_skip=varies, device=device
-            )
+            varies = may_skip and not is_constant(config.schedule_for(name))
+            self._updates[name] = UpdateCount(progress.updates.get(name, 0), device, may_skip=warms_up)
+            self._schedule_steps[name] = UpdateCount(progress.schedule_steps.get(name, 0), device, may_skip=varies)
         self._limits = {
             model: {name: limits for name in engine.trained_names(model) if (limits := task.weight_limits(model, name))}
             for model in optimizers
@@ -129,14 +111,14 @@ class Stepper:
         """Moves `progress` to the next step. Its updates and loss scale follow in `conclude`."""
         progress, engine = self.progress, self._engine
         # Dropout inside models: seeded by the step, it resumes exactly with no generator state to save.
-        engine.runtime.seed(seed := derive_seed(self._settings.seed, "dropout", progress.step))
+        engine.runtime.seed(seed := derive_seed(self._config.seed, "dropout", progress.step))
         self._task.step = progress.step + 1
         self._set_modes()
         engine.state.begin_step()
         rates = {name: at.look_up(functools.partial(self._lr, name)) for name, at in self._schedule_steps.items()}
         every_phase, scale = self._task.phases(), self._scaling.scale if self._scaling else None
         phases, layout = self._due(every_phase, progress.step + 1), layout_of(batch, engine.world)
-        micro_batches = functools.cache(lambda draws: on_device(batch, engine, draws))
+        micro_batches = functools.cache(lambda draws: on_device(batch, engine, draws)[0])
         measured: list[Batch] = []
         differences: list[tuple[str, torch.Tensor]] = []
         skips: list[Skipped] = []
@@ -192,7 +174,7 @@ class Stepper:
         return [*flags, self._scaling.scale, self._scaling.clean_steps]
 
     def _stopped_after(self, steps: int) -> list[str]:
-        return [name for name, model in self._settings.models.items() if model.stop_at and steps >= model.stop_at]
+        return [name for name in self._optimizers if steps >= (self._config.models[name].stop_at or math.inf)]
 
     def _set_modes(self) -> None:
         """Also takes back a task's own `eval()`. Looking at every module's mode costs far less than setting it."""
@@ -211,8 +193,8 @@ class Stepper:
         raise RunError(f"No phase updates a model at step {step}. One phase must have every=1, and not be stopped.")
 
     def _lr(self, model: str, steps_done: int) -> float:
-        own = self._settings.models[model]
-        return own.lr * lr_factor(own.schedule, steps_done, self.total_steps)
+        lr, schedule = self._rates[model]
+        return lr * lr_factor(schedule, steps_done, self.total_steps)
 
     def _gradients(self, phase: Phase) -> Gradients:
         for name in phase.updates:
@@ -243,7 +225,7 @@ class Stepper:
             skipped = bool(engine.runtime.read([found_inf])[0])
         if skipped is not True:
             scale = self._scaling.scale if self._scaling else None
-            self._updater.clip(gradients, norm, self._settings.max_grad_norm, scale)
+            self._updater.clip(gradients, norm, self._config.train.max_grad_norm, scale)
             for name in models:
                 self._updater.step(self._optimizers[name], rates[name], found_inf if skipped is not_finite else None)
                 self._clamp(name)
@@ -265,7 +247,7 @@ class Stepper:
         if different := [name for name in queued.compared_state if next(values)]:
             raise disagreement(list(dict.fromkeys(different)), self._engine.state.rules)
         skips = [bool(next(values)) for _ in queued.phases]
-        metrics = step_metrics(queued.phases, measured, by_phase=queued.by_phase)
+        metrics = _named_metrics(queued.phases, measured, by_phase=queued.by_phase)
         stopped = self._stopped_after(queued.number - 1)
         for name, count in self._schedule_steps.items():
             metrics[f"lr/{name}"] = 0.0 if name in stopped else self._lr(name, count.confirmed)
@@ -291,3 +273,62 @@ class Stepper:
             by_phase = {phase.name: phase.name in failed for phase in queued.phases}
             count_skips(progress, queued.number, by_phase, metrics, is_final=queued.number == self.total_steps)
         return metrics
+
+
+def _named_metrics(phases: Sequence[Phase], measured: Sequence[Mapping[str, float]], *, by_phase: bool) -> Metrics:
+    """`measured` has each phase's `loss/<term>`, `metric/<name>` and `grad_norm/<model>`.
+
+    A name that several phases share, or with `by_phase` any name, is also logged as `<kind>/<phase>/<name>`.
+    """
+    values: dict[str, list[float]] = {}
+    for own in measured:
+        for key, value in own.items():
+            values.setdefault(key, []).append(value)
+    terms = {key: sum(each) for key, each in values.items() if key.startswith("loss/")}
+    norms = {key: math.hypot(*each) for key, each in values.items() if key.startswith("grad_norm/")}
+    metrics = {"loss": sum(terms.values()), "grad_norm": math.hypot(*norms.values()), **norms}
+    metrics |= terms if len(terms) > 1 or by_phase else {}
+    metrics |= {key: sum(each) / len(each) for key, each in values.items() if key.startswith("metric/")}
+    for label, own in zip(_labels(phases), measured, strict=True):
+        for key, value in own.items():
+            kind, _, name = key.partition("/")
+            if len(values[key]) > 1 or (by_phase and name != label):
+                metrics[f"{kind}/{label}/{name}"] = value
+    return metrics
+
+
+def _labels(phases: Sequence[Phase]) -> list[str]:
+    """A phase that is repeated within a step is numbered."""
+    counts, seen, labels = Counter(phase.name for phase in phases), Counter[str](), []
+    for phase in phases:
+        seen[phase.name] += 1
+        labels.append(f"{phase.name}.{seen[phase.name]}" if counts[phase.name] > 1 else phase.name)
+    return labels
+
+
+class NotFinite(RunError):
+    """All ranks raise it at the same step."""
+
+
+def count_skips(
+    progress: Progress, step: int, skipped: Mapping[str, bool], metrics: Mapping[str, float], *, is_final: bool
+) -> None:
+    """Stops a run that is too often not finite. `skipped` is by phase, since a rare one may fail every time."""
+    for phase, is_skipped in skipped.items():
+        in_a_row = progress.skips_in_a_row.pop(phase, 0)
+        if is_skipped:
+            progress.skips_in_a_row[phase] = in_a_row + 1
+    if not any(skipped.values()):
+        return
+    progress.recent_skips = [*(other for other in progress.recent_skips if other > step - _RECENT_STEPS), step]
+    recent = progress.recent_skips
+    in_a_row = max(progress.skips_in_a_row.get(phase, 0) for phase in skipped)
+    never_worked = in_a_row == step and (step > 1 or is_final)
+    never_recovered = in_a_row > 1 and is_final
+    if never_worked or never_recovered or in_a_row >= _MOST_IN_A_ROW or len(recent) >= _MOST_RECENT:
+        bad = [key for key, value in metrics.items() if not (math.isfinite(value) or key.startswith("metric/"))]
+        before = f" So it was at {len(recent) - 1} earlier step(s), from step {recent[0]} on." * (len(recent) > 1)
+        raise NotFinite(
+            f"At step {step}, {', '.join(bad) or 'grad_norm'} is not finite.{before} Nothing from this step on was "
+            "saved. Try lower learning rates or precision=fp32."
+        )

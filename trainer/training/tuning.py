@@ -1,7 +1,6 @@
 """`backend.tune`: tries the faster paths on the device, and keeps those that win and agree with the eager step."""
 
 import copy
-import dataclasses
 import gc
 import itertools
 import logging
@@ -29,9 +28,10 @@ from trainer.distributed.devices import device_name, memory_bytes, peak_memory_b
 from trainer.distributed.world import World
 from trainer.errors import Restart, RunError, no_effect
 from trainer.fields import AUTO
+from trainer.seeding import generator_states, set_generator_states
 from trainer.sharding.state.messages import StateFound
 from trainer.storage.files import digest
-from trainer.tasks.base import Phase, Task
+from trainer.tasks.base import Phase
 from trainer.training.assembly import Blueprint, micro_batch_rows
 from trainer.training.graphs import TOLERANCES
 from trainer.training.loading import load_state, make_stepper, prepare_models, start_loading
@@ -75,8 +75,9 @@ class Trial:
 def run_trial(run: Run, cached: Sequence[Encoding], batch: GlobalBatch, least_seconds: float = 0.0) -> Trial:
     """A step that takes less than `least_seconds` is not worth timing well."""
     world, started = run.world, time.perf_counter()
-    task = _copy_of(run.task)
-    progress = dataclasses.replace(copy.deepcopy(run.progress), loss_scale=_LOSS_SCALE)
+    shared = run.task.config, run.task.pipeline, run.task.progress_bar
+    task = copy.deepcopy(run.task, {id(each): each for each in shared})  # its loss may change it
+    progress = replace(copy.deepcopy(run.progress), loss_scale=_LOSS_SCALE)
     state = load_state(run, task, *prepare_models(run, cached), progress)
     engine, outcome = state.engine, dict[str, torch.Tensor]()
     stepper = make_stepper(run, task, state, _refuse, counts_flops=False)
@@ -84,9 +85,8 @@ def run_trial(run: Run, cached: Sequence[Encoding], batch: GlobalBatch, least_se
 
     def keep_gradients(phase: Phase) -> None:
         for name in phase.updates:
-            spreads = [
-                each.flatten()[:: 1 + each.numel() // _COMPARED_ELEMENTS] for each in engine.local_gradients(name)
-            ]
+            gradients = engine.local_gradients(name)
+            spreads = [each.flatten()[:: 1 + each.numel() // _COMPARED_ELEMENTS] for each in gradients]
             on_host = [spread.float().cpu() for spread in spreads]
             outcome[f"the gradient of {name} in {phase.name}"] = torch.cat([torch.zeros(0), *on_host])
 
@@ -113,12 +113,6 @@ def _is_timed_well(seconds: list[float]) -> bool:
     return len(seconds) >= _MOST_TIMED_STEPS or (len(seconds) >= _LEAST_TIMED_STEPS and sum(seconds) >= _TIMED_SECONDS)
 
 
-def _copy_of(task: Task) -> Task:
-    """Its loss may change it."""
-    shared = task.config, task.pipeline, task.progress_bar
-    return copy.deepcopy(task, {id(each): each for each in shared})
-
-
 def _refuse(warning: str) -> NoReturn:
     raise RunError(warning.partition("from now on: ")[2])
 
@@ -143,13 +137,14 @@ def tune(run: Run, blueprint: Blueprint, cached: Sequence[Encoding]) -> Layout:
     sharded = [name for name, plan in blueprint.plans.items() if plan.wrapped]
     devices = world.from_main(lambda: f"{world.size} x {device_name(world.device)}, sharding {sharded}")
     if devices in run.progress.tuning:
-        kept = {key: value for key, value in run.progress.tuning[devices].items() if _is_unset(run, key)}
+        kept = _unset(run, run.progress.tuning[devices])
         run.console.say(f"Tuned as before: {' '.join(as_overrides(kept)) or 'no change'}")
     elif config.backend.tune == AUTO and run.total_steps - run.progress.step < _LEAST_STEPS:
         return {}
     else:
-        with _host_generators_restored():
-            chosen = Tuner(run, blueprint, cached).choose()
+        generators = generator_states([random, np.random])  # each step seeds torch's own
+        chosen = Tuner(run, blueprint, cached).choose()
+        set_generator_states([random, np.random], generators)
         _free_memory(run)
         if chosen is None:
             return {}
@@ -165,9 +160,8 @@ class Tuner:
         self._run, self._blueprint, self._cached = run, blueprint, cached
         self._is_auto = run.config.backend.tune == AUTO
         self._samples = micro_batch_rows(run.config.train, run.world) * run.world.dims.data_size
-        self._micro_steps = (run.total_steps - run.progress.step) * math.ceil(
-            run.config.train.batch_size / self._samples
-        )
+        steps_left = run.total_steps - run.progress.step
+        self._micro_steps = steps_left * math.ceil(run.config.train.batch_size / self._samples)
 
     def choose(self) -> Layout | None:
         """None if the run is not tuned."""
@@ -217,7 +211,7 @@ class Tuner:
         if is_trusted and self._allows_graphs():
             offered.append(Candidate("CUDA graphs", {"backend.cuda_graphs": True}, 1.0))
         for candidate in offered:
-            if unset := {key: value for key, value in candidate.settings.items() if _is_unset(run, key)}:
+            if unset := _unset(run, candidate.settings):
                 yield replace(candidate, settings=unset)
 
     def _allows_graphs(self) -> bool:
@@ -301,8 +295,8 @@ def _free_memory(run: Run) -> None:
         torch.cuda.reset_peak_memory_stats()
 
 
-def _is_unset(run: Run, key: str) -> bool:
-    return value_of(run.config, key) is None
+def _unset(run: Run, settings: Layout) -> Layout:
+    return {key: value for key, value in settings.items() if value_of(run.config, key) is None}
 
 
 def _apply(run: Run, settings: Layout) -> None:
@@ -318,12 +312,3 @@ def _under(run: Run, settings: Layout) -> Iterator[None]:
         yield
     finally:
         _apply(run, dict.fromkeys(settings))
-
-
-@contextmanager
-def _host_generators_restored() -> Iterator[None]:
-    """Each step seeds torch's own."""
-    states = random.getstate(), np.random.get_state()
-    yield
-    random.setstate(states[0])
-    np.random.set_state(states[1])

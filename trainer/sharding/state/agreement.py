@@ -1,6 +1,7 @@
 """Makes one value of the state that ranks and micro-batches have left: by a declared rule, or because all agree."""
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from trainer.distributed.world import World
 from trainer.errors import RunError
+from trainer.sharding.modules import tensors_of
 from trainer.sharding.state import messages
 from trainer.sharding.state.slots import Attribute, Entry, Slot, copy_of
-from trainer.torch_internals import tree_leaves, tree_map, tree_map_only
+from trainer.torch_internals import tree_map, tree_map_only
 
 Values = dict[str, Any]
 Number = Tensor | np.ndarray | np.generic | int | float
@@ -34,8 +36,8 @@ def outline(value: Any, *, with_numbers: bool = True) -> str:
     return repr(tree_map(describe, value))
 
 
-def tensors_of(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+def have_one_form(first: Any, second: Any) -> bool:
+    return outline(first, with_numbers=False) == outline(second, with_numbers=False)
 
 
 def _norm(values: Tensor) -> Tensor:
@@ -48,8 +50,7 @@ def differs(found: Any, wanted: Any, start: Any, device: torch.device) -> Tensor
     is_different = torch.full((), has_other_outline, device=device)
     if has_other_outline:
         return is_different
-    has_start = outline(start, with_numbers=False) == outline(wanted, with_numbers=False)
-    starts = tensors_of(start if has_start else wanted)
+    starts = tensors_of(start if have_one_form(start, wanted) else wanted)
     for own, other, before in zip(tensors_of(found), tensors_of(wanted), starts, strict=True):
         is_far = (own != other).any()
         if own.is_floating_point():
@@ -77,21 +78,23 @@ class Reduction:
         before = self._before(now)
         if before.numel() != 1 and before.shape != now.shape:
             raise RunError(f"A tensor whose shape changes, from {list(before.shape)}, has no {self._rule}. Use gather.")
-        change = torch.where(now == before, 0, now - before)  # a mask may hold infinities
-        weight = share_of_rows if self._rule == "mean" else 1
-        own = change * weight if share_of_rows else torch.zeros_like(change * weight)
+        change = (now - before) * (share_of_rows if self._rule == "mean" else 1)
+        own = change if share_of_rows else torch.zeros_like(change)
         self._total = own if self._total is None else self._total + own
 
     def _before(self, like: Tensor) -> Tensor:
-        return torch.zeros_like(like) if self._start is None else _exact(self._start).to(like.device)
+        """Zero where the start is not finite, as in a mask or a first guess: no change could be added to that."""
+        if self._start is None:
+            return torch.zeros_like(like)
+        start = _exact(self._start).to(like.device)
+        return start.nan_to_num(0, 0, 0) if start.is_floating_point() else start
 
     def result(self, ranks: int) -> Any:
         assert self._total is not None
         total = self._total.contiguous()
         if ranks > 1:
-            dist.all_reduce(
-                total, {"max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}.get(self._rule, dist.ReduceOp.SUM)
-            )
+            extremes = {"max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+            dist.all_reduce(total, extremes.get(self._rule, dist.ReduceOp.SUM))
         if self._rule in ("sum", "mean"):
             total = self._before(total) + total
         if total.is_floating_point() and not _exact(self._like).is_floating_point():
@@ -106,19 +109,15 @@ def _exact(value: Number) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else torch.long)
 
 
+@dataclass
 class Agreement:
     """All ranks call its methods together."""
 
-    def __init__(
-        self,
-        world: World,
-        ranks: int,
-        slots: Mapping[str, Slot],
-        rules: Mapping[str, str],
-        is_saved_by_torch: Callable[[str], bool],
-    ) -> None:
-        self._world, self._ranks, self._slots, self._rules = world, ranks, slots, rules
-        self._is_saved_by_torch = is_saved_by_torch
+    _world: World
+    _ranks: int
+    _slots: Mapping[str, Slot]
+    _rules: Mapping[str, str]
+    _is_saved_by_torch: Callable[[str], bool]
 
     def unread(self) -> set[str]:
         """The attributes that passes have only written so far. They need not agree."""

@@ -51,11 +51,8 @@ class Discovery:
 
     def add_attributes(self, path: str, owner: Any, names: Iterable[str]) -> None:
         for name in names:
-            self._add(_Candidate(joined(path, name), (vars(owner), name), owner, is_saved_by_torch=False))
-
-    def _add(self, candidate: _Candidate) -> None:
-        table, name = candidate.place
-        self._candidates[id(table), name] = candidate
+            candidate = _Candidate(joined(path, name), (vars(owner), name), owner, is_saved_by_torch=False)
+            self._candidates[id(vars(owner)), name] = candidate
 
     def _add_buffers(self) -> list[_Candidate]:
         """Returns those that are new."""
@@ -66,7 +63,7 @@ class Discovery:
                 is_watched = is_saved or not is_of_library(module)
                 if is_watched and (id(module._buffers), name) not in self._candidates:
                     added.append(_Candidate(joined(path, name), (module._buffers, name), module, is_saved))
-                    self._add(added[-1])
+                    self._candidates[id(module._buffers), name] = added[-1]
         self._buffer_tables = [module._buffers for module in self._modules.values()]
         self._buffer_count = sum(map(len, self._buffer_tables))
         return added
@@ -137,16 +134,11 @@ class Discovery:
         for candidate in self._candidates.values():
             table, name = candidate.place
             value: Any = table.get(name)
-            is_tensor = (
-                type(value) is Tensor and value.dtype in _SUMMABLE and not (value.is_meta or value.requires_grad)
-            )
-            if candidate.name not in self.known and (
-                is_tensor or (isinstance(value, np.ndarray) and is_plain_value(value))
-            ):
-                sums[candidate.name] = (
-                    f"{value.dtype} {getattr(value, 'device', '')}",
-                    f"{value.shape} {value.sum().item()}",
-                )
+            is_tensor = type(value) is Tensor and value.dtype in _SUMMABLE and not value.is_meta
+            is_summable = (is_tensor or isinstance(value, np.ndarray)) and is_plain_value(value)
+            if is_summable and candidate.name not in self.known:
+                kind = f"{value.dtype} {getattr(value, 'device', '')}"
+                sums[candidate.name] = kind, f"{value.shape} {value.sum().item()}"
         return sums
 
     def compare_sums(self) -> set[str]:

@@ -119,7 +119,7 @@ def _own_rows(outputs: Any, own: range, total: int, length: int) -> Any:
     def of_leaf(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return select(leaf)
-        if not _holds_tensors(leaf):
+        if isinstance(leaf, type) or not tensors_in(leaf):  # a dataclass or a distribution holds some
             return leaf
         result = copy.copy(leaf)
         vars(result).update(tree_map(of_leaf, vars(leaf)))
@@ -128,8 +128,3 @@ def _own_rows(outputs: Any, own: range, total: int, length: int) -> Any:
         return result
 
     return tree_map(of_leaf, outputs)
-
-
-def _holds_tensors(value: Any) -> bool:
-    """As a dataclass or a distribution does."""
-    return not isinstance(value, type) and bool(tensors_in(value))

@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from trainer.errors import RunError
+from trainer.sharding.modules import tensors_of
 from trainer.sharding.state import messages
-from trainer.sharding.state.agreement import Number, Reduction, Values, differs, outline, tensors_of
+from trainer.sharding.state.agreement import Number, Reduction, Values, differs, have_one_form
 from trainer.sharding.state.gathering import Rows
 from trainer.sharding.state.tracker import StateTracker
 from trainer.sharding.state_rules import BATCH_NORM, GATHER, LOCAL, REDUCTIONS, SAME, UNDECLARED
@@ -148,7 +149,7 @@ class PhaseState:
             if self._rules[name] == BATCH_NORM and now.is_floating_point():
                 live.append(now)
                 before.append(start)
-            elif any(map(_may_need_repair, tree_leaves(now))) and _have_one_form(now, start):
+            elif any(map(_may_need_repair, tree_leaves(now))) and have_one_form(now, start):
                 slot.set(tree_map(lambda own, old: _repaired(own, old, skipped), now, start))
         if live:  # a model has hundreds of them
             repaired = _repaired(_flat(live), _flat(before), skipped).split([tensor.numel() for tensor in live])
@@ -164,10 +165,6 @@ def _may_need_repair(value: Any) -> bool:
 
 def _shapes(value: Any) -> list[torch.Size]:
     return [tensor.shape for tensor in tensors_of(value)]
-
-
-def _have_one_form(first: Any, second: Any) -> bool:
-    return outline(first, with_numbers=False) == outline(second, with_numbers=False)
 
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:
@@ -193,7 +190,7 @@ def _package_of(frame: FrameType) -> str:
 
 
 class OwnCollectives(TorchFunctionMode):
-    """Around a forward pass."""
+    """Around a forward pass. Finds the modules with state that call torch.distributed themselves."""
 
     def __init__(self, state: StateTracker) -> None:
         super().__init__()

@@ -212,7 +212,7 @@ class WrittenParameter(Slot):
     def commit(self) -> None:
         master = self.master()
         if isinstance(master, DTensor):
-            master.to_local().copy_(self._value[own_rows(len(master), master.device_mesh)])
+            master.to_local().copy_(self._value[own_rows(master)])
         else:
             master.copy_(self._value)
         self._shown = self._memory = torch.empty(0)
