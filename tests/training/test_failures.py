@@ -1,11 +1,13 @@
 """Whatever goes wrong ends every rank with one message, and costs no checkpoint."""
 
+import errno
 import functools
 import math
 import os
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import pytest
 from torch.distributed.checkpoint import FileSystemWriter
@@ -225,3 +227,17 @@ class OwnFolder:
     def __call__(self, rank):
         faults.start_late(rank)
         self.job.config.output_dir += str(rank)
+
+
+def without_a_writable_cache_on_rank_1(rank):
+    def mkdir(folder, *arguments, make=Path.mkdir, **options):
+        if rank == 1 and "encoded" in folder.parts:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        make(folder, *arguments, **options)
+
+    Path.mkdir = mkdir
+
+
+def test_a_cache_folder_that_only_another_node_cannot_write_to_is_bad_input(quick):
+    run = train(*quick, "data.cache=true", prepare=without_a_writable_cache_on_rank_1, status=2)
+    assert "data.cache_dir: cannot write to" in only_error(run)

@@ -83,6 +83,7 @@ def fill_cache(encoding: Encoding, identity: Identity, task: Task, world: World,
     dtype = model_dtypes(config, task.pipeline, model, world, checkpointed=False).compute
     made_by = digest(f"{_FORMAT} {encoder_identity(identity, model)} {dtype} {encoding.settings}")
     cache = Cache(config.data.cache_root / "encoded" / f"{model}-{made_by}")
+    _make_folder(cache.folder, "data.cache_dir")  # on every rank, since each node may have a disk of its own
     # A network disk that lags counts as several, which is safe.
     is_shared = not world.ranks_not_sharing(cache.folder, "data.cache_dir")
     engine, total, encoded = None, 0, 0
@@ -98,6 +99,13 @@ def fill_cache(encoding: Encoding, identity: Identity, task: Task, world: World,
         gc.collect()  # the sharded encoder is a reference cycle, and training needs its memory
     console.say(f"{model}: {total - encoded} of {total} output(s) were cached, in {cache.folder}")
     return cache
+
+
+def _make_folder(folder: Path, what: str) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{what}: cannot write to {folder}: {error.strerror}.") from None
 
 
 def _missing_inputs(
@@ -170,10 +178,7 @@ def generate_missing_images(
     wanted = {_name(file): (file, request) for each in world.gather(own) for file, request in each.items()}
     files = {_name(file): file for file in list(own)[world.local_rank :: world.local_size]}
     for folder in {file.parent for file in own}:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"The folder for generated images: cannot write to {folder}: {error.strerror}.") from None
+        _make_folder(folder, "The folder for generated images")
     held = [name for name, (file, _) in wanted.items() if file not in own and not world.local_rank and file.is_file()]
     for name, holder in {name: rank for rank, names in enumerate(world.gather(held)) for name in names}.items():
         file, _ = wanted.pop(name)
