@@ -318,6 +318,21 @@ def test_someone_elses_checkpoint_gets_nothing_from_the_environment(template, va
         assert PLANTED not in str(restored(saved, trusted=False))
 
 
+@pytest.mark.parametrize("then", ["trainer.pipelines.listed.ListedModels", "trainer.families.base.Pipeline"])
+@pytest.mark.parametrize("now", ["trainer.pipelines.listed.ListedModels", "trainer.families.base.Pipeline"])
+def test_the_environment_may_give_either_name_of_a_class_that_has_moved(toy, then, now, monkeypatch):
+    settings = *toy, "pipeline._target_=${oc.env:FAMILY}"
+    monkeypatch.setenv("FAMILY", then)
+    saved = stored(config_of(*settings))
+    assert saved.pipeline._target_ == "${oc.env:FAMILY}"
+    monkeypatch.setenv("FAMILY", now)
+    current = config_of(*settings)
+    assert aligned(saved, current).pipeline == current.pipeline
+    assert restored(saved, trusted=False).config.pipeline._target_ == now
+    monkeypatch.setenv("FAMILY", "trainer.pipelines.flux.Flux")
+    assert "pipeline._target_" in restored(saved, trusted=False).lost
+
+
 def test_a_default_that_is_used_is_kept(toy):
     config = config_of(*toy, "+task.kind=${oc.env:NOT_SET,methods}")
     assert shown(config)["task"]["kind"] == stored(config).task["kind"] == "methods"

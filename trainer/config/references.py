@@ -20,6 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.resolvers import oc
 
 from trainer import redaction
+from trainer.checkpoint.upgrade import released_target
 from trainer.config.schema import Config, Reference, type_at
 from trainer.fields import flatten, from_plain
 from trainer.redaction import HIDDEN, map_leaves, map_text, mask_credentials, mask_urls, reference_to, replace_all
@@ -182,6 +183,8 @@ def _comparable(key: str, value: Any, reference: Reference) -> Any:
 
 
 def _digest(key: str, comparable: Any) -> str:
+    if key.endswith("._target_") and isinstance(comparable, str):  # a class that has moved has two names
+        comparable = released_target(comparable)
     return _slow_digest(key, json.dumps(comparable, default=str))
 
 
