@@ -21,6 +21,7 @@ from trainer.families.base import Pipeline, open_pipeline
 from trainer.fields import flatten
 from trainer.reporting.console import Console
 from trainer.reporting.logs import capture_library_logs
+from trainer.runs.identity import indented
 from trainer.runs.state import RunState, locate, read_state
 from trainer.settings import BackendConfig
 from trainer.storage.folders import DiskFolder, Folder, folder_at
@@ -114,9 +115,8 @@ def _refuse_chosen_code(config: Config, place: object, given: Collection[str]) -
         if "/" in name or name.startswith("."):  # an export has a folder of that name
             raise InputError(f"{place} has a model named '{name}', which no run can have.")
     if choices := [*_foreign_targets(config), *_code_options(config, given)]:
-        listed = "".join(f"\n  {choice}" for choice in choices)
         raise InputError(
-            f"The config in {place} chooses code to run:{listed}\n"
+            f"The config in {place} chooses code to run:{indented(choices)}\n"
             f"If the run is your own, or you trust its author, add {TRUST_CODE}."
         )
 

@@ -65,8 +65,7 @@ def _auto_layout(run: Run) -> AbstractContextManager[None]:
         return nullcontext()
     from trainer.planning.auto import choose_layout
 
-    recovery = choose_layout(run)
-    return recovery.watching() if recovery else nullcontext()
+    return choose_layout(run)
 
 
 def _restore_folder(run: Run) -> None:
@@ -106,9 +105,8 @@ def _export(run: Run) -> None:
 def _report_stop(run: Run) -> int:
     step = run.progress.step
     was_asked = step >= run.last_step
-    where = (
-        "" if run.config.checkpoint.dir and not was_asked else f" with output_dir={shlex.quote(str(run.folder.path))}"
-    )
+    needs_folder = was_asked or not run.config.checkpoint.dir
+    where = f" with output_dir={shlex.quote(str(run.folder.path))}" if needs_folder else ""
     run.console.say(
         f"Stopped at step {step} of {run.total_steps}; the checkpoint is {run.store.path(step)}\n"
         f"To continue, run the same command{where}" + (" and a later train.stop_at, or none." if was_asked else "")

@@ -5,7 +5,7 @@ import importlib.util
 from dataclasses import asdict
 from typing import Any
 
-from trainer.config.optimizer_rules import XLA_PRESETS, check_support
+from trainer.config.optimizer_rules import XLA_PRESETS, check_for_fsdp1
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.fields import AUTO, flatten
@@ -35,10 +35,6 @@ def apply_layout(config: Config, layout: Layout) -> Config:
 
 def with_layout(config: Config, layout: Layout) -> Config:
     return apply_layout(copy.deepcopy(config), layout)
-
-
-def changes_to(config: Config, layout: Layout) -> Layout:
-    return {key: value for key, value in layout.items() if value_of(config, key) != value}
 
 
 def as_overrides(layout: Layout) -> list[str]:
@@ -71,7 +67,8 @@ def check_config(config: Config) -> None:
     for name in config.trained_models:
         if config.models[name].lr is None:
             raise InputError(f"models.{name}.lr is not set.")
-        check_support(config, name)
+        if config.fsdp.engine == "fsdp1":
+            check_for_fsdp1(config, name)
 
 
 def _check_engine(config: Config) -> None:

@@ -67,10 +67,6 @@ def choices(group: str, config_dirs: Sequence[Path] = ()) -> list[str]:
     return sorted({f.stem for root in (CONF_DIR, *config_dirs) for f in (root / group).glob("[!_]*.yaml")})
 
 
-def compose(overrides: Sequence[Override], config_dirs: Sequence[Path] = ()) -> Config:
-    return to_config(_compose(hydra_arguments(overrides, config_dirs)), config_dirs)
-
-
 def hydra_arguments(
     overrides: Sequence[Override], config_dirs: Sequence[Path] = (), *, implied: bool = True
 ) -> list[str]:
@@ -107,12 +103,17 @@ def peek(overrides: Sequence[Override], config_dirs: Sequence[Path] = ()) -> Dic
     return _compose(hydra_arguments([o for o in firsts if not o.is_sweep], config_dirs))
 
 
-def to_config(composed: DictConfig, config_dirs: Sequence[Path] = ()) -> Config:
+def compose(overrides: Sequence[Override], config_dirs: Sequence[Path] = ()) -> Config:
+    composed = _compose(hydra_arguments(overrides, config_dirs))
     with reworded_errors():
         plain, references = resolve(composed)
     written = flatten(cast(dict[str, Any], OmegaConf.to_container(composed)))
-    with _naming_references(written):
+    try:
         config: Config = from_plain(Config, checked("", upgrade_targets(plain), Config))
+    except BadValue as error:
+        if "${" in str(written.get(error.key)):  # the user may have set only the key that the bad one refers to
+            raise InputError(f"{error} It comes from {written[error.key]}.") from None
+        raise
     for folder in config.import_paths:
         if not Path(folder).exists():
             raise InputError(f"import_paths: {folder} does not exist.")
@@ -126,17 +127,6 @@ def to_config(composed: DictConfig, config_dirs: Sequence[Path] = ()) -> Config:
             adapt_default_lr(config, name)
     check_config(config)
     return config
-
-
-@contextmanager
-def _naming_references(written: dict[str, Any]) -> Iterator[None]:
-    """The user may have set only the key that the bad one refers to."""
-    try:
-        yield
-    except BadValue as error:
-        if "${" in str(written.get(error.key)):
-            raise InputError(f"{error} It comes from {written[error.key]}.") from None
-        raise
 
 
 def override_saved(config: Config, overrides: Sequence[Override], allowed: Sequence[str]) -> Config:
@@ -276,9 +266,7 @@ def reworded_errors() -> Iterator[None]:
     except MissingConfigException as error:
         raise InputError(str(error).split("Config search path")[0].strip()) from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        cause = error.__cause__ or error.__context__ or error
-        if isinstance(error, OmegaConfBaseException):
-            cause = error
+        cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__ or error.__context__
         if not isinstance(cause, OmegaConfBaseException):
             raise InputError(str(error)) from None
         reason = str(cause).splitlines()[0]

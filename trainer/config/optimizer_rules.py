@@ -55,10 +55,6 @@ LEAST_PRODIGY_LR = 0.01
 """Prodigy's rate multiplies the step size that it finds. Anything below this was meant for AdamW."""
 
 
-def has_own_groups(config: Config, model: str) -> bool:
-    return any(part.lr is not None or part.weight_decay is not None for part in config.models[model].parts.values())
-
-
 def optimizer_settings(config: Config, model: str) -> tuple[object, ...]:
     """All that the config puts into the parameter groups of a model."""
     return config.optimizer_for(model), config.models[model].lr, config.models[model].parts
@@ -94,16 +90,15 @@ def check_options(config: Config, model: str) -> None:
         holder.args[option] = read(f"{section}.args.{option}", option, value)
 
 
-def check_support(config: Config, model: str) -> None:
-    optimizer, is_fsdp1 = config.optimizer_for(model), config.fsdp.engine == "fsdp1"
-    if is_fsdp1 and not config.fsdp.use_orig_params and has_own_groups(config, model):
+def check_for_fsdp1(config: Config, model: str) -> None:
+    optimizer, parts = config.optimizer_for(model), config.models[model].parts.values()
+    has_own_groups = any(part.lr is not None or part.weight_decay is not None for part in parts)
+    if has_own_groups and not config.fsdp.use_orig_params:
         raise InputError(
             f"An lr or weight_decay in models.{model}.parts needs fsdp.use_orig_params=true: "
             "without it, FSDP1 gives the optimizer one flat tensor for each unit."
         )
-    if optimizer._target_:
-        return
-    if is_fsdp1 and optimizer.name not in FSDP1_PRESETS:
+    if not optimizer._target_ and optimizer.name not in FSDP1_PRESETS:
         raise InputError(
             f"{optimizer.name}, the optimizer of {model}, needs fsdp.engine=fsdp2: FSDP1 flattens the parameters. "
             f"With FSDP1, use one of: {', '.join(FSDP1_PRESETS)}."

@@ -47,12 +47,9 @@ class Override:
     @property
     def mappings(self) -> list[dict[Any, Any]]:
         """The value if it is a `{key: value}`, or those of a sweep's choices that are."""
-        if "{" in (self.value or ""):
-            with contextlib.suppress(HydraException):
-                parsed = parse_value(self.value)
-                values = parsed.sweep_iterator() if parsed.is_sweep_override() else [parsed.value()]
-                return [value for value in values if isinstance(value, dict)]
-        return []
+        if "{" not in (self.value or ""):
+            return []
+        return [choice for choice in self.choices if isinstance(choice, dict)]
 
     @property
     def choices(self) -> list[Any]:
@@ -148,7 +145,9 @@ def _in_grammar(key: str, value: str, kind: Any) -> str:
     if kind in (str, str | None):
         return quote(value)
     if kind in (list[str], list[str] | None):
-        items = [item.strip() for item in _split(value[1:-1])] if _is_list(value) else [value]
+        # `[a, b]` is a list; `[draft] a cat [v2]` is one piece of text.
+        is_list = value.startswith("[") and _end_of_group(value, 0) == len(value)
+        items = [item.strip() for item in _split(value[1:-1])] if is_list else [value]
         return "[" + ",".join(quote(item) for item in items if item) + "]"
     if _is_plain(value):
         return value
@@ -184,11 +183,6 @@ def _written(value: Any) -> str:
 
 def quote(text: str) -> str:
     return text if _QUOTED.fullmatch(text) else QuotedString(text, Quote.single).with_quotes()
-
-
-def _is_list(value: str) -> bool:
-    """`[a, b]` is a list; `[draft] a cat [v2]` is one piece of text."""
-    return value.startswith("[") and _end_of_group(value, 0) == len(value)
 
 
 def _end_of_group(text: str, start: int) -> int | None:

@@ -64,11 +64,8 @@ def refuse_to_write_inputs(places: Iterable[Path], reads: dict[str, Path], advic
     """`places` are folders whose files will be replaced or deleted."""
     for key, path in reads.items():
         # A model's folder may link to its parts elsewhere.
-        parts = (
-            [part for glob in ("*", "*/*") for part in path.glob(glob) if part.is_symlink()]
-            if is_model_key(key)
-            else []
-        )
+        globs = ("*", "*/*") if is_model_key(key) else ()
+        parts = [part for glob in globs for part in path.glob(glob) if part.is_symlink()]
         for place in places:
             if any(Path(os.path.realpath(each)).is_relative_to(place.resolve()) for each in (path, *parts)):
                 raise InputError(f"{key} reads {path}, so the run cannot write to {place}. {advice}")

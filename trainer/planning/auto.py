@@ -30,7 +30,7 @@ from trainer.distributed.failure import is_out_of_memory
 from trainer.distributed.world import World
 from trainer.errors import InputError, Restart
 from trainer.fields import AUTO, from_plain
-from trainer.planning.planner import DoesNotFit, Workload, open_planner
+from trainer.planning.planner import DoesNotFit, Workload, keys_to_choose, open_planner
 from trainer.reporting.console import size
 from trainer.sharding.batch_norm import batch_norms
 from trainer.storage.files import digest
@@ -70,12 +70,9 @@ class Recovery:
             self._layouts.append(chosen | last_resort)
         noted = [attempt + 1 for attempt in range(len(self._layouts) - 1) if self._note(attempt).exists()]
         self._attempt = max(run.world.gather(max(noted, default=0)))
+        self.layout = self._layouts[self._attempt]
         if self._attempt:
             run.console.say(f"That ran out of memory, so the run uses {' '.join(as_overrides(self.layout))}")
-
-    @property
-    def layout(self) -> Layout:
-        return self._layouts[self._attempt]
 
     def _note(self, attempt: int) -> Path:
         return self._run.folder.path / f".out-of-memory-{digest(self._job)[:8]}-{attempt}"
@@ -95,15 +92,15 @@ class Recovery:
             ) from error
 
 
-def choose_layout(run: Run) -> Recovery | None:
-    """Writes its choice into the run's config, on every rank. Returns what to do if memory runs out all the same."""
+def choose_layout(run: Run) -> contextlib.AbstractContextManager[None]:
+    """Writes its choice into the run's config, on every rank. Train inside the result, in case memory runs out."""
     config, world, console = run.config, run.world, run.console
     workload = _workload(run)
-    keys = [key for key in auto_keys(config) if world.dims.data_size > 1 or not key.endswith(".strategy")]
+    keys = keys_to_choose(config, world)
     frugal = {key: {MICRO_BATCH: 1, "data.cache": False}.get(key, "full") for key in auto_keys(config)}
     if not keys:
         apply_layout(config, frugal)
-        return None
+        return contextlib.nullcontext()
     device_bytes = min(world.gather(memory_bytes(world.device, config.backend, world.local_size)))
     console.say(f"Finding the fastest layout that fits {size(device_bytes)}.")
     question = f"{config} {device_bytes}"
@@ -120,12 +117,12 @@ def choose_layout(run: Run) -> Recovery | None:
             f"This run's memory cannot be estimated ({answer['failure']}), so it takes the layout that needs least: "
             f"{' '.join(as_overrides({key: frugal[key] for key in keys}))}. Set those keys for a faster one."
         )
-        return None
+        return contextlib.nullcontext()
     layout: Layout = answer["layout"]
     console.say(f"Chose {' '.join(as_overrides(layout)) or 'no change'}, for an estimated {size(answer['peak'])}")
     recovery = Recovery(run, layout, answer["peak"], answer["recomputable"] if MICRO_BATCH in keys else [], frugal)
     apply_layout(config, frugal | recovery.layout)
-    return recovery
+    return recovery.watching()
 
 
 def _has_batch_norm(run: Run) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainer.config.checks import MICRO_BATCH, Layout, as_overrides, auto_keys, changes_to, with_layout
+from trainer.config.checks import MICRO_BATCH, Layout, as_overrides, auto_keys, value_of, with_layout
 from trainer.config.schema import Config
 from trainer.distributed.world import World
 from trainer.errors import InputError
@@ -107,6 +107,11 @@ def room_for_tensors(device_bytes: float) -> float:
     return device_bytes * (1 - _ALLOCATOR_SHARE) - min(_LIBRARY_BYTES, device_bytes / 8)
 
 
+def keys_to_choose(config: Config, world: World) -> list[str]:
+    """Those that are `auto`. On one device, all strategies are the same."""
+    return [key for key in auto_keys(config) if world.dims.data_size > 1 or not key.endswith(".strategy")]
+
+
 class DoesNotFit(InputError):
     """The message names the settings that would."""
 
@@ -147,9 +152,7 @@ class Planner:
 
     def choose(self, device_bytes: float) -> tuple[Layout, Estimate]:
         """The keys that are `auto`. With the micro-batch, it also chooses checkpointing that is not set."""
-        free = [
-            key for key in auto_keys(self._config) if self._world.dims.data_size > 1 or not key.endswith(".strategy")
-        ]
+        free = keys_to_choose(self._config, self._world)
         if MICRO_BATCH not in free:  # then the user wants it tried, even if it seems not to fit
             layout, estimate = self._search(device_bytes, free)
             return {"data.cache": bool(self.tracer.cached)} if layout is None else layout, estimate
@@ -191,9 +194,8 @@ class Planner:
         search = Search(self._plans, free, rows, room, estimate, may_replicate_state=self._host_holds_replicas())
         if (layout := search.fastest()) is None:
             return None, self.estimate(of_caches | search.most_frugal())
-        return {key: value for key, value in layout.items() if key != MICRO_BATCH or key in free} | of_caches, estimate(
-            layout
-        )
+        chosen = {key: value for key, value in layout.items() if key != MICRO_BATCH or key in free}
+        return chosen | of_caches, estimate(layout)
 
     def _host_holds_replicas(self) -> bool:
         """For a background save, each rank copies all of the weights and optimizer state that it holds."""
@@ -211,20 +213,21 @@ class Planner:
             )
         else:
             host = f", and {size(estimate.offloaded)} of host memory for each" if estimate.offloaded else ""
-            overrides = " ".join(as_overrides(changes_to(self._config, layout)))
+            changes = {key: value for key, value in layout.items() if value_of(self._config, key) != value}
+            overrides = " ".join(as_overrides(changes))
             advice = f"With these settings it needs {size(estimate.peak)} a device{host}:\n  {overrides}"
+        phase = max(least.phases, key=least.phases.__getitem__)
         return (
             f"This run does not fit: even one sample at a time needs about {size(least.peak)} for "
-            f"{least.largest_phase}, and a device of {size(device_bytes)} has room for "
+            f"{phase}, and a device of {size(device_bytes)} has room for "
             f"{size(room_for_tensors(device_bytes))} of tensors.\n{advice}\n"
             "To try it anyway, set train.micro_batch_size=1."
         )
 
 
 @contextmanager
-def open_planner(config: Config, devices: int, nodes: int, workload: Workload | None = None) -> Iterator[Planner]:
+def open_planner(config: Config, devices: int, nodes: int, workload: Workload) -> Iterator[Planner]:
     """Points `config` at stand-ins for its models' files and its images."""
-    workload = workload or Workload()
     config.sample.steps = min(config.sample.steps, _TRACED_SAMPLE_STEPS)
     config.data.conditioning_path = config.data.conditioning_column = None  # the images are generated ones
     config.data.rejected_path = config.data.rejected_column = None

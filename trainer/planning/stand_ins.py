@@ -93,10 +93,6 @@ class FakeEngine(Fsdp2Engine):
         self.ledger.work = Work()
 
 
-def whole_bytes(tensors: Iterable[Any]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors if isinstance(tensor, torch.Tensor))
-
-
 class FakeCache(Cache):
     def __init__(self, outputs: Batch) -> None:
         self._layout = {key: (tuple(value.shape[1:]), value.dtype) for key, value in outputs.items()}

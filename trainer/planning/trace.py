@@ -23,7 +23,7 @@ from trainer.models.settings import ModelConfig
 from trainer.optim.ema import Ema
 from trainer.planning.dry_run import DryRun
 from trainer.planning.ledger import CPU, GPU, Ledger, Work
-from trainer.planning.stand_ins import FakeCache, FakeEngine, attention_as_on_a_gpu, autocast_as_on_a_gpu, whole_bytes
+from trainer.planning.stand_ins import FakeCache, FakeEngine, attention_as_on_a_gpu, autocast_as_on_a_gpu
 from trainer.runs.state import Progress
 from trainer.seeding import Draws
 from trainer.sharding.plan import ModelPlan
@@ -68,10 +68,6 @@ class Estimate:
     @property
     def peak(self) -> int:
         return max(self.phases.values())
-
-    @property
-    def largest_phase(self) -> str:
-        return max(self.phases, key=self.phases.__getitem__)
 
 
 @dataclass
@@ -218,7 +214,7 @@ class Tracer:
             phases={"training": sum(device.values())},
             offloaded=sum(ledger.peak(on_host=True).values()) if engine.offloaded else 0,
             snapshot=sum(local(tensor).nbytes for tensor in saved) * config.checkpoint.asynchronous,
-            checkpoint=whole_bytes(saved),
+            checkpoint=sum(tensor.numel() * tensor.element_size() for tensor in saved),
             collectives=collectives,
             communicated=communicated,
             flops_per_sample=passes.flops / (rows * traced) * sum(computed_rows) / samples,

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from html import escape
 
-Point = tuple[float, float]
+from trainer.reporting.history import Point
 
 _WIDTH, _HEIGHT, _TOP, _BOTTOM, _GAP = 460, 240, 26, 202, 8
 _FONT_SIZE, _CHARACTER_WIDTH = 12, 8  # no script can measure text, so this is a digit of a wide font

@@ -14,9 +14,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from trainer.reporting.charts import Point
 from trainer.reporting.metrics import parse_row
 
+Point = tuple[float, float]
 Reduction = Literal["mean", "rate", "largest"]
 """A rate's mean is weighted by time, since a plain mean would all but hide a stall."""
 

@@ -52,12 +52,6 @@ def _lines_from_end(file: Path) -> Iterator[tuple[bytes, int]]:
         yield first, end
 
 
-def _end_of_step(file: Path, step: int) -> int:
-    """The offset of the newline after the last row up to that step, or 0 if there is no such row."""
-    ends = (end for line, end in _lines_from_end(file) if (row := parse_row(line)) and row["step"] <= step)
-    return next(ends, 0) if step else 0
-
-
 def append_to(file: Path, content: bytes) -> None:
     try:
         with file.open("ab") as opened:
@@ -70,7 +64,8 @@ class MetricsFile:
     def __init__(self, file: Path, steps_done: int) -> None:
         """Drops the steps after the checkpoint, which are about to run again."""
         self._file = file
-        end = _end_of_step(file, steps_done)
+        ends = (end for line, end in _lines_from_end(file) if (row := parse_row(line)) and row["step"] <= steps_done)
+        end = next(ends, 0) if steps_done else 0  # the offset of the newline after the last row that stays
         with file.open("ab") as opened:
             if end and end == opened.tell():  # a kill came just before the newline
                 opened.write(b"\n")

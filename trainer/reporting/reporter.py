@@ -25,17 +25,15 @@ _VALIDATIONS_ALWAYS_SHOWN = 100
 _LEAST_STEPS, _LEAST_SECONDS = 5, 1.0
 
 
-def _plan_row(plan: ModelPlan) -> tuple[object, ...]:
-    mode = f"EMA of {plan.ema_of}" if plan.ema_of else plan.mode
-    mode += f", on {plan.base_holder}" * plan.borrows_base
-    units = [unit.parameters for unit in plan.units if unit.parameters]
-    layout = plan.policy, len(units), count(max(units, default=0)), plan.strategy + ", offload" * plan.offload
-    dtype = ", ".join(filter(None, [plan.dtypes.compute, plan.quantize]))
-    return plan.name, mode, count(plan.parameters), *(layout if plan.wrapped else ("-", "-", "-", "not sharded")), dtype
-
-
-def plan_rows(plans: Iterable[ModelPlan]) -> list[tuple[object, ...]]:
-    return [_plan_row(plan) for plan in plans]
+def plan_rows(plans: Iterable[ModelPlan]) -> Iterator[tuple[object, ...]]:
+    for plan in plans:
+        mode = f"EMA of {plan.ema_of}" if plan.ema_of else plan.mode
+        mode += f", on {plan.base_holder}" * plan.borrows_base
+        units = [unit.parameters for unit in plan.units if unit.parameters]
+        sharded = plan.policy, len(units), count(max(units, default=0)), plan.strategy + ", offload" * plan.offload
+        layout = sharded if plan.wrapped else ("-", "-", "-", "not sharded")
+        dtype = ", ".join(filter(None, [plan.dtypes.compute, plan.quantize]))
+        yield plan.name, mode, count(plan.parameters), *layout, dtype
 
 
 class Reporter:

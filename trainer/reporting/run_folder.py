@@ -26,16 +26,17 @@ log = logging.getLogger(__name__)
 
 
 class RunFolder(RunPaths):
-    def __init__(self, path: str | Path) -> None:
-        super().__init__(path)
-        self._lock: int | None = None
+    _lock: int | None = None
 
     @functools.cached_property
     def owned(self) -> OwnedFolder:
         return OwnedFolder(self.path, self._unrecorded)
 
+    def _has_our_config(self) -> bool:
+        return self.config.is_file() and self.config.read_bytes().startswith(CONFIG_HEADER.encode())
+
     def _is_run(self) -> bool:
-        return _starts_with(self.config, CONFIG_HEADER) or any(self.checkpoints.glob("step-*/manifest.json"))
+        return self._has_our_config() or any(self.checkpoints.glob("step-*/manifest.json"))
 
     def _step_files(self) -> list[Path]:
         files = (*self.samples.glob("*"), *self.profile.glob("*"))
@@ -44,7 +45,7 @@ class RunFolder(RunPaths):
     def _unrecorded(self) -> Iterator[Path]:
         if self._is_run():
             yield from (self.metrics, self.log, self.wandb_id, *self._step_files())
-            if _starts_with(self.config, CONFIG_HEADER):
+            if self._has_our_config():
                 yield self.config
             if self.report.is_file() and f"<h2>Config</h2><pre>{CONFIG_HEADER}".encode() in self.report.read_bytes():
                 yield self.report
@@ -97,10 +98,6 @@ class RunFolder(RunPaths):
         """A file that has come in the way since the start is kept, and is no reason to stop training."""
         if not self.owned.write(file, content):
             log.warning("%s is not written: a file that fsdp-trainer did not write is in its place.", file)
-
-
-def _starts_with(file: Path, text: str) -> bool:
-    return file.is_file() and file.read_bytes().startswith(text.encode())
 
 
 def _try_lock(descriptor: int) -> bool:

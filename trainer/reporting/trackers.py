@@ -48,36 +48,15 @@ class _Total:
     largest: float = 0.0
 
 
-class _Stretch:
-    """The steps since the last event: one up to step 10,000, then 10 up to step 100,000, and so on.
+def _ends_stretch(step: int) -> bool:
+    """A stretch is the steps that share an event: one up to step 10,000, then 10 up to step 100,000, and so on.
 
     So each tenfold of steps adds the same number of events.
     """
-
-    def __init__(self) -> None:
-        self._totals: dict[str, _Total] = defaultdict(_Total)
-
-    @staticmethod
-    def ends_at(step: int) -> bool:
-        length = 1
-        while step > _UNTHINNED_STEPS * length:
-            length *= 10
-        return step % length == 0
-
-    def add(self, step: int, values: Mapping[str, float]) -> None:
-        for key, value in values.items():
-            total, weight = self._totals[key], (values.get("step_seconds") or 1) if key in _RATES else 1
-            total.last_step, total.largest = step, max(total.largest, value)
-            total.weighted += weight * value
-            total.weight += weight
-
-    def take(self) -> list[tuple[int, dict[str, float]]]:
-        """Each key's mean, at the last step that had the key, so that a validation loss stays at its own step."""
-        by_step: dict[int, dict[str, float]] = defaultdict(dict)
-        for key, total in self._totals.items():
-            by_step[total.last_step][key] = total.largest if key in _LARGEST else total.weighted / total.weight
-        self._totals.clear()
-        return sorted(by_step.items())
+    length = 1
+    while step > _UNTHINNED_STEPS * length:
+        length *= 10
+    return step % length == 0
 
 
 @functools.cache
@@ -104,7 +83,7 @@ class TensorBoard:
         folder.tensorboard.mkdir(exist_ok=True)
         name = f"events.out.tfevents.{int(time.time()):010d}.{socket.gethostname()}.{os.getpid()}.0"
         self._file = folder.tensorboard / name
-        self._stretch = _Stretch()
+        self._totals: dict[str, _Total] = defaultdict(_Total)  # of the stretch so far
         self._last_image_step = 0
         self._unwritten_image: tuple[int, Image] | None = None
         self._append(file_version="brain.Event:2")
@@ -117,13 +96,22 @@ class TensorBoard:
         append_to(self._file, _with_checksum(len(event).to_bytes(8, "little")) + _with_checksum(event))
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        self._stretch.add(step, values)
-        if self._stretch.ends_at(step):
+        for key, value in values.items():
+            total, weight = self._totals[key], (values.get("step_seconds") or 1) if key in _RATES else 1
+            total.last_step, total.largest = step, max(total.largest, value)
+            total.weighted += weight * value
+            total.weight += weight
+        if _ends_stretch(step):
             self._write_stretch()
 
     def _write_stretch(self) -> None:
-        for step, values in self._stretch.take():
-            entries = [{"tag": key, "simple_value": value} for key, value in values.items()]
+        """Each key's mean, at the last step that had the key, so that a validation loss stays at its own step."""
+        by_step: dict[int, list[dict[str, Any]]] = defaultdict(list)
+        for key, total in self._totals.items():
+            value = total.largest if key in _LARGEST else total.weighted / total.weight
+            by_step[total.last_step].append({"tag": key, "simple_value": value})
+        self._totals.clear()
+        for step, entries in sorted(by_step.items()):
             self._append(step=step, summary={"value": entries})
 
     def image(self, step: int, grid: Image) -> None:

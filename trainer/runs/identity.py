@@ -136,10 +136,9 @@ def _settings(identity: Identity, task: dict[str, Any]) -> dict[str, Any]:
         is_from_args = model.mode == "train" and model._target_ and not model.path  # which are compared themselves
         if name in identity.bases and not is_from_args:
             own["base weights"] = identity.bases[name].fingerprint[:12]
-        for unused in (
-            [] if model.trained else ["lr", "optimizer", "schedule", "stop_at", *["ema"] * (not model.ema_of)]
-        ):
-            del own[unused]
+        if not model.trained:
+            for unused in ("lr", "optimizer", "schedule", "stop_at", *["ema"] * (not model.ema_of)):
+                del own[unused]
         if model.mode != "lora":
             del own["lora"]
     settings = {key: value for key, value in flatten(plain).items() if ".args." in key or not _is_exempt(key)}

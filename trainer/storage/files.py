@@ -1,6 +1,5 @@
 """Files that survive a crash, their digests, and which of them may be replaced: only one that we wrote, unchanged."""
 
-import contextlib
 import errno
 import fcntl
 import json
@@ -91,14 +90,10 @@ def locked(file: Path, *, required: bool = True) -> Iterator[None]:
         yield
 
 
-def require_regular(file: str | Path) -> None:
+def read_regular(file: str | Path, most: int = -1) -> bytes:
     """Opening a named pipe waits for a writer, and a device may never end."""
     if not stat.S_ISREG(os.stat(file).st_mode):  # noqa: PTH116 (a Path for each of a million files is slow)
         raise OSError(errno.EINVAL, "not a regular file", str(file))
-
-
-def read_regular(file: str | Path, most: int = -1) -> bytes:
-    require_regular(file)
     with open(file, "rb") as opened:  # noqa: PTH123
         return opened.read(most)
 
@@ -199,7 +194,7 @@ class OwnedFolder:
 def _read_record(record: Path) -> dict[str, list[Entry]]:
     entries: dict[str, list[Entry]] = {}
     for line in record.read_bytes().splitlines():
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # a line that a kill cut short
+        with suppress(ValueError, KeyError, TypeError):  # a line that a kill cut short
             entry = json.loads(line)
             entries.setdefault(entry["file"], []).append(entry)
     return entries
@@ -227,5 +222,5 @@ def remove(files: Iterable[Path], within: Path) -> None:
         if _is_plain_file(file):
             file.unlink()
         for folder in file.parents[: len(file.relative_to(within).parts) - 1]:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 folder.rmdir()

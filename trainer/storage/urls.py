@@ -45,14 +45,10 @@ def one_spelling(url: str) -> str:
     return scheme.lower() + colon + re.sub(r"(?<=[^:/])/{2,}", "/", rest).rstrip("/")
 
 
-def holds_secret(text: str) -> bool:
-    return is_url(text) and (bool(_QUERY.search(text)) or unsigned_urls(text) != text)
-
-
 def check_url(name: str, url: str) -> None:
     if (mistyped := _ONE_SLASH.match(url)) and not Path(url).exists():
         raise InputError(f"{name} would be a folder on this disk. A URL starts with two slashes: {mistyped[0]}/")
-    if holds_secret(url):
+    if is_url(url) and (_QUERY.search(url) or unsigned_urls(url) != url):
         raise InputError(
             f"{name} holds a password or a signature, which every use of that URL would carry along. Give "
             "credentials to the store's library instead, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
