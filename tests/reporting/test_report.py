@@ -9,8 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from trainer.reporting.charts import line_chart, step_ticks, value_ticks
-from trainer.reporting.report import write_report
+from trainer.reporting.report import line_chart, step_ticks, value_ticks, write_report
 from trainer.reporting.run_folder import RunFolder
 
 pytestmark = pytest.mark.smoke  # the whole file takes a second or two

@@ -21,8 +21,7 @@ from trainer.distributed.world import World
 from trainer.fields import AUTO
 from trainer.models.settings import ModelConfig
 from trainer.optim.ema import Ema
-from trainer.planning.dry_run import DryRun
-from trainer.planning.ledger import CPU, GPU, Ledger, Work
+from trainer.planning.ledger import CPU, GPU, DryRun, Ledger, Work
 from trainer.planning.stand_ins import FakeCache, FakeEngine, attention_as_on_a_gpu, autocast_as_on_a_gpu
 from trainer.runs.state import Progress
 from trainer.seeding import Draws
