@@ -36,7 +36,7 @@ from trainer.training.losses import layout_of, loss_shares
 from trainer.training.optimizers import OptimizerFactory
 from trainer.training.preparation import cacheable, may_cache
 from trainer.training.state import TrainingState
-from trainer.training.step import Stepper, StepSettings
+from trainer.training.step import Stepper
 
 _LONGEST_CAPTION = "word " * 4096
 
@@ -149,7 +149,7 @@ class Tracer:
                 }
                 ema = Ema(engine, {name: model.ema_decay for name, model in config.models.items()})
                 state = TrainingState(engine, optimizers, ema, Progress())
-                stepper = Stepper(StepSettings.of(config), self._task, state, 1, counts_flops=False)
+                stepper = Stepper(config, self._task, state, 1, counts_flops=False)
             period = math.lcm(*(phase.every for phase in self._task.phases()))
             self._last = _Setup(layout, engine, state, stepper, period)
         return self._last
