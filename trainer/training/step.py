@@ -51,12 +51,6 @@ class QueuedStep:
     """The engine's `usage_checksum`."""
 
 
-class StepSettings:
-    @staticmethod
-    def of(config: Config) -> Config:
-        return config
-
-
 class Stepper:
     def __init__(
         self,
