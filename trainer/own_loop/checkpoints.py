@@ -1,5 +1,6 @@
 """Checkpoints of a user's own loop: the models, and whatever else it names."""
 
+from trainer.torch_internals import tree_map_only
 import atexit
 import functools
 import json
@@ -24,7 +25,7 @@ from trainer.seeding import generator_states, set_generator_states, shared_gener
 from trainer.settings import CheckpointConfig
 from trainer.sharding.engine import Engine
 from trainer.storage.folders import Folder, folder_at
-from trainer.torch_internals import keystr, tree_map_only, tree_map_with_path
+from trainer.torch_internals import keystr, tree_leaves_with_path, tree_map_with_path
 
 _OBJECTS, _GENERATORS = "<own loop>", "<generators>"
 _IN_ITS_OWN_KEY = "<tensor>"
@@ -113,10 +114,9 @@ class Checkpoints:
             return {_IN_ITS_OWN_KEY: leaf.is_cpu}
 
         others = {name: _state_of(value) for name, value in state.items() if name not in optimizers}
-        packed = objects.pack(
-            tree_map_with_path(set_aside, others)
-            | {_GENERATORS: self._world.gather(generator_states(self._generators()))}
-        )
+        others = tree_map_with_path(set_aside, others)
+        others[_GENERATORS] = self._world.gather(generator_states(self._generators()))
+        packed = objects.pack(others)
         if self._world.is_main:
             entries[_OBJECTS] = packed
         tensors, optimizer_values = split_entries(entries)
@@ -189,10 +189,8 @@ class Checkpoints:
         packed = {_OBJECTS: torch.empty(stored[_OBJECTS].size, dtype=torch.uint8)}
         restorer.load(packed)
         saved = objects.unpack(packed[_OBJECTS], device)
-        live: dict[str, Any] = {}
-        tree_map_with_path(
-            lambda path, leaf: live.update({_key(path): leaf}), {n: _state_of(v) for n, v in state.items()}
-        )
+        leaves = tree_leaves_with_path({name: _state_of(value) for name, value in state.items()})
+        live = {_key(path): leaf for path, leaf in leaves}
         targets = {}
 
         def is_mark(value: Any) -> bool:
@@ -226,9 +224,8 @@ class Checkpoints:
             set_generator_states(generators, by_rank[world.rank])
             return
         own = [repr(tree_map_only(torch.Tensor, torch.Tensor.tolist, state)) for state in generator_states(generators)]
-        for generator, saved, now, of_main in zip(
-            generators, by_rank[0], own, world.from_main(lambda: own), strict=False
-        ):
+        first = world.from_main(lambda: own)
+        for generator, saved, now, of_main in zip(generators, by_rank[0], own, first, strict=False):
             if now == of_main:
                 set_generator_states([generator], [saved])
 

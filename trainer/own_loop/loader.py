@@ -84,9 +84,8 @@ class Loader:
 
     def _form(self) -> str:
         dataset: Any = self._source.dataset
-        return (
-            f"{'a stream' if self._is_iterable else f'{len(dataset)} samples'} in batches of {self._source.batch_size}"
-        )
+        size = "a stream" if self._is_iterable else f"{len(dataset)} samples"
+        return f"{size} in batches of {self._source.batch_size}"
 
     def __iter__(self) -> Iterator[Any]:
         """It draws from the generators as the DataLoader would, so the order is that of the plain script."""

@@ -18,16 +18,17 @@ from trainer.torch_internals import default_store
 
 _worlds: dict[object, World] = {}
 """By default process group. A script may shard more than once."""
-_own_groups: set[object] = set()
 
 
-def join(backend: str, stall_seconds: float, *, shared_memory: bool) -> World:
+def join(backend: str, stall_seconds: float, *, shared_memory: bool, saves_in_background: bool) -> World:
     if dist.group.WORLD not in _worlds:
+        if saves_in_background and dist.is_initialized():
+            raise InputError(
+                "asynchronous_checkpoints needs a process group that outlasts the script. Remove its calls of "
+                "init_process_group and destroy_process_group."
+            )
         rendezvous, watchdog = _rendezvous(stall_seconds), Watchdog()
-        is_the_scripts = dist.is_initialized()
         world = World(backend, rendezvous, watchdog, shared_memory=shared_memory)
-        if not is_the_scripts:
-            _own_groups.add(dist.group.WORLD)
         _worlds[dist.group.WORLD] = world
         if world.size > 1:
             watchdog.start(rendezvous, stall_seconds, functools.partial(_end_job, world), may_idle=True)
@@ -36,10 +37,6 @@ def join(backend: str, stall_seconds: float, *, shared_memory: bool) -> World:
     if world.backend != backend:
         raise InputError(f"This process has already sharded models on {world.backend}, and cannot also use {backend}.")
     return world
-
-
-def script_owns_group() -> bool:
-    return dist.is_initialized() and dist.group.WORLD not in _own_groups
 
 
 def _rendezvous(stall_seconds: float) -> Rendezvous:

@@ -79,12 +79,7 @@ def shard(
         }
         of_models = {argument: by_model(argument, value, models) for argument, value in arguments.items()}
         options = {name: sharding_of(name, of_models) for name in models}
-        if asynchronous_checkpoints and script_owns_group():
-            raise InputError(
-                "asynchronous_checkpoints needs a process group that outlasts the script. Remove its calls of "
-                "init_process_group and destroy_process_group."
-            )
-        world = join(_backend(device), stall_seconds, shared_memory=shared_memory)
+        world = join(_backend(device), stall_seconds, shared_memory=shared_memory, saves_in_background=asynchronous_checkpoints)
         agree(world, f"shards {', '.join(models)}")
         precision = default_precision(world.device) if precision == "auto" else precision
         with world.watchdog.patient():
