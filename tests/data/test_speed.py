@@ -112,11 +112,8 @@ def test_storage_loads_no_fsspec_for_a_folder_on_a_disk(tmp_path):
     script = f"""
 import sys
 from trainer.checkpoint.store import CheckpointStore
-from trainer.storage import folders
-from trainer.storage import files
-from trainer.storage import urls
+from trainer.storage import files, folders, urls
 from trainer.data import settings
-from trainer.data import cache
 store = CheckpointStore(folders.folder_at({str(tmp_path)!r}))
 store.begin(1)
 store.commit(1, {{}})

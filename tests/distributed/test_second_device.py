@@ -235,7 +235,7 @@ def test_a_quantized_lora_on_cached_encodings(name, family, on_device):
 
 def waits_of(settings):
     if "fsdp.offload=true" in settings:  # the gradients move to the host, whose optimizer works with the device
-        return "Event.synchronize in the backward pass", "trainer/sharding/", "trainer/optim/"
+        return "Event.synchronize in the backward pass", "trainer/sharding/", "trainer/optim/", "to the host in read ("
     if "fsdp.engine=fsdp1" in settings:  # it keeps the host at most two gathers ahead
         return ("Event.synchronize",)
     return ()
@@ -292,7 +292,7 @@ def test_every_optimizer_matches_its_library_across_a_resume(ranks, layout, on_d
 
 def test_the_defaults_of_a_gpu_choose_a_layout_and_tune_it(on_device, toy):
     defaults = "train.micro_batch_size=null", "fsdp.strategy=null", "data.cache=null", "backend.tune=true"
-    run = on_device(*toy, *defaults, "precision=fp32", ranks=2, may_wait=["graphs.py"])  # if they win
+    run = on_device(*toy, *defaults, "precision=fp32", ranks=2, may_wait=["graphs.py", "in rehearse ("])  # if they win
     assert "Chose train.micro_batch_size=2" in run.output
     assert "Tuned in" in run.output
     assert "Error" not in run.output

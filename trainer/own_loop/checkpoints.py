@@ -1,6 +1,5 @@
 """Checkpoints of a user's own loop: the models, and whatever else it names."""
 
-from trainer.torch_internals import tree_map_only
 import atexit
 import functools
 import json
@@ -25,7 +24,7 @@ from trainer.seeding import generator_states, set_generator_states, shared_gener
 from trainer.settings import CheckpointConfig
 from trainer.sharding.engine import Engine
 from trainer.storage.folders import Folder, folder_at
-from trainer.torch_internals import keystr, tree_leaves_with_path, tree_map_with_path
+from trainer.torch_internals import keystr, tree_leaves_with_path, tree_map_only, tree_map_with_path
 
 _OBJECTS, _GENERATORS = "<own loop>", "<generators>"
 _IN_ITS_OWN_KEY = "<tensor>"

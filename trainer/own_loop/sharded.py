@@ -21,7 +21,7 @@ from trainer.own_loop.live_models import check_models, shard_models
 from trainer.own_loop.loader import Loader
 from trainer.own_loop.options import as_list, by_model, called_by_the_user, sharding_of
 from trainer.own_loop.passes import Passes
-from trainer.own_loop.ranks import agree, join, script_owns_group
+from trainer.own_loop.ranks import agree, join
 from trainer.own_loop.updates import Updates
 from trainer.own_loop.user_code import gather_whole, watch_user_code
 from trainer.settings import DTYPES, BackendConfig, CheckpointConfig
@@ -79,7 +79,9 @@ def shard(
         }
         of_models = {argument: by_model(argument, value, models) for argument, value in arguments.items()}
         options = {name: sharding_of(name, of_models) for name in models}
-        world = join(_backend(device), stall_seconds, shared_memory=shared_memory, saves_in_background=asynchronous_checkpoints)
+        world = join(
+            _backend(device), stall_seconds, shared_memory=shared_memory, saves_in_background=asynchronous_checkpoints
+        )
         agree(world, f"shards {', '.join(models)}")
         precision = default_precision(world.device) if precision == "auto" else precision
         with world.watchdog.patient():
