@@ -24,12 +24,11 @@ from unittest import mock
 
 from PIL import Image
 
-from trainer.reporting import console, logs
-from trainer.reporting.history import History
-from trainer.reporting.metrics import MetricsFile, latest_rows
+from trainer.reporting import console
+from trainer.reporting.history import History, MetricsFile, latest_rows
 from trainer.reporting.report import write_report
+from trainer.reporting.reporter import TensorBoard
 from trainer.reporting.run_folder import RunFolder
-from trainer.reporting.trackers import TensorBoard
 from trainer.storage.files import RECORD, checksum
 
 SEED_STEPS, GRID_EVERY, CHECKPOINT_EVERY, VALIDATE_EVERY, RESTART_EVERY = 2, 250, 500, 5_000, 86_400
@@ -66,9 +65,9 @@ def age(path: Path, steps: int) -> None:
     folder, rng, step = RunFolder(path), random.Random(0), SEED_STEPS
     grid = next(folder.samples.glob("*.png"))
     png, image = grid.read_bytes(), Image.open(grid)
-    logs.quieten_before_imports()
-    logs.capture_library_logs()
-    logs.log_to(folder.log, 0)
+    console.quieten_before_imports()
+    console.capture_library_logs()
+    console.log_to(folder.log, 0)
     board = TensorBoard(folder, step)
     with (
         folder.metrics.open("a") as metrics,

@@ -6,7 +6,7 @@ from statistics import median
 
 import trainer
 from benchmarks.workloads import WORKLOADS
-from trainer.reporting.metrics import read_metrics
+from trainer.reporting.history import latest_rows
 
 EVERY, SAVES = 4, 3
 
@@ -20,6 +20,6 @@ if __name__ == "__main__":
             held = [float(s) for s in re.findall(r"held training for ([\d.]+)", (folder / "train.log").read_text())][
                 :SAVES
             ]
-            seconds = {row["step"]: row["step_seconds"] for row in read_metrics(folder / "metrics.jsonl")}
+            seconds = {row["step"]: row["step_seconds"] for row in latest_rows(folder / "metrics.jsonl")}
         after, before = (median(seconds[EVERY * save + offset] for save in range(1, SAVES + 1)) for offset in (1, 0))
         print(f"{asynchronous=}: held {median(held):.2f} s {held}; step {before:.2f} s, next {after:.2f} s")

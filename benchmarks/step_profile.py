@@ -36,8 +36,7 @@ def measure_rank() -> None:
     from trainer.distributed.parallel_dims import ParallelDims
     from trainer.distributed.shared_memory import Exchange
     from trainer.optim.updater import Updater
-    from trainer.sharding.buckets import Bucket
-    from trainer.sharding.replicas import Replicas
+    from trainer.sharding.replicas import Bucket, Replicas
     from trainer.training.step import Stepper
 
     for owner, name, span in (

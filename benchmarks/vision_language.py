@@ -9,7 +9,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForImageTextToText, AutoProcessor, CLIPModel
 
-from trainer.data import shape_chats, shapes
+from trainer.data import shapes
 
 _SIDE, _MOST_TOKENS = 64, 16
 _KNOWN_WORDS = {*shapes.COLOURS, *shapes.KINDS}
@@ -28,7 +28,7 @@ def retrieval(folder: Path) -> None:
     print(f"text to image, precision at 10: {is_pair.gather(0, logits.topk(10, dim=0).indices).mean():.1%}")
 
 
-def _answer(model: Any, processor: Any, chat: shape_chats.Chat) -> str:
+def _answer(model: Any, processor: Any, chat: shapes.Chat) -> str:
     """To the last question."""
     turns, shown = chat
     messages: Any = [{"role": t["role"], "content": [{"type": "text", "text": t["content"]}]} for t in turns[:-1]]
@@ -44,7 +44,7 @@ def _named(text: str) -> set[str]:
 
 
 def answers(label: str, model: Any, processor: Any, rows: int, *, verbose: bool) -> None:
-    chats = shape_chats.collection("chat_held_out")[:rows]
+    chats = shapes.chats("chat_held_out")[:rows]
     results = [(len(chat[1]), chat[0][-1]["content"], _answer(model, processor, chat)) for chat in chats]
     for (turns, shown), (_, wanted, given) in zip(chats, results, strict=True) if verbose else ():
         print(f"{label}: {[shape.caption for shape in shown]} {turns[-2]['content']} {given!r} (wanted {wanted!r})")

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from trainer.families.built_in import built_in_families
-from trainer.families.components import Component
+from trainer.families.components import Component, built_in_families
 from trainer.planning.planner import write_skeleton
 
 WORK = Path("runs/benchmarks")

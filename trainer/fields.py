@@ -13,10 +13,12 @@ Rules are a field's metadata, or the mapping in an `Annotated`. Those of a list 
 import contextlib
 import functools
 import operator
-from collections.abc import Mapping
+import pkgutil
+import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import Field, field, fields, is_dataclass
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 from trainer.errors import InputError, suggest
 
@@ -40,6 +42,7 @@ _SWITCH_WORDS = {
     **dict.fromkeys(("false", "no", "n", "off", "0"), False),
 }
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
+T = TypeVar("T")
 
 
 def one_of(default: str | None, *choices: str) -> Any:
@@ -180,3 +183,23 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
+
+
+def allow_imports(folders: Iterable[str]) -> None:
+    sys.path += [folder for folder in folders if folder not in sys.path]
+
+
+def find(key: str, target: str) -> Any:
+    try:
+        return pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        is_in_script = target.startswith("__main__.")
+        advice = ". Only the script itself can import from __main__: move it to a module." * is_in_script
+        raise InputError(f"{key}={target} cannot be imported: {error}{advice}") from None
+
+
+def find_class(key: str, target: str, base: type[T]) -> type[T]:
+    found = find(key, target)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise InputError(f"{key}={target} is not a subclass of {base.__name__}.")
+    return found

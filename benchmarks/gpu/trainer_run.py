@@ -12,7 +12,7 @@ from benchmarks.gpu.jobs import LEARNING_RATE, LORA_RANK, MAX_GRAD_NORM, Job
 from benchmarks.gpu.random_weights import DEVICE
 from trainer import cli
 from trainer.cli.launcher import local_rendezvous
-from trainer.reporting.metrics import read_metrics
+from trainer.reporting.history import latest_rows
 from trainer.reporting.run_folder import RunFolder
 from trainer.training import fit
 
@@ -46,7 +46,7 @@ def run_trainer(job: Job, clock: Clock, *, tuned: bool) -> NoReturn:
         for _ in clock.steps():
             yield next(batches)
         # Metrics are written some steps late, and a loss that is not finite is written as null.
-        losses = [math.nan if row["loss"] is None else row["loss"] for row in read_metrics(folder.metrics)]
+        losses = [math.nan if row["loss"] is None else row["loss"] for row in latest_rows(folder.metrics)][::-1]
         clock.finish(loss=losses[-1] if losses else None, first_loss=losses[0] if losses else None)
 
     fit.start_loading, fit.tune = load_batches_by_the_clock, clock.taking_turns()(fit.tune)

@@ -7,7 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from trainer.data import shape_chats
+from trainer.data import shapes
 
 _SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 _SIDE, _PATCH = 32, 16
@@ -43,7 +43,7 @@ def _chat_tokenizer() -> Any:
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     specials = ["<|pad|>", "<|start|>", "<|end|>", "<|system|>", "<|user|>", "<|assistant|>", "<image>"]
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    texts = [message["content"] for messages, _ in shape_chats.collection("chat") for message in messages]
+    texts = [message["content"] for messages, _ in shapes.chats("chat") for message in messages]
     learner = trainers.BpeTrainer(special_tokens=specials, initial_alphabet=alphabet, show_progress=False)
     tokenizer.train_from_iterator(texts, learner)
     return transformers.PreTrainedTokenizerFast(

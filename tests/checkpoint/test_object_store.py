@@ -24,7 +24,7 @@ from tests.support.marks import wide
 from tests.support.proxy import FAULTS, Proxy, at_random
 from tests.support.ranks import command, exported_weights, read_metrics, train
 from tests.training.test_failures import die_inside_the_second_save, only_error
-from trainer.checkpoint import lease
+from trainer.checkpoint import store as lease
 from trainer.checkpoint.manifest import find_damage, write_file, write_manifest
 from trainer.errors import InputError
 from trainer.storage.folders import folder_at
@@ -293,7 +293,7 @@ def wait_for(condition, running):
 
 def renewing_often(then, rank):
     """The second job waits for a renewal, to learn that the first is alive."""
-    lease.RENEW_SECONDS = 0.2
+    store.RENEW_SECONDS = 0.2
     then(rank)
 
 
@@ -324,7 +324,7 @@ def freeze_before(name, mark, rank):
 
 
 def impatient(rank):
-    lease.SILENCE_SECONDS = 0.2
+    store.SILENCE_SECONDS = 0.2
 
 
 @pytest.mark.parametrize("name", ["__0_0.distcp", wide("state.json"), wide("manifest.json")])

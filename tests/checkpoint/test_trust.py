@@ -23,8 +23,8 @@ from tests.support.released import FIXTURES
 from trainer.checkpoint import objects
 from trainer.checkpoint.dcp_storage import Reader, reported
 from trainer.cli.saved_run import open_saved_run
+from trainer.config.checks import instantiate
 from trainer.config.overrides import parse
-from trainer.config.targets import instantiate
 from trainer.errors import TRUST_CODE, InputError, RunError
 from trainer.families.base import open_pipeline
 from trainer.optim.saved_state import unpickle_state

@@ -8,7 +8,7 @@ import pytest
 from tests.support.sources import lay_out, read
 from trainer.data.text import decode_text
 from trainer.errors import InputError
-from trainer.reporting import logs
+from trainer.reporting import console
 from trainer.reporting.console import Console
 
 pytestmark = pytest.mark.smoke  # the whole file takes a second or two
@@ -71,7 +71,7 @@ def test_control_characters_are_shown_as_text(tmp_path, capsys, monkeypatch):
     typed, shown = "a\x1b[2J\x9b\x07\r\u202eb", r"a\x1b[2J\x9b\x07\r\u202eb"
     monkeypatch.setattr(logging.getLogger(), "handlers", [])
     monkeypatch.setattr(logging, "raiseExceptions", True)
-    logs.log_to(tmp_path / "train.log", 0)
+    console.log_to(tmp_path / "train.log", 0)
     logging.getLogger("library").warning(typed)
     logging.getLogger().handlers[0].close()
     Console().warn(typed)

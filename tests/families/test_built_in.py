@@ -6,7 +6,7 @@ import pytest
 import torch
 import yaml
 
-from trainer.families.built_in import built_in_families
+from trainer.families.components import built_in_families
 from trainer.models.pretrained import library_class
 
 FAMILIES = built_in_families()

@@ -29,7 +29,7 @@ from trainer.data.images import to_images
 from trainer.errors import InputError
 from trainer.families.base import open_pipeline
 from trainer.families.noise_schedule import sample_latents
-from trainer.targets import allow_imports
+from trainer.fields import allow_imports
 from trainer.training.assembly import set_up_task
 
 PROMPT = "big red owl"

@@ -21,8 +21,8 @@ from trainer.config.compose import compose
 from trainer.config.overrides import parse
 from trainer.errors import TRUST_CODE
 from trainer.families.base import open_pipeline
-from trainer.models.parts import apply_parts, part_of
 from trainer.models.settings import PartConfig
+from trainer.models.spec import apply_parts, part_of
 
 TOKENS = torch.randint(11, (10, 5), generator=torch.Generator().manual_seed(0))
 LORA = {"rank": 2, "alpha": 6}

@@ -6,7 +6,7 @@ import random
 from types import SimpleNamespace
 
 from trainer.config.checks import MICRO_BATCH
-from trainer.planning.search import Search, last_that_fits, micro_batch_sizes
+from trainer.planning.planner import Search, last_that_fits, micro_batch_sizes
 
 BLOCKS = 12
 PLANS = {

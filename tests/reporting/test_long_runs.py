@@ -16,16 +16,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.reporting.test_report import Chart, row
 from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.reporting import console, metrics, trackers
+from trainer.reporting import console
 from trainer.reporting import history as history_module
+from trainer.reporting.console import LogFile
 from trainer.reporting.grids import as_png
-from trainer.reporting.history import History
-from trainer.reporting.logs import LogFile
-from trainer.reporting.metrics import MetricsFile, latest_rows
+from trainer.reporting.history import History, MetricsFile, latest_rows
 from trainer.reporting.report import write_report
-from trainer.reporting.reporter import Reporter
+from trainer.reporting.reporter import Reporter, TensorBoard
 from trainer.reporting.run_folder import RunFolder
-from trainer.reporting.trackers import TensorBoard
 from trainer.storage import files
 from trainer.storage.files import CONFIG_HEADER, RECORD, OwnedFolder
 
@@ -104,7 +102,7 @@ def test_a_start_cuts_the_metrics_back_in_place(tmp_path, monkeypatch):
     assert file.read_bytes() == b""
     inode = file.stat().st_ino
     for _ in range(100):
-        monkeypatch.setattr(metrics, "_BLOCK_BYTES", rng.choice([1, 7, 100, 10_000]))
+        monkeypatch.setattr(history_module, "_TAIL_BYTES", rng.choice([1, 7, 100, 10_000]))
         rows = [{"step": step} | ({"rare": step} if step % 7 == 0 else {}) for step in range(1, rng.randint(2, 30))]
         text, done = lines(rows), rng.randint(0, 30)
         file.write_bytes(rng.choice([text, text[:-1], text + b'{"step": 9', text + b"\0" * 300 + b"1}\n"]))
@@ -150,7 +148,7 @@ def say(handler, level, text):
 
 
 def test_a_full_log_moves_aside_for_all_ranks_and_spares_the_users_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("trainer.reporting.logs._MOST_BYTES", 2_000)
+    monkeypatch.setattr("trainer.reporting.console._MOST_BYTES", 2_000)
     (tmp_path / "train.log.1").write_text("mine")
     main, other = (LogFile(tmp_path / "train.log", rank) for rank in (0, 1))
     say(other, logging.ERROR, "early")
@@ -205,7 +203,7 @@ def test_a_reporter_goes_on_from_the_metrics_alone_and_thins_validation_lines(fo
 
 
 def test_tensorboard_gets_means_of_a_long_run(folder, monkeypatch):
-    monkeypatch.setattr(trackers, "_UNTHINNED_STEPS", 100)
+    monkeypatch.setattr("trainer.reporting.reporter._UNTHINNED_STEPS", 100)
     board = TensorBoard(folder, 0)
     for step in range(1, 1_251):
         seconds = 11 if step == 995 else 1

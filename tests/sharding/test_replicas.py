@@ -13,7 +13,7 @@ from tests.support.compare import assert_follows, assert_metrics, assert_same_up
 from tests.support.faults import BeforeStep
 from tests.support.marks import wide
 from tests.support.ranks import exported_weights, train
-from trainer.sharding import buckets
+from trainer.sharding import replicas
 from trainer.sharding.engine import Engine
 
 
@@ -44,7 +44,7 @@ def test_no_hooks_and_no_dtensors(ranks, layout, plain, settings):
 
 def with_small_buckets(rank):
     """Prints how many all-reduces each backward pass has started before it reaches the first model."""
-    buckets.BUCKET_PARAMETERS, started = 1500, []
+    replicas.BUCKET_PARAMETERS, started = 1500, []
     all_reduce = torch.distributed.all_reduce
 
     def counted(*args, **kwargs):
@@ -103,8 +103,8 @@ def test_a_task_that_recomputes_by_reentrant_checkpoints(precision, tolerance, t
 
 def test_a_model_may_change_its_weights_in_place():
     model = nn.Sequential(nn.Embedding(5, 4, max_norm=1.0), nn.Linear(4, 4))
-    bucket = buckets.Bucket(
-        [*model.parameters()], buckets.homes_of(model), torch.bfloat16, torch.float32, lambda *_: None
+    bucket = replicas.Bucket(
+        [*model.parameters()], replicas.homes_of(model), torch.bfloat16, torch.float32, lambda *_: None
     )
     bucket.lend(training=True)
     model(torch.arange(5)).sum().backward()
@@ -129,13 +129,13 @@ def test_ranks_that_use_different_parameters_are_stopped(toy):
 def test_buckets_sum_the_gradients_that_autograd_gives(seed, monkeypatch):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    monkeypatch.setattr(buckets, "BUCKET_PARAMETERS", rng.choice([1, 40, 1000]))
+    monkeypatch.setattr(replicas, "BUCKET_PARAMETERS", rng.choice([1, 40, 1000]))
     model = nn.ParameterList(torch.randn([rng.randint(1, 9) for _ in range(rng.randint(1, 3))]) for _ in range(8))
     model.append(model[0])
-    homes, masters = buckets.homes_of(model), list(model.parameters())
+    homes, masters = replicas.homes_of(model), list(model.parameters())
     made = [
-        buckets.Bucket(part, homes, torch.bfloat16, torch.float32, lambda bucket, complete: bucket.take_back())
-        for part in buckets.in_buckets(masters)
+        replicas.Bucket(part, homes, torch.bfloat16, torch.float32, lambda bucket, complete: bucket.take_back())
+        for part in replicas.in_buckets(masters)
     ]
     passes = [rng.sample(range(9), rng.randint(1, 6)) for _ in range(3)]
     wanted = {}

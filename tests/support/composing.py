@@ -9,7 +9,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from trainer.config import compose
-from trainer.config.yaml_files import SCHEME
+from trainer.config.compose import SCHEME
 from trainer.patching import replaced
 
 CONF = Path(__file__).parents[1] / "conf"

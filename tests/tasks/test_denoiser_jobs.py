@@ -19,7 +19,7 @@ from trainer.config.compose import compose
 from trainer.config.overrides import parse
 from trainer.errors import InputError
 from trainer.families.base import open_pipeline
-from trainer.targets import allow_imports
+from trainer.fields import allow_imports
 from trainer.training.assembly import set_up_task
 
 STEPS = 6

@@ -10,7 +10,7 @@ import torch
 
 from trainer.errors import RunError
 from trainer.optim.saved_state import NUMPY_BUILDERS
-from trainer.sharding.state.messages import shown
+from trainer.sharding.state_rules import shown
 
 KEY = "<objects>"
 """Of the tensor that holds their bytes."""

@@ -17,10 +17,10 @@ from trainer.config.compose import choices, compose
 from trainer.config.references import as_yaml, remember_typed_secrets
 from trainer.distributed.rendezvous import under_torchrun
 from trainer.errors import EXIT_ABORTED, EXIT_BAD_INPUT, TRUST_CODE, InputError, RunError
-from trainer.reporting.logs import quieten_before_imports
+from trainer.fields import allow_imports
+from trainer.reporting.console import quieten_before_imports
 from trainer.settings import DTYPES
 from trainer.storage.urls import local_path
-from trainer.targets import allow_imports
 
 _SAMPLE_KEYS = (
     "seed",

@@ -22,7 +22,7 @@ class Job:
 
     def check(self) -> None:
         """Says all that can be said before a model is downloaded. The launcher or rank 0 calls it."""
-        from trainer.config.targets import instantiate
+        from trainer.config.checks import instantiate
         from trainer.distributed.devices import resolve_backend
         from trainer.tasks.base import Task
 

@@ -24,7 +24,7 @@ from trainer.distributed.cores import allowed_cores, share_of_cores
 from trainer.distributed.rendezvous import under_torchrun
 from trainer.distributed.signals import STOP_SIGNALS, exit_with_parent
 from trainer.errors import EXIT_ABORTED, EXIT_FAILURE, EXIT_RESTART, EXIT_UNFINISHED
-from trainer.targets import allow_imports
+from trainer.fields import allow_imports
 
 _LOOPBACK = "127.0.0.1"
 _LAST_WORDS_SECONDS = 5.0
@@ -148,7 +148,7 @@ def _report(rank: int, status: int) -> int:
         return status
     message = f"\nerror: Rank {rank} was killed by {signal.Signals(-status).name}."
     if -status == signal.SIGKILL:
-        from trainer.distributed.failure import MEMORY_ADVICE
+        from trainer.distributed.watchdog import MEMORY_ADVICE
 
         message += f" If nobody sent that signal, the system ran out of memory. {MEMORY_ADVICE}"
     print(message, file=sys.stderr)

@@ -8,9 +8,8 @@ from pathlib import Path
 from trainer.cli.job import Job
 from trainer.config.handover import take_over
 from trainer.distributed.signals import StopRequest
-from trainer.fields import from_plain
-from trainer.reporting.logs import capture_library_logs, quieten_before_imports
-from trainer.targets import allow_imports
+from trainer.fields import allow_imports, from_plain
+from trainer.reporting.console import capture_library_logs, quieten_before_imports
 
 
 def run_rank(job: Job) -> int:
@@ -24,9 +23,8 @@ def run_rank(job: Job) -> int:
     from trainer.cli.train import train
     from trainer.data.loader import worker_count
     from trainer.distributed.cores import use_threads
-    from trainer.distributed.failure import Failures
     from trainer.distributed.rendezvous import join_rendezvous
-    from trainer.distributed.watchdog import Watchdog
+    from trainer.distributed.watchdog import Failures, Watchdog
     from trainer.storage.folders import folder_at
     from trainer.training.assembly import open_world
 
@@ -45,7 +43,7 @@ def run_rank(job: Job) -> int:
         config.output_dir = world.from_main(lambda: config.output_dir)
         config.data.workers = worker_count(config.data.workers, world)
         if job.command == "sample":
-            from trainer.cli.sample import sample
+            from trainer.cli.train import sample
 
             status = sample(config, world, folder_at(job.paths["checkpoint"]), Path(job.paths["output"]))
         else:

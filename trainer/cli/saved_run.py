@@ -18,15 +18,13 @@ from trainer.errors import TRUST_CODE, InputError
 from trainer.export.folder import loading_code
 from trainer.export.writer import checked_folder, export
 from trainer.families.base import Pipeline, open_pipeline
-from trainer.fields import flatten
-from trainer.reporting.console import Console
-from trainer.reporting.logs import capture_library_logs
+from trainer.fields import allow_imports, flatten
+from trainer.reporting.console import Console, capture_library_logs
 from trainer.runs.identity import indented
 from trainer.runs.state import RunState, locate, read_state
 from trainer.settings import BackendConfig
 from trainer.storage.folders import DiskFolder, Folder, folder_at
 from trainer.storage.urls import check_url, is_plain_place
-from trainer.targets import allow_imports
 from trainer.tasks.base import Task
 
 _NETWORKS = "trainer.tasks.networks"

@@ -34,7 +34,7 @@ from trainer.errors import EXIT_ABORTED, EXIT_BAD_INPUT, EXIT_FAILURE, EXIT_UNFI
 from trainer.patching import replaced
 from trainer.redaction import redact, seal, unseal
 from trainer.reporting.console import Console
-from trainer.reporting.metrics import latest_rows
+from trainer.reporting.history import latest_rows
 from trainer.reporting.run_folder import RunFolder
 from trainer.storage.files import OwnedFolder, remove, write_atomically
 from trainer.storage.urls import refuse_remote_output

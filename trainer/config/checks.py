@@ -1,20 +1,26 @@
-"""Checks across keys, and the keys that a run may choose for itself. They need neither torch nor a model."""
+"""What is checked with neither torch nor a model: rules across keys, and the section that a `_target_` class takes."""
 
 import copy
 import importlib.util
-from dataclasses import asdict
-from typing import Any
+import re
+from dataclasses import asdict, fields, is_dataclass
+from typing import Any, TypeVar
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.optimizer_rules import XLA_PRESETS, check_for_fsdp1
 from trainer.config.schema import Config
-from trainer.errors import InputError
-from trainer.fields import AUTO, flatten
+from trainer.errors import InputError, suggest
+from trainer.fields import AUTO, checked, find_class, flatten
 from trainer.models.settings import check_copies, mirror_averages
+from trainer.redaction import map_text
 from trainer.storage.urls import check_url_setting, refuse_remote_output
 
 Layout = dict[str, Any]
 """Config keys and their values."""
 MICRO_BATCH = "train.micro_batch_size"
+T = TypeVar("T")
 
 
 def _holder(config: Config, key: str) -> tuple[Any, str]:
@@ -151,3 +157,26 @@ def apply_device_defaults(config: Config, backend: str) -> Config:
     for model in config.models.values():
         model.strategy = model.strategy or (AUTO if on_gpu else "full")
     return config
+
+
+def _escaped(text: str) -> str:
+    """The config is resolved. Resolving it again would let a checkpoint read the environment, or call any resolver."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def instantiate(key: str, section: dict[str, Any], base: type[T]) -> T:
+    """Builds the dataclass that a section names, holding the section to the class's fields, types and limits."""
+    kind: Any = find_class(f"{key}._target_", section.get("_target_", ""), base)
+    if not is_dataclass(kind):
+        raise InputError(
+            f"{key}._target_={section['_target_']} must be a dataclass, whose fields are the {key}.* keys."
+        )
+    options = {name: map_text(value, _escaped) for name, value in section.items() if name != "_target_"}
+    valid = [field.name for field in fields(kind)]
+    for name in options.keys() - valid:
+        raise InputError(f"Unknown key '{key}.{name}'. {suggest(name, valid) if valid else 'The class has no fields.'}")
+    try:
+        built: Any = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(kind), checked(key, options, kind)))
+    except OmegaConfBaseException as error:
+        raise InputError(f"{key}.{error.full_key}: {str(error).splitlines()[0]}") from None
+    return built

@@ -1,7 +1,10 @@
 """Composes the config with Hydra, and rewords Hydra's errors so that they name the key and the fix."""
 
+import codecs
 import difflib
 import functools
+import io
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,27 +15,33 @@ from typing import Any, cast
 
 import hydra
 import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.config_source import ConfigResult
 from hydra.plugins.search_path_plugin import SearchPathPlugin
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.checkpoint.upgrade import upgrade_targets
 from trainer.config.checks import check_config
 from trainer.config.optimizer_rules import adapt_default_lr, check_options
 from trainer.config.overrides import Override, checked_setting, is_section, parse_value
-from trainer.config.references import resolve
+from trainer.config.references import remember_secrets, resolve
 from trainer.config.schema import Config, Reference, type_at
-from trainer.config.yaml_files import SCHEME, YamlFiles
 from trainer.data.settings import SourceConfig
 from trainer.errors import InputError, nearest, suggest
 from trainer.fields import BadValue, checked, flatten, from_plain
 from trainer.models.settings import ModelConfig, PartConfig
+from trainer.redaction import map_leaves, seal
 
+SCHEME = "trainer"
+_GLOBAL_GROUPS = ("experiment", "demo")  # the config has no sections of these names for their keys to go in
+_PREAMBLE_LINE = re.compile(r"\s*(%.*|(---)?\s*(#.*)?)")
+_PACKAGE_LINE = re.compile(r"\s*(?:---)?\s*#\s*@package\s+(\S+).*")
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries conf/ inside the package; a checkout has it beside the package.
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -42,6 +51,86 @@ ConfigStore.instance().store(name="schema", node=Config)
 ConfigStore.instance().store(group="blank", name="model", node=ModelConfig)
 ConfigStore.instance().store(group="blank", name="source", node=SourceConfig)
 ConfigStore.instance().store(group="blank", name="part", node=PartConfig)
+
+
+class YamlFiles(FileConfigSource):
+    @staticmethod
+    def scheme() -> str:
+        return SCHEME
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        name = Path(self._normalize_file_name(config_path))
+        file = Path(self.path, name)
+        stream = io.StringIO(text := _read(file), newline=None)
+        stream.name = str(file)  # for YAML's error messages
+        is_global = str(name.parent) in _GLOBAL_GROUPS
+        if is_global and not _holds_keys(stream):
+            raise InputError(f"{file} must hold `key: value` lines.")
+        stream.seek(0)
+        package = _declared_package(text) or ("_global_" if is_global else None)
+        config = OmegaConf.load(stream)
+        if package == "_global_" and isinstance(settings := OmegaConf.to_container(config), dict):
+            _refuse_misread_values(file, settings)
+        return ConfigResult(self.provider, self.full_path(), _sealed(config), {"package": package})
+
+
+def _refuse_misread_values(file: Path, settings: dict[Any, Any], prefix: str = "") -> None:
+    """To YAML, `no` is false and `2024.10` is 2024.1, which OmegaConf would turn into other text. It takes 7 for true,
+    and names no key where a mapping meets something else.
+
+    Other values are checked at the end, since the command line may replace them.
+    """
+    for name, value in settings.items():
+        key = f"{prefix}{name}"
+        kind = type_at(key)
+        if kind in (None, Any) or value in (None, MISSING) or (isinstance(value, str) and "${" in value):
+            continue
+        items = {type(item) for item in (value if isinstance(value, list) else [value])}
+        if is_section(kind) and isinstance(value, dict):
+            _refuse_misread_values(file, value, f"{key}.")
+        elif items & {bool, float} and kind in (str, str | None, list[str], list[str] | None):
+            raise InputError(f"{key} in {file} takes text, and YAML reads it as {value}. Put it in quotes.")
+        elif is_section(kind) or isinstance(value, dict) or (int in items and kind in (bool, bool | None)):
+            checked_setting(key, value)
+
+
+def _sealed(loaded: Any) -> Any:
+    """In a sweep, Hydra and its launchers write down the config that they are given."""
+    plain: Any = OmegaConf.to_container(loaded)
+    remember_secrets("", plain)
+    sealed = map_leaves("", plain, _sealed_value)
+    if sealed == plain or not isinstance(plain, dict):
+        return loaded
+    return OmegaConf.create(sealed | {key: plain[key] for key in plain.keys() & {"defaults"}})
+
+
+def _sealed_value(key: str, value: Any) -> Any:
+    sealed = seal(str(value), only_typed=True)
+    if sealed == str(value):
+        return value
+    return sealed if isinstance(value, str) else f"${{oc.decode:{sealed}}}"
+
+
+def _read(file: Path) -> str:
+    try:
+        content = file.read_bytes()
+        return content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{file}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not UTF-8. Save it in that encoding.") from None
+
+
+def _holds_keys(stream: io.StringIO) -> bool:
+    root = yaml.compose(stream, yaml.SafeLoader)
+    return root is None or isinstance(root, yaml.MappingNode) or root.tag.endswith(":null")
+
+
+def _declared_package(text: str) -> str | None:
+    for line in itertools.takewhile(_PREAMBLE_LINE.fullmatch, text.splitlines()):
+        if match := _PACKAGE_LINE.fullmatch(line):
+            return match[1]
+    return None
 
 
 def _by_mode(mode: str, whole: float, lora: float, *, _parent_: Any) -> float:

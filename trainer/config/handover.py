@@ -15,9 +15,8 @@ from typing import Any
 from trainer.config.schema import Config
 from trainer.distributed.signals import exit_with_parent
 from trainer.errors import InputError
-from trainer.fields import flatten
+from trainer.fields import allow_imports, flatten
 from trainer.redaction import map_text, seal, unseal
-from trainer.targets import allow_imports
 
 
 @contextmanager

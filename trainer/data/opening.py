@@ -22,7 +22,7 @@ from trainer.data.inspection import LateSource, check_mask_path, inspect, inspec
 from trainer.data.records import Listing, Record
 from trainer.data.rows import Layout, Rows, rows_of_files, texts_of
 from trainer.data.settings import DataConfig, Source
-from trainer.data.sources import detect, generated
+from trainer.data.sources import detect
 from trainer.data.sources.tree import Reserved
 from trainer.errors import InputError, some_of
 from trainer.storage.files import digest, locked
@@ -89,7 +89,7 @@ class Opener:
 
     def open(self, number: int, reserved: Reserved, progress_bar: ProgressBar) -> Opened:
         source, config = self._source, self._config
-        if self._needs.pixels and generated.is_prompt_file(source.path):
+        if self._needs.pixels and detect.is_prompt_file(source.path):
             raise InputError(f"{source.key}: {source.path} holds only text, and this experiment trains on images.")
         seeks_captions = self._needs.captions and source.caption is None
         listing = open_listing(source.key, source.path, config, reserved, progress_bar, seeks_captions=seeks_captions)
@@ -197,7 +197,7 @@ def open_listing(
     key: str, path: str, config: DataConfig, reserved: Reserved, progress_bar: ProgressBar, *, seeks_captions: bool
 ) -> Listing:
     """It has `rows` if its images are to be checked as they are read, and `records` if not."""
-    if path.startswith(generated.PREFIX):
+    if path.startswith(detect.PREFIX):
         return detect.index_source(key, path, config, reserved, [], seeks_captions=seeks_captions)
     file = _index_file(path, config, reserved, seeks_captions)
 

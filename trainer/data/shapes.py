@@ -1,4 +1,4 @@
-"""Generated, captioned images of shapes: what the bundled miniature is trained on."""
+"""Generated images of shapes, with captions or conversations: what the bundled miniatures are trained on."""
 
 import math
 import random
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from PIL import Image, ImageChops, ImageDraw, ImageFilter
 
-from trainer.errors import InputError
+from trainer.errors import InputError, suggest
 
 COLOURS = {
     "red": (220, 45, 45),
@@ -140,3 +140,29 @@ def collection(name: str) -> Sequence[Shape | Clutter]:
         x, y = (rng.uniform(radius + 0.03, 0.97 - radius) for _ in range(2))
         shapes.append(make(*pairs[index % len(pairs)], x, y, radius))
     return shapes
+
+
+CHAT_COLLECTIONS = {"chat": ("basic", 2400), "chat_held_out": ("held_out", 240)}
+"""The shapes that each shows, and its number of rows."""
+Chat = tuple[list[dict[str, str]], list[Shape]]
+
+
+def chats(name: str) -> list[Chat]:
+    if name not in CHAT_COLLECTIONS:
+        raise InputError(f"shapes:{name} has no conversations. {suggest(name, CHAT_COLLECTIONS)}")
+    source, count = CHAT_COLLECTIONS[name]
+    drawn, rng = [shape for shape in collection(source) if isinstance(shape, Shape)], random.Random(name)
+    return [_chat(shape, drawn[int(rng.random() * count)], rng.random()) for shape in drawn[:count]]
+
+
+def _chat(shape: Shape, other: Shape, choice: float) -> Chat:
+    forms = [
+        ([], [f"Name the colour of {shape.caption}.", shape.colour]),
+        ([shape], ["What is this?", shape.caption]),
+        ([shape], ["What shape is it?", shape.kind]),
+        ([shape], ["What colour is it?", shape.colour, "What shape is it?", shape.kind]),
+        ([shape, other], ["What is the first?", shape.caption]),
+        ([other, shape], ["What is the second?", shape.caption]),
+    ]
+    shown, texts = forms[int(choice * len(forms))]
+    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)], shown

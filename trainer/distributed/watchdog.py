@@ -1,10 +1,13 @@
-"""Ends the job when a rank stops making progress, and says which rank it was."""
+"""Ends the job, with one message, when a rank fails or stops making progress."""
 
+import contextlib
 import ctypes
 import functools
 import json
+import logging
 import mmap
 import operator
+import os
 import sys
 import threading
 import time
@@ -20,7 +23,7 @@ from torch.utils.hooks import RemovableHandle
 
 from trainer.distributed.rendezvous import Rendezvous
 from trainer.distributed.shared_memory import Exchange
-from trainer.errors import RunError, some_of
+from trainer.errors import EXIT_FAILURE, RunError, printable, some_of
 from trainer.torch_internals import collectives_entered
 
 _COMPILER = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx", "torch._inductor.runtime.benchmarking")
@@ -29,6 +32,18 @@ _LEAST_NATIVE_SECONDS = 3e-4  # a thread that only waits for the interpreter's l
 # The watchdog ends a stalled job and can name the rank; a collective's own time-out cannot.
 PATIENCE = timedelta(hours=24)
 _BEATS_A_DIAGNOSIS = 4  # it reads every rank's heartbeat
+MEMORY_ADVICE = """These settings lower memory, the cheapest first:
+  train.micro_batch_size=1                     the global batch, and so the result, stays the same
+  models.<name>.activation_checkpointing=true
+  precision=bf16
+  models.<name>.strategy=full models.<name>.wrap.policy=layer
+  checkpoint.asynchronous=false                if it is host memory that ran out
+  more devices, a lower data.resolution, or fewer trained models"""
+_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
+# Long enough for the rank that has the real cause to print it, and for the launcher to end the rest.
+_YIELD_SECONDS = 3.0
+
+log = logging.getLogger(__name__)
 
 
 class Activity:
@@ -190,3 +205,49 @@ class Watchdog:
         if len(behind) == self._size:
             return None if self._may_idle else f"No rank has made progress {waited}."
         return f"Rank {some_of(behind)} has stalled {waited}, and the other ranks are waiting for it."
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    by_text = any(text in str(error) for text in ("can't allocate memory", "RESOURCE_EXHAUSTED", "out of memory"))
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or by_text
+
+
+def _is_lost_peer(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and any(text in str(error) for text in _LOST_PEER)
+
+
+def describe(error: BaseException, rank: int) -> str:
+    if isinstance(error, RunError):
+        return str(error)
+    if is_out_of_memory(error):
+        return f"Rank {rank} ran out of memory. {error}\n{MEMORY_ADVICE}"
+    if _is_lost_peer(error):
+        return f"Rank {rank} lost its connection to another rank, which has probably died. {error}"
+    if isinstance(error, OSError) and error.strerror:
+        return f"Rank {rank}: {error.strerror}" + (f": {error.filename}" if error.filename else "")
+    return f"Rank {rank} failed.\n{''.join(traceback.format_exception(error)).rstrip()}"
+
+
+class Failures:
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self.store: dist.Store | None = None
+
+    def end_job(self, error: BaseException) -> NoReturn:
+        """Exits without clean-up, which would wait for ranks that are inside a collective."""
+        try:
+            if _is_lost_peer(error):
+                time.sleep(_YIELD_SECONDS)
+            if self._is_first():
+                message = printable(describe(error, self._rank))
+                print(f"\nerror: {message}", file=sys.stderr, flush=True)
+                log.error("%s", message, exc_info=error.__cause__ if isinstance(error, RunError) else error)
+            else:
+                time.sleep(_YIELD_SECONDS)
+        finally:
+            os._exit(error.exit_status if isinstance(error, RunError) else EXIT_FAILURE)
+
+    def _is_first(self) -> bool:
+        with contextlib.suppress(dist.DistError):
+            return self.store is None or self.store.add("failures", 1) == 1
+        return True

@@ -11,7 +11,8 @@ import torch
 
 from trainer.data.cache import Cache
 from trainer.errors import InputError, some_of, suggest
-from trainer.families.built_in import choices_that
+from trainer.families.components import choices_that
+from trainer.fields import find_class
 from trainer.models.hub import Location
 from trainer.models.lora import LoraSpec
 from trainer.models.lora_files import PEFT_CONFIG, PEFT_FILE, find_adapter_file
@@ -30,7 +31,6 @@ from trainer.models.settings import (
 from trainer.models.spec import ModelSpec
 from trainer.redaction import redact
 from trainer.sharding.modules import Traits
-from trainer.targets import find_class
 
 if TYPE_CHECKING:
     from trainer.config.schema import Config

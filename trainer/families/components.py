@@ -1,7 +1,10 @@
-"""The models that several families have, with their traits and architectures, and the checks of a model's config."""
+"""What the package's own families share, and how they are found."""
 
+import importlib
 import json
-from collections.abc import Mapping, Sequence
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from trainer.errors import InputError
@@ -57,3 +60,25 @@ def check_fields(origin: str, config: Mapping[str, Any], supported: Mapping[str,
                 f"The config of {origin} has {field}={json.dumps(config[field])}, which this family cannot obey. "
                 f"It trains models that have {' or '.join(map(json.dumps, values))}."
             )
+
+
+def is_built_in(family: type) -> bool:
+    """Such a family, and not a subclass or a base of one."""
+    return "stock_class" in vars(family) and family.__module__.startswith(f"{__package__}.")
+
+
+def built_in_families() -> dict[str, Any]:
+    """By the value of `pipeline=`, which is the name of the family's file unless its class has `choices`."""
+    families: dict[str, Any] = {}
+    for file in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        module = importlib.import_module(f"{__package__}.{file.name}")
+        for family in vars(module).values():
+            if isinstance(family, type) and family.__module__ == module.__name__ and is_built_in(family):
+                families |= dict.fromkeys(vars(family).get("choices", [file.name]), family)
+    return dict(sorted(families.items()))
+
+
+def choices_that(holds: Callable[[Any], bool]) -> str:
+    """For a message: `sd15, sd21 and sdxl`."""
+    *others, last = (name for name, family in built_in_families().items() if holds(family))
+    return f"{', '.join(others)} and {last}" if others else last

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from trainer.errors import InputError
 from trainer.families import single_file
 from trainer.families.base import Adapters, Pipeline
-from trainer.families.built_in import built_in_families, is_built_in
+from trainer.families.components import built_in_families, is_built_in
 from trainer.models.hub import CONFIG_FILES, Location
 from trainer.models.lora import LoraSpec, is_plain_lora, stored_form
 from trainer.models.lora_files import (

@@ -16,14 +16,12 @@ from trainer.data.image_dataset import ImageDataset
 from trainer.data.loader import Batch, stack_samples
 from trainer.errors import InputError, nearest, no_effect
 from trainer.families import new_tokens
-from trainer.families.built_in import choices_that
-from trainer.families.clip_skip import check_clip_skip, clip_skip_lines, clip_skip_warnings
 from trainer.families.codec import Codec, PixelCodec
-from trainer.families.components import check_fields
+from trainer.families.components import check_fields, choices_that
 from trainer.families.diffusers_folder import DiffusersFolder
 from trainer.families.noise_schedule import NoiseSchedule, sample_latents, schedule_for
 from trainer.families.prompt_encoder import Edit, PromptEncoder
-from trainer.families.prompts import PromptTokenizer
+from trainer.families.prompts import PromptTokenizer, check_clip_skip, clip_skip_lines, clip_skip_warnings
 from trainer.models.pretrained import LoadableSpec
 from trainer.models.settings import NEW_TOKENS
 from trainer.models.weights import read_json

@@ -7,7 +7,6 @@ import torch
 from torch.nn.functional import pad
 
 from trainer.data.loader import Batch
-from trainer.families.clip_skip import chosen_layer
 from trainer.families.components import (
     ATTENTION_LAYERS,
     CLIP_G,
@@ -19,6 +18,7 @@ from trainer.families.components import (
     clip,
 )
 from trainer.families.flow_matching import FlowMatching
+from trainer.families.prompts import chosen_layer
 from trainer.models.lora_names import FINAL_LAYER, QKV, TEXT_QKV, KohyaNaming, embedder, originals_from
 from trainer.models.pretrained import DiffusersSpec
 from trainer.sharding.modules import Traits

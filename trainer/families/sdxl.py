@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import torch
 
 from trainer.data.loader import Batch
-from trainer.families.clip_skip import chosen_layer
 from trainer.families.components import CLIP_G, CLIP_L, CLIP_TRAITS, VAE_TRAITS, vae
 from trainer.families.prompt_encoder import PromptEncoder
+from trainer.families.prompts import chosen_layer
 from trainer.families.stable_diffusion import UNET_CONFIG, UNET_TRAITS, StableDiffusion, unet
 
 _UNET = unet(

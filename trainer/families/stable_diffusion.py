@@ -10,10 +10,10 @@ import torch
 from trainer.data.loader import Batch
 from trainer.errors import InputError
 from trainer.families import new_tokens, single_file
-from trainer.families.clip_skip import normalising_layer
 from trainer.families.components import CLIP_L, CLIP_TRAITS, NO_LATENT_STATISTICS, VAE_TRAITS, Component, clip, vae
 from trainer.families.latent_diffusion import LatentDiffusion
 from trainer.families.noise_schedule import DdpmSchedule
+from trainer.families.prompts import normalising_layer
 from trainer.models.lora_names import KohyaNaming
 from trainer.models.new_modules import seeded_weights
 from trainer.models.pretrained import DiffusersSpec, LoadableSpec, library_class, stock_loading_lines

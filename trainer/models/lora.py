@@ -23,9 +23,8 @@ from trainer.models.lora_layers import (
     targeted_layers,
 )
 from trainer.models.lora_names import KnownNames
-from trainer.models.parts import part_of
 from trainer.models.settings import LoraConfig, PartConfig
-from trainer.models.spec import ModelSpec, WeightReader
+from trainer.models.spec import ModelSpec, WeightReader, part_of
 from trainer.models.weights import Weights
 from trainer.seeding import derive_seed
 from trainer.sharding.meta_device import parameters_on_meta

@@ -15,8 +15,8 @@ from trainer.errors import InputError, some_of, suggest
 from trainer.models.conversions import renamer
 from trainer.models.lora_files import PEFT_PREFIX, LoraFile, LowRank, read_lora
 from trainer.models.lora_names import KnownNames, spelled, swaps_halves, text_encoder_path
-from trainer.models.parts import check_patterns, is_in, part_of
 from trainer.models.settings import PartConfig
+from trainer.models.spec import check_patterns, is_in, part_of
 from trainer.sharding.modules import base_name, matches
 
 Layers = dict[str, nn.Module]

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from trainer.errors import InputError
+from trainer.fields import find
 from trainer.models.conversions import ConvertedWeights, is_of_transformers
 from trainer.models.float8 import decoded
 from trainer.models.hub import Location
@@ -22,7 +23,6 @@ from trainer.redaction import HIDDEN, map_text, mask_credentials, mask_urls, red
 from trainer.seeding import derive_seed
 from trainer.sharding.meta_device import seeded
 from trainer.sharding.modules import EXTRA_STATE, Traits, canonical_names, unset_buffers
-from trainer.targets import find
 
 # torch's newer weight norm loads the names of the older one.
 _OLD_WEIGHT_NORM = {"parametrizations.weight.original0": "weight_g", "parametrizations.weight.original1": "weight_v"}

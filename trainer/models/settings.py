@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from trainer.errors import InputError, suggest
-from trainer.fields import Positive, bounded, checked, one_of, ruled
+from trainer.fields import Positive, bounded, checked, find, one_of, ruled
 from trainer.settings import MODES, STRATEGIES, ModelSharding, OptimizerConfig, ScheduleConfig, WrapConfig
-from trainer.targets import find
 
 REST = "_rest"
 WIDTH_OF = "width_of:"

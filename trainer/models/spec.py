@@ -1,20 +1,29 @@
-"""A model's architecture and base weights, and the reader that gives those by the model's own names."""
+"""A model's architecture, the parts of it that train, and the reader of its base weights."""
 
 import functools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
-from trainer.errors import InputError, some_of
+from trainer.errors import InputError, some_of, suggest
 from trainer.models import internals
+from trainer.models.settings import PartConfig
 from trainer.models.weights import Weights, WeightsView
 from trainer.sharding.meta_device import build_without_weights
-from trainer.sharding.modules import EXTRA_STATE, Traits, canonical_names, persistent_buffers
+from trainer.sharding.modules import (
+    EXTRA_STATE,
+    Traits,
+    base_name,
+    canonical_names,
+    covers,
+    paths_by_parameter,
+    persistent_buffers,
+)
 
 EXTRA_STATE_FILE = "extra_state.pt"
 """Beside a model's weights, with the entries of its `state_dict` that are no tensors."""
@@ -140,3 +149,49 @@ def _harmless(model: nn.Module, weights: Weights) -> set[str]:
         for name in weights.shapes
         if name.rpartition(".")[2] in computed or any(re.search(pattern, name) for pattern in patterns)
     }
+
+
+def is_in(part: PartConfig, *paths: str) -> bool:
+    return any(covers(pattern, name) for pattern in part.match for path in paths for name in {path, base_name(path)})
+
+
+def part_of(parts: Mapping[str, PartConfig], *paths: str) -> PartConfig:
+    """The settings of one module or parameter, which has several paths if it is tied. A later part wins."""
+    merged = PartConfig()
+    for part in parts.values():
+        if is_in(part, *paths):
+            vars(merged).update({key: value for key, value in vars(part).items() if value is not None})
+    return merged
+
+
+def check_patterns(key: str, patterns: Iterable[str], paths: Collection[str]) -> None:
+    for pattern in patterns:
+        if not any(covers(pattern, path) for path in paths):
+            names = {name for path in paths for name in path.split(".") if not name.isdigit()}
+            raise InputError(f"{key}: '{pattern}' matches no module with parameters. {suggest(pattern, names)}")
+
+
+def apply_parts(name: str, model: nn.Module, parts: Mapping[str, PartConfig]) -> None:
+    """Freezes the frozen parts. Adapters and the trained parts beside them are set up when the model is built."""
+    if not parts:
+        return
+    paths = paths_by_parameter(model)
+    own_names = [path for own in paths.values() for path in own]
+    base_names = [base_name(path) for path in own_names]
+    for label, part in parts.items():
+        # The two sides of an adapter may differ in their rates, but not in their mode.
+        check_patterns(f"models.{name}.parts.{label}.match", part.match, base_names + ([] if part.mode else own_names))
+    for parameter, own in paths.items():
+        if part_of(parts, *map(base_name, own)).mode == "frozen":
+            parameter.requires_grad_(False)
+    trained = [own for parameter, own in paths.items() if parameter.requires_grad]
+    if not trained:
+        raise InputError(
+            f"models.{name}.parts leave nothing of {name} to train. A later part overrides an earlier one."
+        )
+    for label, part in parts.items():
+        if (part.lr or part.weight_decay is not None) and not any(is_in(part, *own) for own in trained):
+            raise InputError(
+                f"models.{name}.parts.{label} has its own lr or weight_decay, but nothing in it is trained. "
+                f"Set models.{name}.parts.{label}.mode=train, or lora."
+            )

@@ -18,7 +18,7 @@ from trainer.checkpoint.manifest import FORMAT, MANIFEST, find_damage, library_v
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.store import CheckpointStore, step_of
 from trainer.checkpoint.tensors import Restorer, SavedOptimizer, model_entries, split_entries
-from trainer.distributed.failure import Failures
+from trainer.distributed.watchdog import Failures
 from trainer.errors import InputError, RunError, some_of, suggest
 from trainer.seeding import generator_states, set_generator_states, shared_generators
 from trainer.settings import CheckpointConfig
@@ -44,6 +44,9 @@ class Checkpoints:
         self._saved_models, self._models_of = saved_models, models_of
         self._run = self._world.from_main(lambda: uuid.uuid4().hex)
         """A resumed run keeps it."""
+        device = self._world.device
+        on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+        self._generators = [*shared_generators(), *on_gpu]
         self._shared_folders: set[Folder] = set()
         self._saver: Saver | None = None
         if options.asynchronous:
@@ -95,10 +98,6 @@ class Checkpoints:
         optimizers = {name: value for name, value in state.items() if hasattr(value, "param_groups")}
         return {name: SavedOptimizer(each, self._models_of(each), name) for name, each in optimizers.items()}
 
-    def _generators(self) -> list[Any]:
-        device = self._world.device
-        return shared_generators() + ([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])
-
     def _contents(self, state: Mapping[str, Any], values: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
         engine, optimizers = self._engine, self._optimizers(state)
         entries = model_entries(engine, self._saved_models)
@@ -114,7 +113,7 @@ class Checkpoints:
 
         others = {name: _state_of(value) for name, value in state.items() if name not in optimizers}
         others = tree_map_with_path(set_aside, others)
-        others[_GENERATORS] = self._world.gather(generator_states(self._generators()))
+        others[_GENERATORS] = self._world.gather(generator_states(self._generators))
         packed = objects.pack(others)
         if self._world.is_main:
             entries[_OBJECTS] = packed
@@ -218,7 +217,7 @@ class Checkpoints:
 
     def _restore_generators(self, by_rank: list[list[Any]]) -> None:
         """On another number of ranks, a generator that the script has seeded by rank stays as it is."""
-        generators, world = self._generators(), self._world
+        generators, world = self._generators, self._world
         if len(by_rank) == world.size:
             set_generator_states(generators, by_rank[world.rank])
             return

@@ -16,13 +16,13 @@ from trainer.errors import InputError, RunError, some_of, suggest
 from trainer.own_loop.ranks import agree
 from trainer.patching import replaced
 from trainer.settings import FsdpConfig, ModelSharding
-from trainer.sharding.batch_norm import is_batch_norm
 from trainer.sharding.composite import Composite
 from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.meta_device import move_to_meta
 from trainer.sharding.modules import Traits
 from trainer.sharding.plan import ModelPlan, plan_model, shard_count
 from trainer.sharding.precision import TORCH_DTYPES, Dtypes
+from trainer.sharding.whole_batch import is_batch_norm
 
 _USUAL_METHODS = ("encode", "decode", "encode_image", "encode_text", "get_image_features", "get_text_features")
 _DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
@@ -81,13 +81,13 @@ def shard_models(
     plans = {}
     for name, model in models.items():
         mode, dtypes = _mode_and_dtypes(model, precision)
-        entries = [*methods.get(name, ()), *(each for each in _USUAL_METHODS if _is_method(model, each))]
+        usual = [each for each in _USUAL_METHODS if inspect.ismethod(getattr(model, each, None))]
         shards = shard_count(options[name].sharding, world.dims.device_count, group_size or world.local_size)
         plan = plan_model(
             name,
             model,
             replace(options[name], mode=mode),
-            Traits(methods=tuple(dict.fromkeys(entries))),
+            Traits(methods=tuple(dict.fromkeys([*methods.get(name, ()), *usual]))),
             dtypes,
             shards,
             engine.config.small_params,
@@ -96,11 +96,8 @@ def shard_models(
         if mode == "lora" or dtypes.storage != "fp32":  # where frozen weights are stored in half precision
             exact = [own for own, p in model.named_parameters() if p.dtype == torch.float32 and not p.requires_grad]
             plan = replace(plan, uncast=(*plan.uncast, *exact))
-        plans[name] = replace(plan, device_type=world.device.type, autocast=dtypes.compute != "fp32")
+        plans[name] = engine.adapt(replace(plan, device_type=world.device.type, autocast=dtypes.compute != "fp32"))
     _check_recomputation(plans, options)
-    plans = {
-        name: plan if _has_trained_twin(name, models, plans) else engine.adapt(plan) for name, plan in plans.items()
-    }
     root = Composite(dict(models), [name for name, plan in plans.items() if plan.trained], engine.runtime)
 
     _start_alike(root, world)
@@ -110,10 +107,6 @@ def shard_models(
     for name, model in models.items():
         _adapt_methods(model, plans[name], world)
     return engine
-
-
-def _is_method(model: nn.Module, name: str) -> bool:
-    return inspect.ismethod(getattr(model, name, None))
 
 
 def _mode_and_dtypes(model: nn.Module, precision: str) -> tuple[str, Dtypes]:
@@ -147,12 +140,6 @@ def _check_recomputation(plans: Mapping[str, ModelPlan], options: Mapping[str, M
         )
 
 
-def _has_trained_twin(name: str, models: Mapping[str, nn.Module], plans: Mapping[str, ModelPlan]) -> bool:
-    """A frozen copy of a sharded model is sharded alike, however small, so that a moving average needs no gather."""
-    twins = [other for other in plans if plans[other].trained and type(models[other]) is type(models[name])]
-    return plans[name].shards > 1 and any(plans[other].parameters == plans[name].parameters for other in twins)
-
-
 @torch.no_grad()
 def _start_alike(root: nn.Module, world: World) -> None:
     """Gives all ranks the values of rank 0, as DDP does."""
@@ -174,7 +161,7 @@ def _adapt_methods(model: nn.Module, plan: ModelPlan, world: World) -> None:
 
     vars(model)["__deepcopy__"] = refuse
     vars(model)["load_state_dict"] = functools.partial(_load_state_dict, model.load_state_dict, plan, world)
-    if _is_method(model, "save_pretrained"):
+    if hasattr(model, "save_pretrained"):
         vars(model)["save_pretrained"] = _taking_state_dict(model, plan, world)
 
 

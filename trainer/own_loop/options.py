@@ -11,7 +11,7 @@ from trainer.errors import InputError, RunError, suggest
 from trainer.fields import checked, from_plain
 from trainer.settings import ModelSharding, StateConfig
 from trainer.sharding.precision import outside_the_loss
-from trainer.sharding.state.messages import StateFound
+from trainer.sharding.state_rules import StateFound
 
 _WRAP_ARGUMENTS = {"policy": "wrap_policy", "classes": "wrap_classes", "min_params": "min_params"}
 _MODEL_KEY = re.compile(r"'?models\.(\w+)\.(?:(wrap|state)\.)?(\w+)(?:=(\[.*?\]|\w+)'?)?")

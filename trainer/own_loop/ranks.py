@@ -7,9 +7,8 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from trainer.distributed.failure import Failures
 from trainer.distributed.rendezvous import Rendezvous, join_rendezvous
-from trainer.distributed.watchdog import Watchdog
+from trainer.distributed.watchdog import Failures, Watchdog
 from trainer.distributed.world import World
 from trainer.errors import InputError, RunError
 from trainer.own_loop.options import in_own_words

@@ -15,15 +15,13 @@ from torch.utils.data import DataLoader
 from trainer.distributed.devices import default_precision, resolve_backend
 from trainer.errors import InputError, RunError, suggest
 from trainer.fields import checked
-from trainer.own_loop.batches import Batches
 from trainer.own_loop.checkpoints import Checkpoints
 from trainer.own_loop.live_models import check_models, shard_models
-from trainer.own_loop.loader import Loader
+from trainer.own_loop.loader import Batches, Loader
 from trainer.own_loop.options import as_list, by_model, called_by_the_user, sharding_of
-from trainer.own_loop.passes import Passes
+from trainer.own_loop.passes import Passes, gather_whole, watch_user_code
 from trainer.own_loop.ranks import agree, join
 from trainer.own_loop.updates import Updates
-from trainer.own_loop.user_code import gather_whole, watch_user_code
 from trainer.settings import DTYPES, BackendConfig, CheckpointConfig
 from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.whole_batch import placed_among, sum_over_ranks

@@ -26,13 +26,13 @@ from trainer.config.handover import hand_over, take_over
 from trainer.config.schema import Config
 from trainer.data.image_dataset import ImageDataset
 from trainer.distributed.devices import default_precision, host_memory_bytes, memory_bytes
-from trainer.distributed.failure import is_out_of_memory
+from trainer.distributed.watchdog import is_out_of_memory
 from trainer.distributed.world import World
 from trainer.errors import InputError, Restart
 from trainer.fields import AUTO, from_plain
 from trainer.planning.planner import DoesNotFit, Workload, keys_to_choose, open_planner
 from trainer.reporting.console import size
-from trainer.sharding.batch_norm import batch_norms
+from trainer.sharding.whole_batch import batch_norms
 from trainer.storage.files import digest
 from trainer.training.run import Run
 

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.flop_counter import flop_registry
 
 from trainer.patching import replaced
-from trainer.sharding import buckets
+from trainer.sharding import replicas
 from trainer.torch_internals import TorchDispatchMode, is_tracing_shapes, tree_map_only
 
 aten = torch.ops.aten
@@ -355,7 +355,7 @@ def _kind_by_caller() -> str:
     while frame and not (module := frame.f_globals.get("__name__", "")).startswith(_END_OF_SEARCH):
         if "_fully_shard" in module:
             return "gathered"
-        if module == buckets.__name__ and frame.f_code.co_name != "_flat":
+        if module == replicas.__name__ and frame.f_code.co_name != "_flat":
             return "gathered" if frame.f_code.co_name == "copies" else "gradients"
         frame = frame.f_back
     return "activations"

@@ -31,11 +31,10 @@ from trainer.sharding.whole_batch import WholeBatch
 from trainer.tasks.base import SampleRequest, Task
 from trainer.torch_internals import tree_leaves
 from trainer.training.assembly import lay_out, micro_batch_rows
-from trainer.training.evaluation import evaluating
-from trainer.training.losses import layout_of, loss_shares
+from trainer.training.evaluation import TrainingState, evaluating
 from trainer.training.optimizers import OptimizerFactory
+from trainer.training.passes import layout_of, loss_shares
 from trainer.training.preparation import cacheable, may_cache
-from trainer.training.state import TrainingState
 from trainer.training.step import Stepper
 
 _LONGEST_CAPTION = "word " * 4096

@@ -16,10 +16,10 @@ from safetensors import SafetensorError
 
 from trainer.checkpoint.tensors import stored_tensors
 from trainer.checkpoint.upgrade import released_target
+from trainer.config.checks import instantiate
 from trainer.config.optimizer_rules import learning_rate
 from trainer.config.references import plain_values, stored, watching_environment, without_credentials
 from trainer.config.schema import Config
-from trainer.config.targets import instantiate
 from trainer.data.cache import Memo
 from trainer.errors import InputError, some_of
 from trainer.families.base import Pipeline

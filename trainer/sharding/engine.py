@@ -11,11 +11,11 @@ from torch.distributed.checkpoint import LoadPlanner, SavePlanner
 
 from trainer.distributed.world import Runtime, World
 from trainer.settings import FsdpConfig
-from trainer.sharding.buckets import for_each
 from trainer.sharding.composite import Composite
 from trainer.sharding.modules import WeightSource, home_of, persistent_buffers
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES, MixedOperands
+from trainer.sharding.replicas import for_each
 from trainer.sharding.shards import gradients_of, local
 from trainer.sharding.state.tracker import StateTracker
 

@@ -16,14 +16,14 @@ from torch.distributed.fsdp._runtime_utils import _reshard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from trainer.errors import InputError, RunError
-from trainer.sharding.buckets import homes_of
 from trainer.sharding.composite import Composite
 from trainer.sharding.engine import Engine, LiveState, SavedState, SavedTensors
 from trainer.sharding.modules import WeightSource, move_buffers
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
+from trainer.sharding.replicas import homes_of
+from trainer.sharding.stand_in import Place
 from trainer.sharding.transforms import transform
-from trainer.sharding.writes import Place
 
 
 @dataclass(frozen=True)

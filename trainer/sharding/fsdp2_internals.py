@@ -12,9 +12,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 from trainer.distributed.shared_memory import Exchange
-from trainer.sharding.buckets import for_each
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES
+from trainer.sharding.replicas import for_each
 
 _SUSPENDED_WHILE_HELD = ("_to_sharded", "_record_post_forward", "post_backward")
 # torch 2.16 sums micro-steps in the gathered weight's own `grad`, and evens the dtypes itself.

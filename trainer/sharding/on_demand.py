@@ -25,9 +25,8 @@ from torch import nn
 from trainer.sharding import autograd_graph
 from trainer.sharding.fsdp2_internals import Fsdp2Unit, unnoticed_by_fsdp
 from trainer.sharding.precision import outside_the_loss
-from trainer.sharding.stand_in import StandIn
+from trainer.sharding.stand_in import StandIn, Watch
 from trainer.sharding.state.tracker import StateTracker
-from trainer.sharding.writes import Watch
 from trainer.torch_internals import is_under_functorch, tree_leaves
 
 _MOST_KNOWN_GRAPHS = 256

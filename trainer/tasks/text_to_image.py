@@ -14,9 +14,9 @@ from trainer.data.images import to_images, to_tensor
 from trainer.data.loader import Batch
 from trainer.families.latent_diffusion import LatentDiffusion
 from trainer.families.prompt_encoder import Edit, prefixed, unprefixed
+from trainer.fields import find
 from trainer.seeding import Draws
 from trainer.sharding.composite import Composite
-from trainer.targets import find
 from trainer.tasks.base import CAPTION_KEYS, SampleRequest, Task
 
 _UNCONDITIONAL = "unconditional"

@@ -1,15 +1,16 @@
-"""From a config to sharded models: meta device, root, plan, engine, weights."""
+"""From a config to sharded models, and what a run says if their layout changes its result or costs it a copy."""
 
 import gc
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import nn
+
 from trainer.checkpoint.tensors import RESERVED_NAMES
-from trainer.config.checks import apply_device_defaults, check_for_xla
+from trainer.config.checks import apply_device_defaults, check_for_xla, instantiate
 from trainer.config.schema import Config, TrainConfig
-from trainer.config.targets import instantiate
 from trainer.data.cache import Encoding
 from trainer.distributed import cuda, xla
 from trainer.distributed.cuda import choose_kernels
@@ -20,20 +21,26 @@ from trainer.distributed.world import World
 from trainer.errors import InputError, suggest
 from trainer.families.base import Pipeline, open_pipeline
 from trainer.fields import AUTO
-from trainer.models.parts import apply_parts
-from trainer.models.spec import WeightReader
+from trainer.models.spec import WeightReader, apply_parts
 from trainer.runs.identity import base_weights
 from trainer.runs.state import BaseWeights
 from trainer.settings import BackendConfig
-from trainer.sharding.batch_norm import batch_norms
 from trainer.sharding.composite import Composite
 from trainer.sharding.engine import Engine
 from trainer.sharding.fsdp1 import Fsdp1Engine
 from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.plan import ModelPlan, plan_model, shard_count, share_bases
 from trainer.sharding.precision import Dtypes
-from trainer.sharding.state_rules import entries_of
+from trainer.sharding.state_rules import entries_of, shown
+from trainer.sharding.whole_batch import batch_norms
 from trainer.tasks.base import Task
+from trainer.torch_internals import Dropout
+
+_RANDOM_RATES = ("dropout", "drop_prob", "drop_path", "layerdrop")
+RANDOM_DRAWS_NOTE = (
+    "The loss or a model draws random numbers from a global generator, as dropout and torch.randn_like do. They depend "
+    "on the devices and the micro-batch size. Those that `prepare` takes from `draws` do not."
+)
 
 
 def open_world(config: Config, rendezvous: Rendezvous, watchdog: Watchdog) -> World:
@@ -221,3 +228,44 @@ def make_blueprint(
         from_files = [name for name, plan in plans.items() if name not in from_checkpoint or plan.mode == "lora"]
         readers = {name: WeightReader(pipeline.specs[name], root[name]) for name in from_files}
     return Blueprint(root, plans, engine, readers)
+
+
+def start_notes(config: Config, blueprint: Blueprint, *, accumulates: bool) -> Iterator[str]:
+    holders: dict[str, str] = {}
+    needs = "the same dtype, quantize, strategy and offload" if blueprint.engine.shares_bases else "the FSDP2 engine"
+    for name, plan in blueprint.plans.items():
+        if plan.mode == "train" or plan.borrows_base:
+            continue
+        if (first := holders.setdefault(config.origin_of(name), name)) != name:
+            yield f"{name} and {first} each hold the same frozen weights. Holding them once needs {needs}."
+
+    if config.precision.master == "bf16":
+        yield "The bf16 master weights and their optimizer state are rounded at random. The draws depend on the layout."
+    optimizers = {name: config.optimizer_for(name) for name in config.trained_models}
+    if names := [name for name, own in optimizers.items() if own.name == "adamw8bit" and not own._target_]:
+        yield f"The 8-bit optimizer state of {', '.join(names)} is quantised in blocks that depend on the layout."
+
+    if names := with_dropout(blueprint.root):
+        yield f"Dropout is on in {', '.join(names)}. Its masks depend on the devices and the micro-batch size."
+    if accumulates and blueprint.with_batch_norm:
+        yield (
+            f"BatchNorm in {', '.join(blueprint.with_batch_norm)} sees one micro-step's rows, not the whole batch, so "
+            "the result depends on train.micro_batch_size."
+        )
+
+
+def running_state_note(names: Sequence[str]) -> str:
+    return (
+        f"Each micro-step changes {shown(names)}, as under accumulation in plain PyTorch, so the result depends on "
+        "train.micro_batch_size. State that is declared as sum, mean, max, min or same does not."
+    )
+
+
+def with_dropout(root: Composite) -> list[str]:
+    return [name for name in root.trained if any(map(_has_dropout, root[name].modules()))]
+
+
+def _has_dropout(module: nn.Module) -> bool:
+    if isinstance(module, Dropout):
+        return module.p > 0
+    return any(type(rate) is float and rate > 0 for name, rate in vars(module).items() if name.endswith(_RANDOM_RATES))

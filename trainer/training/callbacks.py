@@ -19,9 +19,8 @@ from trainer.runs.identity import as_stored
 from trainer.runs.state import RunState
 from trainer.tasks.base import SampleRequest
 from trainer.training.assembly import micro_batch_rows
-from trainer.training.evaluation import labelled, make_samples, validation_loss
+from trainer.training.evaluation import TrainingState, labelled, make_samples, validation_loss
 from trainer.training.run import Run
-from trainer.training.state import TrainingState
 from trainer.training.step import Metrics
 
 OnCheckpoint = Callable[[int], None] | None

@@ -8,8 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 
 from trainer.checkpoint.dcp_storage import reported
-from trainer.checkpoint.lease import Lease
-from trainer.checkpoint.store import CheckpointStore
+from trainer.checkpoint.store import CheckpointStore, Lease
 from trainer.config.schema import Config
 from trainer.data.dataset import spread
 from trainer.distributed.world import World

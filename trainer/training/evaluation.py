@@ -1,7 +1,8 @@
-"""Passes that do not train: samples, with the requests shared among the ranks, and the held-out loss."""
+"""What training changes, and the passes over it that change nothing: samples and the held-out loss."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,15 +10,32 @@ import torch
 from trainer.data.dataset import Dataset, ProgressBar, no_progress_bar
 from trainer.data.loader import Batch, GlobalBatch, load_batches
 from trainer.data.order import Slot, single_pass
+from trainer.optim.ema import Ema, evaluation_mode
+from trainer.runs.state import Progress
 from trainer.seeding import Draws, derive_seed
 from trainer.sharding.engine import Engine
 from trainer.sharding.whole_batch import WholeBatch
 from trainer.tasks.base import Captioned, Sample, SampleRequest, Task
 from trainer.training.assembly import micro_batch_rows
-from trainer.training.losses import layout_of, loss_shares, on_device, total_loss
+from trainer.training.passes import layout_of, loss_shares, on_device, total_loss
 
 if TYPE_CHECKING:
     from PIL import Image
+
+
+@dataclass
+class TrainingState:
+    engine: Engine
+    optimizers: dict[str, torch.optim.Optimizer]
+    ema: Ema
+    progress: Progress
+
+    @contextmanager
+    def evaluation_weights(self) -> Iterator[None]:
+        """Inside, the models hold the weights that samples and validation use."""
+        without_ema = [optimizer for name, optimizer in self.optimizers.items() if name not in self.ema.state]
+        with evaluation_mode(self.engine, without_ema), self.ema.applied():
+            yield
 
 
 @contextmanager

@@ -11,19 +11,14 @@ from trainer.distributed import xla
 from trainer.distributed.devices import peak_flops
 from trainer.distributed.signals import StopRequest
 from trainer.errors import InputError, no_effect
-from trainer.reporting import logs
-from trainer.reporting.console import Console
+from trainer.reporting.console import Console, log_to
 from trainer.reporting.reporter import PLAN_COLUMNS, Reporter, plan_rows
 from trainer.sharding.plan import ModelPlan
-from trainer.sharding.state.messages import StateFound
-from trainer.training.assembly import Blueprint, micro_batch_rows, uses_graphs
-from trainer.training.callbacks import (
-    OnCheckpoint,
-    make_callbacks,
-)
+from trainer.sharding.state_rules import StateFound
+from trainer.training.assembly import Blueprint, micro_batch_rows, start_notes, uses_graphs
+from trainer.training.callbacks import OnCheckpoint, make_callbacks
 from trainer.training.loading import load_state, make_stepper, prepare_models, start_loading
 from trainer.training.loop import Loop
-from trainer.training.notes import start_notes
 from trainer.training.preparation import fill_cache
 from trainer.training.run import Run
 from trainer.training.tuning import tune
@@ -79,7 +74,7 @@ def _open_folder(run: Run) -> None:
         run.world.check_shared(folder, "output_dir")
     run.world.from_main(functools.partial(_tidy_folder, run))
     if is_shared or run.world.rank == run.world.local_rank:  # other nodes have only their console
-        logs.log_to(run.folder.log, run.world.rank)
+        log_to(run.folder.log, run.world.rank)
 
 
 def _tidy_folder(run: Run) -> None:

@@ -10,9 +10,9 @@ import torch
 from trainer.data.loader import Batch
 from trainer.distributed import cuda
 from trainer.seeding import host_generators
-from trainer.sharding.buckets import Bucket
 from trainer.sharding.fsdp2 import Fsdp2Engine
-from trainer.sharding.state.messages import shown
+from trainer.sharding.replicas import Bucket
+from trainer.sharding.state_rules import shown
 from trainer.tasks.base import Task
 
 Passes = Callable[[Batch], Batch]

@@ -14,10 +14,10 @@ from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.tasks.base import Task
 from trainer.training import resume
 from trainer.training.assembly import Blueprint, make_blueprint, micro_batch_rows, uses_graphs
+from trainer.training.evaluation import TrainingState
 from trainer.training.graphs import Graphs
 from trainer.training.optimizers import OptimizerFactory
 from trainer.training.run import Run
-from trainer.training.state import TrainingState
 from trainer.training.step import Stepper
 
 

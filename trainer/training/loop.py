@@ -12,7 +12,7 @@ from trainer.distributed.devices import peak_memory_bytes
 from trainer.distributed.signals import StopRequest
 from trainer.distributed.world import World
 from trainer.errors import SAME_CALLS, RunError
-from trainer.sharding.state.messages import Disagreement
+from trainer.sharding.state_rules import Disagreement
 from trainer.training.callbacks import Callback, StepEnd
 from trainer.training.step import Metrics, NotFinite, QueuedStep, Stepper
 

@@ -14,7 +14,8 @@ from torch import nn
 from trainer.config.optimizer_rules import FSDP1_PRESETS, PRESET_OPTIONS, learning_rate
 from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.models.parts import part_of
+from trainer.fields import find
+from trainer.models.spec import part_of
 from trainer.optim import probe
 from trainer.optim.ema import has_modes
 from trainer.optim.muon import HIDDEN
@@ -22,7 +23,6 @@ from trainer.optim.updater import LR_RATIO, Group
 from trainer.sharding.engine import Engine
 from trainer.sharding.modules import paths_by_parameter
 from trainer.sharding.plan import ModelPlan
-from trainer.targets import find
 
 _ENDS_OF_A_MODEL = {"conv_in", "conv_out", "lm_head", "head", "classifier"}
 _PARAMETRISED = re.compile(r"parametrizations\.(\w+)\.original\d*$")  # where spectral and weight norm keep a weight

@@ -21,7 +21,7 @@ from trainer.runs.state import RunState, locate, read_state
 from trainer.storage.files import EXPORT_MARKER
 from trainer.storage.folders import Folder
 from trainer.training.checkpoint_dir import History
-from trainer.training.state import TrainingState
+from trainer.training.evaluation import TrainingState
 
 
 @dataclass

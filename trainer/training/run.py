@@ -19,10 +19,9 @@ from trainer.distributed.world import World
 from trainer.errors import InputError
 from trainer.families.base import Pipeline
 from trainer.fields import AUTO
-from trainer.reporting import logs
-from trainer.reporting.console import Console
+from trainer.reporting.console import Console, capture_library_logs
+from trainer.reporting.reporter import check_trackers
 from trainer.reporting.run_folder import RunFolder
-from trainer.reporting.trackers import check_trackers
 from trainer.runs import identity
 from trainer.runs.identity import follow_checkpoint
 from trainer.runs.state import Identity, Progress
@@ -145,7 +144,7 @@ def open_run(config: Config, world: World, *, in_sweep: bool = False) -> Iterato
 def _gather_inputs(config: Config, world: World, folder: RunFolder, store: CheckpointStore) -> Run:
     console = Console(enabled=world.is_main)
     task, pipeline = open_task(config, world)
-    logs.capture_library_logs()
+    capture_library_logs()
     start = resume.find_start(config, folder, store, world)
     refuse_replaced_rates(config, start.resumed.identity.config if start.resumed else None)
     if start.state:

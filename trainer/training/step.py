@@ -17,14 +17,13 @@ from trainer.optim.schedules import LossScale, Skipped, UpdateCount, is_constant
 from trainer.optim.updater import Gradients, Updater
 from trainer.runs.state import Progress
 from trainer.seeding import derive_seed
-from trainer.sharding.state.messages import disagreement
 from trainer.sharding.state.phase import PhaseState
+from trainer.sharding.state_rules import disagreement
 from trainer.tasks.base import Phase, Task
+from trainer.training.assembly import running_state_note
+from trainer.training.evaluation import TrainingState
 from trainer.training.graphs import Graphs
-from trainer.training.losses import layout_of, on_device
-from trainer.training.notes import running_state_note
-from trainer.training.passes import Passes, PhaseWork, no_gradient
-from trainer.training.state import TrainingState
+from trainer.training.passes import Passes, PhaseWork, layout_of, no_gradient, on_device
 
 Metrics = dict[str, float]
 _MODE = operator.attrgetter("training")

@@ -29,7 +29,7 @@ from trainer.distributed.world import World
 from trainer.errors import Restart, RunError, no_effect
 from trainer.fields import AUTO
 from trainer.seeding import generator_states, set_generator_states
-from trainer.sharding.state.messages import StateFound
+from trainer.sharding.state_rules import StateFound
 from trainer.storage.files import digest
 from trainer.tasks.base import Phase
 from trainer.training.assembly import Blueprint, micro_batch_rows

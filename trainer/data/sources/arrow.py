@@ -17,8 +17,8 @@ from trainer.data.rows import CAPTIONS, Rows, folders_of, names_array, order_by_
 from trainer.data.settings import DataConfig
 from trainer.data.shards import Shard
 from trainer.data.sources import splits
-from trainer.data.sources.columns import HAS_LABEL, chosen_first
 from trainer.data.sources.parquet import Tables, is_text
+from trainer.data.sources.tables import HAS_LABEL, chosen_first
 from trainer.data.sources.tree import Tree
 from trainer.errors import InputError, suggest
 from trainer.storage.files import replacing

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainer.data import shape_chats
+from trainer.data import shapes
 from trainer.data.records import ImageBytes, ImageFile, Record, StoredImage
 from trainer.data.settings import DataConfig
-from trainer.data.sources import arrow, generated, splits, tables
+from trainer.data.sources import arrow, detect, splits, tables
 from trainer.data.sources.detect import check_path
 from trainer.data.sources.messages import IMAGE_COLUMNS, JSON, BadRow, parse_row
 from trainer.data.sources.tree import Tree
@@ -40,7 +40,7 @@ class ChatRows:
     """The names of fields that are not to be read."""
 
     def image(self, cell: Any, where: str) -> Record:
-        if isinstance(cell, generated.Drawing):
+        if isinstance(cell, detect.Drawing):
             return Record(where, (cell,), (), info=(cell.info(),))
         cell = _unwrapped(cell)
         if isinstance(cell, StoredImage):
@@ -83,7 +83,7 @@ def _unwrapped(cell: Any) -> Any:
 
 
 def read_chat_rows(key: str, path: str, config: DataConfig) -> ChatRows:
-    source = _generated(path, config) if path.startswith(generated.PREFIX) else _from_files(key, path, config)
+    source = _generated(path, config) if path.startswith(detect.PREFIX) else _from_files(key, path, config)
     if key == "data.path":
         source.warnings += config.warnings_of_unread({"split", "subset"}.difference(source.options))
     return source
@@ -133,9 +133,9 @@ def _generated(path: str, config: DataConfig) -> ChatRows:
     rows = [
         (
             f"{path}/{index}",
-            {"messages": messages, "images": [generated.Drawing(shape, _SHAPE_SIDE) for shape in shown]},
+            {"messages": messages, "images": [detect.Drawing(shape, _SHAPE_SIDE) for shape in shown]},
         )
-        for index, (messages, shown) in enumerate(shape_chats.collection(path.removeprefix(generated.PREFIX)))
+        for index, (messages, shown) in enumerate(shapes.chats(path.removeprefix(detect.PREFIX)))
     ]
     return ChatRows("generated", rows, config)
 

@@ -6,23 +6,76 @@ import posixpath
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer.data import images, index_files
-from trainer.data.records import Listing
+from PIL import Image
+
+from trainer.data import images, index_files, shapes
+from trainer.data.records import Blank, GeneratedImage, Listing, Record
 from trainer.data.settings import DataConfig
 from trainer.data.shards import Shard, version_in
-from trainer.data.sources import arrow, folder, generated, splits, tables, tar
+from trainer.data.sources import arrow, folder, splits, tables, tar
 from trainer.data.sources.splits import SplitFolders
 from trainer.data.sources.tree import CAPTION_SUFFIXES, Reserved, Tree, is_litter, parent_of, stem, suffix
-from trainer.errors import InputError, some_of
+from trainer.data.text import clean_captions, read_text
+from trainer.errors import InputError, some_of, suggest
 from trainer.storage.urls import is_url, open_url, store_errors
 
+PREFIX = "shapes:"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _REMOTE_SUFFIXES = (".tar", ".parquet")
 _REQUESTS_AT_ONCE = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Drawing(GeneratedImage):
+    shape: shapes.Shape | shapes.Clutter
+    side: int
+    outline: bool = False
+
+    def decode(self, data: bytes, needed: tuple[int, int] | None = None) -> Image.Image:
+        image = self.shape.draw(self.side)
+        return shapes.outline(image) if self.outline else image
+
+
+def check_collection(path: str) -> str:
+    name = path.removeprefix(PREFIX)
+    if name not in shapes.COLLECTIONS:
+        raise InputError(f"{path} does not exist. {suggest(name, shapes.COLLECTIONS)}")
+    return name
+
+
+def list_generated(path: str, side: int, *, as_pairs: bool) -> Listing:
+    records = []
+    for index, shape in enumerate(shapes.collection(check_collection(path))):
+        drawings = Drawing(shape, side), Drawing(shape, side, outline=True)
+        if as_pairs:
+            larger, smaller = shapes.larger_and_smaller(shape, index)
+            drawings = Drawing(larger, side), Drawing(smaller, side)
+        info = tuple(drawing.info() for drawing in drawings)
+        # Like the photos that DreamBooth is given, those of the subject have no captions.
+        captions = () if path == f"{PREFIX}subject" else (shape.caption,)
+        records.append(Record(f"{path}/{index}", drawings, captions, info=info))
+    return Listing("generated", records)
+
+
+def is_prompt_file(path: str) -> bool:
+    return path.lower().endswith(".txt") and Path(path).expanduser().is_file()
+
+
+def list_prompts(file: Path, config: DataConfig) -> Listing:
+    listing = Listing("prompts")
+    text = read_text(file, config)
+    # Not `splitlines`, which also splits at characters that pasted text holds and editors show within a line.
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
+        if captions := clean_captions([line], where := f"{file}, line {number}", config):
+            listing.records.append(Blank(captions[0], config.trained_resolutions[0]).record(where))
+    if not listing.records:
+        raise InputError(f"{file} has no prompts.")
+    return listing
 
 
 def _shard_files(key: str, pattern: str) -> list[Path]:
@@ -45,8 +98,8 @@ def _is_hub_id(path: str) -> bool:
 def check_path(key: str, path: str) -> None:
     """What can be said without listing anything."""
     local = Path(path).expanduser()
-    if path.startswith(generated.PREFIX):
-        generated.check_collection(path)
+    if path.startswith(PREFIX):
+        check_collection(path)
     elif path.startswith("pipe:") or (local.exists() and not (local.is_dir() or local.is_file())):
         raise InputError(f"{key}: {path} is a stream. {tar.NEEDS_OFFSETS}. Give the files, or their URL.")
     elif path.lower().endswith(tar.COMPRESSED):
@@ -75,8 +128,8 @@ def index_source(
         if not Path(side).expanduser().is_dir():
             paired_key = "data.rejected_path" if config.pairs else "data.conditioning_path"
             raise InputError(f"{paired_key} pairs two folders, but {side} is not a folder.")
-    if path.startswith(generated.PREFIX):
-        return generated.list_generated(path, config.trained_resolutions[0], as_pairs=config.pairs)
+    if path.startswith(PREFIX):
+        return list_generated(path, config.trained_resolutions[0], as_pairs=config.pairs)
     if shards and shards[0].is_remote:
         return _list_remote(path, shards, config)
     local = Path(path).expanduser().absolute()
@@ -86,8 +139,8 @@ def index_source(
         for name, reason in tree.skipped.items():
             listing.left_out[f"folder(s) with {reason}"].append(name)
         return listing
-    if generated.is_prompt_file(path):
-        return generated.list_prompts(local, config)
+    if is_prompt_file(path):
+        return list_prompts(local, config)
     if not local.exists() and _is_hub_id(path):
         return arrow.list_hub(path, config)
     files = [local] if local.exists() else _shard_files(key, str(local))

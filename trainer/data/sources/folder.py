@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from trainer.data.records import COLUMN_OPTIONS, ImageFile, Listing, Mask, Record, by_file_name
 from trainer.data.settings import DataConfig
 from trainer.data.sources import side_files, splits, tables
-from trainer.data.sources.columns import chosen_first
 from trainer.data.sources.splits import SplitFolders
+from trainer.data.sources.tables import chosen_first
 from trainer.data.sources.tree import CAPTION_SUFFIXES, Tree, folded, parent_of, stem
 from trainer.data.text import captions_of_file, check_caption_size, clean_captions
 from trainer.errors import InputError, some_of

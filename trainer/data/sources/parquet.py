@@ -17,7 +17,7 @@ from trainer.data.rows import Layout
 from trainer.data.settings import DataConfig
 from trainer.data.shards import Shard
 from trainer.data.sources import splits
-from trainer.data.sources.columns import HAS_LABEL, Columns, choose_columns
+from trainer.data.sources.tables import HAS_LABEL, Columns, choose_columns
 from trainer.errors import InputError
 from trainer.storage.files import digest
 

@@ -21,8 +21,8 @@ from trainer.data.settings import DataConfig
 from trainer.data.shard_images import cached_copy
 from trainer.data.shards import Shard, ShardCache
 from trainer.data.sources import side_files, tables
-from trainer.data.sources.columns import Columns, choose_columns
 from trainer.data.sources.splits import SplitFolders
+from trainer.data.sources.tables import Columns, choose_columns
 from trainer.data.sources.tree import CAPTION_SUFFIXES, is_litter, stem, suffix
 from trainer.data.text import captions_of_file, check_caption_size, decode_text
 from trainer.errors import InputError, some_of

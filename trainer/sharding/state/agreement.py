@@ -11,8 +11,8 @@ from torch import Tensor
 
 from trainer.distributed.world import World
 from trainer.errors import RunError
+from trainer.sharding import state_rules
 from trainer.sharding.modules import tensors_of
-from trainer.sharding.state import messages
 from trainer.sharding.state.slots import Attribute, Entry, Slot, copy_of
 from trainer.torch_internals import tree_map, tree_map_only
 
@@ -131,7 +131,7 @@ class Agreement:
         own = {name: (outline(value), outline(tensors_of(value))) for name, value in values.items()}
         of_ranks = self._world.gather(own)
         if odd := sorted(set().union(*of_ranks).difference(set(own).intersection(*of_ranks))):
-            raise messages.disagreement(odd, self._rules)
+            raise state_rules.disagreement(odd, self._rules)
         in_value, in_shape = (
             {name for name in names if len({each[name][at] for each in of_ranks}) > 1} for at in (0, 1)
         )
@@ -142,7 +142,7 @@ class Agreement:
         values = {name: self._slots[name].get() for name in names}
         of_ranks = self._world.gather({name: outline(value, with_numbers=False) for name, value in values.items()})
         if unequal := [name for name in names if len({each.get(name) for each in of_ranks}) > 1]:
-            raise messages.disagreement(unequal, self._rules)
+            raise state_rules.disagreement(unequal, self._rules)
 
     def unsaved(self) -> list[str]:
         return [
@@ -176,7 +176,7 @@ class Agreement:
         """It waits for the device."""
         of_ranks = self._world.gather([name for name, is_different in differences.items() if is_different])
         if names := list(dict.fromkeys(name for own in of_ranks for name in own)):
-            raise messages.disagreement(names, self._rules)
+            raise state_rules.disagreement(names, self._rules)
 
 
 def _of_first_rank(value: Any) -> Any:

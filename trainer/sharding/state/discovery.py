@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainer.sharding.stand_in import Place, Watch
 from trainer.sharding.state_rules import is_of_library, is_plain_value, joined, watched_attributes
-from trainer.sharding.writes import Place, Watch
 from trainer.torch_internals import preserve_version_counter, tree_leaves
 
 _SUMMABLE = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool)

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from trainer.errors import RunError
+from trainer.sharding import state_rules
 from trainer.sharding.modules import tensors_of
-from trainer.sharding.state import messages
 from trainer.sharding.state.agreement import Number, Reduction, Values, differs, have_one_form
 from trainer.sharding.state.gathering import Rows
 from trainer.sharding.state.tracker import StateTracker
@@ -76,11 +76,11 @@ class PhaseState:
         tracker = self._tracker
         is_padded = tracker.world.backend == "xla" and self._rows.real < self._rows.computed
         if is_padded and (counting := self.changed(self.carried(UNDECLARED, "sum", "mean"))):
-            raise messages.meets_padding(counting)
+            raise state_rules.meets_padding(counting)
         for name, reduction in self._reductions.items():
             value = tracker.slots[name].get()
             if not isinstance(value, Number | None):
-                raise RunError(f"{messages.shown([name])} is no tensor or number, so it has no {self._rules[name]}.")
+                raise RunError(f"{state_rules.shown([name])} is no tensor or number, so it has no {self._rules[name]}.")
             if value is not None:
                 reduction.add(value, share_of_rows)
         for name, value in tracker.values([] if is_only else self.named(SAME)).items():
@@ -132,7 +132,7 @@ class PhaseState:
         of_ranks, all_judged = zip(*self._tracker.world.gather((suspects, own_judged)), strict=True)
         judged.update(*all_judged)
         if names := [name for name in suspects if all(name in own for own in of_ranks)]:
-            raise messages.may_count_rows(names)
+            raise state_rules.may_count_rows(names)
 
     def running(self) -> list[str]:
         """What has changed from one micro-batch to the next. BatchNorm has a note of its own."""

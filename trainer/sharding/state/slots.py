@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from trainer.errors import InputError, RunError
 from trainer.sharding.shards import own_rows
-from trainer.sharding.writes import Place, unwatched_data
+from trainer.sharding.stand_in import Place, unwatched_data
 from trainer.torch_internals import tree_map
 
 _USES, _NO_DEFAULT = "_trainer_uses", object()

@@ -14,16 +14,14 @@ from torch import Tensor, nn
 
 from trainer.distributed.world import World
 from trainer.errors import InputError, suggest
-from trainer.sharding.batch_norm import GlobalBatchNorm, is_batch_norm
-from trainer.sharding.buckets import homes_of
 from trainer.sharding.composite import Composite
 from trainer.sharding.modules import EXTRA_STATE
 from trainer.sharding.plan import ModelPlan
-from trainer.sharding.stand_in import ParameterExtras
+from trainer.sharding.replicas import homes_of
+from trainer.sharding.stand_in import ParameterExtras, Watch, recording_data_writes
 from trainer.sharding.state.agreement import Agreement, Values
 from trainer.sharding.state.discovery import Discovery
 from trainer.sharding.state.gathering import Gatherer, Rows
-from trainer.sharding.state.messages import StateFound
 from trainer.sharding.state.slots import (
     Attribute,
     Entry,
@@ -42,12 +40,13 @@ from trainer.sharding.state_rules import (
     SAME,
     TASK,
     UNDECLARED,
+    StateFound,
     default_rule,
     entries_of,
     is_plain_value,
     joined,
 )
-from trainer.sharding.writes import Watch, recording_data_writes
+from trainer.sharding.whole_batch import GlobalBatchNorm, is_batch_norm
 
 Masters = Callable[[str], Mapping[str, nn.Parameter]]
 
