@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from trainer import __version__
-from trainer.cli.job import Job
+from trainer.cli.job import Job, quieten_before_imports
 from trainer.cli.launcher import start
 from trainer.config import overrides
 from trainer.config.compose import choices, compose
@@ -18,7 +18,6 @@ from trainer.config.references import as_yaml, remember_typed_secrets
 from trainer.distributed.rendezvous import under_torchrun
 from trainer.errors import EXIT_ABORTED, EXIT_BAD_INPUT, TRUST_CODE, InputError, RunError
 from trainer.fields import allow_imports
-from trainer.reporting.console import quieten_before_imports
 from trainer.settings import DTYPES
 from trainer.storage.urls import local_path
 

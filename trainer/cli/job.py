@@ -1,5 +1,8 @@
 """A command that needs ranks, and its checks. The launcher reads this file, so torch is imported late."""
 
+import logging
+import logging.handlers
+import os
 import sys
 from dataclasses import dataclass, field, replace
 
@@ -8,6 +11,7 @@ from trainer.config.unused import unused_keys
 from trainer.data.settings import configured_sources
 from trainer.errors import no_effect
 from trainer.models.settings import check_model_arguments
+from trainer.redaction import redact_standard_streams
 
 
 @dataclass
@@ -42,3 +46,19 @@ class Job:
 
             for source in configured_sources(config.data):
                 check_path(source.key, source.path)
+
+
+def quieten_before_imports() -> None:
+    """These are read once, when a library loads."""
+    redact_standard_streams()  # before any handler takes hold of one
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads do not survive the fork of a loader worker
+    for library in ("TRANSFORMERS", "DIFFUSERS"):
+        os.environ.setdefault(f"{library}_VERBOSITY", "error")  # until `capture_library_logs` takes their output
+    # diffusers imports torchao wherever that is installed, which makes torch warn on its own handler.
+    logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
+    logging.captureWarnings(True)
+    logging.getLogger("trainer").setLevel(logging.INFO)
+    # Held back until there is a run folder to write them to.
+    logging.getLogger().handlers = [logging.handlers.MemoryHandler(capacity=10_000, flushLevel=logging.CRITICAL + 1)]

@@ -5,11 +5,10 @@ import os
 import sys
 from pathlib import Path
 
-from trainer.cli.job import Job
+from trainer.cli.job import Job, quieten_before_imports
 from trainer.config.handover import take_over
 from trainer.distributed.signals import StopRequest
 from trainer.fields import allow_imports, from_plain
-from trainer.reporting.console import capture_library_logs, quieten_before_imports
 
 
 def run_rank(job: Job) -> int:
@@ -25,6 +24,7 @@ def run_rank(job: Job) -> int:
     from trainer.distributed.cores import use_threads
     from trainer.distributed.rendezvous import join_rendezvous
     from trainer.distributed.watchdog import Failures, Watchdog
+    from trainer.reporting.console import capture_library_logs
     from trainer.storage.folders import folder_at
     from trainer.training.assembly import open_world
 

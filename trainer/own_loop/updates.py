@@ -152,6 +152,7 @@ class Updates:
             parameter.grad = None
         self.steps += 1
         self._stepped |= own
+        keeps_others |= len(own) == len(self._model_of)  # there are none
         since = min((self._accumulates_since[model] for model in by_model), default=math.inf)
         self._with_leftovers = [
             m for m, start in self._accumulates_since.items() if start >= since and not keeps_others

@@ -20,7 +20,6 @@ from rich.table import Table
 from rich.text import Text
 
 from trainer.errors import InputError, printable
-from trainer.redaction import redact_standard_streams
 from trainer.storage.files import OwnedFolder
 
 log = logging.getLogger(__name__)
@@ -120,22 +119,6 @@ def size(nbytes: float) -> str:
 def step_detail(metrics: Mapping[str, float]) -> str:
     speed, memory = metrics["samples_per_second"], metrics["peak_memory_bytes"] / 1e9
     return f"loss {metrics['loss']:.4f}  {speed:.3g} samples/s  {memory:.1f} GB"
-
-
-def quieten_before_imports() -> None:
-    """These are read once, when a library loads."""
-    redact_standard_streams()  # before any handler takes hold of one
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads do not survive the fork of a loader worker
-    for library in ("TRANSFORMERS", "DIFFUSERS"):
-        os.environ.setdefault(f"{library}_VERBOSITY", "error")  # until `capture_library_logs` takes their output
-    # diffusers imports torchao wherever that is installed, which makes torch warn on its own handler.
-    logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
-    logging.captureWarnings(True)
-    logging.getLogger("trainer").setLevel(logging.INFO)
-    # Held back until there is a run folder to write them to.
-    logging.getLogger().handlers = [logging.handlers.MemoryHandler(capacity=10_000, flushLevel=logging.CRITICAL + 1)]
 
 
 def capture_library_logs() -> None:
