@@ -20,7 +20,6 @@ from trainer.export import writer
 from trainer.export.folder import ExportFolder, loading_code
 from trainer.export.writer import LoraExports
 from trainer.reporting.console import Console, capture_library_logs
-from trainer.reporting.grids import as_png, make_grid
 from trainer.runs.identity import check_base, follow_checkpoint
 from trainer.runs.state import read_state
 from trainer.sharding.state_rules import StateFound
@@ -141,6 +140,8 @@ def _report_finish(run: Run) -> None:
 
 
 def sample(config: Config, world: World, checkpoint: Folder, output: Path) -> int:
+    from trainer.reporting.grids import as_png, make_grid  # a job with no samples needs no PIL
+
     state = read_state(checkpoint)
     saved_models = state.identity.saved_models
     task, pipeline = open_task(config, world)

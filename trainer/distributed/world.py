@@ -81,10 +81,15 @@ class World:
 
     def largest(self, values: Sequence[float]) -> list[float]:
         """Between the hosts only: it does not wait for any device."""
+        return self.start_largest(values)()
+
+    def start_largest(self, values: Sequence[float]) -> Callable[[], list[float]]:
+        """Returns a function that waits for the result."""
         array = np.array(values, dtype=np.float64)
-        if self.size > 1:
-            dist.all_reduce(torch.from_numpy(array), dist.ReduceOp.MAX, group=self._control)
-        return array.tolist()
+        if self.size == 1:
+            return array.tolist
+        work: Any = dist.all_reduce(torch.from_numpy(array), dist.ReduceOp.MAX, group=self._control, async_op=True)
+        return lambda: work.wait() and array.tolist()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

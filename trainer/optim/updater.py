@@ -159,7 +159,11 @@ class Updater:
     def norms(self, gradients: Gradients, also_summed: Sequence[Tensor] = ()) -> tuple[Tensor, Tensor]:
         """Each model's gradient norm, and the sums over the ranks of some other scalars, in one collective."""
         squares = [self._own_square(model, shards) for model, shards in gradients.items()]
-        totals = self._world.dims.total(torch.stack([*squares, *also_summed]))
+        totals = torch.stack([*squares, *also_summed])
+        if also_summed or any(self._engine.plans[model].shards > 1 for model in gradients):
+            self._world.dims.total(totals)
+        else:  # every rank has all of them
+            totals *= self._world.dims.copies(1)
         return totals[: len(squares)].sqrt(), totals[len(squares) :]
 
     def _own_square(self, model: str, shards: list[Tensor]) -> Tensor:

@@ -14,7 +14,7 @@ from trainer.distributed.world import World
 from trainer.errors import RunError
 from trainer.own_loop.loader import Batches
 from trainer.own_loop.options import called_by_the_user
-from trainer.own_loop.ranks import agree
+from trainer.own_loop.ranks import agree, start_agreeing
 from trainer.own_loop.updates import USE_BACKWARD
 from trainer.sharding.entry import Caller, explained, tensors_in
 from trainer.sharding.fsdp2 import Fsdp2Engine
@@ -149,12 +149,20 @@ class Passes:
                 state.refuse_counts_of_rows(max(len(layout.span(0)), 1), None, self._judged_counts)
         tracker.commit()
 
+    def roll_call(self, action: str, *, flag: bool = False) -> Callable[[], bool]:
+        """As `start_agreeing`. Only replicas can go on meanwhile, since all else needs collectives at once."""
+        agreed = start_agreeing(self._world, action, flag=flag, usage=self._engine.usage_checksum)
+        if self._has_shared_state or any(plan.wrapped for plan in self._engine.plans.values()):
+            agreed()
+        return agreed
+
     def backward(self, loss: Tensor, *, retain_graph: bool) -> None:
         """`loss` is this rank's share of the global loss. Leaves the ranks' sum in the master weights' gradients."""
         engine = self._engine
         alike = [name for name in self.in_graph if engine.plans[name].trained and not engine.plans[name].skips_modules]
         action = f"calls backward after calling {', '.join(alike) or 'no trained model'} with gradients"
-        has_found_state = agree(self._world, action, flag=bool(engine.state.discovery.found))
+        has_found_state = self.roll_call(action, flag=bool(engine.state.discovery.found))
+        engine.replicas.before_collective = has_found_state
         self._open()
         self._is_in_backward = True
         try:
@@ -163,9 +171,10 @@ class Passes:
                 engine.backward(engine.end_calls(loss))
         finally:
             self._is_in_backward = False
+        has_found_state()
         engine.finish_gradients()
         self._combine_state()
-        if has_found_state or not self._has_inspected:
+        if has_found_state() or not self._has_inspected:
             engine.state.learn(thoroughly=True)
             self._has_inspected = True
 

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import sys
+from collections.abc import Callable
 from typing import NoReturn
 
 import torch.distributed as dist
@@ -45,15 +46,24 @@ def _rendezvous(stall_seconds: float) -> Rendezvous:
     return join_rendezvous(stall_seconds)
 
 
-def agree(world: World, action: str, *, flag: bool = False) -> bool:
+def agree(world: World, action: str) -> None:
     """Precedes whatever needs all ranks, so that one which does something else gives a message and not a hang.
 
-    It waits for the other hosts, and for no device. Returns whether any rank has set `flag`.
+    It waits for the other hosts, and for no device.
     """
-    if world.size == 1:
-        return flag
+    if world.size > 1:
+        start_agreeing(world, action)()
+
+
+def start_agreeing(world: World, action: str, *, flag: bool = False, usage: int = 0) -> Callable[[], bool]:
+    """Returns a function that waits for the others, and tells whether any has set `flag`. `usage` is the engine's."""
     code = derive_seed(action) % 2**50
-    highest, negated_lowest, any_flag = world.largest([code, -code, flag])
+    result = world.start_largest([code, -code, flag, usage, -usage])
+    return functools.cache(lambda: _check_agreement(world, action, result()))
+
+
+def _check_agreement(world: World, action: str, largest: list[float]) -> bool:
+    highest, negated_lowest, any_flag, *of_usage = largest
     if highest != -negated_lowest:
         actions = world.gather(action)
         other = next(rank for rank, own in enumerate(actions) if own != actions[0])
@@ -61,6 +71,11 @@ def agree(world: World, action: str, *, flag: bool = False) -> bool:
             f"Rank 0 {actions[0]}, while rank {other} {actions[other]}. Every rank must call the same models, loaders "
             "and methods of `sharded` in the same order: keep them out of `if sharded.is_main`, and out of branches "
             "on a rank's own rows or random numbers."
+        )
+    if sum(of_usage):
+        raise RunError(
+            "The ranks gave gradients to different parameters. For a model that uses other modules for other rows, "
+            "give trainer.shard find_unused_parameters=True."
         )
     return bool(any_flag)
 

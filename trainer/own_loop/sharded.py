@@ -166,8 +166,11 @@ class Sharded:
         """
         with called_by_the_user():
             checked("max_grad_norm", max_grad_norm, float | None, {"above": 0, "unlimited": True})
-            self._between_passes("calls step")
-            return self._updates.step(as_list(optimizer), max_grad_norm, keeps_others=keep_other_gradients)
+            agreed = self._passes.roll_call("calls step")
+            self._passes.close()
+            norm = self._updates.step(as_list(optimizer), max_grad_norm, keeps_others=keep_other_gradients)
+            agreed()
+            return norm
 
     def mean(self, value: Number, *, count: Tensor | float | None = None) -> Number:
         """From a mean over this rank's rows, or over `count` things, that over the global batch. It has no gradient."""
@@ -221,7 +224,7 @@ class Sharded:
             )
 
     def _between_passes(self, action: str) -> None:
-        agree(self._world, action)
+        self._passes.roll_call(action)()
         self._passes.close()
 
     def save(self, folder: str | os.PathLike[str], **state: Any) -> None:

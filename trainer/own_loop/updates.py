@@ -130,13 +130,7 @@ class Updates:
 
     def step(self, optimizers: Sequence[Optimizer], limit: float | None, *, keeps_others: bool) -> Tensor | None:
         """What the same backward passes have left in other models is dropped before the next one."""
-        by_model, checksum = self._by_model(optimizers), self._engine.usage_checksum
-        highest, negated_lowest = self._world.largest([checksum, -checksum])
-        if highest != -negated_lowest:
-            raise RunError(
-                "The ranks gave gradients to different parameters. For a model that uses other modules for other "
-                "rows, give trainer.shard find_unused_parameters=True."
-            )
+        by_model = self._by_model(optimizers)
         own = {parameter for parameters in by_model.values() for parameter in parameters}
         self._refuse_lost_gradients(own)
         gradients = {model: gradients_of(parameters)[1] for model, parameters in by_model.items()}

@@ -225,6 +225,7 @@ class Replicas:
         self._order: list[Bucket] = []
         self.exchange: Exchange | None = None
         self.is_last_pass = False
+        self.before_collective: Callable[[], object] = lambda: None
         self.keeps_memory = world.backend == "cpu" and world.dims.data_size > 1
         """A GPU's allocator caches what is freed. The host's gives it back, and the page faults cost 4% of a step."""
 
@@ -307,6 +308,7 @@ class Replicas:
 
     def _start_all_reduce(self, bucket: Bucket) -> None:
         assert bucket.total is not None
+        self.before_collective()
         self._order.append(bucket)
         if self.exchange:
             self.exchange.average(bucket.total)
