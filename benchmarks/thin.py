@@ -1,7 +1,7 @@
 """The host's cost of a step, which limits a GPU at ordinary batch sizes, beside loops written by hand.
 
 The thin workload has every layer of Stable Diffusion 1.5 and almost no arithmetic. All contenders use one thread a
-rank and gloo's own collectives.
+rank and gloo's own collectives, unless a row says otherwise.
 """
 
 import argparse
@@ -22,6 +22,7 @@ class Pair:
     settings: tuple[str, ...] = ()
     own_loop: bool = False
     """The loop by hand is raced against itself under `trainer.shard`."""
+    shared_memory: bool = False
 
 
 PAIRS = {
@@ -31,6 +32,7 @@ PAIRS = {
     "2 ranks, `full`": Pair(2, "fsdp2", settings=("fsdp.strategy=full",)),
     "`trainer.shard`, 1 device": Pair(1, "plain", own_loop=True),
     "`trainer.shard`, 2 ranks, `replicate`": Pair(2, "ddp", own_loop=True),
+    "The same, with shared memory": Pair(2, "ddp", own_loop=True, shared_memory=True),
 }
 _NAMES = {"plain": "a plain loop", "ddp": "stock DDP", "fsdp2": "FSDP2 with a unit for each block"}
 
@@ -38,7 +40,7 @@ _NAMES = {"plain": "a plain loop", "ddp": "stock DDP", "fsdp2": "FSDP2 with a un
 def race(pair: Pair, turns: int, settings: list[str]) -> list[str]:
     """The two take turns, so that a change in the machine's speed reaches both."""
     ours = {"by_hand": "shard" if pair.own_loop else None, "settings": [*pair.settings, *settings]}
-    orders = [ours, {"by_hand": pair.by_hand}]
+    orders = [ours | {"shared_memory": pair.shared_memory}, {"by_hand": pair.by_hand}]
     with ExitStack() as stack:
         running = [
             stack.enter_context(

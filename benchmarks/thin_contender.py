@@ -59,7 +59,7 @@ def shard_each_block(model: Trained) -> nn.Module:
     return fully_shard(model)
 
 
-def run_by_hand(kind: str, *, lora: bool) -> None:
+def run_by_hand(kind: str, *, lora: bool, shared_memory: bool) -> None:
     """Its batch is ready in memory and it logs nothing, while the trainer reads files and writes its metrics."""
     dist.init_process_group("gloo")
     model = Trained(THIN.model)
@@ -69,7 +69,7 @@ def run_by_hand(kind: str, *, lora: bool) -> None:
     sharded = None
     if kind == "shard":
         models = {"unet": model.unet, "text_encoder": model.first, "vae": vae}
-        sharded = trainer.shard(models, strategy="replicate", shared_memory=False)
+        sharded = trainer.shard(models, strategy="replicate", shared_memory=shared_memory)
     wrap = {"ddp": nn.parallel.DistributedDataParallel, "fsdp2": shard_each_block}.get(kind, lambda same: same)
     wrapped, optimizer = wrap(model), adamw(model)
     trained = optimizer.param_groups[0]["params"]
@@ -92,7 +92,7 @@ def run_by_hand(kind: str, *, lora: bool) -> None:
 def main() -> None:
     order = read_order()
     if order["by_hand"]:
-        return run_by_hand(order["by_hand"], lora=order["lora"])
+        return run_by_hand(order["by_hand"], lora=order["lora"], shared_memory=order.get("shared_memory", False))
     settings = [*THIN.settings(int(os.environ["WORLD_SIZE"])), "backend=cpu", "backend.shared_memory=false"]
     settings += ["roles.denoiser=lora", "roles.text_encoders=lora"] if order["lora"] else []
     run_trainer([*settings, "precision=fp32", *order["settings"]], Path(order["folder"], "run"), timed_steps())
