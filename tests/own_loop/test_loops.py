@@ -22,7 +22,14 @@ MIXED = {
 
 @pytest.mark.parametrize(
     ("ranks", "options"),
-    [(1, {}), (1, {"offload": True}), (2, MIXED), (2, {"strategy": "replicate"}), (3, {"offload": True})],
+    [
+        (1, {}),
+        (1, {"offload": True}),
+        (2, MIXED),
+        (2, {"strategy": "replicate"}),
+        (3, {"offload": True}),
+        (2, {"strategy": "hybrid", "group_size": 2, "find_unused_parameters": True}),
+    ],
 )
 def test_two_trained_models_and_a_frozen_one(ranks, options):
     assert_same(sharded(regression, ranks, **options), regression(Plain))

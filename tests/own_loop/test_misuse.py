@@ -36,6 +36,8 @@ def wrong_arguments():
         ({"wrap_classes": ["Blok"]}, r"wrap_classes=.* has no block of class 'Blok'"),
         ({"state": {"model": {"total": "gain"}}}, "state has the rule 'total'"),
         ({"written": {"model": "gian"}}, "Did you mean 'gain'"),
+        ({"group_size": 1}, "group_size has no effect"),
+        ({"min_params": 10}, "min_params has no effect"),
         ({"device": "xla"}, "does not run on XLA"),
         ({"strategy": "hybrid", "group_size": 2}, "group_size=2 must divide"),
     ]:

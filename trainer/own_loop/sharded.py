@@ -77,6 +77,10 @@ def shard(
         }
         of_models = {argument: by_model(argument, value, models) for argument, value in arguments.items()}
         options = {name: sharding_of(name, of_models) for name in models}
+        if group_size and not any(own.strategy == "hybrid" for own in options.values()):
+            raise InputError('group_size has no effect: no model has strategy="hybrid".')
+        if min_params and not any(own.wrap.policy == "size" for own in options.values()):
+            raise InputError('min_params has no effect: no model has wrap_policy="size".')
         world = join(
             _backend(device), stall_seconds, shared_memory=shared_memory, saves_in_background=asynchronous_checkpoints
         )
