@@ -36,6 +36,8 @@ from trainer.tasks.base import Phase as Phase
 from trainer.tasks.base import SampleRequest as SampleRequest
 from trainer.tasks.base import Task as Task
 from trainer.tasks.base import mean_per_sample as mean_per_sample
+from trainer.tasks.callback import Callback as Callback
+from trainer.tasks.callback import RunContext as RunContext
 from trainer.tasks.diffusion import Diffusion as Diffusion
 from trainer.tasks.text_to_image import TextToImage as TextToImage
 

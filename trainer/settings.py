@@ -132,6 +132,8 @@ class ScheduleConfig:
     name: str | None = one_of(None, "constant", "linear", "cosine")
     warmup_steps: int | None = bounded(None, least=0)
     final_ratio: float | None = bounded(None, least=0, most=1)
+    _target_: str | None = None
+    args: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass

@@ -102,6 +102,7 @@ HARMLESS = {
     "data.max_caption_length": 99,
     "validation.max_samples": 3,
     "validation.every": None,
+    **dict.fromkeys(["validation.scorers", "validation.metric", "validation.goal", "validation.patience"]),
     "validation.batch_size": None,
     "roles.*": None,
     "models.vae.lr": 0.5,

@@ -4,7 +4,9 @@ import csv
 from pathlib import Path
 
 import pytest
+import yaml
 
+from tests.support import judged
 from tests.support.compare import assert_identical
 from tests.support.ranks import command, exported_weights, read_metrics, train
 
@@ -48,17 +50,26 @@ def test_grid_goes_on_past_a_failed_job_and_resumes(toy, tmp_path, capfd, forked
 
 
 @pytest.mark.smoke
-def test_optuna(tmp_path, forked_ranks):
+def test_optuna_ranks_by_the_best_value_of_the_metric(tmp_path, forked_ranks):
     rows = sweep(
         tmp_path,
         "+sweeper=optuna",
         "hydra.sweeper.n_trials=3",
         "models.last.lr=tag(log,interval(1e-3,1e-1))",
         "devices=1",
+        *judged.SETTINGS,
+        *("validation.metric=mse", "validation.goal=max", "validation.every=2"),
     )
     assert [row["status"] for row in rows] == ["finished"] * 3
     assert len({row["objective"] for row in rows}) == 3
-    assert rows[0]["models.last.lr"] in (tmp_path / "optimization_results.yaml").read_text()
+    highest = [max(row.get("validation/mse", 0) for row in read_metrics(tmp_path / job["folder"])) for job in rows]
+    assert highest == sorted(highest, reverse=True) == pytest.approx([float(row["objective"]) for row in rows], 1e-5)
+    assert highest[0] > read_metrics(tmp_path / rows[0]["folder"])[-1]["validation/mse"]
+    chosen = yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())
+    assert (chosen["best_value"], str(chosen["best_params"]["models.last.lr"])) == (
+        highest[0],
+        rows[0]["models.last.lr"],
+    )
 
 
 @pytest.mark.wide
@@ -70,7 +81,12 @@ def test_submitit_local(optimizers, jobs, tmp_path):
 
 
 def test_a_typo_stops_a_sweep_before_any_job(tmp_path, capsys):
-    for setting, words in [("train.stpes=1,2", "train.steps"), ("precision=bf16,fp61", "'fp16'")]:
+    for setting, words in [
+        ("train.stpes=1,2", "train.steps"),
+        ("precision=bf16,fp61", "'fp16'"),
+        ("validation.goal=min,max", "cannot be swept"),
+        ("export.push_to_hub=me/model", "Upload the winner"),
+    ]:
         command("-m", "+experiment=vae", setting, f"output_dir={tmp_path / 'sweep'}", status=2)
         assert words in capsys.readouterr().err
     assert not (tmp_path / "sweep").exists()

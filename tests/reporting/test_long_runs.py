@@ -122,7 +122,7 @@ def test_few_grids_are_checked_and_an_edited_one_is_neither_shown_nor_replaced(f
         edited.write_bytes(mine := as_png(Image.new("RGB", (9, 9))))
     write_report(folder, PLAN)
     shown = re.findall(r"<figcaption>step (\d+)", folder.report.read_text())
-    assert (len(shown), shown[-1]) == (8, "158")
+    assert (len(shown), shown[0]) == (8, "158")
     with pytest.raises(InputError, match=r"step-00000159\.png would be replaced"):
         RunFolder(folder.path).claim()
     grids[-1].unlink()
@@ -198,7 +198,7 @@ def test_a_reporter_goes_on_from_the_metrics_alone_and_thins_validation_lines(fo
             if step == 55:
                 reporter.samples(step, ["a cat"], [Image.new("RGB", (8, 8))])
     reporter.close()
-    assert "<p>200 steps</p>" in folder.report.read_text()
+    assert "<p>200 of 200 steps</p>" in folder.report.read_text()
     assert list(map(int, re.findall(r"step (\d+): validation", capsys.readouterr().out))) == [*range(51, 151), 200]
 
 

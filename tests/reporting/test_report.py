@@ -247,6 +247,12 @@ def test_overflowed_steps_are_counted_and_not_drawn(charts):
     assert (drawn["Loss"].values, drawn["Loss"].notes) == ([], "Not finite, and not drawn, at 3 steps.")
 
 
+def test_every_metric_has_a_chart_which_its_validation_shares(charts):
+    drawn = charts([row(1, scale=4) | {"metric/accuracy": 0.5, "validation/accuracy": 0.25, "validation/recall": 1}])
+    assert drawn["accuracy"].is_flat_at(0.5, 0.25)
+    assert drawn["recall"].is_flat_at(1) and drawn["scale"].is_flat_at(4)
+
+
 def test_no_steps(page):
     assert "<p>0 steps</p>" in page([])
     assert "<svg" not in page([])
@@ -256,4 +262,5 @@ def test_the_page_stands_alone_and_escapes_text(page):
     text = "<script>&"
     written = page([row(1) | {f"loss/{text}": 1}], name=text, config=text, plan=[[text], [text]])
     assert written.count("&lt;script&gt;&amp;") == 6
+    assert "<script" not in page([row(1) | {f"{kind}{text}": 1 for kind in ("metric/", "validation/", "")}])
     assert not re.search(r"<script|http|href|src=|url\(", written)

@@ -32,7 +32,7 @@ MODULES = (
 )
 OF_EXTRAS = (
     *("s3fs", "aiobotocore.client", "aiobotocore.session", "fsspec.implementations.http"),
-    *("pyarrow.dataset", "pyarrow.json", "pandas"),
+    *("pyarrow.dataset", "pyarrow.json", "pandas", "torchmetrics"),
 )
 PACKAGES = ("cli", "data", "demo", "export", "families", "models", "own_loop", "planning", "tasks", "training")
 

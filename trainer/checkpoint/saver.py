@@ -34,6 +34,7 @@ class Saver:
         self._in_flight: Future[None] | None = None
         self._last_save = time.monotonic()
         self._keep = self._options.keep
+        self._spared: int | None = None
 
     def interval_has_passed(self) -> bool:
         minutes = self._options.every_minutes
@@ -47,10 +48,12 @@ class Saver:
         *,
         background: bool,
         is_final: bool = False,
+        spared: int | None = None,
     ) -> None:
-        """In the background, training waits only for the copy to host memory."""
+        """In the background, training waits only for the copy to host memory. The step `spared` is not pruned."""
         started = time.monotonic()
         self.wait()
+        self._spared = spared
         with self._world.watchdog.patient():
             if overflowed := self._not_finite():
                 if not is_final:
@@ -136,7 +139,7 @@ class Saver:
         self._store.commit(step, files)
         log.info("Checkpoint %d is committed", step)
         try:
-            self._store.prune(self._keep, step)
+            self._store.prune(self._keep, step, self._spared)
         except OSError as error:
             log.warning("Old checkpoints stay until the next save: %s", error)
 

@@ -214,14 +214,15 @@ class CheckpointStore:
             _empty(checkpoint)
         self.folder.delete([checkpoint.name + _UNFINISHED])
 
-    def prune(self, keep: int | None, newest: int) -> None:
+    def prune(self, keep: int | None, newest: int, spared: int | None = None) -> None:
         """Deletes only before `newest`, the step just committed. A folder with no manifest does not count as kept."""
         if not keep:
             return
         older = [checkpoint for checkpoint in self.committed() if step_of(checkpoint) < newest]
         kept = list(itertools.islice(filter(read_manifest, older), keep - 1))
         oldest_kept = step_of(kept[-1]) if kept else newest
-        if len(kept) < keep - 1 or not (old := [each for each in older if step_of(each) < oldest_kept]):
+        old = [each for each in older if step_of(each) < oldest_kept and step_of(each) != spared]
+        if len(kept) < keep - 1 or not old:
             return
         self._check_lease()
         links = self.folder.list().links

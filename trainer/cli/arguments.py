@@ -133,7 +133,7 @@ def _folder(text: str) -> Path:
 def _saved_run_parser(command: str, description: str, output: str) -> _Parser:
     parser = _Parser(prog=f"python -m trainer {command}", description=description, allow_abbrev=False)
     parser.add_argument("run", metavar="RUN_DIR", help="a run folder, its checkpoint.dir, or one checkpoint")
-    parser.add_argument("--step", type=int, help="a kept step (default: the newest)")
+    parser.add_argument("--step", type=int, help="a kept step (default: the best, or else the newest)")
     default = f"default: RUN_DIR/{output}, or ./{output} for a checkpoint.dir"
     parser.add_argument("-o", "--output", type=_folder, help=default)
     parser.epilog = f"For a run with a task, a family or a model of your own, add {TRUST_CODE}."

@@ -26,7 +26,7 @@ class Job:
 
     def check(self) -> None:
         """Says all that can be said before a model is downloaded. The launcher or rank 0 calls it."""
-        from trainer.config.checks import instantiate
+        from trainer.config.checks import build_callbacks, instantiate
         from trainer.distributed.devices import resolve_backend
         from trainer.tasks.base import Task
 
@@ -40,6 +40,7 @@ class Job:
         if self.command == "train":
             for key, reason in unused_keys(task, self.given):
                 print(f"warning: {no_effect(key, reason)}", file=sys.stderr)
+            build_callbacks(config)
         check_model_arguments(config.models)
         if self.command == "train" and task.reads_images:
             from trainer.data.sources.detect import check_path

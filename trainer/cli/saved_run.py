@@ -15,6 +15,7 @@ from trainer.config.paths import RunPaths, is_model_key, paths_read, refuse_to_w
 from trainer.config.references import restored
 from trainer.config.schema import Config
 from trainer.errors import TRUST_CODE, InputError
+from trainer.export import hub
 from trainer.export.folder import loading_code
 from trainer.export.writer import checked_folder, export
 from trainer.families.base import Pipeline, open_pipeline
@@ -96,6 +97,7 @@ def open_saved_run(
         model.lora.path = None
     config.checkpoint.allow_changes = False  # what was allowed then is in the checkpoint by now
     config.checkpoint.trust_code = False  # no checkpoint vouches for itself
+    config.export.push_to_hub, config.export.private = None, True  # only this command line decides on an upload
     always = "pipeline.path", "models.*.path", "import_paths", "checkpoint.allow_changes", "checkpoint.trust_code"
     config = override_saved(config, overrides, [*always, *allowed, *state.identity.config.references])
     if not config.checkpoint.trust_code:
@@ -173,6 +175,8 @@ def export_run(run: SavedRun, output: Path | None) -> None:
             if folder.resolve().is_relative_to(reads[key].resolve()):
                 raise InputError(f"{folder} is inside {reads[key]}, which {key} reads. Choose another folder with -o.")
     target = checked_folder(folder, run.config, is_of_run=is_of_run)
+    if run.config.export.push_to_hub:
+        hub.prepare(run.config.export)
     pipeline = open_pipeline(run.config, with_weights=False)
     pipeline.skip_all_but([*identity.bases, *identity.saved_models])
     pipeline.fetch()
@@ -181,3 +185,5 @@ def export_run(run: SavedRun, output: Path | None) -> None:
     Console().say(
         f"Exported step {run.state.progress.step} to {folder}. Load it with:\n{loading_code(pipeline, folder)}"
     )
+    if run.config.export.push_to_hub:
+        Console().say(f"Uploaded to {hub.push(folder, run.config.export)}")

@@ -29,6 +29,7 @@ from trainer.config import overrides
 from trainer.config.compose import CONF_DIR, compose, hydra_arguments, is_group, peek, reworded_errors
 from trainer.config.overrides import Override
 from trainer.config.references import remember_secrets
+from trainer.config.schema import ValidationConfig
 from trainer.distributed.rendezvous import under_torchrun
 from trainer.errors import EXIT_ABORTED, EXIT_BAD_INPUT, EXIT_FAILURE, EXIT_UNFINISHED, InputError, RunError
 from trainer.patching import replaced
@@ -72,7 +73,15 @@ def sweep(settings: Sequence[Override], config_dirs: Sequence[Path]) -> int:
     fixed = [s for s in settings if not s.is_sweep and not s.key.startswith("hydra")]
     for key in {s.key for s in varied} & {"output_dir", "checkpoint.dir"}:
         raise InputError(f"{key} cannot be swept: it is the folder that holds all jobs.")
+    for key in {s.key for s in varied} & {"validation.metric", "validation.goal"}:
+        raise InputError(f"{key} cannot be swept: all jobs are ranked by it.")
     first = peek(settings, config_dirs)
+    if first.export.push_to_hub:
+        raise InputError(
+            "export.push_to_hub: each job would replace the last one's upload. Upload the winner afterwards, with "
+            "`python -m trainer export RUN_DIR export.push_to_hub=owner/name`."
+        )
+    maximises = ValidationConfig(metric=first.validation.metric, goal=first.validation.goal).maximises
     refuse_remote_output(first.output_dir)
     asked = next((s.value for s in settings if s.key == "hydra.sweep.dir"), None)
     folder = Path(asked or first.output_dir).expanduser().resolve()
@@ -90,13 +99,14 @@ def sweep(settings: Sequence[Override], config_dirs: Sequence[Path]) -> int:
     def run_job(_: Any) -> float:
         unresolved: Any = OmegaConf.to_container(HydraConfig.get().overrides.task)
         own = [o for o in map(_from_hydra, unresolved) if o.key not in {s.key for s in fixed}]
-        return _run_job(fixed, own, _shown_values(own, varied), config_dirs, notes)
+        return _run_job(fixed, own, _shown_values(own, varied), config_dirs, notes, maximises=maximises)
 
     # Plug-ins rewrite the values that they are given, so Hydra sees only what it must choose from.
     shown = [s for s in settings if s in varied or s.key.startswith("hydra") or is_group(s.key, config_dirs)]
     quiet = ["hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.output_subdir=null", "hydra.sweep.subdir=."]
     place = f"hydra.sweep.dir={overrides.quote(str(folder))}"
     arguments = [*quiet, *hydra_arguments(shown, config_dirs, implied=False), place]
+    arguments += _direction(settings, maximises=maximises)
     owned = _claim(folder, optimises=any("sweeper" in setting.key for setting in settings))
     # `hydra.main` is Hydra's only public way to sweep, and it reads the process's own arguments.
     os.environ["HYDRA_FULL_ERROR"] = "1"
@@ -106,9 +116,18 @@ def sweep(settings: Sequence[Override], config_dirs: Sequence[Path]) -> int:
     files = sorted(notes.glob("*.json"))
     outcomes = [Outcome(**json.loads(file.read_text())) for file in files]
     remove(files, within=folder / ".jobs")
-    _report(outcomes, owned, Console())
+    _report(outcomes, owned, Console(), maximises=maximises)
     statuses = {outcome.status for outcome in outcomes} - {0}
     return next(iter(statuses & {EXIT_UNFINISHED, EXIT_ABORTED}), EXIT_FAILURE if statuses else 0)
+
+
+def _direction(settings: Sequence[Override], *, maximises: bool) -> list[str]:
+    """Optuna follows `validation.goal`."""
+    key, direction = "hydra.sweeper.direction", "maximize" if maximises else "minimize"
+    for typed in (s for s in settings if s.key == key and s.text != direction):
+        raise InputError(f"{typed} is against the goal of the ranking. Set validation.metric and validation.goal.")
+    is_optuna = any(s.key.endswith("sweeper") and s.text == "optuna" for s in settings)
+    return [f"{key}={direction}"] if is_optuna else []
 
 
 def _sealed(setting: Override) -> Override:
@@ -167,7 +186,13 @@ def _folder_name(values: dict[str, str]) -> str:
 
 
 def _run_job(
-    fixed: list[Override], own: list[Override], values: dict[str, str], config_dirs: Sequence[Path], notes: Path
+    fixed: list[Override],
+    own: list[Override],
+    values: dict[str, str],
+    config_dirs: Sequence[Path],
+    notes: Path,
+    *,
+    maximises: bool,
 ) -> float:
     """A launcher may run it in another process, so its outcome goes into a file in `notes`."""
     folder = notes.parents[1] / _folder_name(values)
@@ -181,18 +206,22 @@ def _run_job(
     except RunError as error:
         print(f"error: {error}", file=sys.stderr)
         status = error.exit_status
-    objective = None if status else _objective(RunFolder(folder))
+    objective = None if status else _objective(RunFolder(folder), config.validation)
     refused = status == EXIT_BAD_INPUT and had_run
     outcome = Outcome(values, str(folder), status, objective, refused)
     notes.mkdir(exist_ok=True)
     write_atomically(notes / f"{folder.name}.json", json.dumps(asdict(outcome)))
     if status in (EXIT_UNFINISHED, EXIT_ABORTED):
         raise _Interrupted
-    return math.inf if objective is None else objective
+    worst = -math.inf if maximises else math.inf
+    return worst if objective is None else objective
 
 
-def _objective(folder: RunFolder) -> float | None:
-    """The last validation loss or, with nothing held out, the mean of the last training losses."""
+def _objective(folder: RunFolder, options: ValidationConfig) -> float | None:
+    """The best `validation.metric`; or the last validation loss; or the mean of the last training losses."""
+    if options.keeps_best:
+        values = [row[options.key] for row in latest_rows(folder.metrics, having=options.key)]
+        return (max if options.maximises else min)((value for value in values if value is not None), default=None)
     if validated := next(latest_rows(folder.metrics, having="validation_loss"), None):
         return validated["validation_loss"]
     rows = itertools.islice(latest_rows(folder.metrics), _LAST_STEPS)
@@ -200,10 +229,11 @@ def _objective(folder: RunFolder) -> float | None:
     return fmean(losses) if losses else None
 
 
-def _report(outcomes: list[Outcome], owned: OwnedFolder, console: Console) -> None:
+def _report(outcomes: list[Outcome], owned: OwnedFolder, console: Console, *, maximises: bool) -> None:
     keys = list(dict.fromkeys(key for outcome in outcomes for key in outcome.values))
     words = {0: "finished", EXIT_UNFINISHED: "stopped", EXIT_ABORTED: "stopped"}
-    ranked = sorted(outcomes, key=lambda outcome: math.inf if outcome.objective is None else outcome.objective)
+    sign = -1 if maximises else 1
+    ranked = sorted(outcomes, key=lambda outcome: math.inf if outcome.objective is None else sign * outcome.objective)
     header = ["rank", "objective", "status", *keys, "folder"]
     rows = [
         [

@@ -16,19 +16,19 @@ from trainer.config.schema import Config
 from trainer.distributed.signals import StopRequest
 from trainer.distributed.world import World
 from trainer.errors import EXIT_UNFINISHED, InputError, no_effect
-from trainer.export import writer
+from trainer.export import hub, writer
 from trainer.export.folder import ExportFolder, loading_code
 from trainer.export.writer import LoraExports
 from trainer.reporting.console import Console, capture_library_logs
 from trainer.runs.identity import check_base, follow_checkpoint
-from trainer.runs.state import read_state
+from trainer.runs.state import best_checkpoint, read_state
 from trainer.sharding.state_rules import StateFound
 from trainer.storage.files import OwnedFolder
 from trainer.storage.folders import Folder
 from trainer.training.assembly import micro_batch_rows, open_task
-from trainer.training.callbacks import OnCheckpoint
 from trainer.training.evaluation import labelled, make_samples
 from trainer.training.fit import train_run
+from trainer.training.hooks import OnCheckpoint
 from trainer.training.preparation import shard_for_samples
 from trainer.training.run import Run, open_data, open_run
 
@@ -52,21 +52,28 @@ def train(job: Job, world: World, stop: StopRequest) -> int:
 
 def _train(run: Run, stop: StopRequest) -> int:
     world = run.world
-    if run.history and run.progress.step >= run.last_step:
+    if run.history and not run.has_steps_left:
         world.from_main(functools.partial(_restore_folder, run))
     export_lora = _lora_exports(run)
-    if run.progress.step < run.last_step:
+    if run.has_steps_left:
         if run.last_step == run.total_steps:  # refused now, and not hours in
             world.from_main(functools.partial(_export_folder, run))
+        if run.config.export.push_to_hub:
+            world.from_main(functools.partial(hub.prepare, run.config.export))
         with _auto_layout(run):
             train_run(run, stop, export_lora)
-    elif run.progress.step >= run.total_steps:
-        run.console.say(f"This run is already finished, at step {run.progress.step}. Raise train.steps to extend it.")
-    if run.progress.step < run.total_steps:
+    elif run.is_finished:
+        key = "validation.patience" if run.early_stop else "train.steps"
+        advice = "" if run.progress.stopped_by else f" Raise {key} to extend it."
+        run.console.say(f"This run is already finished, at step {run.progress.step}.{advice}")
+    if not run.is_finished:
         return _report_stop(run)
     world.from_main(functools.partial(_export, run))
     if world.is_main:
         _report_finish(run)
+    if run.config.export.push_to_hub:
+        url = world.from_main(functools.partial(hub.push, run.folder.export, run.config.export))
+        run.console.say(f"Uploaded to {url}")
     return 0
 
 
@@ -105,10 +112,11 @@ def _export_folder(run: Run) -> ExportFolder:
 
 
 def _export(run: Run) -> None:
-    checkpoint = run.store.path(run.progress.step)
-    state, just_trained = read_state(checkpoint), checkpoint != run.start.checkpoint
+    newest = run.store.path(run.progress.step)
+    checkpoint = best_checkpoint(run.store, newest, run.progress.best)
+    state, just_trained = read_state(checkpoint), newest != run.start.checkpoint
     if just_trained or not writer.is_current(run.folder.export, checkpoint, state, run.config.export):
-        allowed = run.config.checkpoint.allow_changes and not just_trained
+        allowed = run.config.checkpoint.allow_changes and not (just_trained and checkpoint == newest)
         writer.export(checkpoint, state, run.pipeline, _export_folder(run), allow_changes=allowed)
 
 
@@ -136,7 +144,14 @@ def _report_finish(run: Run) -> None:
     }
     listing = [f"  {name:<11}{at}" for name, at in places.items() if isinstance(at, Folder) or at.exists()]
     loading = [f"  {line}" for line in loading_code(run.pipeline, folder.export).splitlines()]
-    run.console.say("\n".join([f"Finished {step} steps.", *listing, "Load the model with:", *loading]))
+    lines = [f"Finished early, at step {step}: {run.early_stop}." if run.early_stop else f"Finished {step} steps."]
+    options, best = run.config.validation, run.progress.best
+    if best.step:
+        value = best.metrics[options.key]
+        lines.append(f"The model is that of step {best.step}, with the best {options.key}: {value:.5g}.")
+    elif options.keeps_best:
+        run.console.warn(f"No validation gave a finite {options.key}, so the model is that of the last step.")
+    run.console.say("\n".join([*lines, *listing, "Load the model with:", *loading]))
 
 
 def sample(config: Config, world: World, checkpoint: Folder, output: Path) -> int:

@@ -10,12 +10,13 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.optimizer_rules import XLA_PRESETS, check_for_fsdp1
-from trainer.config.schema import Config
+from trainer.config.schema import Config, ValidationConfig
 from trainer.errors import InputError, suggest
 from trainer.fields import AUTO, checked, find_class, flatten
 from trainer.models.settings import check_copies, mirror_averages
 from trainer.redaction import map_text
 from trainer.storage.urls import check_url_setting, refuse_remote_output
+from trainer.tasks.callback import Callback
 
 Layout = dict[str, Any]
 """Config keys and their values."""
@@ -54,6 +55,8 @@ def check_config(config: Config) -> None:
     if config.train.steps is None and config.train.epochs is None:
         raise InputError("Set train.steps or train.epochs.")
     _check_data(config)
+    _check_validation(config.validation)
+    _check_extensions(config)
     check_copies(config.models)
     if not config.trained_models:
         raise InputError(f"Every model is frozen. Set models.<name>.mode=train for one of: {', '.join(config.models)}.")
@@ -122,7 +125,7 @@ def check_for_xla(config: Config) -> None:
 
 
 def _check_data(config: Config) -> None:
-    data, validation = config.data, config.validation
+    data = config.data
     for name in (name for name, source in data.sources.items() if not source.path):
         raise InputError(f"data.sources.{name}.path is not set.")
     try:
@@ -134,10 +137,28 @@ def _check_data(config: Config) -> None:
         raise InputError(f"data.resolutions={sides} must list different sizes, such as [512,768].")
     if [data.mask == "alpha", bool(data.mask_path), bool(data.mask_column)].count(True) > 1:
         raise InputError("Set only one of data.mask=alpha, data.mask_path and data.mask_column.")
+
+
+def _check_validation(validation: ValidationConfig) -> None:
     if validation.path and validation.fraction:
         raise InputError("Set validation.path or validation.fraction, not both.")
-    if validation.every and not (validation.path or validation.fraction):
-        raise InputError("validation.every needs data to validate on. Set validation.path or validation.fraction.")
+    for key in ("every", "metric", "patience", "scorers"):
+        if getattr(validation, key) and not (validation.path or validation.fraction):
+            raise InputError(f"validation.{key} needs data to validate on. Set validation.path or validation.fraction.")
+    if validation.patience and not validation.every:
+        raise InputError("validation.patience counts validations, and there is only one. Set validation.every.")
+    if validation.goal and not validation.keeps_best:
+        raise InputError("validation.goal needs a validation.metric.")
+    if validation.metric and not (validation.goal or validation.usual_goal):
+        raise InputError(f"validation.metric={validation.metric} needs validation.goal=min or validation.goal=max.")
+
+
+def _check_extensions(config: Config) -> None:
+    for name, section in config.callbacks.items():
+        if not (isinstance(section, dict) and isinstance(section.get("_target_"), str)):
+            raise InputError(f"callbacks.{name} needs a class: +callbacks.{name}._target_=module.Class")
+    if (repository := config.export.push_to_hub) and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository):
+        raise InputError(f"export.push_to_hub={repository} must name a repository, such as owner/name.")
 
 
 def auto_keys(config: Config) -> list[str]:
@@ -180,3 +201,7 @@ def instantiate(key: str, section: dict[str, Any], base: type[T]) -> T:
     except OmegaConfBaseException as error:
         raise InputError(f"{key}.{error.full_key}: {str(error).splitlines()[0]}") from None
     return built
+
+
+def build_callbacks(config: Config) -> dict[str, Callback]:
+    return {name: instantiate(f"callbacks.{name}", section, Callback) for name, section in config.callbacks.items()}

@@ -12,10 +12,11 @@ from multiprocessing import spawn
 from pathlib import Path
 from typing import Any
 
+from trainer.config.references import leaves
 from trainer.config.schema import Config
 from trainer.distributed.signals import exit_with_parent
 from trainer.errors import InputError
-from trainer.fields import allow_imports, flatten
+from trainer.fields import allow_imports
 from trainer.redaction import map_text, seal, unseal
 
 
@@ -47,7 +48,7 @@ def take_over(file: str) -> dict[str, Any]:
 
 def _script(config: Config) -> str | None:
     """The calling script, if the config names classes that it defines. It is imported as multiprocessing does it."""
-    if not any(str(value).startswith("__main__.") for value in flatten(asdict(config)).values()):
+    if not any(str(value).startswith("__main__.") for _, value in leaves("", asdict(config))):
         return None
     if not (script := getattr(sys.modules["__main__"], "__file__", None)):
         raise InputError("The ranks cannot import a class that is defined in a notebook. Move it to a file.")

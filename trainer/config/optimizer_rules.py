@@ -63,7 +63,10 @@ def optimizer_settings(config: Config, model: str) -> tuple[object, ...]:
 def check_options(config: Config, model: str) -> None:
     """Each is named by the key that gave it: the model's own, or the shared one."""
     optimizer, own = config.optimizer_for(model), config.models[model].optimizer
-    if not config.schedule_for(model).name:
+    schedule = config.schedule_for(model)
+    if schedule.args and not schedule._target_:
+        raise InputError(f"schedule.args needs a schedule._target_, and {model} has none.")
+    if not (schedule.name or schedule._target_):
         raise InputError(f"schedule.name is not set for {model}. Choose from: constant, cosine, linear.")
     if optimizer._target_:
         return

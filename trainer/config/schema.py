@@ -1,12 +1,13 @@
 """The whole config. Each folder declares its own section, with types, defaults and limits, in its `settings.py`."""
 
 import functools
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
-from trainer.data.settings import DataConfig, ValidationConfig
+from trainer.data import settings as data_settings
+from trainer.data.settings import DataConfig
 from trainer.families.settings import ExportConfig, PipelineConfig, RolesConfig, SampleConfig
-from trainer.fields import Auto, bounded, ruled
+from trainer.fields import Auto, bounded, one_of, ruled
 from trainer.models.settings import NEW_TOKENS, ModelConfig
 from trainer.settings import (
     BackendConfig,
@@ -18,6 +19,7 @@ from trainer.settings import (
 )
 
 T = TypeVar("T")
+_USUAL_GOALS = {"loss": "min", "fid": "min", "kid": "min", "alignment": "max", "reward": "max"}
 
 
 @dataclass
@@ -29,6 +31,35 @@ class TrainConfig:
     """Null is `auto` on GPUs, and a device's whole share elsewhere."""
     max_grad_norm: float | None = bounded(1.0, above=0)
     stop_at: int | None = bounded(None, least=1)
+
+
+@dataclass
+class ValidationConfig(data_settings.ValidationConfig):
+    """Adds what is measured to which data is held out."""
+
+    scorers: list[str] = field(default_factory=list)
+    metric: str | None = None
+    goal: str | None = one_of(None, "min", "max")
+    patience: int | None = bounded(None, least=1)
+
+    @property
+    def keeps_best(self) -> bool:
+        """Patience alone watches the loss."""
+        return bool(self.metric or self.patience)
+
+    @property
+    def key(self) -> str:
+        """Under which the watched metric is logged."""
+        name = (self.metric or "loss").removeprefix("validation/")
+        return "validation_loss" if name in ("loss", "validation_loss") else f"validation/{name}"
+
+    @property
+    def usual_goal(self) -> str | None:
+        return _USUAL_GOALS.get(self.key.rpartition("/")[2].removeprefix("validation_"))
+
+    @property
+    def maximises(self) -> bool:
+        return (self.goal or self.usual_goal) == "max"
 
 
 @dataclass
@@ -71,6 +102,7 @@ class Config:
     sample: SampleConfig = field(default_factory=SampleConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
+    callbacks: dict[str, Any] = field(default_factory=dict)
     import_paths: list[str] = field(default_factory=list)
     references: dict[str, Reference] = field(default_factory=dict, metadata={"omegaconf_ignore": True})
     """By key. It is found as the config is resolved, and is no setting."""
@@ -107,7 +139,10 @@ class Config:
         return _overlay(own, shared)
 
     def schedule_for(self, model: str) -> ScheduleConfig:
-        return _overlay(self.models[model].schedule, self.schedule)
+        own, shared = self.models[model].schedule, self.schedule
+        if own.name or own._target_ not in (None, shared._target_):  # a scheduler's arguments are its own
+            shared = replace(shared, _target_=None, args={})
+        return _overlay(own, shared)
 
 
 def _overlay(own: T, shared: T) -> T:

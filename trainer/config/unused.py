@@ -22,6 +22,7 @@ _SWITCHES = {
     "data.rejected_path": "data.pairs",
     "data.rejected_column": "data.pairs",
     "checkpoint.pinned_staging": "checkpoint.asynchronous",
+    "export.private": "export.push_to_hub",
     "wandb.entity": "wandb.project",
     "wandb.name": "wandb.project",
 }
@@ -33,6 +34,7 @@ _MODEL_DEFAULTS = {
     "fsdp.wrap_policy": "wrap.policy",
     "fsdp.min_params": "wrap.min_params",
 }
+_GENERATION_KEYS = ("sample.steps", "sample.guidance")
 _TRAINING_KEYS = ("lr", "optimizer", "schedule", "ema", "stop_at")
 
 
@@ -41,7 +43,7 @@ def unused_keys(task: "Task", typed: Iterable[str]) -> Iterator[tuple[str, str]]
     config = task.config
     chosen = [key for key in (*_CUDA_SWITCHES, "backend.memory_gb") if attrgetter(key)(config)]
     for key in dict.fromkeys([*typed, *chosen]):
-        if task.generates_images and key in ("sample.steps", "sample.guidance"):
+        if (task.generates_images or config.validation.scorers) and key in _GENERATION_KEYS:
             continue
         if reason := why_unused(config, key) or task.why_unused(key):
             yield key, reason
@@ -54,7 +56,8 @@ def why_unused(config: Config, key: str) -> str | None:
     section, _, rest = key.partition(".")
     if section == "models":
         return _why_model_ignores(config, *rest.partition(".")[::2])
-    if section == "sample" and rest != "every" and not config.sample.every:
+    is_scored = config.validation.scorers and rest in ("negative_prompt", "true_cfg")
+    if section == "sample" and rest != "every" and not (config.sample.every or is_scored):
         return "sample.every is 0"
     if section == "roles" and not any(name.startswith(_ROLE_MODELS.get(rest, "")) for name in config.models):
         return "no model of this pipeline has that role"
@@ -74,7 +77,10 @@ def _switched_off_by_job(config: Config) -> Iterator[tuple[str, ...]]:
         yield f"the tokens start from models.{NEW_TOKENS}.path", "pipeline.token_init", "pipeline.token_vectors"
     if not (config.validation.path or config.validation.fraction):
         yield "nothing is held out", "validation.max_samples", "validation.batch_size"
-    if all(config.schedule_for(name).name == "constant" for name in config.trained_models):
+    schedules = [config.schedule_for(name) for name in config.trained_models]
+    if all(schedule._target_ for schedule in schedules):
+        yield "the schedule has a _target_", "schedule.name", "schedule.final_ratio"
+    if all(schedule.name == "constant" or schedule._target_ for schedule in schedules):
         yield "the schedule is constant", "schedule.final_ratio"
     if (config.profile or 0) > (config.train.steps or math.inf):
         yield "the run ends before that step", "profile"
@@ -123,6 +129,8 @@ def _why_model_ignores(config: Config, name: str, option: str) -> str | None:
         return f"{name} is frozen"
     if option.startswith("lora.") and model.mode != "lora":
         return f"the mode of {name} is {model.mode}"
+    if option in ("schedule.name", "schedule.final_ratio") and config.schedule_for(name)._target_:
+        return "the schedule has a _target_"
     if option == "schedule.final_ratio" and config.schedule_for(name).name == "constant":
         return "the schedule is constant"
     if option == "recomputed_blocks" and not model.recomputes:
@@ -145,6 +153,9 @@ def _why_replaced(config: Config, key: str) -> str | None:
     if section == "optimizer" and option == "args":
         is_taken = any(config.optimizer.args.keys() <= config.optimizer_for(name).args.keys() for name in trained)
         return None if is_taken else "every trained model has another optimizer"
+    if section == "schedule" and option == "args":
+        is_taken = any(config.schedule_for(name)._target_ == config.schedule._target_ for name in trained)
+        return None if is_taken else "every trained model has another schedule"
     if section in ("optimizer", "schedule") and option:
         taken = [getattr(getattr(config, f"{section}_for")(name), option) for name in trained]
     elif key in _MODEL_DEFAULTS:

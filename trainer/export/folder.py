@@ -84,12 +84,22 @@ def model_card(state: RunState, pipeline: Pipeline, options: ExportConfig, folde
             "# Model card\n",
             f"Trained for {state.progress.step} steps of {config.train.batch_size} on "
             f"{state.identity.data['samples']} samples, with {versions}.\n",
+            *_validation_table(state),
             "| Model | Mode | Learning rate | EMA decay |\n|---|---|---|---|",
             *rows,
             f"\n```python\n{loading_code(pipeline, folder, shown_as='THIS_FOLDER')}\n```\n",
             _CLOSING,
         ]
     )
+
+
+def _validation_table(state: RunState) -> list[str]:
+    best = state.progress.best
+    if best.step != state.progress.step:
+        return []
+    rows = [f"| `{redact(key)}` | {value:.5g} |" for key, value in best.metrics.items()]
+    key = redact(state.identity.config.validation.key)
+    return [f"This is the step with the best `{key}`.\n", "| Metric | Value |\n|---|---|", *rows, ""]
 
 
 class ExportFolder:

@@ -42,6 +42,8 @@ from trainer.sharding.state_rules import TASK, entries_of
 from trainer.storage.files import EXPORT_MARKER, refuse_in_the_way
 from trainer.storage.folders import Folder
 
+_NO_PART_OF_THE_FILES = ("every_checkpoint", "push_to_hub", "private")
+
 
 @dataclass(frozen=True)
 class _Entry:
@@ -59,7 +61,7 @@ class _Entry:
 
 
 def _marker(checkpoint: Folder, state: RunState, options: ExportConfig) -> dict[str, Any]:
-    own = {key: value for key, value in vars(options).items() if key != "every_checkpoint"}
+    own = {key: value for key, value in vars(options).items() if key not in _NO_PART_OF_THE_FILES}
     return {"step": state.progress.step, "checkpoint": content_digest(checkpoint), **own}
 
 

@@ -53,3 +53,5 @@ class ExportConfig:
     merge_lora: bool = False
     single_file: bool = False
     every_checkpoint: bool = False
+    push_to_hub: str | None = None
+    private: bool = True

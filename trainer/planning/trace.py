@@ -104,7 +104,7 @@ class Tracer:
                 self._requests = [replace(each, label=_LONGEST_CAPTION) for each in task.sample_requests(dataset)]
         else:
             dataset, example = task.dataset() if config.data.cache is True else None, task.example_to_plan()
-        requests = [SampleRequest("", 0)] if config.sample.every else []
+        requests = [SampleRequest("", 0)] if config.sample.every or config.validation.scorers else []
         encodings = task.encodings([dataset], requests) if may_cache(task) else []
         self.cached = cacheable(task, encodings, config.trained_models)
         self._encoders: dict[str, tuple[ModelConfig, FakeEngine]] = {}
@@ -228,8 +228,12 @@ class Tracer:
             with self._evaluating(setup.engine), setup.state.evaluation_weights():
                 batch, [micro_batch] = self._batch(rows, 1, 1)
                 setup.engine.root.whole_batch = WholeBatch(layout_of(batch, self._world))
-                setup.engine.run(loss_shares, task.for_validation(), micro_batch, task.phases()[0].name)
+                if task.has_validation_loss:
+                    setup.engine.run(loss_shares, task.for_validation(), micro_batch, task.phases()[0].name)
                 setup.engine.root.whole_batch = None
+                setup.engine.run(task.validation_outputs, micro_batch)
+                if config.validation.scorers and self._requests:
+                    setup.engine.run(task.sample, self._requests[:1] * rows)
             peaks["validation"] = setup.engine.peak()
         if config.sample.every and self._requests:
             options, family = config.sample, task.pipeline

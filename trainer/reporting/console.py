@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _LEAST_SECONDS_BETWEEN_LINES, _MOST_SECONDS_BETWEEN_LINES = 10.0, 600.0
 _WIDTH_WITHOUT_TERMINAL = 200
 _LIBRARIES = ("torch", "diffusers", "transformers", "huggingface_hub", "peft", "datasets", "torch_xla")
+_MOST_METRICS_SHOWN = 4
 _MOST_BYTES = 10_000_000
 _FREE_REPEATS, _MOST_COUNTED = 100, 10_000
 _NUMBER = re.compile(r"\d+")
@@ -118,7 +119,8 @@ def size(nbytes: float) -> str:
 
 def step_detail(metrics: Mapping[str, float]) -> str:
     speed, memory = metrics["samples_per_second"], metrics["peak_memory_bytes"] / 1e9
-    return f"loss {metrics['loss']:.4f}  {speed:.3g} samples/s  {memory:.1f} GB"
+    own = [f"{key.partition('/')[2]} {value:.4g}  " for key, value in metrics.items() if key.startswith("metric/")]
+    return f"loss {metrics['loss']:.4f}  {''.join(own[:_MOST_METRICS_SHOWN])}{speed:.3g} samples/s  {memory:.1f} GB"
 
 
 def capture_library_logs() -> None:

@@ -29,6 +29,7 @@ _BINS, _MOST_POINTS = 8192, 300
 _OUTLIER_FACTOR, _MOST_OUTLIERS = 4, 50
 _SPEEDS = ("samples_per_second", "step_seconds", "data_seconds", "utilisation")
 _GROUPS = ("loss/", "grad_norm/", "lr/")
+_UNGROUPED = ("step", "skipped", "grad_norm", "flops_per_second", "peak_memory_bytes", *_SPEEDS)
 Block = dict[str, np.ndarray]
 """A value is NaN where its step has no such key, and infinite where it has one that was not finite."""
 
@@ -136,7 +137,15 @@ def _terms(steps: np.ndarray | int, values: np.ndarray | float, durations: np.nd
 
 def group_of(key: str) -> str | None:
     """The keys of a group share a chart."""
-    return "loss" if key in ("loss", "validation_loss") else next(filter(key.startswith, _GROUPS), None)
+    if key in ("loss", "validation_loss"):
+        return "loss"
+    if key.startswith(("metric/", "validation/")):
+        return f"metric/{key.partition('/')[2]}"
+    return None if key in _UNGROUPED else next(filter(key.startswith, _GROUPS), key)
+
+
+def validation_part(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {key: value for key, value in metrics.items() if key == "validation_loss" or key.startswith("validation/")}
 
 
 class History:
@@ -151,6 +160,8 @@ class History:
         """The first and the last step."""
         self.not_finite: Counter[str] = Counter()
         """For each group, the number of steps at which any of its keys was not finite."""
+        self.latest: dict[str, Point] = {}
+        """Each key's last step and value, which is infinite if it was not finite."""
 
     def catch_up(self) -> None:
         """Reads the lines that were appended since the last call."""
@@ -170,6 +181,8 @@ class History:
                 series.merge_pairs()
         for key, values in block.items():
             if group_of(key) or key in (*_SPEEDS, "peak_memory_bytes"):
+                for at in np.flatnonzero(~np.isnan(values))[-1:]:
+                    self.latest[key] = int(steps[at]), float(values[at])
                 known = np.isfinite(values)
                 series = self._series[key] = self._series.get(key) or _Series()
                 series.add(rows[known] // self.steps_per_bin, steps[known], values[known], durations[known])
@@ -188,6 +201,9 @@ class History:
             timed = (_or_zero(block, "step_seconds") > 0) & np.isfinite(block["data_seconds"])
             self._waited += block["data_seconds"][timed].sum()
             self._elapsed += block["step_seconds"][timed].sum()
+
+    def groups(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, map(group_of, self._series))))
 
     def keys_of(self, group: str) -> list[str]:
         return [key for key in self._series if group_of(key) == group]

@@ -5,14 +5,16 @@ import io
 import itertools
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from decimal import Decimal
 from html import escape
 from pathlib import Path
 
 from trainer.data.dataset import spread
 from trainer.errors import some_of
-from trainer.reporting.history import History, Point, TimedStep
+from trainer.reporting.history import History, Point, TimedStep, group_of, validation_part
 from trainer.reporting.run_folder import RunFolder
 
 _MOST_GRIDS, _WIDEST_GRID, _MOST_NAMED = 8, 1200, 3
@@ -20,7 +22,9 @@ _TITLES = {"loss": "Loss", "loss/": "Terms of the loss", "grad_norm/": "Gradient
 _STYLE = """body{font:15px system-ui,sans-serif;max-width:980px;margin:2em auto;padding:0 1em;color:#1f2328}
 figure{display:inline-block;margin:0 1em 1em 0;vertical-align:top;max-width:100%}img,svg{max-width:100%}
 td,th{padding:.2em 1.2em .2em 0;text-align:left}pre{background:#f6f8fa;padding:1em;overflow:auto}
-.chart{width:460px;overflow-wrap:anywhere}small{display:block;color:#57606a}"""
+.status{font-size:1.2em;border-left:4px solid #d1600a;padding-left:.6em;overflow-wrap:anywhere}
+.Finished{border-color:#1a7f37}.Failed{border-color:#cf222e}
+.earlier{max-width:460px}.chart{width:460px;overflow-wrap:anywhere}small{display:block;color:#57606a}"""
 _WIDTH, _HEIGHT, _TOP, _BOTTOM, _GAP = 460, 240, 26, 202, 8
 _FONT_SIZE, _CHARACTER_WIDTH = 12, 8  # no script can measure text, so this is a digit of a wide font
 _MOST_INTERVALS = 6
@@ -28,28 +32,66 @@ _RESOLUTION = Decimal("1e-6")  # below this relative range, a series differs onl
 _COLOURS = ("#1f6feb", "#d1600a", "#1a7f37", "#a33bc2", "#cf222e", "#57606a")
 
 
-def write_report(folder: RunFolder, plan: Sequence[Sequence[object]], history: History | None = None) -> None:
+@dataclass
+class Status:
+    state: str = "Unfinished: it was running when this page was written"
+    total_steps: int | None = None
+    metric: str = ""
+    """The key that decides which step is the best."""
+    best_step: int | None = None
+    best: Mapping[str, float] = field(default_factory=dict)
+    """The validation's metrics at that step."""
+
+
+def write_report(
+    folder: RunFolder, plan: Sequence[Sequence[object]], history: History | None = None, status: Status | None = None
+) -> None:
     """`plan` is a table whose first row is its header. With the last report's `history`, only new steps are read."""
-    history = history or History(folder.metrics)
+    history, status = history or History(folder.metrics), status or Status()
     history.catch_up()
     grids = _chosen_grids(folder)
-    table = "".join(
-        "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in row) + "</tr>"
-        for tag, row in zip(["th", *["td"] * len(plan)], plan, strict=False)
-    )
     title = escape(folder.path.resolve().name)
     parts = [
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>',
-        f"<h1>{title}</h1><p>{_steps(history.steps)}</p>",
-        *_training_charts(history),
+        f"<h1>{title}</h1>",
+        *_summary(history, status),
+        *([f"<h2>Samples</h2><div>{_figure(grids[-1])}</div>"] if grids else []),
+        *(_figure(grid, is_small=True) for grid in reversed(grids[:-1])),
+        "<h2>Metrics</h2>",
+        *_metric_charts(history, status),
+        "<h2>Speed and memory</h2>",
         *_speed_charts(history),
         *_memory_chart(history),
-        *(["<h2>Samples</h2>"] if grids else []),
-        *map(_figure, grids),
-        f"<h2>Plan</h2><table>{table}</table>",
+        f"<h2>Plan</h2>{_table(plan)}",
         f"<h2>Config</h2><pre>{escape(folder.config.read_text(encoding='utf-8'))}</pre></html>",
     ]
     folder.write(folder.report, "\n".join(parts))
+
+
+def _summary(history: History, status: Status) -> Iterator[str]:
+    kind, done = re.split(r"\W", status.state)[0], history.extent[1]
+    yield f'<p class="status {kind}">{escape(status.state)}</p>'
+    yield f"<p>{done:,} of {_steps(status.total_steps)}</p>" if status.total_steps else f"<p>{_steps(done)}</p>"
+    latest = {key: value for key, (_, value) in history.latest.items()}
+    keys = [*validation_part(latest), *(key for key in latest if key == "loss" or key.startswith("metric/"))]
+    keys.sort(key=lambda key: key != status.metric)
+    header = ["", f"best (step {status.best_step or 0:,})", "final" if kind == "Finished" else "latest", "at step"]
+    rows = [[key, _number(status.best.get(key)), _number(latest[key]), f"{history.latest[key][0]:,}"] for key in keys]
+    if status.best_step:
+        yield f"<p>The best step, by {escape(status.metric)}, is the one that is kept and exported.</p>"
+    if rows:
+        yield _table([row if status.best_step else [row[0], *row[2:]] for row in (header, *rows)])
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.5g}" if math.isfinite(value) else "not finite"
+
+
+def _table(rows: Sequence[Sequence[object]]) -> str:
+    """The first row is the header."""
+    tags = itertools.chain(["th"], itertools.repeat("td"))
+    cells = ("".join(f"<{tag}>{escape(str(c))}</{tag}>" for c in row) for tag, row in zip(tags, rows, strict=False))
+    return f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
 
 
 def _chosen_grids(folder: RunFolder) -> list[Path]:
@@ -63,15 +105,29 @@ def _chosen_grids(folder: RunFolder) -> list[Path]:
         names = [name for name in names if name not in foreign]
 
 
-def _training_charts(history: History) -> Iterator[str]:
-    for group, title in _TITLES.items():
-        if keys := history.keys_of(group):
-            lines = {key.partition("/")[2] or key: history.points(key) for key in keys}
-            nulls = history.not_finite[group]
-            notes = [f"Not finite, and not drawn, at {_steps(nulls)}."] if nulls else []
-            if history.steps_per_bin > 1 and (peak := history.peak(keys)):  # long stretches hide a spike
-                notes.append(f"Means over stretches. The highest value is {peak[1]:.4g}, at step {peak[0]:,}.")
-            yield line_chart(title, lines, history.extent, from_zero=not group.startswith("loss"), notes=notes)
+def _metric_charts(history: History, status: Status) -> Iterator[str]:
+    """The watched metric comes first, then the loss and the other metrics, and last how the optimizer fares."""
+    watched = group_of(status.metric) if status.best_step else None
+    named = [group for group in history.groups() if group.startswith("metric/")]
+    for group in dict.fromkeys([*filter(None, [watched]), "loss", *named, *_TITLES, *history.groups()]):
+        if not (keys := history.keys_of(group)):
+            continue
+        nulls = history.not_finite[group]
+        notes = [f"Not finite, and not drawn, at {_steps(nulls)}."] if nulls else []
+        if history.steps_per_bin > 1 and (peak := history.peak(keys)):  # long stretches hide a spike
+            notes.append(f"Means over stretches. The highest value is {peak[1]:.4g}, at step {peak[0]:,}.")
+        marked = [status.best_step] if status.best_step and group == watched else []
+        notes += [f"▼ The best, at step {step:,}." for step in marked]
+        title = _TITLES.get(group) or group.removeprefix("metric/")
+        lines = {_line_name(key): history.points(key) for key in keys}
+        from_zero = group in ("grad_norm/", "lr/")
+        yield line_chart(title, lines, history.extent, from_zero=from_zero, marked=marked, notes=notes)
+
+
+def _line_name(key: str) -> str:
+    if key.startswith("validation"):
+        return "validation"
+    return "training" if key == "loss" or key.startswith("metric/") else key.partition("/")[2]
 
 
 def _speed_charts(history: History) -> Iterator[str]:
@@ -121,7 +177,7 @@ def _steps(count: int) -> str:
     return f"{count:,} step{'s' * (count != 1)}"
 
 
-def _figure(file: Path) -> str:
+def _figure(file: Path, *, is_small: bool = False) -> str:
     from PIL import Image
 
     encoded = io.BytesIO()
@@ -133,7 +189,8 @@ def _figure(file: Path) -> str:
         return ""
     label = f"step {escape(file.stem.removeprefix('step-').lstrip('0') or '0')}"
     source = f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
-    return f'<figure><figcaption>{label}</figcaption><img alt="Samples at {label}" src="{source}"></figure>'
+    image = f'<img alt="Samples at {label}" src="{source}">'
+    return f'<figure class="{"earlier" if is_small else "newest"}"><figcaption>{label}</figcaption>{image}</figure>'
 
 
 def value_ticks(low: float, high: float) -> dict[float, str]:

@@ -12,7 +12,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,12 +20,12 @@ from typing import TYPE_CHECKING, Any
 from trainer.config.references import shown
 from trainer.config.schema import Config
 from trainer.data.settings import DataConfig
-from trainer.errors import InputError, RunError
+from trainer.errors import InputError, RunError, printable
 from trainer.patching import replaced
 from trainer.redaction import redact
 from trainer.reporting.console import Console, Pace, count, step_detail
-from trainer.reporting.history import History, MetricsFile, append_to
-from trainer.reporting.report import write_report
+from trainer.reporting.history import History, MetricsFile, append_to, validation_part
+from trainer.reporting.report import Status, write_report
 from trainer.reporting.run_folder import RunFolder
 from trainer.sharding.plan import ModelPlan
 
@@ -39,6 +39,7 @@ _RATES = ("samples_per_second", "flops_per_second", "utilisation")
 _LARGEST = ("peak_memory_bytes", "compilations")
 PLAN_COLUMNS = ("model", "mode", "parameters", "policy", "units", "largest unit", "strategy", "dtype")
 _VALIDATIONS_ALWAYS_SHOWN = 100
+_LONGEST_REASON = 300
 _LEAST_STEPS, _LEAST_SECONDS = 5, 1.0
 
 
@@ -230,12 +231,13 @@ class Reporter:
         self._trackers: list[TensorBoard | WeightsAndBiases] = [TensorBoard(folder, steps_done)]
         self._trackers += [WeightsAndBiases(folder, config)] if config.wandb.project else []
         self._data_wait = _DataWait(config.data)
-        self._validations, self._validation_pace, self._total_steps = 0, Pace(), 0
+        self._validations, self._validation_pace, self._report_pace = 0, Pace(), Pace()
+        self.status = Status(metric=config.validation.key)
         self._update_bar: Callable[[int, str], None]
 
     @contextmanager
     def progress_bar(self, done: int, total: int) -> Iterator[None]:
-        self._total_steps = total
+        self.status.total_steps = total
         with self._console.progress("step", done, total) as self._update_bar:
             yield
 
@@ -248,14 +250,17 @@ class Reporter:
             self._console.warn(f"Step {step} is not finite, and was skipped ({metrics['skipped_steps']} so far).")
         if warning := self._data_wait.warning(metrics):
             self._console.warn(warning)
-        if "validation_loss" in metrics:
-            self._show_validation(step, metrics["validation_loss"])
+        if validated := validation_part(metrics):
+            self._show_validation(step, validated)
+            if self._report_pace.is_due():
+                self._write_report()
 
-    def _show_validation(self, step: int, loss: float) -> None:
+    def _show_validation(self, step: int, metrics: Mapping[str, float]) -> None:
         self._validations += 1
         is_early = self._validations <= _VALIDATIONS_ALWAYS_SHOWN
-        if self._validation_pace.is_due() or is_early or step == self._total_steps:
-            self._console.say(f"step {step}: validation loss {loss:.5f}")
+        if self._validation_pace.is_due() or is_early or step == self.status.total_steps:
+            values = ", ".join(f"{key.removeprefix('validation')[1:]} {value:.5f}" for key, value in metrics.items())
+            self._console.say(f"step {step}: validation {values}" + " (best)" * (step == self.status.best_step))
 
     def samples(self, step: int, labels: Sequence[str], images: Sequence[Image]) -> None:
         from trainer.reporting.grids import as_png, make_grid  # a job with no samples needs no PIL
@@ -264,14 +269,25 @@ class Reporter:
         self._folder.write(self._folder.samples / f"step-{step:08d}.png", as_png(grid))
         for tracker in self._trackers:
             tracker.image(step, grid)
-        write_report(self._folder, self._plan, self._history)
+        self._write_report()
+
+    def _write_report(self) -> None:
+        write_report(self._folder, self._plan, self._history, self.status)
 
     def sync(self) -> None:
         """Makes the metrics durable, so that no checkpoint is ahead of them."""
         self._metrics.sync()
 
-    def close(self) -> None:
-        write_report(self._folder, self._plan, self._history)
+    def failed(self, error: Exception) -> None:
+        reason = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
+        first_line = printable(reason).partition("\n")[0]
+        self.status.state = f"Failed: {first_line[:_LONGEST_REASON]}"
+        with suppress(OSError):  # the disk may be what has failed
+            self._write_report()
+
+    def close(self, ending: str = "Finished") -> None:
+        self.status.state = ending
+        self._write_report()
         for tracker in self._trackers:
             tracker.close()
 

@@ -56,6 +56,7 @@ _BY_CONTENT = (
     *("data.mask_path", "data.rejected_path", "roles.*", "optimizer.*", "schedule.*", "task.*"),
 )
 _NOT_COMPARED = (*_BY_CONTENT, *(pattern for patterns in MAY_CHANGE.values() for pattern in patterns))
+_SCORED_SAMPLE_KEYS = ("steps", "guidance", "negative_prompt", "true_cfg")
 _LARGEST_LISTED_CONFIG = 32_000  # bytes; a vocabulary is compared as a whole
 ACCEPT = "checkpoint.allow_changes=true"
 
@@ -142,7 +143,9 @@ def _settings(identity: Identity, task: dict[str, Any]) -> dict[str, Any]:
         if model.mode != "lora":
             del own["lora"]
     settings = {key: value for key, value in flatten(plain).items() if ".args." in key or not _is_exempt(key)}
-    settings = {key: value for key, value in settings.items() if not key.startswith(("optimizer.", "task."))}
+    settings = {
+        key: value for key, value in settings.items() if not key.startswith(("optimizer.", "schedule.", "task."))
+    }
     settings |= flatten({"task": _task_as_built(config.task, task) | identity.task})
     return {key: without_credentials(key, value) for key, value in settings.items()}
 
@@ -215,7 +218,26 @@ def changes(saved: Identity, current: Identity) -> list[str]:
         *_changed_data(saved.data, current.data),
         *_changed_configs(saved, current.base_configs or {}),
         *_changed_start(saved, current),
+        *changed_measure(saved, current),
     ]
+
+
+def changed_measure(saved: Identity, current: Identity) -> list[str]:
+    """What makes new values of the watched metric unfit to compare with the earlier ones."""
+
+    def measure(config: Config) -> dict[str, Any]:
+        options = config.validation
+        goal = "max" if options.maximises else "min"
+        own = {"metric": options.key if options.keeps_best else None, "goal": goal, "batch_size": options.batch_size}
+        sample = {key: getattr(config.sample, key) for key in _SCORED_SAMPLE_KEYS}
+        return flatten({"validation": own | {"scorers": options.scorers}, "sample": sample if options.scorers else {}})
+
+    if not saved.config.validation.keeps_best:
+        return []
+    lines = _differences(measure(saved.config), measure(current.config))
+    if _changed_data(saved.validation or {}, current.validation or {}):
+        lines.append("the validation data differs")
+    return lines
 
 
 def changed_validation(saved: Identity, current: Identity) -> list[str]:

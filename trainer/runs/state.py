@@ -14,6 +14,7 @@ from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.fields import from_plain
 from trainer.redaction import ENVIRONMENT_REFERENCE
+from trainer.runs.best import Best
 from trainer.storage.folders import DiskFolder, Folder, folder_at
 from trainer.storage.urls import is_plain_place, probe
 
@@ -39,6 +40,11 @@ class Progress:
     """The settings that `backend.tune` kept, by the devices that it timed them on."""
     changed_state: list[str] = field(default_factory=list)
     """The parameters, buffers and attributes that forward passes change, as `<model>.<name>`."""
+    best: Best = field(default_factory=Best)
+    watched_values: list[float] = field(default_factory=list)
+    """Of `validation.metric`, at each validation, if a scheduler follows it."""
+    stopped_by: str | None = None
+    """The callback that has finished the run."""
 
 
 @dataclass
@@ -98,7 +104,10 @@ def read_state(checkpoint: Folder | Path) -> RunState:
 
 
 def locate(key: str, place: str, step: int | None = None, verify: Verify = find_damage) -> tuple[Folder, list[str]]:
-    """`place` is a run folder, a `checkpoint.dir` or one checkpoint. Also returns warnings."""
+    """`place` is one checkpoint, or a run folder or a `checkpoint.dir`, of which this takes the best or the newest.
+
+    Also returns warnings.
+    """
     with reported(f"Cannot read {place}"):
         given = _reached(key, place)
         listing = given.list()
@@ -115,7 +124,23 @@ def locate(key: str, place: str, step: int | None = None, verify: Verify = find_
         newest, damaged = store.newest_whole(store.committed(), verify)
     if newest is None:
         raise InputError(f"{key}: {place} is not a run folder with a checkpoint.")
-    return newest, [f"{bad} is damaged ({fault}); using {newest.name}." for bad, fault in damaged.items()]
+    chosen = best_checkpoint(store, newest, read_state(newest).progress.best, verify)
+    return chosen, [f"{bad} is damaged ({fault}); using {chosen.name}." for bad, fault in damaged.items()]
+
+
+def best_checkpoint(store: CheckpointStore, newest: Folder, best: Best, verify: Verify = find_damage) -> Folder:
+    """The newest, if the run watches no metric."""
+    if best.step is None or store.path(best.step) == newest:
+        return newest
+    checkpoint = store.path(best.step)
+    with reported(f"Cannot read {checkpoint}"):
+        faults = verify(checkpoint)
+    if faults:
+        raise InputError(
+            f"The best checkpoint, {checkpoint}, is damaged or gone: {'; '.join(faults)}. Restore it, or name another, "
+            f"as in: python -m trainer export {newest} -o FOLDER"
+        )
+    return checkpoint
 
 
 def _reached(key: str, place: str) -> Folder:

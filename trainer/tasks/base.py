@@ -48,9 +48,12 @@ class Phase:
 
 @dataclass(frozen=True)
 class Metric:
-    """A term of the loss's result that is logged, and not added to the loss."""
+    """A term of the loss's result that is logged, and not added to the loss.
 
-    values: torch.Tensor
+    It has a value for each sample, or is one number: the mean over the micro-batch.
+    """
+
+    values: torch.Tensor | float
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,8 @@ class Task(ABC, Generic[Family]):
     """If not, `data.path` may be a text file of prompts."""
     samples_from_prompts: ClassVar[bool] = True
     is_text_to_image: ClassVar[bool] = False
+    has_validation_loss: ClassVar[bool] = True
+    """False if the loss does not say how good the model is. Validation then leaves it out."""
     branches_on_batch: ClassVar[bool] = False
     """Whether a model's shapes depend on the values of large inputs, which `plan` must then really compute."""
     state_rules: ClassVar[Mapping[str, str]] = {}
@@ -104,6 +109,9 @@ class Task(ABC, Generic[Family]):
         if self._family and not self._family.accepts(pipeline):
             needed = vars(self._family).get("description", f"a pipeline of the class {self._family.__name__}")
             raise InputError(f"This experiment needs {needed}. Its pipeline is a {type(pipeline).__name__}.")
+        is_judged = self.has_validation_loss or self.has_validation_outputs or config.validation.scorers
+        if (config.validation.path or config.validation.fraction) and not is_judged:
+            raise InputError(f"{type(self).__name__} has no validation loss. To judge it, set validation.scorers.")
         self.config, self.pipeline = config, pipeline
         self.progress_bar: ProgressBar = no_progress_bar
         self.step = 0
@@ -195,7 +203,10 @@ class Task(ABC, Generic[Family]):
     def validation_dataset(self, path: str) -> Any:
         """The data at `validation.path`."""
         if not self.reads_images:
-            raise InputError(f"{type(self).__name__} cannot read validation.path. Use validation.fraction.")
+            raise InputError(
+                f"{type(self).__name__} reads its own data, so validation.path needs its validation_dataset(path). "
+                "Add that method, or use validation.fraction."
+            )
         return self.read_images([Source("validation.path", path)])
 
     def read_images(self, sources: Sequence[Source]) -> "ImageDataset":
@@ -263,6 +274,20 @@ class Task(ABC, Generic[Family]):
 
         Every rank must call the same models in the same order, whatever its batch holds.
         """
+
+    @property
+    def has_validation_outputs(self) -> bool:
+        return type(self).validation_outputs is not Task.validation_outputs
+
+    def validation_outputs(self, models: Composite, batch: Batch) -> Mapping[str, Any]:
+        """Tensors or lists with one row for each sample of a held-out micro-batch. There are no gradients."""
+        return {}
+
+    def validation_metrics(self, outputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Numbers, from those rows of the whole validation set: in order, without padding, and on the host."""
+        for name in (name for name, rows in outputs.items() if not isinstance(rows, torch.Tensor) or rows.ndim > 1):
+            raise InputError(f"The validation output '{name}' is not one number a sample, so add validation_metrics.")
+        return {name: rows.double().mean() for name, rows in outputs.items()}
 
     def sample_requests(self, dataset: Any) -> list[SampleRequest]:
         """The `sample` command first asks with no data set, and reads the data only if that gives nothing."""

@@ -45,7 +45,14 @@ class ControlNet(Diffusion):
 
     def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> list[Image.Image]:
         conditions = torch.stack([request.input for request in requests])
-        pixels = self.pipeline.generate(
+        return to_images(torch.cat([conditions, self._steered(models, requests, conditions)], dim=2))
+
+    def images_to_score(self, models: Composite, requests: Sequence[SampleRequest]) -> list[Image.Image]:
+        conditions = torch.stack([request.input.conditioning for request in requests])
+        return to_images(self._steered(models, requests, conditions))
+
+    def _steered(self, models: Composite, requests: Sequence[SampleRequest], conditions: torch.Tensor) -> torch.Tensor:
+        return self.pipeline.generate(
             models,
             [request.label for request in requests],
             [request.seed for request in requests],
@@ -53,4 +60,3 @@ class ControlNet(Diffusion):
             {"conditioning": conditions},
             (conditions.shape[3], conditions.shape[2]),
         )
-        return to_images(torch.cat([conditions, pixels], dim=2))

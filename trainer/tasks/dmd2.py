@@ -9,11 +9,13 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import softplus
 
-from trainer import Batch, Composite, Draws, Example, InputError, Phase, TextToImage, bounded, mean_per_sample
+from trainer import Batch, Composite, Draws, Example, Phase, TextToImage, bounded, mean_per_sample
 
 
 @dataclass
 class Dmd2(TextToImage):
+    has_validation_loss = False  # neither of its losses says how good the student is
+
     steps: int = bounded(4, least=1, most=50)
     guidance: float = bounded(1.0, least=0)
     student_every: int = bounded(5, least=1)
@@ -25,8 +27,6 @@ class Dmd2(TextToImage):
 
     def finish_setup(self) -> None:
         super().finish_setup()
-        if self.config.validation.path or self.config.validation.fraction:
-            raise InputError("DMD2 has no validation loss: neither of its losses says how good the student is.")
         self.needs_pixels = self.has_gan = "discriminator" in self.config.models
         self.feature_layer = self.pipeline.layer_to_tap(self.layer) if self.has_gan else ""
         self.matching_schedule = self.pipeline.noise_schedule.between(self.min_timestep, self.max_timestep)

@@ -17,7 +17,7 @@ from trainer.families.prompt_encoder import Edit, prefixed, unprefixed
 from trainer.fields import find
 from trainer.seeding import Draws
 from trainer.sharding.composite import Composite
-from trainer.tasks.base import CAPTION_KEYS, SampleRequest, Task
+from trainer.tasks.base import CAPTION_KEYS, Captioned, SampleRequest, Task
 
 _UNCONDITIONAL = "unconditional"
 _TEXT_KEYS = ("sample.guidance", "sample.negative_prompt", "task.caption_dropout")
@@ -161,6 +161,17 @@ class TextToImage(Task[LatentDiffusion]):
         if not self.pipeline.edits_images:
             return to_images(self.pipeline.generate(models, prompts, seeds, self.denoise))
         sources = [request.input for request in requests]
-        edited = self.pipeline.generate(models, prompts, seeds, self.denoise, size=sources[0].size, sources=sources)
+        edited = self._edited(models, requests)
         shown = [ImageOps.pad(to_images(each.conditioning[None])[0], each.size, color="white") for each in sources]
         return to_images(torch.cat([torch.stack(list(map(to_tensor, shown))), edited], dim=2))
+
+    def _edited(self, models: Composite, requests: Sequence[SampleRequest]) -> torch.Tensor:
+        prompts, seeds = [request.label for request in requests], [request.seed for request in requests]
+        sources = [request.input for request in requests]
+        return self.pipeline.generate(models, prompts, seeds, self.denoise, size=sources[0].size, sources=sources)
+
+    def images_to_score(self, models: Composite, requests: Sequence[SampleRequest]) -> list[Image.Image]:
+        """For `validation.scorers`: the samples with nothing beside them. Each request holds a held-out example."""
+        if self.pipeline.edits_images:
+            return to_images(self._edited(models, requests))
+        return [each.image if isinstance(each, Captioned) else each for each in self.sample(models, requests)]

@@ -1,26 +1,26 @@
-"""What training changes, and the passes over it that change nothing: samples and the held-out loss."""
+"""What training changes, and the passes over it that change nothing, such as those that make samples."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from trainer.data.dataset import Dataset, ProgressBar, no_progress_bar
-from trainer.data.loader import Batch, GlobalBatch, load_batches
-from trainer.data.order import Slot, single_pass
+from trainer.data.dataset import ProgressBar, no_progress_bar
+from trainer.data.order import Slot
+from trainer.distributed.world import World
+from trainer.errors import RunError
 from trainer.optim.ema import Ema, evaluation_mode
 from trainer.runs.state import Progress
-from trainer.seeding import Draws, derive_seed
 from trainer.sharding.engine import Engine
-from trainer.sharding.whole_batch import WholeBatch
 from trainer.tasks.base import Captioned, Sample, SampleRequest, Task
-from trainer.training.assembly import micro_batch_rows
-from trainer.training.passes import layout_of, loss_shares, on_device, total_loss
 
 if TYPE_CHECKING:
     from PIL import Image
+
+Part = tuple[list[tuple[Slot, bool]], dict[Any, Any]]
+"""A micro-batch's slots, each with whether it is real, and tensors or lists with a row for each."""
 
 
 @dataclass
@@ -73,44 +73,25 @@ def labelled(requests: Sequence[SampleRequest], samples: Sequence[Sample]) -> tu
     return [pair.text for pair in pairs], [pair.image for pair in pairs]
 
 
-def validation_loss(task: Task, engine: Engine, dataset: Dataset) -> float:
-    config, rows = task.config, micro_batch_rows(task.config.train, engine.world)
-    task = task.for_validation()
-
-    def prepare(slot: Slot) -> Batch:
-        return task.prepare(dataset.example(slot.index), Draws("validation", slot.position))
-
-    batches = single_pass(
-        map(dataset.shape_of, range(len(dataset))), config.validation.batch_size or config.train.batch_size
-    )
-    total = count = 0.0
-    with evaluating(engine):
-        for batch in load_batches(batches, prepare, rows, config.data.workers, engine.world, task.collate):
-            mean, counted = _mean_loss(task, engine, batch)
-            total += mean * counted
-            count += counted
-    engine.root.whole_batch = None
-    return total / count
-
-
-def _mean_loss(task: Task, engine: Engine, batch: GlobalBatch) -> tuple[float, float]:
-    """Of one global batch, as a training step computes it. The second number is what it is the mean over."""
-    micro_batches, count = on_device(batch, engine)
-    engine.root.whole_batch = whole = WholeBatch(layout_of(batch, engine.world))
-
-    def run(micro_step: int) -> torch.Tensor:
-        whole.begin_pass(micro_step)
-        if whole.calls:  # each pass over a micro-batch needs the same random numbers
-            engine.runtime.seed(derive_seed("validation", batch.slots[0].position, micro_step))
-        loss = total_loss(engine.run(loss_shares, task, micro_batches[micro_step], task.phases()[0].name))
-        engine.runtime.flush()
-        engine.world.watchdog.tick()
-        return loss
-
-    losses, micro_steps = [run(0)], range(len(micro_batches))
-    if whole.calls:  # the loss looks beyond its micro-batch
-        whole.collect_values(lambda: list(map(run, micro_steps)))
-        losses = list(map(run, micro_steps))
-    else:
-        losses += map(run, micro_steps[1:])
-    return engine.runtime.read([engine.world.dims.total(torch.stack(losses).sum())])[0], float(count)
+def in_order(parts: Sequence[Part], world: World) -> dict[Any, Any]:
+    """Joins the parts of all ranks, on every rank: in the order of the data set, and without padding."""
+    everyone = [part for own in world.gather(parts) for part in own]
+    if not everyone:
+        return {}
+    slots = [entry for share, _ in everyone for entry in share]
+    order = sorted((at for at, (_, is_real) in enumerate(slots) if is_real), key=lambda at: slots[at][0].index)
+    joined: dict[Any, Any] = {}
+    for name in dict.fromkeys(name for _, columns in everyone for name in columns):
+        pieces: list[Any] = [columns.get(name) for _, columns in everyone]
+        shapes = {tuple(piece.shape[1:]) if isinstance(piece, torch.Tensor) else type(piece) for piece in pieces}
+        if len(shapes) > 1:
+            raise RunError(
+                f"The validation output '{name}' must be in every micro-batch, with rows of one shape. "
+                "Pad its rows, or give them as a list."
+            )
+        if isinstance(pieces[0], torch.Tensor):
+            joined[name] = torch.cat(pieces)[order]
+        else:
+            rows = [row for piece in pieces for row in piece]
+            joined[name] = [rows[at] for at in order]
+    return joined

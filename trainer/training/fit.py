@@ -4,6 +4,8 @@ import functools
 import math
 from collections.abc import Collection
 
+import torch
+
 from trainer.checkpoint.dcp_storage import reported
 from trainer.config.optimizer_rules import replaces_lr
 from trainer.config.schema import Config
@@ -16,12 +18,16 @@ from trainer.reporting.reporter import PLAN_COLUMNS, Reporter, plan_rows
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.state_rules import StateFound
 from trainer.training.assembly import Blueprint, micro_batch_rows, start_notes, uses_graphs
-from trainer.training.callbacks import OnCheckpoint, make_callbacks
+from trainer.training.hooks import OnCheckpoint, make_hooks
 from trainer.training.loading import load_state, make_stepper, prepare_models, start_loading
 from trainer.training.loop import Loop
+from trainer.training.optimizers import make_schedule
 from trainer.training.preparation import fill_cache
 from trainer.training.run import Run
 from trainer.training.tuning import tune
+from trainer.training.validation import Validator
+
+_CHECKED_STEPS = 20_000  # of a torch scheduler, which takes a fraction of a second for them
 
 
 def train_run(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -> None:
@@ -32,6 +38,8 @@ def train_run(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -
     # The last checks, on models that have no weights yet.
     blueprint, factories = prepare_models(run, cached)
     _check_speed_settings(run, blueprint)
+    _check_schedules(run)
+    validator = Validator(task, run.data.validation) if run.data.validation else None
 
     _open_folder(run)
     _introduce(run, blueprint)
@@ -54,17 +62,27 @@ def train_run(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -
         if world.is_main:
             reporter = Reporter(run.folder, run.console, config, state.engine.plans, run.progress.step)
         world.barrier()
-    close_reporter = reporter.close if reporter else lambda: None
+
+    def close_reporter() -> None:
+        if reporter:
+            reporter.close(_ending(run))
+
     stepper = make_stepper(run, task, state, Console().warn, say=run.console.say, batch_sizes=run.order.batch_sizes)
-    callbacks = make_callbacks(run, state, reporter, requests, on_checkpoint)
+    hooks = make_hooks(run, state, reporter, requests, validator, on_checkpoint)
     peak = peak_flops(world.device, config.backend)
     try:
-        Loop(world, stepper, callbacks, stop, peak and peak * world.dims.device_count).run(batches, run.last_step)
+        Loop(world, stepper, hooks, stop, peak and peak * world.dims.device_count).run(batches, run.last_step)
     except StateFound:
         world.from_main(close_reporter)
         raise
     world.from_main(close_reporter)
     state.optimizers.clear()  # the export needs the memory
+
+
+def _ending(run: Run) -> str:
+    if run.early_stop:
+        return f"Finished early: {run.early_stop}"
+    return "Finished" if run.is_finished else "Stopped, and can be resumed"
 
 
 def _open_folder(run: Run) -> None:
@@ -103,6 +121,13 @@ def _introduce(run: Run, blueprint: Blueprint) -> None:
     console.table(PLAN_COLUMNS, plan_rows(blueprint.plans.values()))
     for note in start_notes(run.config, blueprint, accumulates=batch_size > rows * world.dims.data_size):
         console.say(f"note: {note}")
+
+
+def _check_schedules(run: Run) -> None:
+    """Whether the real optimizer has the momentum that a scheduler needs is found once that is built."""
+    any_optimizer = torch.optim.AdamW([torch.zeros(())])
+    for name in run.config.trained_models:
+        make_schedule(run.config, name, any_optimizer, run.total_steps).rate(min(run.total_steps, _CHECKED_STEPS))
 
 
 def _check_recomputation(config: Config, plans: Collection[ModelPlan], console: Console) -> None:

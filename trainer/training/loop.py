@@ -1,5 +1,6 @@
-"""The one training loop. Everything that happens between two steps is a callback."""
+"""The one training loop. Everything that happens between two steps is a hook."""
 
+import itertools
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from trainer.distributed.signals import StopRequest
 from trainer.distributed.world import World
 from trainer.errors import SAME_CALLS, RunError
 from trainer.sharding.state_rules import Disagreement
-from trainer.training.callbacks import Callback, StepEnd
+from trainer.training.hooks import Hook, StepEnd
 from trainer.training.step import Metrics, NotFinite, QueuedStep, Stepper
 
 _MOST_STEPS = 8
@@ -24,8 +25,7 @@ _MOST_SECONDS = 3.0  # so that the progress bar of a slow run still moves
 class Entry:
     step: QueuedStep
     end: StepEnd
-    callbacks: list[Callback]
-    """Those that are due, and run when the metrics are read."""
+    overdue: list[Hook]
     started: Mark
     ended: Mark
     samples: int
@@ -37,8 +37,8 @@ class Entry:
 class Backlog:
     """`peak_flops` is of all devices together."""
 
-    def __init__(self, stepper: Stepper, peak_flops: float | None) -> None:
-        self._stepper, self._peak_flops = stepper, peak_flops
+    def __init__(self, stepper: Stepper, hooks: Sequence[Hook], peak_flops: float | None) -> None:
+        self._stepper, self._hooks, self._peak_flops = stepper, hooks, peak_flops
         self._entries: deque[Entry] = deque()
         self._last_read = time.monotonic()
 
@@ -60,8 +60,7 @@ class Backlog:
 
     def read_after_failure(self) -> None:
         """Only the steps that the device has finished, since it may never finish the rest."""
-        for entry in self._entries:
-            entry.callbacks = [callback for callback in entry.callbacks if not callback.needs_weights]
+        self._hooks = [hook for hook in self._hooks if not hook.needs_weights]
         while self._entries and self._entries[0].ended.is_reached():
             self._read_next()
 
@@ -69,8 +68,9 @@ class Backlog:
         entry = self._entries.popleft()
         entry.ended.wait()
         metrics = self._stepper.conclude(entry.step) | self._speed(entry)
-        for callback in entry.callbacks:
-            callback.after_step(entry.end, metrics)
+        for hook in self._hooks:
+            if hook in entry.overdue or hook.is_due(entry.end):  # one before it may have finished the run
+                hook.after_step(entry.end, metrics)
         self._last_read = time.monotonic()
 
     def _speed(self, entry: Entry) -> Metrics:
@@ -91,18 +91,18 @@ class Loop:
     """`peak_flops` is of all devices together."""
 
     def __init__(
-        self, world: World, stepper: Stepper, callbacks: Sequence[Callback], stop: StopRequest, peak_flops: float | None
+        self, world: World, stepper: Stepper, hooks: Sequence[Hook], stop: StopRequest, peak_flops: float | None
     ) -> None:
-        self.stepper, self._world, self._callbacks, self._stop = stepper, world, callbacks, stop
-        self._backlog = Backlog(stepper, peak_flops)
+        self.stepper, self._world, self._hooks, self._stop = stepper, world, hooks, stop
+        self._backlog = Backlog(stepper, hooks, peak_flops)
 
     def run(self, batches: Iterator[GlobalBatch], last_step: int) -> None:
         """Trains to `last_step` or a stop signal."""
-        for callback in self._callbacks:
-            callback.before_training(self.stepper.progress.step)
+        for hook in self._hooks:
+            hook.before_training(self.stepper.progress.step)
         with self._stop.deferred(), ExitStack() as contexts:
-            for callback in self._callbacks:
-                contexts.enter_context(callback.around_training(self.stepper.progress.step))
+            for hook in self._hooks:
+                contexts.enter_context(hook.around_training(self.stepper.progress.step))
             try:
                 while self._step(batches, last_step):
                     pass
@@ -119,14 +119,14 @@ class Loop:
         batch = next(batches)
         waited = time.perf_counter() - asked
         with ExitStack() as contexts:
-            for callback in self._callbacks:
-                contexts.enter_context(callback.around_step(number))
+            for hook in self._hooks:
+                contexts.enter_context(hook.around_step(number))
             queued = self.stepper.step(batch)
 
         # A signal reaches one rank and clocks differ, so the ranks decide together.
         own = [self._stop.requested, self._backlog.is_due(), peak_memory_bytes(device), waited]
         own += [self.stepper.has_found_state, queued.checksum, -queued.checksum]
-        own += [callback.is_overdue() for callback in self._callbacks]
+        own += [hook.is_overdue() for hook in self._hooks]
         stopping, reads, memory, waited, has_found_state, highest, negated_lowest, *overdue = self._world.largest(own)
         if has_found_state:
             self.stepper.learn_state()
@@ -134,10 +134,10 @@ class Loop:
             raise RunError(f"The ranks gave gradients to different parameters. {SAME_CALLS}")
 
         end = StepEnd(number, number == self.stepper.total_steps, bool(stopping), bool(stopping) or number == last_step)
-        due = [each for each, is_late in zip(self._callbacks, overdue, strict=True) if is_late or each.is_due(end)]
+        late = list(itertools.compress(self._hooks, overdue))
         flops = self.stepper.flops_per_sample * len(batch.slots)
-        self._backlog.add(Entry(queued, end, due, started, Mark(device), len(batch.slots), flops, waited, int(memory)))
-        if end.is_last or any(callback.needs_weights for callback in due):
+        self._backlog.add(Entry(queued, end, late, started, Mark(device), len(batch.slots), flops, waited, int(memory)))
+        if end.is_last or any(hook.needs_weights and (hook in late or hook.is_due(end)) for hook in self._hooks):
             self._backlog.read_all()
         elif reads:
             self._backlog.read_older()

@@ -5,7 +5,8 @@ import math
 import pkgutil
 import re
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from trainer.models.spec import part_of
 from trainer.optim import probe
 from trainer.optim.ema import has_modes
 from trainer.optim.muon import HIDDEN
+from trainer.optim.schedules import Schedule, TorchSchedule, follows_metric
 from trainer.optim.updater import LR_RATIO, Group
 from trainer.sharding.engine import Engine
 from trainer.sharding.modules import paths_by_parameter
@@ -99,6 +101,22 @@ def split_groups(optimizer: torch.optim.Optimizer, settings: Mapping[torch.Tenso
             scaled = {"lr": group["lr"] * part["lr"] / lr} if "lr" in part else {}
             pieces.append(copy.deepcopy(inherited) | part | scaled)
     optimizer.param_groups[:] = pieces
+
+
+def make_schedule(
+    config: Config, model: str, optimizer: torch.optim.Optimizer, total_steps: int, watched: Sequence[float] = ()
+) -> Schedule:
+    options, lr = config.schedule_for(model), learning_rate(config, model)
+    if not options._target_:
+        return Schedule(options, lr, total_steps)
+    if follows_metric(options):
+        if not config.validation.every:
+            raise InputError(f"schedule._target_={options._target_} steps at each validation. Set validation.every.")
+        mode = "max" if config.validation.maximises else "min"
+        if options.args.get("mode", mode) != mode:
+            raise InputError(f"schedule.args.mode must be {mode}, the goal of {config.validation.key}. Leave it out.")
+        options = replace(options, args=options.args | {"mode": mode})
+    return TorchSchedule(options, lr, total_steps, getattr(optimizer, "defaults", {}), watched)
 
 
 class OptimizerFactory:

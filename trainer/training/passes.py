@@ -53,13 +53,22 @@ def loss_shares(models: Composite, task: Task, batch: Batch, phase: str) -> Batc
     """This micro-batch's part of each `loss/<term>` and `metric/<name>`."""
     result, shares = task.loss(models, batch, phase), {}
     for name, term in (result if isinstance(result, Mapping) else {phase: result}).items():
-        kind, values = ("metric", term.values.detach()) if isinstance(term, Metric) else ("loss", term)
+        kind, values = ("metric", _by_sample(term, batch)) if isinstance(term, Metric) else ("loss", term)
         if values.shape != batch[WEIGHT].shape:
             raise RunError(f"The {kind} '{name}' must have one value for each sample, not shape {list(values.shape)}.")
         shares[f"{kind}/{name}"] = (values.float() * batch[WEIGHT]).sum()
     if not any(key.startswith("loss/") for key in shares):
         raise RunError(f"The loss of the phase '{phase}' has no term that is not a Metric.")
     return shares
+
+
+def _by_sample(metric: Metric, batch: Batch) -> torch.Tensor:
+    """One number is the micro-batch's mean, and so stands for each sample, or for each thing that is counted."""
+    values = metric.values
+    if isinstance(values, torch.Tensor) and values.ndim:
+        return values.detach()
+    counts = batch[COUNT] if COUNT in batch else torch.ones_like(batch[WEIGHT])
+    return counts * (values.detach() if isinstance(values, torch.Tensor) else float(values))
 
 
 def total_loss(shares: Batch) -> torch.Tensor:

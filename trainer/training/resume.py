@@ -151,7 +151,7 @@ def start_digest(start: Start, config: Config) -> str | None:
         return content_digest(start.checkpoint)
     if start.state and init_path(start.state.identity) == resolved(path):
         return start.state.identity.start
-    with contextlib.suppress(RunError, OSError):
+    with contextlib.suppress(RunError, OSError, ValueError):
         return content_digest(locate("checkpoint.init_from", path, verify=lambda checkpoint: [])[0])
     return None
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainer.checkpoint.dcp_storage import reported
+from trainer.checkpoint.manifest import read_manifest
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.optimizer_rules import refuse_replaced_rates
 from trainer.config.schema import Config
@@ -23,6 +24,7 @@ from trainer.reporting.console import Console, capture_library_logs
 from trainer.reporting.reporter import check_trackers
 from trainer.reporting.run_folder import RunFolder
 from trainer.runs import identity
+from trainer.runs.best import Best
 from trainer.runs.identity import follow_checkpoint
 from trainer.runs.state import Identity, Progress
 from trainer.storage.files import refuse_in_the_way
@@ -31,6 +33,7 @@ from trainer.training import resume
 from trainer.training.assembly import fingerprint_bases, open_task
 from trainer.training.checkpoint_dir import History, open_store
 from trainer.training.preparation import cacheable, generate_missing_images, may_cache
+from trainer.training.sample_scores import scored_request
 
 
 @dataclass
@@ -109,6 +112,25 @@ class Run:
         """Of this process: the run's own last step, or `train.stop_at`."""
         return min(self.total_steps, self.config.train.stop_at or self.total_steps)
 
+    @property
+    def early_stop(self) -> str | None:
+        """Why the run has finished before its last step."""
+        options, progress = self.config.validation, self.progress
+        if progress.step >= self.total_steps:
+            return None
+        if progress.best.is_out_of_patience(options):
+            return f"{options.key} has not improved in {progress.best.misses} validation(s)"
+        return progress.stopped_by and f"the callback '{progress.stopped_by}' asked for it"
+
+    @property
+    def is_finished(self) -> bool:
+        return self.progress.step >= self.total_steps or bool(self.early_stop)
+
+    @property
+    def has_steps_left(self) -> bool:
+        """In this process."""
+        return self.progress.step < self.last_step and not self.early_stop
+
     @functools.cached_property
     def history(self) -> History | None:
         return History(self.folder, self.store.folder) if self.config.checkpoint.dir else None
@@ -124,6 +146,8 @@ class Run:
         return self.task.sample_requests(self.data.training) if self.config.sample.every else []
 
     def cached_encodings(self, requests: list[SampleRequest]) -> list[Encoding]:
+        if self.config.validation.scorers and self.task.is_text_to_image and (held_out := self.data.validation):
+            requests = [*requests, *(scored_request(held_out, index) for index in range(len(held_out)))]
         encodings = self.task.encodings(self.data.parts, requests) if may_cache(self.task) else []
         console = self.console if self.config.data.cache is True else None
         return cacheable(self.task, encodings, self.identity.saved_models, console)
@@ -198,11 +222,14 @@ def _identify(config: Config, world: World, pipeline: Pipeline, data: RunData, s
 
 def _check_start(run: Run, *, in_sweep: bool) -> None:
     start, changes = run.start, []
+    if in_sweep and run.data.validation and not (run.task.has_validation_loss or run.config.validation.keeps_best):
+        raise InputError("This task has no validation loss to rank the sweep by. Set validation.metric.")
     if start.resumed:
         changes = identity.check_resumable(start.resumed.identity, run.identity)
         if in_sweep:
             _refuse_stale_score(run, start.resumed.identity, changes)
-    if run.progress.step < run.last_step:  # now, and not hours in
+        _forget_outdated_progress(run, start.resumed.identity)
+    if run.has_steps_left:  # now, and not hours in
         run.world.from_main(lambda: refuse_in_the_way(run.store.obstacles(run.progress.step), "use another folder"))
     continuing = [f"Continuing with a change to {change}" for change in changes]
     for warning in [*start.warnings, *run.pipeline.warnings(), *continuing]:
@@ -211,10 +238,23 @@ def _check_start(run: Run, *, in_sweep: bool) -> None:
         run.console.warn(f"{checkpoint} is damaged: {fault}.")
 
 
+def _forget_outdated_progress(run: Run, saved: Identity) -> None:
+    progress = run.progress
+    if saved.config.callbacks != run.config.callbacks:
+        progress.stopped_by = None
+    if identity.changed_measure(saved, run.identity):
+        progress.best, progress.watched_values = Best(), []
+    if progress.best.step and run.has_steps_left:
+        checkpoint = run.store.path(progress.best.step)
+        if not run.world.from_main(lambda: read_manifest(checkpoint)):
+            run.console.warn(f"The best checkpoint, {checkpoint}, is gone. The best of the later ones is exported.")
+            progress.best = Best()
+
+
 def _refuse_stale_score(run: Run, saved: Identity, allowed_changes: list[str]) -> None:
     step, differences = run.progress.step, identity.changed_validation(saved, run.identity)
     differences += [f"steps: {step} -> {run.last_step}"] if step > run.last_step else []
-    differences += allowed_changes if step >= run.last_step else []
+    differences += [] if run.has_steps_left else allowed_changes
     if differences:
         raise InputError(
             f"{run.folder.path} was scored under other settings, and cannot be ranked with new jobs:"

@@ -9,11 +9,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from trainer.config.optimizer_rules import learning_rate
 from trainer.config.schema import Config
 from trainer.data.loader import Batch, GlobalBatch
 from trainer.errors import RunError
-from trainer.optim.schedules import LossScale, Skipped, UpdateCount, is_constant, lr_factor
+from trainer.optim.schedules import LossScale, Skipped, UpdateCount
 from trainer.optim.updater import Gradients, Updater
 from trainer.runs.state import Progress
 from trainer.seeding import derive_seed
@@ -23,6 +22,7 @@ from trainer.tasks.base import Phase, Task
 from trainer.training.assembly import running_state_note
 from trainer.training.evaluation import TrainingState
 from trainer.training.graphs import Graphs
+from trainer.training.optimizers import make_schedule
 from trainer.training.passes import Passes, PhaseWork, layout_of, no_gradient, on_device
 
 Metrics = dict[str, float]
@@ -66,7 +66,10 @@ class Stepper:
         engine, optimizers, progress = state.engine, state.optimizers, state.progress
         self._config, self._task, self._engine, self._optimizers = config, task, engine, optimizers
         self._ema, self.progress, self.total_steps, self._graphs = state.ema, progress, total_steps, graphs
-        self._rates = {name: (learning_rate(config, name), config.schedule_for(name)) for name in optimizers}
+        self._schedules = {
+            name: make_schedule(config, name, each, total_steps, progress.watched_values)
+            for name, each in optimizers.items()
+        }
         self._note = functools.cache(lambda text: say(f"note: {text}"))
         self._passes = Passes(task, engine, graphs, self._note, batch_sizes, counts_flops=counts_flops)
         self._accumulates = False
@@ -82,13 +85,15 @@ class Stepper:
             self._scaling = LossScale(progress.loss_scale, progress.clean_steps, interval, device)
         self._updater = Updater(engine)
         self._skips_on_device = {name: self._updater.skips_on_device(each, [name]) for name, each in optimizers.items()}
+        # The host sets the momentum, so it must know which steps were skipped.
+        self._skips_on_device |= {name: False for name, each in self._schedules.items() if each.sets_momentum}
         self._updates: dict[str, UpdateCount] = {}
         # Counted in steps, so that a schedule spans the run however often its model is updated.
         self._schedule_steps: dict[str, UpdateCount] = {}
         for name, may_skip in self._skips_on_device.items():
             # The device counts only where something depends on the count.
             warms_up = may_skip and name in self._ema.state
-            varies = may_skip and not is_constant(config.schedule_for(name))
+            varies = may_skip and not self._schedules[name].is_constant
             self._updates[name] = UpdateCount(progress.updates.get(name, 0), device, may_skip=warms_up)
             self._schedule_steps[name] = UpdateCount(progress.schedule_steps.get(name, 0), device, may_skip=varies)
         self._limits = {
@@ -108,7 +113,7 @@ class Stepper:
         self._task.step = progress.step + 1
         self._set_modes()
         engine.state.begin_step()
-        rates = {name: at.look_up(functools.partial(self._lr, name)) for name, at in self._schedule_steps.items()}
+        rates = {name: self._follow_schedule(name) for name in self._schedules}
         every_phase, scale = self._task.phases(), self._scaling.scale if self._scaling else None
         phases, layout = self._due(every_phase, progress.step + 1), layout_of(batch, engine.world)
         micro_batches = functools.cache(lambda draws: on_device(batch, engine, draws)[0])
@@ -185,9 +190,12 @@ class Stepper:
             return due
         raise RunError(f"No phase updates a model at step {step}. One phase must have every=1, and not be stopped.")
 
-    def _lr(self, model: str, steps_done: int) -> float:
-        lr, schedule = self._rates[model]
-        return lr * lr_factor(schedule, steps_done, self.total_steps)
+    def _follow_schedule(self, model: str) -> float | torch.Tensor:
+        """Returns this step's learning rate."""
+        schedule, steps = self._schedules[model], self._schedule_steps[model]
+        if schedule.sets_momentum:
+            schedule.set_momentum(self._optimizers[model], int(steps.look_up(float)))
+        return steps.look_up(schedule.rate)
 
     def _gradients(self, phase: Phase) -> Gradients:
         for name in phase.updates:
@@ -243,7 +251,7 @@ class Stepper:
         metrics = _named_metrics(queued.phases, measured, by_phase=queued.by_phase)
         stopped = self._stopped_after(queued.number - 1)
         for name, count in self._schedule_steps.items():
-            metrics[f"lr/{name}"] = 0.0 if name in stopped else self._lr(name, count.confirmed)
+            metrics[f"lr/{name}"] = 0.0 if name in stopped else self._schedules[name].rate(count.confirmed)
             own = [skip for phase, skip in zip(queued.phases, skips, strict=True) if name in phase.updates]
             for skipped in own:
                 self._updates[name].confirm(skipped=skipped)
