@@ -289,6 +289,7 @@ def test_every_python_block_is_run_here():
     assert {page: count for page, count in counts.items() if count} == expected | {
         "CONTRIBUTING.md": 2,
         "own-loop.md": 3,
+        "evaluation.md": 3,
     }
 
 
@@ -329,6 +330,19 @@ def test_phases_state_and_an_optimizer_of_ones_own(folder):
     assert ["grad_norm/student" in row for row in run.metrics] == [False] * 4 + [True]
     assert run.losses[3] < run.losses[0]
     assert torch.load(folder / "run/export/task_state.pt") == {"baseline": 0.5, "rows": (5 + 1) * 4}
+
+
+def test_metrics_a_scorer_and_a_callback_of_ones_own(folder):
+    (folder / "numbers.txt").write_text("5\n9\n20\n")
+    settings = command_with("evaluation.md", "task._target_=ranked.Ranked")[2:]
+    settings += command_with("evaluation.md", "+callbacks.target.loss=0.5")[3:]
+    last = train(*settings, "train.steps=200", "data.workers=0", "output_dir=run", ranks=1, config_dir=folder).metrics[
+        -1
+    ]
+    assert last["step"] < 200 and last["smoothed_loss"] < 0.5
+    assert last["validation/spearman"] == pytest.approx(1, abs=1e-4)
+    exec(block_with("evaluation.md", "def contrast"), names := {})
+    assert names["contrast"](images=[Image.new("RGB", (2, 2))], prompts=[""]) == [0]
 
 
 def run_own_loop_blocks():

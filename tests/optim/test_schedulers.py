@@ -29,6 +29,7 @@ def test_one_cycle_with_its_momentum_and_a_plateau_across_a_skipped_step_and_a_r
         f"models.last.schedule={{_target_: {TORCH}.ReduceLROnPlateau, args: {{factor: 0.5, patience: 0}}}}",
     )
     train(*settings, "train.stop_at=3", ranks=1)
+    assert "validation.every: 1 -> 2" in train(*settings, "validation.every=2", ranks=1, status=2).output
     run = train(*settings)
 
     models = toys.start()

@@ -91,6 +91,14 @@ def test_the_best_step_is_kept_through_a_resume_and_exported_after_an_early_stop
     toys.assert_exported(longer, plain[5])
 
 
+def test_a_fresh_machine_gets_the_best_model_and_the_report_from_checkpoint_dir(job, plain, tmp_path):
+    settings = *job, *BEST_AT_2, "validation.patience=1", f"checkpoint.dir={tmp_path / 'store'}"
+    shutil.rmtree(train(*settings, ranks=1).folder)
+    run = train(*settings, ranks=1)
+    toys.assert_exported(run, plain[1])
+    assert "Finished early" in (run.folder / "report.html").read_text()
+
+
 def test_another_metric_starts_the_search_again(job, plain):
     train(*job, *BEST_AT_2, "train.stop_at=3", ranks=1)
     run = train(*job, *BEST_AT_2, "validation.goal=min", "checkpoint.allow_changes=true", ranks=1)

@@ -20,6 +20,7 @@ from trainer.export import hub, writer
 from trainer.export.folder import ExportFolder, loading_code
 from trainer.export.writer import LoraExports
 from trainer.reporting.console import Console, capture_library_logs
+from trainer.reporting.report import Status, write_report
 from trainer.runs.identity import check_base, follow_checkpoint
 from trainer.runs.state import best_checkpoint, read_state
 from trainer.sharding.state_rules import StateFound
@@ -86,11 +87,15 @@ def _auto_layout(run: Run) -> AbstractContextManager[None]:
 
 
 def _restore_folder(run: Run) -> None:
-    """With nothing left to train, this machine may still lack the run's metrics."""
+    """With nothing left to train, this machine may still lack the run's metrics and its report."""
     run.folder.claim()
     if not run.folder.config.exists():
         run.folder.write_config(run.config)
     run.restore_history()
+    if not run.folder.report.exists():
+        best = run.progress.best
+        status = Status(run.ending, run.total_steps, run.config.validation.key, best.step, best.metrics)
+        write_report(run.folder, [], status=status)
 
 
 def _lora_exports(run: Run) -> OnCheckpoint:

@@ -62,7 +62,7 @@ def write_report(
         "<h2>Speed and memory</h2>",
         *_speed_charts(history),
         *_memory_chart(history),
-        f"<h2>Plan</h2>{_table(plan)}",
+        *([f"<h2>Plan</h2>{_table(plan)}"] if plan else []),
         f"<h2>Config</h2><pre>{escape(folder.config.read_text(encoding='utf-8'))}</pre></html>",
     ]
     folder.write(folder.report, "\n".join(parts))

@@ -232,6 +232,7 @@ class Reporter:
         self._trackers += [WeightsAndBiases(folder, config)] if config.wandb.project else []
         self._data_wait = _DataWait(config.data)
         self._validations, self._validation_pace, self._report_pace = 0, Pace(), Pace()
+        self._has_old_status = folder.report.exists()  # it tells how the last start ended
         self.status = Status(metric=config.validation.key)
         self._update_bar: Callable[[int, str], None]
 
@@ -252,8 +253,8 @@ class Reporter:
             self._console.warn(warning)
         if validated := validation_part(metrics):
             self._show_validation(step, validated)
-            if self._report_pace.is_due():
-                self._write_report()
+        if self._has_old_status or (validated and self._report_pace.is_due()):
+            self._write_report()
 
     def _show_validation(self, step: int, metrics: Mapping[str, float]) -> None:
         self._validations += 1
@@ -273,6 +274,7 @@ class Reporter:
 
     def _write_report(self) -> None:
         write_report(self._folder, self._plan, self._history, self.status)
+        self._has_old_status = False
 
     def sync(self) -> None:
         """Makes the metrics durable, so that no checkpoint is ahead of them."""

@@ -219,7 +219,13 @@ def changes(saved: Identity, current: Identity) -> list[str]:
         *_changed_configs(saved, current.base_configs or {}),
         *_changed_start(saved, current),
         *changed_measure(saved, current),
+        *_changed_cadence(saved, current),
     ]
+
+
+def _changed_cadence(saved: Identity, current: Identity) -> list[str]:
+    before, now = ({"validation.every": each.config.validation.every} for each in (saved, current))
+    return _differences(before, now) if saved.follows_validation else []
 
 
 def changed_measure(saved: Identity, current: Identity) -> list[str]:
@@ -232,7 +238,7 @@ def changed_measure(saved: Identity, current: Identity) -> list[str]:
         sample = {key: getattr(config.sample, key) for key in _SCORED_SAMPLE_KEYS}
         return flatten({"validation": own | {"scorers": options.scorers}, "sample": sample if options.scorers else {}})
 
-    if not saved.config.validation.keeps_best:
+    if not (saved.config.validation.keeps_best or saved.follows_validation):
         return []
     lines = _differences(measure(saved.config), measure(current.config))
     if _changed_data(saved.validation or {}, current.validation or {}):

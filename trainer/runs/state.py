@@ -72,6 +72,8 @@ class Identity:
     """A digest of the checkpoint that `checkpoint.init_from` named."""
     validation: dict[str, Any] | None = None
     """As `data`, and empty if nothing is held out."""
+    follows_validation: bool = False
+    """A scheduler does, so the validation's settings decide what is learned."""
 
     @property
     def whole_models(self) -> list[str]:

@@ -65,7 +65,7 @@ def train_run(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -
 
     def close_reporter() -> None:
         if reporter:
-            reporter.close(_ending(run))
+            reporter.close(run.ending)
 
     stepper = make_stepper(run, task, state, Console().warn, say=run.console.say, batch_sizes=run.order.batch_sizes)
     hooks = make_hooks(run, state, reporter, requests, validator, on_checkpoint)
@@ -77,12 +77,6 @@ def train_run(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -
         raise
     world.from_main(close_reporter)
     state.optimizers.clear()  # the export needs the memory
-
-
-def _ending(run: Run) -> str:
-    if run.early_stop:
-        return f"Finished early: {run.early_stop}"
-    return "Finished" if run.is_finished else "Stopped, and can be resumed"
 
 
 def _open_folder(run: Run) -> None:

@@ -13,7 +13,6 @@ from trainer.checkpoint.manifest import library_versions
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.tensors import collect
 from trainer.data.dataset import ProgressBar, no_progress_bar
-from trainer.optim.schedules import follows_metric
 from trainer.reporting.history import validation_part
 from trainer.reporting.reporter import Reporter
 from trainer.reporting.run_folder import RunFolder
@@ -111,7 +110,6 @@ class Validation(Hook):
     ) -> None:
         super().__init__(run, state, reporter)
         self._validator, self._callbacks, self._options = validator, callbacks, run.config.validation
-        self._is_followed = any(follows_metric(run.config.schedule_for(name)) for name in state.optimizers)
 
     def before_training(self, steps_done: int) -> None:
         """A wrong name or a faulty scorer is refused now, and not hours in."""
@@ -133,7 +131,7 @@ class Validation(Hook):
         with self._state.evaluation_weights():
             metrics |= self._validator.measure(self._state.engine)
         self._callbacks.report("on_validation", metrics)
-        if self._is_followed and end.is_multiple_of(options.every):
+        if self._run.identity.follows_validation and end.is_multiple_of(options.every):
             progress.watched_values.append(watched_value(options, metrics))
         if options.keeps_best:
             progress.best.update(options, end.step, validation_part(metrics))

@@ -20,6 +20,7 @@ from trainer.distributed.world import World
 from trainer.errors import InputError
 from trainer.families.base import Pipeline
 from trainer.fields import AUTO
+from trainer.optim.schedules import follows_metric
 from trainer.reporting.console import Console, capture_library_logs
 from trainer.reporting.reporter import check_trackers
 from trainer.reporting.run_folder import RunFolder
@@ -131,6 +132,13 @@ class Run:
         """In this process."""
         return self.progress.step < self.last_step and not self.early_stop
 
+    @property
+    def ending(self) -> str:
+        """For the report, once no step is left."""
+        if self.early_stop:
+            return f"Finished early: {self.early_stop}"
+        return "Finished" if self.is_finished else "Stopped, and can be resumed"
+
     @functools.cached_property
     def history(self) -> History | None:
         return History(self.folder, self.store.folder) if self.config.checkpoint.dir else None
@@ -217,6 +225,7 @@ def _identify(config: Config, world: World, pipeline: Pipeline, data: RunData, s
         base_configs=identity.base_configs(pipeline),
         start=world.from_main(lambda: resume.start_digest(start, config)),
         validation=world.from_main(held_out.describe) if held_out else {},
+        follows_validation=any(follows_metric(config.schedule_for(name)) for name in config.trained_models),
     )
 
 
