@@ -11,8 +11,9 @@ import torch
 from PIL import Image
 
 from benchmarks.peers import spread
-from trainer.data.image_dataset import ImageDataset, Needs, Source
-from trainer.data.settings import DataConfig
+from trainer.data.image_dataset import ImageDataset
+from trainer.data.listing import Needs
+from trainer.data.settings import DataConfig, Source
 
 _SIZE, _IMAGES, _ROUNDS = (4000, 3000), 4, 5
 

@@ -66,6 +66,8 @@ def suggest(word: str, valid: Iterable[str]) -> str:
     return (f"Did you mean '{match}'? " if match else "") + f"Choose from: {', '.join(choices)}."
 
 
-def some_of(items: Sequence[object], shown: int = 5) -> str:
+def some_of(items: Sequence[object], shown: int = 5, *, total: int | None = None) -> str:
+    """With `total`, the items are only the first few."""
+    total = len(items) if total is None else total
     listed = ", ".join(str(item).replace("\n", "\\n") for item in items[:shown])
-    return listed if len(items) <= shown else f"{listed} and {len(items) - shown} more"
+    return listed if total <= shown else f"{listed} and {total - shown} more"

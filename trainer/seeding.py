@@ -3,7 +3,7 @@
 import hashlib
 import pickle
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -59,6 +59,23 @@ def set_generator_states(generators: Sequence[Any], states: Sequence[Any]) -> No
             generator.setstate(state)
         else:
             generator.set_state(state)
+
+
+@contextmanager
+def seeded_generators(seed: int) -> Iterator[Callable[[], None]]:
+    """For users' code that draws from the global ones. Yields a function that seeds them again."""
+
+    def start() -> None:
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+
+    states = generator_states(shared_generators())
+    try:
+        start()
+        yield start
+    finally:
+        set_generator_states(shared_generators(), states)
 
 
 def host_generators() -> list[bytes]:

@@ -22,8 +22,8 @@ from tests.support.marks import wide
 from tests.support.ranks import command, config_of, train
 from tests.support.sources import read
 from trainer.config.schema import Config
-from trainer.data.dataset import Items
-from trainer.data.image_dataset import Needs
+from trainer.data.items import Items
+from trainer.data.listing import Needs
 from trainer.families.base import open_pipeline
 from trainer.fields import flatten, from_plain
 from trainer.models.weights import WeightFiles

@@ -69,8 +69,8 @@ def test_every_form_gives_the_same_conversation(form, folder):
 
 def test_the_answers_inside_a_prompt_are_not_learned(folder):
     turns = say("a", "b", "c", "d")
-    rows = written(folder, {"messages": turns}, {"prompt": turns[:3], "completion": turns[3:]}).rows
-    assert [row.answers for row in rows] == [(1, 3), (3,)]
+    dataset = written(folder, {"messages": turns}, {"prompt": turns[:3], "completion": turns[3:]})
+    assert [row.answers for row in dataset.showcase(2)] == [(1, 3), (3,)]
 
 
 def test_a_system_column_is_read_and_an_answer_can_be_switched_off(folder):
@@ -151,7 +151,7 @@ def test_the_arguments_of_tools_are_as_written_in_json_and_in_a_table(folder):
     rows = [{"messages": [*say("a"), {"role": "assistant", "content": None, "tool_calls": own}]} for own in calls]
     datasets.Dataset.from_list(rows).to_parquet(folder / "chats.parquet")
     for dataset in (written(folder, *rows), read(folder / "chats.parquet")):
-        assert [row.messages[1]["tool_calls"] for row in dataset.rows] == calls
+        assert [row.messages[1]["tool_calls"] for row in dataset.showcase(2)] == calls
 
 
 def test_a_code_page_is_never_guessed(folder):

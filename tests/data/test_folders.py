@@ -7,8 +7,9 @@ import pytest
 from tests.support.ranks import config_of
 from tests.support.sources import image_bytes, lay_out, names, read, write_tar
 from trainer.config.paths import RunPaths
-from trainer.data.image_dataset import ImageDataset, Needs, Source
-from trainer.data.settings import DataConfig
+from trainer.data.image_dataset import ImageDataset
+from trainer.data.listing import Needs
+from trainer.data.settings import DataConfig, Source
 from trainer.errors import InputError
 from trainer.reporting.run_folder import RunFolder
 from trainer.storage.files import RECORD

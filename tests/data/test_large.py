@@ -19,11 +19,11 @@ from tests.support import reference, sources, tiny
 from tests.support.compare import assert_follows
 from tests.support.ranks import train
 from tests.support.sources import read
-from trainer.data import images, inspection
-from trainer.data.dataset import Items
+from trainer.data import images
 from trainer.data.example import bucket_sizes, nearest_bucket, nearest_buckets
-from trainer.data.image_dataset import Needs
 from trainer.data.images import decode, upright_size
+from trainer.data.items import Items
+from trainer.data.listing import Needs
 from trainer.data.order import Order
 from trainer.data.settings import DataConfig
 from trainer.data.sources import detect, tar
@@ -91,14 +91,6 @@ def test_a_second_start_notices_changes(shaped, tmp_path):
     (blocked := tmp_path / "blocked").touch()
     for cache_dir in (None, str(blocked / "cache")):
         assert read(folder.parent, check="read", cache_dir=cache_dir).captions() == ["a", "c"]
-
-
-def test_the_fingerprint_covers_the_sizes_that_decide_the_order(shaped, tmp_path, monkeypatch):
-    monkeypatch.setattr(inspection, "_SAMPLED_FILES", 1)
-    folder, options = shutil.copytree(shaped, tmp_path / "data"), {"check": "read", "buckets": True, "resolution": 16}
-    before = read(folder, **options).fingerprint()
-    shutil.copy(folder / "002.png", folder / "003.png")
-    assert read(folder, cache_dir=str(tmp_path / "another node"), **options).fingerprint() != before
 
 
 def test_what_the_index_knows_is_refused_at_the_start(shaped, tmp_path):

@@ -10,7 +10,7 @@ from PIL import Image
 
 from tests.support import tiny
 from tests.support.sources import read, write_tar
-from trainer.data.image_dataset import Needs
+from trainer.data.listing import Needs
 from trainer.errors import InputError
 from trainer.seeding import Draws
 

@@ -9,8 +9,9 @@ import torch
 
 from tests.support import reference, sources, tiny
 from tests.support.sources import read
-from trainer.data.image_dataset import ImageDataset, Needs, Source
-from trainer.data.settings import DataConfig
+from trainer.data.image_dataset import ImageDataset
+from trainer.data.listing import Needs
+from trainer.data.settings import DataConfig, Source
 from trainer.errors import InputError
 
 pytestmark = pytest.mark.smoke

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.sources import read
-from trainer.data.image_dataset import Needs
+from trainer.data.listing import Needs
 from trainer.errors import InputError
 
 NO_PIXELS = Needs(pixels=False)

@@ -29,7 +29,7 @@ from trainer.data.shards import ShardCache
 from trainer.data.sources import tar
 from trainer.errors import InputError
 from trainer.runs.state import read_state
-from trainer.training.run import settle_data_defaults
+from trainer.training.datasets import settle_data_defaults
 
 SHARDS, ROWS, PADDING = 12, 6, 16_000
 WINDOW, CACHE = 0.25, 0.7

@@ -18,7 +18,7 @@ from PIL import Image
 import trainer.data.images
 from tests.support import sources, tiny
 from tests.support.sources import image_bytes, read, write_tar
-from trainer.data.image_dataset import Needs
+from trainer.data.listing import Needs
 from trainer.data.order import Order
 from trainer.errors import InputError
 from trainer.seeding import Draws
@@ -180,7 +180,7 @@ def test_only_the_ratio_of_weights_counts(weight, folder, images):
 
 def test_endless_repeats_are_named(folder, tmp_path):
     shutil.copytree(folder, tmp_path / "kohya" / f"{10**30}_dog")
-    with pytest.raises(InputError, match=r"_dog/000\.png is repeated 10+ times"):
+    with pytest.raises(InputError, match=r"_dog/000\.png is repeated so often"):
         read(tmp_path / "kohya", folder_repeats=True).groups()
 
 

@@ -15,8 +15,9 @@ from PIL import Image
 from tests.support.compare import assert_identical
 from tests.support.ranks import config_of, train
 from trainer.data import images, loader
-from trainer.data.image_dataset import ImageDataset, Needs, Source
-from trainer.data.settings import DataConfig
+from trainer.data.image_dataset import ImageDataset
+from trainer.data.listing import Needs
+from trainer.data.settings import DataConfig, Source
 from trainer.seeding import Draws
 from trainer.training.assembly import Blueprint
 

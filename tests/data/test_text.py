@@ -16,7 +16,7 @@ pytestmark = pytest.mark.smoke  # the whole file takes a second or two
 SHORT = ["a", "007", "café", "猫", "кот", "고양이", "قطة", "😀😀", ">_<, ^_^", "\x1b[31mred", "# coding: cp1251 é", ""]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 def test_unicode_needs_no_guess(encoding):
     for text in SHORT:
         assert decode_text(f"\ufeff{text}".encode(encoding), "a.txt", None) == text
@@ -25,14 +25,12 @@ def test_unicode_needs_no_guess(encoding):
             assert decode_text(text.encode(encoding), "a.txt", encoding) == text
 
 
-def test_utf8_files_stay_utf8_beside_those_in_a_code_page(tmp_path):
+def test_the_named_encoding_is_obeyed_also_where_the_bytes_would_pass_for_utf8(tmp_path):
     lay_out(tmp_path, "a.png", "b.png")
-    (tmp_path / "a.txt").write_bytes("a café".encode("cp1252"))
-    (tmp_path / "b.txt").write_bytes("a naïve 猫".encode())
-    mixed = read(tmp_path, encoding="cp1252")
-    assert mixed.captions() == ["a café", "a naïve 猫"]
-    (tmp_path / "a.txt").write_bytes("a café".encode())
-    assert read(tmp_path).fingerprint() == mixed.fingerprint()
+    (tmp_path / "a.txt").write_bytes("茅".encode("gbk"))
+    (tmp_path / "b.txt").write_bytes("a naïve 猫".encode("utf-8-sig"))
+    assert read(tmp_path).captions()[0] == "é"
+    assert read(tmp_path, encoding="gbk").captions() == ["茅", "a naïve 猫"]
 
 
 @pytest.mark.parametrize(
@@ -58,12 +56,12 @@ def test_a_code_page_is_never_guessed(encoding, text, tmp_path):
 
 
 def test_a_file_that_is_not_in_the_named_encoding_is_refused():
-    with pytest.raises(InputError, match=r"a\.txt, line 2: this is not text in UTF-8 or shift_jis.*data\.encoding"):
+    with pytest.raises(InputError, match=r"a\.txt, line 2: this is not text in shift_jis.*data\.encoding"):
         decode_text("a cat\nin a café".encode("cp1252"), "a.txt", "shift_jis")
 
 
 def test_a_damaged_unicode_file_is_not_taken_for_a_code_page():
-    with pytest.raises(InputError, match=r"line 2: this is not text, or it is damaged.*data\.encoding"):
+    with pytest.raises(InputError, match=r"line 2: this is not text .* as its byte-order mark says.*data\.encoding"):
         decode_text(codecs.BOM_UTF8 + b"a cat\nin a caf\xe9", "a.txt", "cp1252")
 
 

@@ -8,8 +8,9 @@ import tarfile
 
 from PIL import Image
 
-from trainer.data.image_dataset import ImageDataset, Needs, Source
-from trainer.data.settings import DataConfig
+from trainer.data.image_dataset import ImageDataset
+from trainer.data.listing import Needs
+from trainer.data.settings import DataConfig, Source
 
 
 def rows_of(folder):

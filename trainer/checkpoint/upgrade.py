@@ -46,7 +46,7 @@ def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
 
     # What a run did before there was a key for it. It keeps its pixels, its order and its fingerprint.
     data = identity["config"]["data"]
-    for key, value in {"reduced_decoding": False, "check": "start", "shuffle": "global"}.items():
+    for key, value in {"reduced_decoding": False, "check": "start", "shuffle": "global", "version": 1}.items():
         if data.get(key) is None:
             data[key] = value
 

@@ -42,7 +42,7 @@ class Job:
                 print(f"warning: {no_effect(key, reason)}", file=sys.stderr)
         check_model_arguments(config.models)
         if self.command == "train" and task.reads_images:
-            from trainer.data.sources.detect import check_path
+            from trainer.data.sources.locate import check_path
 
             for source in configured_sources(config.data):
                 check_path(source.key, source.path)

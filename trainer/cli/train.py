@@ -27,10 +27,11 @@ from trainer.storage.files import OwnedFolder
 from trainer.storage.folders import Folder
 from trainer.training.assembly import micro_batch_rows, open_task
 from trainer.training.callbacks import OnCheckpoint
+from trainer.training.datasets import open_data
 from trainer.training.evaluation import labelled, make_samples
 from trainer.training.fit import train_run
 from trainer.training.preparation import shard_for_samples
-from trainer.training.run import Run, open_data, open_run
+from trainer.training.run import Run, open_run
 
 
 def train(job: Job, world: World, stop: StopRequest) -> int:

@@ -1,26 +1,32 @@
-"""The conversations of a run. Every row and every image is checked before training."""
+"""The conversations of a run, and the check of each against the model."""
 
+import contextlib
 import copy
+import json
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
+import numpy as np
+import pyarrow.compute as pc
 from PIL import Image
 
-from trainer.data.cache import Memo
-from trainer.data.dataset import Dataset, Indices, ProgressBar, no_progress_bar, spread
-from trainer.data.inspection import inspect
-from trainer.data.records import Listing, Record
-from trainer.data.settings import DataConfig
-from trainer.data.sources.chat_rows import ChatRows, read_chat_rows
-from trainer.data.sources.messages import BadRow, Message, parse_row
+from trainer.data.columns import text_of
+from trainer.data.dataset import ProgressBar, no_progress_bar, spread
+from trainer.data.listing import Needs, Request
+from trainer.data.order import Group
+from trainer.data.records import BadRow, Record
+from trainer.data.settings import DataConfig, Source
+from trainer.data.sources.chat_rows import report_faults
+from trainer.data.sources.messages import Message
+from trainer.data.table_dataset import TableDataset, warn_once
 from trainer.errors import InputError
 from trainer.seeding import Draws
 from trainer.storage.files import digest
 
-_SHOWN_FAULTS = 10
 _MANY_ROWS = 5000
+_LONGEST_CANDIDATES = 32
 _GONE = object()
 Field = tuple[Any, ...]
 """The keys that lead to a value of a conversation, such as `("messages", 1, "name")` or `("options", "tools")`."""
@@ -88,17 +94,13 @@ def _changed(tree: Any, keys: Field, value: Any) -> Any:
     return tree
 
 
-def _content_of(row: Conversation) -> list[Any]:
-    """What is trained on."""
-    for unread in (keys for keys in row.left_out if keys[0] in ("messages", "options")):
-        row = row.without(unread)
-    images = [record.info[0].digest for record in row.records]
-    return [row.messages, row.answers, images, *filter(None, [row.options])]
-
-
-class Conversations(Dataset):
-    options = ("split", "subset", "encoding", "follow_links", "skip_unreadable", "max_megapixels")
+class Conversations(TableDataset):
+    options = (
+        *("split", "subset", "encoding", "follow_links", "skip_unreadable", "max_megapixels", "check"),
+        *("shuffle_megabytes", "shard_cache_megabytes"),
+    )
     """The `data.*` keys that it reads, beside those that every data set does."""
+    key_column = "digest"
 
     def __init__(
         self,
@@ -113,90 +115,101 @@ class Conversations(Dataset):
 
         It may add to the conversation's `left_out`. The fields that are named in `ignored` are not read.
         """
-        super().__init__()
         if not path:
             raise InputError(f"{key} is not set. Give it a .json or .jsonl file of conversations.")
-        source = read_chat_rows(key, path, config)
-        source.ignored = ignored
-        rows = _parsed(source, faults := list[str]())
-        self._report(faults, config)
-        records = {id(record): record for row in rows for record in row.records}
-        inspect(listing := Listing(source.kind, list(records.values())), config, Memo(path, config), progress_bar)
-        self.warnings += [*source.warnings, *(f"{warning}, with their conversations." for warning in listing.warnings)]
-        self.rows: list[Conversation] = []
-        self._lengths: list[int] = []
-        faults, bar = [], progress_bar if len(rows) > _MANY_ROWS else no_progress_bar
-        with bar("checking conversations", 0, len(rows)) as update:
-            for done, row in enumerate(rows, 1):
+        own = replace(config, check="start", shuffle="global") if config.version == 1 else config
+        request = Request(Source(key, path), own, Needs(conversations=True, ignored_fields=tuple(ignored)))
+        super().__init__([request], config, ("split", "subset"), progress_bar)
+        self._measure: Callable[[Conversation], int] | None = measure
+        self._lengths = np.zeros(0, np.int32)
+        self._released_digests: list[str] = []
+        if not self.is_checked_late:
+            self._check_all(progress_bar)
+        if not len(self):
+            raise InputError("\n".join([f"{key}: there are no usable conversations in {path}.", *self.warnings]))
+
+    def _check_all(self, progress_bar: ProgressBar) -> None:
+        assert self._measure
+        faults, names, lengths = [], defaultdict(list), np.full(len(self), -1, np.int32)
+        with (progress_bar if len(self) > _MANY_ROWS else no_progress_bar)(
+            "checking conversations", 0, len(self)
+        ) as update:
+            for index in range(len(self)):
+                row = self._conversation(index)
                 try:
-                    if all(record.info for record in row.records):
-                        self._lengths.append(measure(row))
-                        self.rows.append(row)
+                    lengths[index] = self._measure(row)
+                    for words in dict.fromkeys(filter(None, row.left_out.values())):
+                        names[words].append(row.name)
                 except BadRow as error:
                     faults.append(f"{row.name}: {error}")
-                update(done, "")
-        self._report(faults, config)
-        if not self.rows:
-            raise InputError("\n".join([f"{key}: there are no usable conversations in {path}.", *self.warnings]))
-        self._warn_of_fields()
-        counts = [len(row.records) for row in self.rows]
-        if not any(counts):
-            self.warnings.append(f"No conversation in {path} has an image. They are read from 'images' or 'image'.")
-        self.summary.append(
-            f"{len(counts)} conversation(s) in {path} ({source.kind}): {counts.count(0)} with no image, "
-            f"{sum(count > 1 for count in counts)} with several"
-        )
+                self._released_digests += [_released_digest(row)] if self._config.version == 1 else []
+                update(index + 1, "")
+        self.warnings += [f"{warning}." for warning in report_faults(faults, self._config)]
+        self.warnings += [f"{len(own)} conversation(s) {words}. The first is {own[0]}." for words, own in names.items()]
+        self._lengths, self._measure = lengths, None
+        self.chosen = self.without(np.flatnonzero(lengths < 0)).chosen
 
-    def _report(self, faults: list[str], config: DataConfig) -> None:
-        shown = [*faults[:_SHOWN_FAULTS], *[f"and {len(faults) - _SHOWN_FAULTS} more"] * (len(faults) > _SHOWN_FAULTS)]
-        listed = "\n  ".join([f"{len(faults)} conversation(s) cannot be used:", *shown])
-        if faults and not config.skip_unreadable:
-            raise InputError(f"{listed}\nMend them, or leave them out with data.skip_unreadable=true.")
-        self.warnings += [f"{listed}\nThey are left out."] if faults else []
+    def _conversation(self, index: int) -> Conversation:
+        [rows] = self.tables
+        row = rows[self.row_of(index)]
+        name = rows.layout.name_of(row)
+        (messages, answers, options), (plain, developer, unread) = json.loads(row["text"]), json.loads(row["form"])
+        files = (text_of(cell.get("file")) for cell in row["images"])
+        names = (f"{name}: {file}" if file else name for file in files)
+        records = tuple(rows.record(own, [cell], row) for own, cell in zip(names, row["images"], strict=True))
+        left_out = {("row", key): f"have '{key}', which is not read" for key in unread}
+        return Conversation(name, messages, tuple(answers), records, options, tuple(plain), tuple(developer), left_out)
 
-    def _warn_of_fields(self) -> None:
-        names: dict[str, list[str]] = defaultdict(list)
-        for row in self.rows:
-            for words in dict.fromkeys(filter(None, row.left_out.values())):
-                names[words].append(row.name)
-        self.warnings += [
-            f"{len(rows)} conversation(s) {words}. The first is {rows[0]}." for words, rows in names.items()
-        ]
-
-    def __len__(self) -> int:
-        return len(self.rows)
+    def _checked(self, index: int) -> Conversation:
+        row = self._conversation(index)
+        if self._measure:
+            row = replace(row, records=tuple(map(self.tables[0].checked, row.records)))
+            try:
+                self._measure(row)
+            except BadRow as error:
+                raise BadRow(f"{row.name}: {error}") from None
+            for words in filter(None, row.left_out.values()):
+                warn_once(f"Some conversations {words}.", f" One is {row.name}.")
+        return row
 
     def example(self, index: int, draws: Draws | None = None) -> Conversation:
-        return self.rows[index]
+        return self.first_usable(index, self._checked)
+
+    def groups(self) -> list[Group]:
+        blocks = self.tables[0].blocks
+        homes = self.column(lambda rows: rows.numbers("block", 0)) if blocks else None
+        return [Group(np.arange(len(self)), len(self), 0, blocks, homes)]
 
     def fingerprint(self) -> str:
-        """Of the content alone, so the files may move or change their format."""
-        return digest("".join(digest(ascii(_content_of(row))) for row in self.rows))
-
-    def subset(self, indices: Indices) -> Self:
-        part = copy.copy(self)
-        part.rows, part._lengths = [self.rows[at] for at in indices], [self._lengths[at] for at in indices]
-        return part
+        if self._config.version != 1:
+            return super().fingerprint()
+        return digest("".join(self.of_samples(np.array(self._released_digests))))
 
     def longest(self) -> Conversation:
-        return self.rows[self._lengths.index(max(self._lengths))]
+        """Where rows are not measured at the start, it is among those with the most text or the most pixels."""
+        if not self._measure:
+            return self.example(int(self.of_samples(self._lengths).argmax()))
+        table = self.tables[0].table
+        characters, pixels = pc.binary_length(table["text"]).to_numpy(), np.zeros(len(table))
+        cells = table["images"].combine_chunks()
+        if len(flat := cells.flatten()):
+            areas = flat.field("width").to_numpy().astype(float) * flat.field("height").to_numpy()
+            pixels = np.bincount(pc.list_parent_indices(cells).to_numpy(), areas, len(table))
+        counts = pc.list_value_length(cells).to_numpy()
+        sizes = (self.of_samples(size) for size in (characters, pixels, counts * (characters.max() + 1) + characters))
+        lengths = {}
+        for index in (at for size in sizes for at in np.argsort(size)[-_LONGEST_CANDIDATES:].tolist()):
+            with contextlib.suppress(BadRow):
+                lengths[index] = self._measure(self._conversation(index))
+        return self.example(max(lengths, key=lengths.__getitem__, default=0))
 
     def showcase(self, count: int) -> list[Conversation]:
-        return [self.rows[index] for index in spread(len(self), count)]
+        return [self.example(index) for index in spread(len(self), count)]
 
 
-def _parsed(source: ChatRows, faults: list[str]) -> list[Conversation]:
-    rows: list[Conversation] = []
-    shared: dict[Any, Record] = {}  # an image that several rows name is checked once
-    for where, row in source.rows:
-        try:
-            chat = parse_row(row, source.ignored)
-            found = [source.image(cell, where) for cell in chat.images]
-        except BadRow as error:
-            faults.append(f"{where}: {error}")
-        else:
-            records = tuple(shared.setdefault(record.images[0].stamp(), record) for record in found)
-            left_out = {("row", key): f"have '{key}', which is not read" for key in chat.unread}
-            forms = chat.plain, chat.developer
-            rows.append(Conversation(where, chat.messages, chat.answers, records, chat.options, *forms, left_out))
-    return rows
+def _released_digest(row: Conversation) -> str:
+    """What `data.version=1` compares."""
+    for unread in (keys for keys in row.left_out if keys[0] in ("messages", "options")):
+        row = row.without(unread)
+    images = [record.info[0].digest for record in row.records]
+    return digest(ascii([row.messages, row.answers, images, *filter(None, [row.options])]))

@@ -12,8 +12,6 @@ import PIL
 import torch
 from PIL import Image, ImageChops, ImageCms, UnidentifiedImageError
 
-from trainer.storage.files import read_regular
-
 _EXTENSIONS = "apng avif bmp gif heic heif jfif jp2 jpe jpeg jpg jxl pbm pgm png ppm tga tif tiff webp"
 SUFFIXES = frozenset(f".{extension}" for extension in _EXTENSIONS.split())
 ERRORS = (OSError, ValueError)
@@ -43,10 +41,8 @@ Image.MAX_IMAGE_PIXELS = None  # data.max_megapixels is the limit, and `measure`
 _FORMATS = [name for name in Image.ID if name not in ("EPS", "WMF")]
 DECODERS = f"{PIL.__version__} {sorted(_FORMATS)}"
 """What decoded an image yesterday may have been upgraded or removed since."""
-HEAD_BYTES = 4096
+_HEAD_BYTES = 4096
 _FRAME_MARKERS = (0xC0, 0xC1, 0xC2)
-_UNKNOWN_SIZE = (1, 1)
-"""Of an image that cannot be read. It is named when its turn comes."""
 
 
 @contextlib.contextmanager
@@ -187,8 +183,9 @@ def to_images(pixels: torch.Tensor) -> list[Image.Image]:
     return [Image.fromarray(image.permute(1, 2, 0).numpy()) for image in levels]
 
 
-def plain_size(head: bytes) -> tuple[int, int] | None:
-    """Of a JPEG or a PNG, ten times sooner than through Pillow. None if `head` does not settle the upright size."""
+def plain_size(data: bytes) -> tuple[int, int] | None:
+    """Of a JPEG or a PNG, ten times sooner than through Pillow. None if its start does not settle the upright size."""
+    head = data[:_HEAD_BYTES]
     try:
         if head[:4] == b"\x89PNG":
             is_plain = b"IDAT" in head and b"eXIf" not in head and b"Orientation" not in head and b"exif" not in head
@@ -203,21 +200,3 @@ def plain_size(head: bytes) -> tuple[int, int] | None:
     except (IndexError, struct.error):
         pass
     return None
-
-
-def size_of(data: bytes) -> tuple[int, int]:
-    try:
-        return plain_size(data[:HEAD_BYTES]) or upright_size(data)
-    except ERRORS:
-        return _UNKNOWN_SIZE
-
-
-def size_of_file(file: str) -> tuple[int, int]:
-    """Reads as little of it as will do."""
-    try:
-        if size := plain_size(read_regular(file, HEAD_BYTES)):
-            return size
-        size = size_of(read_regular(file, 1 << 17))
-        return size_of(read_regular(file)) if size == _UNKNOWN_SIZE else size
-    except OSError:
-        return _UNKNOWN_SIZE

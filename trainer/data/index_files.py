@@ -1,118 +1,39 @@
-"""Indexes, kept as memory-mapped Arrow files, and how they know that their data has changed."""
+"""Indexes, kept as Arrow files. A file or a shard is read again only if it has a new size, time or ETag."""
 
 import contextlib
-import gc
 import json
-import mmap
-import multiprocessing
-import multiprocessing.connection
 import os
-import signal
 import tempfile
-import traceback
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from trainer.data import peers
+from trainer.data.columns import concatenated, texts_of
+from trainer.data.processes import map_in_processes
 from trainer.data.settings import DataConfig
-from trainer.data.shards import Shard
-from trainer.distributed.devices import usable_cores
-from trainer.distributed.signals import exit_with_parent
+from trainer.data.shards import Shard, remote_version
 from trainer.errors import RunError
 from trainer.redaction import with_references, with_values
-from trainer.storage.files import digest, file_stamp, replacing
+from trainer.storage.files import digest, locked, replacing
+from trainer.storage.urls import is_url
 
-T = TypeVar("T")
-R = TypeVar("R")
-_CONTEXT = multiprocessing.get_context("fork")
-_MOST_PROCESSES = 16
-_POLL_SECONDS = 1.0
-
-
-def in_processes(jobs: Sequence[Callable[[], R]], while_waiting: Callable[[], None] = lambda: None) -> list[R]:
-    """Each job in a process of its own. Only the results are pickled. The first error is raised here."""
-    processes, results = {}, {}
-    try:
-        for job in jobs:
-            receiver, sender = _CONTEXT.Pipe(duplex=False)
-            process = _CONTEXT.Process(target=_run, args=(job, sender, os.getpid()))
-            process.start()
-            processes[receiver] = process
-            sender.close()
-        while pending := [receiver for receiver in processes if receiver not in results]:
-            for ready in multiprocessing.connection.wait(pending, _POLL_SECONDS):
-                results[ready] = _result(ready)
-            while_waiting()
-        return [results[receiver] for receiver in processes]
-    finally:
-        for receiver, process in processes.items():
-            process.kill()
-            process.join()
-            receiver.close()
-
-
-def spread_over_cores(function: Callable[[T], R], items: Sequence[T], least: int = 1) -> list[R]:
-    """`map`, in at least `least` processes: work that waits for a network needs more of them than there are cores."""
-    count = min(len(items), max(least, min(usable_cores(), _MOST_PROCESSES)))
-    if count <= 1:
-        return list(map(function, items))
-    shares = in_processes([lambda at=at: list(map(function, items[at::count])) for at in range(count)])  # type: ignore[misc]
-    return [shares[at % count][at // count] for at in range(len(items))]
-
-
-def _run(job: Callable[[], Any], sender: Any, parent: int) -> None:
-    gc.disable()  # it would walk millions of records again and again, and could free the rank's CUDA tensors
-    exit_with_parent(parent)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent reports it
-    try:
-        sender.send((job(), None))
-    except RunError as error:
-        sender.send((None, error))
-    except Exception:
-        sender.send((None, RuntimeError(f"Indexing the data failed:\n{traceback.format_exc()}")))
-
-
-def _result(receiver: Any) -> Any:
-    try:
-        result, error = receiver.recv()
-    except EOFError:
-        raise RunError("A process that indexed the data was killed. The host has probably run out of memory.") from None
-    if error:
-        raise error
-    return result
-
-
-class SharedCount:
-    """Progress that forked processes make, and their parent shows."""
-
-    def __init__(self) -> None:
-        self._values = np.frombuffer(mmap.mmap(-1, 16), np.int64)
-
-    def start(self, total: int) -> None:
-        self._values[:] = 0, total
-
-    def add(self) -> None:
-        """With no lock: a lost count only makes a bar lag."""
-        self._values[0] += 1
-
-    @property
-    def percent(self) -> int:
-        return int(100 * self._values[0] // max(1, self._values[1]))
-
-
-VERSION = 3
+VERSION = 4
 """Raised whenever a listing or its file changes."""
 Notes = dict[str, Any]
-_watched: ContextVar[dict[str, str]] = ContextVar("watched")
 Scan = tuple[pa.Table, Notes]
 _LEAST_DOWNLOADS = 8
 _MOST_MAPPED = 10_000
-_BYTES_FOR_ONE_CORE = 32 << 20
-progress = SharedCount()
+"""Linux allows a process about 65,000 maps."""
+_FILES_A_JOB = 4096
+_OF_FILES = ".files"
+_watched: ContextVar[dict[str, str]] = ContextVar("watched")
 
 
 def cache_folder(config: DataConfig, name: str) -> Path:
@@ -130,7 +51,7 @@ def cache_folder(config: DataConfig, name: str) -> Path:
 
 
 def save(file: Path, table: pa.Table, notes: Notes) -> None:
-    table = table.combine_chunks().replace_schema_metadata({"notes": json.dumps(with_references(notes))})
+    table = table.replace_schema_metadata({"notes": json.dumps(with_references(notes))})
     try:
         with replacing(file) as temporary, pa.ipc.new_file(str(temporary), table.schema) as writer:
             writer.write_table(table)
@@ -138,8 +59,8 @@ def save(file: Path, table: pa.Table, notes: Notes) -> None:
         raise RunError(f"Cannot write the index {file}: {error}. Set data.cache_dir.") from None
 
 
-def load(file: Path, *, mapped: bool = True) -> tuple[pa.Table, Notes] | None:
-    """None if it is missing or garbled. Linux allows a process about 65,000 maps."""
+def load(file: Path, *, mapped: bool = True) -> Scan | None:
+    """None if it is missing or garbled."""
     try:
         with (pa.memory_map if mapped else pa.OSFile)(str(file)) as source:
             table = pa.ipc.open_file(source).read_all()
@@ -148,20 +69,14 @@ def load(file: Path, *, mapped: bool = True) -> tuple[pa.Table, Notes] | None:
         return None
 
 
-def load_saved(file: Path) -> tuple[pa.Table, Notes]:
-    if not (found := load(file)):
-        raise RunError(f"The index {file} was removed as the run started. Run again.")
-    return found
-
-
 def start_watching() -> dict[str, str]:
-    """Collects the stamp of everything that `watch` is told of, for the rest of the process that lists a source."""
+    """Collects the stamp of everything that a listing depends on, for the rest of the process that makes it."""
     _watched.set({})
     return _watched.get()
 
 
 def watch(path: object) -> None:
-    """Call it before reading a folder or a file that a listing depends on."""
+    """Call it before reading a folder or a file."""
     _watched.get({})[str(path)] = _stamp(str(path))
 
 
@@ -174,36 +89,91 @@ def are_unchanged(stamps: dict[str, str]) -> bool:
 
 
 def _stamp(path: str) -> str:
+    """What `scan_files` has kept stands for all the files in it."""
+    kept = load(Path(path)) if path.endswith(_OF_FILES) else None
+    return digest(_stamps(kept[1]["root"], kept[0]["file"]).tobytes()) if kept else str(_file_stamp(path))
+
+
+def _file_stamp(path: str) -> int:
     try:
-        return file_stamp(path).removeprefix(path)
+        status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files is slow)
     except OSError:
-        return ""
+        return 0
+    # The change time also moves when a copy keeps the modification time.
+    return hash((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
 
-def scan_all(shards: Sequence[Shard], scan: Callable[[Shard], Scan], options: object, config: DataConfig) -> list[Scan]:
-    """Each scan is kept, so that a killed start goes on, and new shards cost only themselves.
+def _map_files(function: Callable[[list[str]], Any], root: str, names: Any, per_job: int = _FILES_A_JOB) -> list[Any]:
+    def job(start: int) -> Any:
+        return function([name if name[0] == "/" else f"{root}/{name}" for name in texts_of(names[start:][:per_job])])
 
-    `options` are all that `scan` depends on, besides the shard.
-    """
-    folder = cache_folder(config, "index/shards")
-    files = {shard: folder / f"{digest(f'{VERSION} {shard.name} {options}')}.arrow" for shard in shards}
+    per_job = min(per_job, 16) if is_url(root) else per_job
+    return map_in_processes(job, range(0, max(1, len(names)), per_job), _LEAST_DOWNLOADS if is_url(root) else 1)
 
-    def kept(shard: Shard) -> Scan | None:
-        found = load(files[shard], mapped=len(files) <= _MOST_MAPPED)
-        return found if found and found[1]["stamp"] == shard.stamp() else None
 
-    def keep(shard: Shard) -> None:
-        stamp = shard.stamp()
-        table, notes = scan(shard)
-        save(files[shard], table, notes | {"stamp": stamp})
-        progress.add()
+def _stamps(root: str, names: Any) -> np.ndarray:
+    stamp = (lambda url: int(digest(remote_version(url))[:15], 16)) if is_url(root) else _file_stamp
+    return np.concatenate(_map_files(lambda paths: np.fromiter(map(stamp, paths), np.int64), root, names))
 
-    missing = [shard for shard in files if not kept(shard)]
-    progress.start(len(missing))
-    if sum(shard.size for shard in missing) > _BYTES_FOR_ONE_CORE or any(shard.is_remote for shard in missing):
-        spread_over_cores(keep, missing, _LEAST_DOWNLOADS if shards[0].is_remote else 1)
-    else:
-        list(map(keep, missing))
-    if len(scans := list(filter(None, map(kept, shards)))) < len(shards):
+
+def scan_files(
+    root: str, names: Any, scan: Callable[[list[str]], pa.Table], options: object, config: DataConfig
+) -> pa.Table:
+    """The row that `scan` gives for each of these files. `options` are all that it depends on, besides the file."""
+    file = cache_folder(config, "index") / f"{digest(f'{VERSION} {root} {config.split} {options}')}{_OF_FILES}"
+    stamps, parts = _stamps(root, names), []
+    places = np.full(len(names), -1)
+    if kept := load(file):
+        parts.append(kept[0].drop_columns(["file", "stamp"]))
+        places = pc.index_in(names, kept[0]["file"]).fill_null(-1).to_numpy().astype(np.int64)
+        places[np.append(kept[0]["stamp"].to_numpy(), 0)[places] != stamps] = -1
+    new = np.flatnonzero(places < 0)
+    places[new] = sum(map(len, parts)) + np.arange(len(new))
+    parts += _map_files(scan, root, names.take(new), min(_FILES_A_JOB, 32 + len(new) // 64))
+    found = concatenated(parts).take(places) if kept else concatenated(parts).combine_chunks()
+    save(file, found.append_column("file", names).append_column("stamp", pa.array(stamps)), {"root": root})
+    _watched.get({})[str(file)] = digest(stamps.tobytes())
+    return found
+
+
+def scan_shards(
+    shards: Sequence[Shard], scans: Sequence[Callable[[DataConfig], Scan]], options: object, config: DataConfig
+) -> list[Scan]:
+    """Each one's scan is kept, so that a killed start goes on. A remote shard is scanned by the node that owns it."""
+    names = [digest(f"{VERSION} {shard.name} {options}") for shard in shards]
+
+    def keep(number: int) -> None:
+        shard, name = shards[number], names[number]
+        job = partial(_scan_once, shard, name, scans[number])
+        found = peers.on_owner(number, job, config) if shard.is_remote else job(config)
+        if not _kept_scan(shard, name, config):
+            save(_scan_file(name, config), *found)
+
+    missing = [number for number, shard in enumerate(shards) if not _kept_scan(shard, names[number], config)]
+    missing.sort(key=lambda number: not peers.is_own(number))
+    map_in_processes(keep, missing, _LEAST_DOWNLOADS if shards[0].is_remote else 1)
+    kept = (_kept_scan(*pair, config, mapped=len(shards) <= _MOST_MAPPED) for pair in zip(shards, names, strict=True))
+    if len(found := list(filter(None, kept))) < len(shards):
         raise RunError(f"A shard such as {shards[0]} changed while it was being indexed. Run again.")
-    return scans
+    return found
+
+
+def _scan_file(name: str, config: DataConfig) -> Path:
+    return cache_folder(config, "index/shards") / f"{name}.arrow"
+
+
+def _kept_scan(shard: Shard, name: str, config: DataConfig, *, mapped: bool = True) -> Scan | None:
+    found = load(_scan_file(name, config), mapped=mapped)
+    return found if found and found[1]["stamp"] == digest(shard.stamp()) else None
+
+
+def _scan_once(shard: Shard, name: str, scan: Callable[[DataConfig], Scan], config: DataConfig) -> Scan:
+    file = _scan_file(name, config)
+    with locked(file.with_suffix(".lock"), required=False):
+        found = _kept_scan(shard, name, config)
+        if not found:
+            stamp = digest(shard.stamp())
+            table, notes = scan(config)
+            found = table.combine_chunks(), notes | {"stamp": stamp}
+            save(file, *found)
+    return found

@@ -9,7 +9,7 @@ from typing import Any
 from trainer.errors import InputError, no_effect
 from trainer.fields import AUTO, Auto, bounded, one_of, ruled
 
-_MOST_ROWS_CHECKED_AT_START = 50_000
+MOST_ROWS_CHECKED_AT_START = 50_000
 _LARGEST_SIDE = 2**16
 
 
@@ -57,8 +57,10 @@ class DataConfig(SourceConfig):
     """Null is true for a new run, and what it was for a resumed one."""
     check: str | None = one_of(None, AUTO, "start", "read")
     """Null is `auto` for a new run, and what it was for a resumed one."""
-    shuffle: str | None = one_of(None, "blocks", "global")
+    shuffle: str | None = one_of(None, "blocks", "global", "none")
     """Likewise `blocks`."""
+    version: int | None = bounded(None, least=1, most=2)
+    """Likewise 2. Under 1, rows are held out and compared as they were before every row had a digest."""
     shuffle_megabytes: float = bounded(4000.0, above=0)
     shard_cache_megabytes: float = bounded(20_000.0, above=0)
 
@@ -66,6 +68,7 @@ class DataConfig(SourceConfig):
     cache: Any = ruled(None, kind=bool | Auto | None)
     """Null is `auto` on GPUs, and false elsewhere."""
     cache_dir: str | None = None
+    cache_megabytes: float = bounded(50_000.0, above=0)
 
     @property
     def paired_path(self) -> str | None:
@@ -94,11 +97,13 @@ class DataConfig(SourceConfig):
         return self.shard_cache_megabytes * 1e6
 
     def is_shuffled_by_blocks(self, shard_bytes: int) -> bool:
-        return self.shuffle != "global" and shard_bytes > self.shuffle_bytes
+        return self.shuffle not in ("global", "none") and shard_bytes > self.shuffle_bytes
 
     def is_checked_late(self, rows: int, shard_bytes: int = 0) -> bool:
         """Whether the images of such a source are checked as they are read."""
-        is_large = rows > _MOST_ROWS_CHECKED_AT_START or shard_bytes > self.shuffle_bytes
+        if self.check is None and self.skip_unreadable:  # see `training.datasets.settle_data_defaults`
+            return False
+        is_large = rows > MOST_ROWS_CHECKED_AT_START or shard_bytes > self.shuffle_bytes
         return self.check == "read" or (is_large and self.check != "start")
 
     def warnings_of_unread(self, options: Iterable[str]) -> list[str]:
@@ -116,7 +121,8 @@ class DataConfig(SourceConfig):
 class ValidationConfig:
     path: str | None = None
     fraction: float = bounded(0.0, least=0, below=1)
-    max_samples: int = bounded(256, least=1)
+    max_samples: int | None = bounded(None, least=1)
+    """Null is all of `path`, or 256 of a `fraction`."""
     every: int = bounded(0, least=0)
     batch_size: int | None = bounded(None, least=1)
     """What `models.gather` and `models.total` span. Null is `train.batch_size`."""
@@ -133,6 +139,27 @@ class Source:
     """For its images that have none."""
     limit: int | None = None
     validates: bool = True
+    """Regularisation images do not."""
+    # The rest is for a subset of kohya's.
+    is_subset: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The `data.*` keys that it has its own values of."""
+    size: tuple[int, int] | None = None
+    repeats: int = 1
+    metadata: str | None = None
+    caption_suffixes: tuple[str, ...] = ()
+    affixes: tuple[str, str] = ("", "")
+    """What comes before and after each caption."""
+    caption_dropout: float = 0.0
+
+    @property
+    def is_nested(self) -> bool:
+        return not self.is_subset or bool(self.metadata)
+
+    def drawing(self) -> list[Any]:
+        """What decides its samples, beside its content and the run's keys."""
+        settings = {key: value for key, value in self.settings.items() if not key.endswith("_path")}
+        return [settings, self.size, self.caption_dropout, self.validates]
 
 
 def configured_sources(config: DataConfig) -> list[Source]:

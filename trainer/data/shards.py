@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from trainer.errors import InputError, RunError
-from trainer.storage.files import digest, file_stamp, locked
-from trainer.storage.urls import is_url, open_url, store_errors
+from trainer.storage.files import digest, file_stamp, locked, read_regular
+from trainer.storage.urls import cause_of, is_url, open_url, store_errors
 
 T = TypeVar("T")
 Range = tuple[int, int]
@@ -65,7 +65,16 @@ class Shard:
             with open(self.path, "rb") as opened:  # noqa: PTH123
                 opened.seek(start)
                 return opened.read(stop - start)
-        return b"".join(data[max(0, start - at) : stop - at] for at, data in self.download([(start, stop)]))
+        data = self._range(start, stop) if start < stop else b""
+        return data[start:stop] if len(data) == self.size else data
+
+    def read_whole(self) -> bytes:
+        with store_errors(f"Cannot read {self}", InputError):
+            return (
+                b"".join(data for _, data in self.download([(0, self.size)]))
+                if self.is_remote
+                else read_whole(self.path)
+            )
 
     def download(self, ranges: Iterable[Range]) -> Iterator[tuple[int, bytes]]:
         """Offsets and bytes that cover the ranges. Trust them only once this ends, since it then checks the version."""
@@ -74,9 +83,9 @@ class Shard:
                 data = self._range(at, min(at + _LARGEST_REQUEST, stop))
                 if len(data) == self.size:  # a plain web server ignores the range
                     yield 0, data
-                    return self.require_unchanged()
+                    return self._require_unchanged()
                 yield at, data
-        return self.require_unchanged()
+        return self._require_unchanged()
 
     def _range(self, start: int, stop: int) -> bytes:
         def request(store: Any, path: str) -> bytes:
@@ -84,33 +93,44 @@ class Shard:
             exactly = {} if store.async_impl else {"cache_type": "none", "size": self.size}
             data = store.cat_file(path, start=start, end=stop, **exactly)
             if len(data) not in (stop - start, self.size):
+                self._require_unchanged()
                 raise OSError(f"asked for {stop - start} bytes, and got {len(data)}")
             return data
 
-        return self._ask(request, if_failed=self.require_unchanged)
+        with store_errors(f"Cannot read {self}"):
+            return _ask(self.path, request)
 
-    def require_unchanged(self) -> None:
-        if self.name != self.path:  # a commit never changes
-            return
-        if self.is_remote:
-            now = self._ask(lambda store, path: version_in(store.info(path)))
-        else:
-            with store_errors(f"Cannot read {self}", InputError):
-                now = Shard.on_disk(self.path).version
-        if now != self.version:
+    def _require_unchanged(self) -> None:
+        if self.name == self.path and remote_version(self.path) != self.version:  # a hub's commit never changes
             raise InputError(f"{self} has changed since the run started. Run again to index it anew.")
 
-    def _ask(self, request: Callable[[Any, str], T], if_failed: Callable[[], None] = lambda: None) -> T:
-        """Never raises OSError, which would pass for a bad image, and be skipped on one rank and not on another."""
-        store, path = open_url("data.path", self.path)
-        for pause in _PAUSES:  # fsspec's HTTP client has no retries of its own
-            try:
-                return request(store, path)
-            except Exception:
-                if_failed()
-                time.sleep(pause)
-        with store_errors(f"Cannot read {self}"):
+
+def _ask(url: str, request: Callable[[Any, str], T]) -> T:
+    """Of the errors that a store gives, only that of a missing file is an OSError: no other may pass for bad data."""
+    store, path = open_url("data.path", url)
+    for pause in (*_PAUSES, None):  # fsspec's HTTP client has no retries of its own
+        try:
             return request(store, path)
+        except Exception as error:
+            cause = error.__cause__  # that client also calls a file missing if its server is
+            is_missing = isinstance(error, FileNotFoundError) and not isinstance(cause, OSError)
+            if isinstance(error, RunError) or (is_missing and getattr(cause, "status", 404) == 404):
+                raise
+            if pause is None:
+                raise RunError(f"Cannot read {url}: {cause_of(error)}.") from None
+            time.sleep(pause)
+    raise AssertionError
+
+
+def remote_version(url: str) -> str:
+    try:
+        return _ask(url, lambda store, path: version_in(store.info(path)))
+    except FileNotFoundError:
+        return ""
+
+
+def read_whole(path: str) -> bytes:
+    return _ask(path, lambda store, name: store.cat_file(name)) if is_url(path) else read_regular(path)
 
 
 @dataclass(frozen=True)
@@ -134,14 +154,14 @@ class ShardCache:
             os.utime(entry.fileno(), ns=(now := time.time_ns(), now))
         return entry
 
-    def fetch(self, key: str, size: int, content: Callable[[], Iterable[bytes]]) -> BinaryIO:
-        """One process makes a missing entry, and the others wait for it. `size` may be an estimate."""
+    def fetch(self, key: str, size: int, content: Iterable[bytes]) -> BinaryIO:
+        """One process makes a missing entry of `content`, and the others wait for it. `size` may be an estimate."""
         try:
             while not (entry := self.open(key)):
                 self.folder.mkdir(parents=True, exist_ok=True)
                 with self._claim(file := self.folder / digest(key)) as partial:
                     if partial and not file.exists():
-                        self._write(partial, size, content())
+                        self._write(partial, size, content)
                         entry = Path(partial.name).open("rb", buffering=0)  # noqa: SIM115 (the caller closes it)
                         Path(partial.name).replace(file)
                         return entry

@@ -54,6 +54,13 @@ def choose_gloo_interface(store: dist.Store, rank: int, size: int) -> None:
         os.environ["GLOO_SOCKET_IFNAME"] = interface
 
 
+def own_address() -> str:
+    """Where gloo listens on this node, and so where the others reach it."""
+    interface = psutil.net_if_addrs().get(os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0], [])
+    named = [each.address for kind in (socket.AF_INET, socket.AF_INET6) for each in interface if each.family == kind]
+    return [*named, *addresses_of(socket.gethostname()), "127.0.0.1"][0]
+
+
 @contextlib.contextmanager
 def without_gloo_greetings() -> Iterator[None]:
     """In torch 2.9, gloo prints a line on every rank for every group that is made."""

@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 
 from trainer.data.conversations import Conversation
 from trainer.data.loader import Batch
-from trainer.data.sources.messages import BadRow
+from trainer.data.records import BadRow
 from trainer.errors import InputError
 from trainer.families.chat_template import ChatTemplate, any_of
 from trainer.families.processors import ModelWithProcessor

@@ -10,7 +10,8 @@ from typing import Any
 from transformers import ProcessorMixin
 
 from trainer.data.conversations import Conversation, Field
-from trainer.data.sources.messages import CONTENT_FIELDS, REASONING_FIELDS, BadRow, Message
+from trainer.data.records import BadRow
+from trainer.data.sources.messages import CONTENT_FIELDS, REASONING_FIELDS, Message
 from trainer.models import internals
 
 Span = tuple[int, int]

@@ -35,7 +35,7 @@ from trainer.tasks.base import Task
 MAY_CHANGE = {
     "layout": (
         *("devices", "backend.*", "fsdp.*", "train.micro_batch_size", "data.workers", "data.cache", "data.cache_dir"),
-        "data.shard_cache_megabytes",
+        *("data.shard_cache_megabytes", "data.cache_megabytes"),
         *("models.*.strategy", "models.*.wrap.*", "models.*.offload", "models.*.activation_checkpointing"),
         *("models.*.recomputed_blocks", "models.*.compile", "models.*.methods", "models.*.find_unused_parameters"),
         "models.*.state.*",
@@ -53,7 +53,7 @@ _BY_CONTENT = (
     *("data.path", "data.weight", "data.sources.*", "data.conditioning_path", "data.split", "data.subset"),
     *("data.*_column", "data.encoding", "data.caption_per_line", "data.default_caption", "data.folder_repeats"),
     *("data.follow_links", "data.skip_unreadable", "data.max_megapixels", "data.max_caption_length", "validation.*"),
-    *("data.mask_path", "data.rejected_path", "roles.*", "optimizer.*", "schedule.*", "task.*"),
+    *("data.mask_path", "data.rejected_path", "data.check", "roles.*", "optimizer.*", "schedule.*", "task.*"),
 )
 _NOT_COMPARED = (*_BY_CONTENT, *(pattern for patterns in MAY_CHANGE.values() for pattern in patterns))
 _LARGEST_LISTED_CONFIG = 32_000  # bytes; a vocabulary is compared as a whole

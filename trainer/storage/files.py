@@ -92,10 +92,19 @@ def locked(file: Path, *, required: bool = True) -> Iterator[None]:
 
 def read_regular(file: str | Path, most: int = -1) -> bytes:
     """Opening a named pipe waits for a writer, and a device may never end."""
-    if not stat.S_ISREG(os.stat(file).st_mode):  # noqa: PTH116 (a Path for each of a million files is slow)
-        raise OSError(errno.EINVAL, "not a regular file", str(file))
-    with open(file, "rb") as opened:  # noqa: PTH123
-        return opened.read(most)
+    # A file object would double the time that a small file takes.
+    descriptor = os.open(file, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError(errno.EINVAL, "not a regular file", str(file))
+        size = status.st_size if most < 0 else min(most, status.st_size)
+        data = os.read(descriptor, size)
+        while len(data) < size and (rest := os.read(descriptor, size - len(data))):
+            data += rest
+        return data
+    finally:
+        os.close(descriptor)
 
 
 def checksum(file: Path | IO[bytes]) -> str:

@@ -199,7 +199,8 @@ class Task(ABC, Generic[Family]):
         return self.read_images([Source("validation.path", path)])
 
     def read_images(self, sources: Sequence[Source]) -> "ImageDataset":
-        from trainer.data.image_dataset import ImageDataset, Needs  # a task with its own data needs no PIL or pyarrow
+        from trainer.data.image_dataset import ImageDataset  # a task with its own data needs no PIL or pyarrow
+        from trainer.data.listing import Needs
 
         multiple, pixels = self.pipeline.size_multiple, self.needs_pixels or self.needs_conditioning
         edits = self.pipeline.edits_images

@@ -12,13 +12,10 @@ from trainer.checkpoint.store import CheckpointStore
 from trainer.config.optimizer_rules import refuse_replaced_rates
 from trainer.config.schema import Config
 from trainer.data.cache import Encoding
-from trainer.data.dataset import Dataset, Items
 from trainer.data.order import Order
-from trainer.data.settings import DataConfig
 from trainer.distributed.world import World
 from trainer.errors import InputError
 from trainer.families.base import Pipeline
-from trainer.fields import AUTO
 from trainer.reporting.console import Console, capture_library_logs
 from trainer.reporting.reporter import check_trackers
 from trainer.reporting.run_folder import RunFolder
@@ -30,62 +27,8 @@ from trainer.tasks.base import SampleRequest, Task
 from trainer.training import resume
 from trainer.training.assembly import fingerprint_bases, open_task
 from trainer.training.checkpoint_dir import History, open_store
+from trainer.training.datasets import RunData, open_data, settle_data_defaults, sharing_downloads
 from trainer.training.preparation import cacheable, generate_missing_images, may_cache
-
-
-@dataclass
-class RunData:
-    training: Dataset
-    validation: Dataset | None
-    fingerprint: str
-
-    @property
-    def parts(self) -> list[Dataset]:
-        return [self.training, *([self.validation] if self.validation else [])]
-
-
-def settle_data_defaults(config: DataConfig, resumed: DataConfig | None, *, has_image_processor: bool) -> None:
-    """Fills in the keys that are null. A resumed run keeps its pixels, its order and its fingerprint."""
-    defaults = resumed or DataConfig(reduced_decoding=not has_image_processor, check=AUTO, shuffle="blocks")
-    if config.reduced_decoding is None:
-        config.reduced_decoding = defaults.reduced_decoding
-    config.check = config.check or defaults.check
-    config.shuffle = config.shuffle or defaults.shuffle
-
-
-def open_data(task: Task, world: World, console: Console) -> RunData:
-    """One process a node reads it, since a download may go to a disk that only that node has."""
-    task.progress_bar = console.progress
-    data = world.from_node_main(lambda: _read(task, console))
-    if len(set(world.gather(data.fingerprint))) > 1:
-        raise InputError(
-            "The nodes do not all see the same data. Give each the same files at data.path. If files of large data "
-            "were overwritten in place, also delete index/ in each node's data.cache_dir."
-        )
-    return data
-
-
-def _read(task: Task, console: Console) -> RunData:
-    options = task.config.validation
-    training = _checked(task, task.dataset(), console)
-    validation = None
-    if options.path:
-        validation = _checked(task, task.validation_dataset(options.path), console)
-        validation = validation.subset(sorted(map(int, validation.held_out_order()[: options.max_samples])))
-    elif options.fraction:
-        training, validation = training.split(options.fraction, options.max_samples)
-    if validation:
-        console.say(f"{len(validation)} sample(s) are held out for validation")
-    return RunData(training, validation, training.fingerprint())
-
-
-def _checked(task: Task, given: object, console: Console) -> Dataset:
-    dataset = given if isinstance(given, Dataset) else Items(given)
-    for line in dataset.summary:
-        console.say(line)
-    for warning in [*dataset.warnings, *task.check_data(dataset)]:
-        console.warn(warning)
-    return dataset
 
 
 @dataclass
@@ -135,7 +78,7 @@ def open_run(config: Config, world: World, *, in_sweep: bool = False) -> Iterato
     world.from_main(lambda: folder.refuse_inputs_inside(config))
     world.from_main(lambda: folder.claim() if folder.path.exists() else None)
     check_trackers(config)
-    with open_store(config, folder, world) as store:
+    with open_store(config, folder, world) as store, sharing_downloads(config, world):
         run = _gather_inputs(config, world, folder, store)
         _check_start(run, in_sweep=in_sweep)
         yield run

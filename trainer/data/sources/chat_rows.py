@@ -1,184 +1,290 @@
-"""Where conversations come from: JSON files, the tables of `datasets`, and generated shapes."""
+"""Lists conversations, from JSON files, tables or generated shapes: each as its parsed text and its images."""
 
 import base64
-import contextlib
 import functools
-import glob
-import os
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+import json
+import posixpath
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer.data import shapes
-from trainer.data.records import ImageBytes, ImageFile, Record, StoredImage
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from xxhash import xxh3_128_digest
+
+from trainer.data import blocks, index_files, shapes
+from trainer.data.columns import MEDIA, as_dict, concatenated, names_array, text_of, texts_of
+from trainer.data.examination import Examiner, with_facts_of_files
+from trainer.data.index_files import Notes, Scan
+from trainer.data.listing import Layout, Listing, Request
+from trainer.data.processes import map_in_processes
+from trainer.data.records import BadRow
 from trainer.data.settings import DataConfig
-from trainer.data.sources import arrow, detect, splits, tables
-from trainer.data.sources.detect import check_path
-from trainer.data.sources.messages import IMAGE_COLUMNS, JSON, BadRow, parse_row
-from trainer.data.sources.tree import Tree
-from trainer.errors import InputError, some_of
-from trainer.storage.files import file_stamp
+from trainer.data.shards import Shard
+from trainer.data.sources import detect, locate, splits, table_files, tables
+from trainer.data.sources.messages import IMAGE_COLUMNS, JSON, parse_row
+from trainer.data.sources.tree import Tree, suffix
+from trainer.data.text import decode_text
+from trainer.errors import InputError, printable, some_of
 from trainer.storage.urls import is_url
 
 _SHAPE_SIDE = 64
+_ROWS_A_JOB = 5000
+_SHOWN_FAULTS = 10
+_IMAGES = pa.large_list(pa.struct(MEDIA))
+_SCHEMA = pa.schema(
+    {"name": pa.large_binary(), "text": pa.large_binary(), "form": pa.large_binary(), "images": _IMAGES}
+)
+"""`text` has the messages, the answers and the template's options, and `form` the rest of a `ParsedRow`, as JSON."""
+_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"), default=str).encode
 
 
-@dataclass
-class ChatRows:
-    kind: str
-    rows: list[tuple[str, Any]]
-    """Each after the words that locate it in a message."""
-    config: DataConfig
-    folder: Path | None = None
-    """It holds the images that rows name."""
-    file_name: str = ""
-    options: tuple[str, ...] = ()
-    """Which of `data.split` and `data.subset` chose these rows."""
-    warnings: list[str] = field(default_factory=list)
-    ignored: Collection[str] = ()
-    """The names of fields that are not to be read."""
-
-    def image(self, cell: Any, where: str) -> Record:
-        if isinstance(cell, detect.Drawing):
-            return Record(where, (cell,), (), info=(cell.info(),))
-        cell = _unwrapped(cell)
-        if isinstance(cell, StoredImage):
-            return Record(where, (cell,), ())
-        if not (isinstance(cell, str) and self.folder):
-            raise BadRow(f"an image must be {'a path' if self.folder else 'in the table'}, not {str(cell)[:60]!r}")
-        tree, home = self._image_folder
-        try:
-            name = tree.find(cell, home, "its image", follow_links=self.config.follow_links)
-        except InputError as error:
-            raise BadRow(str(error)) from None
-        if not name:
-            raise BadRow(f"its image {cell[:200]} is not there")
-        return Record(f"{where}: {cell}", (ImageFile(f"{tree.root}/{name}"),), ())
-
-    @functools.cached_property
-    def _image_folder(self) -> tuple[Tree, str]:
-        """LLaVA's paths start at a folder that the file does not name."""
-        assert self.folder
-        tree, written = Tree(self.folder), []
-        for _, row in self.rows:
-            with contextlib.suppress(BadRow):
-                cells = parse_row(row, self.ignored).images
-                written += [path for cell in cells if isinstance(path := _unwrapped(cell), str)]
-        return tree, tables.image_folder(tree, self.file_name, written)
+class _Held(dict[str, Any]):
+    """The media fields of an image that the source holds itself. No row's own text can pass for one."""
 
 
-def _unwrapped(cell: Any) -> Any:
-    """A path or an image, from a `file:` or `data:` URL, or from the `bytes` and `path` that `datasets` writes."""
-    if isinstance(cell, dict):
-        cell = cell.get("bytes") or cell.get("path") or cell
-    if isinstance(cell, str) and cell.startswith("data:"):
-        try:
-            cell = base64.b64decode(cell.partition(";base64,")[2])
-        except ValueError:
-            raise BadRow("its image's data: URL is not base64") from None
-    if isinstance(cell, bytes):
-        return ImageBytes(cell)
-    return cell.removeprefix("file://") if isinstance(cell, str) else cell
+@dataclass(frozen=True)
+class _Parser:
+    ignored: Sequence[str]
+    examiner: Examiner
+
+    def parse(self, rows: Iterable[tuple[str, Any]]) -> Scan:
+        """Each row comes after its place in its file. A line of JSON Lines comes as its text."""
+        parsed, faults = [], []
+        for where, row in rows:
+            try:
+                chat = parse_row(_decoded(row) if where.startswith("line") else row, self.ignored)
+                text = _encode([chat.messages, chat.answers, chat.options]).encode(errors="surrogatepass")
+                form = _form(chat.plain, chat.developer, tuple(chat.unread))
+                parsed.append((where, text, form, list(map(self._cell, chat.images))))
+            except BadRow as error:
+                faults.append(f"{where}: {error}")
+        columns = list(zip(*parsed, strict=True)) or [[]] * len(_SCHEMA)
+        return pa.table(columns, _SCHEMA), {"faults": faults}
+
+    def _cell(self, cell: Any) -> dict[str, Any]:
+        """From a path, a `file:` or `data:` URL, or the `bytes` and `path` that `datasets` writes."""
+        if isinstance(cell, _Held):
+            return cell
+        if isinstance(cell, dict):
+            cell = cell.get("bytes") or cell.get("path") or cell
+        if isinstance(cell, str) and cell.startswith("data:"):
+            try:
+                cell = base64.b64decode(cell.partition(";base64,")[2])
+            except ValueError:
+                raise BadRow("its image's data: URL is not base64") from None
+        if isinstance(cell, bytes):
+            return {"data": cell, **self.examiner.facts(cell)}
+        if not (isinstance(cell, str) and cell):
+            raise BadRow(f"an image must be a path, not {str(cell)[:60]!r}")
+        return {"file": cell.removeprefix("file://").encode(errors="surrogatepass")}
+
+    def of_json(self, shard: Shard, config: DataConfig) -> Scan:
+        lines, content = tables.split_json(decode_text(shard.read_whole(), shard, config.encoding), shard, JSON)
+        is_one_row = not isinstance(content, list) or bool(content and _is_message(content[0]))
+        unit, rows = ("line", lines) if lines else ("row", [content] if is_one_row else content)
+
+        def part(first: int) -> Scan:
+            own = enumerate(rows[first : first + _ROWS_A_JOB], first + 1)
+            return self.parse((f"{unit} {number}", row) for number, row in own if not lines or row.strip())
+
+        parts = map_in_processes(part, range(0, max(1, len(rows)), _ROWS_A_JOB))
+        faults = [fault for _, notes in parts for fault in notes["faults"]]
+        return concatenated(table for table, _ in parts), {"faults": faults}
+
+    def __call__(self, batch: pa.RecordBatch, media: list[dict[str, pa.Array]], first_row: int) -> Scan:
+        """Some rows of a table."""
+        names = _image_columns(batch.schema)
+        others = batch.drop_columns(names)
+        kind = pa.struct(others.schema)
+        rows = [_as_written(row, kind) for row in others.to_pylist()] or [{} for _ in range(len(batch))]
+        for name, fields in zip(names, media, strict=True):
+            is_list = blocks.is_list(batch[name].type)
+            owners = pc.list_parent_indices(batch[name]).to_pylist() if is_list else range(len(batch))
+            for owner, cell in zip(owners, pa.table(fields).to_pylist(), strict=True):
+                if image := _Held(cell) if cell["digest"] else text_of(cell["path"]):
+                    rows[owner].setdefault(name, []).append(image)
+        return self.parse((f"row {number}", row) for number, row in enumerate(rows, first_row + 1))
 
 
-def read_chat_rows(key: str, path: str, config: DataConfig) -> ChatRows:
-    source = _generated(path, config) if path.startswith(detect.PREFIX) else _from_files(key, path, config)
-    if key == "data.path":
-        source.warnings += config.warnings_of_unread({"split", "subset"}.difference(source.options))
-    return source
+@functools.lru_cache(maxsize=1024)
+def _form(*parts: Any) -> bytes:
+    return json.dumps(parts).encode()
 
 
-def _from_files(key: str, path: str, config: DataConfig) -> ChatRows:
-    if is_url(path):
-        raise InputError(f"{key}: conversations are read from a disk or by a hub id, and not from {path}.")
-    check_path(key, path)
-    local = Path(path).expanduser().absolute()
-    if (local / "dataset_dict.json").is_file() or (local / "state.json").is_file():
-        table, has_splits = arrow.load_saved(local, config.split)
-        rows = list(_table_rows(table, str(local)))
-        return ChatRows("Arrow data set", rows, config, local, options=("split",) * has_splits)
-    if not (files := _files_at(local)) and not local.exists():
-        with arrow.datasets_library(f"{path}, which is not a file here, from the Hugging Face Hub") as datasets:
-            table = datasets.load_dataset(path, config.subset, split=config.split)
-        return ChatRows("hub data set", list(_table_rows(table, path)), config, options=("split", "subset"))
-    kinds = {file.suffix.lower() for file in files}
-    if kinds == {".parquet"}:
-        return _parquet(local, files, config)
-    if len(files) == 1 and kinds <= {".json", ".jsonl"}:
-        return ChatRows("JSON", tables.read_json_rows(files[0], config, JSON), config, files[0].parent, files[0].name)
-    found = f" It has {some_of([file.name for file in files], 3)}." if len(files) > 1 else ""
-    raise InputError(f"{key}: {path} must be one .json or .jsonl file of conversations, or Parquet files.{found}")
+def _decoded(line: str) -> Any:
+    try:
+        return JSON.decode(line.lstrip("\ufeff"))
+    except (ValueError, RecursionError) as error:
+        raise BadRow(f"it is not valid JSON ({getattr(error, 'msg', 'nested too deeply')})") from None
 
 
-def _files_at(path: Path) -> list[Path]:
-    if path.is_dir():
-        parquet = [*path.glob("*.parquet"), *path.glob("*/*.parquet")]
-        return sorted(parquet or [*path.glob("[!.]*.json"), *path.glob("[!.]*.jsonl")])
-    return [path] if path.exists() else sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207 (it is absolute)
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and not value.keys().isdisjoint({"role", "from"}) and "messages" not in value
 
 
-def _parquet(path: Path, files: list[Path], config: DataConfig) -> ChatRows:
-    folder = path if path.is_dir() else Path(os.path.commonpath([file.parent for file in files]))
-    names = [str(file.relative_to(folder)) for file in files]
-    chosen = splits.of_shards(names, config.split, folder, named_by_user=folder != path)
-    with arrow.datasets_library(path) as datasets:
-        cache = str(config.cache_root / "datasets")
-        table = datasets.Dataset.from_parquet([str(folder / name) for name in chosen], cache_dir=cache)
-    rows, options = list(_table_rows(table, str(path))), ("split",) * (len(chosen) < len(names))
-    return ChatRows(f"{len(chosen)} Parquet file(s)", rows, config, folder, options=options)
-
-
-def _generated(path: str, config: DataConfig) -> ChatRows:
-    rows = [
-        (
-            f"{path}/{index}",
-            {"messages": messages, "images": [detect.Drawing(shape, _SHAPE_SIDE) for shape in shown]},
-        )
-        for index, (messages, shown) in enumerate(shapes.chats(path.removeprefix(detect.PREFIX)))
-    ]
-    return ChatRows("generated", rows, config)
-
-
-@dataclass(frozen=True, slots=True)
-class _ListedCell(StoredImage):
-    """One image of a cell that may hold a list."""
-
-    table: Any
-    table_stamp: str
-    column: str
-    row: int
-    index: int
-
-    def read(self) -> bytes:
-        value = _as_list(self.table.column(self.column)[self.row].as_py())[self.index]
-        return value["bytes"] if isinstance(value, dict) else value
-
-    def stamp(self) -> str:
-        return f"{self.table_stamp} {self.column} {self.row} {self.index}"
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value else []
-
-
-def _without_nulls(value: Any) -> Any:
+def _as_written(value: Any, kind: pa.DataType) -> Any:
     """Arrow gives each object the keys of all others, such as the arguments of every other tool."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        return {key: _as_written(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and blocks.is_list(kind):
+        return [_as_written(item, kind.value_type) for item in value]
+    return json.loads(value) if isinstance(kind, pa.JsonType) and value else value
 
 
-def _table_rows(dataset: Any, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The images stay in the memory-mapped table."""
-    stamp = " ".join(file_stamp(file["filename"]) for file in dataset.cache_files) or name
-    columns, table = [column for column in IMAGE_COLUMNS if column in dataset.column_names], dataset.data
-    structs = [name for name, kind in dataset.features.items() if name not in columns and "Json" not in repr(kind)]
-    for at, row in enumerate(dataset.remove_columns(columns)):
-        row |= {column: _without_nulls(row[column]) for column in structs}
-        for column in columns:
-            row[column] = []
-            for index, value in enumerate(_as_list(table.column(column)[at].as_py())):
-                held = value.get("bytes") or value.get("path") if isinstance(value, dict) else value
-                row[column].append(_ListedCell(table, stamp, column, at, index) if isinstance(held, bytes) else held)
-        yield f"{name}, row {at + 1}", row
+def _image_columns(schema: pa.Schema) -> list[str]:
+    return [name for name in IMAGE_COLUMNS if name in schema.names]
+
+
+def list_conversations(request: Request, shards: Sequence[Shard]) -> Listing:
+    config, path = request.config, request.source.path
+    if path.startswith(locate.GENERATED):
+        listing, faults = _generated(path, request)
+    else:
+        listing, files = _find(request, shards)
+        # Only a scan tells how many rows there are, so few rows are scanned again, and their images decoded.
+        listing.is_late = config.check != "start"
+        faults = _scan(listing, files, request)
+        total = sum(block[1] for block in listing.layout.blocks)
+        if listing.is_late and not config.is_checked_late(len(listing.table) + len(faults), total):
+            listing.is_late = False
+            faults = _scan(listing, files, request)
+    listing.warnings += report_faults([*faults, *_check_images(listing, request)], config)
+    counts = pc.list_value_length(listing.table["images"]).to_numpy()
+    if len(counts) and not counts.any():
+        listing.warnings.append(f"No conversation in {path} has an image. They are read from 'images' or 'image'")
+    listing.summary = [
+        f"{len(counts)} conversation(s) in {path} ({listing.kind}): {(counts == 0).sum()} with no image, "
+        f"{(counts > 1).sum()} with several{', checked against the model as they are read' * listing.is_late}"
+    ]
+    return listing
+
+
+def report_faults(faults: list[str], config: DataConfig) -> list[str]:
+    shown = [*faults[:_SHOWN_FAULTS], *[f"and {len(faults) - _SHOWN_FAULTS} more"] * (len(faults) > _SHOWN_FAULTS)]
+    listed = "\n  ".join([f"{len(faults)} conversation(s) cannot be used:", *shown])
+    if faults and not config.skip_unreadable:
+        raise InputError(f"{listed}\nMend them, or leave them out with data.skip_unreadable=true.")
+    return [f"{listed}\nThey are left out"] if faults else []
+
+
+def _generated(path: str, request: Request) -> tuple[Listing, list[str]]:
+    layout, rows = Layout("generated", path), []
+    for number, (messages, shown) in enumerate(shapes.chats(path.removeprefix(locate.GENERATED))):
+        cells = [_Held(layout.add(detect.Drawing(shape, _SHAPE_SIDE))) for shape in shown]
+        rows.append((f"{path}/{number}", {"messages": messages, "images": cells}))
+    table, notes = _Parser(request.needs.ignored_fields, request.examiner("image", is_late=False)).parse(rows)
+    return Listing("generated", layout, table), notes["faults"]
+
+
+def _find(request: Request, shards: Sequence[Shard]) -> tuple[Listing, Sequence[Shard]]:
+    """A listing with no rows yet, and its files."""
+    key, path, config = request.source.key, request.source.path, request.config
+    local = Path(path).expanduser().absolute()
+    if (local / "dataset_dict.json").is_file() or (local / "state.json").is_file():
+        index_files.watch(local)
+        shards, has_splits = table_files.saved_shards(local, config)
+        return Listing("Arrow data set", Layout("arrow", str(local))).reading(split=has_splits), shards
+    if not local.exists() and locate.is_hub_id(path):
+        layout = Layout("parquet" if shards else "arrow")
+        listing = Listing("hub data set", layout).reading(split=True, subset=True)
+        return listing, shards or table_files.downloaded_shards(path, config)
+    shards = shards or list(_local_shards(local))
+    root, is_folder = locate.root_of(path, shards)
+    by_name = {shard.path.removeprefix(f"{root}/"): shard for shard in shards}
+    chosen = splits.of_shards(list(by_name), config.split, root, named_by_user=not is_folder)
+    kinds = {"json" if suffix(name) in (".json", ".jsonl") else suffix(name)[1:] for name in chosen}
+    # Several JSON files in a folder may be anything, unless their names say which split they are of.
+    is_unclear = is_folder and kinds == {"json"} and len(chosen) > 1 and not splits.are_named(chosen)
+    if is_unclear or kinds not in ({"json"}, {"parquet"}):
+        found = f" It has {some_of(chosen, 3)}. To read several, give a pattern such as '*.jsonl'." * is_unclear
+        raise InputError(f"{key}: {path} must be .json, .jsonl or Parquet files of conversations.{found}")
+    kind = "JSON" if kinds == {"json"} else f"{len(chosen)} Parquet file(s)"
+    listing = Listing(kind, Layout(kinds.pop(), root)).reading(split=len(chosen) < len(by_name))
+    return listing, [by_name[name] for name in chosen]
+
+
+def _local_shards(path: Path) -> Iterator[Shard]:
+    files = [path]
+    if path.is_dir():
+        files = [*path.glob("*.parquet"), *path.glob("*/*.parquet")] or [
+            *path.glob("[!.]*.json"),
+            *path.glob("[!.]*.jsonl"),
+        ]
+    for file in sorted(files):
+        index_files.watch(file.parent if path.is_dir() else file)
+        index_files.watch(file)
+        yield Shard.on_disk(file)
+
+
+def _scan(listing: Listing, shards: Sequence[Shard], request: Request) -> list[str]:
+    """Gives the listing its rows, and returns the faults of the others."""
+    layout, config = listing.layout, request.config
+    parser = _Parser(request.needs.ignored_fields, request.examiner("image", is_late=listing.is_late))
+    notes: Sequence[Sequence[Notes]]
+    if layout.form == "json":
+        jobs = [functools.partial(parser.of_json, shard) for shard in shards]
+        scans = index_files.scan_shards(shards, jobs, (parser, config.encoding), config)
+        layout.shards, layout.blocks = list(map(astuple, shards)), [(number, 0) for number in range(len(shards))]
+        numbers = np.repeat(np.arange(len(shards), dtype=np.int32), [len(part) for part, _ in scans])
+        listing.table = concatenated(part for part, _ in scans).append_column("block", pa.array(numbers))
+        notes = [[own] for _, own in scans]
+    else:
+        files = table_files.TableFiles(shards, layout.form, layout.root, _image_columns)
+        work = table_files.Pass(None, [parser.examiner] * len(files.layout.columns), parser)
+        listing.layout, (listing.table, notes) = files.layout, files.scan(work, config)
+    return [f"{shard}, {fault}" for shard, own in zip(shards, notes, strict=True) for n in own for fault in n["faults"]]
+
+
+def _check_images(listing: Listing, request: Request) -> list[str]:
+    """Finds and examines the files that rows name, takes out the rows with a bad image, and digests the others."""
+    lists = listing.table["images"].combine_chunks()
+    fields = as_dict(pa.Table.from_struct_array(lists.flatten()))
+    written = fields["file"].combine_chunks().dictionary_encode()
+    files, faults = _find_files(texts_of(written.dictionary), listing.layout.root, request)
+    fields["file"] = names_array(files).take(written.indices)
+    fields["fault"] = pc.coalesce(fields["fault"], pa.array(faults, MEDIA["fault"]).take(written.indices))
+    examiner = request.examiner("image", is_late=listing.is_late)
+    cells = pa.table(with_facts_of_files(fields, listing.layout.root, "chat", examiner, request.config))
+    owners, bad = pc.list_parent_indices(lists).to_numpy(), {}
+    for at in np.flatnonzero(cells["fault"].is_valid().to_numpy()).tolist():
+        file, fault = text_of(cells["file"][at].as_py()), cells["fault"][at].as_py()
+        is_found = cells["digest"][at].is_valid
+        bad[owners[at]] = f"{listing.name_at(owners[at])}: " + (
+            f"{file or 'its image'} ({fault})" if is_found else fault
+        )
+    cells = cells.select([name for name in MEDIA if name == "digest" or cells[name].null_count < len(cells)])
+    images = pa.StructArray.from_arrays([each.combine_chunks() for each in cells.columns], cells.column_names)
+    table = as_dict(listing.table) | {"images": pa.LargeListArray.from_arrays(lists.offsets, images)}
+    listing.table = pa.table(table | {"digest": _digests(listing.table["text"], cells["digest"], lists.offsets)})
+    if bad:
+        listing.table = listing.table.filter(~np.isin(np.arange(len(lists)), list(bad)))
+    return list(bad.values())
+
+
+def _digests(texts: pa.ChunkedArray, images: pa.ChunkedArray, offsets: pa.Array) -> pa.Array:
+    joined, ends = b"".join(images.fill_null(bytes(16)).to_numpy()), (offsets.to_numpy() * 16).tolist()
+    rows = (text for start in range(0, len(texts), _ROWS_A_JOB) for text in texts[start:][:_ROWS_A_JOB].to_numpy())
+    return pa.array(
+        (xxh3_128_digest(text + joined[ends[at] : ends[at + 1]]) for at, text in enumerate(rows)), MEDIA["digest"]
+    )
+
+
+def _find_files(written: list[str], root: str, request: Request) -> tuple[list[str | None], list[str | None]]:
+    """For each path, its file or its fault. LLaVA's paths start at a folder that the file does not name."""
+    tree = Tree(Path(root), request.reserved) if written and root and not is_url(root) else None
+    home = tables.image_folder(tree, posixpath.basename(request.source.path), written) if tree else ""
+    files: list[str | None] = [None] * len(written)
+    faults = list(files)
+    for at, path in enumerate(written):
+        try:
+            if tree:
+                files[at] = tree.find(path, home, "its image", follow_links=request.config.follow_links)
+            else:
+                files[at] = locate.below_url(root, path)
+            faults[at] = None if files[at] else printable(f"its image {path[:200]} is not there")
+        except InputError as error:
+            faults[at] = str(error)
+    return files, faults

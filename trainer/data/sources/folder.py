@@ -1,26 +1,45 @@
 """Folders of images: with caption files beside them, in kohya's repeat folders, or listed in metadata files."""
 
 import functools
-import os
 import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
 
-from trainer.data.records import COLUMN_OPTIONS, ImageFile, Listing, Mask, Record, by_file_name
+import pyarrow as pa
+
+from trainer.data.columns import CAPTIONS, names_array
+from trainer.data.listing import COLUMN_OPTIONS, Layout, Listing
 from trainer.data.settings import DataConfig
 from trainer.data.sources import side_files, splits, tables
 from trainer.data.sources.splits import SplitFolders
 from trainer.data.sources.tables import chosen_first
 from trainer.data.sources.tree import CAPTION_SUFFIXES, Tree, folded, parent_of, stem
-from trainer.data.text import captions_of_file, check_caption_size, clean_captions
+from trainer.data.text import clean_captions
 from trainer.errors import InputError, some_of
-from trainer.storage.files import read_regular
 
 _REPEAT_FOLDER = re.compile(r"(\d+)_(.*)")
 _LIKELY_REPEATS = re.compile(r"[1-9]\d{0,2}_.*")  # not a year, a date or a numbered chapter
 _REGULARISATION = re.compile(r"(regs?|regulari[sz]ation)([-_ ]?(images?|imgs?|data|dir))?", re.IGNORECASE)
 _SHORTEST_NUMBERING = 3
+_MOST_REPEATS = 2**31 - 1
+
+
+@dataclass(slots=True)
+class _Row:
+    """Its files are relative to the tree, if they are in it."""
+
+    listed_as: str
+    image: str
+    captions: tuple[str, ...]
+    repeats: int = 1
+    caption_files: str | None = None
+    second: str | None = None
+    mask: str | None = None
+    name: str | None = None
 
 
 def metadata_files(tree: Tree, *suffixes: str) -> list[str]:
@@ -35,19 +54,20 @@ def list_folder(
     folders: SplitFolders | None = None,
     *,
     only_rows: bool = False,
+    caption_suffixes: Sequence[str] = CAPTION_SUFFIXES,
 ) -> Listing:
     """A metadata file lists the images below its own folder. Images elsewhere have caption files."""
     metadata = [name for name in metadata if not (folders and folders.folder_of(name) and folders.excludes(name))]
     homes = [posixpath.dirname(name) for name in metadata]
     if rivals := [name for name in metadata if homes.count(posixpath.dirname(name)) > 1]:
         raise InputError(f"{tree.root} has {' and '.join(rivals)}. Point data.path at the one to use.")
-    listing = Listing(", ".join(sorted({posixpath.basename(name) for name in metadata})) or "folder")
-    listing.root = str(tree.root)
+    kind = ", ".join(sorted({posixpath.basename(name) for name in metadata})) or "folder"
+    listing = Listing(kind, Layout("files", str(tree.root)))
     files = [_MetadataFile(tree, name, config, listing) for name in metadata]
-    named = [pair for table in files for pair in table.records(folders)]
+    rows = [row for table in files for row in table.rows(folders)]
     used = {name for table in files for name in table.used}
-    if config.has_mask_files and named:
-        used |= set(side_files.masks_beside([name for name, _ in named], sorted({*tree.images} - used)).values())
+    if config.has_mask_files and rows:
+        used |= set(side_files.masks_beside([row.listed_as for row in rows], sorted({*tree.images} - used)).values())
     rest = [name for name in tree.images if name not in used]
     if folders is not None:
         rest = folders.keep(rest, listing)
@@ -60,16 +80,36 @@ def list_folder(
     if only_rows:
         listing.left_out[f"image(s) that {metadata[0]} does not list"] += loose
     elif loose:
-        named += _list_sidecars(tree, loose, config, listing)
-    listing.records = [record for _, record in sorted(named, key=lambda pair: by_file_name(pair[0]))]
+        rows += _list_sidecars(tree, loose, caption_suffixes, config, listing)
+    del files, used  # a large table's memory
+    rows.sort(key=lambda row: f"{row.listed_as.rpartition('/')[2]}\0{row.listed_as}")  # as `columns.by_file_name` does
     if config.has_mask_files:
-        side_files.pair_masks(listing, tree, config)
+        masks = side_files.find_masks(dict.fromkeys(row.image for row in rows), listing, tree, config)
+        for row in rows:
+            row.mask = row.mask or masks.get(row.image)
+    if config.paired_path:
+        rows = list(_paired(rows, Tree(Path(config.paired_path).expanduser(), tree.reserved), listing))
+    listing.is_late |= config.is_checked_late(len(rows))
+    listing.table = _table_of(rows)
     return listing
 
 
-def _list_sidecars(tree: Tree, names: list[str], config: DataConfig, listing: Listing) -> Iterator[tuple[str, Record]]:
+def _table_of(rows: list[_Row]) -> pa.Table:
+    columns = {"captions": pa.array([row.captions for row in rows], CAPTIONS)}
+    for field in ("image", "second", "mask", "name", "caption_files"):
+        names = list(map(attrgetter(field), rows))
+        if field == "image" or any(names):
+            columns[field if field in ("name", "caption_files") else f"{field}.file"] = names_array(names)
+    if any(row.repeats > 1 for row in rows):
+        columns["repeats"] = pa.array([min(row.repeats, _MOST_REPEATS) for row in rows], pa.int32())
+    return pa.table(columns)
+
+
+def _list_sidecars(
+    tree: Tree, names: list[str], suffixes: Sequence[str], config: DataConfig, listing: Listing
+) -> Iterator[_Row]:
     sidecars = defaultdict(list)
-    for name in tree.with_suffix(*CAPTION_SUFFIXES):
+    for name in tree.with_suffix(*suffixes):
         sidecars[folded(name.rpartition(".")[0])].append(name)
 
     def files_of(name: str) -> list[str]:
@@ -83,7 +123,7 @@ def _list_sidecars(tree: Tree, names: list[str], config: DataConfig, listing: Li
         names = side_files.leave_out(names, {name for name in names if caption_files[name]}, tree.root, listing)
     repeat_folders = _find_repeat_folders(names, tree.root, config, listing)
     listing.reading(folder_repeats=True, caption_per_line=bool(sidecars))
-    listing.is_checked_late = config.is_checked_late(len(names))
+    listing.is_late = config.is_checked_late(len(names))
     if repeat_folders:
         listing.kind = "repeat folders " + some_of(sorted(repeat_folders))
 
@@ -92,52 +132,27 @@ def _list_sidecars(tree: Tree, names: list[str], config: DataConfig, listing: Li
         at = next((at for at in _parents(f"{folder}/") if at in repeat_folders), None)
         return (repeat_folders[at][0], clean_captions(repeat_folders[at][1:], at, config)) if at else (1, ())
 
-    root = f"{tree.root}/"
     for name in names:
-        file, found = root + name, caption_files[name]
         repeats, words = of_folder(parent_of(name))
-        if not repeats:
-            listing.left_out["image(s) with 0 repeats"].append(name)
-            continue
-        record = Record(file, (ImageFile(file),), words, repeats)
-        if listing.is_checked_late:
-            record.caption_files = tuple(found)
+        if repeats:
+            yield _Row(name, name, words, repeats, "\0".join(caption_files[name]) or None)
         else:
-            try:
-                texts = read_caption_files(file, [root + each for each in found], config)
-            except OSError as error:
-                listing.missing.append(f"{file} (its caption file {' or '.join(found)}: {error.strerror})")
-                continue
-            record.captions = texts or words
-        yield name, record
+            listing.left_out["image(s) with 0 repeats"].append(name)
     used = {file for files in caption_files.values() for file in files}
     orphans = [file for files in sidecars.values() for file in files if file not in used]
     if orphans := [file for file in orphans if not re.search(r"(^|/)(readme|licen[cs]e)[^/]*$", file.lower())]:
         listing.warnings.append(f"{len(orphans)} caption file(s) in {tree.root} have no image: {some_of(orphans)}")
 
 
-def read_caption_files(image: str, files: Sequence[str], config: DataConfig) -> tuple[str, ...]:
-    texts = set()
-    for file in files:
-        check_caption_size(os.stat(file).st_size, file, config)  # noqa: PTH116
-        texts.add(captions_of_file(read_regular(file), file, config))
-    if len(texts := texts - {()}) > 1:
-        names = " and ".join(map(posixpath.basename, files))
-        raise InputError(f"{image} has two different captions, in {names}. Remove one.")
-    return next(iter(texts), ())
-
-
-def pair_conditioning(listing: Listing, targets: Tree, conditioning: Tree) -> None:
+def _paired(rows: list[_Row], seconds: Tree, listing: Listing) -> Iterator[_Row]:
     """Gives each image the conditioning or rejected image that has the same path, whatever its suffix."""
-    by_stem = {folded(stem(name)): name for name in conditioning.images}
-    paired = []
-    for record in listing.records:
-        if match := by_stem.get(folded(stem(record.name.removeprefix(f"{targets.root}/")))):
-            record.images = (record.images[0], ImageFile(f"{conditioning.root}/{match}"))
-            paired.append(record)
+    by_stem = {folded(stem(name)): name for name in seconds.images}
+    for row in rows:
+        if match := by_stem.get(folded(stem(row.image))):
+            row.second = f"{seconds.root}/{match}"
+            yield row
         else:
-            listing.missing.append(f"{record.name} (no image of that name in {conditioning.root})")
-    listing.records = paired
+            listing.missing.append(f"{listing.layout.root}/{row.image} (no image of that name in {seconds.root})")
 
 
 class _MetadataFile:
@@ -146,7 +161,7 @@ class _MetadataFile:
     def __init__(self, tree: Tree, name: str, config: DataConfig, listing: Listing) -> None:
         self._tree, self._file, self._config, self._listing = tree, tree.root / name, config, listing
         self._table = table = tables.read_table(self._file, config)
-        self.folder = posixpath.dirname(name)
+        self.folder = "" if posixpath.isabs(name) else posixpath.dirname(name)
         """What the rows' paths are relative to."""
         if table.is_annotation:
             written = [self._written(row, table.columns.image, where) for where, row in table.rows]
@@ -154,7 +169,7 @@ class _MetadataFile:
         self.used: set[str] = set()
         """The files that rows name, in any split."""
 
-    def records(self, tree_splits: SplitFolders | None) -> Iterator[tuple[str, Record]]:
+    def rows(self, tree_splits: SplitFolders | None) -> Iterator[_Row]:
         columns, rows, listing = self._table.columns, self._table.rows, self._listing
         listing.options |= COLUMN_OPTIONS
         if columns.caption is None and rows:
@@ -162,14 +177,14 @@ class _MetadataFile:
                 f"{self._file} has no caption column. Set data.caption_column to one of: {', '.join(rows[0][1])}"
             )
         paths = [self._tree.locate(self._written(row, columns.image, at), self.folder) for at, row in rows]
-        root, is_plain = f"{self._tree.root}/", len(columns.images) == 1
+        is_plain = len(columns.images) == 1
         for (where, row), path, is_read in zip(rows, paths, self._in_split(paths, tree_splits), strict=True):
             if not is_read:
                 self.used.update(self._tree.spelled_like(path))
                 listing.left_out[f"row(s) {splits.reason(self._config.split)}"].append(path)
             elif is_plain and self._tree.spelled_exactly(row.get(columns.image) or "", self.folder):  # nearly all rows
                 self.used.add(path)
-                yield path, Record(file := root + path, (ImageFile(file),), columns.captions(row, where, self._config))
+                yield _Row(path, path, columns.captions(row, where, self._config))
             elif self._table.is_annotation and not row.get(columns.image):
                 listing.left_out["conversation(s) with no image"].append(where)
             elif not (order := chosen_first(row, columns.label, where, listing)):
@@ -177,12 +192,11 @@ class _MetadataFile:
                     named = self._tree.locate(self._written(row, column, where), self.folder)
                     self.used.update(self._tree.spelled_like(named))
             elif len(found := self._find(row, where)) == len(columns.images):
-                files = tuple(ImageFile(root + name) for name in found)
-                name = where if columns.rejected else files[0].file  # an image may be in several pairs
-                record = Record(name, files[order], columns.captions(row, where, self._config))
-                if columns.mask:
-                    record.images, record.mask = record.images[:-1], Mask(record.images[-1])
-                yield found[0], record
+                mask = found.pop() if columns.mask else None
+                image, second, *_ = [*found[order], None]
+                name = where if columns.rejected else None  # an image may be in several pairs
+                captions = columns.captions(row, where, self._config)
+                yield _Row(found[0], str(image), captions, second=second, mask=mask, name=name)
         listing.warnings += columns.warnings((row.get(str(columns.caption)) for _, row in rows), self._file)
 
     def _in_split(self, paths: list[str], tree_splits: SplitFolders | None) -> list[bool]:

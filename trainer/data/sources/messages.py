@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from trainer.data.records import BadRow
+
 Message = dict[str, Any]
 IMAGE_COLUMNS = ("images", "image", "image_paths", "image_path", "image_url", "image_file", "file_names", "file_name")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -35,10 +37,6 @@ class _Number(str):
 
 
 JSON = json.JSONDecoder(parse_int=_Number, parse_float=_Number, parse_constant=lambda _: None, strict=False)
-
-
-class BadRow(Exception):
-    """What is wrong with a conversation. Whoever catches it names the row."""
 
 
 @dataclass

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from trainer.data.records import ImageFile, Listing, Mask
+from trainer.data.listing import Listing
 from trainer.data.settings import DataConfig
 from trainer.data.sources.tree import Tree, folded, stem
 from trainer.errors import InputError, some_of
@@ -86,24 +86,17 @@ def _place_of(name: str) -> tuple[str, bool]:
     return posixpath.join(*rest, own), any(map(_SIDE_FOLDER.fullmatch, folders))
 
 
-def pair_masks(listing: Listing, tree: Tree, config: DataConfig) -> None:
-    """Gives a mask to each record that has one in `data.mask_path`, or else among the other files of the tree."""
-    records = defaultdict(list)
-    for record in listing.records:
-        if isinstance(stored := record.images[0], ImageFile):
-            records[stored.file.removeprefix(f"{tree.root}/")].append(record)
+def find_masks(images: Collection[str], listing: Listing, tree: Tree, config: DataConfig) -> dict[str, str]:
+    """By image: its mask in `data.mask_path`, or else among the other files of the tree."""
     folder = Path(config.mask_path or tree.root).expanduser()
     if not folder.is_dir():
         raise InputError(f"data.mask_path: {config.mask_path} is not a folder.")
-    if not folder.samefile(tree.root):
-        tree = Tree(folder, tree.reserved)
-        found = _in_own_folder(list(records), tree.images)
-    else:
-        found = masks_beside(list(records), [name for name in tree.images if name not in records])
+    if folder.samefile(tree.root):
+        found = masks_beside(list(images), [name for name in tree.images if name not in images])
         count_as_used(found.values(), listing)
-    for name, mask in found.items():
-        for record in records[name]:
-            record.mask = record.mask or Mask(ImageFile(f"{tree.root}/{mask}"))
+        return found
+    masks = Tree(folder, tree.reserved)
+    return {name: f"{masks.root}/{mask}" for name, mask in _in_own_folder(list(images), masks.images).items()}
 
 
 def count_as_used(masks: Iterable[str], listing: Listing) -> None:

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
-from trainer.data.records import Listing
+from trainer.data.listing import Listing
 from trainer.data.sources.tree import parent_of
 from trainer.errors import InputError, some_of, suggest
 
@@ -143,6 +143,11 @@ def of_shards(names: Sequence[str], split: str, where: object, *, named_by_user:
         return list(names)
     chosen = _chosen(found, split, where)
     return [name for name in names if splits[name] in chosen]
+
+
+def are_named(names: Iterable[str]) -> bool:
+    """Whether the name of each of these shards says its split."""
+    return all(_parse(posixpath.splitext(name)[0], _TRAIN) for name in names)
 
 
 def column_of(names: Iterable[str]) -> str | None:

@@ -13,10 +13,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from trainer.data.records import Listing
+from trainer.data.listing import Listing
 from trainer.data.settings import DataConfig
 from trainer.data.sources.tree import Tree, folded, stem
-from trainer.data.text import clean_captions, read_text
+from trainer.data.text import clean_captions, lines_of, read_text
 from trainer.errors import InputError, some_of, suggest
 from trainer.storage.files import read_regular
 
@@ -185,12 +185,11 @@ def read_table(file: Path, config: DataConfig) -> Table:
     text = read_text(file, config)
     if file.suffix.lower() in (".csv", ".tsv"):
         return Table(*_read_csv(text, file, config))
-    is_coco = False
-    if _is_json_lines(text, file):
-        rows = _json_lines(text, file)
+    lines, content = split_json(text, file)
+    is_coco = _is_coco(content)
+    if lines:
+        rows = [(f"{file}, line {at}", parse_json(line, file, at)) for at, line in enumerate(lines, 1) if line.strip()]
     else:
-        content = _parse(text, file)
-        is_coco = _is_coco(content)
         rows = _coco_rows(content, file) if is_coco else _json_rows(content, file, config)
     for where, row in rows:
         if not isinstance(row, dict):
@@ -201,33 +200,25 @@ def read_table(file: Path, config: DataConfig) -> Table:
     return Table(columns, rows, is_coco or columns.is_chat)
 
 
-def read_json_rows(file: Path, config: DataConfig, decoder: json.JSONDecoder) -> Rows:
-    """The lines of JSON Lines, or the items of a JSON list, whatever they hold."""
-    text = read_text(file, config)
-    if _is_json_lines(text, file):
-        return _json_lines(text, file, decoder)
-    content = _parse(text, file, decoder=decoder)
-    return _json_rows(content if isinstance(content, list) else [content], file, config)
-
-
-def _is_json_lines(text: str, file: Path) -> bool:
-    return file.suffix.lower() == ".jsonl" or bool(re.match(r"\s*\{.*\}\s*[\r\n]\s*\{", text))  # under either name
-
-
-def _parse(text: str, file: Path, first_line: int = 1, decoder: json.JSONDecoder = JSON) -> Any:
+def split_json(text: str, file: object, decoder: json.JSONDecoder = JSON) -> tuple[list[str], Any]:
+    """The lines of JSON Lines, or else the one value that it holds. Either is saved under either name."""
+    has_lines = str(file).lower().endswith(".jsonl") or bool(re.match(r"\s*[{[].*[]}]\s*[\r\n]\s*[{[]", text))
     try:
-        return decoder.decode(text)
+        if not has_lines or re.match(r"\s*\[|\s*\{\s*[\r\n]", text):
+            return [], parse_json(text, file, decoder=decoder)
+    except InputError:
+        if not has_lines:
+            raise
+    return lines_of(text), None
+
+
+def parse_json(text: str, file: object, first_line: int = 1, decoder: json.JSONDecoder = JSON) -> Any:
+    try:
+        return decoder.decode(text.lstrip("\ufeff"))  # joined files each have a byte-order mark
     except json.JSONDecodeError as error:
         raise InputError(f"{file}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}).") from None
     except RecursionError:
         raise InputError(f"{file}, line {first_line}: the JSON is nested too deeply.") from None
-
-
-def _json_lines(text: str, file: Path, decoder: json.JSONDecoder = JSON) -> Rows:
-    # Not `splitlines`, which also splits at characters that a JSON string may hold.
-    lines = (line.lstrip("\ufeff") for line in text.replace("\r\n", "\n").replace("\r", "\n").split("\n"))
-    numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-    return [(f"{file}, line {number}", _parse(line, file, number, decoder)) for number, line in numbered]
 
 
 def _json_rows(content: Any, file: Path, config: DataConfig) -> Rows:

@@ -6,69 +6,47 @@ import mmap
 import posixpath
 import tarfile
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
 from trainer.data import images, index_files
-from trainer.data.records import Listing
-from trainer.data.rows import CAPTIONS, Layout, Rows, folders_of, names_array, order_by_file_name, texts_of
+from trainer.data.blocks import TarBlock
+from trainer.data.columns import (
+    CAPTIONS,
+    ROLES,
+    by_file_name,
+    concatenated,
+    folders_of,
+    in_role,
+    names_array,
+    texts_of,
+)
+from trainer.data.examination import Examiner
+from trainer.data.listing import Layout, Listing, Request
 from trainer.data.settings import DataConfig
-from trainer.data.shard_images import cached_copy
-from trainer.data.shards import Shard, ShardCache
+from trainer.data.shards import Range, Shard
 from trainer.data.sources import side_files, tables
 from trainer.data.sources.splits import SplitFolders
 from trainer.data.sources.tables import Columns, choose_columns
 from trainer.data.sources.tree import CAPTION_SUFFIXES, is_litter, stem, suffix
-from trainer.data.text import captions_of_file, check_caption_size, decode_text
-from trainer.errors import InputError, some_of
+from trainer.data.text import BadText, captions_of_file, decode_text, largest_caption_file
+from trainer.errors import InputError, printable, some_of
 from trainer.storage.files import digest
 
 _BLOCK, _RECORD = tarfile.BLOCKSIZE, tarfile.RECORDSIZE
 _MOST_PADDING = 2 << 20
-_READ_AHEAD = 16 << 20
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 NEEDS_OFFSETS = "Each rank reads its own samples by offset, so that the order is the same on any layout and on resume"
 _TEXT_SUFFIXES = (*CAPTION_SUFFIXES, ".json")
 _LARGEST_TEXT = 16 << 20
-_DIGESTED_BYTES = 32
-"""From the end of each file, which the next header brings into memory anyway."""
-
-
-class Download:
-    """A remote file as `mmap` shows a local one. It is read from front to back, with only one stretch in memory."""
-
-    def __init__(self, shard: Shard) -> None:
-        self._shard, self._start, self._data = shard, 0, b""
-        self._position = 0
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, position: int) -> None:
-        self._position = position
-
-    def read(self, size: int) -> bytes:
-        data = self[self._position : self._position + size]
-        self._position += len(data)
-        return data
-
-    def __len__(self) -> int:
-        return self._shard.size
-
-    def __getitem__(self, span: slice) -> bytes:
-        start, stop, end = span.start, min(span.stop, len(self)), self._start + len(self._data)
-        if start < stop and (start < self._start or stop > end):
-            kept = self._data[start - self._start :] if self._start <= start else b""
-            pieces = list(self._shard.download([(start + len(kept), min(max(stop, start + _READ_AHEAD), len(self)))]))
-            is_whole = pieces[-1][0] == 0 and len(pieces[-1][1]) == len(self)
-            self._start, self._data = pieces[-1] if is_whole else (start, b"".join([kept, *(p[1] for p in pieces)]))
-        return self._data[start - self._start : stop - self._start]
+Sample = dict[str, Range]
+"""Where each of its files is."""
 
 
 def members(data: Any, shard: object) -> Iterator[tarfile.TarInfo]:
@@ -124,171 +102,164 @@ def _past_the_end(data: Any, start: int, at: int) -> int:
     raise ValueError(f"it has a stretch of zeros at byte {at}, as an unfinished download has")
 
 
-class Part(NamedTuple):
-    """One file of a sample."""
-
-    name: str
-    suffix: str
-    offset: int
-    size: int
-    learned: Any
-    """A text's bytes or, for buckets, an image's size."""
-
-
 def refuse_compressed(shard: object) -> InputError:
     return InputError(f"{shard} is compressed. {NEEDS_OFFSETS}. Decompress it to a plain .tar.")
 
 
-def index_shards(shards: Sequence[Shard], config: DataConfig) -> Listing:
-    listing = Listing(f"{len(shards)} tar shard(s)", options={"caption_column", "caption_per_line"})
-    total, cache = sum(shard.size for shard in shards), None
-    if shards[0].is_remote and total <= config.shard_cache_bytes:  # the first epoch then downloads nothing
-        cache = ShardCache(index_files.cache_folder(config, "shards"), config.shard_cache_bytes)
+def index_shards(shards: Sequence[Shard], request: Request) -> Listing:
+    config, total = request.config, sum(shard.size for shard in shards)
+    # Only a scan tells how many rows there are, so few rows are scanned again, and then decoded.
+    listing = _index(shards, request, is_late=config.check != "start")
+    if listing.is_late and not config.is_checked_late(len(listing.table), total):
+        listing = _index(shards, request, is_late=False)
+    if not config.is_shuffled_by_blocks(total):
+        listing.table = by_file_name(listing.table, listing.table["name"])
+    return listing
+
+
+def _index(shards: Sequence[Shard], request: Request, *, is_late: bool) -> Listing:
+    config, blocks = request.config, [(number, shard.size) for number, shard in enumerate(shards)]
+    layout = Layout("tar", shards=list(map(astuple, shards)), blocks=list(blocks))
+    listing = Listing(f"{len(shards)} tar shard(s)", layout, is_late=is_late)
+    listing.reading(caption_column=True, caption_per_line=True)
+    examiners = [request.examiner(role, is_late=is_late) for role in ROLES]
     options = config.encoding, config.caption_column, config.caption_per_line, config.max_caption_length
-    scan = functools.partial(_scan, config=config, cache=cache)
-    scans = index_files.scan_all(shards, scan, (options, config.has_mask_files, config.buckets), config)
+    jobs = [functools.partial(_scan, shard, examiners) for shard in shards]
+    scans = index_files.scan_shards(shards, jobs, (options, config.has_mask_files, examiners), config)
     for shard, (_, notes) in zip(shards, scans, strict=True):
         listing.warnings += notes["warnings"]
         listing.missing += [f"{shard}/{name} (no image)" for name in notes["missing"]]
         for reason, names in notes["left_out"].items():
             listing.left_out[reason] += names
-    table = pa.concat_tables([part for part, _ in scans], promote_options="default")
-    blocks = np.repeat(np.arange(len(shards), dtype=np.int32), [len(part) for part, _ in scans])
-    table = table.append_column("block", pa.array(blocks))
-    folders = SplitFolders(
-        texts_of(folders_of(table["name"]).dictionary), config.split, posixpath.dirname(shards[0].path)
-    )
+    listing.outline = digest(str([notes["outline"] for _, notes in scans]))
+    numbers = np.repeat(np.arange(len(shards), dtype=np.int32), [len(part) for part, _ in scans])
+    table = concatenated(part for part, _ in scans).append_column("block", pa.array(numbers))
+    home = posixpath.dirname(shards[0].path)
+    folders = SplitFolders(texts_of(folders_of(table["name"]).dictionary), config.split, home)
     names = texts_of(table["name"]) if folders else []
     if len(folders.keep(names, listing)) < len(names):
         table = table.filter(pa.array([not folders.excludes(name) for name in names]))
-    if not config.is_shuffled_by_blocks(total):
-        table = table.take(order_by_file_name(table["name"]))
-    layout = Layout("tar", shards=list(map(astuple, shards)), content=digest(str([n["content"] for _, n in scans])))
-    layout.blocks = [(number, shard.size, 0) for number, shard in enumerate(shards)]
-    return listing.holding(Rows(table, layout, config), is_checked_late=config.is_checked_late(len(table), total))
+    listing.table = table
+    return listing
 
 
-@contextlib.contextmanager
-def _bytes_of(shard: Shard, cache: ShardCache | None) -> Iterator[Any]:
-    if not shard.size:
-        raise ValueError("it is cut or damaged at byte 0")
-    if shard.is_remote and not cache:
-        yield Download(shard)
-    else:
-        with (
-            cached_copy(shard, cache) if cache else open(shard.path, "rb") as file,  # noqa: PTH123
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
-        ):
-            yield mapped
-
-
-def _scan(shard: Shard, config: DataConfig, cache: ShardCache | None) -> index_files.Scan:
-    notes, content = Listing(str(shard)), xxhash.xxh3_128()
+def _scan(shard: Shard, examiners: list[Examiner], config: DataConfig) -> index_files.Scan:
     try:
-        with _bytes_of(shard, cache) as data:
-            groups = _group(data, shard, config, content, notes)
+        if not shard.size:
+            raise ValueError("it is cut or damaged at byte 0")
+        with TarBlock(shard).open(config) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return _Scanner(shard, data, config).scan(examiners)
     except (OSError, ValueError) as error:
         raise InputError(f"{shard} is not a whole tar file: {error}.") from None
-    targets, seconds, captions, columns_of = [], [], [], dict[tuple[str, ...], Columns]()
-    for parts in _without_side_files(groups, shard, notes):
-        target, second = _images(parts, shard)
-        texts = _captions(shard, parts, config, columns_of)
-        if target:
-            targets.append(target)
-            seconds.append(second)
-            captions.append(texts)
-        else:
-            notes.missing.append(parts[0].name)
-    columns = {"name": names_array([part.name for part in targets]), "captions": pa.array(captions, CAPTIONS)}
-    masks = _masks(groups, [part.name for part in targets], notes) if config.has_mask_files else []
-    for role, found in (("image", targets), ("second", seconds), ("mask", masks)):
-        if role == "image" or any(found):
-            columns[f"{role}_at"] = pa.array([part and part.offset for part in found], pa.int64())
-            columns[f"{role}_part"] = pa.array([part and part.size for part in found], pa.int64())
-    for axis, name in enumerate(("width", "height") if config.buckets else ()):
-        columns[name] = pa.array([part.learned[axis] for part in targets], pa.int32())
-    remarks = {key: getattr(notes, key) for key in ("warnings", "left_out", "missing")}
-    return pa.table(columns), remarks | {"content": content.hexdigest()}
 
 
-def _group(data: Any, shard: Shard, config: DataConfig, content: Any, notes: Listing) -> Collection[list[Part]]:
-    """WebDataset's rule: the files of a sample share their path up to the first dot of the name."""
-    samples: dict[str, dict[str, Part]] = defaultdict(dict)
-    replaced = []
-    for member in members(data, shard):
-        name, offset, size = member.name, member.offset_data, member.size
-        if "/" in name or "\\" in name or not name:
-            name = posixpath.normpath(name.replace("\\", "/"))
-        parts = name.split("/")
-        if parts[0] != ".." and (is_litter(name) if len(parts) == 1 else any(map(is_litter, parts))):
-            continue
-        if parts[0] in ("", "..") or not member.isfile() or member.issparse():
-            raise InputError(f"{shard}: {name} is a link or a special file, or its path leaves the shard.")
-        kind, end, learned = suffix(parts[-1]), offset + size, None
-        if kind in _TEXT_SUFFIXES and size <= _LARGEST_TEXT:
-            learned = data[offset:end]
-        elif config.buckets and kind in images.SUFFIXES:
-            head = data[offset : min(end, offset + images.HEAD_BYTES)]
-            learned = images.plain_size(head) or images.size_of(data[offset:end])
-        content.update(data[max(offset, end - _DIGESTED_BYTES) : end])
-        sample = samples[name[: len(name) - len(parts[-1])] + parts[-1].partition(".")[0]]
-        if name in sample:
-            replaced.append(name)
-        sample[name] = Part(name, kind, offset, size, learned)
-    if replaced:
-        notes.warnings.append(f"{shard} holds {some_of(replaced)} more than once. The last counts, as it does for tar")
-    return [list(sample.values()) for sample in samples.values()]
+class _Scanner:
+    def __init__(self, shard: Shard, data: mmap.mmap, config: DataConfig) -> None:
+        self._shard, self._data, self._config = shard, data, config
+        self._notes = Listing(str(shard), Layout("tar"))
+        self._columns_of: dict[tuple[str, ...], Columns] = {}
 
+    def scan(self, examiners: list[Examiner]) -> index_files.Scan:
+        files, notes = self._files(), self._notes
+        pictures = {name for name in files if suffix(name) in images.SUFFIXES}
+        aside = self._side_files(files, pictures)
+        rows = []
+        for sample in _samples([name for name in files if name not in aside], pictures):
+            own = [name for name in sample if name in pictures]
+            seconds = [name for name in own if ".conditioning" in name.lower()]
+            targets = [name for name in own if name not in seconds]
+            if len(targets) > 1:
+                raise InputError(f"{self._shard}: {some_of(targets)} are one sample, which takes one image.")
+            if not targets:
+                notes.missing.append(sample[0])
+                continue
+            rows.append((targets[0], next(iter(seconds), None), *self._captions_or_fault(sample, files)))
+        names, seconds, captions, faults = map(list, zip(*rows, strict=True)) if rows else ([], [], [], [])
+        masks = side_files.masks_beside(names, sorted(pictures - set(names))) if self._config.has_mask_files else {}
+        side_files.count_as_used(masks.values(), notes)
+        columns = {"name": names_array(names), "captions": pa.array(captions, CAPTIONS)}
+        columns |= {"fault": pa.array(faults, pa.large_string())} if any(faults) else {}
+        for role, examiner, found in zip(ROLES, examiners, (names, seconds, list(map(masks.get, names))), strict=True):
+            if role == "image" or any(found):
+                columns |= in_role(role, self._media([files.get(name) for name in found], examiner))
+        return pa.table(columns), {key: getattr(notes, key) for key in ("warnings", "left_out", "missing", "outline")}
 
-def _masks(groups: Collection[list[Part]], samples: list[str], notes: Listing) -> list[Part | None]:
-    files = {part.name: part for parts in groups for part in parts if part.suffix in images.SUFFIXES}
-    found = side_files.masks_beside(samples, sorted(files.keys() - set(samples)))
-    side_files.count_as_used(found.values(), notes)
-    return [files[found[name]] if name in found else None for name in samples]
+    def _files(self) -> Sample:
+        files, replaced, ends = Sample(), [], xxhash.xxh3_128()
+        for member in members(self._data, self._shard):
+            name, start, stop = member.name, member.offset_data, member.offset_data + member.size
+            if "/" in name or "\\" in name or not name:
+                name = posixpath.normpath(name.replace("\\", "/"))
+            parts = name.split("/")
+            if parts[0] != ".." and any(map(is_litter, parts)):
+                continue
+            if parts[0] in ("", "..") or not member.isfile() or member.issparse():
+                raise InputError(f"{self._shard}: {name} is a link or a special file, or its path leaves the shard.")
+            ends.update(self._data[max(start, stop - 32) : stop])
+            replaced += [name] * (name in files)
+            files[name] = start, stop
+        if replaced:
+            self._notes.warnings.append(
+                f"{self._shard} holds {some_of(replaced)} more than once. The last counts, as it does for tar"
+            )
+        self._notes.outline = ends.hexdigest()
+        return files
 
+    def _side_files(self, files: Sample, pictures: set[str]) -> set[str]:
+        names = [name for name in files if name in pictures]
+        if not side_files.may_have_any(names):
+            return set()
+        described = {stem(name) for name in files if suffix(name) in _TEXT_SUFFIXES}
+        captioned = {name for name in names if name in described or stem(name) in described}
+        return pictures - set(side_files.leave_out(names, captioned, self._shard, self._notes))
 
-def _without_side_files(samples: Collection[list[Part]], shard: Shard, notes: Listing) -> Collection[list[Part]]:
-    image_files = [part.name for parts in samples for part in parts if part.suffix in images.SUFFIXES]
-    if not side_files.may_have_any(image_files):
-        return samples
-    described = {stem(part.name) for parts in samples for part in parts if part.suffix in _TEXT_SUFFIXES}
-    captioned = {name for name in image_files if name in described or stem(name) in described}
-    aside = set(image_files) - set(side_files.leave_out(image_files, captioned, shard, notes))
-    return list(filter(None, ([part for part in parts if part.name not in aside] for parts in samples)))
+    def _media(self, places: list[Range | None], examiner: Examiner) -> dict[str, pa.Array]:
+        return {
+            "offset": pa.array([place and place[0] for place in places], pa.int64()),
+            "size": pa.array([place and place[1] - place[0] for place in places], pa.int64()),
+            **examiner.columns(place and self._data[place[0] : place[1]] for place in places),
+        }
 
-
-def _images(parts: list[Part], shard: Shard) -> tuple[Part | None, Part | None]:
-    """The image and its conditioning image."""
-    found = [part for part in parts if part.suffix in images.SUFFIXES]
-    conditioning = [part for part in found if ".conditioning" in part.name.lower()]
-    targets = [part for part in found if part not in conditioning]
-    if len(targets) > 1:
-        raise InputError(f"{shard}: {some_of([part.name for part in targets])} are one sample, which takes one image.")
-    return targets[0] if targets else None, conditioning[0] if conditioning else None
-
-
-def _captions(
-    shard: Shard, parts: list[Part], config: DataConfig, columns_of: dict[tuple[str, ...], Columns]
-) -> tuple[str, ...]:
-    for part in parts:
-        if part.suffix in CAPTION_SUFFIXES and not config.caption_column:
-            check_caption_size(part.size, where := f"{shard.path}/{part.name}", config)
-            return captions_of_file(_text_of(part, where), where, config)
-    for part in parts:
-        if part.suffix == ".json":
-            where = f"{shard.path}/{part.name}"
-            text = decode_text(_text_of(part, where), where, config.encoding)
+    def _captions_or_fault(self, sample: list[str], files: Sample) -> tuple[tuple[str, ...], str | None]:
+        config = self._config
+        texts = [name for name in sample if suffix(name) in CAPTION_SUFFIXES and not config.caption_column]
+        for name in texts or [name for name in sample if suffix(name) == ".json"]:
+            start, stop = files[name]
+            data = self._data[start : min(stop, start + (largest_caption_file(config) + 1 if texts else _LARGEST_TEXT))]
             try:
-                row = dict(tables.JSON.decode(text))
-            except (ValueError, TypeError, RecursionError):
-                raise InputError(f"{where} is not a JSON object.") from None
-            if (keys := tuple(row)) not in columns_of:
-                columns_of[keys] = choose_columns(row, where, config, roles=["caption"])
-            return columns_of[keys].captions(row, where, config)
-    return ()
+                return captions_of_file(data, name, config) if texts else self._json_captions(data, name), None
+            except BadText as error:
+                return (), printable(str(error))
+        return (), None
+
+    def _json_captions(self, data: bytes, name: str) -> tuple[str, ...]:
+        try:
+            row = dict(tables.JSON.decode(decode_text(data, name, self._config.encoding)))
+        except (ValueError, TypeError, RecursionError):
+            raise BadText(f"{name} is not a JSON object.") from None
+        if (keys := tuple(row)) not in self._columns_of:
+            self._columns_of[keys] = choose_columns(row, f"{self._shard}/{name}", self._config, roles=["caption"])
+        return self._columns_of[keys].captions(row, name, self._config)
 
 
-def _text_of(part: Part, where: str) -> bytes:
-    if part.learned is None:
-        raise InputError(f"{where} has {part.size} bytes, too many for the metadata of one image.")
-    return part.learned
+def _samples(names: list[str], pictures: set[str]) -> list[list[str]]:
+    """The files of a sample share their path up to the first dot of the name, which is WebDataset's rule.
+
+    Where that would join several images, as with `shot 10.15.png`, they share all but their suffix, as in a folder.
+    """
+    groups = defaultdict(list)
+    for name in names:
+        dot = name.find(".", name.rfind("/") + 1)
+        groups[name[:dot] if dot > 0 else name].append(name)
+    samples = []
+    for group in groups.values():
+        targets = [name for name in group if name in pictures and ".conditioning" not in name.lower()]
+        if len(targets) < 2:
+            samples.append(group)
+            continue
+        own = defaultdict(list)
+        for name in group:
+            bare = stem(name).removesuffix(".conditioning")
+            own[bare if bare not in pictures else stem(bare)].append(name)  # a.png.txt
+        samples += own.values()
+    return samples

@@ -6,18 +6,17 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 
 from trainer.data import images, index_files
+from trainer.data.listing import Reserved
 from trainer.errors import InputError
 from trainer.storage.files import CONFIG_HEADER, EXPORT_MARKER, RECORD
 
 CAPTION_SUFFIXES = (".txt", ".caption")
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
-Reserved = Mapping[Path, str]
-"""Real paths of folders that are not this source's data, each with the config key that names it."""
 _OUTPUT = "the output of a run"
 _MARKS = (RECORD, EXPORT_MARKER, ".jobs")
 _SAMPLE_FOLDER = re.compile(r"step-\d{8}-\d+")  # those of the first release have no record
@@ -53,9 +52,9 @@ def folded(name: str) -> str:
 
 
 class Tree:
-    def __init__(self, root: Path, reserved: Reserved | None = None) -> None:
+    def __init__(self, root: Path, reserved: Reserved | None = None, *, is_nested: bool = True) -> None:
         self.root = root.absolute()
-        self.reserved = reserved or {}
+        self.reserved, self._is_nested = reserved or {}, is_nested
         self.files: list[str] = []
         """Relative to the root, with forward slashes."""
         self.skipped: dict[str, str] = {}
@@ -89,6 +88,8 @@ class Tree:
                 is_folder = entry.is_dir()
             if name in own:
                 self.skipped |= {f"{name}/": _OUTPUT} if is_folder else {}
+            elif is_folder and not self._is_nested:
+                self.skipped[f"{name}/"] = "no subset of their own"
             elif is_folder:
                 first = len(self.files)
                 self._walk(f"{prefix}{name}/", above | {folder})
