@@ -283,10 +283,18 @@ class LatentDiffusion(DiffusersFolder):
             unconditional, prompted = prediction.chunk(2)
             return self.guide(unconditional, prompted, scale)
 
-        sampler_options = self.noise_schedule.sampler_options(shape, options.steps)
+        return self.decode_each(models, self.sample_latents(predict, shape, seeds, options.steps))
+
+    def sample_latents(
+        self, predict: Callable[..., torch.Tensor], shape: tuple[int, ...], seeds: Sequence[int], steps: int
+    ) -> torch.Tensor:
+        """With the stock scheduler, on the host. `predict` takes noisy latents and one timestep."""
+        options = self.noise_schedule.sampler_options(shape, steps)
         scheduler = self.noise_schedule.few_step_scheduler() if self.config.pipeline.few_step else self.scheduler
-        latents = sample_latents(scheduler, options.steps, sampler_options, shape, seeds, predict)
-        # One image a device at a time: decoding a whole batch can take more memory than training on it.
+        return sample_latents(scheduler, steps, options, shape, seeds, predict)
+
+    def decode_each(self, models: Composite, latents: torch.Tensor) -> torch.Tensor:
+        """From the host to the host, an image a device at a time: a whole batch can take more memory than training."""
         parts = self.codec.unscale(latents).split(models.local_devices)
         return torch.cat([models.to_host(self.codec.decode(models, models.to_device(part))) for part in parts])
 

@@ -29,12 +29,14 @@ from trainer.sharding.plan import ModelPlan
 from trainer.sharding.shards import local
 from trainer.sharding.whole_batch import WholeBatch
 from trainer.tasks.base import SampleRequest, Task
+from trainer.tasks.rollouts import Rollouts
 from trainer.torch_internals import tree_leaves
 from trainer.training.assembly import lay_out, micro_batch_rows
 from trainer.training.evaluation import TrainingState, evaluating
 from trainer.training.optimizers import OptimizerFactory
 from trainer.training.passes import layout_of, loss_shares
 from trainer.training.preparation import cacheable, may_cache
+from trainer.training.rollouts import roll_out
 from trainer.training.step import Stepper
 
 _LONGEST_CAPTION = "word " * 4096
@@ -96,6 +98,8 @@ class Tracer:
         self._task, self.pipeline, self._world = task, task.pipeline, world
         config, self._dry_run = task.config, DryRun(computes_batch=task.branches_on_batch)
         self._requests: list[SampleRequest] = []
+        if isinstance(task, Rollouts):
+            task.is_planned = True
         if task.reads_images:
             dataset: Any = task.read_images([Source("data.path", "shapes:rings", limit=1)])
             example = replace(dataset.example(0), caption=_LONGEST_CAPTION)
@@ -227,8 +231,11 @@ class Tracer:
         if config.validation.path or config.validation.fraction:
             with self._evaluating(setup.engine), setup.state.evaluation_weights():
                 batch, [micro_batch] = self._batch(rows, 1, 1)
+                held_out = task.for_validation()
+                for made in roll_out(held_out, setup.engine, batch).micro_batches:
+                    micro_batch |= made
                 setup.engine.root.whole_batch = WholeBatch(layout_of(batch, self._world))
-                setup.engine.run(loss_shares, task.for_validation(), micro_batch, task.phases()[0].name)
+                setup.engine.run(loss_shares, held_out, micro_batch, task.phases()[0].name)
                 setup.engine.root.whole_batch = None
             peaks["validation"] = setup.engine.peak()
         if config.sample.every and self._requests:

@@ -17,6 +17,7 @@ from trainer.training.assembly import Blueprint, make_blueprint, micro_batch_row
 from trainer.training.evaluation import TrainingState
 from trainer.training.graphs import Graphs
 from trainer.training.optimizers import OptimizerFactory
+from trainer.training.rollouts import group_size_of
 from trainer.training.run import Run
 from trainer.training.step import Stepper
 
@@ -27,7 +28,8 @@ def start_loading(run: Run, slots: Iterable[list[Slot]], workers: int) -> Iterat
     def prepare(slot: Slot, *phase: str) -> Batch:
         if not slot.is_straggler:
             dataset.fetch(slot.index)
-        example = dataset.example(slot.index, Draws(seed, slot.position))
+        first_of_group = slot.position - slot.position % group_size_of(task)  # a group has one caption and one crop
+        example = dataset.example(slot.index, Draws(seed, first_of_group))
         return task.prepare(example, Draws(seed, slot.position, *phase))
 
     redraws = {p.name: lambda slot, name=p.name: prepare(slot, name) for p in task.phases() if p.fresh_draws}

@@ -4,7 +4,7 @@ import functools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -38,10 +38,19 @@ def layout_of(batch: GlobalBatch, world: World) -> BatchLayout:
     return world.dims.batch_layout(len(batch.slots), batch.rows, len(batch.micro_batches))
 
 
-def on_device(batch: GlobalBatch, engine: Engine, phase: str | None = None) -> tuple[list[Batch], torch.Tensor | int]:
+def copy_to_device(on_host: list[Batch], engine: Engine) -> list[Batch]:
+    tensors = [{key: value for key, value in batch.items() if torch.is_tensor(value)} for batch in on_host]
+    copies = copy_ahead(tensors, engine.runtime.to_device, engine.world.device)
+    return [batch | copy for batch, copy in zip(on_host, copies, strict=True)]
+
+
+def on_device(
+    batch: GlobalBatch, engine: Engine, phase: str | None = None, rollouts: Sequence[Batch] = ()
+) -> tuple[list[Batch], torch.Tensor | int]:
     """This rank's micro-batches, weighted for a mean, and what that is over. With `phase`, of its own draws."""
-    on_host = batch.redrawn.get(phase or "", batch.micro_batches)
-    micro_batches = copy_ahead(on_host, engine.runtime.to_device, engine.world.device)
+    micro_batches = copy_to_device(batch.redrawn.get(phase or "", batch.micro_batches), engine)
+    if rollouts:
+        micro_batches = [micro | made for micro, made in zip(micro_batches, rollouts, strict=True)]
     count: torch.Tensor | int = len(batch.slots)
     if COUNT in micro_batches[0]:
         own = torch.stack([(micro[COUNT] * micro[WEIGHT]).sum() for micro in micro_batches]).sum()
@@ -293,7 +302,7 @@ class Passes:
 
 def _kind(phase: Phase, batch: Batch) -> tuple[object, ...]:
     """Equal for two micro-steps that run the same operators."""
-    return (phase, *((name, value.shape, value.dtype) for name, value in batch.items()))
+    return (phase, *((name, value.shape, value.dtype) for name, value in batch.items() if torch.is_tensor(value)))
 
 
 def no_gradient(models: str) -> RunError:

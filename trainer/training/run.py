@@ -13,7 +13,6 @@ from trainer.config.optimizer_rules import refuse_replaced_rates
 from trainer.config.schema import Config
 from trainer.data.cache import Encoding
 from trainer.data.dataset import Dataset, Items
-from trainer.data.order import Order
 from trainer.data.settings import DataConfig
 from trainer.distributed.world import World
 from trainer.errors import InputError
@@ -31,6 +30,7 @@ from trainer.training import resume
 from trainer.training.assembly import fingerprint_bases, open_task
 from trainer.training.checkpoint_dir import History, open_store
 from trainer.training.preparation import cacheable, generate_missing_images, may_cache
+from trainer.training.rollouts import GroupedOrder, group_size_of
 
 
 @dataclass
@@ -98,7 +98,7 @@ class Run:
     task: Task
     pipeline: Pipeline
     data: RunData
-    order: Order
+    order: GroupedOrder
     start: resume.Start
     identity: Identity
     progress: Progress
@@ -162,7 +162,7 @@ def _gather_inputs(config: Config, world: World, folder: RunFolder, store: Check
     generated = store.folder / "generated" if config.checkpoint.dir else None
     generate_missing_images(task, world, console, start, generated)
     data = open_data(task, world, console)
-    order = Order(data.training.groups(), config.train.batch_size, config.seed)
+    order = GroupedOrder(data.training.groups(), config.train.batch_size, config.seed, group_size_of(task))
     total_steps = _total_steps(config, order)
 
     current = _identify(config, world, pipeline, data, start)
@@ -174,7 +174,7 @@ def _gather_inputs(config: Config, world: World, folder: RunFolder, store: Check
     )
 
 
-def _total_steps(config: Config, order: Order) -> int:
+def _total_steps(config: Config, order: GroupedOrder) -> int:
     steps = config.train.epochs * order.steps_per_epoch if config.train.epochs else config.train.steps or 0
     if all((config.models[name].stop_at or math.inf) < steps for name in config.trained_models):
         raise InputError(f"Every trained model has a stop_at before the last step, {steps}.")

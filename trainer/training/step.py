@@ -1,4 +1,4 @@
-"""One training step: for each phase, accumulate, clip once, and update. Nothing in it waits for the device."""
+"""One training step: for each phase, accumulate, clip once, and update. Only rollouts wait for the device."""
 
 import functools
 import math
@@ -20,10 +20,12 @@ from trainer.seeding import derive_seed
 from trainer.sharding.state.phase import PhaseState
 from trainer.sharding.state_rules import disagreement
 from trainer.tasks.base import Phase, Task
+from trainer.tasks.rollouts import Rollouts
 from trainer.training.assembly import running_state_note
-from trainer.training.evaluation import TrainingState
+from trainer.training.evaluation import TrainingState, evaluating
 from trainer.training.graphs import Graphs
 from trainer.training.passes import Passes, PhaseWork, layout_of, no_gradient, on_device
+from trainer.training.rollouts import RolledOut, roll_out
 
 Metrics = dict[str, float]
 _MODE = operator.attrgetter("training")
@@ -106,12 +108,13 @@ class Stepper:
         # Dropout inside models: seeded by the step, it resumes exactly with no generator state to save.
         engine.runtime.seed(seed := derive_seed(self._config.seed, "dropout", progress.step))
         self._task.step = progress.step + 1
+        rolled_out = self._roll_out(batch)
         self._set_modes()
         engine.state.begin_step()
         rates = {name: at.look_up(functools.partial(self._lr, name)) for name, at in self._schedule_steps.items()}
         every_phase, scale = self._task.phases(), self._scaling.scale if self._scaling else None
         phases, layout = self._due(every_phase, progress.step + 1), layout_of(batch, engine.world)
-        micro_batches = functools.cache(lambda draws: on_device(batch, engine, draws)[0])
+        micro_batches = functools.cache(lambda draws: on_device(batch, engine, draws, rolled_out.micro_batches)[0])
         measured: list[Batch] = []
         differences: list[tuple[str, torch.Tensor]] = []
         skips: list[Skipped] = []
@@ -140,9 +143,15 @@ class Stepper:
             compared_state=[name for name, _ in differences],
             by_phase=any(phase.every > 1 for phase in every_phase),
             values=engine.runtime.start_read(scalars),
-            known=engine.runtime.metrics(),
+            known=engine.runtime.metrics() | rolled_out.metrics,
             checksum=engine.usage_checksum,
         )
+
+    def _roll_out(self, batch: GlobalBatch) -> RolledOut:
+        if not isinstance(self._task, Rollouts):
+            return RolledOut()
+        with evaluating(self._engine):
+            return roll_out(self._task, self._engine, batch)
 
     @property
     def has_found_state(self) -> bool:

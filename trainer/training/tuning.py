@@ -32,6 +32,7 @@ from trainer.seeding import generator_states, set_generator_states
 from trainer.sharding.state_rules import StateFound
 from trainer.storage.files import digest
 from trainer.tasks.base import Phase
+from trainer.tasks.rollouts import Rollouts
 from trainer.training.assembly import Blueprint, micro_batch_rows
 from trainer.training.graphs import TOLERANCES
 from trainer.training.loading import load_state, make_stepper, prepare_models, start_loading
@@ -141,6 +142,8 @@ def tune(run: Run, blueprint: Blueprint, cached: Sequence[Encoding]) -> Layout:
         run.console.say(f"Tuned as before: {' '.join(as_overrides(kept)) or 'no change'}")
     elif config.backend.tune == AUTO and run.total_steps - run.progress.step < _LEAST_STEPS:
         return {}
+    elif config.backend.tune == AUTO and isinstance(run.task, Rollouts):  # each trial step would pay for its rewards
+        return {}
     else:
         generators = generator_states([random, np.random])  # each step seeds torch's own
         chosen = Tuner(run, blueprint, cached).choose()
@@ -219,7 +222,7 @@ class Tuner:
         # Graphs keep their activations while a new shape, or a sample, runs eagerly.
         room = memory_bytes(world.device, run.config.backend, world.local_size) - 2 * peak_memory_bytes(world.device)
         can_capture = cuda.are_available(world.device) and not self._blueprint.graph_obstacle()
-        return can_capture and min(world.gather(room)) > 0
+        return can_capture and not isinstance(run.task, Rollouts) and min(world.gather(room)) > 0
 
     def _improve_on(self, best: Trial, eager: Trial, kept: Layout, candidate: Candidate) -> Trial:
         settings, cost = kept | candidate.settings, best.total_seconds
@@ -245,7 +248,8 @@ class Tuner:
     def _count_shapes(self, settings: Layout) -> int:
         with _under(self._run, settings):
             batches = self._batches(_INSPECTED_BATCHES)
-            shapes = {tuple(value.shape for value in batch.micro_batches[0].values()) for batch in batches}
+            tensors = [filter(torch.is_tensor, batch.micro_batches[0].values()) for batch in batches]
+            shapes = {tuple(value.shape for value in values) for values in tensors}
         return max(self._run.world.gather(len(shapes)))
 
     def _try(self, name: str, settings: Layout, least_seconds: float = 0.0) -> Trial:

@@ -1,0 +1,117 @@
+"""The rows of a job on prompts alone, and the rewards that judge their completions."""
+
+import inspect
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainer.data import shapes
+from trainer.data.settings import DataConfig
+from trainer.data.sources import detect, tables
+from trainer.data.sources.chat_rows import read_chat_rows
+from trainer.errors import InputError, suggest
+from trainer.families.base import Pipeline
+from trainer.families.language_model import Prompt, as_messages, open_tokenizer
+from trainer.fields import find
+from trainer.sharding.composite import Composite
+
+Row = dict[str, Any]
+"""A `prompt`, and any other columns."""
+
+
+def read_rows(key: str, path: str, config: DataConfig) -> list[tuple[str, Any]]:
+    """Each row after the words that locate it in a message."""
+    if path.startswith(detect.PREFIX):
+        name = path.removeprefix(detect.PREFIX)
+        if name not in (names := shapes.COLLECTIONS.keys() - {"clutter"}):
+            raise InputError(f"{key}: {path} has no prompts. {suggest(name, names)}")
+        drawn: Any = shapes.collection(name)
+        return [(path, {"prompt": each.caption, "colour": each.colour, "shape": each.kind}) for each in drawn]
+    detect.check_path(key, path)
+    file = Path(path).expanduser()
+    if file.is_file() and file.suffix.lower() == ".txt":
+        return [(each.name, {"prompt": each.captions[0]}) for each in detect.list_prompts(file, config).records]
+    if file.is_file() and file.suffix.lower() in (".json", ".jsonl"):
+        return list(tables.read_json_rows(file, config, json.JSONDecoder()))
+    return read_chat_rows(key, path, config).rows
+
+
+def checked_row(where: str, row: Any) -> Row:
+    if not isinstance(row, dict) or "prompt" not in row:
+        found = f" It has {', '.join(row)}." if isinstance(row, dict) and row else ""
+        raise InputError(f'{where}: a row needs a prompt, as in {{"prompt": "What is 2 + 3?", "answer": 5}}.{found}')
+    prompt = row["prompt"]
+    if isinstance(prompt, str) and prompt.strip():
+        return row
+    if not (prompt and isinstance(prompt, list) and all(map(_is_message, prompt))):
+        raise InputError(f"{where}: the prompt must be text, or a list of messages that have a role and text as content.")
+    if prompt[-1]["role"] == "assistant":
+        raise InputError(f"{where}: the prompt ends in an answer. Move that to another column, which rewards can read.")
+    return row
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))
+
+
+class TextFunction:
+    """Is given those of `completions`, `prompts` and the rows' other columns that it names."""
+
+    def __init__(self, key: str, name: str) -> None:
+        self._name, self._function = name, find(key, name)
+        if not callable(self._function):
+            raise InputError(f"{key}: {name} is not a function.")
+        parameters = inspect.signature(self._function).parameters.values()
+        named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+        self._takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters)
+        self._names = {each.name for each in named}
+        self._needed = {each.name for each in named if each.default is each.empty} - {"completions", "prompts"}
+        if not (self._takes_all or "completions" in self._names):
+            raise InputError(f"{key}: {name} needs an argument called completions.")
+
+    def check_columns(self, columns: Sequence[str], path: str) -> None:
+        for name in self._needed.difference(columns):
+            raise InputError(f"The reward {self._name} takes '{name}', which is no column of {path}. {suggest(name, columns)}")
+
+    def __call__(self, models: Composite, **samples: list[Any]) -> torch.Tensor:
+        taken = {name: values for name, values in samples.items() if self._takes_all or name in self._names}
+        return one_number_each(self._name, self._function(**taken), len(samples["completions"]))
+
+
+def one_number_each(name, values, rows):
+    return torch.tensor([float(v) for v in values])
+
+
+class TextClassifier:
+    """A frozen sequence classifier. The reward is its logit or, with two labels, the log-odds of the second."""
+
+    def __init__(self, key: str, name: str, pipeline: Pipeline) -> None:
+        spec = pipeline.transformers_spec(name)
+        model: Any = spec.build_empty()
+        if not type(model).__name__.endswith("ForSequenceClassification") or model.config.num_labels > 2:
+            raise InputError(f"{key}: {name} is a {type(model).__name__}, not a sequence classifier of one or two labels.")
+        self._name, self._tokenizer = name, open_tokenizer(spec)
+        padding = model.config.get_text_config().pad_token_id
+        if padding is None:
+            raise InputError(f"{key}: {name} cannot read a padded batch. Set +models.{name}.args.pad_token_id.")
+        self._tokenizer.pad_token_id = padding  # a decoder finds the last token of a row by it
+        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        self._most_tokens = min(self._tokenizer.model_max_length, positions or 2**31)
+
+    def __call__(self, models: Composite, completions: list[str], prompts: list[Prompt], **_: Any) -> torch.Tensor:
+        tokenizer, conversations = self._tokenizer, list(map(as_messages, prompts))
+        options = {"padding": True, "padding_side": "right", "truncation": True, "max_length": self._most_tokens}
+        if tokenizer.chat_template:
+            answers = [{"role": "assistant", "content": text} for text in completions]
+            answered = [[*messages, answer] for messages, answer in zip(conversations, answers, strict=True)]
+            texts = tokenizer.apply_chat_template(answered, tokenize=False)
+            inputs = tokenizer(texts, add_special_tokens=False, return_tensors="pt", **options)
+        else:
+            questions = [messages[-1]["content"] for messages in conversations]
+            inputs = tokenizer(questions, completions, return_tensors="pt", **options)
+        on_device = {key: models.to_device(value) for key, value in inputs.items()}
+        logits = models.to_host(models[self._name](**on_device).logits).float()
+        return logits[:, 1] - logits[:, 0] if logits.shape[1] == 2 else logits[:, 0]

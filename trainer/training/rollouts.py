@@ -1,0 +1,99 @@
+"""Runs a task's rollouts: repeats each example for its group, generates once, and compares rewards across the ranks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from trainer.data.loader import WEIGHT, Batch, GlobalBatch
+from trainer.data.order import Group, Order, Slot
+from trainer.distributed.parallel_dims import BatchLayout
+from trainer.distributed.world import World
+from trainer.errors import RunError
+from trainer.sharding.engine import Engine
+from trainer.sharding.entry import explained
+from trainer.tasks.base import Metric, Task
+from trainer.tasks.rollouts import ADVANTAGE, REWARD, Rollouts, rewards_in
+from trainer.training.passes import copy_to_device, layout_of
+
+
+def group_size_of(task: Task) -> int:
+    return task.group_size if isinstance(task, Rollouts) else 1
+
+
+class GroupedOrder:
+    """An `Order` whose examples each fill `size` rows in a row. Every row has a position, and so draws, of its own."""
+
+    def __init__(self, groups: Sequence[Group], batch_size: int, seed: int, size: int) -> None:
+        self._order, self._size = Order(groups, batch_size // size, seed), size
+        self.samples_per_epoch = self._order.samples_per_epoch * size
+        self.steps_per_epoch = self._order.steps_per_epoch
+        self.batch_sizes = {examples * size for examples in self._order.batch_sizes}
+
+    def batches(self, position: int = 0) -> Iterator[list[Slot]]:
+        batches = self._order.batches(position // self._size)
+        return batches if self._size == 1 else map(self._repeated, batches)
+
+    def _repeated(self, slots: list[Slot]) -> list[Slot]:
+        return [replace(slot, position=slot.position * self._size + row) for slot in slots for row in range(self._size)]
+
+
+@dataclass
+class RolledOut:
+    micro_batches: list[Batch] = field(default_factory=list)
+    """What each of this rank's micro-batches gains, on the device."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """Over the global batch."""
+
+
+def roll_out(task: Task, engine: Engine, batch: GlobalBatch) -> RolledOut:
+    """Call it while `evaluating`. It waits for the device, since rewards are compared on the hosts."""
+    if not isinstance(task, Rollouts):
+        return RolledOut()
+    made, measured = [], []
+    for micro_batch in copy_to_device(batch.micro_batches, engine):
+        with explained(engine.plans, engine.config.engine):
+            result = engine.run(task.rollout, micro_batch)
+        made.append({key: value for key, value in result.items() if not isinstance(value, Metric)})
+        measured.append(_measured(result, len(micro_batch[WEIGHT])))
+        engine.world.watchdog.tick()
+
+    layout = layout_of(batch, engine.world)
+    columns = _of_global_batch(measured, layout, engine.world)
+    metrics = {f"metric/{name}": float(values.mean()) for name, values in columns.items()}
+    if REWARD in columns and task.group_size > 1:
+        rewards = _in_groups(columns[REWARD], task.group_size)
+        metrics["metric/reward_deviation"] = float(rewards.std(1).mean())
+        advantages = task.advantages(rewards).flatten().float()
+        for micro_step, own in enumerate(made):
+            span = layout.span(micro_step)
+            own[ADVANTAGE] = advantages[span.start : span.stop] if span else torch.zeros(1)
+    to_device = engine.runtime.to_device
+    return RolledOut([{key: to_device(value) for key, value in own.items()} for own in made], metrics)
+
+
+def _measured(result: Mapping[str, torch.Tensor | Metric], rows: int) -> Batch:
+    """The rewards and metrics, on the host."""
+    metrics = {name: value.values for name, value in result.items() if isinstance(value, Metric)}
+    measured = rewards_in(result) | metrics
+    for name, values in measured.items():
+        if values.shape != (rows,):
+            raise RunError(f"The rollout's '{name}' must have one value for each sample, not shape {list(values.shape)}.")
+    return {name: values.cpu().double() for name, values in measured.items()}
+
+
+def _of_global_batch(measured: list[Batch], layout: BatchLayout, world: World) -> Batch:
+    """From each of this rank's micro-batches, the values of all samples: in order, and without padding."""
+    columns = {name: torch.zeros(layout.samples, dtype=torch.float64) for name in measured[0]}
+    own = [(layout.span(micro_step), values) for micro_step, values in enumerate(measured)]
+    for of_rank in world.gather(own):
+        for span, values in of_rank:
+            for name, column in columns.items():
+                column[span.start : span.stop] = values[name][: len(span)]
+    return columns
+
+
+def _in_groups(rewards: torch.Tensor, size: int) -> torch.Tensor:
+    """A step has whole groups. The few micro-batches that `plan` and the tuner try may end inside one."""
+    filled = torch.nn.functional.pad(rewards, (0, -len(rewards) % size))
+    return filled.view(-1, size)
