@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from tests.support import families, papers, reference
-from tests.support.reference import normal, seed_of
+from tests.support.reference import normal, uniform
 
 GROUP, BATCH, STEPS = 3, 6, 4
 CALLS = "REWARD_CALLS"
@@ -23,6 +23,10 @@ def grouped_batches(count):
         ([GROUP * at + row for at in positions for row in range(GROUP)], np.repeat(indices, GROUP).tolist())
         for positions, indices in reference.batches(count, BATCH // GROUP, STEPS)
     ]
+
+
+def rollout_seed(position, seed=0):
+    return int(uniform([position], "rollout", seed)[0] * 2**53)
 
 
 def advantages_of(rewards):
@@ -69,7 +73,7 @@ def nft(family, captions, *, lora=False):
         options = {"max_sequence_length": families.T5_TOKENS} if family.name == "transformer" else {}
         options |= {"num_inference_steps": 2, "guidance_scale": papers.GUIDANCE, "output_type": output_type}
         setattr(pipe, family.name, old)
-        [made] = pipe(text, generator=torch.Generator().manual_seed(seed_of(0, position, "rollout")), **options).images
+        [made] = pipe(text, generator=torch.Generator().manual_seed(rollout_seed(position)), **options).images
         setattr(pipe, family.name, tuned)
         return made
 
@@ -152,7 +156,7 @@ def grpo(model, tokenizer, judge, rows, *, lora=False):
         return logits.softmax(1)[range(len(written)), written]
 
     def loss(positions, indices):
-        seeds = [seed_of(0, position, "rollout") for position in positions]
+        seeds = map(rollout_seed, positions)
         made = [rollout(model, tokenizer, judge, rows[index], seed) for index, seed in zip(indices, seeds, strict=True)]
         rewards.append([reward for _, _, reward in made])
         by_token = []

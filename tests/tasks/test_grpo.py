@@ -9,7 +9,7 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from tests.planning.test_planning import planned
-from tests.support import papers, reference, rewards
+from tests.support import papers, rewards
 from tests.support.compare import assert_metrics
 from tests.support.experiments import BUNDLED
 from tests.support.marks import wide
@@ -17,6 +17,7 @@ from tests.support.ranks import config_of, train
 from trainer.errors import InputError
 from trainer.families.base import open_pipeline
 from trainer.families.language_model import TokenSampler
+from trainer.seeding import Draws
 from trainer.training.assembly import set_up_task
 
 ROWS = [
@@ -80,7 +81,7 @@ def by_the_paper(files):
         model, tokenizer = (each.from_pretrained(files / kind) for each in (AutoModelForCausalLM, AutoTokenizer))
         judge = [each.from_pretrained(files / "judge") for each in (AutoModelForSequenceClassification, AutoTokenizer)]
         rows = rewards.grpo(model, tokenizer, judge, ROWS, lora=lora)
-        seeds = [reference.seed_of("validation", index, "rollout") for index in range(len(ROWS))]
+        seeds = [rewards.rollout_seed(index, "validation") for index in range(len(ROWS))]
         held_out = [rewards.rollout(model, tokenizer, judge, *each)[2] for each in zip(ROWS, seeds, strict=True)]
         return rows, model, sum(held_out) / len(held_out)
 
@@ -153,13 +154,13 @@ def test_plan_and_auto_call_no_reward_function(job, by_the_paper, capsys, monkey
 
 
 @pytest.mark.parametrize(
-    ("kind", "message"),
-    [("nan", "broken is not finite"), wide("one", "must give one number"), wide("none", "must give one number")],
+    ("kind", "status", "message"),
+    [("nan", 1, "is not finite"), wide("one", 2, "must give one number"), wide("none", 2, "must give one number")],
 )
-def test_a_bad_reward_ends_all_ranks_with_its_name(kind, message, job, tmp_path):
+def test_a_bad_reward_ends_all_ranks_with_its_name(kind, status, message, job, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "kind": kind}])
     broken = "task.rewards=[tests.support.rewards.broken,judge]"
-    assert message in train(*job, f"data.path={rows}", broken, status=1).output
+    assert f"broken {message}" in train(*job, f"data.path={rows}", broken, status=status).output
 
 
 @pytest.mark.parametrize(
@@ -194,4 +195,4 @@ def test_a_text_file_has_a_prompt_on_each_line(job, files, tmp_path):
     task = set_up_task(config, open_pipeline(config))
     assert task.dataset() == [{"prompt": "a red circle"}, {"prompt": "a cross"}]
     as_it_is = AutoTokenizer.from_pretrained(files / "llama")("a cross").input_ids
-    assert task.prepare({"prompt": "a cross"}, None)["ids"].tolist() == as_it_is
+    assert task.prepare({"prompt": "a cross"}, Draws(0))["ids"].tolist() == as_it_is

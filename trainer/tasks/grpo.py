@@ -85,15 +85,16 @@ class Grpo(RewardTuning, Task[LanguageModel]):
         return {"ids": torch.tensor(self._ids(example)), "row": example, "seed": draws.below("rollout", 2**53)}
 
     def collate(self, samples: list[Batch]) -> dict[str, Any]:
-        lists = {key: [sample[key] for sample in samples] for key in samples[0]}
-        return self.pipeline.pad_prompts(lists.pop("ids")) | lists
+        ids, rows, seeds = ([sample[key] for sample in samples] for key in ("ids", "row", "seed"))
+        return {**self.pipeline.pad_prompts(ids), "row": rows, "seed": torch.tensor(seeds)}
 
     def rollout(self, models: Composite, batch: dict[str, Any]) -> dict[str, torch.Tensor | Metric]:
         pipeline, rows = self.pipeline, batch["row"]
         if self.is_planned:
             made = pipeline.longest_completion(models, batch, self.max_new_tokens)
         else:
-            made = pipeline.complete(models, batch, TokenSampler(batch["seed"], self.temperature), self.max_new_tokens)
+            sampler = TokenSampler(batch["seed"].tolist(), self.temperature)
+            made = pipeline.complete(models, batch, sampler, self.max_new_tokens)
         lengths = made["completion_mask"].sum(1)
         written = [ids[:length] for ids, length in zip(made["completion_ids"].tolist(), lengths.tolist(), strict=True)]
         completions = pipeline.tokenizer.batch_decode(written, skip_special_tokens=True)

@@ -54,7 +54,7 @@ class Nft(RewardTuning, TextToImage):
         return {
             **self.prompt_inputs(example, self.guidance),
             "caption": example.caption,
-            "seed": draws.below("rollout", 2**53),
+            "seed": torch.tensor(draws.below("rollout", 2**53)),
             "timesteps": torch.stack([level["timestep"] for level in levels]),
             "noise": draws.normal("noise", (self.timesteps, *shape)),
         }
@@ -63,7 +63,7 @@ class Nft(RewardTuning, TextToImage):
         return self._draw(models, batch, "old")
 
     def _draw(self, models: Composite, batch: dict[str, Any], model: str) -> Batch:
-        prompts, seeds = self.prompts(models, batch), batch["seed"]
+        prompts, seeds = self.prompts(models, batch), batch["seed"].tolist()
 
         def predict(latents: torch.Tensor, timestep: torch.Tensor) -> torch.Tensor:
             noisy, timesteps = models.to_device(latents), models.to_device(timestep.repeat(len(seeds)))

@@ -1,5 +1,6 @@
 """The rows of a job on prompts alone, and the rewards that judge their completions."""
 
+import contextlib
 import inspect
 import json
 from collections.abc import Sequence
@@ -78,11 +79,10 @@ class TextFunction:
 
     def __call__(self, models: Composite, **samples: list[Any]) -> torch.Tensor:
         taken = {name: values for name, values in samples.items() if self._takes_all or name in self._names}
-        return one_number_each(self._name, self._function(**taken), len(samples["completions"]))
-
-
-def one_number_each(name, values, rows):
-    return torch.tensor([float(v) for v in values])
+        result, rows = self._function(**taken), len(samples["completions"])
+        with contextlib.suppress(TypeError, ValueError):
+            return torch.tensor([float(value) for _, value in zip(range(rows), result, strict=True)])
+        raise InputError(f"The reward {self._name} must give one number for each of {rows} completion(s): {result!r:.200}")
 
 
 class TextClassifier:

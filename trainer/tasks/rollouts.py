@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from trainer.data.loader import WEIGHT, Batch
-from trainer.errors import InputError, RunError
+from trainer.errors import InputError, RunError, suggest
 from trainer.fields import bounded
 from trainer.sharding.composite import Composite
 from trainer.tasks.base import Metric, Task
@@ -76,6 +76,11 @@ class RewardTuning(Rollouts):
         for name in self.rewards:
             if name in self.config.models and self.config.models[name].trained:
                 raise InputError(f"task.rewards: {name} is trained, and a reward model must be frozen.")
+            if name not in self.config.models and _label(name) == name:
+                raise InputError(
+                    f"task.rewards: '{name}' is no model, and no function such as module.function. "
+                    f"{suggest(name, self.config.models)}"
+                )
         self._weights = dict(zip(self.rewards, weights, strict=True))
         self._rewards = {name: self.open_reward(name) for name in self.rewards}
 

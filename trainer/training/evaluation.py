@@ -18,7 +18,6 @@ from trainer.sharding.whole_batch import WholeBatch
 from trainer.tasks.base import Captioned, Sample, SampleRequest, Task
 from trainer.training.assembly import micro_batch_rows
 from trainer.training.passes import layout_of, loss_shares, on_device, total_loss
-from trainer.training.rollouts import roll_out
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -96,7 +95,7 @@ def validation_loss(task: Task, engine: Engine, dataset: Dataset) -> float:
 
 def _mean_loss(task: Task, engine: Engine, batch: GlobalBatch) -> tuple[float, float]:
     """Of one global batch, as a training step computes it. The second number is what it is the mean over."""
-    micro_batches, count = on_device(batch, engine, rollouts=roll_out(task, engine, batch).micro_batches)
+    micro_batches, count = on_device(batch, engine)
     engine.root.whole_batch = whole = WholeBatch(layout_of(batch, engine.world))
 
     def run(micro_step: int) -> torch.Tensor:
