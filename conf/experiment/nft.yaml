@@ -6,7 +6,7 @@ task:
   reward_weights: null
   group_size: 8
   steps: 10
-  guidance: ${sample.guidance}
+  guidance: 1.0
   timesteps: 1
   beta: 1.0
   max_advantage: 5.0
@@ -25,4 +25,4 @@ models:
 train:
   batch_size: 64
 sample:
-  guidance: 1.0
+  guidance: ${task.guidance}

@@ -28,7 +28,13 @@ ROWS = [
     {"prompt": "what is this ?", "length": 7},
 ]
 TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }} . {% endfor %}answer:"
-SIZES = {"vocab_size": 556, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.3}
+SIZES = {
+    "vocab_size": 556,
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "initializer_range": 0.3,
+}
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**SIZES, intermediate_size=16, tie_word_embeddings=True),
     # Its positions are absolute, so padding on the left would shift them.
@@ -92,7 +98,9 @@ def assert_matches(run, rows, model, held_out):
     assert_metrics(run, rows)
     scope = {}
     exec("\n".join(line.strip() for line in run.output.split("Load the model with:")[1].splitlines()), scope)
-    found = {name.removeprefix("base_model.model."): each for name, each in scope["language_model"].state_dict().items()}
+    found = {
+        name.removeprefix("base_model.model."): each for name, each in scope["language_model"].state_dict().items()
+    }
     torch.testing.assert_close(found, model.state_dict(), atol=2e-5, rtol=0)
     assert scope["tokenizer"].chat_template == TEMPLATE
 

@@ -36,7 +36,9 @@ def job_of(folder_of, settings, tmp_path):  # noqa: F811
         job += ["task.rewards=[tests.support.rewards.redness,contrast]", "task.reward_weights=[1,-0.5]"]
         job += ["roles.denoiser=lora", f"models.{denoiser}.lora={{rank: 2, targets: [to_q, to_v]}}"] * lora
         job += [f"pipeline.t5_tokens={families.T5_TOKENS}"] * (family in ("sd3", "flux"))
-        return job + [f"pipeline.prompt_tokens={language_families.PROMPT_TOKENS}"] * (family in language_families.FAMILIES)
+        return job + [f"pipeline.prompt_tokens={language_families.PROMPT_TOKENS}"] * (
+            family in language_families.FAMILIES
+        )
 
     return make
 
@@ -81,7 +83,8 @@ def test_it_follows_its_paper_on_any_layout_and_pays_for_each_rollout_once(
 
 
 @pytest.mark.parametrize(
-    "family", wide_but(["qwen_image_edit"], ["sdxl", "flux", "ddpm", *sorted(language_families.FAMILIES.keys() - {"krea2"})])
+    "family",
+    wide_but(["qwen_image_edit"], ["sdxl", "flux", "ddpm", *sorted(language_families.FAMILIES.keys() - {"krea2"})]),
 )
 def test_it_trains_every_family_alike_on_one_and_two_ranks(family, job_of, images, tmp_path):
     job = [*job_of(family, lora=family != "ddpm"), "train.steps=2", "train.batch_size=3", "task.timesteps=1"]

@@ -95,6 +95,7 @@ class LanguageModel(Pipeline):
 
     def complete(self, models: Composite, batch: Batch, sampler: TokenSampler, most_tokens: int) -> Batch:
         """Adds to `pad_prompts`. The mask covers a completion's tokens, up to and with its end token."""
+
         def generate(model: Any) -> torch.Tensor:
             return model.generate(
                 input_ids=batch["prompt_ids"],

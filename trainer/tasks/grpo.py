@@ -100,7 +100,9 @@ class Grpo(RewardTuning, Task[LanguageModel]):
         completions = pipeline.tokenizer.batch_decode(written, skip_special_tokens=True)
         columns = {name: [row[name] for row in rows] for name in rows[0]}
         rewards = self.score(models, batch, **columns | {"prompts": columns["prompt"], "completions": completions})
-        log.info("step %d: %.200r > %.1000r, reward %g", self.step, rows[0]["prompt"], completions[0], rewards["reward"][0])
+        log.info(
+            "step %d: %.200r > %.1000r, reward %g", self.step, rows[0]["prompt"], completions[0], rewards["reward"][0]
+        )
         is_cut = torch.tensor([ids[-1] not in pipeline.end_ids for ids in written])
         return {**made, **rewards, COUNT: lengths, "tokens": Metric(lengths), "cut_off": Metric(is_cut)}
 

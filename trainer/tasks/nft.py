@@ -14,11 +14,13 @@ from trainer.data.cache import Encoding
 from trainer.data.example import Example
 from trainer.data.images import to_images
 from trainer.data.loader import Batch
-from trainer.fields import bounded, find
+from trainer.errors import InputError
+from trainer.fields import bounded
 from trainer.seeding import Draws
 from trainer.sharding.composite import Composite
 from trainer.tasks.base import Phase, SampleRequest, mean_per_sample
-from trainer.tasks.rollouts import Reward, RewardTuning
+from trainer.tasks.rollouts import Reward, RewardTuning, rewards_and_metrics
+from trainer.tasks.scorers import open_scorer
 from trainer.tasks.text_to_image import TextToImage
 
 
@@ -45,8 +47,15 @@ class Nft(RewardTuning, TextToImage):
         return [each for each in super().encodings(datasets, requests) if each.model != "vae"]
 
     def open_reward(self, name: str) -> Reward:
-        f = find("task.rewards", name)
-        return lambda models, **k: torch.tensor(f(**k))
+        scorer = open_scorer("task.rewards", name, self.pipeline)
+
+        def reward(models: Composite, images: list[Any], prompts: list[str]) -> torch.Tensor:
+            values = scorer(models, images, prompts).values
+            if values is None:
+                raise InputError(f"task.rewards: {name} gives features, and a reward is one number for each image.")
+            return values
+
+        return reward
 
     def prepare(self, example: Example, draws: Draws) -> dict[str, Any]:
         schedule, shape = self.pipeline.noise_schedule, self.pipeline.codec.latent_shape(*example.size)
@@ -59,10 +68,13 @@ class Nft(RewardTuning, TextToImage):
             "noise": draws.normal("noise", (self.timesteps, *shape)),
         }
 
-    def rollout(self, models: Composite, batch: dict[str, Any]) -> Batch:
+    def rollout(self, models: Composite, batch: Batch) -> Batch:
         return self._draw(models, batch, "old")
 
-    def _draw(self, models: Composite, batch: dict[str, Any], model: str) -> Batch:
+    def validation_outputs(self, models: Composite, batch: Batch) -> Batch:
+        return rewards_and_metrics(self._draw(models, batch, self.pipeline.denoiser))
+
+    def _draw(self, models: Composite, batch: Batch, model: str) -> Batch:
         prompts, seeds = self.prompts(models, batch), batch["seed"].tolist()
 
         def predict(latents: torch.Tensor, timestep: torch.Tensor) -> torch.Tensor:

@@ -48,7 +48,9 @@ def checked_row(where: str, row: Any) -> Row:
     if isinstance(prompt, str) and prompt.strip():
         return row
     if not (prompt and isinstance(prompt, list) and all(map(_is_message, prompt))):
-        raise InputError(f"{where}: the prompt must be text, or a list of messages that have a role and text as content.")
+        raise InputError(
+            f"{where}: the prompt must be text, or a list of messages that have a role and text as content."
+        )
     if prompt[-1]["role"] == "assistant":
         raise InputError(f"{where}: the prompt ends in an answer. Move that to another column, which rewards can read.")
     return row
@@ -75,14 +77,18 @@ class TextFunction:
 
     def check_columns(self, columns: Sequence[str], path: str) -> None:
         for name in self._needed.difference(columns):
-            raise InputError(f"The reward {self._name} takes '{name}', which is no column of {path}. {suggest(name, columns)}")
+            raise InputError(
+                f"The reward {self._name} takes '{name}', which is no column of {path}. {suggest(name, columns)}"
+            )
 
     def __call__(self, models: Composite, **samples: list[Any]) -> torch.Tensor:
         taken = {name: values for name, values in samples.items() if self._takes_all or name in self._names}
         result, rows = self._function(**taken), len(samples["completions"])
         with contextlib.suppress(TypeError, ValueError):
             return torch.tensor([float(value) for _, value in zip(range(rows), result, strict=True)])
-        raise InputError(f"The reward {self._name} must give one number for each of {rows} completion(s): {result!r:.200}")
+        raise InputError(
+            f"The reward {self._name} must give one number for each of {rows} completion(s): {result!r:.200}"
+        )
 
 
 class TextClassifier:
@@ -92,7 +98,9 @@ class TextClassifier:
         spec = pipeline.transformers_spec(name)
         model: Any = spec.build_empty()
         if not type(model).__name__.endswith("ForSequenceClassification") or model.config.num_labels > 2:
-            raise InputError(f"{key}: {name} is a {type(model).__name__}, not a sequence classifier of one or two labels.")
+            raise InputError(
+                f"{key}: {name} is a {type(model).__name__}, not a sequence classifier of one or two labels."
+            )
         self._name, self._tokenizer = name, open_tokenizer(spec)
         padding = model.config.get_text_config().pad_token_id
         if padding is None:

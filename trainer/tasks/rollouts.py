@@ -1,6 +1,5 @@
 """Tasks that train on what their own models generate, and the rewards that judge it."""
 
-import copy
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from trainer.errors import InputError, RunError, suggest
 from trainer.fields import bounded
 from trainer.sharding.composite import Composite
 from trainer.tasks.base import Metric, Task
+from trainer.tasks.scorers import scorer_label
 
 REWARD, ADVANTAGE = "reward", "advantage"
 Reward = Callable[..., torch.Tensor]
@@ -26,6 +26,7 @@ class Rollouts(Task):
 
     group_size: int = bounded(1, least=1)
 
+    has_validation_loss = False
     is_planned = False
     """`plan` is tracing it, so its tensors have shapes and no values."""
 
@@ -40,7 +41,9 @@ class Rollouts(Task):
             )
 
     def collate(self, samples: list[Batch]) -> Batch:
-        lists = {key: [each[key] for each in samples] for key, value in samples[0].items() if not torch.is_tensor(value)}
+        lists = {
+            key: [each[key] for each in samples] for key, value in samples[0].items() if not torch.is_tensor(value)
+        }
         return super().collate([{key: each[key] for key in each if key not in lists} for each in samples]) | lists  # type: ignore[return-value]
 
     @abstractmethod
@@ -71,12 +74,12 @@ class RewardTuning(Rollouts):
         weights = self.reward_weights or [1.0] * len(self.rewards)
         if len(weights) != len(self.rewards):
             raise InputError(f"task.reward_weights has {len(weights)} value(s), for {len(self.rewards)} task.rewards.")
-        if len(set(map(_label, self.rewards))) < len(self.rewards):
+        if len(set(map(scorer_label, self.rewards))) < len(self.rewards):
             raise InputError("Two of task.rewards end in the same name, under which their values would be logged.")
         for name in self.rewards:
             if name in self.config.models and self.config.models[name].trained:
                 raise InputError(f"task.rewards: {name} is trained, and a reward model must be frozen.")
-            if name not in self.config.models and _label(name) == name:
+            if name not in self.config.models and scorer_label(name) == name:
                 raise InputError(
                     f"task.rewards: '{name}' is no model, and no function such as module.function. "
                     f"{suggest(name, self.config.models)}"
@@ -98,27 +101,14 @@ class RewardTuning(Rollouts):
             if counts and not parts[name].isfinite().all():
                 raise RunError(f"At step {self.step}, the reward {name} is not finite: {parts[name].tolist()}.")
         total = torch.stack([self._weights[name] * values for name, values in parts.items()]).sum(0)
-        named = {f"{REWARD}/{_label(name)}": values for name, values in parts.items()}
+        named = {f"{REWARD}/{scorer_label(name)}": values for name, values in parts.items()}
         return {REWARD: total, **named} if len(parts) > 1 else {REWARD: total}
 
-    def for_validation(self) -> "RewardTuning":
-        """One rollout of each held-out example. Its loss is minus the reward, since the training loss ranks nothing."""
-        task: Any = copy.copy(self)
-        task.group_size = 1
-        task.rollout = lambda models, batch: rewards_in(type(self).rollout(task, models, batch))
-        task.loss = lambda models, batch, phase: -batch[REWARD]
-        return task
-
     def validation_outputs(self, models: Composite, batch: Batch) -> Batch:
-        return rewards_in(batch)
-
-    def validation_metrics(self, outputs: Batch) -> dict[str, float]:
-        return {name: float(values.mean()) for name, values in outputs.items()}
+        """Of one rollout for each held-out example."""
+        return rewards_and_metrics(self.rollout(models, batch))
 
 
-def rewards_in(batch: Mapping[str, Any]) -> Batch:
-    return {key: values for key, values in batch.items() if key.partition("/")[0] == REWARD}
-
-
-def _label(reward: str) -> str:
-    return reward.rpartition(".")[2]
+def rewards_and_metrics(rollout: Mapping[str, Any]) -> Batch:
+    rewards = {name: values for name, values in rollout.items() if name.partition("/")[0] == REWARD}
+    return rewards | {name: torch.as_tensor(each.values) for name, each in rollout.items() if isinstance(each, Metric)}

@@ -13,7 +13,8 @@ from trainer.errors import RunError
 from trainer.sharding.engine import Engine
 from trainer.sharding.entry import explained
 from trainer.tasks.base import Metric, Task
-from trainer.tasks.rollouts import ADVANTAGE, REWARD, Rollouts, rewards_in
+from trainer.tasks.rollouts import ADVANTAGE, REWARD, Rollouts, rewards_and_metrics
+from trainer.training.evaluation import evaluating
 from trainer.training.passes import copy_to_device, layout_of
 
 
@@ -47,16 +48,16 @@ class RolledOut:
 
 
 def roll_out(task: Task, engine: Engine, batch: GlobalBatch) -> RolledOut:
-    """Call it while `evaluating`. It waits for the device, since rewards are compared on the hosts."""
+    """It waits for the device, since rewards are compared on the hosts."""
     if not isinstance(task, Rollouts):
         return RolledOut()
     made, measured = [], []
-    for micro_batch in copy_to_device(batch.micro_batches, engine):
-        with explained(engine.plans, engine.config.engine):
+    with evaluating(engine), explained(engine.plans, engine.config.engine):
+        for micro_batch in copy_to_device(batch.micro_batches, engine):
             result = engine.run(task.rollout, micro_batch)
-        made.append({key: value for key, value in result.items() if not isinstance(value, Metric)})
-        measured.append(_measured(result, len(micro_batch[WEIGHT])))
-        engine.world.watchdog.tick()
+            made.append({key: value for key, value in result.items() if not isinstance(value, Metric)})
+            measured.append(_measured(result, len(micro_batch[WEIGHT])))
+            engine.world.watchdog.tick()
 
     layout = layout_of(batch, engine.world)
     columns = _of_global_batch(measured, layout, engine.world)
@@ -73,12 +74,13 @@ def roll_out(task: Task, engine: Engine, batch: GlobalBatch) -> RolledOut:
 
 
 def _measured(result: Mapping[str, torch.Tensor | Metric], rows: int) -> Batch:
-    """The rewards and metrics, on the host."""
-    metrics = {name: value.values for name, value in result.items() if isinstance(value, Metric)}
-    measured = rewards_in(result) | metrics
+    """On the host."""
+    measured = rewards_and_metrics(result)
     for name, values in measured.items():
         if values.shape != (rows,):
-            raise RunError(f"The rollout's '{name}' must have one value for each sample, not shape {list(values.shape)}.")
+            raise RunError(
+                f"The rollout's '{name}' must have one value for each sample, not shape {list(values.shape)}."
+            )
     return {name: values.cpu().double() for name, values in measured.items()}
 
 

@@ -140,9 +140,7 @@ def tune(run: Run, blueprint: Blueprint, cached: Sequence[Encoding]) -> Layout:
     if devices in run.progress.tuning:
         kept = _unset(run, run.progress.tuning[devices])
         run.console.say(f"Tuned as before: {' '.join(as_overrides(kept)) or 'no change'}")
-    elif config.backend.tune == AUTO and run.total_steps - run.progress.step < _LEAST_STEPS:
-        return {}
-    elif config.backend.tune == AUTO and isinstance(run.task, Rollouts):  # each trial step would pay for its rewards
+    elif (config.backend.tune == AUTO and run.total_steps - run.progress.step < _LEAST_STEPS) or (config.backend.tune == AUTO and isinstance(run.task, Rollouts)):
         return {}
     else:
         generators = generator_states([random, np.random])  # each step seeds torch's own
