@@ -315,7 +315,9 @@ def sample_latents(
     scheduler = type(scheduler).from_config(scheduler.config)  # it keeps state from step to step
     scheduler.set_timesteps(steps, **options)
     if not scheduler.timesteps.isfinite().all():  # as `shift_terminal` makes a single one
-        raise InputError(f"This model's scheduler cannot take sample.steps={steps}. Set more.")
+        raise InputError(
+            f"This model's scheduler cannot take {steps} step(s). Set more, in sample.steps or task.steps."
+        )
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
     step_options = {"generator": generators} if "generator" in inspect.signature(scheduler.step).parameters else {}
     latents = torch.stack([torch.randn(shape, generator=generator) for generator in generators])

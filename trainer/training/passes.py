@@ -4,7 +4,7 @@ import functools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -38,10 +38,19 @@ def layout_of(batch: GlobalBatch, world: World) -> BatchLayout:
     return world.dims.batch_layout(len(batch.slots), batch.rows, len(batch.micro_batches))
 
 
-def on_device(batch: GlobalBatch, engine: Engine, phase: str | None = None) -> tuple[list[Batch], torch.Tensor | int]:
+def copy_to_device(on_host: list[Batch], engine: Engine) -> list[Batch]:
+    tensors = [{key: value for key, value in batch.items() if torch.is_tensor(value)} for batch in on_host]
+    copies = copy_ahead(tensors, engine.runtime.to_device, engine.world.device)
+    return [batch | copy for batch, copy in zip(on_host, copies, strict=True)]
+
+
+def on_device(
+    batch: GlobalBatch, engine: Engine, phase: str | None = None, rollouts: Sequence[Batch] = ()
+) -> tuple[list[Batch], torch.Tensor | int]:
     """This rank's micro-batches, weighted for a mean, and what that is over. With `phase`, of its own draws."""
-    on_host = batch.redrawn.get(phase or "", batch.micro_batches)
-    micro_batches = copy_ahead(on_host, engine.runtime.to_device, engine.world.device)
+    micro_batches = copy_to_device(batch.redrawn.get(phase or "", batch.micro_batches), engine)
+    if rollouts:
+        micro_batches = [micro | made for micro, made in zip(micro_batches, rollouts, strict=True)]
     count: torch.Tensor | int = len(batch.slots)
     if COUNT in micro_batches[0]:
         own = torch.stack([(micro[COUNT] * micro[WEIGHT]).sum() for micro in micro_batches]).sum()
@@ -53,13 +62,22 @@ def loss_shares(models: Composite, task: Task, batch: Batch, phase: str) -> Batc
     """This micro-batch's part of each `loss/<term>` and `metric/<name>`."""
     result, shares = task.loss(models, batch, phase), {}
     for name, term in (result if isinstance(result, Mapping) else {phase: result}).items():
-        kind, values = ("metric", term.values.detach()) if isinstance(term, Metric) else ("loss", term)
+        kind, values = ("metric", _by_sample(term, batch)) if isinstance(term, Metric) else ("loss", term)
         if values.shape != batch[WEIGHT].shape:
             raise RunError(f"The {kind} '{name}' must have one value for each sample, not shape {list(values.shape)}.")
         shares[f"{kind}/{name}"] = (values.float() * batch[WEIGHT]).sum()
     if not any(key.startswith("loss/") for key in shares):
         raise RunError(f"The loss of the phase '{phase}' has no term that is not a Metric.")
     return shares
+
+
+def _by_sample(metric: Metric, batch: Batch) -> torch.Tensor:
+    """One number is the micro-batch's mean, and so stands for each sample, or for each thing that is counted."""
+    values = metric.values
+    if isinstance(values, torch.Tensor) and values.ndim:
+        return values.detach()
+    counts = batch[COUNT] if COUNT in batch else torch.ones_like(batch[WEIGHT])
+    return counts * (values.detach() if isinstance(values, torch.Tensor) else float(values))
 
 
 def total_loss(shares: Batch) -> torch.Tensor:
@@ -293,7 +311,7 @@ class Passes:
 
 def _kind(phase: Phase, batch: Batch) -> tuple[object, ...]:
     """Equal for two micro-steps that run the same operators."""
-    return (phase, *((name, value.shape, value.dtype) for name, value in batch.items()))
+    return (phase, *((name, value.shape, value.dtype) for name, value in batch.items() if torch.is_tensor(value)))
 
 
 def no_gradient(models: str) -> RunError:
