@@ -19,7 +19,7 @@ from tests.support import reference, sources, tiny
 from tests.support.compare import assert_follows
 from tests.support.ranks import train
 from tests.support.sources import read
-from trainer.data import images
+from trainer.data.examination import Depth, Examiner
 from trainer.data.example import bucket_sizes, nearest_bucket, nearest_buckets
 from trainer.data.images import decode, upright_size
 from trainer.data.items import Items
@@ -58,7 +58,7 @@ def test_an_index_gives_the_same_samples_and_is_built_once(form, shaped, tmp_pat
     data, options = tmp_path / "data", {"resolution": 16, "buckets": True}
     shutil.copytree(shaped, data) if form == "files" else sources.FORMS[form](sources.rows_of(shaped), data)
     listed, indexed = read(shaped, **options), read(data, check="read", **options)
-    assert "checked as they are read" in indexed.summary[0]
+    assert "decoded as they are read" in indexed.summary[0]
     assert epoch_of(pickle.loads(pickle.dumps(indexed))) == epoch_of(listed)
     assert [record.captions for record in indexed.records] == [record.captions for record in listed.records]
     assert [indexed.example(at).record.info for at in range(len(indexed))] == [record.info for record in listed.records]
@@ -69,7 +69,7 @@ def test_an_index_gives_the_same_samples_and_is_built_once(form, shaped, tmp_pat
     assert sorted(record.name for part in (training, held_out) for record in part.records) == sorted(
         record.name for record in indexed.records
     )
-    monkeypatch.delattr(detect, "index_source")
+    monkeypatch.delattr(detect, "list_source")
     again = read(data, check="read", elsewhere={"output_dir": str(tmp_path / "run")}, **options)
     assert (again.fingerprint(), again.summary) == (indexed.fingerprint(), indexed.summary)
 
@@ -97,7 +97,7 @@ def test_what_the_index_knows_is_refused_at_the_start(shaped, tmp_path):
     folder = shutil.copytree(shaped, tmp_path / "data")
     (folder / "001.txt").unlink()
     (folder / "002.txt").write_text(" ")
-    with pytest.raises(InputError, match=r"1 of 9 image\(s\) have no caption: .*001\.png"):
+    with pytest.raises(InputError, match=r"2 of 9 image\(s\) have no caption: .*001\.png, .*002\.png"):
         read(folder, check="read")
     assert read(folder, check="read", default_caption="x").example(2).caption == "x"
     with pytest.raises(InputError, match=r"9 image\(s\) have no conditioning image: .* and 4 more"):
@@ -191,14 +191,18 @@ def test_tar_headers_are_read_as_tarfile_reads_them(form):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # Pillow's, about the cut files
 def test_sizes_from_headers_are_those_of_the_decoded_images():
+    def size_of(data):
+        facts = Examiner(Depth.HEADER, 256).facts(data)
+        return facts["width"], facts["height"]
+
     rng = random.Random(0)
     for form, turn in itertools.product(["JPEG", "PNG", "WEBP", "TIFF", "BMP"], [None, 3, 6]):
         (exif := Image.Exif())[0x0112] = turn or 1
         image = Image.new("RGB", (rng.randint(1, 300), rng.randint(1, 300)))
         image.save(file := io.BytesIO(), form, progressive=turn == 3, **({"exif": exif} if turn else {}))
-        assert images.size_of(data := file.getvalue()) == upright_size(data) == decode(data).size
+        assert size_of(data := file.getvalue()) == upright_size(data) == decode(data).size
         for _ in range(20):  # it never raises
-            assert min(images.size_of(data[: rng.randrange(200)])) > 0
+            assert min(size_of(data[: rng.randrange(200)])) > 0
 
 
 def test_buckets_and_held_out_items_are_chosen_in_bulk_as_one_by_one():

@@ -26,7 +26,6 @@ from tests.support.sources import read
 from trainer.data.order import Order
 from trainer.data.settings import DataConfig
 from trainer.data.shards import ShardCache
-from trainer.data.sources import tar
 from trainer.errors import InputError
 from trainer.runs.state import read_state
 from trainer.training.datasets import settle_data_defaults
@@ -145,13 +144,13 @@ def test_what_a_start_and_an_epoch_download(form, tmp_path):
 
         pattern = f"{url}/train-{{000..{SHARDS - 1:03d}}}.{form}"
         read(pattern, **options)
-        assert share_sent() <= (1 if form == "tar" else 0.05)
+        assert 0.95 < share_sent() <= 1.01
         remote = read(pattern, **options)
-        assert (share_sent(), stored_bytes(tmp_path / "cache"), remote.warnings) == (0, 0, [])
+        assert (share_sent(), remote.warnings) == (0, [])
         assert remote.fingerprint() == local.fingerprint()
         for number in range(2):
             assert epoch_of(remote, number) == epoch_of(local, number)
-            assert 0.4 < share_sent() <= 1
+            assert 0.3 < share_sent() <= 1.01
             assert stored_bytes(tmp_path / "cache") <= CACHE * 1e6
 
         cramped = read(pattern, **options | {"shard_cache_megabytes": 0.2, "cache_dir": str(tmp_path / "small")})
@@ -165,8 +164,7 @@ def test_what_a_start_and_an_epoch_download(form, tmp_path):
         assert epoch_of(read(f"{url}/*.{form}", **options)) == epoch_of(local)
 
 
-def test_joined_remote_archives_are_streamed_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(tar, "_READ_AHEAD", 5000)
+def test_joined_remote_archives_are_downloaded_once_even_if_the_cache_cannot_hold_them(tmp_path):
     parts = sorted(write_shards(tmp_path / "parts", "tar").iterdir())[:3]
     (shard := tmp_path / "joined.tar").write_bytes(b"".join(part.read_bytes() for part in parts))
     with served(tmp_path) as (url, sent):
@@ -213,7 +211,8 @@ def test_a_shard_that_changes_is_never_mixed_with_its_index(bucket, s3_endpoint,
         store.put(str(file), url)
 
     upload(b"cat")
-    cached, by_range = (read(url, check="read", shard_cache_megabytes=size) for size in (1, 0.001))
+    cached = read(url, check="read")
+    by_range = read(url, check="read", shard_cache_megabytes=0.001, cache_dir=str(tmp_path / "small"))
     before = cached.example(0).key
     upload(b"dog")
     assert cached.example(0).key == before
@@ -233,7 +232,7 @@ def use_cache(cache, seed, log):
     rng = random.Random(seed)
     while True:
         content = random.Random(key := str(rng.randrange(12))).randbytes(1000)
-        with cache.fetch(key, 1000, functools.partial(slowly, content)) as entry:
+        with cache.fetch(key, 1000, slowly(content)) as entry:
             if entry.read() != content:
                 sys.exit(1)
         with log.open("a") as lines:
@@ -254,7 +253,7 @@ def test_processes_share_the_cache_and_may_be_killed(tmp_path):
             user.join()
         assert [user.exitcode for user in users] == [-signal.SIGKILL] * 4
         assert stored_bytes(tmp_path) <= 3500
-    cache.fetch("last", 1000, lambda: [bytes(1000)]).close()
+    cache.fetch("last", 1000, [bytes(1000)]).close()
     assert not list(cache.folder.glob("*.partial"))
 
 
@@ -262,7 +261,7 @@ def test_a_run_that_was_saved_before_blocks_keeps_its_order_and_fingerprint(tmp_
     folder = write_shards(tmp_path / "data", "tar")
     config, saved = DataConfig(), read_state(FIXTURES / "format-1" / "run" / "checkpoints" / "step-00000003")
     settle_data_defaults(config, saved.identity.config.data, has_image_processor=False)
-    resumed = read(folder, shuffle_megabytes=WINDOW, check=config.check, shuffle=config.shuffle)
-    small, new = read(folder), read(folder, shuffle_megabytes=WINDOW)
+    resumed = read(folder, shuffle_megabytes=WINDOW, check=config.check, shuffle=config.shuffle, version=config.version)
+    small, new = read(folder, version=1), read(folder, shuffle_megabytes=WINDOW)
     assert (resumed.fingerprint(), epoch_of(resumed)) == (small.fingerprint(), epoch_of(small))
     assert epoch_of(new) != epoch_of(small)

@@ -84,6 +84,8 @@ def _switched_off_by_job(config: Config) -> Iterator[tuple[str, ...]]:
         yield "the schedule is constant", "schedule.final_ratio"
     if (config.profile or 0) > (config.train.steps or math.inf):
         yield "the run ends before that step", "profile"
+    if config.data.cache is False:
+        yield "data.cache is false", "data.cache_megabytes"
     if not config.ema_decays:
         yield "no model has an EMA", "export.ema"
     if not config.add_on_models:

@@ -1,22 +1,27 @@
 """What is kept between runs: costly facts about a source's files, and the outputs of frozen encoders."""
 
 import contextlib
+import fcntl
 import json
+import os
+import re
+import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import safetensors.torch
 
 from trainer.data.loader import Batch
 from trainer.data.settings import DataConfig
 from trainer.errors import InputError, RunError
-from trainer.storage.files import digest, exists_now, write_atomically
+from trainer.storage.files import digest, exists_now, locked, write_atomically
 
 _VERSION = 2
 """Raised whenever a check becomes stricter or an index changes, so that older verdicts are not trusted."""
 _DIGEST_LENGTH = 32
+_ENTRY = re.compile("[0-9a-f]{32}")
 
 
 class Memo:
@@ -70,7 +75,22 @@ class Encoding:
 
 class Cache:
     def __init__(self, folder: Path) -> None:
+        """`folder` is one encoder's, in the cache's `encoded`."""
         self.folder = folder
+        self._lease: IO[str] | None = None
+
+    def lease(self, keys: Iterable[str]) -> None:
+        """Keeps `evict` from these entries, even unwritten ones, for as long as this process has the cache."""
+        leases, files = self.folder.parents[1] / "leases", list(map(self._file, keys))
+        with contextlib.suppress(OSError):  # a cache that cannot be written may still be read
+            leases.mkdir(exist_ok=True)
+            with locked(leases / "lock", required=False):
+                self._lease = self._lease or (leases / uuid.uuid4().hex).open("w")
+                print(*(f"{self.folder.name}/{file.name}" for file in files), sep="\n", file=self._lease, flush=True)
+                fcntl.flock(self._lease, fcntl.LOCK_EX)
+        for file in files:
+            with contextlib.suppress(OSError):
+                os.utime(file)
 
     def _file(self, key: str) -> Path:
         name = digest(key)
@@ -101,6 +121,36 @@ class Cache:
             file.unlink(missing_ok=True)
             raise InputError(f"The cache entry {file} was damaged, and is now removed. Run again to rebuild it.")
         return safetensors.torch.load(data)
+
+
+def evict(config: DataConfig) -> int:
+    """Removes entries that no run is using, the least recently used first, down to the bound. Returns the rest."""
+    root, entries = config.cache_root, []
+    with locked(root / "leases" / "lock", required=False):
+        for file in root.glob("encoded/*/??/*"):
+            with contextlib.suppress(OSError):
+                status = file.lstat()
+                entries += [(status.st_mtime_ns, status.st_size, file)] if _ENTRY.fullmatch(file.name) else []
+        total = sum(size for _, size, _ in entries)
+        leased = {name for lease in root.glob("leases/*") if _ENTRY.fullmatch(lease.name) for name in _leased(lease)}
+        for _, size, file in sorted(entries):
+            if total > config.cache_megabytes * 1e6 and f"{file.parts[-3]}/{file.name}" not in leased:
+                with contextlib.suppress(OSError):
+                    file.unlink()
+                    total -= size
+    return total
+
+
+def _leased(lease: Path) -> list[str]:
+    """A run that has ended, or was killed, has lost its lock."""
+    with contextlib.suppress(FileNotFoundError), lease.open() as opened:
+        try:
+            fcntl.flock(opened, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError:
+            return opened.read().split()
+        with contextlib.suppress(PermissionError):
+            lease.unlink()
+    return []
 
 
 class MemoryCache(Cache):

@@ -53,7 +53,7 @@ class Checker:
         self._check_faults({"image.fault": "", "second.fault": second})
         if config.pairs and len(listing.table) and not self._is_released:  # a pair of one image twice has no gradient
             is_twin = pc.equal(listing.table["image.digest"], listing.table["second.digest"]).to_numpy()
-            listing.left_out["pair(s) of one image twice"] += map(listing.name_at, np.flatnonzero(is_twin))
+            listing.left_out["pair(s) of one image twice"] += map(listing.name_at, np.flatnonzero(is_twin).tolist())
             self._leave_out(is_twin)
         if not len(listing.table):
             message = f"{self._source.key}: there are no readable images in {self._source.path}."
@@ -208,6 +208,7 @@ class Checker:
     def _check_masks(self) -> None:
         """A row that is left with no mask counts whole. Images that a task adds, such as class images, need none."""
         listing, config, is_required = self._listing, self._config, self._source.key.startswith("data.")
+        is_required &= self._source.validates
         if config.mask_path and "image.file" not in listing.table.column_names:
             raise InputError(
                 "data.mask_path pairs two folders, and this data is not a folder of images. Shards hold their own "

@@ -91,7 +91,7 @@ def _digest_of(column: pa.ChunkedArray) -> str:
         elif len(part):
             part = part.cast(pa.large_binary()).fill_null(b"")
             offsets = np.frombuffer(part.buffers()[1], np.int64)[part.offset :][: len(part) + 1]
-            lengths.update(np.diff(offsets))
+            lengths.update(np.diff(offsets).data)
             values.update(memoryview(part.buffers()[2] or b"")[offsets[0] : offsets[-1]])
     return xxhash.xxh3_128_hexdigest(counts.digest() + lengths.digest() + values.digest())
 

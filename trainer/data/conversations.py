@@ -1,32 +1,23 @@
-"""The conversations of a run, and the check of each against the model."""
+"""The conversations of a run."""
 
-import contextlib
 import copy
 import json
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-import pyarrow.compute as pc
 from PIL import Image
 
 from trainer.data.columns import text_of
-from trainer.data.dataset import ProgressBar, no_progress_bar, spread
-from trainer.data.listing import Needs, Request
-from trainer.data.order import Group
-from trainer.data.records import BadRow, Record
+from trainer.data.dataset import ProgressBar, no_progress_bar
+from trainer.data.listing import Needs
+from trainer.data.measured_rows import MeasuredRows
+from trainer.data.records import Record
 from trainer.data.settings import DataConfig, Source
-from trainer.data.sources.chat_rows import report_faults
 from trainer.data.sources.messages import Message
-from trainer.data.table_dataset import TableDataset, warn_once
 from trainer.errors import InputError
-from trainer.seeding import Draws
 from trainer.storage.files import digest
 
-_MANY_ROWS = 5000
-_LONGEST_CANDIDATES = 32
 _GONE = object()
 Field = tuple[Any, ...]
 """The keys that lead to a value of a conversation, such as `("messages", 1, "name")` or `("options", "tools")`."""
@@ -94,14 +85,7 @@ def _changed(tree: Any, keys: Field, value: Any) -> Any:
     return tree
 
 
-class Conversations(TableDataset):
-    options = (
-        *("split", "subset", "encoding", "follow_links", "skip_unreadable", "max_megapixels", "check"),
-        *("shuffle_megabytes", "shard_cache_megabytes"),
-    )
-    """The `data.*` keys that it reads, beside those that every data set does."""
-    key_column = "digest"
-
+class Conversations(MeasuredRows[Conversation]):
     def __init__(
         self,
         key: str,
@@ -117,94 +101,30 @@ class Conversations(TableDataset):
         """
         if not path:
             raise InputError(f"{key} is not set. Give it a .json or .jsonl file of conversations.")
-        own = replace(config, check="start", shuffle="global") if config.version == 1 else config
-        request = Request(Source(key, path), own, Needs(conversations=True, ignored_fields=tuple(ignored)))
-        super().__init__([request], config, ("split", "subset"), progress_bar)
-        self._measure: Callable[[Conversation], int] | None = measure
-        self._lengths = np.zeros(0, np.int32)
         self._released_digests: list[str] = []
-        if not self.is_checked_late:
-            self._check_all(progress_bar)
-        if not len(self):
-            raise InputError("\n".join([f"{key}: there are no usable conversations in {path}.", *self.warnings]))
+        self._is_released = config.version == 1
+        needs = Needs(unit="conversation", ignored_fields=tuple(ignored))
+        super().__init__(Source(key, path), config, needs, measure, progress_bar)
 
-    def _check_all(self, progress_bar: ProgressBar) -> None:
-        assert self._measure
-        faults, names, lengths = [], defaultdict(list), np.full(len(self), -1, np.int32)
-        with (progress_bar if len(self) > _MANY_ROWS else no_progress_bar)(
-            "checking conversations", 0, len(self)
-        ) as update:
-            for index in range(len(self)):
-                row = self._conversation(index)
-                try:
-                    lengths[index] = self._measure(row)
-                    for words in dict.fromkeys(filter(None, row.left_out.values())):
-                        names[words].append(row.name)
-                except BadRow as error:
-                    faults.append(f"{row.name}: {error}")
-                self._released_digests += [_released_digest(row)] if self._config.version == 1 else []
-                update(index + 1, "")
-        self.warnings += [f"{warning}." for warning in report_faults(faults, self._config)]
-        self.warnings += [f"{len(own)} conversation(s) {words}. The first is {own[0]}." for words, own in names.items()]
-        self._lengths, self._measure = lengths, None
-        self.chosen = self.without(np.flatnonzero(lengths < 0)).chosen
-
-    def _conversation(self, index: int) -> Conversation:
-        [rows] = self.tables
-        row = rows[self.row_of(index)]
-        name = rows.layout.name_of(row)
+    def _value(self, row: dict[str, Any], name: str, *, is_checked: bool) -> Conversation:
+        [rows], records = self.tables, []
+        for cell in row["images"]:
+            record = rows.record(f"{name}: {text_of(cell['file'])}" if cell.get("file") else name, [cell], row)
+            records.append(rows.checked(record) if is_checked else record)
         (messages, answers, options), (plain, developer, unread) = json.loads(row["text"]), json.loads(row["form"])
-        files = (text_of(cell.get("file")) for cell in row["images"])
-        names = (f"{name}: {file}" if file else name for file in files)
-        records = tuple(rows.record(own, [cell], row) for own, cell in zip(names, row["images"], strict=True))
         left_out = {("row", key): f"have '{key}', which is not read" for key in unread}
-        return Conversation(name, messages, tuple(answers), records, options, tuple(plain), tuple(developer), left_out)
+        forms = tuple(plain), tuple(developer)
+        return Conversation(name, messages, tuple(answers), tuple(records), options, *forms, left_out)
 
-    def _checked(self, index: int) -> Conversation:
-        row = self._conversation(index)
-        if self._measure:
-            row = replace(row, records=tuple(map(self.tables[0].checked, row.records)))
-            try:
-                self._measure(row)
-            except BadRow as error:
-                raise BadRow(f"{row.name}: {error}") from None
-            for words in filter(None, row.left_out.values()):
-                warn_once(f"Some conversations {words}.", f" One is {row.name}.")
-        return row
-
-    def example(self, index: int, draws: Draws | None = None) -> Conversation:
-        return self.first_usable(index, self._checked)
-
-    def groups(self) -> list[Group]:
-        blocks = self.tables[0].blocks
-        homes = self.column(lambda rows: rows.numbers("block", 0)) if blocks else None
-        return [Group(np.arange(len(self)), len(self), 0, blocks, homes)]
+    def _remarks(self, value: Conversation) -> Iterable[str]:
+        self._released_digests += [_released_digest(value)] if self._is_released else []
+        return dict.fromkeys(filter(None, value.left_out.values()))
 
     def fingerprint(self) -> str:
-        if self._config.version != 1:
+        if not self._is_released:
             return super().fingerprint()
-        return digest("".join(self.of_samples(np.array(self._released_digests))))
-
-    def longest(self) -> Conversation:
-        """Where rows are not measured at the start, it is among those with the most text or the most pixels."""
-        if not self._measure:
-            return self.example(int(self.of_samples(self._lengths).argmax()))
-        table = self.tables[0].table
-        characters, pixels = pc.binary_length(table["text"]).to_numpy(), np.zeros(len(table))
-        cells = table["images"].combine_chunks()
-        if len(flat := cells.flatten()):
-            areas = flat.field("width").to_numpy().astype(float) * flat.field("height").to_numpy()
-            pixels = np.bincount(pc.list_parent_indices(cells).to_numpy(), areas, len(table))
-        counts = pc.list_value_length(cells).to_numpy()
-        sizes = (self.of_samples(size) for size in (characters, pixels, counts * (characters.max() + 1) + characters))
-        lengths = {}
-        for index in (at for size in sizes for at in np.argsort(size)[-_LONGEST_CANDIDATES:].tolist()):
-            with contextlib.suppress(BadRow):
-                lengths[index] = self._measure(self._conversation(index))
-        return self.example(max(lengths, key=lengths.__getitem__, default=0))
-
-    def showcase(self, count: int) -> list[Conversation]:
-        return [self.example(index) for index in spread(len(self), count)]
+        of_row = dict(zip((self._lengths >= 0).nonzero()[0].tolist(), self._released_digests, strict=True))
+        return digest("".join(of_row[self.row_of(index)] for index in range(len(self))))
 
 
 def _released_digest(row: Conversation) -> str:

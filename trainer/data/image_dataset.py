@@ -54,7 +54,7 @@ def _config_of(source: Source, config: DataConfig, *, is_first: bool) -> DataCon
         if config.has_mask_files:
             column = config.mask_column if source.key.startswith("data.") else None
             config = replace(config, mask="files", mask_path=None, mask_column=column)
-    return replace(config, **source.settings, **{"check": "start"} if source.limit else {})
+    return replace(config, **source.settings, check="start" if source.limit else config.check)
 
 
 class ImageDataset(TableDataset):
@@ -113,7 +113,7 @@ class ImageDataset(TableDataset):
         weights = str([source.weight for source in self._sources])
         if not self.is_checked_late:
             return digest("\n".join([*released.content_lines(self.records), weights]))
-        lines = []
+        lines: list[str] = []
         for source, rows in enumerate(self.tables):
             records = (self._record(source, at) for at in range(len(rows)))
             lines += [rows.notes["released"]] if rows.is_late else released.content_lines(records)
@@ -150,7 +150,7 @@ class ImageDataset(TableDataset):
         """Each source's samples of each size, at every resolution."""
         sources, dtype = self.source_column(), index_type(len(self) * max(map(len, self._sizes)))
         for source, (rows, levels) in enumerate(zip(self.tables, self._sizes, strict=True)):
-            own = np.flatnonzero(sources == source).astype(dtype)
+            own: np.ndarray = np.flatnonzero(sources == source).astype(dtype)
             for level, sizes in enumerate(levels):
                 if len(sizes) == 1:
                     yield from [(source, sizes[0], own + level * len(self))] * bool(len(own))

@@ -11,7 +11,7 @@ from trainer.data import images, index_files
 from trainer.data.checks import Checker
 from trainer.data.columns import content_digests, packed
 from trainer.data.dataset import ProgressBar
-from trainer.data.listing import Listing, Request
+from trainer.data.listing import Request
 from trainer.data.processes import in_processes, progress
 from trainer.data.rows import Rows
 from trainer.data.shards import Shard
@@ -51,9 +51,8 @@ def open_index(request: Request, progress_bar: ProgressBar) -> Rows:
 
 
 def _build(request: Request, shards: list[Shard]) -> index_files.Scan:
-    listing: Listing
-    if request.needs.conversations:
-        listing = chat_rows.list_conversations(request, shards)
+    if request.needs.unit != "image":
+        listing = chat_rows.list_rows(request, shards)
     else:
         listing = detect.list_source(request, shards)
         Checker(listing, request).check()
@@ -61,7 +60,7 @@ def _build(request: Request, shards: list[Shard]) -> index_files.Scan:
     if request.config.is_shuffled_by_blocks(sum(block[1] for block in listing.layout.blocks)):
         sizes = [block[1] for block in listing.layout.blocks]  # they then decide the order
         digests["shards"] = digest(str(sizes).encode() + listing.table["block"].to_numpy().tobytes())
-    notes = {"layout": vars(listing.layout), "digests": digests, "options": sorted(listing.options)}
+    notes: index_files.Notes = {"layout": vars(listing.layout), "digests": digests, "options": sorted(listing.options)}
     notes |= {"is_late": listing.is_late, "released": listing.outline, "summary": listing.summary}
     return packed(listing.table), notes | {"warnings": [f"{warning}." for warning in listing.warnings]}
 
@@ -74,7 +73,7 @@ def _index_file(request: Request) -> Path:
     places = [place if is_url(place) else str(Path(place).expanduser().absolute()) for place in places]
     homes = [Path(os.path.realpath(place if os.path.isdir(place) else os.path.dirname(place))) for place in places]  # noqa: PTH112, PTH120
     inside = sorted((str(at), key) for at, key in request.reserved.items() if any(map(at.is_relative_to, homes)))
-    asked = replace(source, weight=None), request.needs, inside * (not is_url(source.path))
+    asked = replace(source, weight=None, warnings=()), request.needs, inside * (not is_url(source.path))
     name = digest(f"{index_files.VERSION} {images.DECODERS} {places} {options} {asked}")
     return index_files.cache_folder(config, "index") / f"{name}.arrow"
 

@@ -35,7 +35,8 @@ class Needs:
     """If not, a file of prompts will do."""
     edits: bool = False
     """Conditioning images are the sources of edits, which keep their own proportions."""
-    conversations: bool = False
+    unit: str = "image"
+    """Or `conversation`, or `prompt` for a row with any columns beside its prompt."""
     ignored_fields: tuple[str, ...] = ()
     """Of conversations."""
 
@@ -55,7 +56,7 @@ class Request:
             return Examiner(Depth.PIXELS, config.max_megapixels, "alpha" if role == "image" else "levels")
         if not is_late or config.cache is True:
             return Examiner(Depth.PIXELS, config.max_megapixels)
-        needs_sizes = config.buckets or config.has_masks or self.needs.edits or self.needs.conversations
+        needs_sizes = config.buckets or config.has_masks or self.needs.edits or self.needs.unit != "image"
         return Examiner(Depth.HEADER if needs_sizes else Depth.BYTES, config.max_megapixels)
 
 

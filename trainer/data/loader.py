@@ -1,35 +1,52 @@
 """Prepares this rank's share of each global batch, in worker processes that run ahead of the step."""
 
+import copy
 import errno
 import gc
 import os
 import pickle
 import signal
 import time
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, cast
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from trainer.data.order import Slot
 from trainer.distributed.signals import STOP_SIGNALS, exit_with_parent
 from trainer.distributed.world import World
 from trainer.errors import RunError, some_of
+from trainer.torch_internals import tree_map
 
 _MOST_WORKERS_A_DEVICE = 8
 _EXIT_SECONDS = 0.5  # a dying worker's sockets close before its exit status can be read
 _SHARED_MEMORY_ADVICE = (
     "/dev/shm is probably full. Enlarge it (docker run --shm-size=8g), or lower data.workers: 0 needs none of it."
 )
-Batch = dict[str, torch.Tensor]
+Batch = dict[str, Any]
+"""Tensors, and in a task of one's own any other values."""
 WEIGHT = "sample_weight"
 """The batch entry that is 1 for a real sample and 0 for padding."""
 COUNT = "loss_count"
 """An optional batch entry: how many things, such as tokens, the loss of a sample is a sum over."""
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], values: Any) -> Any:
+    """Also those inside a tokenizer's `BatchEncoding`, which torch does not take for a dict."""
+
+    def mapped(value: Any) -> Any:
+        if isinstance(value, UserDict):
+            value = copy.copy(value)
+            value.data = map_tensors(function, value.data)
+        return function(value) if isinstance(value, torch.Tensor) else value
+
+    return tree_map(mapped, values)
 
 
 def start_worker(index: int) -> None:
@@ -61,7 +78,7 @@ def pickled(batch: Any) -> _Pickled | RunError:
     """Moves a batch to shared memory. The queue's thread would, but it drops a batch that fails, and the rank hangs."""
     try:
         return _Pickled(bytes(ForkingPickler.dumps(batch)))
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, pickle.PickleError, TypeError, AttributeError) as error:
         advice = _SHARED_MEMORY_ADVICE if "</torch_" in str(error) else "data.workers=0 loads without workers."
         return RunError(f"A data loader worker could not hand over its batch: {str(error).rstrip('.')}. {advice}")
 
@@ -128,7 +145,7 @@ class GlobalBatch:
 
     def pin_memory(self) -> "GlobalBatch":
         def pinned(batches: list[Batch]) -> list[Batch]:
-            return [{key: value.pin_memory() for key, value in batch.items()} for batch in batches]
+            return map_tensors(torch.Tensor.pin_memory, batches)
 
         redrawn = {phase: pinned(batches) for phase, batches in self.redrawn.items()}
         return GlobalBatch(self.slots, self.rows, pinned(self.micro_batches), redrawn)
@@ -139,13 +156,25 @@ Collate = Callable[[list[Batch]], Batch]
 
 
 def stack_samples(samples: list[Batch]) -> Batch:
-    for key in samples[0]:
-        if len(shapes := {tuple(sample[key].shape) for sample in samples}) > 1:
-            raise RunError(
-                f"The samples' '{key}' has the shapes {some_of(sorted(shapes), 3)}. Pad it in the task's `prepare`, "
-                "or give the task a `collate`."
-            )
-    return {key: torch.stack([sample[key] for sample in samples]) for key in samples[0]}
+    """Tensors, arrays and numbers become one tensor. Any other values become a list."""
+    if unlike := [sample for sample in samples if sample.keys() != samples[0].keys()]:
+        raise RunError(f"One sample has {some_of(list(samples[0]))}, and another {some_of(list(unlike[0]))}.")
+    return {key: _stacked(key, [sample[key] for sample in samples]) for key in samples[0]}
+
+
+def _stacked(key: str, values: list[Any]) -> Any:
+    if all(isinstance(value, int | float) for value in values) and max(map(abs, values)) < 2**63:
+        return torch.tensor(values, dtype=torch.float64 if any(isinstance(each, float) for each in values) else None)
+    if not all(
+        torch.is_tensor(v) or (isinstance(v, np.ndarray | np.generic) and v.dtype.kind in "biufc") for v in values
+    ):
+        return values
+    if len(shapes := {tuple(value.shape) for value in values}) > 1:
+        raise RunError(
+            f"The samples' '{key}' has the shapes {some_of(sorted(shapes), 3)}. Pad it in the task's `prepare`, or "
+            "give the task a `collate`."
+        )
+    return torch.stack([value if torch.is_tensor(value) else torch.tensor(value) for value in values])
 
 
 class _Shares(Dataset):
@@ -159,7 +188,8 @@ class _Shares(Dataset):
         shares = self._world.dims.share(slots, self._rows)
         try:
             redrawn = {phase: self._batches(shares, prepare) for phase, prepare in self._redraws.items()}
-            return GlobalBatch(slots, self._rows, self._batches(shares, self._prepare), redrawn)
+            sent = [replace(slot, item=None) for slot in slots] if slots[0].bookmark else slots
+            return GlobalBatch(sent, self._rows, self._batches(shares, self._prepare), redrawn)
         except RunError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
 
@@ -203,7 +233,41 @@ def load_batches(
     return map(_unless_error, from_workers(loader, world.rank) if workers else loader)
 
 
-def _unless_error(batch: Any) -> GlobalBatch:
+class _Ahead(IterableDataset):
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self._batches = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            yield from self._batches
+        except RunError as error:
+            yield error
+
+
+def shared_out(batches: Iterable[list[Slot]], rows: int, workers: int, world: World) -> Iterator[list[Slot]]:
+    """For slots that carry their items. Only rank 0 reads `batches`, in a worker if it may have any.
+
+    Every rank must take its batches at the same time, so all need the same number of workers.
+    """
+    read: Iterator[list[Slot]] = iter(batches)
+    if world.is_main and workers:
+        options = {"worker_init_fn": start_worker, "multiprocessing_context": "fork", "generator": torch.Generator()}
+        loader = DataLoader(_Ahead(read), None, collate_fn=cast(Any, pickled), num_workers=1, **cast(Any, options))
+        read = map(_unless_error, from_workers(loader, world.rank))
+
+    def share_of(rank: int, slots: list[Slot]) -> list[Slot]:
+        shares = replace(world.dims, data_rank=rank).share(slots, rows)
+        own = {slot.position for share in shares for slot, _ in share}
+        return [slot if slot.position in own else replace(slot, item=None) for slot in slots]
+
+    def next_batch() -> list[Slot] | None:
+        slots = next(read, None) if world.is_main else None
+        return world.scatter([slots and share_of(rank, slots) for rank in range(world.size)])
+
+    return iter(next_batch, None)
+
+
+def _unless_error(batch: Any) -> Any:
     if isinstance(batch, RunError):
         raise batch
     return batch

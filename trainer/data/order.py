@@ -3,14 +3,12 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from trainer.seeding import derive_seed
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -21,6 +19,10 @@ class Slot:
     index: int
     is_straggler: bool = field(default=False, compare=False)
     """It waited for its bucket to fill a batch, and the rest of its block has been read long ago."""
+    item: bytes | None = field(default=None, compare=False)
+    """Of a data set that has no indices: the sample itself, pickled."""
+    bookmark: dict[str, Any] | None = field(default=None, compare=False)
+    """Where that data set is after this batch."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +36,7 @@ class Blocks:
 
 @dataclass(frozen=True)
 class Group:
-    """Samples of one shape that together appear `count` times an epoch, each at least once."""
+    """Samples of one shape that together appear `count` times an epoch, as evenly as that allows."""
 
     indices: np.ndarray
     count: int
@@ -42,6 +44,17 @@ class Group:
     blocks: Blocks | None = None
     block_of: np.ndarray | None = None
     """For each of `indices`, under `blocks`."""
+    chances: np.ndarray | None = None
+    """For each of `indices`, if they are drawn with replacement."""
+
+
+def weighted(groups: Sequence[Group], weights: np.ndarray) -> list[Group]:
+    """An epoch of the same length, in which each sample comes in proportion to its weight."""
+    own = [weights[group.indices % len(weights)] for group in groups]
+    shares = np.cumsum([0, *(group.count * each.mean() for group, each in zip(groups, own, strict=True))])
+    counts = np.diff(np.round(shares / shares[-1] * sum(group.count for group in groups))).astype(int).tolist()
+    drawn = zip(groups, counts, own, strict=True)
+    return [replace(group, count=count, chances=each / each.sum()) for group, count, each in drawn if count]
 
 
 @dataclass
@@ -55,7 +68,8 @@ class _Epoch:
 class Order:
     """Each epoch is a new shuffle. A batch holds one bucket, and the last batch of a bucket may be short."""
 
-    def __init__(self, groups: Sequence[Group], batch_size: int, seed: int) -> None:
+    def __init__(self, groups: Sequence[Group], batch_size: int, seed: int | None) -> None:
+        """With no `seed`, the samples come in the order of their indices."""
         self._groups, self._batch_size, self._seed = groups, batch_size, seed
         self._bucket_counts: Counter[int] = Counter()
         for group in groups:
@@ -68,13 +82,16 @@ class Order:
         counts = self._bucket_counts.values()
         return {size for count in counts for size in (min(count, self._batch_size), count % self._batch_size) if size}
 
-    def batches(self, position: int = 0) -> Iterator[list[Slot]]:
-        """Endless global batches, from any position, without going through the earlier ones."""
+    def batches(self, position: int = 0, bookmark: object = None) -> Iterator[list[Slot]]:
+        """Endless global batches, from any position, without going through the earlier ones or needing a bookmark."""
         while True:
             number, offset = divmod(position, self.samples_per_epoch)
             # RandomState, unlike Generator, promises the same stream in every NumPy version.
-            random = np.random.RandomState(derive_seed(self._seed, "epoch", number) % 2**32)
-            epoch = (self._by_blocks if any(group.blocks for group in self._groups) else self._at_random)(random)
+            random = np.random.RandomState(derive_seed(self._seed or 0, "epoch", number) % 2**32)
+            if self._seed is None:
+                epoch = self._in_order()
+            else:
+                epoch = (self._by_blocks if any(group.blocks for group in self._groups) else self._at_random)(random)
             for end in map(int, epoch.ends[np.searchsorted(epoch.ends, offset, "right") :]):
                 while offset < end:
                     span = slice(offset, offset := min(offset + self._batch_size, end))
@@ -85,6 +102,16 @@ class Order:
                     yield [Slot(position + at, index, stragglers[at]) for at, index in enumerate(indices)]
                     position += len(indices)
             del epoch
+
+    def _in_order(self) -> _Epoch:
+        """A sample that repeats comes again at once. A batch comes when its last sample does."""
+        buckets: dict[int, list[np.ndarray]] = defaultdict(list)
+        for group in self._groups:
+            buckets[group.bucket].append(np.resize(group.indices, group.count))
+        indices = np.concatenate([np.sort(np.concatenate(parts)) for parts in buckets.values()])
+        starts, lengths = self._cut([self._bucket_counts[bucket] for bucket in buckets])
+        places, ends = _rearranged(starts, lengths, np.argsort(indices[starts + lengths - 1], kind="stable"))
+        return _Epoch(indices[places], ends)
 
     def _at_random(self, random: np.random.RandomState) -> _Epoch:
         buckets: dict[int, list[np.ndarray]] = defaultdict(list)
@@ -131,7 +158,9 @@ class Order:
 
 def _appearances(group: Group, random: np.random.RandomState) -> np.ndarray | slice:
     """Places in its indices. Shuffled before they repeat, so each epoch gives the odd appearances to other samples."""
-    if group.count <= len(group.indices):
+    if group.chances is not None:
+        return random.choice(len(group.indices), group.count, p=group.chances)
+    if group.count == len(group.indices):
         return slice(group.count)
     return np.resize(random.permutation(len(group.indices)), group.count)
 

@@ -121,7 +121,8 @@ class Rows:
             return record
         # Only a whole decoding finds a cut image. Where that is fatal, the loader's own decoding will do.
         measure = images.measure if config.skip_unreadable else images.upright_size
-        read, infos = [], []
+        read: list[StoredImage] = []
+        infos = []
         for stored, info in zip(record.images, record.info, strict=True):
             with reading(stored, info.digest, f"the image {record.name}") as data:
                 try:

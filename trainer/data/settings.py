@@ -10,7 +10,7 @@ from trainer.errors import InputError, no_effect
 from trainer.fields import AUTO, Auto, bounded, one_of, ruled
 
 MOST_ROWS_CHECKED_AT_START = 50_000
-_LARGEST_SIDE = 2**16
+LARGEST_SIDE = 2**16
 
 
 @dataclass
@@ -43,8 +43,8 @@ class DataConfig(SourceConfig):
     max_megapixels: float = bounded(256.0, above=0)
     max_caption_length: int = bounded(100_000, least=1)
 
-    resolution: int = bounded(512, least=1, most=_LARGEST_SIDE)
-    resolutions: list[int] | None = ruled(None, least=1, most=_LARGEST_SIDE)
+    resolution: int = bounded(512, least=1, most=LARGEST_SIDE)
+    resolutions: list[int] | None = ruled(None, least=1, most=LARGEST_SIDE)
     buckets: bool = False
     bucket_step: int | None = bounded(None, least=1)
     max_aspect_ratio: float = bounded(2.0, least=1)
@@ -151,6 +151,7 @@ class Source:
     affixes: tuple[str, str] = ("", "")
     """What comes before and after each caption."""
     caption_dropout: float = 0.0
+    warnings: tuple[str, ...] = ()
 
     @property
     def is_nested(self) -> bool:

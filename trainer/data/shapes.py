@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from PIL import Image, ImageChops, ImageDraw, ImageFilter
 
@@ -140,6 +141,13 @@ def collection(name: str) -> Sequence[Shape | Clutter]:
         x, y = (rng.uniform(radius + 0.03, 0.97 - radius) for _ in range(2))
         shapes.append(make(*pairs[index % len(pairs)], x, y, radius))
     return shapes
+
+
+def prompts(name: str) -> list[dict[str, Any]]:
+    if name not in (names := COLLECTIONS.keys() - {"clutter"}):
+        raise InputError(f"shapes:{name} has no prompts. {suggest(name, names)}")
+    drawn: Any = collection(name)
+    return [{"prompt": each.caption, "colour": each.colour, "shape": each.kind} for each in drawn]
 
 
 CHAT_COLLECTIONS = {"chat": ("basic", 2400), "chat_held_out": ("held_out", 240)}

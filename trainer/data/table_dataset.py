@@ -45,6 +45,7 @@ class TableDataset(Dataset):
         self._starts = [0, *itertools.accumulate(map(len, self.tables))]
         super().__init__(self._starts[-1])
         self.summary += [line for rows in self.tables for line in rows.notes["summary"]]
+        self.warnings += [line for source in self._sources for line in source.warnings]
         self.warnings += [line for rows in self.tables for line in rows.notes["warnings"]]
         self.warnings += _check_cache([rows for rows in self.tables if rows.is_remote and rows.working_bytes], config)
         if self._sources[0].key.startswith("data"):

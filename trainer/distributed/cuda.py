@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainer.settings import BackendConfig
 
-Tensors = dict[str, torch.Tensor]
+Copy = Callable[[torch.Tensor], torch.Tensor]
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _stock_attention = torch.nn.functional.scaled_dot_product_attention
 _cudnn_first = ExitStack()
@@ -43,24 +43,22 @@ class Mark:
         return earlier._event.elapsed_time(self._event) / 1000
 
 
-def copy_ahead(
-    batches: Sequence[Tensors], to_device: Callable[[torch.Tensor], torch.Tensor], device: torch.device
-) -> list[Tensors]:
-    """Copies pinned batches on a stream of their own, while the GPU still computes the step before."""
-
-    def copy() -> list[Tensors]:
-        return [{key: to_device(value) for key, value in batch.items()} for batch in batches]
-
+@contextlib.contextmanager
+def copying_ahead(to_device: Copy, device: torch.device) -> Iterator[Copy]:
+    """Yields a copy for pinned tensors that runs on a stream of its own, while the GPU computes the step before."""
     if device.type != "cuda":
-        return copy()
+        yield to_device
+        return
     computing, copying = torch.cuda.current_stream(), _copy_stream(device)
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        copied = to_device(tensor)
+        copied.record_stream(computing)  # or the next copy could reuse its memory too early
+        return copied
+
     with torch.cuda.stream(copying):
-        copies = copy()
+        yield copy
     computing.wait_stream(copying)
-    for batch in copies:
-        for tensor in batch.values():
-            tensor.record_stream(computing)  # or the next copy could reuse its memory too early
-    return copies
 
 
 @functools.cache

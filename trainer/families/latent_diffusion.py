@@ -340,13 +340,16 @@ class LatentDiffusion(DiffusersFolder):
 
         A family that edits images encodes `edits` instead of both.
         """
-        text, data, encodings = self.prompt_encoder, self.config.data, []
+        text, encodings = self.prompt_encoder, []
+        own = [rows.config for dataset in datasets for rows in getattr(dataset, "tables", ())] or [self.config.data]
         if not isinstance(self.codec, PixelCodec):
-            cropped = "data.crop=random gives it new pixels at every step" if data.crop == "random" else None
+            is_cropped = any(data.crop == "random" for data in own)
+            cropped = "data.crop=random gives it new pixels at every step" if is_cropped else None
             idle = ("encoder", "quant_conv") if prompts else None  # sampling still decodes
             images = functools.partial(self.codec.cache_inputs, datasets)
             encodings.append(Encoding("vae", self.cache_settings("vae"), images, self.codec.encode, cropped, idle))
-        changing = "data.shuffle_tags gives it new captions at every step" if data.shuffle_tags else None
+        is_shuffled = any(data.shuffle_tags for data in own)
+        changing = "data.shuffle_tags gives it new captions at every step" if is_shuffled else None
         if text.new_tokens:
             changing = "the new tokens pass through it"
         for name in self.text_encoders:

@@ -135,13 +135,14 @@ def _workload(run: Run) -> Workload:
     workload.snapshot_room = _HOST_SHARE * min(world.gather(host_memory_bytes() / world.local_size))
     is_listed = all(isinstance(part, ImageDataset) and not part.is_checked_late for part in parts)
     if config.data.cache == AUTO:
-        samples_read = run.total_steps * run.order.samples_per_epoch / run.order.steps_per_epoch
+        samples_read = run.total_steps * run.order.samples_per_epoch / max(1, run.order.steps_per_epoch)
         encodings = run.cached_encodings(run.sample_requests()) if is_listed else []
         if encodings and run.start.state and run.start.resumes:  # its own cache may have filled the disk since
             config.data.cache = run.start.state.identity.config.data.cache is True
         elif encodings and samples_read >= _LEAST_READS * len(run.data.training):
             workload.cache_entries = world.from_main(lambda: {e.model: sum(1 for _ in e.inputs()) for e in encodings})
             workload.cache_room = _DISK_SHARE * min(world.gather(_free_bytes(config.data.cache_root)))
+            workload.cache_room = min(workload.cache_room, config.data.cache_megabytes * 1e6)
         else:
             config.data.cache = False
     if is_listed and run.pipeline.masks_prompts:

@@ -91,6 +91,14 @@ class _Setup:
                 self.engine.mark_lasting(name, tree_leaves(list(state.values())), kind)
 
 
+def _drawn_like_the_data(task: Task) -> list[Source]:
+    """One generated image for each source, the largest first, since kohya's subsets have settings of their own."""
+    data, drawn = task.config.data, Source("data.path", "shapes:rings", limit=1)
+    subsets = [source for source in Task.sources(task) if source.is_subset] if data.path or data.sources else []
+    subsets.sort(key=lambda source: -math.prod(source.size or [data.trained_resolutions[0]] * 2))
+    return [replace(drawn, size=each.size, settings=each.drawing()[0]) for each in subsets] or [drawn]
+
+
 class Tracer:
     def __init__(self, task: Task, world: World, has_room_for: Callable[[dict[str, int]], bool]) -> None:
         """`has_room_for` tells `data.cache=auto` whether the disk holds entries of these sizes, by encoder."""
@@ -100,7 +108,7 @@ class Tracer:
         if isinstance(task, Rollouts):
             task.is_planned = True
         if task.reads_images:
-            dataset: Any = task.read_images([Source("data.path", "shapes:rings", limit=1)])
+            dataset: Any = task.read_images(_drawn_like_the_data(task))
             example = replace(dataset.example(0), caption=_LONGEST_CAPTION)
             # Samples that are not drawn from prompts take less memory than the same rows in training.
             if task.is_text_to_image and task.has_stock_samples:

@@ -23,7 +23,9 @@ from trainer.storage.urls import is_plain_place, probe
 class Progress:
     step: int = 0
     position: int = 0
-    """Samples taken from the stream."""
+    """Samples taken so far."""
+    bookmark: dict[str, Any] | None = None
+    """Where a data set that is a stream goes on."""
     updates: dict[str, int] = field(default_factory=dict)
     """How many each model has had. A step that was skipped is no update."""
     loss_scale: float | None = None

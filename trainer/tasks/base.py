@@ -14,6 +14,7 @@ from trainer.data.cache import Encoding
 from trainer.data.dataset import ProgressBar, no_progress_bar
 from trainer.data.loader import Batch, stack_samples
 from trainer.data.settings import Source, configured_sources
+from trainer.data.streams import is_stream
 from trainer.errors import InputError, some_of
 from trainer.families.base import Pipeline
 from trainer.seeding import Draws
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from trainer.data.image_dataset import ImageDataset
 
 CAPTION_KEYS = ("caption_column", "caption_per_line", "default_caption", "shuffle_tags", "keep_tags")
+_KEYS_OF_ANY_DATA = ("path", "shuffle", "version", "workers", "cache", "cache_dir", "cache_megabytes")
 _PLAIN_VALUES = (int, float, torch.Tensor, np.ndarray, np.generic, type(None))
 _PROMPT_KEYS = ("steps", "guidance", "per_prompt", "negative_prompt", "true_cfg")
 
@@ -194,11 +196,18 @@ class Task(ABC, Generic[Family]):
         return False
 
     def dataset(self) -> Any:
-        """Anything with `len` and indexing that can be pickled. By default, the images of `sources`."""
+        """Anything with `len` and indexing that can be pickled, or a stream. By default, the images of `sources`."""
         return self.read_images(self.sources())
 
     def sources(self) -> list[Source]:
-        return configured_sources(self.config.data)
+        from trainer.data.sources.kohya import with_subsets
+
+        job = {"needs_conditioning": self.needs_conditioning, "has_image_processor": self.pipeline.has_image_processor}
+        return with_subsets(configured_sources(self.config.data), self.config.data, **job)
+
+    def row_weights(self, dataset: Any) -> Any:
+        """How likely each row of `dataset()` is to be drawn, as in a `WeightedRandomSampler`. None shows each once."""
+        return None
 
     def validation_dataset(self, path: str) -> Any:
         """The data at `validation.path`."""
@@ -231,7 +240,7 @@ class Task(ABC, Generic[Family]):
     def why_unused(self, key: str) -> str | None:
         """Why a key that the user typed does nothing under this task. It is called before `setup`."""
         section, _, rest = key.partition(".")
-        if section == "data" and not self.reads_images and rest not in ("path", "workers", "cache", "cache_dir"):
+        if section == "data" and not self.reads_images and rest not in _KEYS_OF_ANY_DATA:
             return "this task reads its own data"
         if section == "data" and not self.needs_captions and rest in CAPTION_KEYS:
             return "this task reads no text"
@@ -255,7 +264,8 @@ class Task(ABC, Generic[Family]):
 
     def example_to_plan(self) -> Any:
         """What `plan` fills a batch with, if the task reads its own data. It should be the largest example."""
-        return self.dataset()[0]
+        dataset = self.dataset()
+        return next(iter(dataset)) if is_stream(dataset) else dataset[0]
 
     def for_validation(self) -> "Task":
         """The task whose first phase gives the validation loss, which should not depend on the options swept."""
@@ -263,7 +273,7 @@ class Task(ABC, Generic[Family]):
 
     @abstractmethod
     def prepare(self, example: Any, draws: Draws) -> Batch:
-        """The tensors of one sample, made on the host. All randomness must come from `draws`."""
+        """The tensors and other values of one sample, made on the host. All randomness must come from `draws`."""
 
     def collate(self, samples: list[Batch]) -> Batch:
         """One micro-batch from what `prepare` gave. Override it for samples of different shapes."""

@@ -46,7 +46,8 @@ class DreamBooth(Diffusion):
 
     @functools.cached_property
     def _instance_sources(self) -> list[Source]:
-        return [dataclasses.replace(source, caption=self.instance_prompt) for source in super().sources()]
+        own = super().sources()
+        return [dataclasses.replace(s, caption=s.caption or self.instance_prompt) if s.validates else s for s in own]
 
     def why_unused(self, key: str) -> str | None:
         if key in ("task.class_images", "task.prior_weight") and not self.class_prompt:
@@ -56,8 +57,10 @@ class DreamBooth(Diffusion):
     def sources(self) -> list[Source]:
         if not self.class_prompt:
             return self._instance_sources
-        # Half of the samples are of the class.
-        weight = sum(source.weight or 1.0 for source in self._instance_sources)
+        # Half of the samples are of the class. With no weight, it has that share as regularisation images do.
+        weight = sum(source.weight or 1.0 for source in self._instance_sources if not source.is_subset) or None
+        if not all(source.validates for source in self._instance_sources):
+            raise InputError("data.path has a subset with is_reg, which takes the place of task.class_prompt.")
         prior = Source("task.class_path", str(self._class_folder), weight, self.class_prompt, self.class_images, False)
         return [*self._instance_sources, prior]
 
@@ -88,7 +91,7 @@ class DreamBooth(Diffusion):
     def prepare(self, example: Example, draws: Draws) -> Batch:
         sample = super().prepare(example, draws)
         if self.class_prompt:  # the mean loss is then the instance loss plus the weighted class loss
-            is_prior = example.record.source == bool(self.config.data.path) + len(self.config.data.sources)
+            is_prior = example.record.source == len(self._instance_sources)
             sample["loss_weight"] = sample["loss_weight"] * 2 * (self.prior_weight if is_prior else 1)
         return sample
 

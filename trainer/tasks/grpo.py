@@ -10,14 +10,17 @@ from typing import Any
 import torch
 
 from trainer.data.loader import COUNT, Batch
+from trainer.data.prompt_rows import PromptRows, Row
+from trainer.data.records import BadRow
+from trainer.data.settings import Source
 from trainer.errors import InputError
 from trainer.families.language_model import MODEL, LanguageModel, TokenSampler, as_messages
 from trainer.fields import bounded
 from trainer.seeding import Draws
 from trainer.sharding.composite import Composite
 from trainer.tasks.base import Metric, Phase, Task
-from trainer.tasks.prompt_rows import Row, TextClassifier, TextFunction, checked_row, read_rows
 from trainer.tasks.rollouts import Reward, RewardTuning
+from trainer.tasks.text_rewards import TextClassifier, TextFunction
 
 log = logging.getLogger(__name__)
 
@@ -39,43 +42,43 @@ class Grpo(RewardTuning, Task[LanguageModel]):
         return [Phase("policy", (MODEL,))]
 
     def why_unused(self, key: str) -> str | None:
-        return None if key in ("data.split", "data.subset", "data.encoding") else super().why_unused(key)
+        return None if key.removeprefix("data.") in PromptRows.options else super().why_unused(key)
 
     def open_reward(self, name: str) -> Reward:
         if name in self.config.models:
             return TextClassifier("task.rewards", name, self.pipeline)
         return TextFunction("task.rewards", name)
 
-    def dataset(self) -> list[Row]:
+    def dataset(self) -> PromptRows:
         return self._read("data.path", self.config.data.path)
 
-    def validation_dataset(self, path: str) -> list[Row]:
+    def validation_dataset(self, path: str) -> PromptRows:
         return self._read("validation.path", path)
 
     def example_to_plan(self) -> Row:
-        rows = self.dataset() if self.config.data.path else [{"prompt": "word " * 256}]
-        return max(rows, key=lambda row: len(self._ids(row)))
+        return self.dataset().longest() if self.config.data.path else {"prompt": "word " * 256}
 
-    def _read(self, key: str, path: str | None) -> list[Row]:
+    def _read(self, key: str, path: str | None) -> PromptRows:
         if not path:
             raise InputError(f"Set {key} to a file of prompts.")
-        rows, context = [], self.pipeline.context_length
-        for where, row in read_rows(key, path, self.config.data):
-            rows.append(checked_row(where, row))
-            try:
-                tokens = len(self._ids(row))
-            except Exception as error:  # a chat template raises what it likes
-                raise InputError(f"{where}: the tokenizer cannot encode the prompt: {error}") from None
-            if context and tokens + self.max_new_tokens > context:
-                raise InputError(
-                    f"{where}: its {tokens} tokens and task.max_new_tokens={self.max_new_tokens} are more than the "
-                    f"model's context of {context}."
-                )
-        columns = list(dict.fromkeys(name for row in rows for name in row))
+        rows = PromptRows(Source(key, path), self.config.data, self._measure, self.progress_bar)
         for reward in self._rewards.values():
             if isinstance(reward, TextFunction):
-                reward.check_columns(columns, path)
-        return [dict.fromkeys(columns) | row for row in rows]
+                reward.check_columns(rows.columns, path)
+        return rows
+
+    def _measure(self, row: Row) -> int:
+        try:
+            tokens = len(self._ids(row))
+        except Exception as error:  # a chat template raises what it likes
+            raise BadRow(f"the tokenizer cannot encode the prompt: {error}") from None
+        context = self.pipeline.context_length
+        if context and tokens + self.max_new_tokens > context:
+            raise BadRow(
+                f"its {tokens} tokens and task.max_new_tokens={self.max_new_tokens} are more than the model's "
+                f"context of {context}"
+            )
+        return tokens
 
     def _ids(self, row: Row) -> list[int]:
         is_chat = self.chat and self.pipeline.tokenizer.chat_template

@@ -40,12 +40,6 @@ class Rollouts(Task):
                 f"task.group_size={self.group_size}."
             )
 
-    def collate(self, samples: list[Batch]) -> Batch:
-        lists = {
-            key: [each[key] for each in samples] for key, value in samples[0].items() if not torch.is_tensor(value)
-        }
-        return super().collate([{key: each[key] for key in each if key not in lists} for each in samples]) | lists  # type: ignore[return-value]
-
     @abstractmethod
     def rollout(self, models: Composite, batch: Batch) -> Mapping[str, torch.Tensor | Metric]:
         """Tensors that `loss` finds in this micro-batch. With a `reward` among them, it also finds an `advantage`.

@@ -123,7 +123,7 @@ class TextToImage(Task[LatentDiffusion]):
 
     def _edits(self, datasets: Sequence[ImageDataset], requests: Sequence[SampleRequest]) -> list[Edit]:
         """Every caption with every source image that it can meet, in training or in a sample."""
-        dropped = [""] if self.reads_unconditional else []
+        dropped = [""] if self.reads_unconditional or any(source.caption_dropout for source in self.sources()) else []
         views = [view for dataset in datasets for view in dataset.views()]
         trained = [(caption, view) for view in views for caption in (*view.record.captions, *dropped)]
         negative = self.config.sample.negative_prompt or ""

@@ -22,7 +22,7 @@ from trainer.training.hooks import OnCheckpoint, make_hooks
 from trainer.training.loading import load_state, make_stepper, prepare_models, start_loading
 from trainer.training.loop import Loop
 from trainer.training.optimizers import make_schedule
-from trainer.training.preparation import fill_cache
+from trainer.training.preparation import fill_caches
 from trainer.training.run import Run
 from trainer.training.tuning import tune
 from trainer.training.validation import Validator
@@ -43,15 +43,14 @@ def train_run(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -
 
     _open_folder(run)
     _introduce(run, blueprint)
-    for encoding in cached:
-        run.pipeline.caches[encoding.model] = fill_cache(encoding, run.identity, task, world, run.console)
+    fill_caches(cached, run.identity, task, world, run.console)
 
     if tune(run, blueprint, cached):
         blueprint, factories = prepare_models(run, cached)
         world.from_main(functools.partial(run.folder.write_config, config))
 
     # Before the weights load: a forked worker would keep the old copy of all host memory that training changes.
-    batches = start_loading(run, run.order.batches(run.progress.position), config.data.workers)
+    batches = start_loading(run, run.batches(), config.data.workers)
     state = load_state(run, task, blueprint, factories, run.progress)
     if run.start.checkpoint:
         verb = "Resuming" if run.start.resumes else "Starting with the weights"
@@ -110,11 +109,11 @@ def _introduce(run: Run, blueprint: Blueprint) -> None:
     if notice := run.pipeline.notice():
         console.say(notice, "bold")
     console.say(
-        f"{len(run.data.training)} samples, {run.total_steps} steps of {batch_size}: "
+        f"{run.data.size}, {run.total_steps} steps of {batch_size}: "
         f"{world.dims.device_count} {world.backend} device(s) x micro-batch {rows // world.dims.local_devices} "
         f"x {math.ceil(batch_size / (rows * world.dims.data_size))} accumulation step(s), into {run.folder.path}"
     )
-    if run.order.samples_per_epoch < batch_size:
+    if 0 < run.order.samples_per_epoch < batch_size:
         console.warn(f"A step never spans two epochs, so each has only {run.order.samples_per_epoch} sample(s).")
     for name in (name for name in run.config.trained_models if replaces_lr(run.config, name)):
         console.say(f"Prodigy goes on with {name} as this run began: at lr=1, not {run.config.models[name].lr:g}.")

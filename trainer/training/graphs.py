@@ -56,6 +56,8 @@ class Graphs:
         """None if the gradients overflow, as they do while the fp16 loss scale settles, so cannot be compared."""
         if names := self._engine.state.need_the_host():
             raise _CannotReplay(f"Python keeps track of {shown(names)}, which a graph would freeze")
+        if names := [name for name, value in batch.items() if not torch.is_tensor(value)]:
+            raise _CannotReplay(f"the batch's {shown(names)} is no tensor, and a graph would freeze it")
         inputs = {name: value.clone() for name, value in batch.items()}
         with self._undone(), self._refusing_host_state():
             expected = self._outcome(self._recorder.rehearse(functools.partial(eager, dict(batch))))

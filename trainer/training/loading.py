@@ -1,11 +1,13 @@
 """Loads what the steps of an open run need: its batches, and its models with their optimizers."""
 
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 from trainer.data.cache import Encoding
-from trainer.data.loader import Batch, GlobalBatch, load_batches
+from trainer.data.loader import Batch, GlobalBatch, load_batches, shared_out
 from trainer.data.order import Slot
+from trainer.data.streams import Stream
 from trainer.optim.ema import Ema
 from trainer.optim.updater import Updater
 from trainer.runs.state import Progress
@@ -29,11 +31,14 @@ def start_loading(run: Run, slots: Iterable[list[Slot]], workers: int) -> Iterat
         if not slot.is_straggler:
             dataset.fetch(slot.index)
         first_of_group = slot.position - slot.position % group_size_of(task)  # a group has one caption and one crop
-        example = dataset.example(slot.index, Draws(seed, first_of_group))
+        example = pickle.loads(slot.item) if slot.item else dataset.example(slot.index, Draws(seed, first_of_group))
         return task.prepare(example, Draws(seed, slot.position, *phase))
 
     redraws = {p.name: lambda slot, name=p.name: prepare(slot, name) for p in task.phases() if p.fresh_draws}
     rows = micro_batch_rows(run.config.train, run.world)
+    if isinstance(dataset, Stream):
+        workers = min(run.world.gather(workers))
+        slots = shared_out(slots, rows, workers, run.world)
     return load_batches(slots, prepare, rows, workers, run.world, task.collate, redraws)
 
 

@@ -13,8 +13,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from trainer.checkpoint import objects
-from trainer.data.loader import COUNT, WEIGHT, Batch, GlobalBatch
-from trainer.distributed.cuda import copy_ahead
+from trainer.data.loader import COUNT, WEIGHT, Batch, GlobalBatch, map_tensors
+from trainer.distributed.cuda import copying_ahead
 from trainer.distributed.parallel_dims import BatchLayout
 from trainer.distributed.world import World
 from trainer.errors import RunError
@@ -39,9 +39,8 @@ def layout_of(batch: GlobalBatch, world: World) -> BatchLayout:
 
 
 def copy_to_device(on_host: list[Batch], engine: Engine) -> list[Batch]:
-    tensors = [{key: value for key, value in batch.items() if torch.is_tensor(value)} for batch in on_host]
-    copies = copy_ahead(tensors, engine.runtime.to_device, engine.world.device)
-    return [batch | copy for batch, copy in zip(on_host, copies, strict=True)]
+    with copying_ahead(engine.runtime.to_device, engine.world.device) as copy:
+        return map_tensors(copy, on_host)
 
 
 def on_device(

@@ -11,7 +11,7 @@ import torch
 from trainer.checkpoint.dcp_storage import reported
 from trainer.checkpoint.tensors import Restorer
 from trainer.config.schema import Config
-from trainer.data.cache import Cache, CacheInput, Encoding, MemoryCache
+from trainer.data.cache import Cache, CacheInput, Encoding, MemoryCache, evict
 from trainer.data.loader import WEIGHT, Batch, load_batches, stack_samples
 from trainer.data.order import single_pass
 from trainer.distributed.world import World
@@ -78,7 +78,20 @@ def shard_for_samples(
     return blueprint.shard()
 
 
-def fill_cache(encoding: Encoding, identity: Identity, task: Task, world: World, console: Console) -> Cache:
+def fill_caches(encodings: Sequence[Encoding], identity: Identity, task: Task, world: World, console: Console) -> None:
+    """Others' entries give way only afterwards, since one of them may turn out to be this run's too."""
+    for encoding in encodings:
+        task.pipeline.caches[encoding.model] = _fill_cache(encoding, identity, task, world, console)
+    config = identity.config.data
+    kept = world.from_node_main(lambda: evict(config)) if encodings else 0
+    if kept > config.cache_megabytes * 1e6:
+        console.warn(
+            f"The cache holds {kept / 1e6:,.1f} MB that are in use, more than data.cache_megabytes="
+            f"{config.cache_megabytes:g}. A later run that caches removes what is then unused."
+        )
+
+
+def _fill_cache(encoding: Encoding, identity: Identity, task: Task, world: World, console: Console) -> Cache:
     config, model = identity.config, encoding.model
     dtype = model_dtypes(config, task.pipeline, model, world, checkpointed=False).compute
     made_by = digest(f"{_FORMAT} {encoder_identity(identity, model)} {dtype} {encoding.settings}")
@@ -119,6 +132,8 @@ def _missing_inputs(
     while True:
         with world.watchdog.patient():
             inputs = list({entry.key: entry for entry in itertools.islice(entries, INPUTS_AT_ONCE)}.values())
+            if looks:
+                cache.lease(entry.key for entry in inputs)
             lacking = [index for index, entry in enumerate(inputs) if entry.key not in cache] if looks else []
             missing = sorted({index for own in world.gather(lacking) for index in own})
         if not inputs:

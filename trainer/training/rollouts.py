@@ -1,12 +1,14 @@
 """Runs a task's rollouts: repeats each example for its group, generates once, and compares rewards across the ranks."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
 from trainer.data.loader import WEIGHT, Batch, GlobalBatch
-from trainer.data.order import Group, Order, Slot
+from trainer.data.order import Order, Slot
+from trainer.data.streams import StreamOrder
 from trainer.distributed.parallel_dims import BatchLayout
 from trainer.distributed.world import World
 from trainer.errors import RunError
@@ -25,14 +27,14 @@ def group_size_of(task: Task) -> int:
 class GroupedOrder:
     """An `Order` whose examples each fill `size` rows in a row. Every row has a position, and so draws, of its own."""
 
-    def __init__(self, groups: Sequence[Group], batch_size: int, seed: int, size: int) -> None:
-        self._order, self._size = Order(groups, batch_size // size, seed), size
+    def __init__(self, order: Order | StreamOrder, size: int) -> None:
+        self._order, self._size = order, size
         self.samples_per_epoch = self._order.samples_per_epoch * size
         self.steps_per_epoch = self._order.steps_per_epoch
         self.batch_sizes = {examples * size for examples in self._order.batch_sizes}
 
-    def batches(self, position: int = 0) -> Iterator[list[Slot]]:
-        batches = self._order.batches(position // self._size)
+    def batches(self, position: int = 0, bookmark: dict[str, Any] | None = None) -> Iterator[list[Slot]]:
+        batches = self._order.batches(position // self._size, bookmark)
         return batches if self._size == 1 else map(self._repeated, batches)
 
     def _repeated(self, slots: list[Slot]) -> list[Slot]:

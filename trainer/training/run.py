@@ -13,6 +13,7 @@ from trainer.checkpoint.store import CheckpointStore
 from trainer.config.optimizer_rules import refuse_replaced_rates
 from trainer.config.schema import Config
 from trainer.data.cache import Encoding
+from trainer.data.order import Slot
 from trainer.distributed.world import World
 from trainer.errors import InputError
 from trainer.families.base import Pipeline
@@ -28,7 +29,7 @@ from trainer.tasks.base import SampleRequest, Task
 from trainer.training import resume
 from trainer.training.assembly import fingerprint_bases, open_task
 from trainer.training.checkpoint_dir import History, open_store
-from trainer.training.datasets import RunData, open_data, settle_data_defaults, sharing_downloads
+from trainer.training.datasets import RunData, make_order, open_data, settle_data_defaults, sharing_downloads
 from trainer.training.preparation import cacheable, generate_missing_images, may_cache
 from trainer.training.rollouts import GroupedOrder, group_size_of
 from trainer.training.sample_scores import scored_request
@@ -85,6 +86,10 @@ class Run:
                 for warning in self.history.restore(self.start.checkpoint, self.progress.step):
                     self.console.warn(warning)
 
+    def batches(self) -> Iterator[list[Slot]]:
+        """Those that are still to come."""
+        return self.order.batches(self.progress.position, self.progress.bookmark)
+
     def sample_requests(self) -> list[SampleRequest]:
         return self.task.sample_requests(self.data.training) if self.config.sample.every else []
 
@@ -129,7 +134,7 @@ def _gather_inputs(config: Config, world: World, folder: RunFolder, store: Check
     generated = store.folder / "generated" if config.checkpoint.dir else None
     generate_missing_images(task, world, console, start, generated)
     data = open_data(task, world, console)
-    order = GroupedOrder(data.training.groups(), config.train.batch_size, config.seed, group_size_of(task))
+    order = GroupedOrder(make_order(task, data, config.train.batch_size // group_size_of(task)), group_size_of(task))
     total_steps = _total_steps(config, order)
 
     current = _identify(config, world, pipeline, data, start)
@@ -142,6 +147,8 @@ def _gather_inputs(config: Config, world: World, folder: RunFolder, store: Check
 
 
 def _total_steps(config: Config, order: GroupedOrder) -> int:
+    if config.train.epochs and not order.steps_per_epoch:
+        raise InputError("train.epochs needs a data set with a length, and this stream has none. Set train.steps.")
     steps = config.train.epochs * order.steps_per_epoch if config.train.epochs else config.train.steps or 0
     if all((config.models[name].stop_at or math.inf) < steps for name in config.trained_models):
         raise InputError(f"Every trained model has a stop_at before the last step, {steps}.")
@@ -153,7 +160,7 @@ def _identify(config: Config, world: World, pipeline: Pipeline, data: RunData, s
     return Identity(
         config,
         fingerprint_bases(pipeline, world),
-        world.from_main(lambda: data.training.describe(data.fingerprint)),
+        world.from_main(data.describe),
         [name for name, model in config.models.items() if model.mode != "frozen" or name in start.saved_models],
         str(Path.cwd()),
         task=identity.task_fields(config.task),

@@ -139,6 +139,7 @@ class Stepper:
         outcome = self._advance(phases, skips)
         engine.runtime.flush()
         progress.step, progress.position = progress.step + 1, batch.slots[-1].position + 1
+        progress.bookmark = batch.slots[-1].bookmark
         scalars = [*(value for own in measured for value in own.values()), *(flag for _, flag in differences), *outcome]
         return QueuedStep(
             number=progress.step,

@@ -140,7 +140,9 @@ def tune(run: Run, blueprint: Blueprint, cached: Sequence[Encoding]) -> Layout:
     if devices in run.progress.tuning:
         kept = _unset(run, run.progress.tuning[devices])
         run.console.say(f"Tuned as before: {' '.join(as_overrides(kept)) or 'no change'}")
-    elif (config.backend.tune == AUTO and run.total_steps - run.progress.step < _LEAST_STEPS) or (config.backend.tune == AUTO and isinstance(run.task, Rollouts)):
+    elif (config.backend.tune == AUTO and run.total_steps - run.progress.step < _LEAST_STEPS) or (
+        config.backend.tune == AUTO and isinstance(run.task, Rollouts)
+    ):
         return {}
     else:
         generators = generator_states([random, np.random])  # each step seeds torch's own
@@ -240,8 +242,8 @@ class Tuner:
 
     def _batches(self, count: int) -> Iterator[GlobalBatch]:
         """The first micro-step of each of the run's next steps."""
-        batches = itertools.islice(self._run.order.batches(self._run.progress.position), count)
-        return start_loading(self._run, [slots[: self._samples] for slots in batches], workers=0)
+        batches = itertools.islice(self._run.batches(), count)
+        return start_loading(self._run, (slots[: self._samples] for slots in batches), workers=0)
 
     def _count_shapes(self, settings: Layout) -> int:
         with _under(self._run, settings):

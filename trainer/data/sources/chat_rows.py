@@ -1,4 +1,4 @@
-"""Lists conversations, from JSON files, tables or generated shapes: each as its parsed text and its images."""
+"""Lists conversations or prompts, from JSON files, tables or generated shapes: each as its text and its images."""
 
 import base64
 import functools
@@ -18,15 +18,15 @@ from trainer.data import blocks, index_files, shapes
 from trainer.data.columns import MEDIA, as_dict, concatenated, names_array, text_of, texts_of
 from trainer.data.examination import Examiner, with_facts_of_files
 from trainer.data.index_files import Notes, Scan
-from trainer.data.listing import Layout, Listing, Request
+from trainer.data.listing import Layout, Listing, Needs, Request
 from trainer.data.processes import map_in_processes
 from trainer.data.records import BadRow
 from trainer.data.settings import DataConfig
 from trainer.data.shards import Shard
 from trainer.data.sources import detect, locate, splits, table_files, tables
-from trainer.data.sources.messages import IMAGE_COLUMNS, JSON, parse_row
+from trainer.data.sources.messages import IMAGE_COLUMNS, JSON, check_prompt_row, parse_row
 from trainer.data.sources.tree import Tree, suffix
-from trainer.data.text import decode_text
+from trainer.data.text import decode_text, lines_of
 from trainer.errors import InputError, printable, some_of
 from trainer.storage.urls import is_url
 
@@ -37,8 +37,18 @@ _IMAGES = pa.large_list(pa.struct(MEDIA))
 _SCHEMA = pa.schema(
     {"name": pa.large_binary(), "text": pa.large_binary(), "form": pa.large_binary(), "images": _IMAGES}
 )
-"""`text` has the messages, the answers and the template's options, and `form` the rest of a `ParsedRow`, as JSON."""
+"""`text` has the messages, the answers and the template's options, and `form` the rest of a `ParsedRow`, as JSON.
+
+Of a prompt, they are the row and the names of its columns.
+"""
+_PLAIN_JSON = json.JSONDecoder(strict=False)
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"), default=str).encode
+
+
+class _Line(str):
+    """Of JSON Lines, which is yet to be decoded."""
+
+    __slots__ = ()
 
 
 class _Held(dict[str, Any]):
@@ -47,22 +57,40 @@ class _Held(dict[str, Any]):
 
 @dataclass(frozen=True)
 class _Parser:
-    ignored: Sequence[str]
+    needs: Needs
     examiner: Examiner
 
     def parse(self, rows: Iterable[tuple[str, Any]]) -> Scan:
-        """Each row comes after its place in its file. A line of JSON Lines comes as its text."""
+        """Each row comes after its place in its file."""
         parsed, faults = [], []
         for where, row in rows:
             try:
-                chat = parse_row(_decoded(row) if where.startswith("line") else row, self.ignored)
-                text = _encode([chat.messages, chat.answers, chat.options]).encode(errors="surrogatepass")
-                form = _form(chat.plain, chat.developer, tuple(chat.unread))
-                parsed.append((where, text, form, list(map(self._cell, chat.images))))
+                value = self._decoded(row) if isinstance(row, _Line) else row
+                parsed.append((where, *(self._prompt if self.needs.unit == "prompt" else self._conversation)(value)))
             except BadRow as error:
                 faults.append(f"{where}: {error}")
         columns = list(zip(*parsed, strict=True)) or [[]] * len(_SCHEMA)
         return pa.table(columns, _SCHEMA), {"faults": faults}
+
+    @property
+    def _decoder(self) -> json.JSONDecoder:
+        return _PLAIN_JSON if self.needs.unit == "prompt" else JSON
+
+    def _decoded(self, line: str) -> Any:
+        try:
+            return self._decoder.decode(line.lstrip("\ufeff"))
+        except (ValueError, RecursionError) as error:
+            raise BadRow(f"it is not valid JSON ({getattr(error, 'msg', 'nested too deeply')})") from None
+
+    def _conversation(self, row: Any) -> tuple[bytes, bytes, list[dict[str, Any]]]:
+        chat = parse_row(row, self.needs.ignored_fields)
+        text = _encode([chat.messages, chat.answers, chat.options]).encode(errors="surrogatepass")
+        return text, _form(chat.plain, chat.developer, tuple(chat.unread)), list(map(self._cell, chat.images))
+
+    def _prompt(self, row: Any) -> tuple[bytes, bytes, list[dict[str, Any]]]:
+        check_prompt_row(row)
+        given = {"prompt": None} | {name: row[name] for name in sorted(row) if row[name] is not None}
+        return _encode(given).encode(errors="surrogatepass"), _form(*row), []
 
     def _cell(self, cell: Any) -> dict[str, Any]:
         """From a path, a `file:` or `data:` URL, or the `bytes` and `path` that `datasets` writes."""
@@ -82,21 +110,30 @@ class _Parser:
         return {"file": cell.removeprefix("file://").encode(errors="surrogatepass")}
 
     def of_json(self, shard: Shard, config: DataConfig) -> Scan:
-        lines, content = tables.split_json(decode_text(shard.read_whole(), shard, config.encoding), shard, JSON)
+        text = decode_text(shard.read_whole(), shard, config.encoding)
+        is_plain = suffix(shard.path) == ".txt"
+        lines, content = (lines_of(text), None) if is_plain else tables.split_json(text, shard, self._decoder)
         is_one_row = not isinstance(content, list) or bool(content and _is_message(content[0]))
-        unit, rows = ("line", lines) if lines else ("row", [content] if is_one_row else content)
+        rows: Any = lines or ([content] if is_one_row else content)
+        del text
 
         def part(first: int) -> Scan:
             own = enumerate(rows[first : first + _ROWS_A_JOB], first + 1)
-            return self.parse((f"{unit} {number}", row) for number, row in own if not lines or row.strip())
+            if not lines:
+                return self.parse((f"row {number}", row) for number, row in own)
+            read = (lambda line: {"prompt": " ".join(line.split())}) if is_plain else _Line
+            return self.parse((f"line {number}", read(line)) for number, line in own if line.strip())
 
         parts = map_in_processes(part, range(0, max(1, len(rows)), _ROWS_A_JOB))
         faults = [fault for _, notes in parts for fault in notes["faults"]]
         return concatenated(table for table, _ in parts), {"faults": faults}
 
+    def image_columns(self, schema: pa.Schema) -> list[str]:
+        return [name for name in IMAGE_COLUMNS if name in schema.names and self.needs.unit == "conversation"]
+
     def __call__(self, batch: pa.RecordBatch, media: list[dict[str, pa.Array]], first_row: int) -> Scan:
         """Some rows of a table."""
-        names = _image_columns(batch.schema)
+        names = self.image_columns(batch.schema)
         others = batch.drop_columns(names)
         kind = pa.struct(others.schema)
         rows = [_as_written(row, kind) for row in others.to_pylist()] or [{} for _ in range(len(batch))]
@@ -114,13 +151,6 @@ def _form(*parts: Any) -> bytes:
     return json.dumps(parts).encode()
 
 
-def _decoded(line: str) -> Any:
-    try:
-        return JSON.decode(line.lstrip("\ufeff"))
-    except (ValueError, RecursionError) as error:
-        raise BadRow(f"it is not valid JSON ({getattr(error, 'msg', 'nested too deeply')})") from None
-
-
 def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and not value.keys().isdisjoint({"role", "from"}) and "messages" not in value
 
@@ -134,12 +164,8 @@ def _as_written(value: Any, kind: pa.DataType) -> Any:
     return json.loads(value) if isinstance(kind, pa.JsonType) and value else value
 
 
-def _image_columns(schema: pa.Schema) -> list[str]:
-    return [name for name in IMAGE_COLUMNS if name in schema.names]
-
-
-def list_conversations(request: Request, shards: Sequence[Shard]) -> Listing:
-    config, path = request.config, request.source.path
+def list_rows(request: Request, shards: Sequence[Shard]) -> Listing:
+    config, path, unit = request.config, request.source.path, request.needs.unit
     if path.startswith(locate.GENERATED):
         listing, faults = _generated(path, request)
     else:
@@ -151,20 +177,24 @@ def list_conversations(request: Request, shards: Sequence[Shard]) -> Listing:
         if listing.is_late and not config.is_checked_late(len(listing.table) + len(faults), total):
             listing.is_late = False
             faults = _scan(listing, files, request)
-    listing.warnings += report_faults([*faults, *_check_images(listing, request)], config)
+    listing.warnings += report_faults([*faults, *_check_images(listing, request)], unit, config)
+    found = f"{len(listing.table)} {unit}(s) in {path} ({listing.kind})"
+    late = ", checked against the model as they are read" * listing.is_late
+    if unit == "prompt":
+        prompts = (_encode(json.loads(text.as_py())["prompt"]) for text in listing.table["text"])
+        keys = pa.array((xxh3_128_digest(each.encode(errors="surrogatepass")) for each in prompts), MEDIA["digest"])
+        listing.table, listing.summary = listing.table.append_column("prompt_digest", keys), [found + late]
+        return listing
     counts = pc.list_value_length(listing.table["images"]).to_numpy()
     if len(counts) and not counts.any():
         listing.warnings.append(f"No conversation in {path} has an image. They are read from 'images' or 'image'")
-    listing.summary = [
-        f"{len(counts)} conversation(s) in {path} ({listing.kind}): {(counts == 0).sum()} with no image, "
-        f"{(counts > 1).sum()} with several{', checked against the model as they are read' * listing.is_late}"
-    ]
+    listing.summary = [f"{found}: {(counts == 0).sum()} with no image, {(counts > 1).sum()} with several{late}"]
     return listing
 
 
-def report_faults(faults: list[str], config: DataConfig) -> list[str]:
+def report_faults(faults: list[str], unit: str, config: DataConfig) -> list[str]:
     shown = [*faults[:_SHOWN_FAULTS], *[f"and {len(faults) - _SHOWN_FAULTS} more"] * (len(faults) > _SHOWN_FAULTS)]
-    listed = "\n  ".join([f"{len(faults)} conversation(s) cannot be used:", *shown])
+    listed = "\n  ".join([f"{len(faults)} {unit}(s) cannot be used:", *shown])
     if faults and not config.skip_unreadable:
         raise InputError(f"{listed}\nMend them, or leave them out with data.skip_unreadable=true.")
     return [f"{listed}\nThey are left out"] if faults else []
@@ -172,10 +202,14 @@ def report_faults(faults: list[str], config: DataConfig) -> list[str]:
 
 def _generated(path: str, request: Request) -> tuple[Listing, list[str]]:
     layout, rows = Layout("generated", path), []
-    for number, (messages, shown) in enumerate(shapes.chats(path.removeprefix(locate.GENERATED))):
+    name = path.removeprefix(locate.GENERATED)
+    if request.needs.unit == "prompt":
+        rows = shapes.prompts(name)
+    for messages, shown in shapes.chats(name) if not rows else ():
         cells = [_Held(layout.add(detect.Drawing(shape, _SHAPE_SIDE))) for shape in shown]
-        rows.append((f"{path}/{number}", {"messages": messages, "images": cells}))
-    table, notes = _Parser(request.needs.ignored_fields, request.examiner("image", is_late=False)).parse(rows)
+        rows.append({"messages": messages, "images": cells})
+    parser = _Parser(request.needs, request.examiner("image", is_late=False))
+    table, notes = parser.parse((f"{path}/{number}", row) for number, row in enumerate(rows))
     return Listing("generated", layout, table), notes["faults"]
 
 
@@ -195,13 +229,14 @@ def _find(request: Request, shards: Sequence[Shard]) -> tuple[Listing, Sequence[
     root, is_folder = locate.root_of(path, shards)
     by_name = {shard.path.removeprefix(f"{root}/"): shard for shard in shards}
     chosen = splits.of_shards(list(by_name), config.split, root, named_by_user=not is_folder)
-    kinds = {"json" if suffix(name) in (".json", ".jsonl") else suffix(name)[1:] for name in chosen}
+    texts = (".json", ".jsonl", *[".txt"] * (request.needs.unit == "prompt"))
+    kinds = {"json" if suffix(name) in texts else suffix(name)[1:] for name in chosen}
     # Several JSON files in a folder may be anything, unless their names say which split they are of.
     is_unclear = is_folder and kinds == {"json"} and len(chosen) > 1 and not splits.are_named(chosen)
     if is_unclear or kinds not in ({"json"}, {"parquet"}):
         found = f" It has {some_of(chosen, 3)}. To read several, give a pattern such as '*.jsonl'." * is_unclear
-        raise InputError(f"{key}: {path} must be .json, .jsonl or Parquet files of conversations.{found}")
-    kind = "JSON" if kinds == {"json"} else f"{len(chosen)} Parquet file(s)"
+        raise InputError(f"{key}: {path} must be {', '.join(texts)} or Parquet files of {request.needs.unit}s.{found}")
+    kind = suffix(chosen[0])[1:].upper() if kinds == {"json"} else f"{len(chosen)} Parquet file(s)"
     listing = Listing(kind, Layout(kinds.pop(), root)).reading(split=len(chosen) < len(by_name))
     return listing, [by_name[name] for name in chosen]
 
@@ -222,7 +257,7 @@ def _local_shards(path: Path) -> Iterator[Shard]:
 def _scan(listing: Listing, shards: Sequence[Shard], request: Request) -> list[str]:
     """Gives the listing its rows, and returns the faults of the others."""
     layout, config = listing.layout, request.config
-    parser = _Parser(request.needs.ignored_fields, request.examiner("image", is_late=listing.is_late))
+    parser = _Parser(request.needs, request.examiner("image", is_late=listing.is_late))
     notes: Sequence[Sequence[Notes]]
     if layout.form == "json":
         jobs = [functools.partial(parser.of_json, shard) for shard in shards]
@@ -232,7 +267,7 @@ def _scan(listing: Listing, shards: Sequence[Shard], request: Request) -> list[s
         listing.table = concatenated(part for part, _ in scans).append_column("block", pa.array(numbers))
         notes = [[own] for _, own in scans]
     else:
-        files = table_files.TableFiles(shards, layout.form, layout.root, _image_columns)
+        files = table_files.TableFiles(shards, layout.form, layout.root, parser.image_columns)
         work = table_files.Pass(None, [parser.examiner] * len(files.layout.columns), parser)
         listing.layout, (listing.table, notes) = files.layout, files.scan(work, config)
     return [f"{shard}, {fault}" for shard, own in zip(shards, notes, strict=True) for n in own for fault in n["faults"]]

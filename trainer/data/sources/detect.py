@@ -32,7 +32,7 @@ class Drawing(GeneratedImage):
         return shapes.outline(image) if self.outline else image
 
 
-def _table_of(names: list[str], captions: list[tuple[str, ...]], **media: list[dict[str, object]]) -> pa.Table:
+def _table_of(names: list[str], captions: Sequence[tuple[str, ...]], **media: list[dict[str, object]]) -> pa.Table:
     columns = {"name": names_array(names), "captions": pa.array(captions, CAPTIONS)}
     for role, cells in media.items():
         columns |= in_role(role, {field: pa.array([cell[field] for cell in cells], MEDIA[field]) for field in cells[0]})

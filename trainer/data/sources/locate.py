@@ -44,13 +44,14 @@ def named_shards(request: Request) -> list[Shard]:
     key, path, config = request.source.key, request.source.path, request.config
     check_path(key, path)
     # img2dataset writes a Parquet file of metadata beside each tar file, so the first kind that is there counts.
-    kinds = [(".parquet",), (".jsonl", ".json")] if request.needs.conversations else [(".tar",), (".parquet",)]
+    is_text = request.needs.unit != "image"
+    kinds = [(".parquet",), (".jsonl", ".json")] if is_text else [(".tar",), (".parquet",)]
     if is_url(path):
         return _remote_shards(key, path, kinds)
     if (local := Path(path).expanduser().absolute()).exists():
         return []
     if is_hub_id(path):  # an earlier release downloaded these whole, which may give another order
-        was_whole = (config.check, config.shuffle) == ("start", "global") or request.needs.conversations
+        was_whole = (config.check, config.shuffle) == ("start", "global") or is_text
         return [] if was_whole and config.version == 1 else _hub_shards(key, path, config, kinds)
     return [Shard.on_disk(file) for file in _shard_files(key, str(local)) if file.exists()]
 

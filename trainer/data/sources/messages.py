@@ -87,6 +87,21 @@ def parse_row(row: Any, ignored: Collection[str] = ()) -> ParsedRow:
     return ParsedRow(messages, tuple(learned), options, plain, developer, images, unread)
 
 
+def check_prompt_row(row: Any) -> None:
+    """Of a job that is given prompts, and no answers to learn."""
+    if not isinstance(row, dict) or "prompt" not in row:
+        found = f". It has {', '.join(row)}" if isinstance(row, dict) and row else ""
+        raise BadRow(f'a row needs a prompt, as in {{"prompt": "What is 2 + 3?", "answer": 5}}{found}')
+    prompt = row["prompt"]
+    if isinstance(prompt, str) and prompt.strip():
+        return
+    turns = prompt if isinstance(prompt, list) and all(isinstance(turn, dict) for turn in prompt) else []
+    if not turns or not all(isinstance(turn.get(key), str) for turn in turns for key in ("role", "content")):
+        raise BadRow("the prompt must be text, or a list of messages that have a role and text as content")
+    if turns[-1]["role"] == "assistant":
+        raise BadRow("the prompt ends in an answer. Move that to another column, which rewards can read")
+
+
 def _fields(entry: dict[str, Any], ignored: Collection[str]) -> dict[str, Any]:
     fields = {key: value for key, value in entry.items() if value is not None and key not in ignored}
     for key in filter(fields.get, _OTHER_MEDIA):

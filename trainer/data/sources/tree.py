@@ -24,7 +24,7 @@ _RUN_ENTRIES = {
     *("config.yaml", "metrics.jsonl", "train.log", "report.html", "wandb_id", "results.csv"),
     *("checkpoints", "samples", "export", "loras", "tensorboard", "profile", "class_images", "wandb"),
 }
-_CACHE_ENTRIES = ("index", "encoded", "datasets", "shards")
+_CACHE_ENTRIES = ("index", "encoded", "leases", "datasets", "shards")
 
 
 def is_litter(name: str) -> bool:

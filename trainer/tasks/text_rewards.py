@@ -1,63 +1,17 @@
-"""The rows of a job on prompts alone, and the rewards that judge their completions."""
+"""The rewards that judge a language model's completions."""
 
 import contextlib
 import inspect
-import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from trainer.data import shapes
-from trainer.data.settings import DataConfig
-from trainer.data.sources import detect, tables
-from trainer.data.sources.chat_rows import read_chat_rows
 from trainer.errors import InputError, suggest
 from trainer.families.base import Pipeline
 from trainer.families.language_model import Prompt, as_messages, open_tokenizer
 from trainer.fields import find
 from trainer.sharding.composite import Composite
-
-Row = dict[str, Any]
-"""A `prompt`, and any other columns."""
-
-
-def read_rows(key: str, path: str, config: DataConfig) -> list[tuple[str, Any]]:
-    """Each row after the words that locate it in a message."""
-    if path.startswith(detect.PREFIX):
-        name = path.removeprefix(detect.PREFIX)
-        if name not in (names := shapes.COLLECTIONS.keys() - {"clutter"}):
-            raise InputError(f"{key}: {path} has no prompts. {suggest(name, names)}")
-        drawn: Any = shapes.collection(name)
-        return [(path, {"prompt": each.caption, "colour": each.colour, "shape": each.kind}) for each in drawn]
-    detect.check_path(key, path)
-    file = Path(path).expanduser()
-    if file.is_file() and file.suffix.lower() == ".txt":
-        return [(each.name, {"prompt": each.captions[0]}) for each in detect.list_prompts(file, config).records]
-    if file.is_file() and file.suffix.lower() in (".json", ".jsonl"):
-        return list(tables.read_json_rows(file, config, json.JSONDecoder()))
-    return read_chat_rows(key, path, config).rows
-
-
-def checked_row(where: str, row: Any) -> Row:
-    if not isinstance(row, dict) or "prompt" not in row:
-        found = f" It has {', '.join(row)}." if isinstance(row, dict) and row else ""
-        raise InputError(f'{where}: a row needs a prompt, as in {{"prompt": "What is 2 + 3?", "answer": 5}}.{found}')
-    prompt = row["prompt"]
-    if isinstance(prompt, str) and prompt.strip():
-        return row
-    if not (prompt and isinstance(prompt, list) and all(map(_is_message, prompt))):
-        raise InputError(
-            f"{where}: the prompt must be text, or a list of messages that have a role and text as content."
-        )
-    if prompt[-1]["role"] == "assistant":
-        raise InputError(f"{where}: the prompt ends in an answer. Move that to another column, which rewards can read.")
-    return row
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))
 
 
 class TextFunction:
