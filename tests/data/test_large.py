@@ -131,7 +131,7 @@ def test_a_bad_image_is_named_and_fatal_or_replaced_on_any_layout(quick, base, i
     assert str(folder / "004.png") in error
     assert "data.skip_unreadable=true" in error
     run = train(*settings, "data.skip_unreadable=true", "data.workers=1", "train.stop_at=4", ranks=3)
-    assert f"warning: Cannot read {folder / '004.png'}" in run.output
+    assert f"warning: Cannot use {folder / '004.png'}" in run.output
     assert "004.png" in (run.folder / "train.log").read_text()
     run = train(*settings, "data.skip_unreadable=true", "data.cache=true", ranks=1, prepare=in_short_stretches)
     mended = shutil.copytree(images, tmp_path / "mended")

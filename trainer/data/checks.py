@@ -49,8 +49,7 @@ class Checker:
             examiner = self._request.examiner(role, is_late=listing.is_late)
             fields = with_facts_of_files(fields_of(role, listing.table), listing.layout.root, role, examiner, config)
             self._set(in_role(role, fields))
-        second = "its rejected image: " if config.pairs else "its conditioning image: "
-        self._check_faults({"image.fault": "", "second.fault": second})
+        self._check_faults()
         if config.pairs and len(listing.table) and not self._is_released:  # a pair of one image twice has no gradient
             is_twin = pc.equal(listing.table["image.digest"], listing.table["second.digest"]).to_numpy()
             listing.left_out["pair(s) of one image twice"] += map(listing.name_at, np.flatnonzero(is_twin).tolist())
@@ -120,7 +119,8 @@ class Checker:
         listing = self._listing
         if "caption_files" in listing.table.column_names:
             self._read_caption_files()
-        self._check_faults({"fault": ""}, listing.missing)
+        if is_valid(listing.table, "fault").any() and not self._config.skip_unreadable:
+            self._check_faults()  # now, since the cause is often the same for those that have no caption
         if listing.layout.form in ("parquet", "arrow"):  # the others' readers have done it
             is_unclean = functools.partial(pc.match_substring_regex, pattern=_UNCLEAN)
             self._rewrite_captions(self._cleaned, lambda texts: pc.or_(is_unclean(texts), self._is_long(texts)))
@@ -189,9 +189,10 @@ class Checker:
         fault = pa.array(faults, pa.large_string()) if any(faults) else None
         self._set({"captions": captions, "caption_files": None, "fault": fault})
 
-    def _check_faults(self, columns: dict[str, str], missing: Sequence[str] = ()) -> None:
-        """Each column comes with the words that go before its faults."""
-        table = self._listing.table
+    def _check_faults(self) -> None:
+        table, missing = self._listing.table, self._listing.missing
+        second = "its rejected image: " if self._config.pairs else "its conditioning image: "
+        columns = {"fault": "", "image.fault": "", "second.fault": second}
 
         def why(at: int) -> str:
             cells = {name: table[name][at].as_py() for name in columns if name in table.column_names}

@@ -105,6 +105,8 @@ class Conversations(MeasuredRows[Conversation]):
         self._is_released = config.version == 1
         needs = Needs(unit="conversation", ignored_fields=tuple(ignored))
         super().__init__(Source(key, path), config, needs, measure, progress_bar)
+        if not any(len(part.values) for part in self.tables[0].table["images"].chunks):
+            self.warnings.append(f"No conversation in {path} has an image. They are read from 'images' or 'image'.")
 
     def _value(self, row: dict[str, Any], name: str, *, is_checked: bool) -> Conversation:
         [rows], records = self.tables, []

@@ -186,8 +186,6 @@ def list_rows(request: Request, shards: Sequence[Shard]) -> Listing:
         listing.table, listing.summary = listing.table.append_column("prompt_digest", keys), [found + late]
         return listing
     counts = pc.list_value_length(listing.table["images"]).to_numpy()
-    if len(counts) and not counts.any():
-        listing.warnings.append(f"No conversation in {path} has an image. They are read from 'images' or 'image'")
     listing.summary = [f"{found}: {(counts == 0).sum()} with no image, {(counts > 1).sum()} with several{late}"]
     return listing
 
