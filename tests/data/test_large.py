@@ -19,11 +19,11 @@ from tests.support import reference, sources, tiny
 from tests.support.compare import assert_follows
 from tests.support.ranks import train
 from tests.support.sources import read
-from trainer.data import images, inspection
-from trainer.data.dataset import Items
+from trainer.data.examination import Depth, Examiner
 from trainer.data.example import bucket_sizes, nearest_bucket, nearest_buckets
-from trainer.data.image_dataset import Needs
 from trainer.data.images import decode, upright_size
+from trainer.data.items import Items
+from trainer.data.listing import Needs
 from trainer.data.order import Order
 from trainer.data.settings import DataConfig
 from trainer.data.sources import detect, tar
@@ -58,7 +58,7 @@ def test_an_index_gives_the_same_samples_and_is_built_once(form, shaped, tmp_pat
     data, options = tmp_path / "data", {"resolution": 16, "buckets": True}
     shutil.copytree(shaped, data) if form == "files" else sources.FORMS[form](sources.rows_of(shaped), data)
     listed, indexed = read(shaped, **options), read(data, check="read", **options)
-    assert "checked as they are read" in indexed.summary[0]
+    assert "decoded as they are read" in indexed.summary[0]
     assert epoch_of(pickle.loads(pickle.dumps(indexed))) == epoch_of(listed)
     assert [record.captions for record in indexed.records] == [record.captions for record in listed.records]
     assert [indexed.example(at).record.info for at in range(len(indexed))] == [record.info for record in listed.records]
@@ -69,7 +69,7 @@ def test_an_index_gives_the_same_samples_and_is_built_once(form, shaped, tmp_pat
     assert sorted(record.name for part in (training, held_out) for record in part.records) == sorted(
         record.name for record in indexed.records
     )
-    monkeypatch.delattr(detect, "index_source")
+    monkeypatch.delattr(detect, "list_source")
     again = read(data, check="read", elsewhere={"output_dir": str(tmp_path / "run")}, **options)
     assert (again.fingerprint(), again.summary) == (indexed.fingerprint(), indexed.summary)
 
@@ -93,19 +93,11 @@ def test_a_second_start_notices_changes(shaped, tmp_path):
         assert read(folder.parent, check="read", cache_dir=cache_dir).captions() == ["a", "c"]
 
 
-def test_the_fingerprint_covers_the_sizes_that_decide_the_order(shaped, tmp_path, monkeypatch):
-    monkeypatch.setattr(inspection, "_SAMPLED_FILES", 1)
-    folder, options = shutil.copytree(shaped, tmp_path / "data"), {"check": "read", "buckets": True, "resolution": 16}
-    before = read(folder, **options).fingerprint()
-    shutil.copy(folder / "002.png", folder / "003.png")
-    assert read(folder, cache_dir=str(tmp_path / "another node"), **options).fingerprint() != before
-
-
 def test_what_the_index_knows_is_refused_at_the_start(shaped, tmp_path):
     folder = shutil.copytree(shaped, tmp_path / "data")
     (folder / "001.txt").unlink()
     (folder / "002.txt").write_text(" ")
-    with pytest.raises(InputError, match=r"1 of 9 image\(s\) have no caption: .*001\.png"):
+    with pytest.raises(InputError, match=r"2 of 9 image\(s\) have no caption: .*001\.png, .*002\.png"):
         read(folder, check="read")
     assert read(folder, check="read", default_caption="x").example(2).caption == "x"
     with pytest.raises(InputError, match=r"9 image\(s\) have no conditioning image: .* and 4 more"):
@@ -139,7 +131,7 @@ def test_a_bad_image_is_named_and_fatal_or_replaced_on_any_layout(quick, base, i
     assert str(folder / "004.png") in error
     assert "data.skip_unreadable=true" in error
     run = train(*settings, "data.skip_unreadable=true", "data.workers=1", "train.stop_at=4", ranks=3)
-    assert f"warning: Cannot read {folder / '004.png'}" in run.output
+    assert f"warning: Cannot use {folder / '004.png'}" in run.output
     assert "004.png" in (run.folder / "train.log").read_text()
     run = train(*settings, "data.skip_unreadable=true", "data.cache=true", ranks=1, prepare=in_short_stretches)
     mended = shutil.copytree(images, tmp_path / "mended")
@@ -199,14 +191,18 @@ def test_tar_headers_are_read_as_tarfile_reads_them(form):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # Pillow's, about the cut files
 def test_sizes_from_headers_are_those_of_the_decoded_images():
+    def size_of(data):
+        facts = Examiner(Depth.HEADER, 256).facts(data)
+        return facts["width"], facts["height"]
+
     rng = random.Random(0)
     for form, turn in itertools.product(["JPEG", "PNG", "WEBP", "TIFF", "BMP"], [None, 3, 6]):
         (exif := Image.Exif())[0x0112] = turn or 1
         image = Image.new("RGB", (rng.randint(1, 300), rng.randint(1, 300)))
         image.save(file := io.BytesIO(), form, progressive=turn == 3, **({"exif": exif} if turn else {}))
-        assert images.size_of(data := file.getvalue()) == upright_size(data) == decode(data).size
+        assert size_of(data := file.getvalue()) == upright_size(data) == decode(data).size
         for _ in range(20):  # it never raises
-            assert min(images.size_of(data[: rng.randrange(200)])) > 0
+            assert min(size_of(data[: rng.randrange(200)])) > 0
 
 
 def test_buckets_and_held_out_items_are_chosen_in_bulk_as_one_by_one():

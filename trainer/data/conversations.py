@@ -1,26 +1,23 @@
-"""The conversations of a run. Every row and every image is checked before training."""
+"""The conversations of a run."""
 
 import copy
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+import json
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
 from PIL import Image
 
-from trainer.data.cache import Memo
-from trainer.data.dataset import Dataset, Indices, ProgressBar, no_progress_bar, spread
-from trainer.data.inspection import inspect
-from trainer.data.records import Listing, Record
-from trainer.data.settings import DataConfig
-from trainer.data.sources.chat_rows import ChatRows, read_chat_rows
-from trainer.data.sources.messages import BadRow, Message, parse_row
+from trainer.data.columns import text_of
+from trainer.data.dataset import ProgressBar, no_progress_bar
+from trainer.data.listing import Needs
+from trainer.data.measured_rows import MeasuredRows
+from trainer.data.records import Record
+from trainer.data.settings import DataConfig, Source
+from trainer.data.sources.messages import Message
 from trainer.errors import InputError
-from trainer.seeding import Draws
 from trainer.storage.files import digest
 
-_SHOWN_FAULTS = 10
-_MANY_ROWS = 5000
 _GONE = object()
 Field = tuple[Any, ...]
 """The keys that lead to a value of a conversation, such as `("messages", 1, "name")` or `("options", "tools")`."""
@@ -88,18 +85,7 @@ def _changed(tree: Any, keys: Field, value: Any) -> Any:
     return tree
 
 
-def _content_of(row: Conversation) -> list[Any]:
-    """What is trained on."""
-    for unread in (keys for keys in row.left_out if keys[0] in ("messages", "options")):
-        row = row.without(unread)
-    images = [record.info[0].digest for record in row.records]
-    return [row.messages, row.answers, images, *filter(None, [row.options])]
-
-
-class Conversations(Dataset):
-    options = ("split", "subset", "encoding", "follow_links", "skip_unreadable", "max_megapixels")
-    """The `data.*` keys that it reads, beside those that every data set does."""
-
+class Conversations(MeasuredRows[Conversation]):
     def __init__(
         self,
         key: str,
@@ -113,90 +99,39 @@ class Conversations(Dataset):
 
         It may add to the conversation's `left_out`. The fields that are named in `ignored` are not read.
         """
-        super().__init__()
         if not path:
             raise InputError(f"{key} is not set. Give it a .json or .jsonl file of conversations.")
-        source = read_chat_rows(key, path, config)
-        source.ignored = ignored
-        rows = _parsed(source, faults := list[str]())
-        self._report(faults, config)
-        records = {id(record): record for row in rows for record in row.records}
-        inspect(listing := Listing(source.kind, list(records.values())), config, Memo(path, config), progress_bar)
-        self.warnings += [*source.warnings, *(f"{warning}, with their conversations." for warning in listing.warnings)]
-        self.rows: list[Conversation] = []
-        self._lengths: list[int] = []
-        faults, bar = [], progress_bar if len(rows) > _MANY_ROWS else no_progress_bar
-        with bar("checking conversations", 0, len(rows)) as update:
-            for done, row in enumerate(rows, 1):
-                try:
-                    if all(record.info for record in row.records):
-                        self._lengths.append(measure(row))
-                        self.rows.append(row)
-                except BadRow as error:
-                    faults.append(f"{row.name}: {error}")
-                update(done, "")
-        self._report(faults, config)
-        if not self.rows:
-            raise InputError("\n".join([f"{key}: there are no usable conversations in {path}.", *self.warnings]))
-        self._warn_of_fields()
-        counts = [len(row.records) for row in self.rows]
-        if not any(counts):
+        self._released_digests: list[str] = []
+        self._is_released = config.version == 1
+        needs = Needs(unit="conversation", ignored_fields=tuple(ignored))
+        super().__init__(Source(key, path), config, needs, measure, progress_bar)
+        if not any(len(part.values) for part in self.tables[0].table["images"].chunks):
             self.warnings.append(f"No conversation in {path} has an image. They are read from 'images' or 'image'.")
-        self.summary.append(
-            f"{len(counts)} conversation(s) in {path} ({source.kind}): {counts.count(0)} with no image, "
-            f"{sum(count > 1 for count in counts)} with several"
-        )
 
-    def _report(self, faults: list[str], config: DataConfig) -> None:
-        shown = [*faults[:_SHOWN_FAULTS], *[f"and {len(faults) - _SHOWN_FAULTS} more"] * (len(faults) > _SHOWN_FAULTS)]
-        listed = "\n  ".join([f"{len(faults)} conversation(s) cannot be used:", *shown])
-        if faults and not config.skip_unreadable:
-            raise InputError(f"{listed}\nMend them, or leave them out with data.skip_unreadable=true.")
-        self.warnings += [f"{listed}\nThey are left out."] if faults else []
+    def _value(self, row: dict[str, Any], name: str, *, is_checked: bool) -> Conversation:
+        [rows], records = self.tables, []
+        for cell in row["images"]:
+            record = rows.record(f"{name}: {text_of(cell['file'])}" if cell.get("file") else name, [cell], row)
+            records.append(rows.checked(record) if is_checked else record)
+        (messages, answers, options), (plain, developer, unread) = json.loads(row["text"]), json.loads(row["form"])
+        left_out = {("row", key): f"have '{key}', which is not read" for key in unread}
+        forms = tuple(plain), tuple(developer)
+        return Conversation(name, messages, tuple(answers), tuple(records), options, *forms, left_out)
 
-    def _warn_of_fields(self) -> None:
-        names: dict[str, list[str]] = defaultdict(list)
-        for row in self.rows:
-            for words in dict.fromkeys(filter(None, row.left_out.values())):
-                names[words].append(row.name)
-        self.warnings += [
-            f"{len(rows)} conversation(s) {words}. The first is {rows[0]}." for words, rows in names.items()
-        ]
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def example(self, index: int, draws: Draws | None = None) -> Conversation:
-        return self.rows[index]
+    def _remarks(self, value: Conversation) -> Iterable[str]:
+        self._released_digests += [_released_digest(value)] if self._is_released else []
+        return dict.fromkeys(filter(None, value.left_out.values()))
 
     def fingerprint(self) -> str:
-        """Of the content alone, so the files may move or change their format."""
-        return digest("".join(digest(ascii(_content_of(row))) for row in self.rows))
-
-    def subset(self, indices: Indices) -> Self:
-        part = copy.copy(self)
-        part.rows, part._lengths = [self.rows[at] for at in indices], [self._lengths[at] for at in indices]
-        return part
-
-    def longest(self) -> Conversation:
-        return self.rows[self._lengths.index(max(self._lengths))]
-
-    def showcase(self, count: int) -> list[Conversation]:
-        return [self.rows[index] for index in spread(len(self), count)]
+        if not self._is_released:
+            return super().fingerprint()
+        of_row = dict(zip((self._lengths >= 0).nonzero()[0].tolist(), self._released_digests, strict=True))
+        return digest("".join(of_row[self.row_of(index)] for index in range(len(self))))
 
 
-def _parsed(source: ChatRows, faults: list[str]) -> list[Conversation]:
-    rows: list[Conversation] = []
-    shared: dict[Any, Record] = {}  # an image that several rows name is checked once
-    for where, row in source.rows:
-        try:
-            chat = parse_row(row, source.ignored)
-            found = [source.image(cell, where) for cell in chat.images]
-        except BadRow as error:
-            faults.append(f"{where}: {error}")
-        else:
-            records = tuple(shared.setdefault(record.images[0].stamp(), record) for record in found)
-            left_out = {("row", key): f"have '{key}', which is not read" for key in chat.unread}
-            forms = chat.plain, chat.developer
-            rows.append(Conversation(where, chat.messages, chat.answers, records, chat.options, *forms, left_out))
-    return rows
+def _released_digest(row: Conversation) -> str:
+    """What `data.version=1` compares."""
+    for unread in (keys for keys in row.left_out if keys[0] in ("messages", "options")):
+        row = row.without(unread)
+    images = [record.info[0].digest for record in row.records]
+    return digest(ascii([row.messages, row.answers, images, *filter(None, [row.options])]))

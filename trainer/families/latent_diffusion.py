@@ -283,10 +283,18 @@ class LatentDiffusion(DiffusersFolder):
             unconditional, prompted = prediction.chunk(2)
             return self.guide(unconditional, prompted, scale)
 
-        sampler_options = self.noise_schedule.sampler_options(shape, options.steps)
+        return self.decode_each(models, self.sample_latents(predict, shape, seeds, options.steps))
+
+    def sample_latents(
+        self, predict: Callable[..., torch.Tensor], shape: tuple[int, ...], seeds: Sequence[int], steps: int
+    ) -> torch.Tensor:
+        """With the stock scheduler, on the host. `predict` takes noisy latents and one timestep."""
+        options = self.noise_schedule.sampler_options(shape, steps)
         scheduler = self.noise_schedule.few_step_scheduler() if self.config.pipeline.few_step else self.scheduler
-        latents = sample_latents(scheduler, options.steps, sampler_options, shape, seeds, predict)
-        # One image a device at a time: decoding a whole batch can take more memory than training on it.
+        return sample_latents(scheduler, steps, options, shape, seeds, predict)
+
+    def decode_each(self, models: Composite, latents: torch.Tensor) -> torch.Tensor:
+        """From the host to the host, an image a device at a time: a whole batch can take more memory than training."""
         parts = self.codec.unscale(latents).split(models.local_devices)
         return torch.cat([models.to_host(self.codec.decode(models, models.to_device(part))) for part in parts])
 
@@ -332,13 +340,16 @@ class LatentDiffusion(DiffusersFolder):
 
         A family that edits images encodes `edits` instead of both.
         """
-        text, data, encodings = self.prompt_encoder, self.config.data, []
+        text, encodings = self.prompt_encoder, []
+        own = [rows.config for dataset in datasets for rows in getattr(dataset, "tables", ())] or [self.config.data]
         if not isinstance(self.codec, PixelCodec):
-            cropped = "data.crop=random gives it new pixels at every step" if data.crop == "random" else None
+            is_cropped = any(data.crop == "random" for data in own)
+            cropped = "data.crop=random gives it new pixels at every step" if is_cropped else None
             idle = ("encoder", "quant_conv") if prompts else None  # sampling still decodes
             images = functools.partial(self.codec.cache_inputs, datasets)
             encodings.append(Encoding("vae", self.cache_settings("vae"), images, self.codec.encode, cropped, idle))
-        changing = "data.shuffle_tags gives it new captions at every step" if data.shuffle_tags else None
+        is_shuffled = any(data.shuffle_tags for data in own)
+        changing = "data.shuffle_tags gives it new captions at every step" if is_shuffled else None
         if text.new_tokens:
             changing = "the new tokens pass through it"
         for name in self.text_encoders:

@@ -1,4 +1,4 @@
-"""One training step: for each phase, accumulate, clip once, and update. Nothing in it waits for the device."""
+"""One training step: for each phase, accumulate, clip once, and update. Only rollouts wait for the device."""
 
 import functools
 import math
@@ -24,6 +24,7 @@ from trainer.training.evaluation import TrainingState
 from trainer.training.graphs import Graphs
 from trainer.training.optimizers import make_schedule
 from trainer.training.passes import Passes, PhaseWork, layout_of, no_gradient, on_device
+from trainer.training.rollouts import roll_out
 
 Metrics = dict[str, float]
 _MODE = operator.attrgetter("training")
@@ -111,12 +112,13 @@ class Stepper:
         # Dropout inside models: seeded by the step, it resumes exactly with no generator state to save.
         engine.runtime.seed(seed := derive_seed(self._config.seed, "dropout", progress.step))
         self._task.step = progress.step + 1
+        rolled_out = roll_out(self._task, engine, batch)
         self._set_modes()
         engine.state.begin_step()
         rates = {name: self._follow_schedule(name) for name in self._schedules}
         every_phase, scale = self._task.phases(), self._scaling.scale if self._scaling else None
         phases, layout = self._due(every_phase, progress.step + 1), layout_of(batch, engine.world)
-        micro_batches = functools.cache(lambda draws: on_device(batch, engine, draws)[0])
+        micro_batches = functools.cache(lambda draws: on_device(batch, engine, draws, rolled_out.micro_batches)[0])
         measured: list[Batch] = []
         differences: list[tuple[str, torch.Tensor]] = []
         skips: list[Skipped] = []
@@ -137,6 +139,7 @@ class Stepper:
         outcome = self._advance(phases, skips)
         engine.runtime.flush()
         progress.step, progress.position = progress.step + 1, batch.slots[-1].position + 1
+        progress.bookmark = batch.slots[-1].bookmark
         scalars = [*(value for own in measured for value in own.values()), *(flag for _, flag in differences), *outcome]
         return QueuedStep(
             number=progress.step,
@@ -145,7 +148,7 @@ class Stepper:
             compared_state=[name for name, _ in differences],
             by_phase=any(phase.every > 1 for phase in every_phase),
             values=engine.runtime.start_read(scalars),
-            known=engine.runtime.metrics(),
+            known=engine.runtime.metrics() | rolled_out.metrics,
             checksum=engine.usage_checksum,
         )
 

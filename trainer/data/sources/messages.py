@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from trainer.data.records import BadRow
+
 Message = dict[str, Any]
 IMAGE_COLUMNS = ("images", "image", "image_paths", "image_path", "image_url", "image_file", "file_names", "file_name")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -35,10 +37,6 @@ class _Number(str):
 
 
 JSON = json.JSONDecoder(parse_int=_Number, parse_float=_Number, parse_constant=lambda _: None, strict=False)
-
-
-class BadRow(Exception):
-    """What is wrong with a conversation. Whoever catches it names the row."""
 
 
 @dataclass
@@ -87,6 +85,21 @@ def parse_row(row: Any, ignored: Collection[str] = ()) -> ParsedRow:
     options, images = _options(row, ignored), _images(messages, listed)
     unread = [key for key, value in row.items() if value not in ("", [], {})]
     return ParsedRow(messages, tuple(learned), options, plain, developer, images, unread)
+
+
+def check_prompt_row(row: Any) -> None:
+    """Of a job that is given prompts, and no answers to learn."""
+    if not isinstance(row, dict) or "prompt" not in row:
+        found = f". It has {', '.join(row)}" if isinstance(row, dict) and row else ""
+        raise BadRow(f'a row needs a prompt, as in {{"prompt": "What is 2 + 3?", "answer": 5}}{found}')
+    prompt = row["prompt"]
+    if isinstance(prompt, str) and prompt.strip():
+        return
+    turns = prompt if isinstance(prompt, list) and all(isinstance(turn, dict) for turn in prompt) else []
+    if not turns or not all(isinstance(turn.get(key), str) for turn in turns for key in ("role", "content")):
+        raise BadRow("the prompt must be text, or a list of messages that have a role and text as content")
+    if turns[-1]["role"] == "assistant":
+        raise BadRow("the prompt ends in an answer. Move that to another column, which rewards can read")
 
 
 def _fields(entry: dict[str, Any], ignored: Collection[str]) -> dict[str, Any]:
