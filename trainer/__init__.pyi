@@ -39,6 +39,8 @@ from trainer.tasks.base import mean_per_sample as mean_per_sample
 from trainer.tasks.callback import Callback as Callback
 from trainer.tasks.callback import RunContext as RunContext
 from trainer.tasks.diffusion import Diffusion as Diffusion
+from trainer.tasks.rollouts import RewardTuning as RewardTuning
+from trainer.tasks.rollouts import Rollouts as Rollouts
 from trainer.tasks.text_to_image import TextToImage as TextToImage
 
 __version__: str

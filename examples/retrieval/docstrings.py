@@ -12,7 +12,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from measure import encoder_at
+from recall import encoder_at
 
 HELD_OUT, NEGATIVES = 400, 3
 SKIPPED = {"test", "tests", "site-packages", "idlelib", "lib2to3"}
@@ -33,7 +33,7 @@ def read_pairs() -> list[tuple[str, str]]:
 
 def with_hard_negatives(pairs: list[tuple[str, str]]) -> list[tuple[str, ...]]:
     """Adds the other passages that the student finds nearest to each query."""
-    encode = encoder_at("sentence-transformers/all-MiniLM-L6-v2")
+    encode = encoder_at("sentence-transformers/paraphrase-MiniLM-L3-v2")
     queries, passages = zip(*pairs, strict=True)
     nearest = (encode(queries, 24) @ encode(passages, 48).T).fill_diagonal_(-1).topk(NEGATIVES).indices.tolist()
     return [(*pair, *(passages[at] for at in others)) for pair, others in zip(pairs, nearest, strict=True)]

@@ -49,6 +49,15 @@ class Judged(Regression):
 
 
 @dataclass
+class Counting(Regression):
+    def validation_dataset(self, path):
+        return torch.arange(float(path))[:, None].expand(-1, 3)
+
+    def validation_outputs(self, models, batch):
+        return {"row": batch["points"][:, 0]}
+
+
+@dataclass
 class Recorder(Callback):
     stop_at: int = 0
 

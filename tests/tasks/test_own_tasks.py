@@ -1,5 +1,6 @@
 """The public API: a user's task, run from the user's folder or from Python."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -48,6 +49,23 @@ def test_the_distillation_example(tmp_path, forked_ranks):
     student = AutoModelForCausalLM.from_pretrained(tmp_path / "export" / "student")
     assert student.lm_head.weight is student.transformer.wte.weight
     assert not (tmp_path / "export" / "teacher").exists()
+
+
+@pytest.mark.wide
+def test_the_retrieval_example_stops_early_and_its_best_model_has_that_recall(tmp_path, forked_ranks, monkeypatch):
+    monkeypatch.syspath_prepend(example := ROOT / "examples" / "retrieval")
+    docstrings, recall = map(importlib.import_module, ("docstrings", "recall"))
+    pairs = docstrings.read_pairs()[:24]
+    monkeypatch.setattr(docstrings, "read_pairs", lambda: pairs)
+    monkeypatch.setattr(docstrings, "HELD_OUT", 8)
+    docstrings.main(tmp_path)
+    data = f"data.path={tmp_path / 'train.jsonl'}", f"validation.path={tmp_path / 'validation.jsonl'}"
+    short = "train.steps=12", "train.batch_size=2", "validation.every=1", "validation.patience=1", "backend=cpu"
+    command("--config-dir", example, "+experiment=retrieval", *data, *short, f"output_dir={tmp_path / 'run'}")
+    found = [row["validation/recall@1"] for row in read_metrics(tmp_path / "run")]
+    assert len(found) < 12
+    encode, (queries, passages) = recall.encoder_at(tmp_path / "run/export/student"), zip(*pairs[:8], strict=True)
+    assert recall.recalls(encode(queries, 24), encode(passages, 48))["recall@1"] == max(found)
 
 
 def test_the_reward_example(tmp_path, forked_ranks):

@@ -58,6 +58,12 @@ def test_metrics_are_those_of_the_whole_set_on_any_layout(job, plain, ranks, lay
     assert all(f"<b>{name}</b>" in report for name in ("sign", "mean", "median"))
 
 
+def test_a_named_set_is_used_whole_and_outputs_are_averaged_by_default(toy):
+    settings = "task._target_=tests.support.judged.Counting", "validation.path=301", "validation.batch_size=100"
+    run = train(*toy, *settings, "train.steps=1", "train.batch_size=64", ranks=1)
+    assert run.metrics[-1]["validation/row"] == 150
+
+
 @pytest.mark.smoke
 def test_the_best_step_is_kept_through_a_resume_and_exported_after_an_early_stop(job, plain, tmp_path, capsys):
     settings = *job, *BEST_AT_2, "validation.patience=3", "checkpoint.every=1", "checkpoint.keep=1"

@@ -1,6 +1,6 @@
 """The recall of bi-encoders, which stock transformers loads.
 
-python examples/retrieval/measure.py runs/docstrings/test.jsonl runs/retrieval/export/student
+python examples/retrieval/recall.py runs/docstrings/test.jsonl runs/retrieval/export/student
 """
 
 import json
