@@ -74,7 +74,22 @@ def parquet(folder: Path, count: int) -> None:
         pq.write_table(pa.table({"image": cells, "text": captions}), file, row_group_size=_ROWS_A_GROUP)
 
 
-FORMS = {form.__name__: form for form in (files, jsonl, csv, tar, parquet)}
+def chats(folder: Path, count: int) -> None:
+    """Two questions and their answers in each row, about one of a thousand images."""
+    names = [name for name, _ in _loose(folder, _ROWS_A_FOLDER)]
+    with (folder / "chats.jsonl").open("w") as table:
+        for row in range(count):
+            texts = (
+                f"What is thing number {row}?",
+                "It is a grey ramp, on a table.",
+                "Which way?",
+                "From top to bottom.",
+            )
+            messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+            print(json.dumps({"messages": messages, "image": f"{names[row % len(names)]}.jpg"}), file=table)
+
+
+FORMS = {form.__name__: form for form in (files, jsonl, csv, tar, parquet, chats)}
 
 
 def written(root: Path, form: str, count: int) -> Path:

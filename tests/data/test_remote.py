@@ -1,18 +1,16 @@
 """Shards at a URL: the same run as from a disk, each shard fetched about once, through a bounded cache."""
 
-import contextlib
 import functools
-import http.server
 import itertools
 import multiprocessing
+import operator
 import os
 import random
 import re
 import signal
+import socket
 import sys
-import threading
 import time
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -23,6 +21,8 @@ from tests.support.marks import wide
 from tests.support.ranks import train
 from tests.support.released import FIXTURES
 from tests.support.sources import read
+from tests.support.web import served
+from trainer.data import peers
 from trainer.data.order import Order
 from trainer.data.settings import DataConfig
 from trainer.data.shards import ShardCache
@@ -56,40 +56,6 @@ def write_shards(folder, form):
     return folder
 
 
-class Files(http.server.SimpleHTTPRequestHandler):
-    """A web server that counts the bytes that it sends of each file."""
-
-    def do_GET(self):
-        file, asked = (
-            Path(self.translate_path(self.path)),
-            re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""),
-        )
-        if not (asked and self.server.has_ranges and file.is_file()):
-            return super().do_GET()
-        body = file.read_bytes()[int(asked[1]) : int(asked[2]) + 1]
-        self.server.sent.append((file.name, len(body)))
-        self.send_response(206)
-        self.send_header("Content-Length", len(body))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
-
-
-class Server(http.server.ThreadingHTTPServer):
-    request_queue_size = 128  # a client that finds the usual 5 places taken tries again only after a second
-
-
-@contextlib.contextmanager
-def served(folder, has_ranges=True):
-    with Server(("127.0.0.1", 0), functools.partial(Files, directory=folder)) as server:
-        server.sent, server.has_ranges = [], has_ranges
-        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", server.sent
-        server.shutdown()
-
-
 def stored_bytes(cache):
     return sum(file.stat().st_size for file in cache.glob("shards/*"))
 
@@ -119,6 +85,45 @@ def test_remote_shards_give_the_local_losses_and_are_fetched_once_an_epoch(form,
     # In the second epoch. Some were still in the cache, and the loader reads a little way into the third.
     assert SHARDS - CACHE * 10 <= fetched <= SHARDS + 2
     assert 0 < stored_bytes(tmp_path / "cache") <= CACHE * 1e6
+
+
+def on_own_node(root, rank):
+    os.environ |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    (root / f"node {rank}").mkdir(exist_ok=True)
+    os.chdir(root / f"node {rank}")
+
+
+@pytest.mark.parametrize("form", ["tar", "parquet"])
+def test_four_nodes_together_download_the_data_once(form, toy, tmp_path):
+    """From their first start to the end of an epoch, with a cache each that holds its quarter and no more."""
+    folder = write_shards(tmp_path / "data", form)
+    total = sum(file.stat().st_size for file in folder.iterdir())
+    settings = [*toy, "task._target_=tests.support.own_data.Colours", "data.resolution=8", "train.batch_size=8"]
+    settings += ["train.epochs=1", f"data.shuffle_megabytes={WINDOW}", "validation.fraction=0.1"]
+    alone = train(*settings, f"data.path={folder}", f"output_dir={tmp_path / 'alone'}", ranks=1)
+    with served(folder) as (url, sent):
+        settings += [f"data.path={url}/*.{form}", "data.cache_dir=cache", "data.shard_cache_megabytes=0.55"]
+        run = train(*settings, "data.workers=1", ranks=4, prepare=functools.partial(on_own_node, tmp_path))
+    assert run.losses == pytest.approx(alone.losses, abs=1e-5)
+    assert sum(count for _, count in sent) <= 1.1 * total
+    assert all(0.2 < stored_bytes(node / "cache") / total < 0.3 for node in tmp_path.glob("node *"))
+
+
+def test_a_node_whose_peer_does_not_answer_reads_the_store(tmp_path, monkeypatch):
+    folder = write_shards(tmp_path / "data", "tar")
+    with socket.create_server(("127.0.0.1", 0)) as closed:
+        monkeypatch.setattr(peers, "_owners", [None, (*closed.getsockname(), b"key")])
+    with served(folder) as (url, _):
+        assert epoch_of(read(f"{url}/*.tar")) == epoch_of(read(folder))
+
+
+def test_a_peer_serves_only_those_that_have_its_key(tmp_path):
+    with peers._server(DataConfig(cache_dir="its own")) as (address, port, key):
+        with pytest.raises(multiprocessing.AuthenticationError):
+            peers._connection((address, port, b"another"), 0, 0)
+        connection = peers._connection((address, port, key), 0, 0)
+        connection.send((operator.attrgetter("cache_dir"), DataConfig()))
+        assert connection.recv() == ("its own", None)
 
 
 def epoch_of(dataset, number=0):

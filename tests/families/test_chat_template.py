@@ -74,10 +74,10 @@ class Reader:
         self.processor.tokenizer.add_tokens(["<call>", "</call>"])
         self._encoder = ChatEncoder(self.processor)
 
-    def dataset(self, row, ignored=()):
+    def dataset(self, row, ignored=(), **options):
         self._file.write_text(json.dumps(row))
         measure = functools.partial(self._encoder.measure, max_tokens=10_000)
-        return Conversations("data.path", str(self._file), DataConfig(), measure, ignored=ignored)
+        return Conversations("data.path", str(self._file), DataConfig(**options), measure, ignored=ignored)
 
     def encoded(self, row):
         """Its tokens, and the text of each stretch of them that is learned."""
@@ -212,10 +212,10 @@ def test_fields_without_effect_are_named_and_leave_the_data_what_it_was(reader):
     own = reader(THINKING)
     first = [user([text("Which?", cache="yes")], name="Ann", weight=1), answer("<b>Red.", reasoning="Look.")]
     options = {"tone": "calm", "chat_template": "{{ 1 }}"}
-    dataset = own.dataset({"id": 7, "messages": [*first, *TWO_ROUNDS[2:]], "chat_template_kwargs": options})
+    dataset = own.dataset({"id": 7, "messages": [*first, *TWO_ROUNDS[2:]], "chat_template_kwargs": options}, version=1)
     named = [warning.split("'")[1] for warning in dataset.warnings[:-1]]
     assert sorted(named) == ["cache", "chat_template", "id", "name", "reasoning", "tone", "weight"]
-    assert dataset.fingerprint() == own.dataset(TWO_ROUNDS).fingerprint()
+    assert dataset.fingerprint() == own.dataset(TWO_ROUNDS, version=1).fingerprint()
 
 
 def test_a_thought_that_is_cut_from_an_earlier_answer_is_named(reader):

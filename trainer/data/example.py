@@ -22,8 +22,13 @@ _MOST_ROUNDING = 0.04
 """How far rounding each side of a megapixel to 32 pixels, as the stock pipelines do, can change its proportions."""
 
 
-def bucket_sizes(config: DataConfig, multiple: int, resolution: int | None = None) -> tuple[Size, ...]:
-    """Depends on the config alone. `multiple` is what the models need each side to be a multiple of."""
+def bucket_sizes(
+    config: DataConfig, multiple: int, resolution: int | None = None, sides: Size | None = None
+) -> tuple[Size, ...]:
+    """Depends on the config alone. `multiple` is what the models need each side to be a multiple of.
+
+    `sides` are the least and the most that a side may be, in the place of `data.max_aspect_ratio`.
+    """
     side = resolution or config.resolution
     if not config.buckets:
         return ((side, side),)
@@ -33,7 +38,8 @@ def bucket_sizes(config: DataConfig, multiple: int, resolution: int | None = Non
     sizes = {(side, side)}
     for short in range(step, side + 1, step):
         long = side * side // short // step * step
-        if long <= short * config.max_aspect_ratio:
+        long = min(long, sides[1] // step * step) if sides else long
+        if sides[0] <= short <= long if sides else long <= short * config.max_aspect_ratio:
             sizes |= {(short, long), (long, short)}
     # Of two sizes with one shape, the larger comes first, and so is the one that is chosen.
     return tuple(sorted(sizes, key=lambda size: (-size[0] * size[1], size)))

@@ -273,7 +273,7 @@ def _sizes_of(source: Source, config: DataConfig, needs: Needs) -> list[tuple[Si
         raise InputError(f"{given} must be multiples of {needs.size_multiple}.")
     if source.size and not config.buckets:
         return [(source.size,)]
-    return [bucket_sizes(config, needs.size_multiple, side) for side in config.trained_resolutions]
+    return [bucket_sizes(config, needs.size_multiple, side, source.bucket_sides) for side in config.trained_resolutions]
 
 
 def sampled_captions(dataset: Any) -> list[str]:

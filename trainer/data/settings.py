@@ -145,6 +145,8 @@ class Source:
     settings: dict[str, Any] = field(default_factory=dict)
     """The `data.*` keys that it has its own values of."""
     size: tuple[int, int] | None = None
+    bucket_sides: tuple[int, int] | None = None
+    """The least and the most."""
     repeats: int = 1
     metadata: str | None = None
     caption_suffixes: tuple[str, ...] = ()
@@ -160,7 +162,7 @@ class Source:
     def drawing(self) -> list[Any]:
         """What decides its samples, beside its content and the run's keys."""
         settings = {key: value for key, value in self.settings.items() if not key.endswith("_path")}
-        return [settings, self.size, self.caption_dropout, self.validates]
+        return [settings, self.size, self.bucket_sides, self.caption_dropout, self.validates]
 
 
 def configured_sources(config: DataConfig) -> list[Source]:

@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import math
 import pickle
+from collections import deque
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -22,7 +23,7 @@ from trainer.data.order import Slot
 from trainer.errors import InputError, RunError
 from trainer.seeding import derive_seed, seeded_generators
 
-_HEAD = 8
+_HEAD, _ITEMS_AHEAD = 8, 32
 _MOST_VALIDATED = 1_000_000
 
 
@@ -95,7 +96,11 @@ class Bookmark:
     state: str | None = None
     """Its `state_dict`, as text."""
     following: int | None = None
-    """The key of the next item, by which a resumed run knows that it is in the same place."""
+    """A key of the next items, by which a resumed run knows that it is in the same place."""
+
+
+Ahead = deque[tuple[list[bytes], list[int], Bookmark]]
+"""Batches that are read and not yet given out: the items of each, their keys, and the place after it."""
 
 
 class StreamOrder:
@@ -112,23 +117,30 @@ class StreamOrder:
         self.batch_sizes = set(range(1, batch_size + 1))
 
     def batches(self, position: int = 0, bookmark: dict[str, Any] | None = None) -> Iterator[list[Slot]]:
-        reader, items = self._resumed(Bookmark(**bookmark or {}))
+        reader, ahead = self._resumed(Bookmark(**bookmark or {}))
         while True:
-            after, following = reader.bookmark(), reader.take(self._batch_size)
-            noted = asdict(replace(after, following=_key(following[0])))
+            items, _, after = ahead.popleft()
+            noted = asdict(replace(after, following=self._read_ahead(reader, ahead)))
             yield [Slot(position + at, 0, item=item, bookmark=noted) for at, item in enumerate(items)]
-            position, items = position + len(items), following
+            position += len(items)
 
-    def _resumed(self, wanted: Bookmark) -> tuple["_Reader", list[bytes]]:
+    def _read_ahead(self, reader: "_Reader", ahead: Ahead) -> int:
+        """Returns a key of all that is then ahead."""
+        while len(ahead) < math.ceil(_ITEMS_AHEAD / self._batch_size):
+            items = reader.take(self._batch_size)
+            ahead.append((items, list(map(_key, items)), reader.bookmark()))
+        return _key(str([keys for _, keys, _ in ahead]).encode())
+
+    def _resumed(self, wanted: Bookmark) -> tuple["_Reader", Ahead]:
         """By its state if that is exact, which a shuffle buffer's is not. Else by reading the epoch again, or all."""
         for start in dict.fromkeys([*[wanted] * bool(wanted.state), Bookmark(wanted.epoch), Bookmark()]):
-            reader = _Reader(self._make, self._seed, self._stream.held_out_keys, start)
+            reader, ahead = _Reader(self._make, self._seed, self._stream.held_out_keys, start), Ahead()
             while (reader.epoch, reader.offset) < (wanted.epoch, wanted.offset):
                 left = wanted.offset - reader.offset if reader.epoch == wanted.epoch else self._batch_size
                 reader.take(min(left, self._batch_size))
-            items = reader.take(self._batch_size)
-            if wanted.following in (None, _key(items[0])) or (self._accepts_changes and start == Bookmark()):
-                return reader, items
+            is_same = wanted.following in (self._read_ahead(reader, ahead), None)
+            if is_same or (self._accepts_changes and start == Bookmark()):
+                return reader, ahead
         raise InputError(
             f"After {wanted.offset} item(s) of epoch {wanted.epoch + 1}, the task's stream does not go on as it did "
             "when the run was saved. Seed whatever it draws from or, to go on anyway, add "

@@ -151,10 +151,7 @@ class _Reader:
             settings["crop"] = "random" if fields["random_crop"] else "center"
         if size := fields.get("resolution"):
             settings |= {"resolution": _side_of(size), "resolutions": None}
-        if fields.keys() & {"min_bucket_reso", "max_bucket_reso"}:
-            side = settings.get("resolution", self.config.trained_resolutions[0])
-            stretch = min(side / fields.get("min_bucket_reso", 1), fields.get("max_bucket_reso", math.inf) / side)
-            settings["max_aspect_ratio"] = max(1.0, stretch) ** 2
+        sides = fields.get("min_bucket_reso", 0), fields.get("max_bucket_reso", 0)
         if fields.get("conditioning_data_dir") and (self.needs_conditioning or self.config.has_mask_files):
             second = str(self._find(fields, "conditioning_data_dir", where))
             settings["conditioning_path" if self.needs_conditioning else "mask_path"] = second
@@ -169,6 +166,7 @@ class _Reader:
             is_subset=True,
             settings=settings,
             size=size,
+            bucket_sides=(sides[0], sides[1] or LARGEST_SIDE) if any(sides) else None,
             repeats=fields.get("num_repeats", 1),
             metadata=str(metadata) if metadata else None,
             caption_suffixes=(f".{extension}",) * bool(extension),
