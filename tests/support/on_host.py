@@ -9,7 +9,7 @@ from trainer.sharding.composite import Composite
 
 
 class _NoTransfers:
-    world = SimpleNamespace(dims=SimpleNamespace(local_devices=1))
+    world = SimpleNamespace(dims=SimpleNamespace(local_devices=1), largest=list)
     to_device = to_host = staticmethod(lambda tensor: tensor)
 
 

@@ -4,6 +4,7 @@ import copy
 import json
 import math
 import os
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -37,7 +38,7 @@ def advantages_of(rewards):
 
 def _record(values):
     if CALLS in os.environ:
-        with open(os.environ[CALLS], "a") as file:
+        with Path(os.environ[CALLS]).open("a") as file:
             file.writelines(json.dumps(value) + "\n" for value in values)
 
 

@@ -91,7 +91,10 @@ def test_it_trains_every_family_alike_on_one_and_two_ranks(family, job_of, image
     job += [f"data.path={images}", f"data.conditioning_path={images}"] * (family == "qwen_image_edit")
     job += ["task.rewards=[contrast]", "task.reward_weights=null", "validation.fraction=0.2"]
     alone = train(*job, f"output_dir={tmp_path / 'alone'}", ranks=1)
-    sharded = train(*job, "fsdp.small_params=0", "fsdp.wrap_policy=whole", f"data.cache={family != 'ddpm'}")
+    # One rank decodes two images and the other one, with a sharded VAE: in rollouts, in validation and in samples.
+    samples = "sample.every=2", "sample.steps=2", "sample.prompts=[owl]", "sample.per_prompt=3"
+    job += ["fsdp.small_params=0", "fsdp.wrap_policy=whole", "data.cache=true", *samples] * (family != "ddpm")
+    sharded = train(*job)
     for key in ("loss", "grad_norm", "metric/reward", "validation/reward"):
         assert sharded.metrics[-1][key] == pytest.approx(alone.metrics[-1][key], rel=2e-3)
     if family != "ddpm":

@@ -296,7 +296,10 @@ class LatentDiffusion(DiffusersFolder):
     def decode_each(self, models: Composite, latents: torch.Tensor) -> torch.Tensor:
         """From the host to the host, an image a device at a time: a whole batch can take more memory than training."""
         parts = self.codec.unscale(latents).split(models.local_devices)
-        return torch.cat([models.to_host(self.codec.decode(models, models.to_device(part))) for part in parts])
+        # A rank with fewer images repeats one, since the others need its shards of the VAE.
+        parts += parts[:1] * (models.largest_on_any_rank(len(parts)) - len(parts))
+        decoded = [models.to_host(self.codec.decode(models, models.to_device(part))) for part in parts]
+        return torch.cat(decoded)[: len(latents)]
 
     # Exports
 

@@ -44,6 +44,9 @@ class _FakeWorld(World):
     def gather(self, value: T) -> list[T]:
         return [value] * self.size
 
+    def largest(self, values: Sequence[float]) -> list[float]:
+        return list(values)
+
 
 class _FakeRuntime(Runtime):
     def read(self, scalars: Sequence[torch.Tensor]) -> list[float]:

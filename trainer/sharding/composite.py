@@ -36,6 +36,8 @@ class Composite(nn.Module):
         self.local_devices = runtime.world.dims.local_devices
         """How many devices this rank drives. The rows given to `to_device` must be a multiple of it."""
         self.to_device, self.to_host = runtime.to_device, runtime.to_host
+        self.largest_on_any_rank: Callable[[int], int] = lambda count: int(runtime.world.largest([count])[0])
+        """For a loop that calls a model, which all ranks must run equally often. All of them must ask."""
         self.whole_batch: WholeBatch | None = None
         self.around_pass: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.around_loss: AbstractContextManager[Any] = nullcontext()

@@ -137,10 +137,11 @@ def tune(run: Run, blueprint: Blueprint, cached: Sequence[Encoding]) -> Layout:
         return {}
     sharded = [name for name, plan in blueprint.plans.items() if plan.wrapped]
     devices = world.from_main(lambda: f"{world.size} x {device_name(world.device)}, sharding {sharded}")
+    is_short = run.total_steps - run.progress.step < _LEAST_STEPS
     if devices in run.progress.tuning:
         kept = _unset(run, run.progress.tuning[devices])
         run.console.say(f"Tuned as before: {' '.join(as_overrides(kept)) or 'no change'}")
-    elif (config.backend.tune == AUTO and run.total_steps - run.progress.step < _LEAST_STEPS) or (config.backend.tune == AUTO and isinstance(run.task, Rollouts)):
+    elif config.backend.tune == AUTO and (is_short or isinstance(run.task, Rollouts)):  # trials would pay for rewards
         return {}
     else:
         generators = generator_states([random, np.random])  # each step seeds torch's own
