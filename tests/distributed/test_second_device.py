@@ -146,6 +146,10 @@ def test_a_copy_that_is_read_before_it_has_arrived_fails(device, toy):
 JOBS = sorted(set(choices("experiment")) - {"custom"})
 # Stock chat models read how many image tokens a batch has, and whether any row is padded.
 CHAT_READS = "transformers/", "masked_select in the backward pass"
+# Rollouts are sampled and judged on the host. The passes that train on them wait only where a stock model does.
+ROLLOUT_READS = "tasks/nft.py", "tasks/rollouts.py", "training/rollouts.py", "in to_host (", "in to_device ("
+GRPO_READS = *ROLLOUT_READS, "in rollout (", "families/language_model.py", "transformers/"
+READS = {"vlm_chat": CHAT_READS, "nft": ROLLOUT_READS, "grpo": GRPO_READS}
 
 
 def job_settings(name):
@@ -156,6 +160,7 @@ def job_settings(name):
         "vlm_chat": ["data.path=shapes:chat_held_out"],
     }.get(name, ["data.path=shapes:held_out"])  # the smallest collection
     settings += ["sample.prompts=[a circle]"] * (name not in ("clip", "llava", "vae", "vae_gan"))
+    settings += ["task.group_size=2"] * (name in ("nft", "grpo")) + ["task.steps=2"] * (name == "nft")
     # Or steps with and without the student would alternate. DMD2 has no validation loss.
     return [*settings, *(["task.student_every=1"] if name.startswith("dmd2") else VALIDATION)]
 
@@ -163,17 +168,17 @@ def job_settings(name):
 @pytest.mark.parametrize("precision", ["auto", wide("fp16")])
 @pytest.mark.parametrize("name", JOBS)
 def test_a_job_trains_validates_and_samples(name, precision, on_device, device):
-    is_chat = name == "vlm_chat"
-    on_device(*job_settings(name), f"precision={precision}", may_wait=CHAT_READS * is_chat)
+    has_one_shape = name not in ("vlm_chat", "grpo")
+    on_device(*job_settings(name), f"precision={precision}", may_wait=READS.get(name, ()))
     _, second, third = device.steps()
-    assert is_chat or precision == "fp16" or second.operators == third.operators
+    assert not has_one_shape or precision == "fp16" or second.operators == third.operators
 
 
 @pytest.mark.wide
 @pytest.mark.parametrize("name", JOBS)
 def test_a_sharded_job_has_the_losses_of_a_cpu(name, on_device, tmp_path):
     settings = *job_settings(name), "precision=fp32", "fsdp.small_params=0"
-    run = on_device(*settings, ranks=2, may_wait=CHAT_READS * (name == "vlm_chat"))
+    run = on_device(*settings, ranks=2, may_wait=READS.get(name, ()))
     on_cpu = train(*settings, "backend=cpu", f"output_dir={tmp_path / 'cpu'}", ranks=1)
     assert run.losses == pytest.approx(on_cpu.losses, rel=1e-3)
 
@@ -188,7 +193,7 @@ WITHOUT_TEXT = ("ddpm", "autoencoder")
 
 
 def test_no_family_is_left_out():
-    in_jobs = {"mini", "none", *(name + suffix for name in ("chat", "clip", "vlm") for suffix in ("", "_mini"))}
+    in_jobs = {"mini", "none", *(name + suffix for name in ("chat", "clip", "lm", "vlm") for suffix in ("", "_mini"))}
     assert set(FAMILIES) == set(choices("pipeline")) - in_jobs
 
 

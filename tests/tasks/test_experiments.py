@@ -153,11 +153,12 @@ def test_dreambooth_with_every_memory_saving_at_once(quick, base, tmp_path):
 )
 def test_runs_on_its_demo(name, tmp_path):
     short = ["train.steps=1", "train.batch_size=4", "sample.steps=1", "sample.per_prompt=1", "backend=cpu"]
+    short += ["task.group_size=2"] * (name in ("nft", "grpo"))
     run = train(
         f"+experiment={name}", *short, *["task.class_images=2"] * (name == "dreambooth"), f"output_dir={tmp_path}"
     )
     assert "This is the demo" in run.output
-    assert len(list(run.folder.glob("samples/*.png"))) == 2
+    assert len(list(run.folder.glob("samples/*.png"))) == (0 if name == "grpo" else 2)
     scope = {}
     exec("\n".join(line.strip() for line in run.output.split("Load the model with:")[1].splitlines()), scope)
     assert {"pipe", "language_model", "clip", "vlm"} & scope.keys()

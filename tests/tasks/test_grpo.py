@@ -14,6 +14,7 @@ from tests.support.compare import assert_metrics
 from tests.support.experiments import BUNDLED
 from tests.support.marks import wide
 from tests.support.ranks import config_of, train
+from trainer.data.dataset import Items
 from trainer.errors import InputError
 from trainer.families.base import open_pipeline
 from trainer.families.language_model import TokenSampler
@@ -194,7 +195,8 @@ def test_a_bad_reward_ends_all_ranks_with_its_name(kind, status, message, job, t
 def test_what_cannot_work_is_refused_early(setting, rows, message, job, tmp_path):
     with pytest.raises(InputError, match=message):
         config = config_of(*job, f"data.path={write_rows(tmp_path / 'rows.jsonl', rows)}", setting)
-        set_up_task(config, open_pipeline(config)).dataset()
+        task = set_up_task(config, open_pipeline(config))
+        task.check_rewards(Items(task.dataset()))
 
 
 def test_a_text_file_has_a_prompt_on_each_line(job, files, tmp_path):

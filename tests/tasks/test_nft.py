@@ -2,7 +2,6 @@
 
 import functools
 import json
-from collections import Counter
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from safetensors.torch import load_file
 from tests.planning.test_planning import planned
 from tests.support import families, language_families, papers, reference, rewards, tiny
 from tests.support.marks import wide, wide_but
-from tests.support.ranks import train
+from tests.support.ranks import sample, train
 from tests.tasks.test_denoiser_jobs import assert_matches, folder_of  # noqa: F401 (a fixture)
 
 CAPTIONS = ["big cat", "red owl", "dog", "big red dog", "owl"]
@@ -102,14 +101,20 @@ def test_it_trains_every_family_alike_on_one_and_two_ranks(family, job_of, image
         assert any(value.any() for name, value in adapter.items() if "lora_B" in name)
 
 
-def test_a_group_shares_one_of_an_images_captions(job_of, tmp_path):
+def test_a_group_shares_one_caption_and_sampling_imports_no_reward(job_of, tmp_path):
     folder = tiny.write_images(tmp_path / "images", 1)
     next(folder.glob("*.txt")).write_text("\n".join(CAPTIONS))
     job = *job_of(), f"data.path={folder}", "data.caption_per_line=true", "train.batch_size=3", "task.timesteps=1"
-    train(*job, ranks=1, environment={rewards.CALLS: str(calls := tmp_path / "calls.jsonl")})
+    run = train(*job, ranks=1, environment={rewards.CALLS: str(calls := tmp_path / "calls.jsonl")})
     groups = torch.tensor([CAPTIONS.index(json.loads(line)) for line in calls.read_text().splitlines()]).view(4, 3)
     assert (groups == groups[:, :1]).all()
-    assert len(Counter(groups[:, 0].tolist())) > 1
+    assert len(groups.unique()) > 1
+
+    missing = "task.rewards=[not_installed.reward,contrast]"
+    assert len(sample(run, missing, "sample.prompts=[owl]", "sample.steps=1", ranks=1)) == 2
+    refused = train(*job, missing, f"output_dir={tmp_path / 'other'}", ranks=1, status=2)
+    assert "not_installed.reward cannot be imported" in refused.output
+    assert not refused.folder.exists()
 
 
 def test_plan_holds_one_base_and_calls_no_reward_function(job_of, capsys, monkeypatch, tmp_path):

@@ -39,7 +39,9 @@ class Grpo(RewardTuning, Task[LanguageModel]):
         return [Phase("policy", (MODEL,))]
 
     def why_unused(self, key: str) -> str | None:
-        return None if key in ("data.split", "data.subset", "data.encoding") else super().why_unused(key)
+        is_text = str(self.config.data.path).lower().endswith((".txt", ".json", ".jsonl"))
+        read = ("data.encoding",) if is_text else ("data.split", "data.subset")
+        return None if key in read else super().why_unused(key)
 
     def open_reward(self, name: str) -> Reward:
         if name in self.config.models:
@@ -71,11 +73,13 @@ class Grpo(RewardTuning, Task[LanguageModel]):
                     f"{where}: its {tokens} tokens and task.max_new_tokens={self.max_new_tokens} are more than the "
                     f"model's context of {context}."
                 )
-        columns = list(dict.fromkeys(name for row in rows for name in row))
+        columns = dict.fromkeys(name for row in rows for name in row)
+        return [columns | row for row in rows]
+
+    def check_rewards(self, dataset: Any) -> None:
         for reward in self._rewards.values():
             if isinstance(reward, TextFunction):
-                reward.check_columns(columns, path)
-        return [dict.fromkeys(columns) | row for row in rows]
+                reward.check_columns(list(dataset.example(0)))
 
     def _ids(self, row: Row) -> list[int]:
         is_chat = self.chat and self.pipeline.tokenizer.chat_template

@@ -75,11 +75,9 @@ class TextFunction:
         if not (self._takes_all or "completions" in self._names):
             raise InputError(f"{key}: {name} needs an argument called completions.")
 
-    def check_columns(self, columns: Sequence[str], path: str) -> None:
+    def check_columns(self, columns: Sequence[str]) -> None:
         for name in self._needed.difference(columns):
-            raise InputError(
-                f"The reward {self._name} takes '{name}', which is no column of {path}. {suggest(name, columns)}"
-            )
+            raise InputError(f"The reward {self._name} takes '{name}', which is no column. {suggest(name, columns)}")
 
     def __call__(self, models: Composite, **samples: list[Any]) -> torch.Tensor:
         taken = {name: values for name, values in samples.items() if self._takes_all or name in self._names}

@@ -1,5 +1,6 @@
 """Tasks that train on what their own models generate, and the rewards that judge it."""
 
+import functools
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -85,7 +86,15 @@ class RewardTuning(Rollouts):
                     f"{suggest(name, self.config.models)}"
                 )
         self._weights = dict(zip(self.rewards, weights, strict=True))
-        self._rewards = {name: self.open_reward(name) for name in self.rewards}
+
+    @functools.cached_property
+    def _rewards(self) -> dict[str, Reward]:
+        """Not in `setup`: the `sample` command must not import what a checkpoint names."""
+        return {name: self.open_reward(name) for name in self.rewards}
+
+    def check_rewards(self, dataset: Any) -> None:
+        """Before training, for the training data and for the held-out data."""
+        self._rewards  # noqa: B018 (opened on first use)
 
     @abstractmethod
     def open_reward(self, name: str) -> Reward:

@@ -25,6 +25,7 @@ from trainer.runs.identity import follow_checkpoint
 from trainer.runs.state import Identity, Progress
 from trainer.storage.files import refuse_in_the_way
 from trainer.tasks.base import SampleRequest, Task
+from trainer.tasks.rollouts import RewardTuning
 from trainer.training import resume
 from trainer.training.assembly import fingerprint_bases, open_task
 from trainer.training.checkpoint_dir import History, open_store
@@ -129,6 +130,9 @@ def _gather_inputs(config: Config, world: World, folder: RunFolder, store: Check
     generated = store.folder / "generated" if config.checkpoint.dir else None
     generate_missing_images(task, world, console, start, generated)
     data = open_data(task, world, console)
+    if isinstance(task, RewardTuning):
+        for dataset in data.parts:
+            task.check_rewards(dataset)
     order = GroupedOrder(data.training.groups(), config.train.batch_size, config.seed, group_size_of(task))
     total_steps = _total_steps(config, order)
 
