@@ -7,6 +7,7 @@ data:
   path: shapes:prompts
 task:
   rewards: [trainer.demo.rewards.half_size]
+  kl_weight: 2.0  # or the shapes lose their form as they shrink
 fsdp:
   wrap_policy: whole
 models:

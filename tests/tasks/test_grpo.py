@@ -14,7 +14,6 @@ from tests.support.compare import assert_metrics
 from tests.support.experiments import BUNDLED
 from tests.support.marks import wide
 from tests.support.ranks import config_of, train
-from trainer.data.dataset import Items
 from trainer.errors import InputError
 from trainer.families.base import open_pipeline
 from trainer.families.language_model import TokenSampler
@@ -28,6 +27,7 @@ ROWS = [
     {"prompt": "green", "length": 0},
     {"prompt": "what is this ?", "length": 7},
 ]
+HELD_OUT = [{"prompt": "a black ring", "length": 4}, {"prompt": "red", "length": 2}, {"prompt": "is it ?", "length": 6}]
 TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }} . {% endfor %}answer:"
 SIZES = {
     "vocab_size": 556,
@@ -58,6 +58,7 @@ def files(tmp_path_factory):
         model.save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
     write_rows(folder / "rows.jsonl", ROWS)
+    write_rows(folder / "held_out.jsonl", HELD_OUT)
     return folder
 
 
@@ -81,21 +82,21 @@ def job(files, settings):
 
 @pytest.fixture(scope="module")
 def by_the_paper(files):
-    """The metrics, the model, and its reward on `ROWS` as validation draws them."""
+    """The metrics, the model, and its reward on `HELD_OUT` as validation draws them."""
 
     @functools.cache
     def fit(kind, lora):
         model, tokenizer = (each.from_pretrained(files / kind) for each in (AutoModelForCausalLM, AutoTokenizer))
         judge = [each.from_pretrained(files / "judge") for each in (AutoModelForSequenceClassification, AutoTokenizer)]
         rows = rewards.grpo(model, tokenizer, judge, ROWS, lora=lora)
-        seeds = [rewards.rollout_seed(index, "validation") for index in range(len(ROWS))]
-        held_out = [rewards.rollout(model, tokenizer, judge, *each)[2] for each in zip(ROWS, seeds, strict=True)]
+        seeds = [rewards.rollout_seed(index, "validation") for index in range(len(HELD_OUT))]
+        held_out = [rewards.rollout(model, tokenizer, judge, *each)[2] for each in zip(HELD_OUT, seeds, strict=True)]
         return rows, model, sum(held_out) / len(held_out)
 
     return fit
 
 
-def assert_matches(run, rows, model, held_out):
+def assert_matches(run, rows, model, _):
     assert_metrics(run, rows)
     scope = {}
     exec("\n".join(line.strip() for line in run.output.split("Load the model with:")[1].splitlines()), scope)
@@ -132,7 +133,7 @@ def test_it_follows_its_paper_on_any_layout_and_pays_for_each_rollout_once(
 
     sharded, environment = [*job, "fsdp.small_params=0", *layout.split()], {rewards.CALLS: str(calls["sharded"])}
     train(*sharded, "train.micro_batch_size=2", "train.stop_at=2", environment=environment)
-    held_out = f"validation.path={files / 'rows.jsonl'}"
+    held_out = f"validation.path={files / 'held_out.jsonl'}"
     run = train(*sharded, "train.micro_batch_size=1", held_out, environment=environment)
     assert_matches(run, *wanted)
     assert run.metrics[-1]["validation/reward"] == pytest.approx(wanted[2], rel=1e-4)
@@ -140,7 +141,7 @@ def test_it_follows_its_paper_on_any_layout_and_pays_for_each_rollout_once(
     once, again = (file.read_text().splitlines() for file in calls.values())
     assert len(once) == 6 + 6 + 3 + 6
     assert sorted(again[: len(once)]) == sorted(once)
-    assert len(again) == len(once) + len(ROWS)
+    assert len(again) == len(once) + len(HELD_OUT)
 
 
 def test_tokens_are_drawn_with_their_probabilities():
@@ -196,13 +197,13 @@ def test_what_cannot_work_is_refused_early(setting, rows, message, job, tmp_path
     with pytest.raises(InputError, match=message):
         config = config_of(*job, f"data.path={write_rows(tmp_path / 'rows.jsonl', rows)}", setting)
         task = set_up_task(config, open_pipeline(config))
-        task.check_rewards(Items(task.dataset()))
+        task.check_rewards(task.dataset())
 
 
 def test_a_text_file_has_a_prompt_on_each_line(job, files, tmp_path):
     (file := tmp_path / "prompts.txt").write_text("a red circle\n\na cross\n")
     config = config_of(*job, f"data.path={file}", "task.rewards=[judge]", "task.reward_weights=null", "task.chat=false")
     task = set_up_task(config, open_pipeline(config))
-    assert task.dataset() == [{"prompt": "a red circle"}, {"prompt": "a cross"}]
+    assert list(map(task.dataset().example, range(2))) == [{"prompt": "a red circle"}, {"prompt": "a cross"}]
     as_it_is = AutoTokenizer.from_pretrained(files / "llama")("a cross").input_ids
     assert task.prepare({"prompt": "a cross"}, Draws(0))["ids"].tolist() == as_it_is

@@ -241,8 +241,8 @@ class Tuner:
 
     def _batches(self, count: int) -> Iterator[GlobalBatch]:
         """The first micro-step of each of the run's next steps."""
-        batches = itertools.islice(self._run.order.batches(self._run.progress.position), count)
-        return start_loading(self._run, [slots[: self._samples] for slots in batches], workers=0)
+        batches = itertools.islice(self._run.batches(), count)
+        return start_loading(self._run, (slots[: self._samples] for slots in batches), workers=0)
 
     def _count_shapes(self, settings: Layout) -> int:
         with _under(self._run, settings):
