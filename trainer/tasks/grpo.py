@@ -61,11 +61,12 @@ class Grpo(RewardTuning, Task[LanguageModel]):
     def _read(self, key: str, path: str | None) -> PromptRows:
         if not path:
             raise InputError(f"Set {key} to a file of prompts.")
-        rows = PromptRows(Source(key, path), self.config.data, self._measure, self.progress_bar)
+        return PromptRows(Source(key, path), self.config.data, self._measure, self.progress_bar)
+
+    def check_rewards(self, dataset: PromptRows) -> None:
         for reward in self._rewards.values():
             if isinstance(reward, TextFunction):
-                reward.check_columns(rows.columns, path)
-        return rows
+                reward.check_columns(dataset.columns)
 
     def _measure(self, row: Row) -> int:
         try:
