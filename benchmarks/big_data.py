@@ -81,7 +81,7 @@ def chats(folder: Path, count: int) -> None:
         for row in range(count):
             texts = (
                 f"What is thing number {row}?",
-                "It is a grey ramp, on a table.",
+                "A grey ramp, on a table.",
                 "Which way?",
                 "From top to bottom.",
             )
