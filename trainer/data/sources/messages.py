@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,7 +75,7 @@ def parse_row(row: Any, ignored: Collection[str] = ()) -> ParsedRow:
         raise BadRow("it has no answer from the assistant to learn")
     if not questions or learned[0] < questions[0]:
         raise BadRow("an answer comes before any message from the user")
-    if listed and not any(_image_parts(messages)):  # as TRL does
+    if listed and not _image_parts(messages):  # as TRL does
         messages[questions[0]]["content"][:0] = [{"type": "image"} for _ in listed]
     for number, message in enumerate(messages, 1):
         if _is_empty(message):
@@ -111,7 +111,10 @@ def _fields(entry: dict[str, Any], ignored: Collection[str]) -> dict[str, Any]:
 
 def _take(entry: dict[str, Any], *keys: str) -> Any:
     """The value of the first of these keys that has one."""
-    return next((entry.pop(key) for key in keys if entry.get(key)), None)
+    for key in keys:
+        if entry.get(key):
+            return entry.pop(key)
+    return None
 
 
 def _decoded(value: Any) -> Any:
@@ -131,12 +134,14 @@ def _for_template(value: Any) -> Any:
 
 
 def _text(text: str) -> str:
-    if text != text.encode(errors="ignore").decode():
+    if not text.isascii() and text != text.encode(errors="ignore").decode():
         raise BadRow("it holds half of a surrogate pair, which is not a character")
     return str(text)
 
 
 def _options(row: dict[str, Any], ignored: Collection[str]) -> dict[str, Any]:
+    if not row:
+        return {}
     options = _decoded(_take(row, "chat_template_kwargs") or {})
     if not isinstance(options, dict):
         raise BadRow("'chat_template_kwargs' must be an object")
@@ -150,7 +155,7 @@ def _options(row: dict[str, Any], ignored: Collection[str]) -> dict[str, Any]:
 
 def _turns(row: dict[str, Any]) -> tuple[list[Any], int]:
     """And the first one that may be learned: of a prompt and a completion, only the completion is."""
-    columns = ", ".join(map(repr, list(row)[:8])) or "nothing"
+    columns = list(row)
     if isinstance(turns := _decoded(_take(row, "messages", "conversations")), list):
         return turns, 0
     if isinstance(pairs := row.get("texts"), list) and all(isinstance(pair, dict) for pair in pairs):  # The Cauldron
@@ -164,7 +169,7 @@ def _turns(row: dict[str, Any]) -> tuple[list[Any], int]:
             return prompt + _as_turns(row.pop(answered), "assistant"), len(prompt)
     raise BadRow(
         "it needs a list of messages under 'messages' or 'conversations', or 'prompt' and 'completion', "
-        f"or 'question' and 'answer'. It has {columns}"
+        f"or 'question' and 'answer'. It has {', '.join(map(repr, columns[:8])) or 'nothing'}"
     )
 
 
@@ -175,6 +180,8 @@ def _as_turns(cell: Any, role: str) -> list[Any]:
 def _is_learned(message: Message, *, may_be: bool) -> bool:
     """Takes out the keys that switch an answer off. One that asks for what is never learned stays, to be named."""
     may_be = may_be and message["role"] == "assistant"
+    if len(message) == 2:  # a role and its content
+        return may_be
     switches = {key: str(message[key]) for key in _SWITCHES if key in message}
     for key, value in switches.items():
         if may_be and value not in _ON | _OFF:
@@ -185,12 +192,14 @@ def _is_learned(message: Message, *, may_be: bool) -> bool:
 
 
 def _is_empty(message: Message) -> bool:
-    has_parts = any(part["type"] != "text" or part["text"].strip() for part in message["content"])
-    return not (has_parts or message["role"] == "tool" or any(map(message.get, CONTENT_FIELDS)))
+    for part in message["content"]:
+        if part["type"] != "text" or part["text"].strip():
+            return False
+    return not (message["role"] == "tool" or any(map(message.get, CONTENT_FIELDS)))
 
 
-def _image_parts(messages: list[Message]) -> Iterator[dict[str, Any]]:
-    return (part for message in messages for part in message["content"] if part["type"] == "image")
+def _image_parts(messages: list[Message]) -> list[dict[str, Any]]:
+    return [part for message in messages for part in message["content"] if part["type"] == "image"]
 
 
 def _images(messages: list[Message], listed: list[Any]) -> list[Any]:
@@ -204,6 +213,10 @@ def _images(messages: list[Message], listed: list[Any]) -> list[Any]:
 def _message(turn: Any, number: int, ignored: Collection[str], *, has_markers: bool) -> Message:
     if not isinstance(turn, dict):
         raise BadRow(f"message {number} must be an object with 'role' and 'content'")
+    speaker, content = turn.get("role") or turn.get("from"), turn.get("content") or turn.get("value")
+    is_plain = len(turn) == 2 and isinstance(content, str) and isinstance(speaker, str) and speaker in _ROLES
+    if is_plain and content and _MARKER not in content:  # most are, and this halves the time of a large file
+        return {"role": _ROLES[speaker], "content": [{"type": "text", "text": _text(content)}]}
     fields = _fields(turn, ignored)
     speaker, content = _take(fields, "role", "from"), _take(fields, "content", "value") or []
     if not (role := _ROLES.get(str(speaker).lower())):
