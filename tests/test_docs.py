@@ -290,6 +290,7 @@ def test_every_python_block_is_run_here():
         "CONTRIBUTING.md": 2,
         "own-loop.md": 3,
         "evaluation.md": 3,
+        "rewards.md": 3,
     }
 
 
