@@ -211,6 +211,8 @@ def test_no_held_out_item_of_a_task_is_trained_on_and_a_named_set_is_used_whole(
     assert (len(trained | held_out), trained & held_out) == (600, set())
     data, _ = opened(lambda path, config: points[:301] if path else points, "", {"path": "named"})
     assert list(map(len, data.parts)) == [2 * 299, 301]
+    data, _ = opened(lambda path, config: Augmented(torch.arange(100) % 10), "", {"fraction": 0.1})
+    assert list(map(len, data.parts)) == [90, 10]
     data, _ = opened(lambda path, config: [lambda: 0 for _ in range(10)], "", {"fraction": 0.1})
     assert list(map(len, data.parts)) == [9, 1]
 
@@ -236,8 +238,8 @@ def test_a_resume_notices_any_one_file_and_only_that_is_hashed_again(form, check
     file.write_bytes(content)
     os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
     if form == "folder":
-        whole = examination.read_whole
-        monkeypatch.setattr(examination, "read_whole", lambda path: whole(path) if path == str(file) else 1 / 0)
+        whole = examination.read_file
+        monkeypatch.setattr(examination, "read_file", lambda path: whole(path) if path == str(file) else 1 / 0)
     assert _changed_data(before, changed := described()) == ["the data's images differ"]
     file.with_suffix(".txt").write_text("now a dog")
     assert _changed_data(changed, described()) == ["the data's captions differ"]
@@ -257,3 +259,34 @@ def test_dots_in_the_names_of_a_tar_file_give_the_folder(tmp_path):
     for name, content in members:
         (tmp_path / name).write_bytes(content)
     assert read(sources.write_tar(tmp_path / "a.tar", *members)).fingerprint() == read(tmp_path / "set").fingerprint()
+
+
+def test_whatever_changes_a_listing_is_noticed_at_the_next_start(tmp_path, monkeypatch):
+    folder = sources.lay_out(tmp_path / "data", "a.png", "model/b.png", "model/model_index.json", "${oc.env:X}.txt")
+    (folder / "disk").symlink_to(tmp_path / "disk")
+    counts = [len(read(folder))]
+    sources.lay_out(tmp_path / "disk", "c.png")
+    counts.append(len(read(folder)))
+    (folder / "model" / "model_index.json").unlink()
+    counts.append(len(read(folder)))
+    (folder / "a.png").touch()
+    with monkeypatch.context() as patch:
+        patch.setattr(examination, "read_file", lambda path: os.read(-1, 1))
+        counts.append(len(read(folder, skip_unreadable=True)))
+    assert [*counts, len(read(folder, skip_unreadable=True))] == [1, 2, 3, 2, 3]
+
+
+def test_tables_of_conversations_lose_no_image_and_no_new_shard(tmp_path):
+    def write(name, images):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        pq.write_table(pa.table({"question": ["a"], "answer": ["b"], "image": images}), tmp_path / name)
+        return chats(tmp_path, DataConfig())
+
+    sources.lay_out(tmp_path, "a.png")
+    assert len(write("first/0.parquet", pa.array(["a.png"]).dictionary_encode()).example(0).images()) == 1
+    assert len(write("second/0.parquet", ["a.png"])) == 2
+    for bad in ([["a.png", None]], [{"url": "a.png"}]):
+        with pytest.raises(InputError, match=r"second/0\.parquet, row 1: an image must be"):
+            write("second/0.parquet", bad)
+    (tmp_path / "rows.json").write_text(json.dumps([{"from": "wiki", "question": "a", "answer": "b"}] * 2))
+    assert len(chats(tmp_path / "rows.json", DataConfig())) == 2

@@ -13,7 +13,7 @@ import torch
 from tests.support.own_data import POINTS, STREAMS, Plain, Stateful
 from tests.support.ranks import train
 from trainer.data.order import Group, Order, weighted
-from trainer.data.streams import Stream, StreamOrder
+from trainer.data.streams import Stream, StreamOrder, opened_anew
 from trainer.errors import InputError
 
 OWN = "task._target_=tests.support.own_data.Own"
@@ -93,6 +93,14 @@ def test_an_exact_state_spares_reading_again_and_another_stream_is_refused(tmp_p
     with pytest.raises(InputError, match=r"does not go on as it did.*checkpoint\.allow_changes"):
         next(order_of(STREAMS["generator"]).batches(17, bookmark | {"state": None}))
     assert next(order_of(STREAMS["generator"], accepts_changes=True).batches(17, bookmark | {"state": None}))
+
+
+def test_a_stream_that_the_task_keeps_is_still_read_from_its_start():
+    kept, once = Stateful(), iter(POINTS)
+    found = order_of(functools.partial(opened_anew, lambda: kept))
+    assert items([next(found.batches())]) == items([next(order_of(Stateful).batches())])
+    with pytest.raises(InputError, match="must make a new stream"):
+        opened_anew(lambda generator=(point for point in once): generator)
 
 
 def test_a_stream_passes_over_what_is_held_out():

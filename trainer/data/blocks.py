@@ -78,7 +78,7 @@ class ParquetBlock:
     size: int
     groups: range
     column: str
-    is_evicted: bool = True
+    is_bounded: bool = True
 
     def read(self, index: int, config: DataConfig) -> bytes:
         with self.open(config) as entry:
@@ -87,7 +87,7 @@ class ParquetBlock:
 
     def open(self, config: DataConfig, file: pq.ParquetFile | None = None) -> IO[bytes]:
         """`file` has the block at hand."""
-        cache = shard_cache(config) if self.is_evicted else ShardCache(cache_folder(config, "datasets/decoded"))
+        cache = shard_cache(config) if self.is_bounded else ShardCache(cache_folder(config, "datasets/decoded"))
         return cache.fetch(f"{self.shard.stamp()} {self.groups} {self.column} cells", self.size, self._stream(file))
 
     def _stream(self, file: pq.ParquetFile | None) -> Iterator[Any]:
@@ -134,6 +134,8 @@ def image_part(column: Any, part: str) -> Any:
     """The `bytes` or the `path` of each image of a column, whose rows may hold lists. Null where it has none."""
     if is_list(column.type):
         column = pc.list_flatten(column)
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
     if pa.types.is_struct(column.type) and part in column.type.names:
         column = pc.struct_field(column, part)
     has_part = is_binary(column.type) if part == "bytes" else is_text(column.type)

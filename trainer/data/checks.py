@@ -47,7 +47,9 @@ class Checker:
         self._check_captions()
         for role in ROLES:
             examiner = self._request.examiner(role, is_late=listing.is_late)
-            fields = with_facts_of_files(fields_of(role, listing.table), listing.layout.root, role, examiner, config)
+            fields = with_facts_of_files(
+                fields_of(role, listing.table), listing.layout.root, self._request.column_name(role), examiner, config
+            )
             self._set(in_role(role, fields))
         self._check_faults()
         if config.pairs and len(listing.table) and not self._is_released:  # a pair of one image twice has no gradient
@@ -61,7 +63,7 @@ class Checker:
             self._check_masks()
         if self._is_released:
             default = self._default_caption if self._needs.captions else None
-            listing.outline = released.large_source_digest(listed, listing, default, config)
+            listing.released_digest = released.large_source_digest(listed, listing, default, config)
         unit = "pair" if config.pairs else "prompt" if listing.kind == "prompts" else "image"
         note = f", {is_valid(listing.table, 'mask.digest').sum()} with a mask" if config.has_masks else ""
         note += ", decoded as they are read" * (listing.is_late and unit != "prompt")
@@ -171,7 +173,12 @@ class Checker:
         """They win over the words of a folder's name. An image may have several, if those agree."""
         listing, config = self._listing, self._config
         own = pc.split_pattern(listing.table["caption_files"].combine_chunks(), "\0")
-        options = config.encoding, config.caption_per_line, config.max_caption_length
+        options = (
+            self._request.column_name("captions"),
+            config.encoding,
+            config.caption_per_line,
+            config.max_caption_length,
+        )
         scan = functools.partial(_read_captions, config)
         read = index_files.scan_files(listing.layout.root, own.flatten(), scan, options, config)
         rows, chosen = pc.list_parent_indices(own).to_numpy(), np.full(len(own), -1)
@@ -264,10 +271,14 @@ def _have_one_shape(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 def _read_captions(config: DataConfig, paths: list[str]) -> pa.Table:
     captions: list[tuple[str, ...]] = [()] * len(paths)
     faults: list[str | None] = [None] * len(paths)
+    retry: list[bool | None] = [None] * len(paths)
     for at, path in enumerate(paths):
         name = path.rpartition("/")[2]
         try:
             captions[at] = captions_of_file(read_regular(path, largest_caption_file(config) + 1), name, config)
-        except (OSError, BadText) as error:
-            faults[at] = printable(f"its caption file {f'{name}: ' * isinstance(error, OSError)}{reason(error)}")
-    return pa.table({"captions": pa.array(captions, CAPTIONS), "fault": pa.array(faults, pa.large_string())})
+        except BadText as error:
+            faults[at] = printable(f"its caption file {error}")
+        except OSError as error:
+            faults[at], retry[at] = printable(f"its caption file {name}: {reason(error)}"), True
+    columns = pa.array(captions, CAPTIONS), pa.array(faults, pa.large_string()), pa.array(retry, pa.bool_())
+    return pa.table(list(columns), ["captions", "fault", "retry"])

@@ -15,7 +15,7 @@ from trainer.data.columns import MEDIA, as_dict
 from trainer.data.index_files import scan_files
 from trainer.data.records import reason
 from trainer.data.settings import DataConfig
-from trainer.data.shards import read_whole
+from trainer.data.shards import read_file
 
 _FACTS = ("digest", "width", "height", "brightest", "fault")
 
@@ -50,7 +50,16 @@ class Examiner:
         return {"digest": pa.Array.from_buffers(MEDIA["digest"], len(values), [None, digests])}
 
     def of_files(self, paths: list[str]) -> pa.Table:
-        return pa.table(self.columns(map(_content_of, paths)))
+        retry: list[bool | None] = [None] * len(paths)
+
+        def content_of(at: int) -> bytes | OSError:
+            try:
+                return read_file(paths[at])
+            except OSError as error:
+                retry[at] = True
+                return error
+
+        return pa.table(self.columns(map(content_of, range(len(paths)))) | {"retry": pa.array(retry, pa.bool_())})
 
     def facts(self, data: bytes) -> dict[str, Any]:
         return dict(zip(_FACTS, self._examine(data), strict=True))
@@ -73,19 +82,15 @@ class Examiner:
 
 
 def with_facts_of_files(
-    fields: dict[str, Any], root: str, role: str, examiner: Examiner, config: DataConfig
+    fields: dict[str, Any], root: str, column: str, examiner: Examiner, config: DataConfig
 ) -> dict[str, Any]:
-    """The fields of a media column, once those of its cells that name a file are examined too."""
+    """The fields of a media column, once those of its cells that name a file are examined too.
+
+    `column` tells it from the other columns, of any source, whose files are in `root`.
+    """
     if "file" not in fields or fields["file"].null_count == len(fields["file"]):
         return fields
     files = pa.chunked_array(fields["file"]).combine_chunks().dictionary_encode()
-    found = scan_files(root, files.dictionary, examiner.of_files, (role, examiner), config).take(files.indices)
+    found = scan_files(root, files.dictionary, examiner.of_files, (column, examiner), config).take(files.indices)
     known = {name: pc.coalesce(fields[name], found[name]) for name in found.column_names if name in fields}
     return fields | as_dict(found) | known
-
-
-def _content_of(path: str) -> bytes | OSError:
-    try:
-        return read_whole(path)
-    except OSError as error:
-        return error

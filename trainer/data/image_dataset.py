@@ -151,9 +151,9 @@ class ImageDataset(TableDataset):
         sources, dtype = self.source_column(), index_type(len(self) * max(map(len, self._sizes)))
         for source, (rows, levels) in enumerate(zip(self.tables, self._sizes, strict=True)):
             own: np.ndarray = np.flatnonzero(sources == source).astype(dtype)
-            for level, sizes in enumerate(levels):
+            for level, sizes in enumerate(levels) if len(own) else ():
                 if len(sizes) == 1:
-                    yield from [(source, sizes[0], own + level * len(self))] * bool(len(own))
+                    yield source, sizes[0], own + level * len(self)
                     continue
                 places = nearest_buckets(*rows.sizes[0], sizes)
                 places = places if self.chosen is None else places[self.chosen[own] - self._starts[source]]

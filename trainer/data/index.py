@@ -57,11 +57,11 @@ def _build(request: Request, shards: list[Shard]) -> index_files.Scan:
         listing = detect.list_source(request, shards)
         Checker(listing, request).check()
     digests = content_digests(listing.table)
-    if request.config.is_shuffled_by_blocks(sum(block[1] for block in listing.layout.blocks)):
-        sizes = [block[1] for block in listing.layout.blocks]  # they then decide the order
+    sizes = listing.layout.block_sizes
+    if request.config.is_shuffled_by_blocks(sum(sizes)):  # they then decide the order
         digests["shards"] = digest(str(sizes).encode() + listing.table["block"].to_numpy().tobytes())
     notes: index_files.Notes = {"layout": vars(listing.layout), "digests": digests, "options": sorted(listing.options)}
-    notes |= {"is_late": listing.is_late, "released": listing.outline, "summary": listing.summary}
+    notes |= {"is_late": listing.is_late, "released": listing.released_digest, "summary": listing.summary}
     return packed(listing.table), notes | {"warnings": [f"{warning}." for warning in listing.warnings]}
 
 
@@ -73,7 +73,7 @@ def _index_file(request: Request) -> Path:
     places = [place if is_url(place) else str(Path(place).expanduser().absolute()) for place in places]
     homes = [Path(os.path.realpath(place if os.path.isdir(place) else os.path.dirname(place))) for place in places]  # noqa: PTH112, PTH120
     inside = sorted((str(at), key) for at, key in request.reserved.items() if any(map(at.is_relative_to, homes)))
-    asked = replace(source, weight=None, warnings=()), request.needs, inside * (not is_url(source.path))
+    asked = replace(source, weight=None, warnings=()), request.needs, [] if is_url(source.path) else inside
     name = digest(f"{index_files.VERSION} {images.DECODERS} {places} {options} {asked}")
     return index_files.cache_folder(config, "index") / f"{name}.arrow"
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainer.data import peers
-from trainer.data.columns import concatenated, texts_of
+from trainer.data.columns import concatenated, is_valid, texts_of
 from trainer.data.processes import map_in_processes
 from trainer.data.settings import DataConfig
 from trainer.data.shards import Shard, remote_version
@@ -32,7 +32,7 @@ _LEAST_DOWNLOADS = 8
 _MOST_MAPPED = 10_000
 """Linux allows a process about 65,000 maps."""
 _FILES_A_JOB = 4096
-_OF_FILES = ".files"
+_OF_FILES, _PRESENCE = ".files", "//is there"
 _watched: ContextVar[dict[str, str]] = ContextVar("watched")
 
 
@@ -51,7 +51,8 @@ def cache_folder(config: DataConfig, name: str) -> Path:
 
 
 def save(file: Path, table: pa.Table, notes: Notes) -> None:
-    table = table.replace_schema_metadata({"notes": json.dumps(with_references(notes))})
+    stored = {"notes": json.dumps(with_references(notes)), "digest": digest(json.dumps(notes))}
+    table = table.replace_schema_metadata(stored)
     try:
         with replacing(file) as temporary, pa.ipc.new_file(str(temporary), table.schema) as writer:
             writer.write_table(table)
@@ -60,11 +61,14 @@ def save(file: Path, table: pa.Table, notes: Notes) -> None:
 
 
 def load(file: Path, *, mapped: bool = True) -> Scan | None:
-    """None if it is missing or garbled."""
+    """None if it is missing or garbled, or if the environment that its notes refer to has changed."""
     try:
         with (pa.memory_map if mapped else pa.OSFile)(str(file)) as source:
             table = pa.ipc.open_file(source).read_all()
-        return table.replace_schema_metadata(), with_values(json.loads(table.schema.metadata[b"notes"]))
+        stored, wanted = table.schema.metadata[b"notes"], table.schema.metadata[b"digest"].decode()
+        if digest(stored) != wanted:
+            stored = json.dumps(with_values(json.loads(stored)))
+        return (table.replace_schema_metadata(), json.loads(stored)) if digest(stored) == wanted else None
     except (OSError, ValueError, KeyError, TypeError, pa.ArrowException):
         return None
 
@@ -80,6 +84,11 @@ def watch(path: object) -> None:
     _watched.get({})[str(path)] = _stamp(str(path))
 
 
+def watch_presence(path: object) -> None:
+    """For what matters only by being there."""
+    watch(f"{path}{_PRESENCE}")
+
+
 def unwatch(path: object) -> None:
     _watched.get({}).pop(str(path), None)
 
@@ -89,8 +98,11 @@ def are_unchanged(stamps: dict[str, str]) -> bool:
 
 
 def _stamp(path: str) -> str:
-    """What `scan_files` has kept stands for all the files in it."""
-    kept = load(Path(path)) if path.endswith(_OF_FILES) else None
+    if path.endswith(_PRESENCE):
+        return str(Path(path.removesuffix(_PRESENCE)).exists())
+    with contextlib.suppress(OSError):
+        return digest("/".join(os.listdir(path)))  # noqa: PTH208 (on a mounted bucket, a folder has no time)
+    kept = load(Path(path)) if path.endswith(_OF_FILES) else None  # it stands for all the files in it
     return digest(_stamps(kept[1]["root"], kept[0]["file"]).tobytes()) if kept else str(_file_stamp(path))
 
 
@@ -119,18 +131,24 @@ def _stamps(root: str, names: Any) -> np.ndarray:
 def scan_files(
     root: str, names: Any, scan: Callable[[list[str]], pa.Table], options: object, config: DataConfig
 ) -> pa.Table:
-    """The row that `scan` gives for each of these files. `options` are all that it depends on, besides the file."""
+    """The row that `scan` gives for each of these files. `options` are all that it depends on, besides the file.
+
+    A row with a `retry` is scanned again at the next start, since an error of the disk may pass.
+    """
     file = cache_folder(config, "index") / f"{digest(f'{VERSION} {root} {config.split} {options}')}{_OF_FILES}"
     stamps, parts = _stamps(root, names), []
     places = np.full(len(names), -1)
     if kept := load(file):
         parts.append(kept[0].drop_columns(["file", "stamp"]))
         places = pc.index_in(names, kept[0]["file"]).fill_null(-1).to_numpy().astype(np.int64)
-        places[np.append(kept[0]["stamp"].to_numpy(), 0)[places] != stamps] = -1
+        known = np.flatnonzero(places >= 0)
+        places[known[kept[0]["stamp"].to_numpy()[places[known]] != stamps[known]]] = -1
     new = np.flatnonzero(places < 0)
     places[new] = sum(map(len, parts)) + np.arange(len(new))
     parts += _map_files(scan, root, names.take(new), min(_FILES_A_JOB, 32 + len(new) // 64))
     found = concatenated(parts).take(places) if kept else concatenated(parts).combine_chunks()
+    stamps[is_valid(found, "retry") & (stamps != 0)] = -1
+    found = found.select([name for name in found.column_names if name != "retry"])
     save(file, found.append_column("file", names).append_column("stamp", pa.array(stamps)), {"root": root})
     _watched.get({})[str(file)] = digest(stamps.tobytes())
     return found

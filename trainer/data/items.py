@@ -3,10 +3,11 @@
 import contextlib
 import io
 import math
+import os
 import pickle
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 import xxhash
 
 from trainer.data.dataset import Dataset
-from trainer.data.processes import map_in_processes, may_fork
+from trainer.data.processes import map_in_processes
 from trainer.errors import InputError
 from trainer.seeding import Draws, seeded_generators
 from trainer.storage.files import digest
@@ -27,13 +28,13 @@ UNPICKLABLE = (pickle.PickleError, TypeError, AttributeError, ValueError, Recurs
 
 
 class Items(Dataset):
-    def __init__(self, items: Any) -> None:
+    def __init__(self, items: Any, *, has_workers: bool = False) -> None:
         if not (hasattr(items, "__len__") and hasattr(items, "__getitem__")):
             raise InputError(f"The task's data set is a {type(items).__name__}, which has no length or no indexing.")
         if not len(items):
             raise InputError("The task's data set is empty.")
         super().__init__(len(items))
-        self._items = items
+        self._items, self._has_workers = items, has_workers
 
     def example(self, index: int, draws: Draws | None = None) -> Any:
         return self._items[self.row_of(index)]
@@ -41,14 +42,30 @@ class Items(Dataset):
     def content_keys(self) -> np.ndarray:
         """Reads every item, each under the same random numbers, so that copies are augmented alike."""
 
-        def keys(start: int) -> np.ndarray:
-            if not may_fork.get():  # as in a loader's worker
-                torch.set_num_threads(1)
-            with seeded_generators(0) as seed_again:
-                indices = range(start, min(start + _ITEMS_A_JOB, len(self)))
-                return np.array([seed_again() or self._key(index) for index in indices], np.uint64)
+        rank = os.getpid()
 
-        return np.concatenate(map_in_processes(keys, range(0, len(self), _ITEMS_A_JOB)))
+        def keys(start: int) -> np.ndarray:
+            if os.getpid() != rank:  # as in a loader's worker
+                torch.set_num_threads(1)
+            return self._keys(range(start, min(start + _ITEMS_A_JOB, len(self))), seed=0)
+
+        starts = range(0, len(self), _ITEMS_A_JOB)
+        return np.concatenate(map_in_processes(keys, starts) if self._has_workers else list(map(keys, starts)))
+
+    def copies_of(self, other: Dataset) -> list[int]:
+        keys = self.content_keys()
+        # Items that are drawn afresh, as by `torch.randn`, come out alike under one seed, and are no copies.
+        if 2 * len(np.unique(keys)) < len(keys) and self._keys([0], seed=1)[0] != keys[0]:
+            return []
+        return np.flatnonzero(np.isin(keys, other.content_keys())).tolist()
+
+    def _keys(self, indices: Sequence[int], seed: int) -> np.ndarray:
+        keys = np.zeros(len(indices), np.uint64)
+        with seeded_generators(seed) as seed_again:
+            for at, index in enumerate(indices):
+                seed_again()
+                keys[at] = self._key(index)
+        return keys
 
     def _key(self, index: int) -> int:
         item = self.example(index)

@@ -49,6 +49,9 @@ class Request:
     needs: Needs
     reserved: Reserved = field(default_factory=dict)
 
+    def column_name(self, role: str) -> str:
+        return f"{self.source.path} {self.source.metadata} {role}"
+
     def examiner(self, role: str, *, is_late: bool) -> Examiner:
         """What must be learned of each image in that role before training."""
         config = self.config
@@ -82,6 +85,10 @@ class Layout:
         self.drawings.append(drawing)
         return {"index": len(self.drawings) - 1, **drawing.facts()}
 
+    @property
+    def block_sizes(self) -> list[int]:
+        return [block[1] for block in self.blocks]
+
     def path_of(self, file: bytes) -> str:
         return os.path.join(self.root, text_of(file))  # noqa: PTH118
 
@@ -110,7 +117,7 @@ class Listing:
     warnings: list[str] = field(default_factory=list)
     options: set[str] = field(default_factory=set)
     """Which of `FORM_OPTIONS` this kind of source has read."""
-    outline: str = ""
+    released_digest: str = ""
     """What `data.version=1` took for the content of a large source's shards."""
 
     def reading(self, **options: bool) -> "Listing":

@@ -1,6 +1,6 @@
 """Divides remote shards among the nodes. Each shard has one owner, which downloads it and serves the other nodes.
 
-Only the speed depends on this: a node whose peer does not answer reads the store itself.
+Only the speed depends on this: a node that cannot reach its peer reads the store itself.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from trainer.distributed.world import World
 T = TypeVar("T")
 Peer = tuple[str, int, bytes]
 """A node's address and port, and the key that admits this run's processes."""
-_CONNECT_SECONDS = 10.0
+_CONNECT_SECONDS = 20.0
 _BROKEN = (OSError, EOFError, AuthenticationError)
 _owners: list[Peer | None] = [None]
 """One for each node, with None for this one."""
@@ -64,6 +64,8 @@ def on_owner(shard: int, job: Callable[[DataConfig], T], config: DataConfig) -> 
 @functools.cache
 def _connection(peer: Peer, process: int, thread: int) -> Connection:
     connection = _without_delay(socket.create_connection(peer[:2], _CONNECT_SECONDS))
+    if not connection.poll(_CONNECT_SECONDS):
+        raise TimeoutError
     answer_challenge(connection, peer[2])
     deliver_challenge(connection, peer[2])
     return connection

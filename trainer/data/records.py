@@ -9,7 +9,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from trainer.data import images
-from trainer.data.shards import read_whole
+from trainer.data.shards import read_file
 from trainer.errors import InputError
 from trainer.storage.files import digest
 
@@ -47,7 +47,7 @@ class ImageFile(StoredImage):
     file: str
 
     def read(self) -> bytes:
-        return read_whole(self.file)
+        return read_file(self.file)
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,9 @@ def content_lines(records: Iterable[Record]) -> list[str]:
 def large_source_digest(listed: pa.Table, listing: Listing, default_caption: str | None, config: DataConfig) -> str:
     """`listed` is the listing's table before it was checked."""
     table, form = listing.table, listing.layout.form
-    running = xxhash.xxh3_128(f"{listing.outline} {len(listed)}".encode())
-    place = {"tar": "image.offset", "files": "image.file", "prompts": ""}.get(form, "image.index")
-    for name in ("block" * (form != "prompts"), "captions", place, "repeats"):
+    running = xxhash.xxh3_128(f"{listing.released_digest} {len(listed)}".encode())
+    place = {"tar": "image.offset", "files": "image.file"}.get(form, "image.index")
+    for name in ("block", "captions", place, "repeats"):
         if name in listed.column_names:
             values = listed[name].combine_chunks()
             _feed(running, pc.if_else(is_valid(listed, "image.file"), None, values) if "index" in name else values)

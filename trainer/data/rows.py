@@ -58,7 +58,7 @@ class Rows:
 
     @cached_property
     def block_sizes(self) -> np.ndarray:
-        return np.array([block[1] for block in self.layout.blocks], np.int64)
+        return np.array(self.layout.block_sizes, np.int64)
 
     @cached_property
     def blocks(self) -> Blocks | None:
@@ -74,7 +74,7 @@ class Rows:
     def working_bytes(self) -> int:
         """What a cache must hold for no block to be fetched twice."""
         total = int(self.block_sizes.sum())
-        is_in_turn = self.blocks or self.config.shuffle == "none"
+        is_in_turn = self.blocks or (self.config.shuffle == "none" and (np.diff(self.numbers("block", 0)) >= 0).all())
         return min(total, int(self.config.shuffle_bytes + 2 * self.block_sizes.max())) if is_in_turn else total
 
     @cached_property
@@ -103,10 +103,10 @@ class Rows:
         shard = Shard(*layout.shards[number])
         if layout.form == "tar":
             return Cell(TarBlock(shard), (cell["offset"], cell["offset"] + cell["size"]), number, self.config)
-        column, is_evicted = layout.columns[cell["column"]], self.fits_cache or self.is_remote
+        column, is_bounded = layout.columns[cell["column"]], self.fits_cache or self.is_remote
         if layout.form == "arrow":
             return Cell(ArrowBlock(shard, column), cell["index"], number, self.config)
-        block = ParquetBlock(shard, size // len(layout.columns), range(*groups), column, is_evicted)
+        block = ParquetBlock(shard, size // len(layout.columns), range(*groups), column, is_bounded)
         return Cell(block, cell["index"], number, self.config)
 
     def record(self, name: str, cells: list[Mapping[str, Any]], row: Mapping[str, Any]) -> Record:

@@ -159,9 +159,9 @@ class Source:
     def is_nested(self) -> bool:
         return not self.is_subset or bool(self.metadata)
 
-    def drawing(self) -> list[Any]:
+    def sampling(self) -> list[Any]:
         """What decides its samples, beside its content and the run's keys."""
-        settings = {key: value for key, value in self.settings.items() if not key.endswith("_path")}
+        settings = {key: value for key, value in sorted(self.settings.items()) if not key.endswith("_path")}
         return [settings, self.size, self.bucket_sides, self.caption_dropout, self.validates]
 
 

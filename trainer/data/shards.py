@@ -68,12 +68,12 @@ class Shard:
         data = self._range(start, stop) if start < stop else b""
         return data[start:stop] if len(data) == self.size else data
 
-    def read_whole(self) -> bytes:
+    def content(self) -> bytes:
         with store_errors(f"Cannot read {self}", InputError):
             return (
                 b"".join(data for _, data in self.download([(0, self.size)]))
                 if self.is_remote
-                else read_whole(self.path)
+                else read_file(self.path)
             )
 
     def download(self, ranges: Iterable[Range]) -> Iterator[tuple[int, bytes]]:
@@ -129,7 +129,7 @@ def remote_version(url: str) -> str:
         return ""
 
 
-def read_whole(path: str) -> bytes:
+def read_file(path: str) -> bytes:
     return _ask(path, lambda store, name: store.cat_file(name)) if is_url(path) else read_regular(path)
 
 

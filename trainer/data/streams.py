@@ -5,6 +5,7 @@ Rank 0 reads it and sends each rank its items, so it is read once, and gives the
 
 import base64
 import contextlib
+import copy
 import itertools
 import math
 import pickle
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterator, Sized
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch.utils.data import IterableDataset
@@ -49,15 +51,37 @@ def _first_items(source: Any, stop: int, step: int = 1, seed: int = 0) -> list[b
         return list(map(_serialized, itertools.islice(source, step - 1, stop, step)))
 
 
-def read_whole(source: Any, most: int | None) -> Items:
+class _Read(Items):
+    """Items of a stream, which keep the keys that they came with."""
+
+    def __init__(self, items: list[bytes]) -> None:
+        super().__init__(list(map(pickle.loads, items)))
+        self._read_keys = np.array(list(map(_key, items)), np.uint64)
+
+    def content_keys(self) -> np.ndarray:
+        return self.of_samples(self._read_keys)
+
+
+def opened_anew(dataset: Callable[[], Any]) -> Any:
+    """A stream is read from its start several times, so one that `dataset` keeps is copied."""
+    source = dataset()
+    if source is not dataset():
+        return source
+    try:
+        return copy.deepcopy(source)
+    except UNPICKLABLE:
+        raise InputError("The task's dataset() must make a new stream each time that it is called.") from None
+
+
+def in_memory(source: Any, most: int | None) -> Items:
     """To validate on."""
     items = _first_items(source, most or _MOST_VALIDATED + 1)
     if len(items) > _MOST_VALIDATED and not most:
         raise InputError(f"The validation stream has over {_MOST_VALIDATED:,} items. Set validation.max_samples.")
-    return Items(list(map(pickle.loads, items)))
+    return _Read(items)
 
 
-class Stream(Items):
+class Stream(_Read):
     """As a data set, it is its first few items, which samples and the fingerprint are taken from."""
 
     def __init__(self, source: Any) -> None:
@@ -66,7 +90,7 @@ class Stream(Items):
             self.length = len(source) if isinstance(source, Sized) else None
         self.held_out_keys: frozenset[int] = frozenset()
         """Of the items that training passes over."""
-        super().__init__(list(map(pickle.loads, _first_items(source, _HEAD))))
+        super().__init__(_first_items(source, _HEAD))
 
     def fingerprint(self) -> str:
         return f"{self.length} {super().part_digests()} {_key(str(sorted(self.held_out_keys)).encode())}"
@@ -83,7 +107,7 @@ class Stream(Items):
         if not held_out:
             raise InputError(f"The task's stream is too short for validation.fraction={fraction}.")
         self.length = self.length and self.length - len(held_out)
-        return Items(list(map(pickle.loads, held_out)))
+        return _Read(held_out)
 
 
 @dataclass(frozen=True)
@@ -133,7 +157,8 @@ class StreamOrder:
 
     def _resumed(self, wanted: Bookmark) -> tuple["_Reader", Ahead]:
         """By its state if that is exact, which a shuffle buffer's is not. Else by reading the epoch again, or all."""
-        for start in dict.fromkeys([*[wanted] * bool(wanted.state), Bookmark(wanted.epoch), Bookmark()]):
+        starts = [Bookmark(wanted.epoch), Bookmark()]
+        for start in dict.fromkeys([wanted, *starts] if wanted.state else starts):
             reader, ahead = _Reader(self._make, self._seed, self._stream.held_out_keys, start), Ahead()
             while (reader.epoch, reader.offset) < (wanted.epoch, wanted.offset):
                 left = wanted.offset - reader.offset if reader.epoch == wanted.epoch else self._batch_size
@@ -160,7 +185,7 @@ class _Reader:
         for attempt in range(3):
             # Seeded by the place, so that a resumed stream draws what the unbroken one does.
             with seeded_generators(derive_seed(self._seed, "stream", self.epoch, self.offset)):
-                items = map(_serialized, self._items or self._start_epoch())
+                items = map(_serialized, self._start_epoch() if self._items is None else self._items)
                 taken = list(itertools.islice((item for item in items if _key(item) not in self._held_out), count))
             self.offset += len(taken)
             if len(taken) < count:

@@ -79,7 +79,7 @@ class TableDataset(Dataset):
 
     def fingerprint(self) -> str:
         """Of the content alone, so the files may move or change their format."""
-        sources = [(source.weight, source.drawing()) for source in self._sources]
+        sources = [(source.weight, source.sampling()) for source in self._sources]
         return digest(f"{[rows.notes['digests'] for rows in self.tables]} {sources} {self._choice_digest()}")
 
     def _choice_digest(self) -> str:
@@ -138,7 +138,7 @@ def _check_cache(remote: Sequence[Rows], config: DataConfig) -> list[str]:
     cure = f"Raise it to {math.ceil(needed / 1e3) / 1e3:g}"
     window = math.floor((limit - sum(2 * rows.block_sizes.max() for rows in remote)) / len(remote) / 1e3) / 1e3
     if window > 0:
-        cure += f" or, for a new run, set {'data.shuffle=blocks ' * (config.shuffle == 'global')}"
+        cure += f" or, for a new run, set {'data.shuffle=blocks ' * (config.shuffle in ('global', 'none'))}"
         cure += f"data.shuffle_megabytes={window:g}"
     return [
         f"The shuffle reads from {needed / 1e6:.3g} MB of shards at a time, which is more than {setting}, so "

@@ -96,7 +96,7 @@ def _drawn_like_the_data(task: Task) -> list[Source]:
     data, drawn = task.config.data, Source("data.path", "shapes:rings", limit=1)
     subsets = [source for source in Task.sources(task) if source.is_subset] if data.path or data.sources else []
     subsets.sort(key=lambda source: -math.prod(source.size or [data.trained_resolutions[0]] * 2))
-    return [replace(drawn, size=each.size, settings=each.drawing()[0]) for each in subsets] or [drawn]
+    return [replace(drawn, size=each.size, settings=each.sampling()[0]) for each in subsets] or [drawn]
 
 
 class Tracer:

@@ -1,6 +1,7 @@
 """Opens a run's data, and keeps what it validates on apart from what it trains on."""
 
 import contextlib
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from trainer.data.dataset import Dataset
 from trainer.data.items import Items
 from trainer.data.order import Order, weighted
 from trainer.data.settings import DataConfig
-from trainer.data.streams import Stream, StreamOrder, is_stream, read_whole
+from trainer.data.streams import Stream, StreamOrder, in_memory, is_stream, opened_anew
 from trainer.distributed.world import World
 from trainer.errors import InputError
 from trainer.fields import AUTO
@@ -75,7 +76,7 @@ def open_data(task: Task, world: World, console: Console) -> RunData:
         raise InputError("The nodes do not all see the same data. Give each the same files at data.path.")
     if isinstance(data.training, Stream) and world.size > 1:
         with world.watchdog.patient():
-            firsts = world.gather(Stream(task.dataset()).fingerprint() if world.rank < 2 else None)
+            firsts = world.gather(Stream(opened_anew(task.dataset)).fingerprint() if world.rank < 2 else None)
         if firsts[0] != firsts[1]:
             raise InputError(
                 "The task's stream starts with other items on rank 1 than on rank 0. Rank 0 reads it for all, so it "
@@ -87,7 +88,8 @@ def open_data(task: Task, world: World, console: Console) -> RunData:
 def make_order(task: Task, data: RunData, batch_size: int) -> Order | StreamOrder:
     config = task.config
     if isinstance(data.training, Stream):
-        return StreamOrder(data.training, task.dataset, batch_size, config.seed, config.checkpoint.allow_changes)
+        make = functools.partial(opened_anew, task.dataset)
+        return StreamOrder(data.training, make, batch_size, config.seed, config.checkpoint.allow_changes)
     groups = data.training.groups() if data.weights is None else weighted(data.training.groups(), data.weights)
     return Order(groups, batch_size, None if config.data.shuffle == "none" else config.seed)
 
@@ -95,17 +97,19 @@ def make_order(task: Task, data: RunData, batch_size: int) -> Order | StreamOrde
 def _read(task: Task, console: Console) -> RunData:
     options, is_released = task.config.validation, task.config.data.version == 1
     given = task.dataset()
-    training = _checked(task, Stream(given) if is_stream(given) else given, console)
+    training = _checked(task, Stream(opened_anew(task.dataset)) if is_stream(given) else given, console)
     weights, validation = _row_weights(task, given, training), None
     if options.path:
         named = task.validation_dataset(options.path)
-        validation = _checked(task, read_whole(named, options.max_samples) if is_stream(named) else named, console)
+        validation = _checked(task, in_memory(named, options.max_samples) if is_stream(named) else named, console)
         most = options.max_samples or (_MOST_HELD_OUT if is_released else len(validation))
         if most < len(validation):
             console.say(f"Validation uses {most} of the {len(validation)} sample(s) in {options.path}")
         validation = validation.subset(validation.held_out(1, most))
     elif options.fraction and isinstance(training, Stream):
-        validation = training.hold_out(task.dataset, options.fraction, options.max_samples or _MOST_HELD_OUT)
+        validation = training.hold_out(
+            functools.partial(opened_anew, task.dataset), options.fraction, options.max_samples or _MOST_HELD_OUT
+        )
     elif options.fraction:
         training, validation = training.split(options.fraction, options.max_samples or _MOST_HELD_OUT)
     if validation:
@@ -152,7 +156,7 @@ def _without_copies(training: Dataset, validation: Dataset, console: Console, *,
 
 
 def _checked(task: Task, given: object, console: Console) -> Dataset:
-    dataset = given if isinstance(given, Dataset) else Items(given)
+    dataset = given if isinstance(given, Dataset) else Items(given, has_workers=bool(task.config.data.workers))
     for line in dataset.summary:
         console.say(line)
     for warning in [*dataset.warnings, *task.check_data(dataset)]:

@@ -118,19 +118,22 @@ class _Lister:
         is_swapped = self._judge_pairs()
         candidates = self._kept.copy()
         media = [self._media(number, candidates, find, is_late) for number in range(len(roles))]
+        sizes = {side: table[side] for side in ("width", "height") if side in table.column_names}
+        if is_swapped.any() and config.version == 1 and is_late and config.buckets:  # that run went by the first
+            sizes = sizes or {side: table[f"0.{side}"] for side in ("width", "height")}
         if is_swapped.any():
             media[:2] = [_either(is_swapped, media[1], media[0]), _either(is_swapped, media[0], media[1])]
         rows = {"row": table["row"], "block": table["block"], "captions": self._captions()}
         for role, fields in zip(roles, media, strict=True):
             rows |= in_role(role, fields)
-        for side in {"width", "height"} & set(table.column_names):
-            rows[side] = np.nan_to_num(table[side].to_numpy()).clip(0, 2**31 - 1).astype(np.int32)
+        for side, values in sizes.items():
+            rows[side] = np.nan_to_num(values.to_numpy()).clip(0, 2**31 - 1).astype(np.int32)
         table, paths = pa.table(rows), self._paths
         if not self._kept.all():
             table, paths = table.filter(pa.array(self._kept)), paths.filter(pa.array(self._kept))
         if not config.is_shuffled_by_blocks(files.bytes) and pc.min(pc.binary_length(paths)).as_py():
             table = by_file_name(table, paths)
-        listing.table, listing.outline = table, files.outline
+        listing.table, listing.released_digest = table, files.footer_digest
         return listing.reading(split=is_one_split)
 
     def _copied(self, schema: pa.Schema, is_late: bool) -> dict[str, str]:

@@ -106,14 +106,16 @@ class _Parser:
         if isinstance(cell, bytes):
             return {"data": cell, **self.examiner.facts(cell)}
         if not (isinstance(cell, str) and cell):
-            raise BadRow(f"an image must be a path, not {str(cell)[:60]!r}")
+            raise BadRow(f"an image must be a path or an image's bytes, not {str(cell)[:60]!r}")
         return {"file": cell.removeprefix("file://").encode(errors="surrogatepass")}
 
     def of_json(self, shard: Shard, config: DataConfig) -> Scan:
-        text = decode_text(shard.read_whole(), shard, config.encoding)
+        text = decode_text(shard.content(), shard, config.encoding)
         is_plain = suffix(shard.path) == ".txt"
         lines, content = (lines_of(text), None) if is_plain else tables.split_json(text, shard, self._decoder)
-        is_one_row = not isinstance(content, list) or bool(content and _is_message(content[0]))
+        is_one_row = not isinstance(content, list) or (
+            self.needs.unit != "prompt" and any(map(_is_message, content[:1]))
+        )
         rows: Any = lines or ([content] if is_one_row else content)
         del text
 
@@ -141,7 +143,8 @@ class _Parser:
             is_list = blocks.is_list(batch[name].type)
             owners = pc.list_parent_indices(batch[name]).to_pylist() if is_list else range(len(batch))
             for owner, cell in zip(owners, pa.table(fields).to_pylist(), strict=True):
-                if image := _Held(cell) if cell["digest"] else text_of(cell["path"]):
+                image = _Held(cell) if cell["digest"] else text_of(cell["path"])
+                if image or is_list or batch[name][owner].as_py():  # an image that is neither makes a bad row
                     rows[owner].setdefault(name, []).append(image)
         return self.parse((f"row {number}", row) for number, row in enumerate(rows, first_row + 1))
 
@@ -152,7 +155,7 @@ def _form(*parts: Any) -> bytes:
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and not value.keys().isdisjoint({"role", "from"}) and "messages" not in value
+    return isinstance(value, dict) and ({"role", "content"} <= value.keys() or {"from", "value"} <= value.keys())
 
 
 def _as_written(value: Any, kind: pa.DataType) -> Any:
@@ -173,7 +176,7 @@ def list_rows(request: Request, shards: Sequence[Shard]) -> Listing:
         # Only a scan tells how many rows there are, so few rows are scanned again, and their images decoded.
         listing.is_late = config.check != "start"
         faults = _scan(listing, files, request)
-        total = sum(block[1] for block in listing.layout.blocks)
+        total = sum(listing.layout.block_sizes)
         if listing.is_late and not config.is_checked_late(len(listing.table) + len(faults), total):
             listing.is_late = False
             faults = _scan(listing, files, request)
@@ -242,12 +245,13 @@ def _find(request: Request, shards: Sequence[Shard]) -> tuple[Listing, Sequence[
 def _local_shards(path: Path) -> Iterator[Shard]:
     files = [path]
     if path.is_dir():
+        for folder in (path, *path.glob("*/")):
+            index_files.watch(folder)
         files = [*path.glob("*.parquet"), *path.glob("*/*.parquet")] or [
             *path.glob("[!.]*.json"),
             *path.glob("[!.]*.jsonl"),
         ]
     for file in sorted(files):
-        index_files.watch(file.parent if path.is_dir() else file)
         index_files.watch(file)
         yield Shard.on_disk(file)
 
@@ -280,7 +284,9 @@ def _check_images(listing: Listing, request: Request) -> list[str]:
     fields["file"] = names_array(files).take(written.indices)
     fields["fault"] = pc.coalesce(fields["fault"], pa.array(faults, MEDIA["fault"]).take(written.indices))
     examiner = request.examiner("image", is_late=listing.is_late)
-    cells = pa.table(with_facts_of_files(fields, listing.layout.root, "chat", examiner, request.config))
+    cells = pa.table(
+        with_facts_of_files(fields, listing.layout.root, request.column_name("images"), examiner, request.config)
+    )
     owners, bad = pc.list_parent_indices(lists).to_numpy(), {}
     for at in np.flatnonzero(cells["fault"].is_valid().to_numpy()).tolist():
         file, fault = text_of(cells["file"][at].as_py()), cells["fault"][at].as_py()

@@ -216,7 +216,7 @@ def _message(turn: Any, number: int, ignored: Collection[str], *, has_markers: b
     speaker, content = turn.get("role") or turn.get("from"), turn.get("content") or turn.get("value")
     is_plain = len(turn) == 2 and isinstance(content, str) and isinstance(speaker, str) and speaker in _ROLES
     if is_plain and content and _MARKER not in content:  # most are, and this halves the time of a large file
-        return {"role": _ROLES[speaker], "content": [{"type": "text", "text": _text(content)}]}
+        return {"role": _ROLES[str(speaker)], "content": [{"type": "text", "text": _text(content)}]}
     fields = _fields(turn, ignored)
     speaker, content = _take(fields, "role", "from"), _take(fields, "content", "value") or []
     if not (role := _ROLES.get(str(speaker).lower())):

@@ -54,7 +54,7 @@ class TableFiles:
                 raise InputError(f"{shard} has images in {own}, and {shards[0]} in {self.layout.columns}.")
         self.layout.blocks = [(number, *block) for number, own in enumerate(self._blocks) for block in own]
         self.rows, self.bytes = sum(counts), sum(block[1] for block in self.layout.blocks)
-        self.outline = digest(str(footers))
+        self.footer_digest = digest(str(footers))
         if not self.rows:
             raise InputError(f"{shards[0] if len(shards) == 1 else name} has no rows.")
 

@@ -131,7 +131,7 @@ def _index(shards: Sequence[Shard], request: Request, *, is_late: bool) -> Listi
         listing.missing += [f"{shard}/{name} (no image)" for name in notes["missing"]]
         for reason, names in notes["left_out"].items():
             listing.left_out[reason] += names
-    listing.outline = digest(str([notes["outline"] for _, notes in scans]))
+    listing.released_digest = digest(str([notes["released_digest"] for _, notes in scans]))
     numbers = np.repeat(np.arange(len(shards), dtype=np.int32), [len(part) for part, _ in scans])
     table = concatenated(part for part, _ in scans).append_column("block", pa.array(numbers))
     home = posixpath.dirname(shards[0].path)
@@ -179,10 +179,13 @@ class _Scanner:
         side_files.count_as_used(masks.values(), notes)
         columns = {"name": names_array(names), "captions": pa.array(captions, CAPTIONS)}
         columns |= {"fault": pa.array(faults, pa.large_string())} if any(faults) else {}
-        for role, examiner, found in zip(ROLES, examiners, (names, seconds, list(map(masks.get, names))), strict=True):
+        by_role: list[list[Any]] = [names, seconds, list(map(masks.get, names))]
+        for role, examiner, found in zip(ROLES, examiners, by_role, strict=True):
             if role == "image" or any(found):
                 columns |= in_role(role, self._media([files.get(name) for name in found], examiner))
-        return pa.table(columns), {key: getattr(notes, key) for key in ("warnings", "left_out", "missing", "outline")}
+        return pa.table(columns), {
+            key: getattr(notes, key) for key in ("warnings", "left_out", "missing", "released_digest")
+        }
 
     def _files(self) -> Sample:
         files, replaced, ends = Sample(), [], xxhash.xxh3_128()
@@ -202,7 +205,7 @@ class _Scanner:
             self._notes.warnings.append(
                 f"{self._shard} holds {some_of(replaced)} more than once. The last counts, as it does for tar"
             )
-        self._notes.outline = ends.hexdigest()
+        self._notes.released_digest = ends.hexdigest()
         return files
 
     def _side_files(self, files: Sample, pictures: set[str]) -> set[str]:

@@ -75,6 +75,8 @@ class Tree:
         if prefix and (reason := _why_not_data(folder, entries, self.reserved)):
             self.skipped[prefix] = reason
             index_files.unwatch(watching)  # runs write there
+            for name in entries.keys() & {*_MARKS, "model_index.json", "config.yaml", "grid.png"}:
+                index_files.watch_presence(f"{watching}/{name}")
             return
         own = set() if prefix else _own_entries(folder, entries, self.reserved)
         for name in sorted(entries):
@@ -84,6 +86,8 @@ class Tree:
                 self._links.add(prefix + name)
                 # Unlike the entry's own test, this one does not raise on a link that leads to itself.
                 is_folder = os.path.isdir(entry)  # noqa: PTH112
+                if not os.path.exists(entry):  # noqa: PTH110 (it may lead to a disk that is not mounted yet)
+                    index_files.watch_presence(entry.path)
             else:
                 is_folder = entry.is_dir()
             if name in own:
