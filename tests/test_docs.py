@@ -254,6 +254,8 @@ def test_calls_fit_their_signatures(page, owners):
         if re.fullmatch(rf"({'|'.join(owners)})\.\w+\([^.*]*\)", span):
             call = ast.parse(span, mode="eval").body
             owner = owners[call.func.value.id]
+            if not hasattr(owner, call.func.attr) and has(owner, call.func.attr):
+                continue  # a function that each instance is given
             arguments = [owner] * inspect.isclass(owner) + call.args
             keywords = {keyword.arg: keyword.value for keyword in call.keywords}
             assert inspect.signature(getattr(owner, call.func.attr)).bind(*arguments, **keywords)
