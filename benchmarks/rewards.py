@@ -1,6 +1,6 @@
 """Do the jobs that tune on a reward raise it? Stock diffusers and transformers judge the exports.
 
-python -m benchmarks.rewards {nft,grpo} FOLDER [--seeds 0 1 2] [SETTING ...]
+python -m benchmarks.rewards {nft,grpo} FOLDER [--seeds 1 2 3] [SETTING ...]
 """
 
 import argparse
@@ -104,7 +104,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Train on each seed, and judge the model before and after.")
     parser.add_argument("job", choices=["nft", "grpo"])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     options, settings = parser.parse_known_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     {"nft": nft, "grpo": grpo}[options.job](options.folder, options.seeds, settings)

@@ -7,8 +7,10 @@ data:
   path: shapes:prompts
 task:
   rewards: [trainer.demo.rewards.names_a_colour, trainer.demo.rewards.names_its_colour]
-  max_new_tokens: 4
+  max_new_tokens: 1
+  group_size: 32  # at first, one token in 90 is a colour
 fsdp:
   wrap_policy: whole
 train:
-  batch_size: 128
+  steps: 300
+  batch_size: 256

@@ -9,7 +9,7 @@ pipeline:
 models:
   language_model:
     path: null
-    lr: ${default_lr:1e-3}
+    lr: ${default_lr:3e-3}
 
 data:
   workers: 0

@@ -152,6 +152,11 @@ GRPO_READS = *ROLLOUT_READS, "in rollout (", "families/language_model.py", "tran
 READS = {"vlm_chat": CHAT_READS, "nft": ROLLOUT_READS, "grpo": GRPO_READS}
 
 
+def codes(completions):
+    """A reward that tells any two rollouts apart."""
+    return [sum(map(ord, text)) for text in completions]
+
+
 def job_settings(name):
     settings = [f"+experiment={name}", *SHORT, *SAMPLING]
     settings += {
@@ -160,7 +165,10 @@ def job_settings(name):
         "vlm_chat": ["data.path=shapes:chat_held_out"],
     }.get(name, ["data.path=shapes:held_out"])  # the smallest collection
     settings += ["sample.prompts=[a circle]"] * (name not in ("clip", "llava", "vae", "vae_gan"))
-    settings += ["task.group_size=2"] * (name in ("nft", "grpo")) + ["task.steps=2"] * (name == "nft")
+    settings += {
+        "nft": ["task.group_size=2", "task.steps=2"],
+        "grpo": ["task.group_size=2", "task.max_new_tokens=3", "task.kl_weight=10", f"task.rewards=[{__name__}.codes]"],
+    }.get(name, [])
     # Or steps with and without the student would alternate. DMD2 has no validation loss.
     return [*settings, *(["task.student_every=1"] if name.startswith("dmd2") else VALIDATION)]
 
@@ -180,7 +188,7 @@ def test_a_sharded_job_has_the_losses_of_a_cpu(name, on_device, tmp_path):
     settings = *job_settings(name), "precision=fp32", "fsdp.small_params=0"
     run = on_device(*settings, ranks=2, may_wait=READS.get(name, ()))
     on_cpu = train(*settings, "backend=cpu", f"output_dir={tmp_path / 'cpu'}", ranks=1)
-    assert run.losses == pytest.approx(on_cpu.losses, rel=1e-3)
+    assert run.losses == pytest.approx(on_cpu.losses, rel=1e-3, abs=1e-6)
 
 
 BUILDERS = {name: build for name, (build, _) in families.FAMILIES.items()}

@@ -121,9 +121,9 @@ def test_plan_holds_one_base_and_calls_no_reward_function(job_of, capsys, monkey
     monkeypatch.setenv(rewards.CALLS, str(calls := tmp_path / "calls.jsonl"))
     job = "devices=2", "precision=fp32", "validation.fraction=0.2", "fsdp.strategy=replicate", "task.timesteps=1"
     shared = planned(capsys, *job_of(lora=True), *job)
-    without_reference = planned(capsys, *job_of(lora=True), *job, "task.kl_weight=0", "task.steps=4")
+    without_reference = planned(capsys, *job_of(lora=True), *job, "task.kl_weight=0")
     assert shared["models"].keys() - without_reference["models"].keys() == {"reference"}
     assert shared["device"]["weights"] == without_reference["device"]["weights"]
-    assert shared["flops_per_sample"] < without_reference["flops_per_sample"]
+    assert shared["flops_per_sample"] > without_reference["flops_per_sample"]
     assert "validation" in shared["phases"]
     assert not calls.exists()

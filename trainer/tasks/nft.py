@@ -81,7 +81,8 @@ class Nft(RewardTuning, TextToImage):
             noisy, timesteps = models.to_device(latents), models.to_device(timestep.repeat(len(seeds)))
             return models.to_host(self.denoise_guided(models, noisy, timesteps, prompts, batch, self.guidance, model))
 
-        latents = self.pipeline.sample_latents(predict, tuple(batch["noise"].shape[2:]), seeds, self.steps)
+        steps = min(self.steps, 2) if self.is_planned else self.steps  # more take long to trace, and no more memory
+        latents = self.pipeline.sample_latents(predict, tuple(batch["noise"].shape[2:]), seeds, steps)
         images = to_images(self.pipeline.decode_each(models, latents))
         return {"latents": latents, **self.score(models, batch, images=images, prompts=batch["caption"])}
 
