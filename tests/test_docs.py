@@ -305,6 +305,12 @@ def test_the_contributors_job_trains_the_contributors_family(mode, folder):
     assert list(folder.glob("run/export/**/*.safetensors"))
 
 
+def test_the_manuals_own_rollouts_raise_their_reward(folder):
+    run = train(*command_with("rewards.md", "task._target_=guess.Guess")[2:], "output_dir=run", config_dir=folder)
+    rewards = [row["metric/reward"] for row in run.metrics]
+    assert sum(rewards[-10:]) / 10 > -1 > rewards[0]  # the noise alone costs 0.8
+
+
 @pytest.mark.smoke
 def test_a_task_of_ones_own_trains_from_python(folder, forked_ranks):
     names = {"__name__": "__main__"}

@@ -17,6 +17,7 @@ from tests.support.ranks import config_of, train
 from trainer.errors import InputError
 from trainer.families.base import open_pipeline
 from trainer.families.language_model import TokenSampler
+from trainer.planning.ledger import DryRun, Ledger
 from trainer.seeding import Draws
 from trainer.training.assembly import set_up_task
 
@@ -161,6 +162,14 @@ def test_plan_and_auto_call_no_reward_function(job, by_the_paper, capsys, monkey
     assert "Chose train.micro_batch_size=3" in run.output
     assert_matches(run, *wanted)
     assert len(calls.read_text().splitlines()) == 21
+
+
+def test_a_plan_that_computes_the_batch_still_gives_no_memory_to_weights():
+    dry_run = DryRun(computes_batch=True)
+    with Ledger(dry_run):
+        weight = torch.empty_like(torch.empty(1000, 1000, device="meta"), device="cpu")
+        mask = torch.ones(1000).expand(1000, -1).cumsum(1)
+    assert [dry_run.has_values(each.untyped_storage()) for each in (weight, mask)] == [False, True]
 
 
 @pytest.mark.parametrize(

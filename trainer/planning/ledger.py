@@ -137,7 +137,8 @@ class DryRun:
             outcome = self._outcomes[key] = _on_meta(func, args, kwargs)
         layouts, is_small = outcome
         of_integers = self._computes_integers and not any(tensor.is_floating_point() for tensor in inputs)
-        is_wanted = is_small or (bool(inputs) and (self._computes_batch or of_integers))
+        is_of_batch = bool(inputs) and not inputs[0].is_meta  # a weight is made from one on the meta device
+        is_wanted = is_small or (is_of_batch and (self._computes_batch or of_integers))
         return func(*args, **kwargs) if is_wanted and self._are_real(inputs) else self._make(layouts, inputs)
 
     def _make(self, layout: Any, inputs: list[Tensor]) -> Any:

@@ -36,8 +36,7 @@ class Composite(nn.Module):
         self.local_devices = runtime.world.dims.local_devices
         """How many devices this rank drives. The rows given to `to_device` must be a multiple of it."""
         self.to_device, self.to_host = runtime.to_device, runtime.to_host
-        self.largest_on_any_rank: Callable[[int], int] = lambda count: int(runtime.world.largest([count])[0])
-        """For a loop that calls a model, which all ranks must run equally often. All of them must ask."""
+        self._world = runtime.world
         self.whole_batch: WholeBatch | None = None
         self.around_pass: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.around_loss: AbstractContextManager[Any] = nullcontext()
@@ -64,6 +63,10 @@ class Composite(nn.Module):
     def total(self, values: torch.Tensor) -> torch.Tensor:
         """The sum of a tensor over all ranks and micro-batches of the global batch, in fp32 and with no gradient."""
         return self._in_loss("total").total(values)
+
+    def largest_on_any_rank(self, count: int) -> int:
+        """For a loop that calls a model, which all ranks must run equally often. All of them must ask."""
+        return int(self._world.largest([count])[0])
 
     def _in_loss(self, method: str) -> WholeBatch:
         if self.whole_batch is None:
