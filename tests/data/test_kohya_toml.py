@@ -98,6 +98,7 @@ def test_each_subset_has_its_own_repeats_size_captions_and_flips(home):
     assert "batch_size (set train.batch_size" in dataset.warnings[0]
     assert ("face_crop_aug_range" in dataset.warnings[0], "color_aug" in dataset.warnings[0]) == (True, False)
     assert "data.keep_tags, which wins" in dataset.warnings[1]
+    assert f"which is not here. {home / '10_dog'} is read" in dataset.warnings[2]
     assert "no subset of their own (old/)" in dataset.summary[1]
     assert 1 not in {record.source for record in dataset.split(0.6, 256)[1].records}
 
@@ -110,6 +111,13 @@ def test_it_is_found_in_the_folder_and_a_resume_compares_it(home):
         (home / "dataset.toml").write_text(TOML.replace(old, new))
         assert read(home).fingerprint() != before
     assert "resolution; enable_bucket" in read(home, has_image_processor=True).warnings[0]
+
+
+def test_another_machines_folders_are_found_beside_the_files_own(tmp_path):
+    lay_out(tmp_path, "datasets/mine/a.png", "outputs/mine/sample.png")
+    toml = tmp_path / "outputs" / "mine" / "dataset.toml"
+    toml.write_text("[[datasets]]\n[[datasets.subsets]]\nimage_dir='C:\\gym\\datasets\\mine'")
+    assert read(toml).captions() == ["datasets/mine/a.png"]
 
 
 def test_captions_are_dropped_and_second_images_are_conditioning_or_masks(home):
@@ -129,6 +137,8 @@ def test_captions_are_dropped_and_second_images_are_conditioning_or_masks(home):
         ("[8, 24]", "[8, 24, 3]", "subset 3: resolution must be"),
         ('"reg"', '"gone"', "subset 2: image_dir is gone, which does not exist"),
         ('"reg"', r'"C:\Users\reg"', "line 23.*single quotes"),
+        ('"reg"', '"upscaled/reg"', "image_dir is upscaled/reg, which does not exist"),
+        ('"reg"', '"/of/the/class/10_dog"', "image_dir is /of/the/class/10_dog, which does not exist"),
         ("[general]", "[training]", "It has training"),
     ],
 )

@@ -112,8 +112,23 @@ def test_a_stream_passes_over_what_is_held_out():
     ]
     seen = Counter(tuple(point.tolist()) for point in [*trained, *map(held_out.example, range(len(held_out)))])
     assert sorted(seen.values()) == [1] * 2 + [3] * 9
-    with pytest.raises(InputError, match="draws random numbers"):
+    with pytest.raises(InputError, match="change with random numbers"):
         Stream(STREAMS["generator"]()).hold_out(STREAMS["generator"], 0.25, 256)
+
+
+class Numbered(Plain):
+    def __iter__(self):
+        return enumerate(super().__iter__())
+
+
+def test_a_stream_whose_items_change_with_the_epoch_cannot_hold_any_out():
+    """A short one is refused at once, and a long one when an epoch has not met them."""
+    with pytest.raises(InputError, match="or with the epoch"):
+        Stream(Numbered()).hold_out(Numbered, 0.25, 256)
+    stream = Stream(Numbered())
+    stream.held_out_keys = frozenset(stream.hold_out(Numbered, 0.25, 2).content_keys().tolist())
+    with pytest.raises(InputError, match="or with the epoch"):
+        next(StreamOrder(stream, Numbered, 4, 0, False).batches())
 
 
 def test_a_stream_trains_in_its_own_order_on_any_layout_and_across_a_resume(toy, tmp_path):

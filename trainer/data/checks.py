@@ -66,6 +66,8 @@ class Checker:
             listing.released_digest = released.large_source_digest(listed, listing, default, config)
         unit = "pair" if config.pairs else "prompt" if listing.kind == "prompts" else "image"
         note = f", {is_valid(listing.table, 'mask.digest').sum()} with a mask" if config.has_masks else ""
+        note += f", {self._source.repeats} repeats" if self._source.repeats > 1 else ""
+        note += ", for regularisation" if self._source.is_subset and not self._source.validates else ""
         note += ", decoded as they are read" * (listing.is_late and unit != "prompt")
         found = f"{len(listing.table)} {unit}(s) in {self._source.path} ({listing.kind}){note}"
         listing.summary = [found, *listing.left_out_line()]

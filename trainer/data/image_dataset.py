@@ -47,7 +47,7 @@ def _reserved_folders(sources: Sequence[Source], config: DataConfig, elsewhere: 
 
 def _config_of(source: Source, config: DataConfig, *, is_first: bool) -> DataConfig:
     """The folders of masks and of rejected images are the first source's, since others may use the same file names."""
-    if source.key == "validation.path":
+    if source.key.startswith("validation."):
         config = replace(config, mask=None, mask_path=None, mask_column=None, rejected_path=None)
     elif not is_first:
         config = replace(config, rejected_path=None)

@@ -42,6 +42,14 @@ def _serialized(item: Any) -> bytes:
         ) from None
 
 
+def _changing_items() -> InputError:
+    return InputError(
+        "The items of the task's stream change with random numbers or with the epoch, so a held-out one could be "
+        "trained on in another form. Move augmentation to `prepare`, and shuffle with a generator of its own, or use "
+        "validation.path."
+    )
+
+
 def _key(item: bytes) -> int:
     return xxhash.xxh3_64_intdigest(item)
 
@@ -90,6 +98,8 @@ class Stream(_Read):
             self.length = len(source) if isinstance(source, Sized) else None
         self.held_out_keys: frozenset[int] = frozenset()
         """Of the items that training passes over."""
+        self.holds_held_out = False
+        """Whether they were taken from it, so that each epoch must meet them."""
         super().__init__(_first_items(source, _HEAD))
 
     def fingerprint(self) -> str:
@@ -98,14 +108,17 @@ class Stream(_Read):
     def hold_out(self, make: Callable[[], Any], fraction: float, most: int) -> Items:
         """Evenly spaced items from its start. They are known by their content wherever they come again."""
         if _first_items(make(), _HEAD, seed=1) != _first_items(make(), _HEAD):
-            raise InputError(
-                "The task's stream draws random numbers, so a held-out item could come again in another form. Move "
-                "augmentation to `prepare`, shuffle with a generator of its own, or use validation.path."
-            )
+            raise _changing_items()
         step = max(2, round(1 / fraction))
         held_out = _first_items(make(), most * step, step)
         if not held_out:
             raise InputError(f"The task's stream is too short for validation.fraction={fraction}.")
+        if len(held_out) < most:  # all of it has been read, so reading its second epoch costs no more
+            second = make()
+            getattr(second, "set_epoch", lambda epoch: None)(1)
+            if not set(held_out) <= set(_first_items(second, 2 * most * step)):
+                raise _changing_items()
+        self.holds_held_out = True
         self.length = self.length and self.length - len(held_out)
         return _Read(held_out)
 
@@ -159,7 +172,7 @@ class StreamOrder:
         """By its state if that is exact, which a shuffle buffer's is not. Else by reading the epoch again, or all."""
         starts = [Bookmark(wanted.epoch), Bookmark()]
         for start in dict.fromkeys([wanted, *starts] if wanted.state else starts):
-            reader, ahead = _Reader(self._make, self._seed, self._stream.held_out_keys, start), Ahead()
+            reader, ahead = _Reader(self._make, self._seed, self._stream, start), Ahead()
             while (reader.epoch, reader.offset) < (wanted.epoch, wanted.offset):
                 left = wanted.offset - reader.offset if reader.epoch == wanted.epoch else self._batch_size
                 reader.take(min(left, self._batch_size))
@@ -174,8 +187,10 @@ class StreamOrder:
 
 
 class _Reader:
-    def __init__(self, make: Callable[[], Any], seed: int, held_out: frozenset[int], start: Bookmark) -> None:
-        self._make, self._seed, self._held_out = make, seed, held_out
+    def __init__(self, make: Callable[[], Any], seed: int, stream: Stream, start: Bookmark) -> None:
+        self._make, self._seed, self._stream = make, seed, stream
+        self._unmet: set[int] = set()
+        """The held-out items that this epoch has yet to pass over."""
         self.epoch, self.offset, self._state = start.epoch, start.offset, start.state
         self._source = make()
         self._items: Iterator[Any] | None = None
@@ -186,9 +201,11 @@ class _Reader:
             # Seeded by the place, so that a resumed stream draws what the unbroken one does.
             with seeded_generators(derive_seed(self._seed, "stream", self.epoch, self.offset)):
                 items = map(_serialized, self._start_epoch() if self._items is None else self._items)
-                taken = list(itertools.islice((item for item in items if _key(item) not in self._held_out), count))
+                taken = list(itertools.islice(filter(self._is_trained_on, items), count))
             self.offset += len(taken)
             if len(taken) < count:
+                if self._unmet and self.offset:
+                    raise _changing_items()
                 if not self.offset and attempt < 2:  # such as a generator, which runs only once
                     self._source = self._make()
                 self.epoch, self.offset, self._items = self.epoch + bool(self.offset), 0, None
@@ -196,8 +213,14 @@ class _Reader:
                 return taken
         raise InputError("The task's stream gives no items to train on.")
 
+    def _is_trained_on(self, item: bytes) -> bool:
+        key = _key(item)
+        self._unmet.discard(key)
+        return key not in self._stream.held_out_keys
+
     def _start_epoch(self) -> Iterator[Any]:
         source = self._source
+        self._unmet = set(self._stream.held_out_keys if self._stream.holds_held_out and not self.offset else ())
         if hasattr(source, "set_epoch"):
             source.set_epoch(self.epoch)
         state = {}

@@ -200,10 +200,13 @@ class Task(ABC, Generic[Family]):
         return self.read_images(self.sources())
 
     def sources(self) -> list[Source]:
+        return self._with_subsets(configured_sources(self.config.data))
+
+    def _with_subsets(self, sources: Sequence[Source]) -> list[Source]:
         from trainer.data.sources.kohya import with_subsets
 
         job = {"needs_conditioning": self.needs_conditioning, "has_image_processor": self.pipeline.has_image_processor}
-        return with_subsets(configured_sources(self.config.data), self.config.data, **job)
+        return with_subsets(sources, self.config.data, **job)
 
     def row_weights(self, dataset: Any) -> Any:
         """How likely each row of `dataset()` is to be drawn, as in a `WeightedRandomSampler`. None shows each once."""
@@ -226,7 +229,7 @@ class Task(ABC, Generic[Family]):
         edits = self.pipeline.edits_images
         needs = Needs(self.needs_captions, self.needs_conditioning, multiple, self.reads_masks, pixels, edits)
         elsewhere = {"validation.path": self.config.validation.path, "output_dir": self.config.output_dir}
-        return ImageDataset(sources, self.config.data, needs, self.progress_bar, elsewhere)
+        return ImageDataset(self._with_subsets(sources), self.config.data, needs, self.progress_bar, elsewhere)
 
     @property
     def generates_images(self) -> bool:

@@ -47,6 +47,8 @@ class DreamBooth(Diffusion):
     @functools.cached_property
     def _instance_sources(self) -> list[Source]:
         own = super().sources()
+        if self.class_prompt and not all(source.validates for source in own):
+            raise InputError("data.path has a subset with is_reg, which shows the class. Set task.class_prompt=null.")
         return [dataclasses.replace(s, caption=s.caption or self.instance_prompt) if s.validates else s for s in own]
 
     def why_unused(self, key: str) -> str | None:
@@ -59,8 +61,6 @@ class DreamBooth(Diffusion):
             return self._instance_sources
         # Half of the samples are of the class. With no weight, it has that share as regularisation images do.
         weight = sum(source.weight or 1.0 for source in self._instance_sources if not source.is_subset) or None
-        if not all(source.validates for source in self._instance_sources):
-            raise InputError("data.path has a subset with is_reg, which takes the place of task.class_prompt.")
         prior = Source("task.class_path", str(self._class_folder), weight, self.class_prompt, self.class_images, False)
         return [*self._instance_sources, prior]
 

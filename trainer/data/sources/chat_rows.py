@@ -80,7 +80,8 @@ class _Parser:
         try:
             return self._decoder.decode(line.lstrip("\ufeff"))
         except (ValueError, RecursionError) as error:
-            raise BadRow(f"it is not valid JSON ({getattr(error, 'msg', 'nested too deeply')})") from None
+            cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too deep"
+            raise BadRow(f"it is not valid JSON ({cause})") from None
 
     def _conversation(self, row: Any) -> tuple[bytes, bytes, list[dict[str, Any]]]:
         chat = parse_row(row, self.needs.ignored_fields)
@@ -323,7 +324,11 @@ def _find_files(written: list[str], root: str, request: Request) -> tuple[list[s
                 files[at] = tree.find(path, home, "its image", follow_links=request.config.follow_links)
             else:
                 files[at] = locate.below_url(root, path)
-            faults[at] = None if files[at] else printable(f"its image {path[:200]} is not there")
+            faults[at] = (
+                None
+                if files[at]
+                else printable(f"its image {path[:200]} is not there, in {posixpath.join(root, home)}")
+            )
         except InputError as error:
             faults[at] = str(error)
     return files, faults

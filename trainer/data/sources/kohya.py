@@ -4,7 +4,7 @@ import math
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,12 +62,14 @@ def with_subsets(
         file = _file_of(source, config)
         if file and any(each.weight for each in sources):
             raise InputError(f"{file} mixes its subsets by num_repeats, so the sources can have no weights.")
-        found += _Reader(source.key, file, config, needs_conditioning, has_image_processor).read() if file else [source]
+        found += _Reader(source, file, config, needs_conditioning, has_image_processor).read() if file else [source]
     return found
 
 
 def _file_of(source: Source, config: DataConfig) -> Path | None:
     path = Path(source.path).expanduser().absolute()
+    if source.is_subset or not source.key.startswith(("data.", "validation.")):
+        return None
     if path.is_file():
         return path if path.suffix.lower() == ".toml" else None
     if not path.is_dir() or config.version == 1:
@@ -82,11 +84,13 @@ def _file_of(source: Source, config: DataConfig) -> Path | None:
 
 @dataclass
 class _Reader:
-    key: str
+    source: Source
     file: Path
     config: DataConfig
     needs_conditioning: bool
     has_image_processor: bool
+    moved: dict[Path, str] = field(default_factory=dict)
+    """What was found in the place of another machine's path, with that path."""
 
     def read(self) -> list[Source]:
         sources, unobeyed, replaced = [], {}, set()
@@ -99,12 +103,13 @@ class _Reader:
                 name: value for name, value in fields.items() if not (self.has_image_processor and name in _OF_SIZES)
             }
             if fields.get("num_repeats") != 0:  # as in kohya, this switches a subset off
-                sources.append(self._source(f"{self.key}, subset {number}", fields, where))
+                sources.append(self._source(f"{self.source.key}, subset {number}", fields, where))
                 replaced |= {key for key, value in sources[-1].settings.items() if self._is_replaced(key, value)}
         if not any(source.validates for source in sources):
             raise InputError(f"{self.file} has no [[datasets.subsets]] to train on.")
         warnings = [f"These fields of {self.file} are not obeyed: {'; '.join(unobeyed.values())}."] * bool(unobeyed)
         warnings += [f"{self.file} has its own value for data.{key}, which wins." for key in sorted(replaced)]
+        warnings += [f"{self.file} names {path}, which is not here. {at} is read." for at, path in self.moved.items()]
         return [replace(sources[0], warnings=tuple(warnings)), *sources[1:]]
 
     def _subsets(self) -> Iterator[dict[str, Any]]:
@@ -132,7 +137,6 @@ class _Reader:
             "enable_wildcard": False,
             "alpha_mask": config.mask == "alpha",
             "conditioning_data_dir": self.needs_conditioning or config.has_mask_files,
-            "caption_extension": "metadata_file" not in fields,
             **dict.fromkeys(_OF_SIZES, not self.has_image_processor),
         }
         return names + [name for name, is_obeyed in wanted.items() if fields.get(name) and not is_obeyed]
@@ -161,7 +165,7 @@ class _Reader:
         return Source(
             key,
             str(folder),
-            caption=" ".join(fields.get("class_tokens", "").split()) or None,
+            caption=" ".join(fields.get("class_tokens", "").split()) or self.source.caption,
             validates=not fields.get("is_reg"),
             is_subset=True,
             settings=settings,
@@ -180,10 +184,16 @@ class _Reader:
         if not written:
             return None
         path, home = Path(written).expanduser(), self.file.parent
-        ends = [Path(*path.parts[at:]) for at in range(1, len(path.parts))]
-        places = [home / path, path.absolute(), *(home / end for end in ends), *[home] * (path.name == home.name)]
-        for place in filter(Path.exists, places):
+        for place in filter(Path.exists, (home / path, path.absolute())):
             return place.resolve()
+        is_absolute = path.is_absolute() or written[1:3] == ":/"
+        ends = [Path(*path.parts[at:]) for at in range(1, len(path.parts))] if is_absolute else []
+        places = [base / end for end in ends[:-1] for base in (home, *home.parents[:2])]
+        places += [place for end in ends[-1:] for place in (home / end, home) if place.name == end.name]
+        for place in map(Path.resolve, filter(Path.exists, places)):
+            if self.moved.setdefault(place, str(path)) == str(path):  # two folders of that machine are never one here
+                return place
+            break
         raise InputError(f"{where}: {name} is {fields[name]}, which does not exist here.")
 
 

@@ -216,7 +216,8 @@ def parse_json(text: str, file: object, first_line: int = 1, decoder: json.JSOND
     try:
         return decoder.decode(text.lstrip("\ufeff"))  # joined files each have a byte-order mark
     except json.JSONDecodeError as error:
-        raise InputError(f"{file}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}).") from None
+        line = first_line + error.lineno - 1
+        raise InputError(f"{file}, line {line}: not valid JSON ({error.msg}: column {error.colno}).") from None
     except RecursionError:
         raise InputError(f"{file}, line {first_line}: the JSON is nested too deeply.") from None
 
