@@ -2,6 +2,7 @@
 
 import functools
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.support import papers, rewards
 from tests.support.compare import assert_metrics
 from tests.support.experiments import BUNDLED
 from tests.support.marks import wide
+from tests.support.on_host import PlainModels
 from tests.support.ranks import config_of, train
 from trainer.errors import InputError
 from trainer.families.base import open_pipeline
@@ -150,6 +152,21 @@ def test_tokens_are_drawn_with_their_probabilities():
     logits = 2 * probabilities.log().expand(20_000, -1) + 5
     drawn = TokenSampler(range(len(logits)), temperature=2)(None, logits).argmax(1)
     torch.testing.assert_close(drawn.bincount() / len(drawn), probabilities, atol=0.012, rtol=0)
+
+
+def test_a_decoder_judges_each_conversation_of_a_padded_batch_through_its_template(job, files, tmp_path):
+    config = transformers.LlamaConfig(**SIZES, intermediate_size=16, num_labels=1, pad_token_id=7)
+    judge = AutoModelForSequenceClassification.from_config(config)
+    tokenizer = AutoTokenizer.from_pretrained(files / "llama", padding_side="left")
+    judge.save_pretrained(tmp_path / "judge")
+    tokenizer.save_pretrained(tmp_path / "judge")
+    config = config_of(*job, f"models.judge.path={tmp_path / 'judge'}")
+    reward = set_up_task(config, open_pipeline(config)).open_reward("judge")
+    prompts, completions = [row["prompt"] for row in ROWS[:2]], ["red", "a green cross is green"]
+    found = reward(PlainModels(SimpleNamespace(components={}), judge=judge), completions=completions, prompts=prompts)
+    texts = ["user: a red circle . assistant: red", "system: be brief . user: a cross . assistant: " + completions[1]]
+    rows = [tokenizer(f"{text} . answer:", add_special_tokens=False, return_tensors="pt") for text in texts]
+    torch.testing.assert_close(found, torch.cat([judge(**row).logits[0] for row in rows]))
 
 
 def test_plan_and_auto_call_no_reward_function(job, by_the_paper, capsys, monkeypatch, tmp_path):
