@@ -75,6 +75,7 @@ class LanguageModel(Pipeline):
         self.context_length: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         file = spec.folder / "generation_config.json"  # a model that is built from its config has not read it
         stated = read_json(file).get("eos_token_id") if file.is_file() else None
+        stated = getattr(model.config.get_text_config(), "eos_token_id", None) if stated is None else stated
         ends = [self.tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
         self.end_ids: list[int] = [token for token in ends if token is not None]
         if not self.end_ids:

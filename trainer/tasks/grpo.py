@@ -64,6 +64,8 @@ class Grpo(RewardTuning, Task[LanguageModel]):
         return PromptRows(Source(key, path), self.config.data, self._measure, self.progress_bar)
 
     def check_rewards(self, dataset: PromptRows) -> None:
+        for name in {"prompts", "completions"}.intersection(dataset.columns):
+            raise InputError(f"The data has a column '{name}', which is the name of a reward's argument. Rename it.")
         for reward in self._rewards.values():
             if isinstance(reward, TextFunction):
                 reward.check_columns(dataset.columns)

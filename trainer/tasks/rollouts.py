@@ -94,7 +94,7 @@ class RewardTuning(Rollouts):
     def open_reward(self, name: str) -> Reward:
         """Checks one of `rewards`."""
 
-    def score(self, models: Composite, batch: Batch, **samples: Any) -> Batch:
+    def score(self, models: Composite, batch: Batch, /, **samples: Any) -> Batch:
         """For `rollout`: the `reward`, and its parts."""
         rows, parts = len(batch[WEIGHT]), {}
         # Every rank must call a model. A function may be slow, and is spared the rows that count for nothing.

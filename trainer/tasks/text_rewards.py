@@ -33,7 +33,7 @@ class TextFunction:
         for name in self._needed.difference(columns):
             raise InputError(f"The reward {self._name} takes '{name}', which is no column. {suggest(name, columns)}")
 
-    def __call__(self, models: Composite, **samples: list[Any]) -> torch.Tensor:
+    def __call__(self, models: Composite, /, **samples: list[Any]) -> torch.Tensor:
         taken = {name: values for name, values in samples.items() if self._takes_all or name in self._names}
         result, rows = self._function(**taken), len(samples["completions"])
         with contextlib.suppress(TypeError, ValueError):
@@ -61,7 +61,7 @@ class TextClassifier:
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self._most_tokens = min(self._tokenizer.model_max_length, positions or 2**31)
 
-    def __call__(self, models: Composite, completions: list[str], prompts: list[Prompt], **_: Any) -> torch.Tensor:
+    def __call__(self, models: Composite, /, completions: list[str], prompts: list[Prompt], **_: Any) -> torch.Tensor:
         tokenizer, conversations = self._tokenizer, list(map(as_messages, prompts))
         options = {"padding": True, "padding_side": "right", "truncation": True, "max_length": self._most_tokens}
         if tokenizer.chat_template:

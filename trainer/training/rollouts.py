@@ -1,6 +1,7 @@
 """Runs a task's rollouts: repeats each example for its group, generates once, and compares rewards across the ranks."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +15,9 @@ from trainer.distributed.world import World
 from trainer.errors import RunError
 from trainer.sharding.engine import Engine
 from trainer.sharding.entry import explained
+from trainer.sharding.state.agreement import differs
+from trainer.sharding.state.tracker import StateTracker
+from trainer.sharding.state_rules import TASK, shown
 from trainer.tasks.base import Metric, Task
 from trainer.tasks.rollouts import ADVANTAGE, REWARD, Rollouts, rewards_and_metrics
 from trainer.training.evaluation import evaluating
@@ -54,7 +58,7 @@ def roll_out(task: Task, engine: Engine, batch: GlobalBatch) -> RolledOut:
     if not isinstance(task, Rollouts):
         return RolledOut()
     made, measured = [], []
-    with evaluating(engine), explained(engine.plans, engine.config.engine):
+    with evaluating(engine), explained(engine.plans, engine.config.engine), _refusing_changes(task, engine.state):
         for micro_batch in copy_to_device(batch.micro_batches, engine):
             result = engine.run(task.rollout, micro_batch)
             made.append({key: value for key, value in result.items() if not isinstance(value, Metric)})
@@ -73,6 +77,24 @@ def roll_out(task: Task, engine: Engine, batch: GlobalBatch) -> RolledOut:
             own[ADVANTAGE] = advantages[span.start : span.stop] if span else torch.zeros(1)
     to_device = engine.runtime.to_device
     return RolledOut([{key: to_device(value) for key, value in own.items()} for own in made], metrics)
+
+
+@contextmanager
+def _refusing_changes(task: Rollouts, tracker: StateTracker) -> Iterator[None]:
+    """Each rank has other rollouts, so what they change could not be the same on any layout."""
+    known = set(tracker.discovery.found)
+    with tracker.undone():
+        before = {} if task.is_planned else tracker.values(tracker.slots)
+        yield
+        device, found = tracker.world.device, tracker.discovery.found - known
+        changed = [name for name, value in before.items() if differs(tracker.slots[name].get(), value, None, device)]
+        # A model's other attributes are caches, such as those that generation fills.
+        changed += [name for name in found if name.startswith(f"{TASK}.") or tracker.is_saved_by_torch(name)]
+        if changed and not task.is_planned:
+            raise RunError(
+                f"`rollout` changes {shown(sorted(changed))}, and must change no state. Keep a running baseline in "
+                "`advantages`, which sees the rewards of the whole batch, and change anything else in `loss`."
+            )
 
 
 def _measured(result: Mapping[str, torch.Tensor | Metric], rows: int) -> Batch:
