@@ -2,7 +2,7 @@
 
 A docstring's summary is the query, and the rest of it is the passage to find.
 
-    python examples/retrieval/docstrings.py runs/docstrings
+    python examples/retrieval/docstrings.py runs/docstrings [STUDENT]
 """
 
 import ast
@@ -31,23 +31,23 @@ def read_pairs() -> list[tuple[str, str]]:
     return [(query, passage) for passage, query in queries.items()]
 
 
-def with_hard_negatives(pairs: list[tuple[str, str]]) -> list[tuple[str, ...]]:
+def with_hard_negatives(pairs: list[tuple[str, str]], student: str) -> list[tuple[str, ...]]:
     """Adds the other passages that the student finds nearest to each query."""
-    encode = encoder_at("sentence-transformers/paraphrase-MiniLM-L3-v2")
+    encode = encoder_at(student)
     queries, passages = zip(*pairs, strict=True)
     nearest = (encode(queries, 24) @ encode(passages, 48).T).fill_diagonal_(-1).topk(NEGATIVES).indices.tolist()
     return [(*pair, *(passages[at] for at in others)) for pair, others in zip(pairs, nearest, strict=True)]
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, student: str = "sentence-transformers/all-MiniLM-L6-v2") -> None:
     random.Random(0).shuffle(pairs := read_pairs())
     splits = {"validation": pairs[:HELD_OUT], "test": pairs[HELD_OUT : 2 * HELD_OUT]}
     folder.mkdir(parents=True, exist_ok=True)
-    for name, rows in (splits | {"train": with_hard_negatives(pairs[2 * HELD_OUT :])}).items():
+    for name, rows in (splits | {"train": with_hard_negatives(pairs[2 * HELD_OUT :], student)}).items():
         lines = [json.dumps({"query": query, "passages": passages}) + "\n" for query, *passages in rows]
         (folder / f"{name}.jsonl").write_text("".join(lines), encoding="utf-8")
         print(f"{len(rows)} rows in {folder / name}.jsonl")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), *sys.argv[2:])

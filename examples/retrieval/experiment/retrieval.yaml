@@ -10,9 +10,9 @@ models:
   teacher:
     path: cross-encoder/ms-marco-MiniLM-L6-v2
   student:
-    path: sentence-transformers/paraphrase-MiniLM-L3-v2
+    path: sentence-transformers/all-MiniLM-L6-v2
     mode: train
-    lr: ${default_lr:5e-5}
+    lr: ${default_lr:3e-5}
 
 data: {path: runs/docstrings/train.jsonl, workers: 0}
 backend: {tune: false}  # it stops long before its 1000 steps
