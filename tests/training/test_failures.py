@@ -188,8 +188,7 @@ def test_sigkill_inside_a_save_costs_only_that_save(toy):
 
 
 def overflow_the_update(stepper):
-    _, schedule = stepper._rates["last"]
-    stepper._rates["last"] = 1e39, schedule
+    stepper._schedules["last"]._lr = 1e39
 
 
 @pytest.mark.parametrize(("step", "checkpoints"), [(6, [5, 6]), (4, [3])])
