@@ -76,6 +76,7 @@ def with_value(tree, key, value):
 
 # What a run does with these is compared, and not their text. Each has a value that must leave the losses alone.
 HARMLESS = {
+    "data.check": "start",
     "pipeline.path": None,
     "pipeline.revision": None,
     "pipeline.variant": None,

@@ -104,19 +104,25 @@ def test_a_run_uploads_its_export_in_private_and_nothing_else(hub, toy, tmp_path
     assert (hub.private, hub.files) == (True, files_of(export))
     assert not any(TOKEN.encode() in content for content in files_of(run.folder).values())
 
-    hub.files["LICENSE"] = b"theirs"
+    theirs = {"LICENSE": b"theirs", "last/model.fp16.safetensors": b"theirs too"}
+    hub.files |= theirs | {"single_file.safetensors": b"of an earlier step"}
     before, sharded = dict(hub.files), ("export.shard_megabytes=0.00001", "-o", tmp_path / "sharded")
     command("export", run.folder, TRUST_CODE, *sharded)
     assert hub.files == before  # a checkpoint's own config uploads nothing
     command("export", run.folder, TRUST_CODE, PUSH, *sharded)
     assert "last/model.safetensors" not in hub.files
-    assert hub.files == files_of(tmp_path / "sharded") | {"LICENSE": b"theirs"}
+    assert hub.files == files_of(tmp_path / "sharded") | theirs
+    (export / "README.md").unlink()
+    (export / "README.md").symlink_to(export / "notes.txt")
+    assert "lacks README.md, or has a link there" in train(*toy, PUSH, ranks=1, prepare=without_xet, status=2).output
 
 
 def test_a_wrong_token_and_a_public_repository_are_refused_before_training(hub, toy):
     denied = train(*toy, PUSH, ranks=1, status=2, environment={"HF_TOKEN": "hf_wrong"})
     assert "hf auth login" in denied.output
-    hub.private = False
+    hub.private, hub.files = True, {"model.safetensors": b"theirs"}
+    assert "no export of ours" in train(*toy, PUSH, ranks=1, status=2).output
+    hub.private, hub.files = False, {}
     assert "add export.private=false" in train(*toy, PUSH, ranks=1, status=2).output
     assert not denied.folder.exists()
     run = train(*toy, PUSH, "export.private=false", ranks=1, prepare=without_xet)

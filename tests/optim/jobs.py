@@ -55,7 +55,7 @@ class EachAlone(Task):
         return POINTS
 
     def validation_dataset(self, path):
-        return POINTS
+        return -POINTS
 
     def prepare(self, example, draws):
         return {"points": example}

@@ -87,7 +87,7 @@ def test_evaluating_changes_no_result(runs):
 def test_validation_and_the_export_use_them(runs):
     busy, *_ = runs
     for step in (3, 8):
-        wanted = sum(jobs.errors(model, POINTS).mean().item() for model in evaluation_models(step).values())
+        wanted = sum(jobs.errors(model, -POINTS).mean().item() for model in evaluation_models(step).values())
         assert busy.metrics[step - 1]["validation_loss"] == pytest.approx(wanted, abs=2e-5)
     assert_exported(evaluation_models(8), busy.folder / "export")
 

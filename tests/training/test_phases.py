@@ -74,7 +74,7 @@ class AboveTheMean(Contrastive):
         return super().loss(models, batch, phase)["loss"] + above
 
     def validation_dataset(self, path):
-        return POINTS
+        return -POINTS
 
 
 @pytest.mark.parametrize(("ranks", "rows"), [(2, 1), wide(1, 3), wide(3, 3)])
@@ -87,7 +87,7 @@ def test_a_loss_that_spans_the_batch_is_validated_in_global_batches(ranks, rows,
         load_model(models[name], run.folder / "export" / name / "model.safetensors")
     losses = [
         contrastive_loss("centred")(models, points) + (points[:, 0] > points[:, 0].mean()).float().mean()
-        for points in POINTS.split(7)
+        for points in (-POINTS).split(7)
     ]
     assert run.metrics[-1]["validation_loss"] == pytest.approx(torch.cat(losses).mean().item(), abs=1e-5)
 
@@ -115,7 +115,7 @@ class Alternating(Task):
     """Two critic phases a step, the second on fresh noise, and the student at every third step."""
 
     def dataset(self):
-        return POINTS
+        return -POINTS
 
     def phases(self):
         critic = Phase("critic", ("last",)), Phase("again", ("last",), fresh_draws=True)

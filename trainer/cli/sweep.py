@@ -81,7 +81,8 @@ def sweep(settings: Sequence[Override], config_dirs: Sequence[Path]) -> int:
             "export.push_to_hub: each job would replace the last one's upload. Upload the winner afterwards, with "
             "`python -m trainer export RUN_DIR export.push_to_hub=owner/name`."
         )
-    maximises = ValidationConfig(metric=first.validation.metric, goal=first.validation.goal).maximises
+    ranking = ValidationConfig(metric=first.validation.metric, goal=first.validation.goal)
+    maximises = ranking.maximises
     refuse_remote_output(first.output_dir)
     asked = next((s.value for s in settings if s.key == "hydra.sweep.dir"), None)
     folder = Path(asked or first.output_dir).expanduser().resolve()
@@ -99,7 +100,7 @@ def sweep(settings: Sequence[Override], config_dirs: Sequence[Path]) -> int:
     def run_job(_: Any) -> float:
         unresolved: Any = OmegaConf.to_container(HydraConfig.get().overrides.task)
         own = [o for o in map(_from_hydra, unresolved) if o.key not in {s.key for s in fixed}]
-        return _run_job(fixed, own, _shown_values(own, varied), config_dirs, notes, maximises=maximises)
+        return _run_job(fixed, own, _shown_values(own, varied), config_dirs, notes, ranking)
 
     # Plug-ins rewrite the values that they are given, so Hydra sees only what it must choose from.
     shown = [s for s in settings if s in varied or s.key.startswith("hydra") or is_group(s.key, config_dirs)]
@@ -191,8 +192,7 @@ def _run_job(
     values: dict[str, str],
     config_dirs: Sequence[Path],
     notes: Path,
-    *,
-    maximises: bool,
+    ranking: ValidationConfig,
 ) -> float:
     """A launcher may run it in another process, so its outcome goes into a file in `notes`."""
     folder = notes.parents[1] / _folder_name(values)
@@ -200,6 +200,8 @@ def _run_job(
     had_run = any(latest_rows(RunFolder(folder).metrics))
     try:
         config = replace(compose([*fixed, *own], config_dirs), output_dir=str(folder))
+        if (config.validation.key, config.validation.maximises) != (ranking.key, ranking.maximises):
+            raise InputError("This job has another validation.metric or goal than the first, and cannot be ranked.")
         if config.checkpoint.dir:
             config.checkpoint.dir = f"{config.checkpoint.dir.rstrip('/')}/{folder.name}"
         status = start(Job(config, given=overrides.keys_of([*fixed, *own]), in_sweep=True))
@@ -213,7 +215,7 @@ def _run_job(
     write_atomically(notes / f"{folder.name}.json", json.dumps(asdict(outcome)))
     if status in (EXIT_UNFINISHED, EXIT_ABORTED):
         raise _Interrupted
-    worst = -math.inf if maximises else math.inf
+    worst = -math.inf if ranking.maximises else math.inf
     return worst if objective is None else objective
 
 

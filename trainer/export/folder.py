@@ -8,7 +8,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import yaml
@@ -84,7 +84,7 @@ def model_card(state: RunState, pipeline: Pipeline, options: ExportConfig, folde
             "# Model card\n",
             f"Trained for {state.progress.step} steps of {config.train.batch_size} on "
             f"{state.identity.data['samples']} samples, with {versions}.\n",
-            *_validation_table(state),
+            *_validation_table(state, options),
             "| Model | Mode | Learning rate | EMA decay |\n|---|---|---|---|",
             *rows,
             f"\n```python\n{loading_code(pipeline, folder, shown_as='THIS_FOLDER')}\n```\n",
@@ -93,13 +93,20 @@ def model_card(state: RunState, pipeline: Pipeline, options: ExportConfig, folde
     )
 
 
-def _validation_table(state: RunState) -> list[str]:
+def _validation_table(state: RunState, options: ExportConfig) -> list[str]:
     best = state.progress.best
-    if best.step != state.progress.step:
+    is_validated = options.ema or not state.identity.config.ema_decays
+    if best.step != state.progress.step or not is_validated:
         return []
     rows = [f"| `{redact(key)}` | {value:.5g} |" for key, value in best.metrics.items()]
     key = redact(state.identity.config.validation.key)
-    return [f"This is the step with the best `{key}`.\n", "| Metric | Value |\n|---|---|", *rows, ""]
+    return [f"No earlier step had a better `{key}`.\n", "| Metric | Value |\n|---|---|", *rows, ""]
+
+
+def is_weight_file(path: PurePosixPath) -> bool:
+    """By the names that exports use."""
+    is_named = _COMPONENT_FILE.fullmatch(path.name) or str(path) in (_ADAPTERS, _SINGLE_FILE, KOHYA_FILE)
+    return bool(is_named) and ".safetensors" in path.name
 
 
 class ExportFolder:

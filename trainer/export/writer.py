@@ -67,6 +67,8 @@ def _marker(checkpoint: Folder, state: RunState, options: ExportConfig) -> dict[
 
 def is_current(folder: Path, checkpoint: Folder, state: RunState, options: ExportConfig) -> bool:
     wanted, found = _marker(checkpoint, state, options), ExportFolder(folder, ()).marker()
+    if found.pop("files", None) is None and options.push_to_hub:  # an upload goes by that list
+        return False
     return upgrade_export_marker(found, wanted["checkpoint"]) == wanted
 
 
@@ -94,7 +96,9 @@ def export(
     hide_arguments(pipeline)
     with reported(f"Cannot export to {target.path}", advice), target.staged() as stage:
         _write_all(_Saved(checkpoint, options), state, pipeline, stage, only_adapters=only_adapters)
-        (stage / EXPORT_MARKER).write_text(json.dumps(_marker(checkpoint, state, options), indent=1) + "\n")
+        files = sorted(file.relative_to(stage).as_posix() for file in stage.rglob("*") if file.is_file())
+        marker = _marker(checkpoint, state, options) | {"files": files}
+        (stage / EXPORT_MARKER).write_text(json.dumps(marker, indent=1) + "\n")
         check_base(state.identity, pipeline, allow_changes=allow_changes)  # it may have been replaced meanwhile
 
 

@@ -85,6 +85,8 @@ class TorchSchedule(Schedule):
         make, arguments = find("schedule._target_", str(self._config._target_)), dict(self._config.args)
         if "epochs" not in arguments:
             lengths = inspect.signature(make).parameters.keys() & _LENGTH_ARGUMENTS
+            if make is torch.optim.lr_scheduler.PolynomialLR:  # it would reach 0 after five steps
+                lengths.add("total_iters")
             arguments = dict.fromkeys(lengths, self._length) | arguments
         return make(self._stand_in, **arguments)
 

@@ -57,6 +57,7 @@ _BY_CONTENT = (
 )
 _NOT_COMPARED = (*_BY_CONTENT, *(pattern for patterns in MAY_CHANGE.values() for pattern in patterns))
 _SCORED_SAMPLE_KEYS = ("steps", "guidance", "negative_prompt", "true_cfg")
+_OF_THE_MEASURE = ("task.", "data.resolution", "data.bucket", "data.max_aspect_ratio", "data.caption_chunks")
 _LARGEST_LISTED_CONFIG = 32_000  # bytes; a vocabulary is compared as a whole
 ACCEPT = "checkpoint.allow_changes=true"
 
@@ -213,7 +214,7 @@ def _changed_configs(saved: Identity, configs: dict[str, Any]) -> list[str]:
 
 def changes(saved: Identity, current: Identity) -> list[str]:
     """In the user's terms."""
-    return [
+    lines = [
         *_changed_settings(saved, current),
         *_changed_data(saved.data, current.data),
         *_changed_configs(saved, current.base_configs or {}),
@@ -221,6 +222,7 @@ def changes(saved: Identity, current: Identity) -> list[str]:
         *changed_measure(saved, current),
         *_changed_cadence(saved, current),
     ]
+    return list(dict.fromkeys(lines))
 
 
 def _changed_cadence(saved: Identity, current: Identity) -> list[str]:
@@ -241,6 +243,7 @@ def changed_measure(saved: Identity, current: Identity) -> list[str]:
     if not (saved.config.validation.keeps_best or saved.follows_validation):
         return []
     lines = _differences(measure(saved.config), measure(current.config))
+    lines += [line for line in _changed_settings(saved, current) if line.startswith(_OF_THE_MEASURE)]
     if _changed_data(saved.validation or {}, current.validation or {}):
         lines.append("the validation data differs")
     return lines
@@ -251,10 +254,14 @@ def changed_validation(saved: Identity, current: Identity) -> list[str]:
     before, now = (flatten({"validation": asdict(identity.config.validation)}) for identity in (saved, current))
     if saved.config.validation.batch_size is None:  # a sweep sets it for jobs that may be older than the key
         now["validation.batch_size"] = None
+    if now["validation.max_samples"] is None and before["validation.max_samples"] == 256:  # its earlier default
+        before["validation.max_samples"] = None
     lines = _differences(before | {"validation.every": 0}, now | {"validation.every": 0})
     if saved.validation is None:
         return lines
-    return lines or ["the validation data differs"] if _changed_data(saved.validation, current.validation or {}) else []
+    if _changed_data(saved.validation, current.validation or {}):
+        return lines or ["the validation data differs"]
+    return [line for line in lines if line.startswith(("validation.metric", "validation.goal", "validation.patience"))]
 
 
 def indented(lines: Iterable[str]) -> str:

@@ -13,6 +13,7 @@ from trainer.checkpoint.manifest import library_versions
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.tensors import collect
 from trainer.data.dataset import ProgressBar, no_progress_bar
+from trainer.errors import InputError
 from trainer.reporting.history import validation_part
 from trainer.reporting.reporter import Reporter
 from trainer.reporting.run_folder import RunFolder
@@ -110,6 +111,13 @@ class Validation(Hook):
     ) -> None:
         super().__init__(run, state, reporter)
         self._validator, self._callbacks, self._options = validator, callbacks, run.config.validation
+        self._error: InputError | None = None
+
+    @contextmanager
+    def around_training(self, steps_done: int) -> Iterator[None]:
+        yield
+        if self._error:
+            raise self._error
 
     def before_training(self, steps_done: int) -> None:
         """A wrong name or a faulty scorer is refused now, and not hours in."""
@@ -131,11 +139,14 @@ class Validation(Hook):
         with self._state.evaluation_weights():
             metrics |= self._validator.measure(self._state.engine)
         self._callbacks.report("on_validation", metrics)
-        if self._run.identity.follows_validation and end.is_multiple_of(options.every):
-            progress.watched_values.append(watched_value(options, metrics))
-        if options.keeps_best:
-            progress.best.update(options, end.step, validation_part(metrics))
-            end.is_best = progress.best.step == end.step
+        try:
+            if self._run.identity.follows_validation and end.is_multiple_of(options.every):
+                progress.watched_values.append(watched_value(options, metrics))
+            if options.keeps_best:
+                progress.best.update(options, end.step, validation_part(metrics))
+                end.is_best = progress.best.step == end.step
+        except InputError as error:  # a wrong name, which must not cost the steps so far
+            self._error, end.is_last = error, True
         if self._run.early_stop:
             end.finish()
 

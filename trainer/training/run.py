@@ -185,8 +185,13 @@ def _identify(config: Config, world: World, pipeline: Pipeline, data: RunData, s
 
 def _check_start(run: Run, *, in_sweep: bool) -> None:
     start, changes = run.start, []
-    if in_sweep and run.data.validation and not (run.task.has_validation_loss or run.config.validation.keeps_best):
-        raise InputError("This task has no validation loss to rank the sweep by. Set validation.metric.")
+    options = run.config.validation
+    is_watched = options.keeps_best or run.identity.follows_validation or in_sweep
+    if is_watched and options.key == "validation_loss" and not run.task.has_validation_loss:
+        raise InputError(
+            "This task's loss does not say how good a model is, so nothing can be ranked by it. Set validation.metric, "
+            "with validation.fraction or validation.path."
+        )
     if start.resumed:
         changes = identity.check_resumable(start.resumed.identity, run.identity)
         if in_sweep:

@@ -45,6 +45,8 @@ class UserCallbacks:
             return
         given, progress = dict(metrics), self._state.progress
         progress.stopped_by = self._call(method, [given]) or progress.stopped_by
+        if taken := [key for key in ("step", *metrics) if given.get(key) is not metrics.get(key)]:
+            raise RunError(f"A callback may add metrics, and cannot set '{taken[0]}'. Give it another name.")
         added = {key: as_number(f"A callback's metric '{key}'", given[key]) for key in given if key not in metrics}
         metrics |= self._run.world.from_main(lambda: added)
 
