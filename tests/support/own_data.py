@@ -95,11 +95,12 @@ class Own(Task):
     def prepare(self, example, draws):
         points = torch.tensor(example["x"]) if isinstance(example, dict) else example
         others = {"text": str(points.tolist()), "tags": [None, {"a": 1}], "array": points.numpy(), "number": 2}
+        others["nested"] = {"points": points}
         return {"points": points, **others}
 
     def collate(self, samples):
         batch = super().collate(samples)
-        return batch | {"encoded": BatchEncoding({"points": batch["points"]})}
+        return batch | {"encoded": BatchEncoding(batch["nested"])}
 
     def loss(self, models, batch, phase):
         points = batch["encoded"].points

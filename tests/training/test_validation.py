@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import re
 import shutil
 
 import pytest
@@ -111,11 +112,19 @@ def test_another_metric_starts_the_search_again(job, plain):
     toys.assert_exported(run, plain[3])
 
 
+def test_a_run_that_only_gets_worse_says_so(job):
+    run = train(*job, "validation.metric=loss", "validation.every=2", "+optimizer.args.maximize=true", ranks=1)
+    start = float(re.search(r"Before training, validation_loss is (\S+)\.\n", run.output)[1])
+    assert start < min(row["validation_loss"] for row in run.metrics if "validation_loss" in row)
+    assert "Every validated step is worse than the start" in run.output
+
+
 def test_a_wrong_metric_is_refused_before_a_long_wait(job):
     run = train(*job, "train.steps=500", "validation.metric=meadian", "validation.goal=min", ranks=1, status=2)
     assert "Did you mean 'median'?" in run.output
     assert run.metrics == []
-    soon = train(*job, "train.steps=3", "validation.metric=meadian", "validation.goal=min", ranks=1, status=2)
+    # What a callback adds is known only once it has run, and those steps are kept.
+    soon = train(*job, RECORDER, "train.steps=3", "validation.metric=meadian", "validation.goal=min", ranks=1, status=2)
     assert ("Did you mean 'median'?" in soon.output, len(list(soon.folder.glob("checkpoints/*")))) == (True, 1)
 
 
@@ -161,7 +170,8 @@ def test_a_callbacks_state_that_cannot_be_saved_is_refused_before_the_first_step
     run = train(*toy, "+callbacks.mine._target_=tests.support.judged.Unsavable", ranks=1, status=1)
     assert "callbacks.mine cannot go into a checkpoint" in run.output
     assert run.metrics == []
-    soon = train(*job, "train.steps=3", "validation.metric=meadian", "validation.goal=min", ranks=1, status=2)
+    # What a callback adds is known only once it has run, and those steps are kept.
+    soon = train(*job, RECORDER, "train.steps=3", "validation.metric=meadian", "validation.goal=min", ranks=1, status=2)
     assert ("Did you mean 'median'?" in soon.output, len(list(soon.folder.glob("checkpoints/*")))) == (True, 1)
 
 

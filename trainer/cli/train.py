@@ -155,6 +155,10 @@ def _report_finish(run: Run) -> None:
     if best.step:
         value = best.metrics[options.key]
         lines.append(f"The model is that of step {best.step}, with the best {options.key}: {value:.5g}.")
+        if best.is_worse_than_baseline(options):
+            run.console.warn(
+                f"Every validated step is worse than the start, whose {options.key} was {best.baseline:.5g}."
+            )
     elif options.keeps_best:
         run.console.warn(f"No validation gave a finite {options.key}, so the model is that of the last step.")
     run.console.say("\n".join([*lines, *listing, "Load the model with:", *loading]))

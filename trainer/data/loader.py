@@ -156,13 +156,15 @@ Collate = Callable[[list[Batch]], Batch]
 
 
 def stack_samples(samples: list[Batch]) -> Batch:
-    """Tensors, arrays and numbers become one tensor. Any other values become a list."""
+    """Tensors, arrays and numbers become one tensor, also in a dict of tensors. Any other values become a list."""
     if unlike := [sample for sample in samples if sample.keys() != samples[0].keys()]:
         raise RunError(f"One sample has {some_of(list(samples[0]))}, and another {some_of(list(unlike[0]))}.")
     return {key: _stacked(key, [sample[key] for sample in samples]) for key in samples[0]}
 
 
 def _stacked(key: str, values: list[Any]) -> Any:
+    if all(isinstance(value, Mapping) and value and all(map(torch.is_tensor, value.values())) for value in values):
+        return stack_samples(values)  # such as a tokenizer's output
     if all(isinstance(value, int | float) for value in values) and max(map(abs, values)) < 2**63:
         return torch.tensor(values, dtype=torch.float64 if any(isinstance(each, float) for each in values) else None)
     if not all(

@@ -15,6 +15,8 @@ class Best:
     """All of that validation."""
     misses: int = 0
     """Validations since then."""
+    baseline: float | None = None
+    """The watched value before the first step."""
 
     def update(self, options: ValidationConfig, step: int, metrics: Mapping[str, float]) -> None:
         """A tie keeps the earlier step, and a value that is not finite is never the best."""
@@ -26,6 +28,12 @@ class Best:
         elif options.every and step % options.every == 0:  # the extra one at the end must not hasten a longer run
             self.misses += 1
 
+    def is_worse_than_baseline(self, options: ValidationConfig) -> bool:
+        if self.step is None or self.baseline is None:
+            return False
+        value = self.metrics[options.key]
+        return value < self.baseline if options.maximises else value > self.baseline
+
     def is_out_of_patience(self, options: ValidationConfig) -> bool:
         return self.misses >= (options.patience or math.inf)
 
@@ -34,5 +42,7 @@ def watched_value(options: ValidationConfig, metrics: Mapping[str, float]) -> fl
     if options.key not in metrics:
         names = [key.removeprefix("validation")[1:] for key in metrics if key.startswith("validation")]
         name = options.metric or "loss"
+        if name in metrics:
+            raise InputError(f"validation.metric={name} is looked for as '{options.key}'. Add it under that name.")
         raise InputError(f"validation.metric={name} is not among the validation's metrics. {suggest(name, names)}")
     return metrics[options.key]

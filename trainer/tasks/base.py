@@ -113,7 +113,14 @@ class Task(ABC, Generic[Family]):
             raise InputError(f"This experiment needs {needed}. Its pipeline is a {type(pipeline).__name__}.")
         is_judged = self.has_validation_loss or self.has_validation_outputs or config.validation.scorers
         if (config.validation.path or config.validation.fraction) and not is_judged:
-            raise InputError(f"{type(self).__name__} has no validation loss. To judge it, set validation.scorers.")
+            raise InputError(
+                f"{type(self).__name__} has no validation loss. To judge it, give it validation_outputs or, for a "
+                "diffusion job, set validation.scorers."
+            )
+        if type(self).validation_metrics is not Task.validation_metrics and not self.has_validation_outputs:
+            raise InputError(
+                f"{type(self).__name__}.validation_metrics gets its rows from validation_outputs. Add that."
+            )
         self.config, self.pipeline = config, pipeline
         self.progress_bar: ProgressBar = no_progress_bar
         self.step = 0

@@ -48,6 +48,10 @@ class Rollouts(Task):
         It runs without gradients. Every rank must call the same models in the same order.
         """
 
+    def validation_outputs(self, models: Composite, batch: Batch) -> Batch:
+        """Of one rollout for each held-out example."""
+        return rewards_and_metrics(self.rollout(models, batch))
+
     def advantages(self, rewards: torch.Tensor) -> torch.Tensor:
         """From the rewards of the global batch, with a row for each group."""
         deviation = rewards.std(1, keepdim=True)
@@ -106,10 +110,6 @@ class RewardTuning(Rollouts):
         total = torch.stack([self._weights[name] * values for name, values in parts.items()]).sum(0)
         named = {f"{REWARD}/{scorer_label(name)}": values for name, values in parts.items()}
         return {REWARD: total, **named} if len(parts) > 1 else {REWARD: total}
-
-    def validation_outputs(self, models: Composite, batch: Batch) -> Batch:
-        """Of one rollout for each held-out example."""
-        return rewards_and_metrics(self.rollout(models, batch))
 
 
 def rewards_and_metrics(rollout: Mapping[str, Any]) -> Batch:

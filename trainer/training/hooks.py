@@ -1,5 +1,6 @@
 """What happens between steps. Hooks that are due run in the order of their list, on every rank."""
 
+import math
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -123,13 +124,17 @@ class Validation(Hook):
         """A wrong name or a faulty scorer is refused now, and not hours in."""
         options, left = self._options, self._run.total_steps - steps_done
         wait = min(left, options.every - steps_done % options.every) if options.every else left
-        if wait <= _SOON_STEPS or not (options.scorers or options.key != "validation_loss"):
+        is_baseline = options.keeps_best and steps_done == 0
+        if not is_baseline and (wait <= _SOON_STEPS or not (options.scorers or options.key != "validation_loss")):
             return
         self._run.task.step = steps_done
         with self._state.evaluation_weights():
-            metrics = self._validator.measure(self._state.engine, is_trial=True)
-        if options.keeps_best and not self._callbacks.overrides("on_validation"):
-            watched_value(options, metrics)
+            metrics = self._validator.measure(self._state.engine, is_trial=not is_baseline)
+        if options.keeps_best and (options.key in metrics or not self._callbacks.overrides("on_validation")):
+            value = watched_value(options, metrics)
+            if is_baseline and math.isfinite(value):
+                self._state.progress.best.baseline = value
+                self._run.console.say(f"Before training, {options.key} is {value:.5g}.")
 
     def is_due(self, end: StepEnd) -> bool:
         return end.is_final or end.is_multiple_of(self._options.every)
@@ -143,6 +148,7 @@ class Validation(Hook):
             if self._run.identity.follows_validation and end.is_multiple_of(options.every):
                 progress.watched_values.append(watched_value(options, metrics))
             if options.keeps_best:
+                watched_value(options, metrics)
                 progress.best.update(options, end.step, validation_part(metrics))
                 end.is_best = progress.best.step == end.step
         except InputError as error:  # a wrong name, which must not cost the steps so far

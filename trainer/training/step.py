@@ -113,6 +113,8 @@ class Stepper:
         engine.runtime.seed(seed := derive_seed(self._config.seed, "dropout", progress.step))
         self._task.step = progress.step + 1
         rolled_out = roll_out(self._task, engine, batch)
+        if rolled_out.metrics.get("metric/reward_deviation") == 0:
+            self._note("In a step, all rollouts of each group had the same reward. Such a step teaches nothing.")
         self._set_modes()
         engine.state.begin_step()
         rates = {name: self._follow_schedule(name) for name in self._schedules}
