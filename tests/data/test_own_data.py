@@ -89,7 +89,8 @@ def test_an_exact_state_spares_reading_again_and_another_stream_is_refused(tmp_p
     bookmark = list(itertools.islice(order.batches(), 9))[-1][-1].bookmark
     log.unlink()
     next(order.batches(17, bookmark))
-    assert len(log.read_text().split()) == 34  # that batch, and what is read ahead
+    read = list(map(int, log.read_text().split()))
+    assert read[:5] == random.Random(1).sample(range(11), 11)[6:]  # from the place after six items of its second epoch
     with pytest.raises(InputError, match=r"does not go on as it did.*checkpoint\.allow_changes"):
         next(order_of(STREAMS["generator"]).batches(17, bookmark | {"state": None}))
     assert next(order_of(STREAMS["generator"], accepts_changes=True).batches(17, bookmark | {"state": None}))

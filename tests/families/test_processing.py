@@ -113,7 +113,10 @@ def test_captions_keep_their_own_tokens_and_the_tokenizers_padding(tmp_path):
 def test_a_new_siglip_has_the_papers_start_and_the_stock_loss_on_large_photos(photos, tmp_path):
     job = siglip(tmp_path / "model", PROCESSORS["squeezes"]())
     still = "models.clip.lr=1e-12", "train.steps=1", "train.batch_size=3", "train.micro_batch_size=1", "sample.every=1"
-    data = f"data.path={photos}", f"validation.path={photos}", "data.resolution=32", "data.workers=0"
+    (held_out := tmp_path / "held_out").mkdir()
+    for file in photos.iterdir():  # the same pixels, which copies of the same bytes would keep out of training
+        (held_out / file.name).write_bytes(file.read_bytes() + b" ")
+    data = f"data.path={photos}", f"validation.path={held_out}", "data.resolution=32", "data.workers=0"
     run = train(*job, *still, *data, "backend=cpu", f"output_dir={tmp_path / 'run'}")
     model = transformers.SiglipModel.from_pretrained(export := run.folder / "export" / "clip")
     assert (model.logit_scale.item(), model.logit_bias.item()) == pytest.approx((math.log(10), -10))

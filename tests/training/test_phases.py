@@ -115,7 +115,7 @@ class Alternating(Task):
     """Two critic phases a step, the second on fresh noise, and the student at every third step."""
 
     def dataset(self):
-        return -POINTS
+        return POINTS
 
     def phases(self):
         critic = Phase("critic", ("last",)), Phase("again", ("last",), fresh_draws=True)

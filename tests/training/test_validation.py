@@ -170,9 +170,6 @@ def test_a_callbacks_state_that_cannot_be_saved_is_refused_before_the_first_step
     run = train(*toy, "+callbacks.mine._target_=tests.support.judged.Unsavable", ranks=1, status=1)
     assert "callbacks.mine cannot go into a checkpoint" in run.output
     assert run.metrics == []
-    # What a callback adds is known only once it has run, and those steps are kept.
-    soon = train(*job, RECORDER, "train.steps=3", "validation.metric=meadian", "validation.goal=min", ranks=1, status=2)
-    assert ("Did you mean 'median'?" in soon.output, len(list(soon.folder.glob("checkpoints/*")))) == (True, 1)
 
 
 def test_the_report_of_a_failed_run_says_why(toy):

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ class Examiner:
     max_megapixels: float
     mask: str | None = None
     """`levels` if the image is a mask, and `alpha` if it holds one."""
-    decoders: str = images.DECODERS
+    decoders: str = field(default_factory=lambda: images.DECODERS)
 
     def columns(self, contents: Iterable[bytes | OSError | None]) -> dict[str, pa.Array]:
         """Fields of a media column, with a row for each of `contents`."""
