@@ -18,8 +18,6 @@ from trainer.data.example import (
     bucket_sizes,
     covering_size,
     have_one_shape,
-    nearest_bucket,
-    nearest_buckets,
     source_size,
 )
 from trainer.data.listing import FORM_OPTIONS, Needs, Request, Reserved
@@ -155,7 +153,7 @@ class ImageDataset(TableDataset):
                 if len(sizes) == 1:
                     yield source, sizes[0], own + level * len(self)
                     continue
-                places = nearest_buckets(*rows.sizes[0], sizes)
+                places = rows.buckets(sizes)
                 places = places if self.chosen is None else places[self.chosen[own] - self._starts[source]]
                 for place in np.flatnonzero(np.bincount(places)):
                     yield source, sizes[place], own[places == place] + level * len(self)
@@ -169,7 +167,7 @@ class ImageDataset(TableDataset):
         if not self._needs.edits:
             return self._size_of(index)
         number, at = self.locate(index)
-        target, source = ((int(widths[at]), int(heights[at])) for widths, heights in self.tables[number].sizes)
+        target, source = (self.tables[number].size_of(role, at) for role in ("image", "second"))
         if have_one_shape(target, source):
             return self._size_of(index)
         side = self.tables[number].config.trained_resolutions[index // len(self)]
@@ -178,10 +176,7 @@ class ImageDataset(TableDataset):
     def _size_of(self, index: int) -> Size:
         source, at = self.locate(index)
         sizes = self._sizes[source][index // len(self)]
-        if len(sizes) == 1:
-            return sizes[0]
-        width, height = (max(1, int(side[at])) for side in self.tables[source].sizes[0])
-        return nearest_bucket(width, height, sizes)
+        return sizes[self.tables[source].buckets(sizes)[at] if len(sizes) > 1 else 0]
 
     def groups(self) -> list[Group]:
         count, sources = len(self), self.source_column()

@@ -32,6 +32,8 @@ _LEAST_DOWNLOADS = 8
 _MOST_MAPPED = 10_000
 """Linux allows a process about 65,000 maps."""
 _FILES_A_JOB = 4096
+_FILES_IN_MEMORY = 100_000
+"""Of more, most are not in the page cache, and reading them waits for the disk."""
 _OF_FILES, _PRESENCE = ".files", "//is there"
 _watched: ContextVar[dict[str, str]] = ContextVar("watched")
 
@@ -120,7 +122,8 @@ def _map_files(function: Callable[[list[str]], Any], root: str, names: Any, per_
         return function([name if name[0] == "/" else f"{root}/{name}" for name in texts_of(names[start:][:per_job])])
 
     per_job = min(per_job, 16) if is_url(root) else per_job
-    return map_in_processes(job, range(0, max(1, len(names)), per_job), _LEAST_DOWNLOADS if is_url(root) else 1)
+    waits = is_url(root) or len(names) > _FILES_IN_MEMORY
+    return map_in_processes(job, range(0, max(1, len(names)), per_job), _LEAST_DOWNLOADS if waits else 1)
 
 
 def _stamps(root: str, names: Any) -> np.ndarray:

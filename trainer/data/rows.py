@@ -11,12 +11,15 @@ import pyarrow as pa
 
 from trainer.data import images, index_files, peers
 from trainer.data.blocks import ArrowBlock, Cell, ParquetBlock, TarBlock
+from trainer.data.example import Size, nearest_buckets
 from trainer.data.listing import Layout
 from trainer.data.order import Blocks
 from trainer.data.records import BadRow, Blank, ImageBytes, ImageFile, ImageInfo, Record, StoredImage, reading, reason
 from trainer.data.settings import DataConfig
 from trainer.data.shards import Shard
 from trainer.errors import InputError
+
+_ROWS_AT_ONCE = 1 << 16
 
 
 class Rows:
@@ -25,6 +28,7 @@ class Rows:
         self.table, self.notes, self.config, self._file = table, notes, config, file
         self.layout, self.columns = Layout(**notes["layout"]), table.flatten()
         self.is_late: bool = notes["is_late"]
+        self._buckets: dict[tuple[Size, ...], np.ndarray] = {}
 
     @classmethod
     def mapped(cls, file: Path, config: DataConfig, digests: object = None) -> "Rows":
@@ -50,11 +54,18 @@ class Rows:
             return np.broadcast_to(np.int32(default), len(self))
         return self.columns[column].fill_null(default).to_numpy()
 
-    @cached_property
-    def sizes(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The widths and heights that choose buckets: of the images, and of their second images."""
-        roles = "" if "width" in self.columns.column_names else "image.", "second."
-        return [(self.numbers(f"{role}width", 1), self.numbers(f"{role}height", 1)) for role in roles]
+    def size_of(self, role: str, at: int) -> Size:
+        width, height = (max(1, self.columns[f"{role}.{side}"][at].as_py() or 1) for side in ("width", "height"))
+        return width, height
+
+    def buckets(self, sizes: tuple[Size, ...]) -> np.ndarray:
+        """Each row's place in `sizes`."""
+        if sizes not in self._buckets:
+            role = "" if "width" in self.columns.column_names else "image."  # the former only under `data.version=1`
+            batches = self.columns.select([f"{role}width", f"{role}height"]).to_batches(_ROWS_AT_ONCE)
+            sides = ([side.fill_null(1).to_numpy() for side in batch.columns] for batch in batches)
+            self._buckets[sizes] = np.concatenate([nearest_buckets(width, height, sizes) for width, height in sides])
+        return self._buckets[sizes]
 
     @cached_property
     def block_sizes(self) -> np.ndarray:
