@@ -119,7 +119,7 @@ class ImageDataset(TableDataset):
 
     def part_digests(self) -> dict[str, Any]:
         """A few samples have digests of their own, so that a message can name the files."""
-        if len(self) > _MOST_NAMED_RECORDS:
+        if len(self) > _MOST_NAMED_RECORDS or self._rows > MOST_ROWS_CHECKED_AT_START:  # they would touch all its pages
             return super().part_digests()
         records = self.records
         parts = {
