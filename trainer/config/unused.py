@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _SWITCHES = {
     "data.bucket_step": "data.buckets",
     "data.max_aspect_ratio": "data.buckets",
+    "data.fps": "data.frames",
     "data.keep_tags": "data.shuffle_tags",
     "data.weight": "data.sources",
     "data.rejected_path": "data.pairs",

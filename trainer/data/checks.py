@@ -1,4 +1,4 @@
-"""Judges the rows of a source of images, all at once. What is wrong is counted and named."""
+"""Judges the rows of a source of images and clips, all at once. What is wrong is counted and named."""
 
 import functools
 import posixpath
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.data import index_files, released
+from trainer.data import clips, index_files, released
 from trainer.data.columns import CAPTIONS, ROLES, as_dict, fields_of, in_role, is_valid, text_of
 from trainer.data.examination import with_facts_of_files
 from trainer.data.listing import Listing, Request
@@ -20,6 +20,8 @@ from trainer.errors import InputError, printable, some_of
 from trainer.storage.files import read_regular
 
 _NEARLY_BLACK = 8  # of 255. A map of labels has the levels 0 and 1
+_SLOWER = 0.98
+"""A clip at this share of `data.fps` or more, such as 23.976 of 24, repeats too few frames to matter."""
 _UNCLEAN = r"^ | $|  |[^\PZ ]|[\t-\r\x1c-\x1f\x85\x{feff}]"
 _WHERE_MASKS_ARE = (
     "A mask is a file such as a-masklabel.png, a_mask.png or masks/a.png for a.jpg, the file of the same name in "
@@ -58,9 +60,17 @@ class Checker:
             self._leave_out(is_twin)
         if not len(listing.table):
             message = f"{self._source.key}: there are no readable images in {self._source.path}."
-            raise InputError("\n".join([message, *listing.left_out_line()]))
+            about_clips = [f"{warning}." for warning in listing.warnings if "clip(s)" in warning]
+            raise InputError("\n".join([message, *listing.left_out_line(), *about_clips]))
         if config.has_masks:
             self._check_masks()
+        if config.frames:
+            self._check_lengths()
+        elif (is_animated := is_valid(listing.table, "image.frames")).any():
+            listing.warnings.append(
+                f"{is_animated.sum()} image(s) are animated, and only their first frame is read: "
+                f"{self._some(is_animated)}. A video family reads them as clips, with data.frames"
+            )
         if self._is_released:
             default = self._default_caption if self._needs.captions else None
             listing.released_digest = released.large_source_digest(listed, listing, default, config)
@@ -69,7 +79,10 @@ class Checker:
         note += f", {self._source.repeats} repeats" if self._source.repeats > 1 else ""
         note += ", for regularisation" if self._source.is_subset and not self._source.validates else ""
         note += ", decoded as they are read" * (listing.is_late and unit != "prompt")
-        found = f"{len(listing.table)} {unit}(s) in {self._source.path} ({listing.kind}){note}"
+        clip_count = is_valid(listing.table, "image.seconds").sum() * (unit == "image")
+        counts = {"clip": clip_count, unit: len(listing.table) - clip_count}
+        counted = " and ".join(f"{count} {name}(s)" for name, count in counts.items() if count)
+        found = f"{counted} in {self._source.path} ({listing.kind}){note}"
         listing.summary = [found, *listing.left_out_line()]
 
     def _set(self, columns: dict[str, Any]) -> None:
@@ -78,7 +91,8 @@ class Checker:
         self._listing.table = pa.table({name: values for name, values in merged.items() if values is not None})
 
     def _numbers(self, column: str) -> np.ndarray:
-        return self._listing.table[column].fill_null(1).to_numpy()
+        table = self._listing.table
+        return table[column].fill_null(1).to_numpy() if column in table.column_names else np.ones(len(table))
 
     def _leave_out(self, marked: np.ndarray) -> None:
         if marked.any():
@@ -208,11 +222,49 @@ class Checker:
             return next(columns[name] + cell.rstrip(".") for name, cell in cells.items() if cell)
 
         bad = is_valid(table, *columns)
-        summary = f"{len(missing) + bad.sum()} image(s) cannot be read: {self._some(bad, why, missing)}"
+        unit = "clip(s) or image(s)" if self._config.frames else "image(s)"
+        summary = f"{len(missing) + bad.sum()} {unit} cannot be read: {self._some(bad, why, missing)}"
         self._set(dict.fromkeys(columns))
         if (missing or bad.any()) and not self._config.skip_unreadable:
             raise InputError(f"{summary}. Mend them, or leave them out with data.skip_unreadable=true.")
         if missing or bad.any():
+            self._skip(bad, why, summary)
+
+    def _check_lengths(self) -> None:
+        """Gives each row the longest of `data.frames` that all of its clips can fill."""
+        config, table = self._config, self._listing.table
+        has_clip = {role: is_valid(table, f"{role}.seconds") for role in ROLES}
+        is_clip, is_sound = has_clip["image"], ~is_valid(table, "fault")
+        seconds = {role: self._numbers(f"{role}.seconds") for role in ROLES}
+        shortest = np.min([np.where(has_clip[role], seconds[role], seconds["image"]) for role in ROLES], axis=0)
+        own_fps = self._numbers("image.frames") / seconds["image"]
+        fps = np.full(len(table), config.fps) if config.fps else own_fps
+        available, counts = clips.frames_in(shortest, fps), np.array(config.frame_counts[::-1], np.int32)
+        frames = np.where(is_clip, counts[(np.searchsorted(counts, available, "right") - 1).clip(0)], 1)
+        is_mixed = (has_clip["second"] | has_clip["mask"]) & ~is_clip
+        is_mixed |= is_clip & ~has_clip["second"] & config.pairs
+        bad = is_sound & (is_mixed | (is_clip & (available < counts[0])))
+        good = is_sound & ~bad
+
+        def why(at: int) -> str:
+            if is_mixed[at]:
+                return "it joins a still image with a clip"
+            whose = "it has" if shortest[at] == seconds["image"][at] else "its mask or second clip has"
+            return f"{whose} {available[at]} frames at {fps[at]:.3g} a second"
+
+        summary = f"{bad.sum()} clip(s) cannot fill {counts[0]} frames: {self._some(bad, why)}"
+        if bad.any() and not (config.skip_unreadable and good.any()):
+            advice = ", or leave them out with data.skip_unreadable=true" * bool(good.any())
+            raise InputError(f"{summary}. Lower data.frames, or give it several lengths, as in [81,33,17]{advice}.")
+        if (is_slow := good & is_clip & (own_fps < _SLOWER * fps)).any():
+            self._listing.warnings.append(
+                f"{is_slow.sum()} clip(s) are slower than data.fps={config.fps:g}, so some of their frames are "
+                f"repeated: {self._some(is_slow, lambda at: f'{own_fps[at]:.3g} a second')}"
+            )
+        if good.any():  # a bad row that keeps its place must be in a bucket whose samples can take it
+            frames[~good] = frames[good].min()
+        self._set({"frames": frames.astype(np.int32), "available": available, "fps": fps})
+        if bad.any():
             self._skip(bad, why, summary)
 
     def _check_masks(self) -> None:

@@ -27,6 +27,9 @@ MEDIA = {
     "width": pa.int32(),
     "height": pa.int32(),
     "brightest": pa.int16(),
+    # Of a clip. An animation that is read as an image has no seconds, and more than one frame.
+    "frames": pa.int32(),
+    "seconds": pa.float64(),
     "fault": pa.large_string(),
 }
 """The fields of a media column. It has only those that it needs."""

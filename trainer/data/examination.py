@@ -10,14 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from xxhash import xxh3_128_digest
 
-from trainer.data import images
+from trainer.data import clips, images, videos
 from trainer.data.columns import MEDIA, as_dict
 from trainer.data.index_files import scan_files
 from trainer.data.records import reason
 from trainer.data.settings import DataConfig
 from trainer.data.shards import read_file
 
-_FACTS = ("digest", "width", "height", "brightest", "fault")
+_RARE_FACTS = ("frames", "seconds", "fault")
 
 
 class Depth(enum.IntEnum):
@@ -32,15 +32,15 @@ class Examiner:
     max_megapixels: float
     mask: str | None = None
     """`levels` if the image is a mask, and `alpha` if it holds one."""
-    decoders: str = field(default_factory=lambda: images.DECODERS)
+    reads_clips: bool = False
+    decoders: str = field(default_factory=lambda: f"{images.DECODERS} {videos.decoder_version()}")
 
     def columns(self, contents: Iterable[bytes | OSError | None]) -> dict[str, pa.Array]:
         """Fields of a media column, with a row for each of `contents`."""
-        rows = [(None,) * len(_FACTS) if data is None else self._examine(data) for data in contents]
-        fields = dict(zip(_FACTS, zip(*rows, strict=True), strict=False))
+        rows = [{} if data is None else self.facts(data) for data in contents]
         kept = ["digest", *["width", "height"] * bool(self.depth), *["brightest"] * bool(self.mask)]
-        kept += ["fault"] * any(fields.get("fault", ()))
-        return {name: pa.array(fields.get(name, []), MEDIA[name]) for name in kept}
+        kept += [name for name in _RARE_FACTS if any(name in row for row in rows)]
+        return {name: pa.array([row.get(name) for row in rows], MEDIA[name]) for name in kept}
 
     def of_array(self, contents: pa.Array) -> dict[str, pa.Array]:
         values = contents.to_numpy(zero_copy_only=False)
@@ -61,24 +61,33 @@ class Examiner:
 
         return pa.table(self.columns(map(content_of, range(len(paths)))) | {"retry": pa.array(retry, pa.bool_())})
 
-    def facts(self, data: bytes) -> dict[str, Any]:
-        return dict(zip(_FACTS, self._examine(data), strict=True))
-
-    def _examine(self, data: bytes | OSError) -> tuple[bytes, int, int, int | None, str | None]:
+    def facts(self, data: bytes | OSError) -> dict[str, Any]:
         if isinstance(data, OSError):
-            return bytes(16), 1, 1, None, reason(data)
-        digest, size, brightest = xxh3_128_digest(data), None, None
-        if not self.depth:
-            return digest, 1, 1, None, None
+            return {"digest": bytes(16), "width": 1, "height": 1, "fault": reason(data)}
+        facts: dict[str, Any] = {"digest": xxh3_128_digest(data), "width": 1, "height": 1}
         try:
-            size = images.plain_size(data) or images.upright_size(data)
-            if self.depth == Depth.PIXELS:
-                size = images.measure(data, self.max_megapixels)
-            levels = images.decode_mask(data, of_alpha=self.mask == "alpha") if self.mask else None
-            brightest = None if levels is None else int(np.asarray(levels).max())
+            if self.reads_clips and clips.is_clip(data):
+                self._examine_clip(data, facts)
+            elif self.depth:
+                self._examine_image(data, facts)
         except images.ERRORS as error:
-            return digest, *(size or (1, 1)), None, reason(error)
-        return digest, *size, brightest, None
+            facts["fault"] = reason(error)
+        return facts
+
+    def _examine_image(self, data: bytes, facts: dict[str, Any]) -> None:
+        facts["width"], facts["height"] = images.plain_size(data) or images.upright_size(data)
+        if self.depth == Depth.PIXELS:
+            facts["width"], facts["height"] = images.measure(data, self.max_megapixels)
+        if images.is_animated(data):
+            facts["frames"] = 2  # or more: counting them would decode them all
+        levels = images.decode_mask(data, of_alpha=self.mask == "alpha") if self.mask else None
+        if levels is not None:
+            facts["brightest"] = int(np.asarray(levels).max())
+
+    def _examine_clip(self, data: bytes, facts: dict[str, Any]) -> None:
+        facts |= clips.measure(data, self.max_megapixels, decodes=self.depth == Depth.PIXELS)
+        if self.mask:
+            facts["brightest"] = clips.brightest_level(data, of_alpha=self.mask == "alpha")
 
 
 def with_facts_of_files(

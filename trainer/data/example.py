@@ -1,7 +1,8 @@
-"""One captioned image as a task is given it, and the aspect-ratio buckets that it is cropped to."""
+"""One captioned image or clip as a task is given it, and the aspect-ratio buckets that it is cropped to."""
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,8 +10,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from trainer.data import images
-from trainer.data.records import Record, reading
+from trainer.data import clips, images
+from trainer.data.records import Record, StoredImage, reading
 from trainer.data.settings import DataConfig
 from trainer.errors import InputError
 
@@ -92,6 +93,12 @@ class Example:
     """Whether a large JPEG is decoded at a reduced size."""
     source_size: Size | None = None
     """Of the source of an edit, if it has another shape than its target, and so cannot share its crop."""
+    window: clips.Window | None = None
+    """Of a clip. The row's other clips are read at the same times."""
+
+    @property
+    def frames(self) -> int:
+        return self.window.frames if self.window else 1
 
     @property
     def original_size(self) -> Size:
@@ -100,6 +107,8 @@ class Example:
     @property
     def key(self) -> str:
         """Equal for two examples only if their pixels are."""
+        if self.window:
+            return f"{self.record.info[0].digest} {self.size} {self.crop} {self.flipped} {tuple(self.window)}"
         is_large = all(full >= 2 * side for full, side in zip(self.original_size, self.size, strict=True))
         reduced = " reduced" if self.reduced and is_large else ""
         return f"{self.record.info[0].digest} {self.size} {self.crop} {self.flipped}{reduced}"
@@ -107,10 +116,16 @@ class Example:
     @cached_property
     def pixels(self) -> torch.Tensor:
         """Channels first, from -1 to 1."""
-        return self._view(0)
+        self._require_one_frame()
+        return self.clip[:, 0] if self.window else self._view(0)
+
+    @cached_property
+    def clip(self) -> torch.Tensor:
+        """Channels, frames, height and width, from -1 to 1. An image is a clip of one frame."""
+        return self._clip(0) if self.window else self.pixels[:, None]
 
     def image(self) -> Image.Image:
-        """Flipped but not cropped, for a processor that does its own sizing."""
+        """Flipped but not cropped, for a processor that does its own sizing. Of a clip, its window's first frame."""
         return self._flip(self._decoded(0, reduced=self.reduced))
 
     @cached_property
@@ -122,6 +137,13 @@ class Example:
         if have_one_shape(image.size, self.source_size):
             return images.to_tensor(image.resize(self.source_size, Image.Resampling.LANCZOS))
         return images.to_tensor(ImageOps.fit(image, self.source_size, Image.Resampling.LANCZOS))
+
+    @cached_property
+    def conditioning_clip(self) -> torch.Tensor:
+        """As `clip`. A conditioning image is the same in every frame."""
+        if self.record.info[1].is_clip:
+            return self._clip(1)
+        return self.conditioning[:, None].expand(-1, self.frames, -1, -1)
 
     @property
     def rejected(self) -> "Example":
@@ -138,17 +160,57 @@ class Example:
     @cached_property
     def mask(self) -> torch.Tensor:
         """One channel from 0 to 1, under the same crop and flip. All ones for an image that has no mask."""
-        if not (mask := self.record.mask):
-            return torch.ones(1, *self.size[::-1])
+        self._require_one_frame()
+        return self.clip_mask[:, 0]
+
+    @cached_property
+    def clip_mask(self) -> torch.Tensor:
+        """As `mask`, with frames after the channel. A mask that is one picture holds for every frame."""
+        mask, shape = self.record.mask, (1, self.frames, *self.size[::-1])
+        if not mask:
+            return torch.ones(shape)
         with reading(mask.stored, mask.digest, f"the mask of {self.record.name}") as data:
+            if mask.is_clip:
+                levels_of = functools.partial(clips.mask_levels, of_alpha=mask.is_alpha)
+                return self._cropped_window(mask.stored, data, 1, levels_of).div_(255)
             levels = images.decode_mask(data, of_alpha=mask.is_alpha)
         assert levels is not None
-        return torch.from_numpy(np.array(self._cropped(levels, Image.Resampling.BILINEAR)))[None] / 255
+        picture = torch.from_numpy(np.array(self._cropped(levels, Image.Resampling.BILINEAR))) / 255
+        return picture.expand(shape).contiguous()
+
+    def _require_one_frame(self) -> None:
+        if self.frames > 1:
+            raise InputError(
+                f"{self.record.name} is a clip of {self.frames} frames, and this job trains on images. Leave "
+                "data.frames unset. A task of your own reads a clip from example.clip and example.clip_mask."
+            )
+
+    def _clip(self, which: int) -> torch.Tensor:
+        stored = self.record.images[which]
+        with reading(stored, self.record.info[which].digest, f"the clip {self.record.name}") as data:
+            return self._cropped_window(stored, data, 3, clips.on_white).div_(127.5).sub_(1)
+
+    def _cropped_window(self, stored: StoredImage, data: bytes, channels: int, convert: Callable) -> torch.Tensor:
+        """In levels up to 255. `convert` gives those channels of a frame."""
+        assert self.window
+        (width, height), (left, top) = self.size, self.crop
+        levels = np.empty((channels, self.frames, height, width), np.float32)
+        for at, frame in enumerate(
+            stored.decode_window(data, self.window, covering_size(*self.original_size, self.size))
+        ):
+            shown = frame[..., ::-1] if self.flipped else frame
+            levels[:, at] = convert(shown[:, top : top + height, left : left + width])
+        return torch.from_numpy(levels)
 
     def _view(self, which: int) -> torch.Tensor:
         return images.to_tensor(self._cropped(self._decoded(which, reduced=self.reduced), Image.Resampling.LANCZOS))
 
     def _decoded(self, which: int, *, reduced: bool) -> Image.Image:
+        stored, info = self.record.images[which], self.record.info[which]
+        if self.window and info.is_clip:
+            with reading(stored, info.digest, f"the clip {self.record.name}") as data:
+                [frame] = stored.decode_window(data, self.window._replace(frames=1), info.size)
+            return Image.fromarray(clips.on_white(frame).transpose(1, 2, 0))
         return self.record.decoded(which, covering_size(*self.original_size, self.size) if reduced else None)
 
     def _flip(self, image: Image.Image) -> Image.Image:

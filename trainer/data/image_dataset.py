@@ -1,4 +1,4 @@
-"""The captioned images of a run, from one source or a weighted mix."""
+"""The captioned images and clips of a run, from one source or a weighted mix."""
 
 import math
 import os
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from trainer.data import released
+from trainer.data.clips import Window
 from trainer.data.dataset import Indices, ProgressBar, index_type, no_progress_bar, spread
 from trainer.data.example import (
     Example,
@@ -79,11 +80,13 @@ class ImageDataset(TableDataset):
         """By source and resolution, the buckets."""
         requests = [Request(source, own, needs, reserved) for source, own in zip(sources, configs, strict=True)]
         super().__init__(requests, config, FORM_OPTIONS, progress_bar)
-        if len({size for levels in self._sizes for sizes in levels for size in sizes}) > 1 or config.buckets:
-            counts: Counter[Size] = Counter()
-            for _, size, indices in self._buckets():
-                counts[size] += len(indices)
-            listing = [f"{width}x{height} ({count})" for (width, height), count in counts.most_common()]
+        has_several_sizes = len({size for levels in self._sizes for sizes in levels for size in sizes}) > 1
+        if has_several_sizes or config.buckets or config.frames:
+            counts: Counter[str] = Counter()
+            for _, (width, height), indices in self._buckets():
+                for frames, own in self._by_length(indices).items():
+                    counts[f"{width}x{height}" + f", {frames} frames" * (frames > 1)] += len(own)
+            listing = [f"{shape} ({count})" for shape, count in counts.most_common()]
             self.summary.append(f"{len(counts)} bucket(s): {some_of(listing, 8)}")
 
     @property
@@ -99,10 +102,12 @@ class ImageDataset(TableDataset):
             raise BadRow(f"{record.name} ({row['fault']})")
         mask, cell, is_alpha = None, row.get("mask", {}), rows.config.mask == "alpha"
         if cell.get("digest"):
-            mask = Mask(record.images[0] if is_alpha else rows.stored(cell, row), is_alpha, cell["digest"].hex())
-        record = replace(
-            record, captions=tuple(row["captions"]), repeats=row.get("repeats", 1), source=source, mask=mask
-        )
+            stored = record.images[0] if is_alpha else rows.stored(cell, row)
+            is_clip = record.info[0].is_clip if is_alpha else bool(cell.get("seconds"))
+            mask = Mask(stored, is_alpha, cell["digest"].hex(), is_clip)
+        whole = Window(0, row["available"], row["fps"]) if record.info[0].is_clip else None
+        captions, repeats = tuple(row["captions"]), row.get("repeats", 1)
+        record = replace(record, captions=captions, repeats=repeats, source=source, mask=mask, whole=whole)
         return rows.checked(record) if is_checked else record
 
     def fingerprint(self) -> str:
@@ -158,10 +163,29 @@ class ImageDataset(TableDataset):
                 for place in np.flatnonzero(np.bincount(places)):
                     yield source, sizes[place], own[places == place] + level * len(self)
 
-    def shape_of(self, index: int) -> Size | tuple[Size, Size]:
-        """The bucket. An edit whose source has another size also has that."""
+    def shape_of(self, index: int) -> Hashable:
+        """The bucket. An edit whose source has another size also has that, and a clip its length."""
         size, source = self._size_of(index), self._source_size_of(index)
-        return size if source == size else (size, source)
+        return _with_length(size if source == size else (size, source), self._frames_of(index))
+
+    def _frames_of(self, index: int) -> int:
+        source, at = self.locate(index)
+        table = self.tables[source].table
+        return table["frames"][at].as_py() if "frames" in table.column_names else 1
+
+    def _lengths(self) -> np.ndarray:
+        return self.column(lambda rows: rows.numbers("frames", 1))
+
+    def _by_length(self, indices: np.ndarray) -> dict[int, np.ndarray]:
+        if not self._config.frames:
+            return {1: indices}
+        lengths = self._lengths()[indices % len(self)]
+        return {frames: indices[lengths == frames] for frames in np.unique(lengths).tolist()}
+
+    def substitutes(self, index: int) -> Indices:
+        """A shorter clip could not fill its place in the batch."""
+        frames = self._frames_of(index)
+        return np.flatnonzero(self._lengths() >= frames) if frames > 1 else super().substitutes(index)
 
     def _source_size_of(self, index: int) -> Size:
         if not self._needs.edits:
@@ -206,7 +230,7 @@ class ImageDataset(TableDataset):
     def _by_shape(self, indices: np.ndarray, size: Size) -> dict[Hashable, np.ndarray]:
         """The members of one bucket, as they can share a batch."""
         if not self._needs.edits:
-            return {size: indices}
+            return {_with_length(size, frames): own for frames, own in self._by_length(indices).items()}
         members = defaultdict(list)
         for index in indices.tolist():
             members[self.shape_of(index)].append(index)
@@ -224,8 +248,9 @@ class ImageDataset(TableDataset):
             self._source_size_of(index) == size and have_one_shape(*(info.size for info in record.info))
         ):
             source = self._source_size_of(index)
+        window = record.whole and record.whole._replace(frames=self._frames_of(index))
         if draws is None:
-            return Example(record, captions[0], size, crop, reduced=reduced, source_size=source)
+            return Example(record, captions[0], size, crop, reduced=reduced, source_size=source, window=window)
         caption = captions[draws.below("caption", len(captions))]
         if config.shuffle_tags:
             caption = shuffle_tags(caption, config.keep_tags, draws)
@@ -233,7 +258,10 @@ class ImageDataset(TableDataset):
             caption = ""
         if config.crop == "random":
             crop = draws.below("crop_left", spare[0] + 1), draws.below("crop_top", spare[1] + 1)
-        return Example(record, caption, size, crop, config.flip and bool(draws.below("flip", 2)), reduced, source)
+        if config.crop == "random" and window and record.whole:
+            window = window._replace(start=draws.below("crop_start", record.whole.frames - window.frames + 1))
+        is_flipped = config.flip and bool(draws.below("flip", 2))
+        return Example(record, caption, size, crop, is_flipped, reduced, source, window)
 
     def views(self) -> Iterator[Example]:
         """Every way in which an image can appear, unless crops are random."""
@@ -256,6 +284,10 @@ class ImageDataset(TableDataset):
         """Each one once, before any shuffling."""
         own = (self.tables[source].table["captions"][at].as_py() for source, at in map(self.locate, range(len(self))))
         return list(dict.fromkeys(caption for captions in own for caption in captions))
+
+
+def _with_length(shape: Hashable, frames: int) -> Hashable:
+    return shape if frames == 1 else (shape, frames)
 
 
 def _sizes_of(source: Source, config: DataConfig, needs: Needs) -> list[tuple[Size, ...]]:

@@ -5,12 +5,14 @@ import functools
 import importlib
 import io
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import PIL
 import torch
 from PIL import Image, ImageChops, ImageCms, UnidentifiedImageError
+
+from trainer.data import videos
 
 _EXTENSIONS = "apng avif bmp gif heic heif jfif jp2 jpe jpeg jpg jxl pbm pgm png ppm tga tif tiff webp"
 SUFFIXES = frozenset(f".{extension}" for extension in _EXTENSIONS.split())
@@ -43,6 +45,8 @@ DECODERS = f"{PIL.__version__} {sorted(_FORMATS)}"
 """What decoded an image yesterday may have been upgraded or removed since."""
 _HEAD_BYTES = 4096
 _FRAME_MARKERS = (0xC0, 0xC1, 0xC2)
+_SHORTEST_DELAY, _DEFAULT_DELAY = 10, 100
+"""Milliseconds. Browsers and FFmpeg show a frame that asks for no more than the first for the second."""
 
 
 @contextlib.contextmanager
@@ -51,6 +55,8 @@ def _open(data: bytes) -> Iterator[Image.Image]:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
             yield image
     except UnidentifiedImageError:
+        if videos.container_of(data):
+            raise ValueError("it is a clip, which only a video job with data.frames reads") from None
         needs_plugin = (data[4:8] in (b"ftyp", b"JXL ") and data[8:11] != b"avi") or data[:2] == b"\xff\x0a"
         raise ValueError(_PLUGIN_HINT if needs_plugin else "not an image" if data else "empty") from None
     except Exception as error:  # on a damaged file, each decoder raises what it likes
@@ -60,7 +66,7 @@ def _open(data: bytes) -> Iterator[Image.Image]:
 def measure(data: bytes, max_megapixels: float) -> tuple[int, int]:
     """The upright size of an image that `decode` can read. A JPEG is read to its end at an eighth of its size."""
     with _open(data) as image:
-        size = _allowed_size(image, max_megapixels)
+        size = check_size(image.size, max_megapixels)
         shown = _decode(image, (1, 1))
         return _turned(image, size) if _is_jpeg(image) else shown.size
 
@@ -68,14 +74,14 @@ def measure(data: bytes, max_megapixels: float) -> tuple[int, int]:
 def upright_size(data: bytes, max_megapixels: float = _MOST_MEGAPIXELS) -> tuple[int, int]:
     """As `measure`, but from the header where that is enough. The rest may still be damaged."""
     with _open(data) as image:
-        size = _allowed_size(image, max_megapixels)
+        size = check_size(image.size, max_megapixels)
         if image.format == "PNG" and not any(word in data for word in (b"eXIf", b"exif", b"XML:com.adobe.xmp")):
             return size  # Pillow would decode it to look for these
         return _turned(image, size) if _is_jpeg(image) or image.format == "WEBP" else _decode(image, None).size
 
 
-def _allowed_size(image: Image.Image, max_megapixels: float) -> tuple[int, int]:
-    width, height = image.size
+def check_size(size: tuple[int, int], max_megapixels: float) -> tuple[int, int]:
+    width, height = size
     if width * height > max_megapixels * 1e6:
         raise ValueError(f"{width}x{height} is above data.max_megapixels={max_megapixels:g}")
     return width, height
@@ -98,6 +104,67 @@ def decode_mask(data: bytes, *, of_alpha: bool) -> Image.Image | None:
             levels = functools.reduce(ImageChops.lighter, colours.convert("RGB").split())
             mask = levels if mask is None else ImageChops.multiply(levels, mask)
         return mask if mask is None or turn is None else mask.transpose(turn)
+
+
+def is_animated(data: bytes) -> bool:
+    """A GIF, PNG, WebP or AVIF of several frames. The other pictures in a JPEG or a TIFF are not a motion."""
+    head = data[:_HEAD_BYTES]
+    is_png = head[:4] == b"\x89PNG" and (b"acTL" in head or b"IDAT" not in head)
+    if not (is_png or head[:3] == b"GIF" or head[8:16] == b"WEBPVP8X" or head[4:12] == b"ftypavis"):
+        return False
+    with contextlib.suppress(ValueError), _open(data) as image:
+        return getattr(image, "is_animated", False)
+    return False
+
+
+@contextlib.contextmanager
+def open_animation(data: bytes) -> Iterator["Animation"]:
+    with _open(data) as image:
+        yield Animation(image)
+
+
+class Animation:
+    """An animated image, with the methods of a `Video`."""
+
+    time_step = 0.0
+
+    def __init__(self, image: Image.Image) -> None:
+        self._image, self.coded_size = image, image.size
+        self._first = int(bool(image.info.get("default_image")))  # an APNG's picture for viewers that cannot play it
+
+    @functools.cached_property
+    def _borders(self) -> np.ndarray:
+        delays = []
+        for place in range(self._first, getattr(self._image, "n_frames", 1)):
+            self._image.seek(place)
+            self._image.load()
+            delay = self._image.info.get("duration") or 0
+            delays.append(delay if delay > _SHORTEST_DELAY else _DEFAULT_DELAY)
+        return np.cumsum([0, *delays]) / 1000
+
+    @property
+    def times(self) -> np.ndarray:
+        return self._borders[:-1]
+
+    @property
+    def seconds(self) -> float:
+        return float(self._borders[-1])
+
+    def size(self) -> tuple[int, int]:
+        return _turned(self._image, self.coded_size)
+
+    def verify(self) -> None:
+        """Finding the times has decoded every frame."""
+
+    def frames(self, places: Sequence[int], size: tuple[int, int]) -> Iterator[np.ndarray]:
+        turn = _TO_UPRIGHT.get(_orientation(self._image))
+        for place in places:
+            self._image.seek(self._first + place)
+            frame, alpha = _to_srgb(self._image)
+            if alpha is not None:
+                frame = Image.merge("RGBA", (*frame.split(), alpha))
+            frame = frame if turn is None else frame.transpose(turn)
+            yield np.asarray(frame.resize(size, Image.Resampling.LANCZOS)).transpose(2, 0, 1)
 
 
 def _decode(opened: Image.Image, needed: tuple[int, int] | None) -> Image.Image:
@@ -143,13 +210,17 @@ def _scale_colour_key(image: Image.Image) -> None:
 
 
 def _to_srgb_on_white(image: Image.Image) -> Image.Image:
+    colours, alpha = _to_srgb(image)
+    return colours if alpha is None else Image.composite(colours, Image.new("RGB", image.size, "white"), alpha)
+
+
+def _to_srgb(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
     colours, alpha = _split_alpha(image)
     if profile := image.info.get("icc_profile"):
         # Viewers ignore a profile that is broken or does not fit.
         with contextlib.suppress(ImageCms.PyCMSError, OSError, TypeError):
             colours = _through_profile(colours, ImageCms.ImageCmsProfile(io.BytesIO(profile)))
-    colours = colours.convert("RGB")
-    return colours if alpha is None else Image.composite(colours, Image.new("RGB", image.size, "white"), alpha)
+    return colours.convert("RGB"), alpha
 
 
 def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:

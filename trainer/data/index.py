@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from trainer.data import images, index_files
+from trainer.data import images, index_files, videos
 from trainer.data.checks import Checker
 from trainer.data.columns import content_digests, packed
 from trainer.data.dataset import ProgressBar
@@ -69,6 +69,7 @@ def _index_file(request: Request) -> Path:
     config, source = request.config, request.source
     options = {name: value for name, value in asdict(config).items() if name not in _NOT_IN_INDEX}
     options |= {"cache": config.cache is True, "side": not request.needs.pixels and config.trained_resolutions[0]}
+    options |= {"PyAV": config.frames and videos.decoder_version()}
     places = [source.path, *filter(None, [config.paired_path, config.mask_path])]
     places = [place if is_url(place) else str(Path(place).expanduser().absolute()) for place in places]
     homes = [Path(os.path.realpath(place if os.path.isdir(place) else os.path.dirname(place))) for place in places]  # noqa: PTH112, PTH120

@@ -24,7 +24,7 @@ from trainer.redaction import with_references, with_values
 from trainer.storage.files import digest, locked, replacing
 from trainer.storage.urls import is_url
 
-VERSION = 4
+VERSION = 5
 """Raised whenever a listing or its file changes."""
 Notes = dict[str, Any]
 Scan = tuple[pa.Table, Notes]

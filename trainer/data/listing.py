@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from trainer.data import clips, videos
 from trainer.data.columns import packed, text_of
 from trainer.data.examination import Depth, Examiner
 from trainer.data.records import GeneratedImage
@@ -54,13 +55,13 @@ class Request:
 
     def examiner(self, role: str, *, is_late: bool) -> Examiner:
         """What must be learned of each image in that role before training."""
-        config = self.config
-        if role == "mask" or (role == "image" and config.mask == "alpha"):
-            return Examiner(Depth.PIXELS, config.max_megapixels, "alpha" if role == "image" else "levels")
-        if not is_late or config.cache is True:
-            return Examiner(Depth.PIXELS, config.max_megapixels)
-        needs_sizes = config.buckets or config.has_masks or self.needs.edits or self.needs.unit != "image"
-        return Examiner(Depth.HEADER if needs_sizes else Depth.BYTES, config.max_megapixels)
+        config, is_chat = self.config, self.needs.unit != "image"
+        mask = "levels" if role == "mask" else "alpha" if role == "image" and config.mask == "alpha" else None
+        reads_clips = bool(config.frames) and not is_chat
+        needs_sizes = config.buckets or config.has_masks or self.needs.edits or is_chat or reads_clips
+        needs_pixels = mask or not is_late or config.cache is True
+        depth = Depth.PIXELS if needs_pixels else Depth.HEADER if needs_sizes else Depth.BYTES
+        return Examiner(depth, config.max_megapixels, mask, reads_clips)
 
 
 @dataclass
@@ -106,7 +107,10 @@ class Listing:
     kind: str
     layout: Layout
     table: pa.Table = None
-    """Beside its media: `captions`, `repeats`, `name`, `block`, and a `fault` where a reader has found one."""
+    """Beside its media: `captions`, `repeats`, `name`, `block`, and a `fault` where a reader has found one.
+
+    With clips, the check adds the `frames` that each row is trained at, of those `available` at its `fps`.
+    """
     is_late: bool = False
     """Whether it is so large that its images are decoded only as they are read."""
     missing: list[str] = field(default_factory=list)
@@ -123,6 +127,15 @@ class Listing:
     def reading(self, **options: bool) -> "Listing":
         self.options |= {option for option, is_read in options.items() if is_read}
         return self
+
+    def leave_out_clips(self, names: Sequence[str], where: object) -> None:
+        """Those of these files that are videos. The caller has not taken them for samples."""
+        for suffixes, advice in (
+            (tuple(videos.SUFFIXES), "To train on them, use a video family such as pipeline=wan, and set data.frames"),
+            (clips.UNREAD_SUFFIXES, "Only mp4, mov, mkv and webm are read, so convert them"),
+        ):
+            if found := [name for name in names if name.lower().endswith(suffixes)]:
+                self.warnings.append(f"{len(found)} clip(s) in {where} are left out: {some_of(found)}. {advice}")
 
     def name_at(self, at: int) -> str:
         return self.layout.name_of(packed(self.table.slice(at, 1)).to_pylist()[0])

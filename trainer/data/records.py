@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 from PIL import Image
 
-from trainer.data import images
+from trainer.data import clips, images
 from trainer.data.shards import read_file
 from trainer.errors import InputError
 from trainer.storage.files import digest
@@ -26,6 +27,7 @@ class ImageInfo(NamedTuple):
     digest: str
     width: int
     height: int
+    is_clip: bool = False
 
     @property
     def size(self) -> tuple[int, int]:
@@ -40,6 +42,10 @@ class StoredImage(ABC):
     def decode(self, data: bytes, needed: tuple[int, int] | None = None) -> Image.Image:
         """With `needed`, it may come back scaled down to that size."""
         return images.decode(data, needed)
+
+    def decode_window(self, data: bytes, window: clips.Window, size: tuple[int, int]) -> Iterator[np.ndarray]:
+        """If it is a clip."""
+        return clips.read_window(data, window, size)
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,9 @@ class Blank(GeneratedImage):
     def decode(self, data: bytes, needed: tuple[int, int] | None = None) -> Image.Image:
         return Image.new("RGB", (self.side, self.side))
 
+    def decode_window(self, data: bytes, window: clips.Window, size: tuple[int, int]) -> Iterator[np.ndarray]:
+        return iter([np.zeros((3, *size[::-1]), np.uint8)] * window.frames)
+
 
 @dataclass(frozen=True)
 class Mask:
@@ -88,6 +97,7 @@ class Mask:
     stored: StoredImage
     is_alpha: bool
     digest: str
+    is_clip: bool = False
 
 
 @dataclass(frozen=True)
@@ -101,6 +111,8 @@ class Record:
     repeats: int = 1
     source: int = 0
     mask: Mask | None = None
+    whole: clips.Window | None = None
+    """Of a row with clips: all that a window may cover."""
 
     def decoded(self, which: int = 0, needed: tuple[int, int] | None = None) -> Image.Image:
         with reading(self.images[which], self.info[which].digest, f"the image {self.name}") as data:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainer.data import images, index_files, peers
+from trainer.data import clips, images, index_files, peers
 from trainer.data.blocks import ArrowBlock, Cell, ParquetBlock, TarBlock
 from trainer.data.example import Size, nearest_buckets
 from trainer.data.listing import Layout
@@ -122,7 +122,10 @@ class Rows:
 
     def record(self, name: str, cells: list[Mapping[str, Any]], row: Mapping[str, Any]) -> Record:
         """Reads no image. Until it is `checked`, a size may be unknown, and is then 1 by 1."""
-        info = tuple(ImageInfo(cell["digest"].hex(), cell.get("width") or 1, cell.get("height") or 1) for cell in cells)
+        info = tuple(
+            ImageInfo(cell["digest"].hex(), cell.get("width") or 1, cell.get("height") or 1, bool(cell.get("seconds")))
+            for cell in cells
+        )
         return Record(name, tuple(self.stored(cell, row) for cell in cells), info)
 
     def checked(self, record: Record) -> Record:
@@ -137,7 +140,11 @@ class Rows:
         for stored, info in zip(record.images, record.info, strict=True):
             with reading(stored, info.digest, f"the image {record.name}") as data:
                 try:
-                    infos.append(ImageInfo(info.digest, *measure(data, config.max_megapixels)))
+                    if info.is_clip and config.skip_unreadable:  # the index has measured it
+                        clips.measure(data, config.max_megapixels, decodes=True)
+                    infos.append(
+                        info if info.is_clip else ImageInfo(info.digest, *measure(data, config.max_megapixels))
+                    )
                 except images.ERRORS as error:
                     raise BadRow(f"{record.name} ({'its second image: ' * bool(read)}{reason(error)})") from None
             read.append(ImageBytes(data) if isinstance(stored, Cell) else stored)  # a second read may be a download

@@ -45,6 +45,10 @@ class DataConfig(SourceConfig):
 
     resolution: int = bounded(512, least=1, most=LARGEST_SIDE)
     resolutions: list[int] | None = ruled(None, least=1, most=LARGEST_SIDE)
+    frames: Any = ruled(None, kind=int | list[int] | None, least=1, most=LARGEST_SIDE)
+    """Of a clip: one length, or several. Null reads only images."""
+    fps: float | None = bounded(None, above=0, most=1000)
+    """Null keeps each clip's own average rate."""
     buckets: bool = False
     bucket_step: int | None = bounded(None, least=1)
     max_aspect_ratio: float = bounded(2.0, least=1)
@@ -87,6 +91,11 @@ class DataConfig(SourceConfig):
     def trained_resolutions(self) -> list[int]:
         """The largest first."""
         return sorted(self.resolutions or [self.resolution], reverse=True)
+
+    @property
+    def frame_counts(self) -> list[int]:
+        """The lengths that a clip may take, the longest first."""
+        return sorted({self.frames} if isinstance(self.frames, int) else set(self.frames or ()), reverse=True)
 
     @property
     def shuffle_bytes(self) -> float:

@@ -7,14 +7,14 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from trainer.data.cache import Memo
 from trainer.data.columns import keys_of
-from trainer.data.dataset import Dataset, ProgressBar
+from trainer.data.dataset import Dataset, Indices, ProgressBar
 from trainer.data.index import open_index
 from trainer.data.listing import Request
 from trainer.data.processes import in_processes
@@ -105,12 +105,24 @@ class TableDataset(Dataset):
         memo.save()
         return found
 
+    def substitutes(self, index: int) -> Indices:
+        """The samples that can take its place, in order and with itself among them."""
+        return range(len(self))
+
+    def _in_place_of(self, index: int) -> Iterator[int]:
+        """Itself. Then the next ones, which are likely to be in the same block, and then some far apart."""
+        yield index
+        others = self.substitutes(index)
+        place = bisect.bisect_left(others, index)
+        for attempt in range(1, _MOST_TRIES):
+            step = attempt if attempt <= _NEIGHBOURS else derive_seed("substitute", index, attempt)
+            yield int(others[(place + step) % len(others)])
+
     def first_usable(self, index: int, read: Callable[[int], T]) -> T:
-        """For a row that turns out bad, the next one, which is likely to be in the same block. Then some far apart."""
-        for attempt in range(_MOST_TRIES):
-            step = attempt if attempt <= _NEIGHBOURS else derive_seed("substitute", index % len(self), attempt)
+        """That sample or, if its row turns out bad, one to take its place."""
+        for candidate in self._in_place_of(index % len(self)):
             try:
-                return read((index + step) % len(self))
+                return read(candidate)
             except BadRow as fault:
                 if not self._config.skip_unreadable:
                     raise InputError(f"Cannot use {fault}. {GO_ON}") from None

@@ -57,7 +57,10 @@ _BY_CONTENT = (
 )
 _NOT_COMPARED = (*_BY_CONTENT, *(pattern for patterns in MAY_CHANGE.values() for pattern in patterns))
 _SCORED_SAMPLE_KEYS = ("steps", "guidance", "negative_prompt", "true_cfg")
-_OF_THE_MEASURE = ("task.", "data.resolution", "data.bucket", "data.max_aspect_ratio", "data.caption_chunks")
+_OF_THE_MEASURE = (
+    *("task.", "data.resolution", "data.bucket", "data.max_aspect_ratio", "data.caption_chunks"),
+    *("data.frames", "data.fps"),
+)
 _LARGEST_LISTED_CONFIG = 32_000  # bytes; a vocabulary is compared as a whole
 ACCEPT = "checkpoint.allow_changes=true"
 

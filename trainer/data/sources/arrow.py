@@ -21,7 +21,7 @@ from trainer.data.listing import COLUMN_OPTIONS, Listing, Request
 from trainer.data.shards import Shard
 from trainer.data.sources import splits, table_files
 from trainer.data.sources.table_files import Pass, TableFiles
-from trainer.data.sources.tables import HAS_LABEL, Columns, choose_columns, chosen_first
+from trainer.data.sources.tables import HAS_LABEL, Columns, choose_columns, chosen_first, unread_clip_column
 from trainer.data.sources.tree import Tree
 from trainer.errors import InputError
 
@@ -32,7 +32,7 @@ _NOT_BLANK = r"[^\s\pZ\x0b\x1c-\x1f\x85\x{feff}]"
 
 def _inside(folder: Path, request: Request) -> Finder:
     """The folder is listed only if a row names a file."""
-    tree = cache(lambda: Tree(folder, request.reserved))
+    tree = cache(lambda: Tree(folder, request.reserved, with_clips=bool(request.config.frames)))
     return lambda written, where: tree().find(written, "", where, follow_links=request.config.follow_links)
 
 
@@ -109,6 +109,7 @@ class _Lister:
         examiners = [self._request.examiner(role, is_late=is_late) for role in roles]
         table, _ = files.scan(Pass(list(copy.names.values()), examiners, copy), config)
         self._listing = listing = Listing(kind, files.layout, table, is_late, options={*COLUMN_OPTIONS})
+        listing.warnings += unread_clip_column(files.schemas[0].names, columns, self._name, config)
         self._table, self._paths, self._kept = table, table["0.path"].fill_null(b""), np.ones(len(table), bool)
         if "status" in table.column_names:  # img2dataset keeps a row for each failed download
             failed = _each(table["status"], lambda cells: [str(cell).startswith("failed_to_") for cell in cells])

@@ -1,13 +1,15 @@
 """Tells which kind of source of images or prompts a path is, and lists it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
-from PIL import Image
+from PIL import Image, ImageChops
 
-from trainer.data import images, index_files, shapes
+from trainer.data import index_files, shapes
+from trainer.data.clips import Window
 from trainer.data.columns import CAPTIONS, MEDIA, in_role, names_array
 from trainer.data.listing import Layout, Listing, Request
 from trainer.data.records import Blank, GeneratedImage
@@ -15,10 +17,12 @@ from trainer.data.settings import DataConfig
 from trainer.data.shards import Shard
 from trainer.data.sources import arrow, folder, locate, splits, tables, tar
 from trainer.data.sources.splits import SplitFolders
-from trainer.data.sources.tree import CAPTION_SUFFIXES, Tree, parent_of, stem, suffix
+from trainer.data.sources.tree import CAPTION_SUFFIXES, Tree, media_suffixes, parent_of, stem, suffix
 from trainer.data.text import clean_captions, lines_of, read_text
 from trainer.errors import InputError, some_of
 from trainer.storage.urls import is_url
+
+_FRAMES_TO_CROSS = 32
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,22 @@ class Drawing(GeneratedImage):
     def decode(self, data: bytes, needed: tuple[int, int] | None = None) -> Image.Image:
         image = self.shape.draw(self.side)
         return shapes.outline(image) if self.outline else image
+
+    def decode_window(self, data: bytes, window: Window, size: tuple[int, int]) -> Iterator[np.ndarray]:
+        """A shape that has no motion of its own drifts to the right."""
+        for frame in range(window.start, window.start + window.frames):
+            if hasattr(self.shape, "at"):
+                image = replace(self, shape=self.shape.at(frame)).decode(data)
+            else:
+                image = ImageChops.offset(self.decode(data), frame * self.side // _FRAMES_TO_CROSS, 0)
+            yield np.asarray(image.resize(size, Image.Resampling.LANCZOS)).transpose(2, 0, 1)
+
+
+def _timing(config: DataConfig) -> dict[str, object]:
+    """The media fields that make a generated image a clip of the longest length, if clips are read."""
+    if not config.frames:
+        return {}
+    return {"frames": config.frame_counts[0], "seconds": config.frame_counts[0] / (config.fps or 1)}
 
 
 def _table_of(names: list[str], captions: Sequence[tuple[str, ...]], **media: list[dict[str, object]]) -> pa.Table:
@@ -45,8 +65,8 @@ def _list_generated(path: str, config: DataConfig, limit: int | None) -> Listing
     drawn, firsts, seconds = shapes.collection(path.removeprefix(locate.GENERATED))[:limit], [], []
     for index, shape in enumerate(drawn):
         first, second = shapes.larger_and_smaller(shape, index) if config.pairs else (shape, shape)
-        firsts.append(layout.add(Drawing(first, side)))
-        seconds.append(layout.add(Drawing(second, side, outline=not config.pairs)))
+        firsts.append(layout.add(Drawing(first, side)) | _timing(config))
+        seconds.append(layout.add(Drawing(second, side, outline=not config.pairs)) | _timing(config))
     # Like the photos that DreamBooth is given, those of the subject have no captions.
     captions = [() if path.endswith(":subject") else (shape.caption,) for shape in drawn]
     names = [f"{path}/{index}" for index in range(len(drawn))]
@@ -60,7 +80,7 @@ def _list_prompts(file: Path, config: DataConfig) -> Listing:
     }
     if not rows:
         raise InputError(f"{file} has no prompts.")
-    cells = [Blank(prompt, config.trained_resolutions[0]).facts() for [prompt] in rows.values()]
+    cells = [Blank(prompt, config.trained_resolutions[0]).facts() | _timing(config) for [prompt] in rows.values()]
     table = _table_of(list(rows), list(rows.values()), image=cells)
     layout = Layout("prompts", shards=[(str(file), 0, "")], blocks=[(0, 0)])
     return Listing("prompts", layout, table, config.is_checked_late(len(table)))
@@ -77,7 +97,7 @@ def list_source(request: Request, shards: Sequence[Shard]) -> Listing:
         return _list_generated(path, config, request.source.limit)
     local = Path(path).expanduser().absolute()
     if local.is_dir():
-        tree = Tree(local, request.reserved, is_nested=request.source.is_nested)
+        tree = Tree(local, request.reserved, is_nested=request.source.is_nested, with_clips=bool(config.frames))
         listing = _list_folder(tree, request)
         for name, reason in tree.skipped.items():
             listing.left_out[f"folder(s) with {reason}"].append(name)
@@ -99,9 +119,10 @@ def list_source(request: Request, shards: Sequence[Shard]) -> Listing:
     if len(shards) == 1 and kinds <= set(tables.SUFFIXES):
         file = Path(shards[0].path)
         is_beside_images = file.parent.name.lower() == "annotations" and tables.is_annotation(file)
-        tree = Tree(file.parent.parent if is_beside_images else file.parent, request.reserved)
+        root = file.parent.parent if is_beside_images else file.parent
+        tree = Tree(root, request.reserved, with_clips=bool(config.frames))
         return folder.list_folder(tree, [str(file.relative_to(tree.root))], config, only_rows=True)
-    hint = " Give the folder that holds it." if kinds <= images.SUFFIXES else ""
+    hint = " Give the folder that holds it." if kinds <= media_suffixes(with_clips=True) else ""
     raise InputError(f"{key}: {path} is not a folder, a metadata file, or .tar or .parquet shards.{hint}")
 
 
@@ -121,7 +142,7 @@ def _list_folder(tree: Tree, request: Request) -> Listing:
     contents = [*tree.images, *metadata, *in_parquet]
     folders = SplitFolders(contents, config.split, tree.root)
     if home := _folder_of_split(contents, folders, config.split):
-        listing = _list_files(Tree(tree.root / home, tree.reserved), request, None).reading(split=True)
+        listing = _list_files(tree.another(tree.root / home), request, None).reading(split=True)
         folders.keep(tree.images, listing)
     else:
         listing = _list_files(tree, request, folders)

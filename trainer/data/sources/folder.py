@@ -68,6 +68,7 @@ def list_folder(
     used = {name for table in files for name in table.used}
     if config.has_mask_files and rows:
         used |= set(side_files.masks_beside([row.listed_as for row in rows], sorted({*tree.images} - used)).values())
+    listing.leave_out_clips([name for name in tree.unread_clips if name not in used], tree.root)
     rest = [name for name in tree.images if name not in used]
     if folders is not None:
         rest = folders.keep(rest, listing)
@@ -88,7 +89,7 @@ def list_folder(
         for row in rows:
             row.mask = row.mask or masks.get(row.image)
     if config.paired_path:
-        rows = list(_paired(rows, Tree(Path(config.paired_path).expanduser(), tree.reserved), listing))
+        rows = list(_paired(rows, tree.another(Path(config.paired_path).expanduser()), listing))
     listing.is_late |= config.is_checked_late(len(rows))
     listing.table = _table_of(rows)
     return listing
@@ -138,7 +139,7 @@ def _list_sidecars(
             yield _Row(name, name, words, repeats, "\0".join(caption_files[name]) or None)
         else:
             listing.left_out["image(s) with 0 repeats"].append(name)
-    used = {file for files in caption_files.values() for file in files}
+    used = {file for files in [*caption_files.values(), *map(files_of, tree.unread_clips)] for file in files}
     orphans = [file for files in sidecars.values() for file in files if file not in used]
     if orphans := [file for file in orphans if not re.search(r"(^|/)(readme|licen[cs]e)[^/]*$", file.lower())]:
         listing.warnings.append(f"{len(orphans)} caption file(s) in {tree.root} have no image: {some_of(orphans)}")
@@ -176,6 +177,7 @@ class _MetadataFile:
             listing.warnings.append(
                 f"{self._file} has no caption column. Set data.caption_column to one of: {', '.join(rows[0][1])}"
             )
+        listing.warnings += tables.unread_clip_column(rows[0][1] if rows else (), columns, self._file, self._config)
         paths = [self._tree.locate(self._written(row, columns.image, at), self.folder) for at, row in rows]
         is_plain = len(columns.images) == 1
         for (where, row), path, is_read in zip(rows, paths, self._in_split(paths, tree_splits), strict=True):

@@ -95,7 +95,7 @@ def find_masks(images: Collection[str], listing: Listing, tree: Tree, config: Da
         found = masks_beside(list(images), [name for name in tree.images if name not in images])
         count_as_used(found.values(), listing)
         return found
-    masks = Tree(folder, tree.reserved)
+    masks = tree.another(folder)
     return {name: f"{masks.root}/{mask}" for name, mask in _in_own_folder(list(images), masks.images).items()}
 
 

@@ -27,7 +27,7 @@ _CHAT_COLUMNS = ("conversations", "messages")
 _USUAL = {
     "image": (("filename", "image", "imagepath", "imagefile", "imagefilename", "filepath"), ("file", "path", "img")),
     "caption": (("text", "caption", "captions", "prompt"), ("txt", "description", "tags"), _CHAT_COLUMNS),
-    "mask": (("mask", "maskimage", "maskfilename", "maskimagefilename", "maskpath"),),
+    "mask": (("mask", "maskimage", "maskfilename", "maskimagefilename", "maskpath", "maskvideo"),),
     "conditioning": (("conditioningimage", "conditioningimagefilename", "conditioningfilename", "conditioning"),),
 }
 _OF_PAIRS = {
@@ -35,6 +35,7 @@ _OF_PAIRS = {
     "rejected": (("rejected", "rejectedimage", "rejectedfilename"), ("jpg1", "image1")),
 }
 _IMAGE_SUFFIX_COLUMNS = ("jpg", "jpeg", "png", "webp")  # tar shards that the hub has converted
+_CLIP_COLUMNS = (("video", "videopath", "videofile", "videofilename", "mediapath"), ("mp4", "webm", "mov", "mkv"))
 HAS_LABEL = "has_label"
 """Pick-a-Pic keeps the pairs that nobody judged."""
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")
@@ -57,7 +58,10 @@ def _candidates(role: str, names: Iterable[str], config: DataConfig) -> list[str
     if asked in names:
         return [name for name in names if name == asked]
     usual = [*_OF_PAIRS.get(role, ())] * config.pairs + [*_USUAL.get(role, ())]
-    groups = [(_plain(asked),)] if asked else [*usual, _IMAGE_SUFFIX_COLUMNS if role == "image" else ()]
+    if role == "image":  # without data.frames a column of clips comes last, and its rows then say what to set
+        still = [*usual, _IMAGE_SUFFIX_COLUMNS]
+        usual = [*_CLIP_COLUMNS, *still] if config.frames and not config.pairs else [*still, *_CLIP_COLUMNS]
+    groups = [(_plain(asked),)] if asked else usual
     return next((found for group in groups if (found := [name for name in names if _plain(name) in group])), [])
 
 
@@ -135,6 +139,16 @@ def choose_columns(names: Iterable[str], where: object, config: DataConfig, role
     if "rejected" in chosen:
         chosen |= _label_column(chosen, names, where)
     return Columns(**chosen)
+
+
+def unread_clip_column(names: Iterable[str], columns: Columns, where: object, config: DataConfig) -> list[str]:
+    """A warning, if images are read from a table that also has clips."""
+    unread = [name for name in names if _plain(name) in _CLIP_COLUMNS[0] and name not in columns.images]
+    if not unread or config.frames or config.image_column:
+        return []
+    return [
+        f"The clip(s) in the column {unread[0]} of {where} are left out. A video family reads them with data.frames"
+    ]
 
 
 def _label_column(chosen: Mapping[str, str], names: list[str], where: object) -> dict[str, str]:

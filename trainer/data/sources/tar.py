@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from trainer.data import images, index_files
+from trainer.data import clips, index_files, videos
 from trainer.data.blocks import TarBlock
 from trainer.data.columns import (
     CAPTIONS,
@@ -33,7 +33,7 @@ from trainer.data.shards import Range, Shard
 from trainer.data.sources import side_files, tables
 from trainer.data.sources.splits import SplitFolders
 from trainer.data.sources.tables import Columns, choose_columns
-from trainer.data.sources.tree import CAPTION_SUFFIXES, is_litter, stem, suffix
+from trainer.data.sources.tree import CAPTION_SUFFIXES, is_litter, media_suffixes, stem, suffix
 from trainer.data.text import BadText, captions_of_file, decode_text, largest_caption_file
 from trainer.errors import InputError, printable, some_of
 from trainer.storage.files import digest
@@ -44,6 +44,7 @@ _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 NEEDS_OFFSETS = "Each rank reads its own samples by offset, so that the order is the same on any layout and on resume"
 _TEXT_SUFFIXES = (*CAPTION_SUFFIXES, ".json")
+_CLIP_SUFFIXES = videos.SUFFIXES.union(clips.UNREAD_SUFFIXES)
 _LARGEST_TEXT = 16 << 20
 Sample = dict[str, Range]
 """Where each of its files is."""
@@ -161,17 +162,24 @@ class _Scanner:
 
     def scan(self, examiners: list[Examiner]) -> index_files.Scan:
         files, notes = self._files(), self._notes
-        pictures = {name for name in files if suffix(name) in images.SUFFIXES}
+        suffixes = media_suffixes(with_clips=bool(self._config.frames))
+        pictures = {name for name in files if suffix(name) in suffixes}
+        unread = {name for name in files if suffix(name) in _CLIP_SUFFIXES} - pictures
+        notes.leave_out_clips(sorted(unread), self._shard)
         aside = self._side_files(files, pictures)
         rows = []
         for sample in _samples([name for name in files if name not in aside], pictures):
             own = [name for name in sample if name in pictures]
             seconds = [name for name in own if ".conditioning" in name.lower()]
             targets = [name for name in own if name not in seconds]
+            own_clips = [name for name in targets if suffix(name) in videos.SUFFIXES]
+            if len(own_clips) == 1 and len(targets) > 1:
+                notes.left_out["preview(s) of a clip"] += [name for name in targets if name not in own_clips]
+                targets = own_clips
             if len(targets) > 1:
                 raise InputError(f"{self._shard}: {some_of(targets)} are one sample, which takes one image.")
             if not targets:
-                notes.missing.append(sample[0])
+                notes.missing += sample[:1] if unread.isdisjoint(sample) else []
                 continue
             rows.append((targets[0], next(iter(seconds), None), *self._captions_or_fault(sample, files)))
         names, seconds, captions, faults = map(list, zip(*rows, strict=True)) if rows else ([], [], [], [])

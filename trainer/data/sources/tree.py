@@ -10,7 +10,7 @@ from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 
-from trainer.data import images, index_files
+from trainer.data import clips, images, index_files, videos
 from trainer.data.listing import Reserved
 from trainer.errors import InputError
 from trainer.storage.files import CONFIG_HEADER, EXPORT_MARKER, RECORD
@@ -25,6 +25,10 @@ _RUN_ENTRIES = {
     *("checkpoints", "samples", "export", "loras", "tensorboard", "profile", "class_images", "wandb"),
 }
 _CACHE_ENTRIES = ("index", "encoded", "leases", "datasets", "shards")
+
+
+def media_suffixes(*, with_clips: bool) -> frozenset[str]:
+    return images.SUFFIXES | videos.SUFFIXES if with_clips else images.SUFFIXES
 
 
 def is_litter(name: str) -> bool:
@@ -52,8 +56,10 @@ def folded(name: str) -> str:
 
 
 class Tree:
-    def __init__(self, root: Path, reserved: Reserved | None = None, *, is_nested: bool = True) -> None:
-        self.root = root.absolute()
+    def __init__(
+        self, root: Path, reserved: Reserved | None = None, *, is_nested: bool = True, with_clips: bool = False
+    ) -> None:
+        self.root, self._with_clips = root.absolute(), with_clips
         self.reserved, self._is_nested = reserved or {}, is_nested
         self.files: list[str] = []
         """Relative to the root, with forward slashes."""
@@ -61,6 +67,10 @@ class Tree:
         """The folders that are not data, and why."""
         self._links: set[str] = set()
         self._walk("", set())
+
+    def another(self, root: Path) -> "Tree":
+        """Read by the same rules."""
+        return Tree(root, self.reserved, with_clips=self._with_clips)
 
     def _walk(self, prefix: str, above: set[Path]) -> None:
         folder = (self.root / prefix).resolve()
@@ -124,7 +134,12 @@ class Tree:
 
     @cached_property
     def images(self) -> list[str]:
-        return self.with_suffix(*images.SUFFIXES)
+        """With the clips, if they are read."""
+        return self.with_suffix(*media_suffixes(with_clips=self._with_clips))
+
+    @property
+    def unread_clips(self) -> list[str]:
+        return self.with_suffix(*clips.UNREAD_SUFFIXES, *() if self._with_clips else videos.SUFFIXES)
 
     @cached_property
     def _spellings(self) -> dict[str, list[str]]:
