@@ -52,9 +52,9 @@ class FsdpConfig:
     """Null is `auto` on GPUs, and `full` elsewhere."""
     wrap_policy: str = one_of("layer", *POLICIES)
     min_params: int = bounded(10_000_000, least=1)
-    offload: bool = False
+    offload: bool | None = None
     activation_checkpointing: bool | None = None
-    """Null is off, unless `train.micro_batch_size=auto` needs it."""
+    """For these two, null is off, unless `train.micro_batch_size=auto` needs it."""
     compile: bool | None = None
 
 
@@ -86,7 +86,9 @@ class ModelSharding:
     strategy: str | None = one_of(None, *STRATEGIES)
     dtype: str | None = one_of(None, *DTYPES)
     quantize: str | None = one_of(None, "int8", "nf4")
-    offload: bool = False
+    offload: bool | None = None
+    resident_blocks: int | None = bounded(None, least=0)
+    """How many blocks stay on the device, where offload streams frozen weights. Null is 0, unless `auto` chooses."""
     activation_checkpointing: bool | None = None
     recomputed_blocks: int | None = bounded(None, least=1)
     """Activation checkpointing of only so many blocks, from the first."""

@@ -39,6 +39,12 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def may_hook_saved_tensors() -> bool:
+    """False inside other such hooks, and under `torch.func`, which takes none."""
+    is_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled()
+    return is_allowed and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+
+
 def is_tracing_shapes() -> bool:
     """DTensor tries each operator on fake tensors, to learn its result's shape."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

@@ -33,6 +33,7 @@ _SAMPLE_KEYS = (
     "train.micro_batch_size",
     "fsdp.offload",
     "models.*.offload",
+    "models.*.resident_blocks",
     "models.*.quantize",
 )
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trainer.config.optimizer_rules import XLA_PRESETS, check_for_fsdp1
+from trainer.config.optimizer_rules import XLA_PRESETS, check_for_fsdp1, check_step_in_backward
 from trainer.config.schema import Config, ValidationConfig
 from trainer.errors import InputError, suggest
 from trainer.fields import AUTO, checked, find_class, flatten
@@ -71,6 +71,8 @@ def check_config(config: Config) -> None:
             if not (part.mode or part.lr or part.weight_decay is not None):
                 raise InputError(f"models.{name}.parts.{label} changes nothing. Set its mode, lr or weight_decay.")
     _check_engine(config)
+    if config.train.step_in_backward:
+        check_step_in_backward(config)
     if config.backend.name == "xla":
         check_for_xla(config)
     for name in config.trained_models:

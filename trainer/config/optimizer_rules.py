@@ -51,6 +51,8 @@ PRESET_OPTIONS: dict[str, dict[str, Any]] = {
 _NAMED_OPTIONS = ("betas", "eps", "weight_decay", "momentum")
 XLA_PRESETS = ("adamw", "adam", "sgd")
 FSDP1_PRESETS = (*XLA_PRESETS, "schedule_free")
+IN_BACKWARD_PRESETS = (*XLA_PRESETS, "adafactor", "adamw8bit", "muon")
+"""Those whose step for one parameter does not depend on the others."""
 LEAST_PRODIGY_LR = 0.01
 """Prodigy's rate multiplies the step size that it finds. Anything below this was meant for AdamW."""
 
@@ -106,6 +108,25 @@ def check_for_fsdp1(config: Config, model: str) -> None:
             f"{optimizer.name}, the optimizer of {model}, needs fsdp.engine=fsdp2: FSDP1 flattens the parameters. "
             f"With FSDP1, use one of: {', '.join(FSDP1_PRESETS)}."
         )
+
+
+def check_step_in_backward(config: Config) -> None:
+    """As far as the config tells. The devices and the precision may still be open."""
+
+    def need(is_so: object, setting: str, reason: str) -> None:
+        if not is_so:
+            raise InputError(f"train.step_in_backward needs {setting}: {reason}.")
+
+    train, is_fsdp2 = config.train, config.fsdp.engine == "fsdp2" and config.backend.name != "xla"
+    need(is_fsdp2, "fsdp.engine=fsdp2, and no XLA", "the others have no gradients until the pass has ended")
+    need(not train.max_grad_norm, "train.max_grad_norm=null", "a clip waits for all gradients")
+    accumulates = isinstance(train.micro_batch_size, int) and train.micro_batch_size < train.batch_size
+    need(not accumulates, "train.micro_batch_size=null", "gradients are not kept, and so cannot be accumulated")
+    need(not config.backend.cuda_graphs, "backend.cuda_graphs=false", "a graph holds no optimizer step")
+    for name in config.trained_models:
+        optimizer, presets = config.optimizer_for(name), ", ".join(IN_BACKWARD_PRESETS)
+        is_known = optimizer.name in IN_BACKWARD_PRESETS and not optimizer._target_
+        need(is_known, f"one of these optimizers for {name}", f"only {presets} step each parameter by itself")
 
 
 def replaces_lr(config: Config, model: str) -> bool:

@@ -30,6 +30,7 @@ class TrainConfig:
     micro_batch_size: Any = ruled(None, kind=int | Auto | None, least=1)
     """Null is `auto` on GPUs, and a device's whole share elsewhere."""
     max_grad_norm: float | None = bounded(1.0, above=0)
+    step_in_backward: bool = False
     stop_at: int | None = bounded(None, least=1)
 
 

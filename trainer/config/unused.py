@@ -138,6 +138,10 @@ def _why_model_ignores(config: Config, name: str, option: str) -> str | None:
         return "the schedule is constant"
     if option == "recomputed_blocks" and not model.recomputes:
         return f"models.{name}.activation_checkpointing is false"
+    if option == "resident_blocks" and not model.offload:
+        return f"models.{name}.offload is not true"
+    if option == "resident_blocks" and model.mode == "train":
+        return f"{name} is trained whole, and only frozen weights are streamed"
     uses_classes = model.wrap.policy == "layer" or model.recomputes or model.compile
     if (option == "wrap.classes" and not uses_classes) or (option == "wrap.min_params" and model.wrap.policy != "size"):
         return f"the wrap policy of {name} is {model.wrap.policy}"

@@ -18,7 +18,7 @@ _USUAL_EMA_DECAY = 0.9999
 DENOISER = "denoiser"
 """Stands for the family's own name of it, so that one experiment serves every family."""
 MIRRORED = (
-    *("mode", "lora", "parts", "wrap", "strategy", "dtype", "quantize", "offload"),
+    *("mode", "lora", "parts", "wrap", "strategy", "dtype", "quantize", "offload", "resident_blocks"),
     *("activation_checkpointing", "recomputed_blocks", "find_unused_parameters", "state"),
 )
 """An EMA takes these from its source, so that each of its shards lies beside the one that it follows."""
@@ -72,7 +72,7 @@ class ModelConfig(ModelSharding):
     # These follow the `fsdp` section, unless the model has its own.
     wrap: WrapConfig = field(default_factory=lambda: WrapConfig(_shared("wrap_policy"), None, _shared("min_params")))
     strategy: str | None = one_of(_shared("strategy"), *STRATEGIES)
-    offload: bool = field(default=_shared("offload"))
+    offload: bool | None = field(default=_shared("offload"))
     activation_checkpointing: bool | None = field(default=_shared("activation_checkpointing"))
     compile: bool | None = field(default=_shared("compile"))
 

@@ -158,7 +158,7 @@ class Updater:
 
     def norms(self, gradients: Gradients, also_summed: Sequence[Tensor] = ()) -> tuple[Tensor, Tensor]:
         """Each model's gradient norm, and the sums over the ranks of some other scalars, in one collective."""
-        squares = [self._own_square(model, shards) for model, shards in gradients.items()]
+        squares = [self.squared_norm(model, shards) for model, shards in gradients.items()]
         totals = torch.stack([*squares, *also_summed])
         if also_summed or any(self._engine.plans[model].shards > 1 for model in gradients):
             self._world.dims.total(totals)
@@ -166,7 +166,8 @@ class Updater:
             totals *= self._world.dims.copies(1)
         return totals[: len(squares)].sqrt(), totals[len(squares) :]
 
-    def _own_square(self, model: str, shards: list[Tensor]) -> Tensor:
+    def squared_norm(self, model: str, shards: list[Tensor]) -> Tensor:
+        """This rank's part of it."""
         shards = list(filter(Tensor.numel, shards))
         if not shards:
             return torch.zeros((), device=self._world.device)

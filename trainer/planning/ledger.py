@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils.flop_counter import flop_registry
 
+from trainer.distributed import pinned
 from trainer.patching import replaced
 from trainer.sharding import replicas
 from trainer.torch_internals import TorchDispatchMode, is_tracing_shapes, tree_map_only
@@ -354,7 +355,7 @@ class Ledger(TorchDispatchMode):
 def _kind_by_caller() -> str:
     frame: FrameType | None = sys._getframe(2)
     while frame and not (module := frame.f_globals.get("__name__", "")).startswith(_END_OF_SEARCH):
-        if "_fully_shard" in module:
+        if "_fully_shard" in module or module == pinned.__name__:
             return "gathered"
         if module == replicas.__name__ and frame.f_code.co_name != "_flat":
             return "gathered" if frame.f_code.co_name == "copies" else "gradients"

@@ -73,6 +73,8 @@ class FakeEngine(Fsdp2Engine):
         for name in plans:
             own = [p for key, p in self.parameters(name).items() if key not in self.borrowed[name]]
             self.mark_lasting(name, own, "ema" if name in root.averages else "weights")
+        for block in self.streamer.blocks.values():
+            ledger.mark(block.masters, "weights", on_host=True, lasting=True)
 
     def mark_lasting(self, model: str, tensors: Iterable[Any], kind: str) -> None:
         local = local_shards([tensor for tensor in tensors if isinstance(tensor, torch.Tensor)])

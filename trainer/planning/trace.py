@@ -177,7 +177,8 @@ class Tracer:
         estimate = self._training(config)
         if estimate.peak <= room:
             # Recomputation changes none of them.
-            key = f"{estimate.micro_batch_size} {[(m.strategy, m.offload) for m in config.models.values()]}"
+            placement = [(model.strategy, model.offload, model.resident_blocks) for model in config.models.values()]
+            key = f"{estimate.micro_batch_size} {placement}"
             if key not in self._other_peaks:
                 self._other_peaks[key] = self._other_phases(config)
             estimate.phases |= self._other_peaks[key]
@@ -221,7 +222,7 @@ class Tracer:
             accumulation=accumulation,
             device=device,
             phases={"training": sum(device.values())},
-            offloaded=sum(ledger.peak(on_host=True).values()) if engine.offloaded else 0,
+            offloaded=sum(ledger.peak(on_host=True).values()),
             snapshot=sum(local(tensor).nbytes for tensor in saved) * config.checkpoint.asynchronous,
             checkpoint=sum(tensor.numel() * tensor.element_size() for tensor in saved),
             collectives=collectives,

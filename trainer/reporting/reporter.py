@@ -214,7 +214,8 @@ def plan_rows(plans: Iterable[ModelPlan]) -> Iterator[tuple[object, ...]]:
         mode += f", on {plan.base_holder}" * plan.borrows_base
         units = [unit.parameters for unit in plan.units if unit.parameters]
         sharded = plan.policy, len(units), count(max(units, default=0)), plan.strategy + ", offload" * plan.offload
-        layout = sharded if plan.wrapped else ("-", "-", "-", "not sharded")
+        whole = f"streams {len(set(plan.streamed) & set(plan.blocks))} of {len(plan.blocks)} blocks"
+        layout = sharded if plan.wrapped else ("-", "-", "-", whole if plan.streamed else "not sharded")
         dtype = ", ".join(filter(None, [plan.dtypes.compute, plan.quantize]))
         yield plan.name, mode, count(plan.parameters), *layout, dtype
 

@@ -38,7 +38,7 @@ MAY_CHANGE = {
         *("data.shard_cache_megabytes", "data.cache_megabytes"),
         *("models.*.strategy", "models.*.wrap.*", "models.*.offload", "models.*.activation_checkpointing"),
         *("models.*.recomputed_blocks", "models.*.compile", "models.*.methods", "models.*.find_unused_parameters"),
-        "models.*.state.*",
+        *("models.*.state.*", "models.*.resident_blocks", "train.step_in_backward"),
     ),
     "precision": ("precision.*", "models.*.dtype"),
     "length": ("train.steps", "train.epochs", "train.stop_at"),

@@ -1,7 +1,7 @@
 """The default engine: `fully_shard` for the models that are sharded or offloaded, and plain parameters for the rest."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 
+from trainer.distributed.pinned import pinned_like
 from trainer.distributed.world import World
 from trainer.settings import FsdpConfig
 from trainer.sharding import fsdp2_internals
@@ -21,6 +22,7 @@ from trainer.sharding.precision import TORCH_DTYPES
 from trainer.sharding.quantization import PACKED, QuantizedLinear
 from trainer.sharding.replicas import Replicas
 from trainer.sharding.shards import gradients_of, local, own_rows
+from trainer.sharding.streaming import Streamer, streamed_parameters
 from trainer.sharding.transforms import transform
 
 _LARGEST_SHARE = 8  # a merged unit holds at most 1/8 of all the models' parameters
@@ -37,6 +39,7 @@ class Fsdp2Engine(Engine):
     def __init__(self, world: World, config: FsdpConfig, *, static_gradients: bool = False) -> None:
         super().__init__(world, config)
         self.replicas = Replicas(world, static=static_gradients)
+        self.before_backward: Callable[[torch.Tensor], None] = lambda loss: None
 
     def unit_limit(self, all_parameters: int) -> int:
         limit = self.config.unit_params
@@ -57,14 +60,15 @@ class Fsdp2Engine(Engine):
     def _shard_on_meta(self) -> None:
         self._units: dict[FSDPModule, ModelPlan] = {}
         self._groups: list[Fsdp2Unit] = []
+        self.streamer = Streamer(self.state)
         for name, plan in self.plans.items():
             for parameter_name, parameter in self.root[name].named_parameters():
                 parameter.data = parameter.data.to(plan.storage_dtype(parameter, parameter_name))
-            transform(self.root, plan, self.state)
+            transform(self.root, plan, self.state, streamer=self.streamer)
             if plan.wrapped:
                 self._wrap(self.root[name], plan)
             else:
-                self.state.watch_plain_parameters(name)
+                self.state.watch_plain_parameters(name, but=self._streamed(plan))
         if self._units:
             # The root holds no parameters. Sharding it gives all models one set of streams and one end of backward.
             plain = {p for name, plan in self.plans.items() if not plan.wrapped for p in self.root[name].parameters()}
@@ -76,6 +80,9 @@ class Fsdp2Engine(Engine):
         self._on_demand = OnDemand(self.root, self._groups, self.state)
         in_order = [unit for unit, plan in self._units.items() if not plan.skips_modules]
         self._prefetcher = Prefetcher(in_order, self.config.prefetch)
+
+    def _streamed(self, plan: ModelPlan) -> set[nn.Parameter]:
+        return {p for block in streamed_parameters(self.root[plan.name], plan).values() for p in block}
 
     def _wrap(self, model: nn.Module, plan: ModelPlan) -> None:
         exchange = self.world.dims.exchange(plan.shards) if plan.shards > 1 else None
@@ -122,6 +129,7 @@ class Fsdp2Engine(Engine):
                 self._fill(name, readers[name])
             if not plan.wrapped:
                 self.replicas.add(model, plan)
+                self.streamer.add(model, plan)
 
     def _allocate(self, model: nn.Module, plan: ModelPlan, lent: Mapping[Any, nn.Parameter]) -> None:
         """The parameters in `lent` become views of another model's, and the others are empty."""
@@ -140,7 +148,13 @@ class Fsdp2Engine(Engine):
                 unit.use_padded_shards(shards)
             model._apply(allocated)
         else:  # `_apply` would untie tied weights
-            own = {p: nn.Parameter(allocated(p).contiguous(), p.requires_grad) for p in model.parameters()}
+            streamed = self._streamed(plan).difference(lent)
+            own = {
+                p: nn.Parameter(pinned_like(p, self.world.device), requires_grad=False)
+                if p in streamed
+                else nn.Parameter(allocated(p).contiguous(), p.requires_grad)
+                for p in model.parameters()
+            }
             replace_parameters(model, own)
         move_buffers(model, self.world.device)
 
@@ -162,16 +176,21 @@ class Fsdp2Engine(Engine):
 
     def run(self, *arguments: Any) -> Any:
         self.replicas.lend_weights()
+        self.streamer.start_pass()
         with self._on_demand.forward():
             result = self.root(*arguments)
+        self.streamer.end_forward()
         self.abandon()
         return result
 
     def forward(self, *arguments: Any) -> Any:
         self.replicas.lend_weights(self.root.updating)  # until the end of `backward`, which may recompute
         prefetching = self._prefetcher.during(tuple(self.root.updating)) if self.config.prefetch else nullcontext()
+        self.streamer.start_pass()
         with prefetching, self._on_demand.forward():
-            return self.root(*arguments)
+            result = self.root(*arguments)
+        self.streamer.end_forward()
+        return result
 
     @contextmanager
     def calling(self, model: str, *, builds_graph: bool) -> Iterator[None]:
@@ -209,6 +228,7 @@ class Fsdp2Engine(Engine):
 
     def abandon(self) -> None:
         self._on_demand.end_pass()
+        self.streamer.end_pass()
         self.replicas.take_weights_back()
 
     def begin_micro_step(self, *, last: bool) -> None:
@@ -224,9 +244,23 @@ class Fsdp2Engine(Engine):
             elif plan.strategy == "hybrid" and not plan.offload:
                 unit.set_requires_all_reduce(last, recurse=False)
 
+    def hand_over_gradients(self, model: str, take: Callable[[Sequence[nn.Parameter]], None]) -> None:
+        """For a model on one device. The backward pass calls `take` with the parameters whose gradients are final."""
+
+        def take_one(parameter: Any) -> None:
+            # An optimizer may overwrite it, and it may be a view of a gradient that the pass still needs.
+            parameter.grad = parameter.grad.clone()
+            take([parameter])
+
+        self.replicas.takers[model] = take
+        for parameter in self.trained_parameters(model):  # in a bucket, its copy gets the gradient instead
+            parameter.register_post_accumulate_grad_hook(take_one)
+
     def backward(self, loss: torch.Tensor) -> None:
+        self.before_backward(loss)
         self.replicas.before_backward(loss, self.root.updating)
         self._on_demand.before_backward(loss)
+        self.streamer.before_backward()
         super().backward(loss)
         self.abandon()
 

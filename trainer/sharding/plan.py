@@ -30,6 +30,8 @@ from trainer.sharding.state_rules import LOCAL, gathered_modules, state_rules
 # So do the layers of an adapter, which have a `base_layer`.
 _READ_THEIR_CHILDREN = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 _SMALL_SHARE = 128  # only blocks under 1/128 of their model count as small
+REST = ""
+"""The path that stands for what a model has outside its units, or its blocks."""
 Rule = Callable[[str, int], bool]
 """Whether the module at a path is a unit, given the number of its parameters that no unit inside it has."""
 
@@ -55,12 +57,15 @@ class ModelPlan:
     shards: int
     """How many devices share one copy of the model."""
     offload: bool
+    """FSDP keeps its shards, their gradients and their optimizer state on the host."""
     recomputed: tuple[str, ...]
     """Paths of the blocks under activation checkpointing."""
     compiled: tuple[str, ...]
     """Paths of the compiled blocks. The empty path, for a model with no blocks, is the whole model."""
     blocks: tuple[str, ...] = ()
     """Paths of the blocks that could be recomputed."""
+    streamed: tuple[str, ...] = ()
+    """Paths of the blocks whose frozen weights come from the host for each call, from the next that would stay."""
     casting: tuple[str, ...] = ()
     """Paths of the modules that cast their first input to the compute dtype, whether or not they are units."""
     channels_last: bool = False
@@ -171,7 +176,7 @@ def plan_model(
     chosen = config.find_unused_parameters
     skips_modules = config.trained and has_layer_drop(model) if chosen is None else chosen
     return ModelPlan(
-        *(name, config.mode, policy, config.sharding, dtypes, units, traits, shards, config.offload),
+        *(name, config.mode, policy, config.sharding, dtypes, units, traits, shards, bool(config.offload)),
         recomputed=outer_blocks[: config.recomputed_blocks] if config.recomputes else (),
         compiled=(outer_blocks or ("",)) if config.compile else (),
         blocks=outer_blocks,
@@ -189,6 +194,20 @@ def plan_model(
         scalars=tuple(own for own, parameter in model.named_parameters(remove_duplicate=False) if not parameter.ndim),
         gathered=gathered,
     )
+
+
+def stream_frozen_blocks(plan: ModelPlan, resident: int | None, *, trains: bool) -> ModelPlan:
+    """Takes the place of FSDP's offload where the weights are whole, never change, and compute as they are stored."""
+    is_constant = plan.mode != "train" or not trains
+    is_cast = plan.mode != "lora" and plan.dtypes.storage != plan.dtypes.compute
+    if not plan.offload or plan.shards > 1 or not is_constant or is_cast:
+        return plan
+    if (resident or 0) > len(plan.blocks):
+        raise InputError(f"models.{plan.name}.resident_blocks={resident}, but it has {len(plan.blocks)}.")
+    # By their numbers' bits in reverse, any first few are spread evenly. Each then hides a copy behind its arithmetic.
+    numbers = sorted(range(len(plan.blocks)), key=lambda number: f"{number:032b}"[::-1])
+    blocks = tuple(plan.blocks[number] for number in numbers)
+    return replace(plan, offload=False, streamed=blocks[resident:] if resident else (REST, *blocks))
 
 
 def _quantized_layers(name: str, model: nn.Module, kind: str, uncast: Collection[str]) -> tuple[str, ...]:
@@ -241,7 +260,7 @@ def share_bases(plans: Mapping[str, ModelPlan], origins: Mapping[str, str]) -> d
     groups = defaultdict(list)
     for name, origin in origins.items():
         plan = plans[name]
-        groups[origin, plan.dtypes.compute, plan.quantize, plan.shards, plan.offload].append(name)
+        groups[origin, plan.dtypes.compute, plan.quantize, plan.shards, plan.offload, plan.streamed].append(name)
     holders = {name: group[0] for group in groups.values() if len(group) > 1 for name in group}
     return {name: replace(plan, base_holder=holders.get(name)) for name, plan in plans.items()}
 

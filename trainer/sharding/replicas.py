@@ -188,11 +188,13 @@ class Bucket:
     def reserve_total(self) -> None:
         self.total = self._flat(torch.zeros, self._summed_in)
 
-    def give_gradients_to_masters(self) -> None:
-        """A parameter that had no gradient still has none, so that the optimizer leaves it alone."""
+    def give_gradients_to_masters(self) -> list[nn.Parameter]:
+        """Returns those that had one. The others still have none, so that the optimizer leaves them alone."""
         assert self.total is not None
         views = unflatten_dense_tensors(self.total.to(self._masters[0].dtype), self._masters)
-        for_each(setattr, compress(self._masters, self.used), repeat("grad"), compress(views, self.used))
+        masters = list(compress(self._masters, self.used))
+        for_each(setattr, masters, repeat("grad"), compress(views, self.used))
+        return masters
 
 
 class _Copies(torch.autograd.Function):
@@ -225,6 +227,8 @@ class Replicas:
         self._order: list[Bucket] = []
         self.exchange: Exchange | None = None
         self.is_last_pass = False
+        self.takers: dict[str, Callable[[Sequence[nn.Parameter]], None]] = {}
+        """By model. On one device, each is given a bucket's masters as soon as they have their gradients."""
         self.before_collective: Callable[[], object] = lambda: None
         self.keeps_memory = world.backend == "cpu" and world.dims.data_size > 1
         """A GPU's allocator caches what is freed. The host's gives it back, and the page faults cost 4% of a step."""
@@ -302,6 +306,11 @@ class Replicas:
             return
         if bucket.casts and complete:
             bucket.take_back()  # frees the copies as the gradients grow
+        if take := self.takers.get(self._trained[bucket]):
+            masters = bucket.give_gradients_to_masters()
+            bucket.total, bucket.used = None, ()
+            take(masters)
+            return
         # The exchange blocks, so inside the pass each bucket would wait for the slowest rank.
         if self.is_last_pass and not (self._static or self.exchange or bucket in self._uneven):
             self._start_all_reduce(bucket)

@@ -11,11 +11,12 @@ from torch.utils.checkpoint import checkpoint
 
 from trainer.sharding.composite import Composite
 from trainer.sharding.entry import Caller, autocast_of, entry_of
-from trainer.sharding.plan import ModelPlan
+from trainer.sharding.plan import REST, ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES, is_in_the_loss
 from trainer.sharding.quantization import QuantizedLinear, nf4_pairs
 from trainer.sharding.state.slots import Slot, copy_of
 from trainer.sharding.state.tracker import StateTracker
+from trainer.sharding.streaming import Streamer
 
 RunCheckpointed = Callable[[nn.Module, Caller, tuple[Any, ...], dict[str, Any]], Any]
 _CACHE_ARGUMENTS = ("past_key_values", "past_key_value", "layer_past")
@@ -30,7 +31,11 @@ def checkpoint_eagerly(block: nn.Module, forward: Caller, args: tuple[Any, ...],
 
 
 def transform(
-    root: Composite, plan: ModelPlan, state: StateTracker, run_checkpointed: RunCheckpointed = checkpoint_eagerly
+    root: Composite,
+    plan: ModelPlan,
+    state: StateTracker,
+    run_checkpointed: RunCheckpointed = checkpoint_eagerly,
+    streamer: Streamer | None = None,
 ) -> None:
     """From the inside out. Adapters come first, when the model is built, and sharding comes last."""
     model = root[plan.name]
@@ -39,10 +44,14 @@ def transform(
     keep_modules_in_fp32(model, plan)
     use_channels_last(model, plan)
     compile_blocks(model, plan)
+    if streamer:
+        stream_blocks(model, plan, streamer)
     recompute_blocks(model, plan, state, run_checkpointed)
     entry = entry_of(model, plan)
     entry.is_idle = lambda: plan.trained and plan.name not in root.updating
     entry.outer = lambda: root[plan.name]
+    if streamer and plan.streamed:
+        model.forward = streamer.around_model(model, model.forward)
 
 
 def quantize_layers(model: nn.Module, plan: ModelPlan) -> None:
@@ -103,6 +112,12 @@ def compile_blocks(model: nn.Module, plan: ModelPlan) -> None:
     for path in plan.compiled:
         block = model.get_submodule(path)
         block.forward = torch.compile(block.forward, dynamic=False)
+
+
+def stream_blocks(model: nn.Module, plan: ModelPlan, streamer: Streamer) -> None:
+    for path in set(plan.streamed) - {REST}:
+        block = model.get_submodule(path)
+        block.forward = streamer.around_block(block, block.forward)
 
 
 def recompute_blocks(model: nn.Module, plan: ModelPlan, state: StateTracker, run_checkpointed: RunCheckpointed) -> None:

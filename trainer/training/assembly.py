@@ -29,7 +29,7 @@ from trainer.sharding.composite import Composite
 from trainer.sharding.engine import Engine
 from trainer.sharding.fsdp1 import Fsdp1Engine
 from trainer.sharding.fsdp2 import Fsdp2Engine
-from trainer.sharding.plan import ModelPlan, plan_model, shard_count, share_bases
+from trainer.sharding.plan import ModelPlan, plan_model, shard_count, share_bases, stream_frozen_blocks
 from trainer.sharding.precision import Dtypes
 from trainer.sharding.state_rules import entries_of, shown
 from trainer.sharding.whole_batch import batch_norms
@@ -107,6 +107,8 @@ def fingerprint_bases(pipeline: Pipeline, world: World) -> dict[str, BaseWeights
 def micro_batch_rows(train: TrainConfig, world: World) -> int:
     """Samples that one rank computes at once. Until `auto` has chosen, that is one for each device."""
     even_share = math.ceil(train.batch_size / world.dims.device_count)
+    if train.step_in_backward:  # which cannot accumulate
+        return even_share
     chosen = 1 if train.micro_batch_size == AUTO else train.micro_batch_size or even_share
     return min(chosen, even_share) * world.dims.local_devices
 
@@ -132,7 +134,7 @@ class Blueprint:
 
     def graph_obstacle(self) -> str | None:
         """What keeps CUDA graphs from capturing a step."""
-        if wrapped := [plan.name for plan in self.plans.values() if plan.wrapped]:
+        if wrapped := [plan.name for plan in self.plans.values() if plan.wrapped or plan.streamed]:
             advice = "Set fsdp.strategy=replicate with no offload, or backend.cuda_graphs=false."
             return f"a model that is sharded or offloaded: {', '.join(wrapped)}. {advice}"
         if self.with_batch_norm and self.engine.world.dims.data_size > 1:
@@ -204,6 +206,7 @@ def lay_out(
         shards = shard_count(options.sharding, world.dims.device_count, group_size)
         found = entries_of(options.ema_of or name, changed_state)
         plan = plan_model(name, model, options, pipeline.specs[name].traits, dtypes, shards, *limits, found)
+        plan = stream_frozen_blocks(plan, options.resident_blocks, trains=trains)
         plans[name] = replace(plan, channels_last=bool(config.backend.channels_last), device_type=world.device.type)
     if engine.shares_bases:
         unchanged = [

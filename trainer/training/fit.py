@@ -144,6 +144,10 @@ def _check_speed_settings(run: Run, blueprint: Blueprint) -> None:
         raise InputError(f"backend.cuda_graphs cannot capture {obstacle}")
     if config.fsdp.unit_params is not None and world.dims.device_count == 1 and not any(plan.wrapped for plan in plans):
         console.warn(no_effect("fsdp.unit_params", "nothing is sharded on one device"))
+    for plan in plans:
+        if plan.offload and plan.mode != "train" and config.models[plan.name].resident_blocks is not None:
+            reason = f"FSDP offloads all of {plan.name}. It would be streamed with strategy=replicate"
+            console.warn(no_effect(f"models.{plan.name}.resident_blocks", reason))
     on_tpu = world.backend == "xla" and xla.has_tpu()
     if on_tpu and config.backend.tpu_flash_attention and not xla.can_trace_kernel():
         console.warn("Flash attention needs jax, which the `tpu` extra installs. Attention will take more memory.")

@@ -9,6 +9,7 @@ from trainer.data.loader import Batch, GlobalBatch, load_batches, shared_out
 from trainer.data.order import Slot
 from trainer.data.streams import Stream
 from trainer.optim.ema import Ema
+from trainer.optim.in_backward import check_plans
 from trainer.optim.updater import Updater
 from trainer.runs.state import Progress
 from trainer.seeding import Draws
@@ -46,6 +47,8 @@ def prepare_models(run: Run, cached: Sequence[Encoding]) -> tuple[Blueprint, dic
     """Its models have no weights yet."""
     config, saved, changed = run.config, run.start.saved_models, run.progress.changed_state
     blueprint = make_blueprint(run.task, run.world, run.task.models(), saved, cached=cached, changed_state=changed)
+    if config.train.step_in_backward:
+        check_plans(blueprint.plans, blueprint.root, run.world)
     factories = {n: OptimizerFactory(config, n, blueprint.root[n], blueprint.engine) for n in config.trained_models}
     for name, factory in factories.items():
         factory.check(blueprint.plans[name], resumes=run.start.resumes)

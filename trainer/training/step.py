@@ -6,16 +6,19 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 
 from trainer.config.schema import Config
 from trainer.data.loader import Batch, GlobalBatch
 from trainer.errors import RunError
+from trainer.optim.in_backward import BackwardSteps
 from trainer.optim.schedules import LossScale, Skipped, UpdateCount
 from trainer.optim.updater import Gradients, Updater
 from trainer.runs.state import Progress
 from trainer.seeding import derive_seed
+from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.state.phase import PhaseState
 from trainer.sharding.state_rules import disagreement
 from trainer.tasks.base import Phase, Task
@@ -23,10 +26,11 @@ from trainer.training.assembly import running_state_note
 from trainer.training.evaluation import TrainingState
 from trainer.training.graphs import Graphs
 from trainer.training.optimizers import make_schedule
-from trainer.training.passes import Passes, PhaseWork, layout_of, no_gradient, on_device
+from trainer.training.passes import Passes, PhaseResult, PhaseWork, layout_of, no_gradient, on_device
 from trainer.training.rollouts import roll_out
 
 Metrics = dict[str, float]
+Rates = Mapping[str, float | torch.Tensor]
 _MODE = operator.attrgetter("training")
 _MOST_IN_A_ROW = 5  # of skipped steps
 _MOST_RECENT, _RECENT_STEPS = 10, 100
@@ -77,7 +81,7 @@ class Stepper:
         self.flops_per_sample = 0.0
         """Of the last step."""
         self.on_gradients: Callable[[Phase], None] = lambda phase: None
-        """Called before a phase's gradients are clipped."""
+        """Called before a phase's gradients are clipped, or before each step inside its backward pass."""
         device, scaled = engine.world.device, any(plan.dtypes.compute == "fp16" for plan in engine.plans.values())
         progress.loss_scale = (progress.loss_scale or config.precision.initial_scale) if scaled else None
         self._scaling = None
@@ -85,6 +89,9 @@ class Stepper:
             interval = config.precision.growth_interval
             self._scaling = LossScale(progress.loss_scale, progress.clean_steps, interval, device)
         self._updater = Updater(engine)
+        self._backward_steps = None
+        if config.train.step_in_backward:
+            self._backward_steps = BackwardSteps(cast(Fsdp2Engine, engine), self._updater, optimizers)
         self._skips_on_device = {name: self._updater.skips_on_device(each, [name]) for name, each in optimizers.items()}
         # The host sets the momentum, so it must know which steps were skipped.
         self._skips_on_device |= {name: False for name, each in self._schedules.items() if each.sets_momentum}
@@ -130,13 +137,11 @@ class Stepper:
             engine.root.updating = phase.updates
             own = micro_batches(phase.name if phase.fresh_draws else None)
             work = PhaseWork(phase, own, layout, derive_seed(seed, at), scale)
-            result = self._passes.accumulate(work)
-            gradients = self._gradients(phase)
-            measured.append(self._measure(gradients, result.terms))
+            result, gradients, own_measures = self._run_passes(work, rates)
+            measured.append(own_measures)
             differences += result.differences.items()
-            self.on_gradients(phase)
             self.flops_per_sample += self._passes.flops_per_sample(work)
-            skips.append(self._update(gradients, measured[-1], rates, result.state))
+            skips.append(self._update(phase, gradients, own_measures, rates, result.state))
             del gradients  # frees them for the next phase
         outcome = self._advance(phases, skips)
         engine.runtime.flush()
@@ -202,6 +207,22 @@ class Stepper:
             schedule.set_momentum(self._optimizers[model], int(steps.look_up(float)))
         return steps.look_up(schedule.rate)
 
+    def _run_passes(self, work: PhaseWork, rates: Rates) -> tuple[PhaseResult, Gradients, Batch]:
+        """Also returns the gradients that are still to be applied, and what `_measure` gives."""
+        phase, steps = work.phase, self._backward_steps
+        if not steps:
+            result = self._passes.accumulate(work)
+            gradients = self._gradients(phase)
+            measured = self._measure(gradients, result.terms)
+            self.on_gradients(phase)
+            return result, gradients, measured
+        assert work.layout.micro_steps == 1
+        with steps.during({name: rates[name] for name in phase.updates}, lambda: self.on_gradients(phase)):
+            result = self._passes.accumulate(work)
+        for name in set(phase.updates) - steps.squared_norms.keys():
+            raise no_gradient(name)
+        return result, {}, result.terms | {f"grad_norm/{n}": steps.squared_norms[n].sqrt() for n in phase.updates}
+
     def _gradients(self, phase: Phase) -> Gradients:
         for name in phase.updates:
             if not self._engine.has_gradients(name):
@@ -216,11 +237,9 @@ class Stepper:
         keys = [*losses, *(f"grad_norm/{name}" for name in gradients)]
         return dict(zip(keys, [*totals, *norms], strict=True))
 
-    def _update(
-        self, gradients: Gradients, measured: Batch, rates: Mapping[str, float | torch.Tensor], state: PhaseState
-    ) -> Skipped:
+    def _update(self, phase: Phase, gradients: Gradients, measured: Batch, rates: Rates, state: PhaseState) -> Skipped:
         """Changes nothing if the gradients are not finite or, without a loss scale, the loss is not."""
-        engine, models = self._engine, list(gradients)
+        engine, models = self._engine, list(phase.updates)
         norm = torch.stack([measured[f"grad_norm/{name}"] for name in models]).norm()
         losses = [value for key, value in measured.items() if key.startswith("loss/") and not self._scaling]
         not_finite = ~sum(losses, start=norm).isfinite()
@@ -232,8 +251,9 @@ class Stepper:
         if skipped is not True:
             scale = self._scaling.scale if self._scaling else None
             self._updater.clip(gradients, norm, self._config.train.max_grad_norm, scale)
-            for name in models:
+            for name in gradients:
                 self._updater.step(self._optimizers[name], rates[name], found_inf if skipped is not_finite else None)
+            for name in models:
                 self._clamp(name)
         engine.zero_gradients()
         for name in models:

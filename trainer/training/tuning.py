@@ -8,6 +8,7 @@ import math
 import random
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -29,6 +30,7 @@ from trainer.distributed.world import World
 from trainer.errors import Restart, RunError, no_effect
 from trainer.fields import AUTO
 from trainer.seeding import generator_states, set_generator_states
+from trainer.sharding.shards import gradients_of
 from trainer.sharding.state_rules import StateFound
 from trainer.storage.files import digest
 from trainer.tasks.base import Phase
@@ -80,16 +82,18 @@ def run_trial(run: Run, cached: Sequence[Encoding], batch: GlobalBatch, least_se
     task = copy.deepcopy(run.task, {id(each): each for each in shared})  # its loss may change it
     progress = replace(copy.deepcopy(run.progress), loss_scale=_LOSS_SCALE)
     state = load_state(run, task, *prepare_models(run, cached), progress)
-    engine, outcome = state.engine, dict[str, torch.Tensor]()
+    engine = state.engine
     stepper = make_stepper(run, task, state, _refuse, counts_flops=False)
     period = math.lcm(*(phase.every for phase in task.phases()))
+    spreads: dict[str, dict[int, torch.Tensor]] = defaultdict(dict)
 
     def keep_gradients(phase: Phase) -> None:
+        """Under `train.step_in_backward`, a few at a time."""
         for name in phase.updates:
-            gradients = engine.local_gradients(name)
-            spreads = [each.flatten()[:: 1 + each.numel() // _COMPARED_ELEMENTS] for each in gradients]
-            on_host = [spread.float().cpu() for spread in spreads]
-            outcome[f"the gradient of {name} in {phase.name}"] = torch.cat([torch.zeros(0), *on_host])
+            present, gradients = gradients_of(engine.trained_parameters(name))
+            for at, each in zip(itertools.compress(itertools.count(), present), gradients, strict=True):
+                spread = each.flatten()[:: 1 + each.numel() // _COMPARED_ELEMENTS]
+                spreads[f"the gradient of {name} in {phase.name}"][at] = spread.to("cpu", torch.float32, copy=True)
 
     def step() -> tuple[float, dict[str, float]]:
         progress.step = run.progress.step + -(run.progress.step + 1) % period  # at which every phase runs
@@ -102,6 +106,7 @@ def run_trial(run: Run, cached: Sequence[Encoding], batch: GlobalBatch, least_se
     stepper.on_gradients = keep_gradients
     first_seconds, metrics = step()
     stepper.on_gradients = lambda phase: None
+    outcome = {key: torch.cat([own[at] for at in sorted(own)]) for key, own in spreads.items()}
     outcome["the loss"] = torch.tensor([value for key, value in metrics.items() if key.split("/")[0] == "loss"])
     seconds = [first_seconds]
     while min(seconds) >= least_seconds and not _is_timed_well(seconds[_WARM_UP_STEPS:]):
@@ -221,6 +226,7 @@ class Tuner:
         # Graphs keep their activations while a new shape, or a sample, runs eagerly.
         room = memory_bytes(world.device, run.config.backend, world.local_size) - 2 * peak_memory_bytes(world.device)
         can_capture = cuda.are_available(world.device) and not self._blueprint.graph_obstacle()
+        can_capture &= not run.config.train.step_in_backward
         return can_capture and not isinstance(run.task, Rollouts) and min(world.gather(room)) > 0
 
     def _improve_on(self, best: Trial, eager: Trial, kept: Layout, candidate: Candidate) -> Trial:

@@ -85,6 +85,8 @@ def capture(graph, pool=None, stream=None, capture_error_mode="global"):
 
 def replace_cuda_api(runtime, devices):
     stream = Stream()
+    runtime.peak_bytes.restype = ctypes.c_size_t
+    runtime.pin.argtypes, runtime.unpin.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int), [ctypes.c_void_p]
     functions = {
         "_lazy_init": lambda: None,
         "_initialized": True,
@@ -96,8 +98,9 @@ def replace_cuda_api(runtime, devices):
         "_maybe_exchange_device": torch._C._accelerator_exchangeDevice,
         "get_device_properties": lambda device=None: PROPERTIES,
         "is_bf16_supported": lambda including_emulation=True: True,
-        "max_memory_allocated": lambda device=None: 0,
-        "reset_peak_memory_stats": lambda device=None: None,
+        "max_memory_allocated": lambda device=None: runtime.peak_bytes(),
+        "reset_peak_memory_stats": lambda device=None: runtime.reset_peak(),
+        "cudart": lambda: SimpleNamespace(cudaHostRegister=runtime.pin, cudaHostUnregister=runtime.unpin),
         "empty_cache": lambda: None,
         "Event": Event,
         "Stream": Stream,

@@ -171,6 +171,9 @@ class Kernels:
                 return target
             elif source.is_pinned():
                 QUEUE.finish_copies_to(source)
+                if QUEUE.upload_stream:
+                    QUEUE.upload_stream.copy(self._on_host(target), source)
+                    return target
             else:
                 QUEUE.may_wait("a copy from unpinned memory")
         _run(functools.partial(self._on_host(target).copy_, self._on_host(source)))

@@ -6,6 +6,7 @@
 #include <c10/core/TensorImpl.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <atomic>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -37,11 +38,26 @@ struct Guard : impl::NoOpDeviceGuardImpl<kCUDA> {
   void block(void*, const Stream&) const override {}
 };
 
+std::atomic<size_t> in_use = 0, most_in_use = 0;
+
+// Host memory that counts as the device's for as long as this lives.
+struct Counted {
+  Storage storage;
+  size_t bytes;
+  Counted(Storage storage, size_t bytes) : storage(std::move(storage)), bytes(bytes) {
+    most_in_use = std::max<size_t>(most_in_use, in_use += bytes);
+  }
+  ~Counted() { in_use -= bytes; }
+};
+
+DataPtr memory_of(const Storage& storage, Device device) {
+  auto* owner = new Counted(storage, device.is_cuda() ? storage.nbytes() : 0);
+  return {storage.mutable_data(), owner, [](void* kept) { delete static_cast<Counted*>(kept); }, device};
+}
+
 struct DeviceMemory : Allocator {
   DataPtr allocate(size_t bytes) override {
-    DataPtr memory = GetDefaultCPUAllocator()->allocate(bytes);
-    memory.unsafe_set_device({kCUDA, current});
-    return memory;
+    return memory_of(Storage({}, bytes, GetDefaultCPUAllocator()), {kCUDA, current});
   }
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 } device_memory;
@@ -99,14 +115,29 @@ void install(int count) {
 // Makes `alias` a view of the memory of `tensor` that says it is on the GPU `index`, or for -1 on the host.
 void share(TensorImpl* alias, TensorImpl* tensor, int index) {
   Device device = index < 0 ? Device(kCPU) : Device(kCUDA, index);
-  auto* owner = new Storage(tensor->storage());
-  DataPtr memory(owner->mutable_data(), owner, [](void* kept) { delete static_cast<Storage*>(kept); }, device);
+  size_t bytes = tensor->storage().nbytes();
+  DataPtr memory = memory_of(tensor->storage(), device);
   Allocator* allocator = index < 0 ? GetDefaultCPUAllocator() : &device_memory;
-  alias->set_storage_keep_dtype(Storage({}, owner->nbytes(), std::move(memory), allocator, /*resizable=*/true));
+  alias->set_storage_keep_dtype(Storage({}, bytes, std::move(memory), allocator, /*resizable=*/true));
   alias->_change_backend_component_keys(device);
   alias->set_sizes_and_strides(tensor->sizes(), tensor->strides(), tensor->storage_offset());
   alias->_set_conj(tensor->is_conj());
   alias->_set_neg(tensor->is_neg());
+}
+
+size_t peak_bytes() { return most_in_use; }
+
+void reset_peak() { most_in_use = in_use.load(); }
+
+// cudaHostRegister and cudaHostUnregister.
+int pin(void* address, size_t, int) {
+  std::lock_guard lock(pinning);
+  return !pinned.emplace(address, DataPtr()).second;
+}
+
+int unpin(void* address) {
+  std::lock_guard lock(pinning);
+  return !pinned.erase(address);
 }
 
 // So that it promotes as a Python number does.

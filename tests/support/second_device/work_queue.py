@@ -30,7 +30,9 @@ class WorkQueue:
     """Kernels run at once. But a copy to the host that does not block arrives only when the host waits for it."""
 
     def __init__(self):
-        self.position = 0
+        self.position = self.products = 0
+        self.upload_stream = None
+        """Of late_uploads.py, while it is the current one."""
         self.sync_debug_mode = "default"
         self.graph = None
         """During a capture, a list of functions that each run a kernel again, on the same memory."""
@@ -43,6 +45,7 @@ class WorkQueue:
 
     def launch(self, operator, tensors):
         self.position += 1
+        self.products += operator in ("mm", "addmm")
         if self._record:
             self._record.operators.append(f"{operator} {[(tuple(t.shape), t.dtype) for t in tensors]}")
 

@@ -160,9 +160,10 @@ class StateTracker:
 
     # Watching
 
-    def watch_plain_parameters(self, model: str) -> None:
+    def watch_plain_parameters(self, model: str, but: Collection[nn.Parameter] = ()) -> None:
         """For a model whose modules hold whole tensors throughout a pass."""
-        places = [place for own in homes_of(self._modules[model]).values() for place in own]
+        homes = homes_of(self._modules[model])
+        places = [place for parameter, own in homes.items() if parameter not in but for place in own]
         self._plain_places[model] = [table for table, _ in places], [name for _, name in places]
 
     def watch(self, tables: Sequence[dict[str, Any]], names: Sequence[str]) -> Watch:
