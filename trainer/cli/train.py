@@ -43,6 +43,10 @@ def train(job: Job, world: World, stop: StopRequest) -> int:
             if run.config.checkpoint.trust_code and not (run.start.resumes or changed_state):
                 reason = "this run resumes no checkpoint. Give it to the resume, export or sample that needs it"
                 run.console.warn(no_effect("checkpoint.trust_code", reason))
+            for key in () if changed_state else job.given:
+                section, model = [*key.split("."), ""][:2]
+                if section == "models" and model in run.pipeline.absent:
+                    run.console.warn(no_effect(key, f"this pipeline has no {model}"))
             run.progress.changed_state = sorted({*run.progress.changed_state, *changed_state})
             try:
                 return _train(run, stop)
@@ -165,7 +169,7 @@ def _report_finish(run: Run) -> None:
 
 
 def sample(config: Config, world: World, checkpoint: Folder, output: Path) -> int:
-    from trainer.reporting.grids import as_png, make_grid  # a job with no samples needs no PIL
+    from trainer.reporting.grids import grid_files, sample_file  # a job with no samples needs no PIL
 
     state = read_state(checkpoint)
     saved_models = state.identity.saved_models
@@ -191,14 +195,17 @@ def sample(config: Config, world: World, checkpoint: Folder, output: Path) -> in
         for name in saved_models:
             restorer.load_weights(name, averaged=config.export.ema)
     rows = micro_batch_rows(config.train, world)
-    labels, images = labelled(requests, make_samples(task, engine, requests, rows, console.progress))
+    labels, samples = labelled(requests, make_samples(task, engine, requests, rows, console.progress))
     if world.is_main:
         candidates = (output / f"step-{state.progress.step:08d}-{number}" for number in itertools.count(1))
         folder = next(candidate for candidate in candidates if not os.path.lexists(candidate))
         folder.mkdir(parents=True)
-        named = {f"{number:03d}.png": image for number, image in enumerate(images)}
-        owned = OwnedFolder(folder)  # its record also keeps these images out of any data set
-        for name, image in (named | {"grid.png": make_grid(labels, images)}).items():
-            owned.write(folder / name, as_png(image))
-        console.say(f"Wrote {len(images)} image(s) and grid.png to {folder}")
+        files = grid_files("grid", labels, samples)
+        written = f"{len(samples)} {'video' if pipeline.makes_video else 'image'}(s) and {list(files)[-1]}"
+        for number, each in enumerate(samples):
+            files |= sample_file(f"{number:03d}", each)
+        owned = OwnedFolder(folder)  # its record also keeps these files out of any data set
+        for name, content in files.items():
+            owned.write(folder / name, content)
+        console.say(f"Wrote {written} to {folder}")
     return 0

@@ -57,7 +57,7 @@ def why_unused(config: Config, key: str) -> str | None:
     section, _, rest = key.partition(".")
     if section == "models":
         return _why_model_ignores(config, *rest.partition(".")[::2])
-    is_scored = config.validation.scorers and rest in ("negative_prompt", "true_cfg")
+    is_scored = config.validation.scorers and rest in ("negative_prompt", "true_cfg", "guidance_2", "size", "frames")
     if section == "sample" and rest != "every" and not (config.sample.every or is_scored):
         return "sample.every is 0"
     if section == "roles" and not any(name.startswith(_ROLE_MODELS.get(rest, "")) for name in config.models):

@@ -51,7 +51,7 @@ class Pipeline(ABC):
     traits: ClassVar[dict[str, Traits]] = {}
     options: ClassVar[tuple[str, ...]] = ()
     """The `pipeline.*` keys that this family reads."""
-    denoiser: ClassVar[str] = ""
+    denoiser: str = ""
     has_single_file: ClassVar[bool] = False
     bundled_models: ClassVar[tuple[str, ...]] = ()
     real_command: ClassVar[str | None] = None
@@ -63,6 +63,10 @@ class Pipeline(ABC):
 
     edits_images: ClassVar[bool] = False
     """Each prompt comes with a source image: the conditioning image of its example."""
+    makes_video: ClassVar[bool] = False
+    """Its pixels and latents have an axis of time, after the channels."""
+    absent: Collection[str] = ()
+    """Models that the family's config lists, and that this one of its pipelines does not have."""
     masks_prompts: ClassVar[bool] = False
     """The denoiser ignores the padding of a `TemplateTokenizer`, so a micro-batch is cut to its longest prompt."""
     new_tokens: "NewTokens | None" = None
@@ -93,6 +97,16 @@ class Pipeline(ABC):
     def accepts(cls, pipeline: "Pipeline") -> bool:
         """Whether a task that needs this class can run on `pipeline`."""
         return isinstance(pipeline, cls)
+
+    @property
+    def denoisers(self) -> tuple[str, ...]:
+        """Several, if each has timesteps of its own."""
+        return (self.denoiser,) if self.denoiser else ()
+
+    @property
+    def is_conditioned(self) -> bool:
+        """Whether each prompt comes with pixels from an example, such as the source of an edit or a first frame."""
+        return self.edits_images
 
     @property
     def size_multiple(self) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+from torch.nn.functional import avg_pool2d, pixel_shuffle, pixel_unshuffle
 
 from trainer.data.cache import Cache, CacheInput
 from trainer.data.example import Example
@@ -21,6 +21,8 @@ class Codec:
     """The VAE's own latents are unscaled. The denoiser works on scaled ones, whose variance is about 1."""
 
     default_scaling_factor: ClassVar[float] = 0.18215
+    axes: ClassVar[int] = 2
+    """Of a sample's latents, after the channels."""
     methods: ClassVar[tuple[str, ...]] = ("encode", "decode")
     """Those of the VAE that it calls, which a family's `traits` need not list."""
 
@@ -39,7 +41,7 @@ class Codec:
             raise InputError(
                 f"The VAE has {mean.numel()} latents_mean and {std.numel()} latents_std, for {self.channels} channels."
             )
-        self._statistics = torch.stack([mean, std]).view(2, -1, 1, 1)
+        self._statistics = torch.stack([mean, std]).view(2, -1, *[1] * self.axes)
 
     @staticmethod
     def downscale_of(config: Mapping[str, Any]) -> int:
@@ -50,12 +52,24 @@ class Codec:
     def channels(self) -> int:
         return self.config.get("latent_channels", 4)
 
-    def latent_shape(self, width: int, height: int) -> tuple[int, int, int]:
+    def latent_shape(self, width: int, height: int) -> tuple[int, ...]:
         return self.channels, height // self.downscale, width // self.downscale
+
+    def shape_of(self, example: Example) -> tuple[int, ...]:
+        """Of its latents."""
+        return self.latent_shape(*example.size)
+
+    def pixels(self, example: Example) -> torch.Tensor:
+        """As the VAE takes them."""
+        return example.pixels
+
+    def latent_mask(self, example: Example) -> torch.Tensor:
+        """The mean of its mask over the pixels of each latent."""
+        return avg_pool2d(example.mask, self.downscale)
 
     def inputs(self, example: Example) -> Batch:
         """For a task's `prepare`: the pixels or, if they are cached, what `encode` makes of them."""
-        return self._caches["vae"].read(example.key) if "vae" in self._caches else {"pixels": example.pixels}
+        return self._caches["vae"].read(example.key) if "vae" in self._caches else {"pixels": self.pixels(example)}
 
     def encode(self, models: Composite, batch: Batch) -> Batch:
         """The `latent_mean` and `latent_deviation` of a batch of `inputs`, unscaled."""
@@ -86,7 +100,10 @@ class Codec:
 
     def cache_inputs(self, datasets: Sequence[ImageDataset]) -> Iterator[CacheInput]:
         for view in (view for dataset in datasets for view in dataset.views()):
-            yield CacheInput(view.key, view.record.name, functools.partial(_pixels, view), view.size)
+            yield CacheInput(view.key, view.record.name, functools.partial(self._load, view), self.shape_of(view))
+
+    def _load(self, example: Example) -> Batch:
+        return {"pixels": self.pixels(dataclasses.replace(example))}  # a copy, or the example would keep them
 
 
 class PixelCodec(Codec):
@@ -100,10 +117,6 @@ class PixelCodec(Codec):
 
     def decode(self, models: Composite, unscaled: torch.Tensor) -> torch.Tensor:
         return unscaled
-
-
-def _pixels(example: Example) -> Batch:
-    return {"pixels": dataclasses.replace(example).pixels}  # a copy, or the example would keep them
 
 
 @functools.cache

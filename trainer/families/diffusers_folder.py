@@ -31,6 +31,10 @@ from trainer.storage.files import EXPORT_MARKER
 
 class DiffusersFolder(Pipeline):
     stock_class: ClassVar[str]
+    other_stock_classes: ClassVar[tuple[str, ...]] = ()
+    """Further pipelines that it trains. Once one is open, `stock_class` is that one."""
+    optional_models: ClassVar[tuple[str, ...]] = ()
+    """Those of `traits` that only some of its pipelines have. Once one is open, the run knows only its own."""
     options: ClassVar[tuple[str, ...]] = ("path", "revision", "variant", "config_path")
     stock_lora_models: ClassVar[tuple[str, ...]]
     """Those whose adapters the stock `load_lora_weights` reads."""
@@ -64,15 +68,25 @@ class DiffusersFolder(Pipeline):
         if not index_file.is_file():
             raise InputError(f"pipeline.path: {path} is not a diffusers pipeline: it has no model_index.json.")
         self.index = index = read_json(index_file)
-        if index.get("_class_name") != self.stock_class:
+        if index.get("_class_name") not in (self.stock_class, *self.other_stock_classes):
             raise self._other_family(self.path(), str(index.get("_class_name")))
+        self.stock_class = index["_class_name"]  # type: ignore[misc]
+        self._components = {name: entry for name, entry in index.items() if _is_component(entry)}
+        self._leave_out([name for name in self.optional_models if name not in self._components])
         if withheld := [
             name for name in self.traits if name in self.config.models and not self.config.models[name].export
         ]:
             raise InputError(f"models.{withheld[0]}.export=false does not apply: a pipeline needs all its own models.")
-        self._components = {name: entry for name, entry in index.items() if _is_component(entry)}
         # The first pipelines on the hub have no folders: all their files lie beside the index.
         self._is_flat = (self._location.root / "scheduler_config.json").is_file()
+
+    def _leave_out(self, absent: Collection[str]) -> None:
+        self.absent = absent
+        self.traits = {name: traits for name, traits in self.traits.items() if name not in absent}  # type: ignore[misc]
+        for name in absent:
+            self.config.models.pop(name, None)
+        if absent and not self.config.trained_models:
+            raise InputError(f"Every model is frozen, since {self.path()} has no {' and no '.join(absent)}.")
 
     def _subfolder(self, component: str) -> str:
         return "" if self._is_flat and not (self._location.root / component).is_dir() else component
@@ -85,7 +99,7 @@ class DiffusersFolder(Pipeline):
 
     def skip_all_but(self, used: Collection[str]) -> None:
         """A run that leaves the denoiser alone does not download it only to copy it into the export."""
-        is_idle = self.denoiser in self.traits and self.denoiser not in used
+        is_idle = self.denoiser in self.traits and not any(name in used for name in self.denoisers)
         if is_idle and self._location.on_hub and not self.config.export.single_file:
             self.skipped = {name for name in self.traits if name not in used and not self._replacement(name)}
 
@@ -113,7 +127,8 @@ class DiffusersFolder(Pipeline):
 
     @classmethod
     def _other_family(cls, path: object, found: str) -> InputError:
-        choices = [f"pipeline={name}" for name, family in built_in_families().items() if family.stock_class == found]
+        families = built_in_families().items()
+        choices = [f"pipeline={name}" for name, f in families if found in (f.stock_class, *f.other_stock_classes)]
         advice = f"Use {' or '.join(choices)}." if choices else "No pipeline= trains that."
         return InputError(f"pipeline.path: {path} is a {found}, not a {cls.stock_class}. {advice}")
 
@@ -217,7 +232,7 @@ class DiffusersFolder(Pipeline):
         (library, class_name), traits = self._entry(name), self.traits_of(name)
         library_class(library, class_name)
         kind = SPECS[library]
-        if name == self.denoiser:
+        if name in self.denoisers:
             kind = next((family.denoiser_spec for family in self._relatives() if family.denoiser_spec), kind)
         if not (replacement := self._replacement(name)):
             return kind(class_name, self._location, self._subfolder(name), self._variant(name), traits)

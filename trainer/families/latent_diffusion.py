@@ -28,6 +28,18 @@ from trainer.models.weights import read_json
 from trainer.sharding.composite import Composite
 from trainer.sharding.modules import Traits
 
+EXPERT = "expert"
+"""An entry of `prompts`: the denoiser that all their rows are for."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Expert:
+    """One of several denoisers. It takes the timesteps from `low` to below `high`."""
+
+    name: str
+    low: int
+    high: int
+
 
 class LatentDiffusion(DiffusersFolder):
     """A task uses `codec`, `prompt_encoder`, `noise_schedule`, `denoise` and `generate`.
@@ -61,6 +73,10 @@ class LatentDiffusion(DiffusersFolder):
     """The layer that the stock pipeline reads, from which it counts its own `clip_skip`."""
     token_file_keys: ClassVar[Mapping[str, str]] = {}
     """What the UIs call each text encoder in a new token's file, if there are several."""
+    experts: tuple[Expert, ...] = ()
+    """None, or two: that of the noisier timesteps first."""
+    is_given_first_frame = False
+    """The first frame of a clip's latents is clean, and only the others are `generated`."""
 
     def finish_open(self) -> None:
         if self.config.pipeline.clip_skip:
@@ -69,13 +85,29 @@ class LatentDiffusion(DiffusersFolder):
             raise InputError(
                 "sample.true_cfg is for Flux. In this family, sample.guidance is classifier-free guidance."
             )
+        self._check_sample_settings()
         self.prompt_encoder = self.make_prompt_encoder()
         self.new_tokens = self.prompt_encoder.new_tokens
         self.scheduler = self.load("scheduler")
         """The stock one, which makes samples unless `pipeline.few_step` is set."""
         if self.config.pipeline.few_step:  # refuses now what sampling or the export would refuse later
-            side = self.config.data.resolution
-            self.noise_schedule.timesteps(self.config.sample.steps, self.codec.latent_shape(side, side))
+            self.noise_schedule.timesteps(self.config.sample.steps, self.sample_shape())
+
+    def _check_sample_settings(self) -> None:
+        options = self.config.sample
+        if (self.config.data.frames or options.frames) and not self.makes_video:
+            able = "Use pipeline=wan for video."
+            raise InputError(f"data.frames and sample.frames do not apply: this family makes still images. {able}")
+        if options.guidance_2 is not None and not self.experts:
+            raise InputError("sample.guidance_2 is for the second of two experts, and this pipeline has one denoiser.")
+        if options.size and self.is_conditioned:
+            raise InputError("sample.size does not apply: each sample has the size of the example that it starts from.")
+        if any(side % self.size_multiple for side in options.size or ()):
+            raise InputError(f"sample.size={options.size} must be multiples of {self.size_multiple}.")
+
+    @property
+    def denoisers(self) -> tuple[str, ...]:
+        return tuple(expert.name for expert in self.experts) or super().denoisers
 
     def check_sample_steps(self) -> None:
         """For a scheduler with discrete timesteps."""
@@ -126,7 +158,7 @@ class LatentDiffusion(DiffusersFolder):
 
     def width_of(self, name: str) -> int:
         """A denoiser's is that of its `feature_layer`."""
-        config: Any = self.bases[name].build_empty().config if self.config.origin_of(name) == self.denoiser else {}
+        config: Any = self.bases[name].build_empty().config if self.config.origin_of(name) in self.denoisers else {}
         if "block_out_channels" in config:
             return config["block_out_channels"][-1]
         if "num_attention_heads" in config and "attention_head_dim" in config:
@@ -136,6 +168,19 @@ class LatentDiffusion(DiffusersFolder):
     @property
     def size_multiple(self) -> int:
         return self.patch_size * self.codec.downscale
+
+    @property
+    def input_channels(self) -> int:
+        """Of what `call_denoiser` gives the denoiser."""
+        return self.codec.channels * self.latents_per_token
+
+    def sample_size(self) -> tuple[int, int]:
+        width, height = self.config.sample.size or [self.config.data.resolution] * 2
+        return width, height
+
+    def sample_shape(self, size: tuple[int, int] | None = None) -> tuple[int, ...]:
+        """Of a sample's latents."""
+        return self.codec.latent_shape(*size or self.sample_size())
 
     # What a family decides
 
@@ -165,6 +210,14 @@ class LatentDiffusion(DiffusersFolder):
     def call_denoiser(self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch) -> torch.Tensor:
         """The prediction of `model`, in the shape of `noisy`."""
         raise NotImplementedError(f"{type(self).__name__} has no `call_denoiser`.")
+
+    def generated(self, latents: torch.Tensor) -> torch.Tensor:
+        """The part of a batch of latents that the denoiser makes. Only that counts in a loss."""
+        return latents[:, :, 1:] if self.is_given_first_frame and latents.shape[2] > 1 else latents
+
+    def with_given(self, models: Composite, latents: torch.Tensor, prompts: Batch) -> torch.Tensor:
+        """Sampled latents on the host, with the part that is not `generated` put in."""
+        return latents
 
     def is_guided(self, scale: float) -> bool:
         """Whether a sample also needs the unconditional prediction."""
@@ -203,7 +256,7 @@ class LatentDiffusion(DiffusersFolder):
                 check_fields(self.path(), self.index, supported)
             else:
                 check_fields(self.bases[name].origin, self.model_config(name), supported)
-        channels = self.codec.channels * self.latents_per_token
+        channels = self.input_channels
         if (taken := self.model_config(self.denoiser).get("in_channels", channels)) != channels:
             origin = self.bases[self.denoiser].origin
             hint = " An inpainting or image-conditioned model needs a task of its own." if taken > channels else ""
@@ -212,11 +265,34 @@ class LatentDiffusion(DiffusersFolder):
     def denoise(
         self, models: Composite, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch, model: str | None = None
     ) -> torch.Tensor:
-        """The prediction, in fp32, of the family's denoiser or of another `model` of the same class."""
-        return self.call_denoiser(models[model or self.denoiser], noisy, timesteps, prompts).float()
+        """The prediction, in fp32, of the family's denoiser or of another `model` of the same class.
+
+        With two experts, each row gets that of its timestep's. Both then run, unless one is named here or in `prompts`.
+        """
+        model = model or prompts.get(EXPERT)
+        if model or not self.experts:
+            return self.call_denoiser(models[model or self.denoiser], noisy, timesteps, prompts).float()
+        first, second = (self.denoise(models, noisy, timesteps, prompts, expert.name) for expert in self.experts)
+        is_of_first = timesteps >= self.experts[0].low
+        return torch.where(is_of_first.view(-1, *[1] * (noisy.ndim - 1)), first, second)
+
+    def expert_schedules(self, schedule: NoiseSchedule) -> dict[str, NoiseSchedule]:
+        """For each expert that trains, the part of `schedule` that is its own."""
+        low, high = schedule.limits or (0, schedule.config.num_train_timesteps)
+        schedules = {}
+        for expert in (expert for expert in self.experts if expert.name in self.config.trained_models):
+            if high <= expert.low or expert.high <= low:
+                raise InputError(
+                    f"{expert.name} takes the timesteps from {expert.low} to {expert.high}, and task.min_timestep and "
+                    f"task.max_timestep leave it none. Set models.{expert.name}.mode=frozen."
+                )
+            schedules[expert.name] = schedule.between(max(low, expert.low), min(high, expert.high))
+        return schedules
 
     def layer_to_tap(self, chosen: str | None) -> str:
         """The module of the denoiser that `task.layer` names, or else the family's usual one."""
+        if self.makes_video:
+            raise InputError("This job reads the denoiser's features as those of a still image, and cannot take clips.")
         modules = dict(self.specs[self.denoiser].build_empty().named_modules()) if chosen else {}
         if chosen and chosen not in modules:
             raise InputError(
@@ -249,14 +325,14 @@ class LatentDiffusion(DiffusersFolder):
         model: str | None = None,
         sources: Sequence[Example] | None = None,
     ) -> torch.Tensor:
-        """The images that the stock pipeline makes from `torch.Generator().manual_seed(seed)`, on the host.
+        """The images or clips that the stock pipeline makes from `torch.Generator().manual_seed(seed)`, on the host.
 
         They are those of `model`, or of a task's own `denoise`, which also takes the batch and finds `extras` in it.
-        A family that edits images takes one of `sources` for each prompt.
+        A family that `is_conditioned` takes one of `sources` for each prompt.
         """
         if model and denoise:
             raise ValueError("Give `model` or `denoise`, not both.")
-        options, size = self.config.sample, size or (self.config.data.resolution,) * 2
+        options, size = self.config.sample, size or self.sample_size()
         scale = self.sample_guidance()
         passes = 1 if scale is None else 2
         shared = self.size_inputs(size, (0, 0), size) | {"guidance": torch.tensor(options.guidance)}
@@ -270,20 +346,24 @@ class LatentDiffusion(DiffusersFolder):
         on_host = self.prompt_encoder.trim(stack_samples(rows))
         on_host |= {key: torch.cat([value] * passes) for key, value in (extras or {}).items()}
         batch = {key: models.to_device(value) for key, value in on_host.items()}
-        encoded, shape = self.prompt_encoder.encode(models, batch), self.codec.latent_shape(*size)
+        encoded = self.prompt_encoder.encode(models, batch)
 
         def predict(latents: torch.Tensor, timestep: torch.Tensor) -> torch.Tensor:
             noisy, timesteps = map(models.to_device, (torch.cat([latents] * passes), timestep.repeat(len(rows))))
+            expert = next((expert for expert in self.experts if timestep >= expert.low), None)
+            routed = encoded | {EXPERT: expert.name} if expert else encoded
             if denoise:
-                prediction = models.to_host(denoise(models, noisy, timesteps, encoded, batch))
+                prediction = models.to_host(denoise(models, noisy, timesteps, routed, batch))
             else:
-                prediction = models.to_host(self.denoise(models, noisy, timesteps, encoded, model=model))
+                prediction = models.to_host(self.denoise(models, noisy, timesteps, routed, model=model))
             if scale is None:
                 return prediction
             unconditional, prompted = prediction.chunk(2)
-            return self.guide(unconditional, prompted, scale)
+            is_second = expert in self.experts[1:] and options.guidance_2 is not None
+            return self.guide(unconditional, prompted, options.guidance_2 if is_second else scale)
 
-        return self.decode_each(models, self.sample_latents(predict, shape, seeds, options.steps))
+        latents = self.sample_latents(predict, self.sample_shape(size), seeds, options.steps)
+        return self.decode_each(models, self.with_given(models, latents, encoded))
 
     def sample_latents(
         self, predict: Callable[..., torch.Tensor], shape: tuple[int, ...], seeds: Sequence[int], steps: int
@@ -341,7 +421,7 @@ class LatentDiffusion(DiffusersFolder):
     ) -> list[Encoding]:
         """`prompts` are encoded with the captions, so that sampling needs no text encoder either.
 
-        A family that edits images encodes `edits` instead of both.
+        A family that `is_conditioned` also encodes the examples of `edits`.
         """
         text, encodings = self.prompt_encoder, []
         own = [rows.config for dataset in datasets for rows in getattr(dataset, "tables", ())] or [self.config.data]

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from trainer.data.loader import Batch
-from trainer.errors import InputError
+from trainer.errors import InputError, RunError
 from trainer.families.codec import kept_on
 from trainer.families.components import check_fields
 from trainer.models import internals
@@ -34,7 +34,7 @@ class NoiseSchedule(ABC):
     samplers: ClassVar[tuple[str, ...]] = ()
     """The stock schedulers that sample a model trained on this schedule, less the word `Scheduler`."""
     takes_min_snr: ClassVar[bool] = False
-    few_step: ClassVar[tuple[str, dict[str, Any]] | None] = None
+    few_step: tuple[str, dict[str, Any]] | None = None
     """The name of the class of `few_step_scheduler`, and its settings."""
     limits: tuple[int, int] | None = None
     """See `between`."""
@@ -70,6 +70,10 @@ class NoiseSchedule(ABC):
         narrowed.limits = low, high or most
         return narrowed
 
+    def share_of_draws(self) -> float:
+        """Of the family's whole distribution, what lies within the limits."""
+        raise NotImplementedError(f"{type(self).__name__} cannot be divided between experts.")
+
     def sampler_options(self, shape: tuple[int, ...], steps: int) -> dict[str, Any]:
         """For the scheduler's `set_timesteps`."""
         return {}
@@ -101,6 +105,8 @@ class NoiseSchedule(ABC):
 
     def add_noise(self, latents: torch.Tensor, noise: torch.Tensor, level: NoiseLevel) -> torch.Tensor:
         """The denoiser's input."""
+        if latents.ndim == noise.ndim == 5 and latents.shape[2] != noise.shape[2]:  # one frame would be broadcast
+            raise RunError("The noise has other frames than the latents. Take its shape from codec.shape_of(example).")
         of_latents, of_noise = self._weights(level, "input_mix", latents)
         return of_latents * latents + of_noise * noise
 
@@ -265,11 +271,15 @@ class FlowSchedule(NoiseSchedule):
 
     def _within_limits(self, normal: float, shift: float, limits: tuple[int, int]) -> float:
         """The same quantile of the distribution that is cut off at the limits."""
-        gauss, sigmas = NormalDist(), torch.tensor(limits, dtype=torch.float64) / self.config.num_train_timesteps
-        # Not `gauss.cdf`, which rounds to 0 far below the mean.
-        low, high = (math.erfc((shift - logit) / math.sqrt(2)) / 2 for logit in sigmas.logit().tolist())
+        gauss, (low, high) = NormalDist(), self.quantiles(limits, shift)
         quantile = low + (high - low) * gauss.cdf(normal)
         return gauss.inv_cdf(min(max(quantile, math.ulp(0)), 1 - math.ulp(1)))
+
+    def quantiles(self, timesteps: Sequence[float], shift: float) -> list[float]:
+        """The share of all draws that lie below each."""
+        sigmas = torch.tensor(timesteps, dtype=torch.float64) / self.config.num_train_timesteps
+        # Not `NormalDist.cdf`, which rounds to 0 far below the mean.
+        return [math.erfc((shift - logit) / math.sqrt(2)) / 2 for logit in sigmas.logit().tolist()]
 
     def at(self, timesteps: torch.Tensor) -> Batch:
         sigma = timesteps.flatten().float() / self.config.num_train_timesteps

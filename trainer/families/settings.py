@@ -1,10 +1,12 @@
 """The `roles`, `pipeline`, `sample` and `export` settings."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 from trainer.fields import bounded, one_of, ruled
 from trainer.settings import DTYPES, MODES
+
+Side = Annotated[int, {"least": 1}]
 
 
 @dataclass
@@ -30,6 +32,7 @@ class PipelineConfig:
     token_init: list[str] | None = None
     token_vectors: int | None = bounded(None, least=1)
     few_step: bool | None = None
+    image_to_video: bool | None = None
     random_weights: bool | None = None
     processor_args: dict[str, Any] = field(default_factory=dict)
 
@@ -41,6 +44,12 @@ class SampleConfig:
     per_prompt: int = bounded(2, least=1)
     steps: int = bounded(25, least=1)
     guidance: float = bounded(7.5, least=0)
+    guidance_2: float | None = bounded(None, least=0)
+    """For the second of two experts. Null is `guidance`."""
+    size: list[int] | None = ruled(None, kind=tuple[Side, Side] | None)
+    """Width and height. Null is a square of `data.resolution`."""
+    frames: int | None = bounded(None, least=1)
+    """Null is the longest of `data.frames`."""
     negative_prompt: str | None = ruled(None, blank=True)
     true_cfg: float = bounded(1.0, least=1)
 

@@ -226,7 +226,7 @@ def write_skeleton(family: Any, components: Mapping[str, Component], folder: Pat
         (folder / name).mkdir(parents=True, exist_ok=True)
         added: dict[str, Any] = {"_class_name": class_name} if library == "diffusers" else {}
         if name.startswith("text_encoder"):
-            tokenizer = _clip_tokenizer() if class_name.startswith(("CLIP", "T5")) else _chat_tokenizer()
+            tokenizer = _clip_tokenizer() if class_name.startswith(("CLIP", "T5", "UMT5")) else _chat_tokenizer()
             index[name.replace("text_encoder", "tokenizer")] = ["transformers", type(tokenizer).__name__]
             tokenizer.save_pretrained(folder / name.replace("text_encoder", "tokenizer"))
             if "vision_config" in options:

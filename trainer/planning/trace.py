@@ -28,7 +28,7 @@ from trainer.seeding import Draws
 from trainer.sharding.plan import ModelPlan
 from trainer.sharding.shards import local
 from trainer.sharding.whole_batch import WholeBatch
-from trainer.tasks.base import SampleRequest, Task
+from trainer.tasks.base import Phase, SampleRequest, Task
 from trainer.tasks.rollouts import Rollouts
 from trainer.torch_internals import tree_leaves
 from trainer.training.assembly import lay_out, micro_batch_rows
@@ -78,10 +78,11 @@ class _Setup:
     period: int
     """Every phase runs at the multiples of this step."""
 
-    def step_with_every_phase(self, batch: GlobalBatch) -> None:
+    def step_with_every_phase(self, batch: GlobalBatch, turn: Phase | None) -> None:
+        """Of those that take turns, only `turn`."""
         progress = self.stepper.progress
         progress.step += -(progress.step + 1) % self.period
-        self.stepper.step(batch)
+        self.stepper.step(batch, turn)
 
     def mark_lasting_tensors(self) -> None:
         optimizers, ema = self.state.optimizers, self.state.ema
@@ -174,7 +175,9 @@ class Tracer:
 
     def estimate(self, config: Config, room: float = math.inf) -> Estimate:
         """If a training step alone takes more than `room`, the other phases are not traced."""
-        estimate = self._training(config)
+        turns: Sequence[Phase | None] = [phase for phase in self._task.phases() if phase.share]
+        self._take_first_turns(config, turns)
+        estimate = max((self._training(config, turn) for turn in turns or [None]), key=lambda each: each.peak)
         if estimate.peak <= room:
             # Recomputation changes none of them.
             placement = [(model.strategy, model.offload, model.resident_blocks) for model in config.models.values()]
@@ -184,7 +187,15 @@ class Tracer:
             estimate.phases |= self._other_peaks[key]
         return estimate
 
-    def _training(self, config: Config) -> Estimate:
+    def _take_first_turns(self, config: Config, turns: Sequence[Phase | None]) -> None:
+        """A model that waits for its turn holds its optimizer's state, which its first step makes."""
+        setup = self._set_up(config)
+        for turn in turns[1:] if not setup.stepper.progress.step else ():
+            with self._tracing(setup.engine):
+                setup.step_with_every_phase(self._batch(1, 1, 1)[0], turn)
+            setup.mark_lasting_tensors()
+
+    def _training(self, config: Config, turn: Phase | None) -> Estimate:
         world, rows, setup = self._world, micro_batch_rows(config.train, self._world), self._set_up(config)
         engine, ledger, samples = setup.engine, setup.engine.ledger, config.train.batch_size
         accumulation = math.ceil(samples / (rows * world.dims.data_size))
@@ -193,10 +204,10 @@ class Tracer:
         with self._tracing(engine):
             batch, _on_device = self._batch(rows, traced, accumulation)
             if config.fsdp.prefetch:  # the first step has no order to prefetch in
-                setup.step_with_every_phase(self._batch(rows, 1, 1)[0])
+                setup.step_with_every_phase(self._batch(rows, 1, 1)[0], turn)
             ledger.start_step()
             engine.passes, ledger.work = Work(), Work()
-            setup.step_with_every_phase(batch)
+            setup.step_with_every_phase(batch, turn)
         setup.mark_lasting_tensors()
         for first in range(0, len(ledger.after_backward), traced) if accumulation > traced else ():
             for total, before, after in zip(

@@ -20,7 +20,7 @@ from trainer.reporting.run_folder import RunFolder
 _MOST_GRIDS, _WIDEST_GRID, _MOST_NAMED = 8, 1200, 3
 _TITLES = {"loss": "Loss", "loss/": "Terms of the loss", "grad_norm/": "Gradient norm", "lr/": "Learning rate"}
 _STYLE = """body{font:15px system-ui,sans-serif;max-width:980px;margin:2em auto;padding:0 1em;color:#1f2328}
-figure{display:inline-block;margin:0 1em 1em 0;vertical-align:top;max-width:100%}img,svg{max-width:100%}
+figure{display:inline-block;margin:0 1em 1em 0;vertical-align:top;max-width:100%}img,svg,video{max-width:100%}
 td,th{padding:.2em 1.2em .2em 0;text-align:left}pre{background:#f6f8fa;padding:1em;overflow:auto}
 .status{font-size:1.2em;border-left:4px solid #d1600a;padding-left:.6em;overflow-wrap:anywhere}
 .Finished{border-color:#1a7f37}.Failed{border-color:#cf222e}
@@ -55,8 +55,8 @@ def write_report(
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>',
         f"<h1>{title}</h1>",
         *_summary(history, status),
-        *([f"<h2>Samples</h2><div>{_figure(grids[-1])}</div>"] if grids else []),
-        *(_figure(grid, is_small=True) for grid in reversed(grids[:-1])),
+        *([f"<h2>Samples</h2><div>{_figure(folder, grids[-1])}</div>"] if grids else []),
+        *(_figure(folder, grid, is_small=True) for grid in reversed(grids[:-1])),
         "<h2>Metrics</h2>",
         *_metric_charts(history, status),
         "<h2>Speed and memory</h2>",
@@ -177,20 +177,31 @@ def _steps(count: int) -> str:
     return f"{count:,} step{'s' * (count != 1)}"
 
 
-def _figure(file: Path, *, is_small: bool = False) -> str:
+def _figure(folder: RunFolder, file: Path, *, is_small: bool = False) -> str:
+    label, video = f"step {escape(file.stem.removeprefix('step-').lstrip('0') or '0')}", file.with_suffix(".mp4")
+    try:
+        if video.is_file() and folder.owned.is_ours(video):
+            source = _data_url("video/mp4", video.read_bytes())
+            shown = f'<video aria-label="Samples at {label}" src="{source}" autoplay loop muted controls></video>'
+        else:
+            shown = f'<img alt="Samples at {label}" src="{_data_url("image/jpeg", _thumbnail(file))}">'
+    except OSError:  # a kill cut it short
+        return ""
+    return f'<figure class="{"earlier" if is_small else "newest"}"><figcaption>{label}</figcaption>{shown}</figure>'
+
+
+def _thumbnail(file: Path) -> bytes:
     from PIL import Image
 
     encoded = io.BytesIO()
-    try:
-        with Image.open(file) as grid:
-            grid.thumbnail((_WIDEST_GRID, 8 * _WIDEST_GRID))
-            grid.save(encoded, "JPEG", quality=88)
-    except OSError:  # a kill cut it short
-        return ""
-    label = f"step {escape(file.stem.removeprefix('step-').lstrip('0') or '0')}"
-    source = f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
-    image = f'<img alt="Samples at {label}" src="{source}">'
-    return f'<figure class="{"earlier" if is_small else "newest"}"><figcaption>{label}</figcaption>{image}</figure>'
+    with Image.open(file) as grid:
+        grid.thumbnail((_WIDEST_GRID, 8 * _WIDEST_GRID))
+        grid.save(encoded, "JPEG", quality=88)
+    return encoded.getvalue()
+
+
+def _data_url(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
 def value_ticks(low: float, high: float) -> dict[float, str]:

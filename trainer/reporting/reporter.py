@@ -32,6 +32,8 @@ from trainer.sharding.plan import ModelPlan
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from trainer.data.videos import Video
+
 _WANDB_FINISH_SECONDS = 120.0
 _UNTHINNED_STEPS = 10_000
 _IMAGE_SPACING = 1.02
@@ -264,11 +266,12 @@ class Reporter:
             values = ", ".join(f"{key.removeprefix('validation')[1:]} {value:.5f}" for key, value in metrics.items())
             self._console.say(f"step {step}: validation {values}" + " (best)" * (step == self.status.best_step))
 
-    def samples(self, step: int, labels: Sequence[str], images: Sequence[Image]) -> None:
-        from trainer.reporting.grids import as_png, make_grid  # a job with no samples needs no PIL
+    def samples(self, step: int, labels: Sequence[str], samples: Sequence[Image | Video]) -> None:
+        from trainer.reporting.grids import grid_files, make_grid  # a job with no samples needs no PIL
 
-        grid = make_grid(labels, images)
-        self._folder.write(self._folder.samples / f"step-{step:08d}.png", as_png(grid))
+        for name, content in grid_files(f"step-{step:08d}", labels, samples).items():
+            self._folder.write(self._folder.samples / name, content)
+        grid = make_grid(labels, samples)
         for tracker in self._trackers:
             tracker.image(step, grid)
         self._write_report()

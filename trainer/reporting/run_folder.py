@@ -18,7 +18,7 @@ from trainer.storage.files import CONFIG_HEADER, OwnedFolder, refuse_in_the_way
 
 _LOCK_WAIT_SECONDS = 2.0  # the ranks of a killed launcher need a moment to notice
 _LOCK_TEXT = re.compile(rb"(process \d+ on \S* *)?")
-_STEP_FILE = re.compile(r"step-\d{8,}(\.png|-rank-\d+\.json)")
+_STEP_FILE = re.compile(r"step-\d{8,}(\.png|\.mp4|-rank-\d+\.json)")
 _CHECKED = 100  # of the latest steps' files, at start; `write` still keeps any other that is in the way
 _ELSEWHERE = "set another output_dir"
 

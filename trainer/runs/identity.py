@@ -56,7 +56,7 @@ _BY_CONTENT = (
     *("data.mask_path", "data.rejected_path", "data.check", "roles.*", "optimizer.*", "schedule.*", "task.*"),
 )
 _NOT_COMPARED = (*_BY_CONTENT, *(pattern for patterns in MAY_CHANGE.values() for pattern in patterns))
-_SCORED_SAMPLE_KEYS = ("steps", "guidance", "negative_prompt", "true_cfg")
+_SCORED_SAMPLE_KEYS = ("steps", "guidance", "guidance_2", "negative_prompt", "true_cfg", "size", "frames")
 _OF_THE_MEASURE = (
     *("task.", "data.resolution", "data.bucket", "data.max_aspect_ratio", "data.caption_chunks"),
     *("data.frames", "data.fps"),

@@ -5,17 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from PIL import Image
 
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
-from trainer.data.images import to_images
 from trainer.data.loader import Batch
+from trainer.data.videos import to_samples
 from trainer.families.autoencoder import StandaloneVae
 from trainer.fields import bounded
 from trainer.seeding import Draws
 from trainer.sharding.composite import Composite
-from trainer.tasks.base import SampleRequest, Task, mean_per_sample
+from trainer.tasks.base import Sample, SampleRequest, Task, mean_per_sample
 
 _SAMPLED_IMAGES = 8
 
@@ -38,8 +37,8 @@ class Autoencoder(Task[StandaloneVae]):
         return plain
 
     def prepare(self, example: Example, draws: Draws) -> Batch:
-        shape = self.pipeline.codec.latent_shape(*example.size)
-        return {"pixels": example.pixels, "latent_noise": draws.normal("latent", shape)}
+        codec = self.pipeline.codec
+        return {"pixels": codec.pixels(example), "latent_noise": draws.normal("latent", codec.shape_of(example))}
 
     def loss(self, models: Composite, batch: Batch, phase: str) -> Batch:
         return self.reconstruct(models, batch)[1]
@@ -55,10 +54,11 @@ class Autoencoder(Task[StandaloneVae]):
     def sample_requests(self, dataset: ImageDataset | None) -> list[SampleRequest]:
         if dataset is None:
             return []
-        label = "data above, reconstruction below"
-        return [SampleRequest(label, 0, example.pixels) for example in dataset.showcase(_SAMPLED_IMAGES)]
+        shown = map(self.pipeline.codec.pixels, dataset.showcase(_SAMPLED_IMAGES))
+        return [SampleRequest("data above, reconstruction below", 0, pixels) for pixels in shown]
 
-    def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> list[Image.Image]:
+    def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> Sequence[Sample]:
         pixels = torch.stack([request.input for request in requests])
         mean, _ = self.pipeline.codec.encode(models, {"pixels": models.to_device(pixels)}).values()
-        return to_images(torch.cat([pixels, models.to_host(self.pipeline.codec.decode(models, mean))], dim=2))
+        decoded = models.to_host(self.pipeline.codec.decode(models, mean))
+        return to_samples(torch.cat([pixels, decoded], dim=-2), self.config.data.fps)

@@ -1,5 +1,7 @@
 """The seam between the training loop and what is being learned."""
 
+import bisect
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,11 +27,13 @@ if TYPE_CHECKING:
 
     from trainer.config.schema import Config
     from trainer.data.image_dataset import ImageDataset
+    from trainer.data.videos import Video
 
 CAPTION_KEYS = ("caption_column", "caption_per_line", "default_caption", "shuffle_tags", "keep_tags")
 _KEYS_OF_ANY_DATA = ("path", "shuffle", "version", "workers", "cache", "cache_dir", "cache_megabytes")
 _PLAIN_VALUES = (int, float, torch.Tensor, np.ndarray, np.generic, type(None))
-_PROMPT_KEYS = ("steps", "guidance", "per_prompt", "negative_prompt", "true_cfg")
+_PROMPT_KEYS = ("steps", "guidance", "guidance_2", "per_prompt", "negative_prompt", "true_cfg", "size", "frames")
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @dataclass(frozen=True)
@@ -42,10 +46,30 @@ class Phase:
     """It runs at the steps that are multiples of this."""
     fresh_draws: bool = False
     """Its samples are prepared again, with random numbers of their own."""
+    share: float | None = None
+    """Phases that have one take turns: each step runs one of them, and each gets that share of the steps."""
 
     def __post_init__(self) -> None:
+        if self.share is not None and not (self.share > 0 and self.every == 1):
+            raise InputError(f"The phase '{self.name}' takes turns, so it needs a share above 0, and every=1.")
         if type(self.every) is not int or self.every < 1:
             raise InputError(f"The phase '{self.name}' has every={self.every}, which must be a whole number from 1.")
+
+
+def whose_turn(phases: Sequence[Phase], seed: int, step: int) -> Phase | None:
+    """Of the phases with a share. Multiples of the golden ratio keep to the shares over any stretch of steps."""
+    rivals = [phase for phase in phases if phase.share]
+    if not rivals:
+        return None
+    ends = list(itertools.accumulate(phase.share or 0.0 for phase in rivals))
+    place = (Draws(seed).random("turns").random() + step * _GOLDEN_RATIO) % 1
+    return rivals[bisect.bisect_left(ends, place * ends[-1])]
+
+
+def validated_phases(phases: Sequence[Phase]) -> dict[str, float]:
+    """The weight of each phase in the validation loss: the first alone, or it and those that it takes turns with."""
+    shares = {phase.name: phase.share for phase in phases if phase.share} if phases[0].share else {phases[0].name: 1}
+    return {name: share / sum(shares.values()) for name, share in shares.items()}
 
 
 @dataclass(frozen=True)
@@ -70,11 +94,11 @@ class SampleRequest:
 class Captioned(NamedTuple):
     """A sample whose text is made by the model, and is shown instead of the request's label."""
 
-    image: "Image.Image"
+    image: Union["Image.Image", "Video"]
     text: str = ""
 
 
-Sample = Union["Image.Image", Captioned]
+Sample = Union["Image.Image", Captioned, "Video"]
 Family = TypeVar("Family", bound=Pipeline, default=Any)
 
 
@@ -232,8 +256,8 @@ class Task(ABC, Generic[Family]):
         from trainer.data.image_dataset import ImageDataset  # a task with its own data needs no PIL or pyarrow
         from trainer.data.listing import Needs
 
-        multiple, pixels = self.pipeline.size_multiple, self.needs_pixels or self.needs_conditioning
-        edits = self.pipeline.edits_images
+        multiple, edits = self.pipeline.size_multiple, self.pipeline.edits_images
+        pixels = self.needs_pixels or self.needs_conditioning or self.pipeline.is_conditioned
         needs = Needs(self.needs_captions, self.needs_conditioning, multiple, self.reads_masks, pixels, edits)
         elsewhere = {"validation.path": self.config.validation.path, "output_dir": self.config.output_dir}
         return ImageDataset(self._with_subsets(sources), self.config.data, needs, self.progress_bar, elsewhere)

@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
-from torch.nn.functional import adaptive_avg_pool2d
 
 from trainer.data.example import Example
 from trainer.data.loader import Batch
 from trainer.errors import InputError
+from trainer.families.latent_diffusion import EXPERT
 from trainer.families.noise_schedule import NoiseSchedule
+from trainer.families.prompt_encoder import unprefixed
 from trainer.fields import bounded
 from trainer.seeding import Draws
 from trainer.sharding.composite import Composite
-from trainer.tasks.base import Metric, Task, mean_per_sample
+from trainer.tasks.base import Metric, Phase, Task, mean_per_sample
 from trainer.tasks.text_to_image import TextToImage
 
 
@@ -54,6 +55,18 @@ class Diffusion(TextToImage):
         is_narrowed = self.min_timestep or self.max_timestep
         return schedule.between(self.min_timestep, self.max_timestep) if is_narrowed else schedule
 
+    def _expert_schedules(self) -> dict[str, NoiseSchedule]:
+        """Of the experts that take turns. A subclass may draw its own timesteps, so there both run on every row."""
+        takes_turns = self.pipeline.experts and self.is_built_in
+        return self.pipeline.expert_schedules(self.training_schedule()) if takes_turns else {}
+
+    def phases(self) -> list[Phase]:
+        """A step trains one expert, as often as the family would draw its timesteps."""
+        shared = [name for name in self.config.trained_models if name not in self.pipeline.denoisers]
+        schedules = self._expert_schedules()
+        turns = [Phase(name, (name, *shared), share=own.share_of_draws()) for name, own in schedules.items()]
+        return turns or super().phases()
+
     @property
     def reads_masks(self) -> bool:
         """A subclass whose own loss obeys `loss_mask`, or calls this one, says so."""
@@ -72,16 +85,20 @@ class Diffusion(TextToImage):
 
     def prepare(self, example: Example, draws: Draws) -> Batch:
         pipeline = self.pipeline
-        shape = pipeline.codec.latent_shape(*example.size)
+        shape = pipeline.codec.shape_of(example)
+        offset = draws.normal("offset", (shape[0], *[1] * (len(shape) - 1)))
+        # Whose turn it is, is known only at the step.
+        levels = {name: own.draw(draws, shape) for name, own in self._expert_schedules().items()}
         dropped = draws.random("caption_dropout").random() < self.caption_dropout
         return {
             "latent_noise": draws.normal("latent", shape),
-            "noise": draws.normal("noise", shape) + self.noise_offset * draws.normal("offset", (shape[0], 1, 1)),
+            "noise": draws.normal("noise", shape) + self.noise_offset * offset,
             **pipeline.codec.inputs(example),
             **pipeline.size_inputs(example.original_size, example.crop, example.size),
             **pipeline.prompt_encoder.inputs_for(None if dropped else example.caption, example),
             **self.training_schedule().draw(draws, shape, self.min_snr_gamma),
-            **({"loss_mask": adaptive_avg_pool2d(example.mask, (shape[1], shape[2]))} if self._is_masked else {}),
+            **{f"{name}/{key}": value for name, level in levels.items() for key, value in level.items()},
+            **({"loss_mask": pipeline.codec.latent_mask(example)} if self._is_masked else {}),
         }
 
     def loss(self, models: Composite, batch: Batch, phase: str) -> Mapping[str, torch.Tensor | Metric]:
@@ -90,10 +107,13 @@ class Diffusion(TextToImage):
         unscaled = encoded["latent_mean"] + encoded["latent_deviation"] * batch["latent_noise"]
         latents, noise = codec.scale(unscaled), batch["noise"]
         prompts = self.pipeline.prompt_encoder.encode(models, batch)
-        prediction = self.denoise(models, schedule.add_noise(latents, noise, batch), batch["timestep"], prompts, batch)
-        error = prediction - schedule.target(latents, noise, batch)
+        level = batch
+        if self.pipeline.experts and phase in self.pipeline.denoisers:
+            level, prompts = unprefixed(phase, batch), prompts | {EXPERT: phase}
+        prediction = self.denoise(models, schedule.add_noise(latents, noise, level), level["timestep"], prompts, batch)
+        error = prediction - schedule.target(latents, noise, level)
         squares = error**2 * batch["loss_mask"] if "loss_mask" in batch else error**2
-        terms = {"denoising": batch["loss_weight"] * mean_per_sample(squares)}
+        terms = {"denoising": batch["loss_weight"] * mean_per_sample(self.pipeline.generated(squares))}
         if "vae" in models.trained and self.reconstruction_weight:
             error = codec.decode(models, unscaled) - batch["pixels"]
             terms["reconstruction"] = self.reconstruction_weight * mean_per_sample(error**2)

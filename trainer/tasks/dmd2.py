@@ -27,6 +27,7 @@ class Dmd2(TextToImage):
 
     def finish_setup(self) -> None:
         super().finish_setup()
+        self.refuse_partial_denoisers("DMD2")
         self.needs_pixels = self.has_gan = "discriminator" in self.config.models
         self.feature_layer = self.pipeline.layer_to_tap(self.layer) if self.has_gan else ""
         self.matching_schedule = self.pipeline.noise_schedule.between(self.min_timestep, self.max_timestep)
@@ -47,7 +48,7 @@ class Dmd2(TextToImage):
         return self.step_draws.below("rollout", self.steps)
 
     def prepare(self, example: Example, draws: Draws) -> Batch:
-        schedule, shape = self.pipeline.noise_schedule, self.pipeline.codec.latent_shape(*example.size)
+        schedule, shape = self.pipeline.noise_schedule, self.pipeline.codec.shape_of(example)
         real = self.image_inputs(example, draws) | {"real_noise": draws.normal("real", shape)} if self.has_gan else {}
         return {
             **real,
@@ -96,7 +97,8 @@ class Dmd2(TextToImage):
             by_teacher = self.denoise_guided(models, noisy, timesteps, prompts, batch, self.guidance, "teacher")
             by_critic = self.pipeline.denoise(models, noisy, timesteps, prompts, "critic")
             real, fake = (schedule.clean_latents(each, noisy, timesteps) for each in (by_teacher, by_critic))
-            gradient = (fake - real) / (made - real).abs().mean((1, 2, 3), keepdim=True).clamp(min=1e-8)
+            distance = (made - real).abs().mean(tuple(range(1, made.ndim)), keepdim=True)
+            gradient = (fake - real) / distance.clamp(min=1e-8)
         return mean_per_sample((made - (made - gradient).detach()) ** 2) / 2
 
     def _criticise(

@@ -22,14 +22,22 @@ class Dpo(TextToImage):
             raise InputError("DPO trains on preference pairs. Set data.pairs=true.")
         if self.pipeline.edits_images:
             raise InputError("DPO does not apply to a family that edits images: a pair has no place for the source.")
+        self.schedule = self.pipeline.noise_schedule
+        if self.pipeline.experts:
+            self.schedule, *others = self.pipeline.expert_schedules(self.schedule).values() or [self.schedule]
+            if others:
+                raise InputError(
+                    "DPO holds one denoiser to its reference. Train the experts in two runs, with "
+                    f"{' and then '.join(f'models.{name}.mode=frozen' for name in self.pipeline.denoisers)}."
+                )
 
     def phases(self) -> list[Phase]:
         return [Phase("preference", (self.pipeline.denoiser,))]
 
     def prepare(self, example: Example, draws: Draws) -> Batch:
         """The two images share their noise and timestep, so that only the images make the difference."""
-        shape = self.pipeline.codec.latent_shape(*example.size)
-        shared = self.pipeline.noise_schedule.draw(draws, shape) | {"noise": draws.normal("noise", shape)}
+        shape = self.pipeline.codec.shape_of(example)
+        shared = self.schedule.draw(draws, shape) | {"noise": draws.normal("noise", shape)}
         chosen, rejected = (
             shared | self.image_inputs(each, draws) | self.prompt_inputs(each) for each in (example, example.rejected)
         )
@@ -43,7 +51,7 @@ class Dpo(TextToImage):
 
         def errors(model: str) -> torch.Tensor:
             prediction = self.pipeline.denoise(models, noisy, both["timestep"], prompts, model)
-            return mean_per_sample((prediction - target) ** 2).unflatten(0, (-1, 2))
+            return mean_per_sample(self.pipeline.generated(prediction - target) ** 2).unflatten(0, (-1, 2))
 
         with torch.no_grad():
             before = errors("reference")

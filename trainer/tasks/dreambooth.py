@@ -42,6 +42,8 @@ class DreamBooth(Diffusion):
             raise InputError("dreambooth needs a family that reads prompts. Use +experiment=sd_unet_te.")
         if self.pipeline.edits_images and self.class_prompt:
             raise InputError("task.class_prompt does not apply to a family that edits: class images have no sources.")
+        if self.pipeline.makes_video and self.class_prompt:
+            raise InputError("task.class_prompt makes still images, and this family makes video. Add data.sources.")
         self._class_folder = Path(self.class_path or Path(self.config.output_dir, "class_images")).expanduser()
 
     @functools.cached_property

@@ -22,7 +22,8 @@ class Lcm(TextToImage):
 
     def finish_setup(self) -> None:
         super().finish_setup()
-        self._solver_timesteps(self.pipeline.codec.latent_shape(*[self.config.data.resolution] * 2))  # refuses too many
+        self.refuse_partial_denoisers("LCM")
+        self._solver_timesteps(self.pipeline.sample_shape())  # refuses too many
 
     def phases(self) -> list[Phase]:
         return [Phase("student", (self.pipeline.denoiser,))]
@@ -31,7 +32,7 @@ class Lcm(TextToImage):
         return pad(self.pipeline.noise_schedule.timesteps(self.solver_steps, shape), (0, 1))
 
     def prepare(self, example: Example, draws: Draws) -> Batch:
-        shape, at = self.pipeline.codec.latent_shape(*example.size), draws.below("timestep", self.solver_steps)
+        shape, at = self.pipeline.codec.shape_of(example), draws.below("timestep", self.solver_steps)
         timesteps = self._solver_timesteps(shape)
         return {
             **self.image_inputs(example, draws),
@@ -57,6 +58,6 @@ class Lcm(TextToImage):
         """The consistency function: the clean latents that `model` predicts, and at timestep 0 its own input."""
         prediction = self.pipeline.denoise(models, noisy, timesteps, prompts, model)
         clean = self.pipeline.noise_schedule.clean_latents(prediction, noisy, timesteps)
-        scaled = _TIMESTEP_SCALING * timesteps.float()[:, None, None, None]
+        scaled = _TIMESTEP_SCALING * timesteps.float().view(-1, *[1] * (noisy.ndim - 1))
         total = scaled**2 + _SIGMA_DATA**2
         return _SIGMA_DATA**2 / total * noisy + scaled / total.sqrt() * clean

@@ -12,8 +12,8 @@ import torch
 
 from trainer.data.cache import Encoding
 from trainer.data.example import Example
-from trainer.data.images import to_images
 from trainer.data.loader import Batch
+from trainer.data.videos import to_samples
 from trainer.errors import InputError
 from trainer.fields import bounded
 from trainer.seeding import Draws
@@ -35,6 +35,10 @@ class Nft(RewardTuning, TextToImage):
     beta: float = bounded(1.0, above=0)
     max_advantage: float = bounded(5.0, above=0)
     kl_weight: float = bounded(1e-4, least=0)
+
+    def finish_setup(self) -> None:
+        super().finish_setup()
+        self.refuse_partial_denoisers("NFT")
 
     def models(self) -> list[str]:
         return [name for name in self.config.models if name != "reference" or self.kl_weight]
@@ -58,7 +62,7 @@ class Nft(RewardTuning, TextToImage):
         return reward
 
     def prepare(self, example: Example, draws: Draws) -> dict[str, Any]:
-        schedule, shape = self.pipeline.noise_schedule, self.pipeline.codec.latent_shape(*example.size)
+        schedule, shape = self.pipeline.noise_schedule, self.pipeline.codec.shape_of(example)
         levels = [schedule.draw(draws.branch(str(at)), shape) for at in range(self.timesteps)]
         return {
             **self.prompt_inputs(example, self.guidance),
@@ -83,7 +87,7 @@ class Nft(RewardTuning, TextToImage):
 
         steps = min(self.steps, 2) if self.is_planned else self.steps  # more take long to trace, and no more memory
         latents = self.pipeline.sample_latents(predict, tuple(batch["noise"].shape[2:]), seeds, steps)
-        images = to_images(self.pipeline.decode_each(models, latents))
+        images = to_samples(self.pipeline.decode_each(models, latents), self.config.data.fps)
         return {"latents": latents, **self.score(models, batch, images=images, prompts=batch["caption"])}
 
     def loss(self, models: Composite, batch: Batch, phase: str) -> Batch:

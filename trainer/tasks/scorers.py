@@ -1,6 +1,7 @@
 """Judges of generated images: frozen models of the run, and Python functions."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -29,8 +30,8 @@ class Scores:
     features: torch.Tensor | None = None
 
 
-Scorer = Callable[[Composite, Sequence["Image"], Sequence[str]], Scores]
-"""Takes this rank's images and their prompts. All ranks call it together."""
+Scorer = Callable[[Composite, Sequence[Any], Sequence[str]], Scores]
+"""Takes this rank's images or videos, and their prompts. All ranks call it together."""
 
 
 def scorer_label(name: str) -> str:
@@ -40,6 +41,23 @@ def scorer_label(name: str) -> str:
 
 def open_scorer(key: str, name: str, pipeline: Pipeline) -> Scorer:
     """`name` is a frozen model, or the import path of a function. `key` is the setting that gave it."""
+    scorer = _open(key, name, pipeline)
+    takes_videos = name not in pipeline.config.models and "videos" in inspect.signature(find(key, name)).parameters
+    if takes_videos and not pipeline.makes_video:
+        raise InputError(f"{key}: {name} takes `videos`, and this family makes still images. Name them `images`.")
+    if takes_videos:
+        return functools.partial(_call_function, f"{key}: {name}", find(key, name), "videos")
+    return functools.partial(_frame_by_frame, scorer) if pipeline.makes_video else scorer
+
+
+def _frame_by_frame(scorer: Scorer, models: Composite, videos: Sequence[Any], prompts: Sequence[str]) -> Scores:
+    """The mean over each video's frames, of which all videos of a batch have as many."""
+    by_frame = [scorer(models, images, prompts) for images in zip(*(video.frames for video in videos), strict=True)]
+    columns = [each.values for each in by_frame], [each.features for each in by_frame]
+    return Scores(*(None if rows[0] is None else torch.stack(rows).mean(0) for rows in columns))  # type: ignore[arg-type]
+
+
+def _open(key: str, name: str, pipeline: Pipeline) -> Scorer:
     models = pipeline.config.models
     if name not in models:
         if scorer_label(name) == name:
@@ -50,7 +68,7 @@ def open_scorer(key: str, name: str, pipeline: Pipeline) -> Scorer:
         function = find(key, name)
         if not callable(function) or isinstance(function, type):
             raise InputError(f"{key}: {name} must be a function of `images` and `prompts`.")
-        return functools.partial(_call_function, f"{key}: {name}", function)
+        return functools.partial(_call_function, f"{key}: {name}", function, "images")
     if models[name].trained or models[name].ema_of or name in pipeline.traits:
         raise InputError(f"{key}: {name} cannot judge samples. It must be a frozen model that is added to the run.")
     spec = pipeline.bases[name]
@@ -84,9 +102,9 @@ def _as_scores(source: str, result: Any, images: int) -> Scores:
 
 
 def _call_function(
-    source: str, function: Callable[..., Any], models: Composite, images: Sequence["Image"], prompts: Sequence[str]
+    source: str, function: Callable[..., Any], keyword: str, _: Composite, made: Sequence[Any], prompts: Sequence[str]
 ) -> Scores:
-    return _as_scores(source, function(images=list(images), prompts=list(prompts)), len(images))
+    return _as_scores(source, function(**{keyword: list(made)}, prompts=list(prompts)), len(made))
 
 
 def _call_module(source: str, name: str, models: Composite, images: Sequence["Image"], _: Sequence[str]) -> Scores:

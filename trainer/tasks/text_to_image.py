@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from PIL import Image, ImageOps
+from PIL import ImageOps
 
 from trainer.data.cache import Encoding
 from trainer.data.dataset import spread
@@ -12,12 +12,13 @@ from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset, sampled_captions
 from trainer.data.images import to_images, to_tensor
 from trainer.data.loader import Batch
+from trainer.data.videos import to_samples
 from trainer.families.latent_diffusion import LatentDiffusion
 from trainer.families.prompt_encoder import Edit, prefixed, unprefixed
 from trainer.fields import find
 from trainer.seeding import Draws
 from trainer.sharding.composite import Composite
-from trainer.tasks.base import CAPTION_KEYS, Captioned, SampleRequest, Task
+from trainer.tasks.base import CAPTION_KEYS, Captioned, Sample, SampleRequest, Task
 
 _UNCONDITIONAL = "unconditional"
 _TEXT_KEYS = ("sample.guidance", "sample.negative_prompt", "task.caption_dropout")
@@ -63,10 +64,23 @@ class TextToImage(Task[LatentDiffusion]):
         """Whether training may ask for the unconditional prompt, which a cache must then hold."""
         return True
 
+    def refuse_partial_denoisers(self, job: str) -> None:
+        """For a job in which one denoiser, or a copy of it, makes whole samples from pure noise."""
+        if self.pipeline.experts:
+            raise InputError(
+                f"{job} takes one denoiser through all timesteps, and {self.pipeline.path()} divides them between "
+                "two experts. Use a model with one transformer, such as Wan 2.1 or the 5B model."
+            )
+        if self.pipeline.is_given_first_frame:
+            raise InputError(
+                f"{job} needs a denoiser that makes every frame, and this one is given the first. "
+                "Set pipeline.image_to_video=false."
+            )
+
     def image_inputs(self, example: Example, draws: Draws) -> Batch:
         """For `prepare`: what `latents` reads."""
         codec = self.pipeline.codec
-        return codec.inputs(example) | {"latent_noise": draws.normal("latent", codec.latent_shape(*example.size))}
+        return codec.inputs(example) | {"latent_noise": draws.normal("latent", codec.shape_of(example))}
 
     def latents(self, models: Composite, batch: Batch) -> torch.Tensor:
         """A sample of the VAE's posterior, scaled for the denoiser."""
@@ -117,7 +131,7 @@ class TextToImage(Task[LatentDiffusion]):
 
     def encodings(self, datasets: Sequence[ImageDataset], requests: Sequence[SampleRequest]) -> list[Encoding]:
         prompts = [request.label for request in requests]
-        if self.pipeline.edits_images:
+        if self.pipeline.is_conditioned:
             return self.pipeline.encodings(datasets, prompts, self._edits(datasets, requests))
         return [each for each in self.pipeline.encodings(datasets, prompts) if self.needs_pixels or each.model != "vae"]
 
@@ -139,7 +153,7 @@ class TextToImage(Task[LatentDiffusion]):
         return [captions[index] for index in spread(len(captions), self.pipeline.sampled_prompts)]
 
     def sample_requests(self, dataset: ImageDataset | None) -> list[SampleRequest]:
-        if self.pipeline.edits_images:
+        if self.pipeline.is_conditioned:
             return self.conditioned_requests(dataset)
         prompts = (self.config.sample.prompts or self.default_prompts(dataset)) if self.reads_text else [""]
         cells = [prompt for prompt in prompts for _ in range(self.config.sample.per_prompt)]
@@ -156,22 +170,23 @@ class TextToImage(Task[LatentDiffusion]):
         cells = [cell for cell in zip(labels, shown, strict=True) for _ in range(self.config.sample.per_prompt)]
         return [SampleRequest(label, self.config.seed + at, example) for at, (label, example) in enumerate(cells)]
 
-    def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> list[Image.Image]:
-        prompts, seeds = [request.label for request in requests], [request.seed for request in requests]
+    def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> Sequence[Sample]:
+        made = self._generated(models, requests)
         if not self.pipeline.edits_images:
-            return to_images(self.pipeline.generate(models, prompts, seeds, self.denoise))
+            return to_samples(made, self.config.data.fps)
         sources = [request.input for request in requests]
-        edited = self._edited(models, requests)
         shown = [ImageOps.pad(to_images(each.conditioning[None])[0], each.size, color="white") for each in sources]
-        return to_images(torch.cat([torch.stack(list(map(to_tensor, shown))), edited], dim=2))
+        return to_images(torch.cat([torch.stack(list(map(to_tensor, shown))), made], dim=2))
 
-    def _edited(self, models: Composite, requests: Sequence[SampleRequest]) -> torch.Tensor:
+    def _generated(self, models: Composite, requests: Sequence[SampleRequest]) -> torch.Tensor:
         prompts, seeds = [request.label for request in requests], [request.seed for request in requests]
+        if not self.pipeline.is_conditioned:
+            return self.pipeline.generate(models, prompts, seeds, self.denoise)
         sources = [request.input for request in requests]
         return self.pipeline.generate(models, prompts, seeds, self.denoise, size=sources[0].size, sources=sources)
 
-    def images_to_score(self, models: Composite, requests: Sequence[SampleRequest]) -> list[Image.Image]:
+    def images_to_score(self, models: Composite, requests: Sequence[SampleRequest]) -> Sequence[Sample]:
         """For `validation.scorers`: the samples with nothing beside them. Each request holds a held-out example."""
         if self.pipeline.edits_images:
-            return to_images(self._edited(models, requests))
+            return to_images(self._generated(models, requests))
         return [each.image if isinstance(each, Captioned) else each for each in self.sample(models, requests)]

@@ -29,6 +29,8 @@ class VaeGan(Autoencoder):
 
     def finish_setup(self) -> None:
         super().finish_setup()
+        if self.pipeline.makes_video:
+            raise InputError("The discriminator of vae_gan judges still images, and this VAE's are clips. Use vae.")
         judge, side = self.config.models.get("discriminator"), min(self.config.data.trained_resolutions)
         if judge and judge._target_ == _PATCH_DISCRIMINATOR and not side >> judge.args.get("layers", 3):
             raise InputError(f"Each of models.discriminator.args.layers halves the image, which has {side} pixels.")

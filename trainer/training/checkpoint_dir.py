@@ -21,7 +21,7 @@ HISTORY_FILE = "history.json"
 BLOCK_BYTES = 1 << 20
 _RESTORED_GRIDS = 8
 _FETCHED_AT_ONCE = 16
-_GRID = re.compile(r"step-(\d{8,})\.png")
+_GRID = re.compile(r"step-(\d{8,})\.(png|mp4)")
 _KEY = "checkpoint.dir"
 
 
@@ -99,8 +99,8 @@ class History:
             while len(block := file.read(BLOCK_BYTES) + file.readline()) > BLOCK_BYTES and block.endswith(b"\n"):
                 (self._stored / "metrics").overwrite(f"{digest(block)}.jsonl", block)
                 self._blocks.append((digest(block), len(block)))
-        for grid in sorted(self._folder.samples.glob("step-*.png")):
-            if grid.name not in self._stored_grids and self._folder.owned.is_ours(grid):
+        for grid in sorted(self._folder.samples.glob("step-*")):
+            if _GRID.fullmatch(grid.name) and grid.name not in self._stored_grids and self._folder.owned.is_ours(grid):
                 (self._stored / "samples").overwrite(grid.name, grid.read_bytes())
                 self._stored_grids.add(grid.name)
         wandb_id = self._folder.wandb_id.read_text() if self._folder.wandb_id.is_file() else None
@@ -121,9 +121,10 @@ class History:
         """Only as many as the report shows."""
         stored = self._stored / "samples"
         names = [name for name in stored.list().sizes if (match := _GRID.fullmatch(name)) and int(match[1]) <= step]
-        self._stored_grids, names = set(names), sorted(names, reverse=True)
-        for name in (names[at] for at in spread(len(names), _RESTORED_GRIDS)):
-            if not (self._folder.samples / name).exists():
+        self._stored_grids, stems = set(names), sorted({name.partition(".")[0] for name in names}, reverse=True)
+        shown = {stems[at] for at in spread(len(stems), _RESTORED_GRIDS)}
+        for name in names:
+            if name.partition(".")[0] in shown and not (self._folder.samples / name).exists():
                 self._folder.write(self._folder.samples / name, stored.read(name))
 
     def _restore_metrics(self, saved: _Saved) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -15,9 +15,6 @@ from trainer.optim.ema import Ema, evaluation_mode
 from trainer.runs.state import Progress
 from trainer.sharding.engine import Engine
 from trainer.tasks.base import Captioned, Sample, SampleRequest, Task
-
-if TYPE_CHECKING:
-    from PIL import Image
 
 Part = tuple[list[tuple[Slot, bool]], dict[Any, Any]]
 """A micro-batch's slots, each with whether it is real, and tensors or lists with a row for each."""
@@ -68,7 +65,8 @@ def make_samples(
     return [everyone[index] for index in range(len(requests))]
 
 
-def labelled(requests: Sequence[SampleRequest], samples: Sequence[Sample]) -> tuple[list[str], list["Image.Image"]]:
+def labelled(requests: Sequence[SampleRequest], samples: Sequence[Sample]) -> tuple[list[str], list[Any]]:
+    """The text of each, and its image or video."""
     pairs = [s if isinstance(s, Captioned) else Captioned(s, r.label) for r, s in zip(requests, samples, strict=True)]
     return [pair.text for pair in pairs], [pair.image for pair in pairs]
 

@@ -1,8 +1,9 @@
 """`validation.scorers`: makes an image for each held-out prompt, and scores those, alone and against the real ones."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -12,13 +13,10 @@ from trainer.errors import InputError
 from trainer.seeding import derive_seed
 from trainer.sharding.composite import Composite
 from trainer.sharding.engine import Engine
-from trainer.tasks.base import SampleRequest, Task
+from trainer.tasks.base import Sample, SampleRequest, Task
 from trainer.tasks.scorers import Scores, open_scorer, scorer_label
 from trainer.training.assembly import micro_batch_rows
 from trainer.training.evaluation import evaluating, in_order
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 _KEY = "validation.scorers"
 _KERNEL_ROWS = 1024  # at a time, since the whole kernel grows with the square of the set
@@ -82,7 +80,7 @@ class SampleScores:
         made = self._score(engine, list(self._scorers), self._task.images_to_score)  # type: ignore[attr-defined]
         compared = [label for label, scores in made.items() if scores.features is not None and self._has_images]
         if compared and not self._real:
-            real = self._score(engine, compared, _real_images)
+            real = self._score(engine, compared, functools.partial(_real_samples, self._task))
             self._real = {label: scores.features for label, scores in real.items() if scores.features is not None}
         metrics = {}
         for label, scores in made.items():
@@ -97,7 +95,7 @@ class SampleScores:
                 metrics[f"{label}/kid"] = kernel_distance(*pair)
         return metrics
 
-    def _score(self, engine: Engine, labels: list[str], images_of: Callable[..., list["Image"]]) -> dict[str, Scores]:
+    def _score(self, engine: Engine, labels: list[str], images_of: Callable[..., Sequence[Sample]]) -> dict[str, Scores]:
         world, dataset = engine.world, self._dataset
         rows = micro_batch_rows(self._task.config.train, world)
 
@@ -119,8 +117,9 @@ class SampleScores:
         return joined
 
 
-def _real_images(models: Composite, requests: Sequence[SampleRequest]) -> list["Image"]:
+def _real_samples(task: Task, models: Composite, requests: Sequence[SampleRequest]) -> Sequence[Sample]:
     """As training sees them: scaled and cropped."""
-    from trainer.data.images import to_images
+    from trainer.data.videos import to_samples
 
-    return to_images(torch.stack([request.input.pixels for request in requests]))
+    pixels = [task.pipeline.codec.pixels(request.input) for request in requests]
+    return to_samples(torch.stack(pixels), task.config.data.fps)

@@ -21,7 +21,7 @@ from trainer.seeding import derive_seed
 from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.state.phase import PhaseState
 from trainer.sharding.state_rules import disagreement
-from trainer.tasks.base import Phase, Task
+from trainer.tasks.base import Phase, Task, whose_turn
 from trainer.training.assembly import running_state_note
 from trainer.training.evaluation import TrainingState
 from trainer.training.graphs import Graphs
@@ -113,8 +113,11 @@ class Stepper:
         self._modules = list(engine.root.modules())
         self._modes: list[bool] = []
 
-    def step(self, batch: GlobalBatch) -> QueuedStep:
-        """Moves `progress` to the next step. Its updates and loss scale follow in `conclude`."""
+    def step(self, batch: GlobalBatch, turn: Phase | None = None) -> QueuedStep:
+        """Moves `progress` to the next step. Its updates and loss scale follow in `conclude`.
+
+        A trial may say whose `turn` it is.
+        """
         progress, engine = self.progress, self._engine
         # Dropout inside models: seeded by the step, it resumes exactly with no generator state to save.
         engine.runtime.seed(seed := derive_seed(self._config.seed, "dropout", progress.step))
@@ -126,7 +129,7 @@ class Stepper:
         engine.state.begin_step()
         rates = {name: self._follow_schedule(name) for name in self._schedules}
         every_phase, scale = self._task.phases(), self._scaling.scale if self._scaling else None
-        phases, layout = self._due(every_phase, progress.step + 1), layout_of(batch, engine.world)
+        phases, layout = self._due(every_phase, progress.step + 1, turn), layout_of(batch, engine.world)
         micro_batches = functools.cache(lambda draws: on_device(batch, engine, draws, rolled_out.micro_batches)[0])
         measured: list[Batch] = []
         differences: list[tuple[str, torch.Tensor]] = []
@@ -153,7 +156,7 @@ class Stepper:
             phases=phases,
             keys=[list(own) for own in measured],
             compared_state=[name for name, _ in differences],
-            by_phase=any(phase.every > 1 for phase in every_phase),
+            by_phase=any(phase.every > 1 or phase.share for phase in every_phase),
             values=engine.runtime.start_read(scalars),
             known=engine.runtime.metrics() | rolled_out.metrics,
             checksum=engine.usage_checksum,
@@ -192,11 +195,13 @@ class Stepper:
             root.train()
             self._modes = list(map(_MODE, self._modules))
 
-    def _due(self, phases: list[Phase], step: int) -> list[Phase]:
+    def _due(self, phases: list[Phase], step: int, turn: Phase | None) -> list[Phase]:
         """Without the models that are frozen or stopped, and the phases that this leaves nothing to do."""
         active = [name for name in self._optimizers if name not in self._engine.root.stopped]
         due = [replace(p, updates=tuple(n for n in p.updates if n in active)) for p in phases if step % p.every == 0]
-        if due := [phase for phase in due if phase.updates]:
+        due = [phase for phase in due if phase.updates]
+        turn = turn or whose_turn(due, self._config.seed, step)
+        if due := [phase for phase in due if not (turn and phase.share) or phase.name == turn.name]:
             return due
         raise RunError(f"No phase updates a model at step {step}. One phase must have every=1, and not be stopped.")
 

@@ -17,7 +17,7 @@ from trainer.patching import replaced
 from trainer.seeding import Draws, derive_seed
 from trainer.sharding.engine import Engine
 from trainer.sharding.whole_batch import WholeBatch
-from trainer.tasks.base import Task
+from trainer.tasks.base import Task, validated_phases
 from trainer.training.assembly import micro_batch_rows
 from trainer.training.evaluation import Part, evaluating, in_order
 from trainer.training.passes import layout_of, loss_shares, on_device, total_loss
@@ -64,9 +64,10 @@ class Validator:
         with evaluating(engine):
             for batch in load_batches(batches, prepare, rows, config.data.workers, world, task.collate):
                 micro_batches, count = on_device(batch, engine)
-                for key, mean in _means(task, engine, batch, micro_batches).items() if has_loss else ():
-                    totals[key] += mean * float(count)
-                    counts[key] += float(count)
+                for phase, weight in validated_phases(task.phases()).items() if has_loss else ():
+                    for key, mean in _means(task, phase, engine, batch, micro_batches).items():
+                        totals[key] += mean * weight * float(count)
+                        counts[key] += weight * float(count)
                 if self._task.has_validation_outputs:
                     parts += self._outputs(engine, batch, micro_batches)
         return {key: total / counts[key] for key, total in totals.items()}, parts
@@ -118,7 +119,7 @@ def _as_one_process() -> AbstractContextManager[None]:
     return replaced(dist, "is_initialized", lambda: threading.current_thread() is not thread and is_initialized())
 
 
-def _means(task: Task, engine: Engine, batch: GlobalBatch, micro_batches: list[Batch]) -> Metrics:
+def _means(task: Task, phase: str, engine: Engine, batch: GlobalBatch, micro_batches: list[Batch]) -> Metrics:
     """`loss` and each `metric/<name>` of one global batch, as a training step computes them."""
     engine.root.whole_batch = whole = WholeBatch(layout_of(batch, engine.world))
 
@@ -126,7 +127,7 @@ def _means(task: Task, engine: Engine, batch: GlobalBatch, micro_batches: list[B
         whole.begin_pass(micro_step)
         if whole.calls:  # each pass over a micro-batch needs the same random numbers
             engine.runtime.seed(derive_seed("validation", batch.slots[0].position, micro_step))
-        shares = engine.run(loss_shares, task, micro_batches[micro_step], task.phases()[0].name)
+        shares = engine.run(loss_shares, task, micro_batches[micro_step], phase)
         engine.runtime.flush()
         engine.world.watchdog.tick()
         return {"loss": total_loss(shares)} | {key: share for key, share in shares.items() if key.startswith("metric/")}

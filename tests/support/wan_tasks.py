@@ -1,0 +1,20 @@
+"""What a user might write for a video model."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainer import Diffusion
+
+
+@dataclass
+class Own(Diffusion):
+    pass
+
+
+def brightness(images, prompts):
+    return [np.asarray(image).mean() / 255 for image in images]
+
+
+def change(videos, prompts):
+    return [np.abs(np.diff(np.stack(video.frames) / 255, axis=0)).mean() for video in videos]
