@@ -45,7 +45,7 @@ def recognise(image: Image.Image) -> tuple[str, str] | None:
     return (colour, kind) if distances[colour] <= _FURTHEST_COLOUR and overlaps[kind] >= _LEAST_OVERLAP else None
 
 
-def _centre_and_area(image: Image.Image) -> tuple[float, float, float]:
+def centre_and_area(image: Image.Image) -> tuple[float, float, float]:
     """Of the ink, as fractions of the image. A pixel that is partly covered counts in part."""
     distance = np.linalg.norm(np.asarray(image, float) - shapes.BACKGROUND, axis=2)
     inked = np.asarray(shapes.silhouette(image)) > 0
@@ -58,7 +58,7 @@ def _centre_and_area(image: Image.Image) -> tuple[float, float, float]:
 def fit(image: Image.Image, kind: str, colour: str) -> tuple[shapes.Shape, float]:
     """The true shape whose ink has the same centre and area, and the image's RMS distance from it, in levels."""
     usual = shapes.Shape(kind, colour, 0.5, 0.5, 0.4)
-    (x, y, area), (_, usual_y, usual_area) = _centre_and_area(image), _centre_and_area(usual.draw(_TEMPLATE_SIDE))
+    (x, y, area), (_, usual_y, usual_area) = centre_and_area(image), centre_and_area(usual.draw(_TEMPLATE_SIDE))
     scale = (area / usual_area) ** 0.5
     shape = shapes.Shape(kind, colour, x, y - (usual_y - usual.y) * scale, usual.radius * scale)
     difference = np.asarray(image, float) - np.asarray(shape.draw(image.width), float)

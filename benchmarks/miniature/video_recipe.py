@@ -22,9 +22,9 @@ from trainer.data import images, motions, shapes
 from trainer.families.base import DEMO_MODELS
 
 SIDE, CHANNELS, TEXT_WIDTH = 32, 8, 32
-_VAE_STEPS, _VAE_BATCH, _VAE_RATE = 2400, 4, 4e-3
+_VAE_STEPS, _VAE_BATCH, _VAE_RATE = 2000, 4, 4e-3
 _EXPERTS_STAGE = (
-    *("+experiment=sd_unet_te", "pipeline=wan_mini", "data.path=shapes:moving", "data.cache=true", "devices=1"),
+    *("+experiment=video", "data.path=shapes:moving", "data.cache=true", "devices=1"),
     *("train.steps=5000", "train.batch_size=24", "task.caption_dropout=0.1", "schedule.warmup_steps=100"),
     *("models.transformer.lr=2e-3", "models.transformer_2.lr=2e-3", "sample.every=1000", "checkpoint.every=1000"),
 )
@@ -38,10 +38,10 @@ def make_tokenizer(words: list[str]) -> T5Tokenizer:
 
 def wandering_shape(rng: random.Random) -> torch.Tensor:
     """It turns at a random frame, so that the VAE can draw more motions than the experts are taught."""
-    kind, colour, radius = rng.choice(motions.KINDS), rng.choice(list(shapes.COLOURS)), rng.uniform(0.2, 0.28)
+    colour, radius = rng.choice(list(shapes.COLOURS)), rng.uniform(0.2, 0.28)
     turns = [0, rng.randrange(2, motions.FRAMES - 2), motions.FRAMES - 1]
     xs, ys = (np.interp(range(motions.FRAMES), turns, [rng.uniform(0.26, 0.74) for _ in turns]) for _ in range(2))
-    frames = [shapes.Shape(kind, colour, x, y, radius).draw(SIDE) for x, y in zip(xs, ys, strict=True)]
+    frames = [shapes.Shape("circle", colour, x, y, radius).draw(SIDE) for x, y in zip(xs, ys, strict=True)]
     return torch.stack([images.to_tensor(frame) for frame in frames], dim=1)
 
 
@@ -54,7 +54,6 @@ def trained_vae() -> AutoencoderKLWan:
         optimizer, _VAE_RATE, _VAE_STEPS, pct_start=0.03, cycle_momentum=False
     )
     for step in range(_VAE_STEPS):
-        # The decoder clamps to -1 and 1, and passes no gradient beyond them. The shapes' colours lie inside.
         clips = torch.stack([wandering_shape(rng) for _ in range(_VAE_BATCH)])
         posterior = vae.encode(clips).latent_dist
         decoded = vae.decode(posterior.mean + 0.05 * posterior.mean.std() * torch.randn_like(posterior.mean)).sample
@@ -76,9 +75,9 @@ def trained_vae() -> AutoencoderKLWan:
 def with_random_experts(vae: AutoencoderKLWan) -> WanPipeline:
     """The text encoder stays random: with so few words, any features tell them apart."""
     torch.manual_seed(0)
-    words = sorted({"a", *shapes.COLOURS, *motions.KINDS, *" ".join(motions.MOTIONS).split()})
+    words = sorted({"a", "circle", *shapes.COLOURS, *" ".join(motions.MOTIONS).split()})
     tokenizer = make_tokenizer(words)
-    text = UMT5Config(len(tokenizer), TEXT_WIDTH, d_kv=8, d_ff=32, num_layers=1, num_heads=2, dropout_rate=0.0)
+    text = UMT5Config(vocab_size=len(tokenizer), d_model=TEXT_WIDTH, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
     sizes = {"num_attention_heads": 4, "attention_head_dim": 18, "ffn_dim": 144, "num_layers": 3, "freq_dim": 32}
     inputs = {"in_channels": CHANNELS, "out_channels": CHANNELS, "text_dim": TEXT_WIDTH, "patch_size": (1, 1, 1)}
     experts = [WanTransformer3DModel(**sizes, **inputs) for _ in range(2)]

@@ -14,10 +14,11 @@ from tests.support.reference import normal, seed_of, uniform
 
 GUIDANCE, RATE = 3.0, 1e-3
 SHAPE = 4, 4, 4
+"""Of a sample's latents. A test on clips replaces it."""
 
 
 def wide(values):
-    return values[:, None, None, None]
+    return values.view(-1, *[1] * len(SHAPE))
 
 
 class NoisePrediction:
@@ -141,7 +142,7 @@ def dmd2(family, pixels, captions, steps, *, lora=False, head=None):
             noisy = family.add_noise(made, normal(positions, "matching", SHAPE), timesteps)
             to_real = made - family.clean(family.guided(teacher, noisy, timesteps, texts), noisy, timesteps)
             to_fake = made - family.clean(family.predict(critic, noisy, timesteps, texts), noisy, timesteps)
-            gradient = (to_real - to_fake) / to_real.abs().mean((1, 2, 3), keepdim=True)
+            gradient = (to_real - to_fake) / wide(to_real.abs().flatten(1).mean(1))
         loss = 0.5 * mse_loss(made, (made - gradient).detach())
         if head:
             fake = logit(made, normal(positions, "critic", SHAPE), family.draw(positions), texts)
@@ -207,7 +208,7 @@ def dpo(family, pixels, captions, steps, *, rejected, lora=False):
         def error(model, images):
             clean = family.latents(images[indices], positions)
             prediction = family.predict(model, family.add_noise(clean, noise, timesteps), timesteps, texts)
-            return (prediction - family.target(clean, noise)).square().mean((1, 2, 3))
+            return (prediction - family.target(clean, noise)).square().flatten(1).mean(1)
 
         tuned_gap, frozen_gap = (error(model, pixels) - error(model, rejected) for model in (tuned, frozen))
         return -logsigmoid(-0.5 * 20 * (tuned_gap - frozen_gap)).mean()

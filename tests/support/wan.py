@@ -37,7 +37,8 @@ def pipeline(kind, **transformer):
         sizes |= {"is_residual": True, "patch_size": 2, "in_channels": 12, "out_channels": 12}
         sizes |= {"scale_factor_spatial": 8}
     tokenizer = make_tokenizer(tiny.WORDS)
-    text = UMT5Config(len(tokenizer), 8, d_kv=4, d_ff=8, num_layers=2, num_heads=2, dropout_rate=0.0)
+    layers = {"num_layers": 2, "num_heads": 2, "dropout_rate": 0.0}
+    text = UMT5Config(vocab_size=len(tokenizer), d_model=8, d_kv=4, d_ff=8, **layers)
     scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=SHIFT)
     parts = {"tokenizer": tokenizer, "text_encoder": UMT5EncoderModel(text), "scheduler": scheduler}
     parts["vae"] = AutoencoderKLWan(**sizes)

@@ -1,4 +1,4 @@
-"""Generated clips of moving shapes, with captions: what the miniature video model is trained on."""
+"""Generated clips of moving circles, with captions: what the miniature video model is trained on."""
 
 import random
 from dataclasses import dataclass, replace
@@ -8,14 +8,13 @@ from PIL import Image
 from trainer.data.shapes import COLOURS, Shape
 
 FRAMES, FPS = 9, 8
-KINDS = ("circle", "square")
-HELD_OUT_PROMPTS = (("circle", "blue"), ("circle", "green"), ("square", "yellow"), ("square", "red"))
+HELD_OUT_COLOURS = ("blue", "yellow")
 """`bouncing` has none of these."""
 DISTANCE = 0.36
 _STRAIGHT = {"moving left": (-1, 0), "moving right": (1, 0), "moving up": (0, -1), "moving down": (0, 1)}
 MOTIONS = (*_STRAIGHT, "bouncing")
 # The miniature is pretrained on `moving`, so the demo's bounce is new to it.
-COLLECTIONS = {"moving": 2400, "bouncing": 160}
+COLLECTIONS = {"moving": 1200, "bouncing": 160}
 
 
 def path_of(motion: str) -> list[tuple[float, float]]:
@@ -43,17 +42,16 @@ class MovingShape:
 
 def collection(name: str) -> list[MovingShape]:
     """The same clips on every machine. No shape leaves the picture."""
-    pairs = [(kind, colour) for kind in KINDS for colour in COLOURS]
     if name == "bouncing":
-        prompts = [(*pair, "bouncing") for pair in pairs if pair not in HELD_OUT_PROMPTS]
+        prompts = [(colour, "bouncing") for colour in COLOURS if colour not in HELD_OUT_COLOURS]
     else:
-        prompts = [(*pair, motion) for pair in pairs for motion in _STRAIGHT]
+        prompts = [(colour, motion) for colour in COLOURS for motion in _STRAIGHT]
     rng, clips = random.Random(name), []
     for index in range(COLLECTIONS[name]):
-        kind, colour, motion = prompts[index % len(prompts)]
+        colour, motion = prompts[index % len(prompts)]
         radius = rng.uniform(0.22, 0.26)
         margin = radius + 0.02
         axes = zip(*path_of(motion), strict=True)
         x, y = (rng.uniform(margin - min(offsets), 1 - margin - max(offsets)) for offsets in axes)
-        clips.append(MovingShape(Shape(kind, colour, x, y, radius), motion))
+        clips.append(MovingShape(Shape("circle", colour, x, y, radius), motion))
     return clips
