@@ -8,7 +8,7 @@ from trainer.data.example import Example as Example
 from trainer.data.images import to_images as to_images
 from trainer.data.loader import COUNT as COUNT
 from trainer.data.loader import Batch as Batch
-from trainer.data.videos import Video as Video
+from trainer.data.samples import Video as Video
 from trainer.errors import InputError as InputError
 from trainer.errors import RunError as RunError
 from trainer.families.chat import ChatModel as ChatModel

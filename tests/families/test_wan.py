@@ -14,7 +14,7 @@ from tests.support import reference, wan
 from tests.support.compare import assert_close, assert_follows, assert_metrics, difference
 from tests.support.marks import wide, wide_but
 from tests.support.ranks import config_of, sample, train
-from trainer.data.videos import Video
+from trainer.data.samples import Video
 from trainer.errors import InputError
 from trainer.families.base import open_pipeline
 from trainer.seeding import Draws

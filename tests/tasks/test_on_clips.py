@@ -14,7 +14,7 @@ from tests.support.compare import assert_follows
 from tests.support.marks import wide
 from tests.support.ranks import config_of, train
 from tests.tasks.test_denoiser_jobs import assert_matches, opened
-from trainer.data.videos import to_samples
+from trainer.data.samples import to_samples
 from trainer.errors import InputError
 from trainer.families.base import open_pipeline
 from trainer.tasks.scorers import open_scorer

@@ -35,9 +35,13 @@ class MovingShape:
     def caption(self) -> str:
         return f"{self.start.caption} {self.motion}"
 
-    def draw(self, side: int) -> list[Image.Image]:
-        start = self.start
-        return [replace(start, x=start.x + x, y=start.y + y).draw(side) for x, y in path_of(self.motion)]
+    def at(self, frame: int) -> Shape:
+        """After the last frame, it starts again."""
+        right, down = path_of(self.motion)[frame % FRAMES]
+        return replace(self.start, x=self.start.x + right, y=self.start.y + down)
+
+    def draw(self, side: int) -> Image.Image:
+        return self.start.draw(side)
 
 
 def collection(name: str) -> list[MovingShape]:

@@ -1,4 +1,4 @@
-"""A generated clip, as samples and scorers hold it."""
+"""Generated pixels as images or videos, the form that reports and scorers take."""
 
 import io
 from collections.abc import Sequence

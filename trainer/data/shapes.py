@@ -100,10 +100,10 @@ def _draw(layers: list[tuple[Shape, Ink]], side: int) -> Image.Image:
     return image.reduce(_SUPERSAMPLING)
 
 
-def larger_and_smaller(shape: Shape | Clutter, seed: int) -> tuple[Shape, Shape]:
+def larger_and_smaller(shape: object, seed: int) -> tuple[Shape, Shape]:
     """A preference pair: two of the same kind and colour, of which the larger is preferred."""
     if not isinstance(shape, Shape):
-        raise InputError("shapes:clutter has no preference pairs.")
+        raise InputError("Only the collections of still, single shapes have preference pairs.")
     rng = random.Random(f"{shape} {seed}")
 
     def sized(low: float, high: float) -> Shape:

@@ -17,6 +17,7 @@ from transformers import CLIPImageProcessorPil
 from trainer.data.cache import CacheInput, Encoding
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.loader import Batch
+from trainer.data.videos import import_av
 from trainer.errors import InputError
 from trainer.families import wan_architectures
 from trainer.families.base import DEMO_MODELS
@@ -106,7 +107,9 @@ class Wan(FlowMatching):
     def _open_experts(self) -> None:
         boundary = self.index.get("boundary_ratio")
         if (boundary is None) == ("transformer_2" in self.traits):
-            raise InputError(f"pipeline.path: {self.path()} needs both a transformer_2 and a boundary_ratio, or neither.")
+            raise InputError(
+                f"pipeline.path: {self.path()} needs both a transformer_2 and a boundary_ratio, or neither."
+            )
         if boundary is None:
             return
         timesteps = self.load("scheduler").config.num_train_timesteps
@@ -116,6 +119,10 @@ class Wan(FlowMatching):
         self.experts = Expert("transformer", first, timesteps), Expert("transformer_2", 0, first)
         # So that `copy_of: denoiser` is of the expert that trains.
         self.denoiser = next((name for name in self.denoisers if name in self.config.trained_models), self.denoiser)
+
+    def fetch(self) -> None:
+        import_av()  # samples need it, even if the data is all images
+        super().fetch()
 
     def finish_open(self) -> None:
         self._patch = self.bases[self.denoiser].build_empty().config.patch_size  # type: ignore[attr-defined]

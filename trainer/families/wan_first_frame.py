@@ -48,15 +48,16 @@ class FirstFrameEncoder(PromptEncoder):
 
     def entries(self, example: Example, frames: int) -> dict[str, CacheInput]:
         """What each model is given, for a clip of so many `frames`."""
+        first = dataclasses.replace(example, window=example.window and example.window._replace(frames=1))
         name, encoded = example.record.name, 1 if self.family.is_given_first_frame else frames
-        for_vae = functools.partial(_followed_by_zeros, example, encoded)
-        entries = {"vae": CacheInput(f"start {example.key} {encoded}", name, for_vae, (example.size, encoded))}
+        for_vae = functools.partial(_followed_by_zeros, first, encoded)
+        entries = {"vae": CacheInput(f"start {first.key} {encoded}", name, for_vae, (example.size, encoded))}
         if self.image_processor:
-            entries["image_encoder"] = CacheInput(example.key, name, functools.partial(self._for_clip, example))
+            entries["image_encoder"] = CacheInput(first.key, name, functools.partial(self._for_clip, first))
         return entries
 
-    def _for_clip(self, example: Example) -> Batch:
-        images = to_images(_first_frame(example).transpose(0, 1))
+    def _for_clip(self, first: Example) -> Batch:
+        images = to_images(_pixels(first).transpose(0, 1))
         return {"pixels": self.image_processor(images=images, return_tensors="pt").pixel_values[0]}
 
     def features(self, models: Composite, batch: Batch) -> Batch:
@@ -73,10 +74,9 @@ class FirstFrameEncoder(PromptEncoder):
         return prompts
 
 
-def _first_frame(example: Example) -> torch.Tensor:
-    """An example that has not been decoded is left so, since a cache's list of inputs would keep its pixels."""
-    return (example if "clip" in vars(example) else dataclasses.replace(example)).clip[:, :1]
+def _pixels(example: Example) -> torch.Tensor:
+    return dataclasses.replace(example).clip  # of a copy, or the example would keep them
 
 
-def _followed_by_zeros(example: Example, frames: int) -> Batch:
-    return {"pixels": pad(_first_frame(example), (0, 0, 0, 0, 0, frames - 1))}
+def _followed_by_zeros(first: Example, frames: int) -> Batch:
+    return {"pixels": pad(_pixels(first), (0, 0, 0, 0, 0, frames - 1))}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageFont
 
-from trainer.data.videos import Video
+from trainer.data.samples import Video
 
 _SMALLEST_CELL = 96
 _GAP, _LINE_HEIGHT, _CHARACTER_WIDTH, _MOST_LINES = 6, 16, 7, 3

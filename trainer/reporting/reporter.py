@@ -32,7 +32,7 @@ from trainer.sharding.plan import ModelPlan
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from trainer.data.videos import Video
+    from trainer.data.samples import Video
 
 _WANDB_FINISH_SECONDS = 120.0
 _UNTHINNED_STEPS = 10_000

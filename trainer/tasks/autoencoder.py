@@ -9,7 +9,7 @@ import torch
 from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.loader import Batch
-from trainer.data.videos import to_samples
+from trainer.data.samples import to_samples
 from trainer.families.autoencoder import StandaloneVae
 from trainer.fields import bounded
 from trainer.seeding import Draws

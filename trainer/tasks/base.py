@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
     from trainer.config.schema import Config
     from trainer.data.image_dataset import ImageDataset
-    from trainer.data.videos import Video
+    from trainer.data.samples import Video
 
 CAPTION_KEYS = ("caption_column", "caption_per_line", "default_caption", "shuffle_tags", "keep_tags")
 _KEYS_OF_ANY_DATA = ("path", "shuffle", "version", "workers", "cache", "cache_dir", "cache_megabytes")

@@ -13,7 +13,7 @@ import torch
 from trainer.data.cache import Encoding
 from trainer.data.example import Example
 from trainer.data.loader import Batch
-from trainer.data.videos import to_samples
+from trainer.data.samples import to_samples
 from trainer.errors import InputError
 from trainer.fields import bounded
 from trainer.seeding import Draws

@@ -12,7 +12,8 @@ from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset, sampled_captions
 from trainer.data.images import to_images, to_tensor
 from trainer.data.loader import Batch
-from trainer.data.videos import to_samples
+from trainer.data.samples import to_samples
+from trainer.errors import InputError
 from trainer.families.latent_diffusion import LatentDiffusion
 from trainer.families.prompt_encoder import Edit, prefixed, unprefixed
 from trainer.fields import find

@@ -95,7 +95,9 @@ class SampleScores:
                 metrics[f"{label}/kid"] = kernel_distance(*pair)
         return metrics
 
-    def _score(self, engine: Engine, labels: list[str], images_of: Callable[..., Sequence[Sample]]) -> dict[str, Scores]:
+    def _score(
+        self, engine: Engine, labels: list[str], images_of: Callable[..., Sequence[Sample]]
+    ) -> dict[str, Scores]:
         world, dataset = engine.world, self._dataset
         rows = micro_batch_rows(self._task.config.train, world)
 
@@ -119,7 +121,7 @@ class SampleScores:
 
 def _real_samples(task: Task, models: Composite, requests: Sequence[SampleRequest]) -> Sequence[Sample]:
     """As training sees them: scaled and cropped."""
-    from trainer.data.videos import to_samples
+    from trainer.data.samples import to_samples
 
     pixels = [task.pipeline.codec.pixels(request.input) for request in requests]
     return to_samples(torch.stack(pixels), task.config.data.fps)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image, ImageChops
 
-from trainer.data import index_files, shapes
+from trainer.data import index_files, motions, shapes
 from trainer.data.clips import Window
 from trainer.data.columns import CAPTIONS, MEDIA, in_role, names_array
 from trainer.data.listing import Layout, Listing, Request
@@ -27,7 +27,7 @@ _FRAMES_TO_CROSS = 32
 
 @dataclass(frozen=True)
 class Drawing(GeneratedImage):
-    shape: shapes.Shape | shapes.Clutter
+    shape: shapes.Shape | shapes.Clutter | motions.MovingShape
     side: int
     outline: bool = False
 
@@ -38,7 +38,7 @@ class Drawing(GeneratedImage):
     def decode_window(self, data: bytes, window: Window, size: tuple[int, int]) -> Iterator[np.ndarray]:
         """A shape that has no motion of its own drifts to the right."""
         for frame in range(window.start, window.start + window.frames):
-            if hasattr(self.shape, "at"):
+            if isinstance(self.shape, motions.MovingShape):
                 image = replace(self, shape=self.shape.at(frame)).decode(data)
             else:
                 image = ImageChops.offset(self.decode(data), frame * self.side // _FRAMES_TO_CROSS, 0)
@@ -62,7 +62,8 @@ def _table_of(names: list[str], captions: Sequence[tuple[str, ...]], **media: li
 def _list_generated(path: str, config: DataConfig, limit: int | None) -> Listing:
     locate.check_path("data.path", path)
     layout, side = Layout("generated"), config.trained_resolutions[0]
-    drawn, firsts, seconds = shapes.collection(path.removeprefix(locate.GENERATED))[:limit], [], []
+    name, firsts, seconds = path.removeprefix(locate.GENERATED), [], []
+    drawn = (motions.collection(name) if name in motions.COLLECTIONS else shapes.collection(name))[:limit]
     for index, shape in enumerate(drawn):
         first, second = shapes.larger_and_smaller(shape, index) if config.pairs else (shape, shape)
         firsts.append(layout.add(Drawing(first, side)) | _timing(config))

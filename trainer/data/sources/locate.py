@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from trainer.data import shapes
+from trainer.data import motions, shapes
 from trainer.data.listing import Request
 from trainer.data.settings import DataConfig
 from trainer.data.shards import Shard, version_in
@@ -29,8 +29,9 @@ def check_path(key: str, path: str) -> None:
     """What can be said without listing anything."""
     local = Path(path).expanduser()
     if path.startswith(GENERATED):
-        if (name := path.removeprefix(GENERATED)) not in shapes.COLLECTIONS:
-            raise InputError(f"{path} does not exist. {suggest(name, shapes.COLLECTIONS)}")
+        name, known = path.removeprefix(GENERATED), shapes.COLLECTIONS | motions.COLLECTIONS
+        if name not in known:
+            raise InputError(f"{path} does not exist. {suggest(name, known)}")
     elif path.startswith("pipe:") or (local.exists() and not (local.is_dir() or local.is_file())):
         raise InputError(f"{key}: {path} is a stream. {tar.NEEDS_OFFSETS}. Give the files, or their URL.")
     elif path.lower().endswith(tar.COMPRESSED):
