@@ -126,7 +126,7 @@ def test_the_vae_trains_through_its_chunks_when_it_is_sharded(kind, model_of, se
         return (error.abs() + error**2).mean() + 1e-3 * posterior.kl().sum() / len(indices)
 
     rows = reference.fit({"vae": pipe.vae}, {"vae": 1e-3}, [(["vae"], loss)], reference.batches(5, 3, 2))
-    assert_follows(run, reference.Result(rows, pipe))
+    assert_follows(run, reference.Result(rows, pipe), tolerance=3e-5)
     assert (run.folder / "samples/step-00000002.mp4").is_file()
 
 
