@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import reference, wan
+from tests.support import reference, tiny, wan
 from tests.support.compare import assert_close, assert_follows, assert_metrics, difference
 from tests.support.marks import wide, wide_but
-from tests.support.ranks import config_of, sample, train
+from tests.support.ranks import config_of, run_job, sample, train
+from trainer.cli.job import Job
 from trainer.data.samples import Video
 from trainer.errors import InputError
 from trainer.families.base import open_pipeline
@@ -175,3 +176,36 @@ def test_what_cannot_be_computed_is_refused(kind, changes, message, job):
 def test_a_family_of_still_images_refuses_frames(settings):
     with pytest.raises(InputError, match="makes still images"):
         open_pipeline(config_of(*settings, "data.frames=5"))
+
+
+@pytest.mark.parametrize(
+    ("layout", "tolerance"),
+    [
+        ("precision=bf16 fsdp.small_params=0", 0.02),
+        wide("precision=bf16 fsdp.strategy=replicate", 0.02),
+        wide("precision=bf16 precision.master=bf16", 0.02),
+        wide("precision=fp16", 0.02),
+        wide("fsdp.engine=fsdp1", 1e-5),
+        wide("fsdp.offload=true", 1e-5),
+        wide("fsdp.strategy=grad_op fsdp.prefetch=1 train.micro_batch_size=1", 1e-5),
+    ],
+)
+def test_other_precisions_and_layouts(layout, tolerance, job):
+    model, clips, captions, settings = job("experts")
+    run = train(*settings, *layout.split(), "sample.every=4", "sample.steps=2", "precision.initial_scale=16")
+    wanted = wan.fit(model, clips, captions, [*model.denoisers, "text_encoder"])
+    assert run.losses == pytest.approx(wanted.losses, rel=tolerance)
+
+
+@pytest.mark.parametrize("kind", wide_but(["5b_i2v"], ["5b_i2v", "i2v_experts", "t2v"]))
+def test_images_and_clips_of_several_shapes_train_alike_with_and_without_a_cache(kind, job, tmp_path):
+    model, _, _, settings = job(kind)
+    wan.write_clips(tmp_path / "data/short", 2, (2 * model.side, model.side), frames=6)
+    wan.write_clips(tmp_path / "data/long", 2, (model.side, model.side))
+    tiny.write_images(tmp_path / "data/stills", 2, (model.side, model.side))
+    settings += [f"data.path={tmp_path / 'data'}", "data.frames=[5,9]", "data.buckets=true", "sample.every=4"]
+    settings += ["sample.steps=2", "roles.text_encoders=frozen"]
+    plain = Job(config_of(*settings, f"output_dir={tmp_path / 'plain'}"), given=["models.image_encoder.dtype"])
+    plain = run_job(plain, 1)
+    assert "this pipeline has no image_encoder" in plain.output
+    assert train(*settings, "data.cache=true").losses == pytest.approx(plain.losses, abs=1e-5)
