@@ -36,7 +36,7 @@ lint: .venv/.ready
 
 .venv-xla/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-xla
-	.venv-xla/bin/pip install --quiet --editable '.[xla,test]' 'torch-xla[pallas]'
+	.venv-xla/bin/pip install --quiet --editable '.[xla,video,test]' 'torch-xla[pallas]'
 	touch $@
 
 # torchvision needs the very torch that it was built for.

@@ -10,7 +10,7 @@ from torch import nn
 
 from tests.optim.replay import RecordGradients
 from tests.optim.test_presets import assert_all_follow
-from tests.support import families, language_families, tiny, toys
+from tests.support import families, language_families, tiny, toys, wan
 from tests.support.compare import (
     assert_follows,
     assert_identical,
@@ -167,6 +167,7 @@ def job_settings(name):
     settings += ["sample.prompts=[a circle]"] * (name not in ("clip", "llava", "vae", "vae_gan"))
     settings += {
         "nft": ["task.group_size=2", "task.steps=2"],
+        "video": ["models.transformer.mode=frozen"],  # an expert's first step is checked on the host
         "grpo": ["task.group_size=2", "task.max_new_tokens=3", "task.kl_weight=10", f"task.rewards=[{__name__}.codes]"],
     }.get(name, [])
     # Or steps with and without the student would alternate. DMD2 has no validation loss.
@@ -193,7 +194,7 @@ def test_a_sharded_job_has_the_losses_of_a_cpu(name, on_device, tmp_path):
 
 BUILDERS = {name: build for name, (build, _) in families.FAMILIES.items()}
 BUILDERS |= {"sd21": lambda: tiny.tiny_pipeline(prediction="v_prediction"), "ddpm": tiny.tiny_ddpm}
-BUILDERS |= {"autoencoder": tiny.tiny_vae}
+BUILDERS |= {"autoencoder": tiny.tiny_vae, "wan": lambda: wan.pipeline("i2v")}
 FAMILIES = [*BUILDERS, *(name for name in language_families.FAMILIES if name != "krea2")]
 # Under `zero_cond_t`, the stock transformer builds the index of its source tokens from a list, in every pass.
 EDIT_COPY = ("transformer_qwenimage.py",)
@@ -201,7 +202,12 @@ WITHOUT_TEXT = ("ddpm", "autoencoder")
 
 
 def test_no_family_is_left_out():
-    in_jobs = {"mini", "none", *(name + suffix for name in ("chat", "clip", "lm", "vlm") for suffix in ("", "_mini"))}
+    in_jobs = {
+        "mini",
+        "wan_mini",
+        "none",
+        *(name + suffix for name in ("chat", "clip", "lm", "vlm") for suffix in ("", "_mini")),
+    }
     assert set(FAMILIES) == set(choices("pipeline")) - in_jobs
 
 
@@ -218,6 +224,7 @@ def family(name, images, tmp_path):
     settings += [f"pipeline.t5_tokens={families.T5_TOKENS}"] * (name in ("sd3", "flux"))
     settings += [f"pipeline.prompt_tokens={language_families.PROMPT_TOKENS}"] * (name in language_families.FAMILIES)
     settings += [f"data.conditioning_path={images}"] * (name == "qwen_image_edit")
+    settings += ["data.path=shapes:held_out", "data.frames=5"] * (name == "wan")
     return [*settings, *SHORT, *SAMPLING, *VALIDATION, *["sample.steps=2"] * name.startswith("qwen")]
 
 

@@ -16,7 +16,8 @@ PUBLISHED = {hub_id: models for family in FAMILIES.values() for hub_id, models i
 @pytest.mark.parametrize("name", FAMILIES)
 def test_it_has_a_yaml_file_whose_default_model_is_published(name):
     settings = yaml.safe_load((Path(__file__).parents[2] / "conf/pipeline" / f"{name}.yaml").read_text())
-    assert FAMILIES[name].published[settings["pipeline"]["path"]].keys() == FAMILIES[name].traits.keys()
+    published, own = FAMILIES[name].published[settings["pipeline"]["path"]].keys(), FAMILIES[name].traits.keys()
+    assert own - {*FAMILIES[name].optional_models} <= published <= own
 
 
 @pytest.mark.parametrize(
@@ -35,6 +36,12 @@ def test_it_has_a_yaml_file_whose_default_model_is_published(name):
         ("black-forest-labs/FLUX.2-klein-base-9B", "transformer", 9.079),
         ("black-forest-labs/FLUX.2-klein-base-9B", "text_encoder", 8.19),
         ("Tongyi-MAI/Z-Image", "transformer", 6.155),
+        ("Wan-AI/Wan2.2-T2V-A14B-Diffusers", "transformer_2", 14.29),
+        ("Wan-AI/Wan2.2-T2V-A14B-Diffusers", "text_encoder", 5.681),
+        ("Wan-AI/Wan2.2-TI2V-5B-Diffusers", "transformer", 5.0),
+        ("Wan-AI/Wan2.2-TI2V-5B-Diffusers", "vae", 0.7047),
+        ("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", "transformer", 1.419),
+        ("Wan-AI/Wan2.1-I2V-14B-480P-Diffusers", "transformer", 16.4),
     ],
 )
 def test_published_architectures_have_their_published_sizes(hub_id, model, billions):

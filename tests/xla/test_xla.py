@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import stateful
+from tests.support import stateful, wan
 from tests.support.compare import assert_follows, assert_identical, assert_same_updates, difference
 from tests.support.experiments import CASES, settings_of
 from tests.support.processes import running, wait_for
@@ -121,6 +121,12 @@ def test_copies_of_a_model(job, tolerance, settings, tmp_path):
     run, on_cpu = on_xla(*settings, devices=2), train(*settings, f"output_dir={tmp_path / 'cpu'}", ranks=1)
     assert run.losses == pytest.approx(on_cpu.losses, rel=1e-3)
     torch.testing.assert_close(trained(run), trained(on_cpu), atol=tolerance, rtol=0)
+
+
+def test_two_experts_on_clips(settings, tmp_path):
+    model, (clips, captions) = wan.Model.saved("experts", tmp_path / "model"), wan.write_clips(tmp_path / "clips", 5)
+    settings = *model.settings(settings), f"data.path={tmp_path / 'clips'}", "roles.text_encoders=frozen"
+    assert_follows(on_xla(*settings, devices=2), wan.fit(model, clips, captions, model.denoisers), tolerance=1e-4)
 
 
 def test_parts_have_their_own_rates(toy, tmp_path):

@@ -82,7 +82,8 @@ class _Setup:
         """Of those that take turns, only `turn`."""
         progress = self.stepper.progress
         progress.step += -(progress.step + 1) % self.period
-        self.stepper.step(batch, turn)
+        self.stepper.fixed_turn = turn
+        self.stepper.step(batch)
 
     def mark_lasting_tensors(self) -> None:
         optimizers, ema = self.state.optimizers, self.state.ema

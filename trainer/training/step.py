@@ -82,6 +82,8 @@ class Stepper:
         """Of the last step."""
         self.on_gradients: Callable[[Phase], None] = lambda phase: None
         """Called before a phase's gradients are clipped, or before each step inside its backward pass."""
+        self.fixed_turn: Phase | None = None
+        """For a trial: of the phases that take turns, the one that every step runs."""
         device, scaled = engine.world.device, any(plan.dtypes.compute == "fp16" for plan in engine.plans.values())
         progress.loss_scale = (progress.loss_scale or config.precision.initial_scale) if scaled else None
         self._scaling = None
@@ -113,11 +115,8 @@ class Stepper:
         self._modules = list(engine.root.modules())
         self._modes: list[bool] = []
 
-    def step(self, batch: GlobalBatch, turn: Phase | None = None) -> QueuedStep:
-        """Moves `progress` to the next step. Its updates and loss scale follow in `conclude`.
-
-        A trial may say whose `turn` it is.
-        """
+    def step(self, batch: GlobalBatch) -> QueuedStep:
+        """Moves `progress` to the next step. Its updates and loss scale follow in `conclude`."""
         progress, engine = self.progress, self._engine
         # Dropout inside models: seeded by the step, it resumes exactly with no generator state to save.
         engine.runtime.seed(seed := derive_seed(self._config.seed, "dropout", progress.step))
@@ -129,7 +128,7 @@ class Stepper:
         engine.state.begin_step()
         rates = {name: self._follow_schedule(name) for name in self._schedules}
         every_phase, scale = self._task.phases(), self._scaling.scale if self._scaling else None
-        phases, layout = self._due(every_phase, progress.step + 1, turn), layout_of(batch, engine.world)
+        phases, layout = self._due(every_phase, progress.step + 1), layout_of(batch, engine.world)
         micro_batches = functools.cache(lambda draws: on_device(batch, engine, draws, rolled_out.micro_batches)[0])
         measured: list[Batch] = []
         differences: list[tuple[str, torch.Tensor]] = []
@@ -195,12 +194,12 @@ class Stepper:
             root.train()
             self._modes = list(map(_MODE, self._modules))
 
-    def _due(self, phases: list[Phase], step: int, turn: Phase | None) -> list[Phase]:
+    def _due(self, phases: list[Phase], step: int) -> list[Phase]:
         """Without the models that are frozen or stopped, and the phases that this leaves nothing to do."""
         active = [name for name in self._optimizers if name not in self._engine.root.stopped]
         due = [replace(p, updates=tuple(n for n in p.updates if n in active)) for p in phases if step % p.every == 0]
         due = [phase for phase in due if phase.updates]
-        turn = turn or whose_turn(due, self._config.seed, step)
+        turn = self.fixed_turn or whose_turn(due, self._config.seed, step)
         if due := [phase for phase in due if not (turn and phase.share) or phase.name == turn.name]:
             return due
         raise RunError(f"No phase updates a model at step {step}. One phase must have every=1, and not be stopped.")
