@@ -237,10 +237,11 @@ class LatentDiffusion(DiffusersFolder):
         return options.guidance if self.is_guided(options.guidance) else None
 
     def sample_warnings(self) -> list[str]:
-        if not self.config.sample.negative_prompt or self.sample_guidance() is not None:
+        if self.sample_guidance() is not None:
             return []
         advice = " Set sample.true_cfg above 1." if self.embeds_guidance else ""
-        return [no_effect("sample.negative_prompt", "these samples use no classifier-free guidance") + advice]
+        given = [key for key in ("negative_prompt", "guidance_2") if getattr(self.config.sample, key)]
+        return [no_effect(f"sample.{key}", "these samples use no classifier-free guidance") + advice for key in given]
 
     def warnings(self) -> list[str]:
         tokens = self.prompt_encoder.new_tokens

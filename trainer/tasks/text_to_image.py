@@ -133,7 +133,9 @@ class TextToImage(Task[LatentDiffusion]):
     def encodings(self, datasets: Sequence[ImageDataset], requests: Sequence[SampleRequest]) -> list[Encoding]:
         prompts = [request.label for request in requests]
         if self.pipeline.is_conditioned:
-            return self.pipeline.encodings(datasets, prompts, self._edits(datasets, requests))
+            # Only where the text encoder sees the image does each caption of the data need an entry with it.
+            edits = self._edits(datasets if self.pipeline.edits_images else [], requests)
+            return self.pipeline.encodings(datasets, prompts, edits)
         return [each for each in self.pipeline.encodings(datasets, prompts) if self.needs_pixels or each.model != "vae"]
 
     def _edits(self, datasets: Sequence[ImageDataset], requests: Sequence[SampleRequest]) -> list[Edit]:
