@@ -24,6 +24,7 @@ from trainer.storage.urls import local_path
 _SAMPLE_KEYS = (
     "seed",
     "devices",
+    "context_parallel",
     "export.ema",
     "backend.name",
     "backend.stall_seconds",

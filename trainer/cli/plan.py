@@ -76,8 +76,9 @@ def _plain(estimate: Estimate) -> dict[str, Any]:
 
 def _show(estimate: Estimate, devices: int, nodes: int) -> None:
     console = Console()
+    sharing = f", {estimate.context_parallel} to a sample," if estimate.context_parallel > 1 else ""
     console.say(
-        f"An estimate for {nodes} node(s) x {devices} device(s) x micro-batch {estimate.micro_batch_size} "
+        f"An estimate for {nodes} node(s) x {devices} device(s){sharing} x micro-batch {estimate.micro_batch_size} "
         f"x {estimate.accumulation} accumulation step(s)"
     )
     console.table(PLAN_COLUMNS, plan_rows(estimate.plans.values()))

@@ -87,7 +87,7 @@ def open_saved_run(
     state = read_state(checkpoint)
     config = _with_hidden_values(state.identity.config, overrides, needs)
     # The machine that trained may not be this one, and the command may be run from another folder.
-    config.backend, config.devices = BackendConfig(), 1
+    config.backend, config.devices, config.context_parallel = BackendConfig(), 1, 1
     holders: list[Any] = [config.pipeline, config.data, config.validation]
     for holder in (*holders, *config.models.values(), *config.data.sources.values()):
         if holder.path and (before := Path(state.identity.working_directory, holder.path)).exists():

@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 
 def _holder(config: Config, key: str) -> tuple[Any, str]:
+    if "." not in key:
+        return config, key
     section, *_, leaf = parts = key.split(".")
     return config.models[parts[1]] if section == "models" else getattr(config, section), leaf
 
@@ -93,6 +95,8 @@ def _check_engine(config: Config) -> None:
             if getattr(model, option):
                 reason = ": FSDP1 cannot accumulate offloaded gradients" if option == "offload" else ""
                 raise InputError(f"models.{name}.{option} needs fsdp.engine=fsdp2{reason}.")
+    if config.context_parallel > 1:
+        raise InputError("context_parallel needs fsdp.engine=fsdp2.")
     if config.backend.cuda_graphs:
         raise InputError("backend.cuda_graphs needs fsdp.engine=fsdp2.")
     if config.backend.tune is True:
@@ -111,6 +115,7 @@ def check_for_xla(config: Config) -> None:
     reason = "it has no stochastic rounding, without which most updates are lost; use precision.master=fp32"
     refuse("precision.master=bf16", config.precision.master == "bf16", reason)
     refuse("backend.channels_last", config.backend.channels_last, "XLA's compiler chooses the layouts")
+    refuse("context_parallel", config.context_parallel > 1, "it needs the FSDP2 engine")
     refuse("backend.tune=true", config.backend.tune is True, "XLA's compiler chooses the kernels")
     for key in auto_keys(config):
         refuse(f"{key}=auto", True, "it estimates FSDP2's memory")

@@ -86,6 +86,8 @@ class Config:
     output_dir: str = ""
     seed: int = bounded(0, least=0, most=2**31)
     devices: int | None = bounded(None, least=1, most=2**16)
+    context_parallel: int = bounded(1, least=1, most=2**16)
+    """How many ranks share one sample's tokens."""
     profile: int | None = bounded(None, least=1)
     task: dict[str, Any] = field(default_factory=dict)
     pipeline: PipelineConfig = field(default_factory=PipelineConfig)

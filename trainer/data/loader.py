@@ -258,7 +258,7 @@ def shared_out(batches: Iterable[list[Slot]], rows: int, workers: int, world: Wo
         read = map(_unless_error, from_workers(loader, world.rank))
 
     def share_of(rank: int, slots: list[Slot]) -> list[Slot]:
-        shares = replace(world.dims, data_rank=rank).share(slots, rows)
+        shares = world.dims.share(slots, rows, rank)
         own = {slot.position for share in shares for slot, _ in share}
         return [slot if slot.position in own else replace(slot, item=None) for slot in slots]
 

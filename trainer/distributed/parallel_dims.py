@@ -9,9 +9,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from trainer.distributed.collectives import ContextGroup
 from trainer.distributed.network import without_gloo_greetings
 from trainer.distributed.shared_memory import Exchange, open_exchange
 from trainer.distributed.watchdog import PATIENCE
+from trainer.errors import InputError
 from trainer.torch_internals import set_timeout
 
 T = TypeVar("T")
@@ -51,6 +53,8 @@ class BatchLayout:
     rank: int
     ranks: int
     micro_steps: int
+    group: dist.ProcessGroup | None = None
+    """Of those `ranks`. None if they are all there are."""
 
     def span(self, micro_step: int) -> range:
         """The indices in the global batch of this rank's real rows."""
@@ -63,23 +67,47 @@ class BatchLayout:
 
 @dataclass
 class ParallelDims:
-    """Makes each mesh once: every one costs process groups, which all ranks must create in the same order."""
+    """Neighbouring ranks share samples, `context_size` at a time, and these groups share each global batch.
+
+    Weights and gradients are divided among all ranks alike. Each mesh is made once: every one costs process groups,
+    which all ranks must create in the same order.
+    """
 
     device_type: str
-    data_rank: int
-    data_size: int
-    """How many processes share each global batch."""
+    rank: int
+    size: int
     local_devices: int = 1
     """How many devices this process drives. Only XLA's drives several."""
     shared_memory_ranks: Sequence[int] = ()
     """How many ranks each node has, if those of a node may exchange tensors through its memory."""
     watch: Callable[[Any], None] | None = None
     """Is given each new process group and exchange."""
-    _meshes: dict[int, DeviceMesh] = field(default_factory=dict)
+    context_size: int = 1
+    """How many ranks share one sample's tokens."""
+    _meshes: dict[tuple[tuple[str, int], ...], DeviceMesh] = field(default_factory=dict)
     _exchanges: dict[int, Exchange | None] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.size % self.context_size:
+            raise InputError(f"context_parallel={self.context_size} must divide the number of devices, {self.size}.")
+        self.data_rank, context_rank = divmod(self.rank, self.context_size)
+        self.data_size = self.size // self.context_size
+        """How many parts each global batch is divided into."""
+        self.data_group: dist.ProcessGroup | None = None
+        """This rank, and one that holds each other part. None if those are all ranks."""
+        self.context: ContextGroup | None = None
+        if self.context_size > 1:
+            mesh = self._mesh(data=self.data_size, context=self.context_size)
+            self.data_group = mesh.get_group("data")
+            self.context = ContextGroup(context_rank, self.context_size, mesh.get_group("context"))
 
     @property
     def device_count(self) -> int:
+        return self.size * self.local_devices
+
+    @property
+    def data_devices(self) -> int:
+        """How many devices compute different rows."""
         return self.data_size * self.local_devices
 
     @property
@@ -92,19 +120,26 @@ class ParallelDims:
         """How many separate tensors the rows of a micro-step are in."""
         return 1 if self.has_global_tensors else self.data_size
 
-    def share(self, items: Sequence[T], rows: int) -> list[list[tuple[T, bool]]]:
-        """This process's micro-batches of at most `rows`, as (item, is real) pairs."""
-        return rank_share(items, rows, self.data_rank, self.data_size, fixed_shape=self.has_global_tensors)
+    def share(self, items: Sequence[T], rows: int, rank: int | None = None) -> list[list[tuple[T, bool]]]:
+        """This process's micro-batches of at most `rows`, as (item, is real) pairs, or those of another `rank`."""
+        data_rank = self.data_rank if rank is None else rank // self.context_size
+        return rank_share(items, rows, data_rank, self.data_size, fixed_shape=self.has_global_tensors)
 
     def batch_layout(self, samples: int, rows: int, micro_steps: int) -> BatchLayout:
         if self.has_global_tensors:
             return BatchLayout(samples, rows * self.data_size, 0, 1, micro_steps)
-        return BatchLayout(samples, rows, self.data_rank, self.data_size, micro_steps)
+        return BatchLayout(samples, rows, self.data_rank, self.data_size, micro_steps, self.data_group)
 
     def total(self, values: torch.Tensor) -> torch.Tensor:
-        """Sums, in place, what each rank has computed over its own rows or shards."""
-        if self.batch_parts > 1:
+        """Sums, in place, what each rank has computed over its own shards, or any other share that is its alone."""
+        if self.size > 1 and not self.has_global_tensors:
             dist.all_reduce(values)
+        return values
+
+    def total_of_rows(self, values: torch.Tensor) -> torch.Tensor:
+        """Sums, in place, what each rank has computed over its rows. Ranks that share them count once."""
+        if self.batch_parts > 1:
+            dist.all_reduce(values, group=self.data_group)
         return values
 
     def copies(self, shards: int) -> int:
@@ -112,16 +147,19 @@ class ParallelDims:
         return 1 if self.has_global_tensors else self.device_count // shards
 
     def mesh(self, shards: int) -> DeviceMesh:
-        if shards not in self._meshes:
-            copies = self.copies(shards)
-            shape, names = ((shards,), ("shard",)) if copies == 1 else ((copies, shards), ("replicate", "shard"))
+        copies = self.copies(shards)
+        return self._mesh(shard=shards) if copies == 1 else self._mesh(replicate=copies, shard=shards)
+
+    def _mesh(self, **sizes: int) -> DeviceMesh:
+        key = tuple(sizes.items())
+        if key not in self._meshes:
             with without_gloo_greetings():
-                self._meshes[shards] = init_device_mesh(self.device_type, shape, mesh_dim_names=names)
+                self._meshes[key] = init_device_mesh(self.device_type, (*sizes.values(),), mesh_dim_names=(*sizes,))
             if self.watch:
-                for group in self._meshes[shards].get_all_groups():
+                for group in self._meshes[key].get_all_groups():
                     set_timeout(PATIENCE, group)
                     self.watch(group)
-        return self._meshes[shards]
+        return self._meshes[key]
 
     def exchange(self, shards: int) -> Exchange | None:
         """Between the CPU ranks that share a model, or with one shard its copies, if they are on one machine."""

@@ -1,10 +1,13 @@
 """This process's place among the processes, the small messages that keep them in step, and its way to its device."""
 
+import copy
+import random
 import socket
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -72,6 +75,12 @@ class World:
             self._node, _ = dist.new_subgroups_by_enumeration(members, backend="gloo", timeout=PATIENCE)
         return [size for _, size in nodes]
 
+    def with_context_parallel(self, degree: int) -> "World":
+        """The same ranks, of which `degree` share each sample. All of them must ask."""
+        world = copy.copy(self)
+        world.dims = replace(self.dims, context_size=degree)
+        return world
+
     @property
     def is_main(self) -> bool:
         return self.rank == 0
@@ -96,6 +105,17 @@ class World:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self._control)
         return values
+
+    def gather_rows(self, value: T) -> list[T]:
+        """As `gather`, for what a rank has made of its rows: one value for each part of the batch."""
+        context = self.dims.context
+        values: list[Any] = self.gather(None if context and context.rank else value)
+        return values[:: self.dims.context_size]
+
+    def gather_within_sample(self, value: T) -> list[T]:
+        """As `gather`, but only the values of the ranks that have this one's rows."""
+        first = self.dims.data_rank * self.dims.context_size
+        return self.gather(value)[first : first + self.dims.context_size]
 
     def scatter(self, values: Sequence[T] | None) -> T:
         """Rank 0 gives one for each rank."""
@@ -200,6 +220,9 @@ class Runtime:
         torch.default_generator.manual_seed(own := derive_seed(seed, self.world.dims.data_rank))
         if self.world.device.type != "cpu":
             torch.get_device_module(self.world.device).manual_seed(own)
+        if self.world.dims.context:  # whose ranks must compute one loss, whichever generator it draws from
+            random.seed(own)
+            np.random.seed(own % 2**32)
 
     def flush(self) -> None:
         """Starts the work that a lazy device has queued."""

@@ -76,8 +76,9 @@ class PromptEncoder:
         # Compiled blocks and CUDA graphs are made anew for each shape, so they get few.
         is_compiled = family.config.backend.cuda_graphs or any(model.compile for model in family.config.models.values())
         multiple = _COMPILED_MULTIPLE if is_compiled else family.prompt_multiple
+        least = family.config.context_parallel  # each rank needs a token
         for encoder in self.tokenizers:
-            batch = trim_prompts(batch, encoder, multiple, family.prompt_multiple)
+            batch = trim_prompts(batch, encoder, multiple, family.prompt_multiple, least)
         return batch
 
     def encode(self, models: Composite, batch: Batch) -> dict[str, Any]:

@@ -75,7 +75,7 @@ class TemplateTokenizer(PromptTokenizer):
         return torch.tensor(ids + [PADDING] * (self.length - len(ids)))
 
 
-def trim_prompts(batch: Batch, encoder: str, multiple: int, read_multiple: int = 1) -> Batch:
+def trim_prompts(batch: Batch, encoder: str, multiple: int, read_multiple: int = 1, least: int = 1) -> Batch:
     """Cuts each prompt of `encoder` in `batch`, under any prefix, to the longest, rounded up to a `multiple`.
 
     The denoiser itself fills a prompt up to `read_multiple` tokens, which need no mask. This runs on the host,
@@ -87,7 +87,7 @@ def trim_prompts(batch: Batch, encoder: str, multiple: int, read_multiple: int =
         if name not in ("ids", "mask") or prefix.rpartition("/")[2] != encoder:
             continue
         lengths = (value != PADDING if name == "ids" else value).sum(-1)
-        width = min(_round_up(max(int(lengths.max()), 1), multiple), value.shape[-1])
+        width = min(_round_up(max(int(lengths.max()), least), multiple), value.shape[-1])
         axis = value.ndim - 1
         # Beside ids there may be an image. A cache's entries have a row for each token, apart from `pooled`.
         siblings = [each for each in batch if each.rpartition("/")[0] == prefix and each != f"{prefix}/pooled"]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from trainer.distributed.collectives import sum_over_ranks
 from trainer.distributed.world import World
 from trainer.errors import RunError
 from trainer.own_loop.loader import Batches
@@ -23,7 +24,6 @@ from trainer.sharding.shards import local, sharded_like
 from trainer.sharding.state.gathering import Rows
 from trainer.sharding.state.phase import PhaseState
 from trainer.sharding.state_rules import BATCH_NORM, LOCAL
-from trainer.sharding.whole_batch import sum_over_ranks
 from trainer.torch_internals import tree_map_only
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward)

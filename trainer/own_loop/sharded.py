@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from trainer.distributed.collectives import sum_over_ranks
 from trainer.distributed.devices import default_precision, resolve_backend
 from trainer.errors import InputError, RunError, suggest
 from trainer.fields import checked
@@ -24,7 +25,7 @@ from trainer.own_loop.ranks import agree, join
 from trainer.own_loop.updates import Updates
 from trainer.settings import DTYPES, BackendConfig, CheckpointConfig
 from trainer.sharding.fsdp2 import Fsdp2Engine
-from trainer.sharding.whole_batch import placed_among, sum_over_ranks
+from trainer.sharding.whole_batch import placed_among
 
 T = TypeVar("T")
 ByModel: TypeAlias = T | Mapping[str, T]

@@ -28,6 +28,7 @@ from trainer.sharding.fsdp2 import default_unit_params
 from trainer.sharding.plan import ModelPlan
 from trainer.training.assembly import micro_batch_rows, set_up_task
 
+_CONTEXT = "context_parallel"
 _WORTH_A_SEARCH = 1.1
 """A layout that is slower by less than this factor is within the error of the estimated time."""
 _COARSENESS = 30  # recomputing 1/30 of the blocks too many costs 1% of a step, and saves traces
@@ -267,7 +268,7 @@ def room_for_tensors(device_bytes: float) -> float:
 
 def keys_to_choose(config: Config, world: World) -> list[str]:
     """Those that are `auto`. On one device, all strategies are the same."""
-    return [key for key in auto_keys(config) if world.dims.data_size > 1 or not key.endswith(".strategy")]
+    return [key for key in auto_keys(config) if world.size > 1 or not key.endswith(".strategy")]
 
 
 class DoesNotFit(InputError):
@@ -302,11 +303,32 @@ class Planner:
 
     def find_layout(self, device_bytes: float, fixed: Collection[str]) -> tuple[Layout | None, Estimate]:
         """The fastest layout that fits, if there is one, among those that leave the `fixed` keys alone."""
-        options = ["activation_checkpointing", "offload", *["strategy"] * (self._world.dims.data_size > 1)]
+        options = ["activation_checkpointing", "offload", *["strategy"] * (self._world.size > 1)]
         keys = [
             f"models.{n}.{option}" for n in self._config.models for option in options if f"fsdp.{option}" not in fixed
         ]
-        return self._search(device_bytes, [key for key in (MICRO_BATCH, *keys) if key not in fixed])
+        free = [key for key in (MICRO_BATCH, *keys) if key not in fixed]
+        layout, estimate = self._search(device_bytes, free)
+        if _CONTEXT in fixed or (layout is not None and not self._offloads_training(layout)):
+            return layout, estimate
+        # One sample is too much for a device. Splitting its tokens costs a step less than offload does.
+        found = layout, estimate
+        for degree in self._larger_degrees():
+            layout, estimate = self._search(device_bytes, free, {_CONTEXT: degree})
+            if layout is not None and not self._offloads_training(layout):
+                return layout, estimate
+            if found[0] is None:
+                found = layout, estimate
+        return found
+
+    def _offloads_training(self, layout: Layout) -> bool:
+        return any(layout.get(f"models.{name}.offload") for name in self._plans)
+
+    def _larger_degrees(self) -> list[int]:
+        """Of context parallelism."""
+        devices = self._world.size
+        degrees = [each for each in range(self._config.context_parallel + 1, devices + 1) if devices % each == 0]
+        return degrees if degrees and self.tracer.can_split_tokens() else []
 
     def choose(self, device_bytes: float) -> tuple[Layout, Estimate]:
         """The keys that are `auto`. With the micro-batch, it also chooses checkpointing that is not set."""
@@ -325,9 +347,13 @@ class Planner:
         unset = [n for n, m in self._config.models.items() if m.activation_checkpointing is None and not m.recomputes]
         return [name for name, plan in self._plans.items() if plan.blocks and name in unset]
 
-    def _search(self, device_bytes: float, free: Collection[str]) -> tuple[Layout | None, Estimate]:
-        """With no layout that fits, the estimate is of the most frugal one."""
-        config, room = self._config, room_for_tensors(device_bytes)
+    def _search(
+        self, device_bytes: float, free: Collection[str], given: Layout | None = None
+    ) -> tuple[Layout | None, Estimate]:
+        """Each layout includes what is `given`. If none fits, the estimate is of the most frugal one."""
+        given = given or {}
+        config, room = with_layout(self._config, given), room_for_tensors(device_bytes)
+        world = self.tracer.world_of(config)
         # Each rank would keep its own copy of an offloaded replica in the host's memory.
         settled = [f"models.{name}.strategy" for name, model in config.models.items() if model.offload]
         settled += [f"models.{n}.activation_checkpointing" for n, m in config.models.items() if m.recomputed_blocks]
@@ -347,13 +373,13 @@ class Planner:
                 self.on_estimate(tried[str(layout)])
             return tried[str(layout)]
 
-        share = math.ceil(config.train.batch_size / self._world.dims.data_size)
-        rows = share if MICRO_BATCH in free else micro_batch_rows(config.train, self._world)
+        share = math.ceil(config.train.batch_size / world.dims.data_size)
+        rows = share if MICRO_BATCH in free else micro_batch_rows(config.train, world)
         search = Search(self._plans, free, rows, room, estimate, may_replicate_state=self._host_holds_replicas())
         if (layout := search.fastest()) is None:
-            return None, self.estimate(of_caches | search.most_frugal())
+            return None, self.estimate(given | of_caches | search.most_frugal())
         chosen = {key: value for key, value in layout.items() if key != MICRO_BATCH or key in free}
-        return chosen | of_caches, estimate(layout)
+        return given | chosen | of_caches, estimate(layout)
 
     def _host_holds_replicas(self) -> bool:
         """For a background save, each rank copies all of the weights and optimizer state that it holds."""

@@ -31,7 +31,7 @@ from trainer.sharding.whole_batch import WholeBatch
 from trainer.tasks.base import Phase, SampleRequest, Task
 from trainer.tasks.rollouts import Rollouts
 from trainer.torch_internals import tree_leaves
-from trainer.training.assembly import lay_out, micro_batch_rows
+from trainer.training.assembly import can_split_tokens, lay_out, micro_batch_rows
 from trainer.training.evaluation import TrainingState, evaluating
 from trainer.training.optimizers import OptimizerFactory
 from trainer.training.passes import layout_of, loss_shares
@@ -48,6 +48,7 @@ class Estimate:
     plans: dict[str, ModelPlan]
     micro_batch_size: int
     accumulation: int
+    context_parallel: int
     device: dict[str, int]
     """At the peak of a training step, by kind."""
     phases: dict[str, int]
@@ -71,7 +72,7 @@ class Estimate:
 
 @dataclass
 class _Setup:
-    layout: dict[str, ModelConfig]
+    layout: tuple[int, dict[str, ModelConfig]]
     engine: FakeEngine
     state: TrainingState
     stepper: Stepper
@@ -129,11 +130,17 @@ class Tracer:
         self._last: _Setup | None = None
         self._other_peaks: dict[str, dict[str, int]] = {}
 
+    def world_of(self, config: Config) -> World:
+        return self._world.with_context_parallel(config.context_parallel)
+
+    def can_split_tokens(self) -> bool:
+        return can_split_tokens(self._task)
+
     def _sharded(
         self, config: Config, called: list[str], cached: Sequence[Encoding] = (), *, trains: bool = True
     ) -> FakeEngine:
-        engine = FakeEngine(self._world, config.fsdp, static_gradients=bool(config.backend.cuda_graphs))
-        engine.replicas.keeps_memory = config.backend.name == "cpu" and self._world.dims.data_size > 1
+        engine = FakeEngine(self.world_of(config), config.fsdp, static_gradients=bool(config.backend.cuda_graphs))
+        engine.replicas.keeps_memory = config.backend.name == "cpu" and self._world.size > 1
         root, plans = lay_out(config, self.pipeline, engine, called, (), cached, trains=trains)
         engine.shard_into(Ledger(self._dry_run), root, plans)
         return engine
@@ -151,7 +158,7 @@ class Tracer:
 
     def _set_up(self, config: Config) -> _Setup:
         """Layouts that differ only in their micro-batch share their models, which take seconds to build."""
-        layout = copy.deepcopy(config.models)
+        layout = config.context_parallel, copy.deepcopy(config.models)
         if self._last is None or self._last.layout != layout:
             engine = self._sharded(config, self._task.models(), self.cached)
             with engine.ledger:
@@ -166,12 +173,12 @@ class Tracer:
             self._last = _Setup(layout, engine, state, stepper, period)
         return self._last
 
-    def _batch(self, rows: int, micro_steps: int, held: int) -> tuple[GlobalBatch, list[Batch]]:
+    def _batch(self, world: World, rows: int, micro_steps: int, held: int) -> tuple[GlobalBatch, list[Batch]]:
         """A batch of `micro_steps`, and all `held` micro-batches that a whole step would have on the device."""
         with self._dry_run.computing_integers():
             collated = [self._task.collate([self._sample] * rows) for _ in range(held)]
         micro_batches = [dict(each) | {WEIGHT: torch.ones(rows)} for each in collated]
-        slots = [Slot(0, 0)] * (rows * self._world.dims.data_size * micro_steps)
+        slots = [Slot(0, 0)] * (rows * world.dims.data_size * micro_steps)
         return GlobalBatch(slots, rows, micro_batches[:micro_steps]), micro_batches
 
     def estimate(self, config: Config, room: float = math.inf) -> Estimate:
@@ -182,7 +189,7 @@ class Tracer:
         if estimate.peak <= room:
             # Recomputation changes none of them.
             placement = [(model.strategy, model.offload, model.resident_blocks) for model in config.models.values()]
-            key = f"{estimate.micro_batch_size} {placement}"
+            key = f"{estimate.micro_batch_size} {config.context_parallel} {placement}"
             if key not in self._other_peaks:
                 self._other_peaks[key] = self._other_phases(config)
             estimate.phases |= self._other_peaks[key]
@@ -193,19 +200,20 @@ class Tracer:
         setup = self._set_up(config)
         for turn in turns[1:] if not setup.stepper.progress.step else ():
             with self._tracing(setup.engine):
-                setup.step_with_every_phase(self._batch(1, 1, 1)[0], turn)
+                setup.step_with_every_phase(self._batch(setup.engine.world, 1, 1, 1)[0], turn)
             setup.mark_lasting_tensors()
 
     def _training(self, config: Config, turn: Phase | None) -> Estimate:
-        world, rows, setup = self._world, micro_batch_rows(config.train, self._world), self._set_up(config)
-        engine, ledger, samples = setup.engine, setup.engine.ledger, config.train.batch_size
+        setup, samples = self._set_up(config), config.train.batch_size
+        engine, ledger, world = setup.engine, setup.engine.ledger, setup.engine.world
+        rows = micro_batch_rows(config.train, world)
         accumulation = math.ceil(samples / (rows * world.dims.data_size))
         # A first, a middle and a last micro-step; further ones repeat the middle, which differs in its collectives.
-        traced = min(accumulation, 3 if world.dims.data_size > 1 else 2)
+        traced = min(accumulation, 3 if world.size > 1 else 2)
         with self._tracing(engine):
-            batch, _on_device = self._batch(rows, traced, accumulation)
+            batch, _on_device = self._batch(world, rows, traced, accumulation)
             if config.fsdp.prefetch:  # the first step has no order to prefetch in
-                setup.step_with_every_phase(self._batch(rows, 1, 1)[0], turn)
+                setup.step_with_every_phase(self._batch(world, rows, 1, 1)[0], turn)
             ledger.start_step()
             engine.passes, ledger.work = Work(), Work()
             setup.step_with_every_phase(batch, turn)
@@ -221,7 +229,7 @@ class Tracer:
         with Ledger(self._dry_run):  # an optimizer's evaluation weights are computed for the checkpoint
             saved_models = [*config.trained_models, *config.ema_models]
             saved = list(collect(engine, saved_models, setup.state.optimizers, setup.state.ema.state)[0].values())
-        collectives, communicated = (dict(ledger.calls), dict(ledger.bytes)) if world.dims.data_size > 1 else ({}, {})
+        collectives, communicated = (dict(ledger.calls), dict(ledger.bytes)) if world.size > 1 else ({}, {})
 
         shares = [rank_share(range(samples), rows, rank, world.dims.data_size) for rank in range(world.dims.data_size)]
         computed_rows = [sum(map(len, share)) for share in shares]
@@ -232,6 +240,7 @@ class Tracer:
             plans={name: replace(plan, offload=name in engine.offloaded) for name, plan in engine.plans.items()},
             micro_batch_size=rows,
             accumulation=accumulation,
+            context_parallel=config.context_parallel,
             device=device,
             phases={"training": sum(device.values())},
             offloaded=sum(ledger.peak(on_host=True).values()),
@@ -239,19 +248,20 @@ class Tracer:
             checkpoint=sum(tensor.numel() * tensor.element_size() for tensor in saved),
             collectives=collectives,
             communicated=communicated,
-            flops_per_sample=passes.flops / (rows * traced) * sum(computed_rows) / samples,
+            flops_per_sample=passes.flops / (rows * traced) * sum(computed_rows) * config.context_parallel / samples,
             busy=speeds.busy(work, sum(collectives.values()), sum(communicated.values())),
         )
 
     def _other_phases(self, config: Config) -> dict[str, int]:
-        task, rows, setup = self._task, micro_batch_rows(config.train, self._world), self._set_up(config)
+        task, setup, world = self._task, self._set_up(config), self.world_of(config)
+        rows = micro_batch_rows(config.train, world)
         peaks = {f"caching {each.model}": self.caching_peak(config, each, rows) for each in self.cached}
         if task.generates_images and self._requests:
             peaks["class images"] = self._generating_peak(config)
         if config.validation.path or config.validation.fraction:
             with self._evaluating(setup.engine), setup.state.evaluation_weights():
-                batch, [micro_batch] = self._batch(rows, 1, 1)
-                setup.engine.root.whole_batch = WholeBatch(layout_of(batch, self._world))
+                batch, [micro_batch] = self._batch(world, rows, 1, 1)
+                setup.engine.root.whole_batch = WholeBatch(layout_of(batch, world))
                 if task.has_validation_loss:
                     setup.engine.run(loss_shares, task.for_validation(), micro_batch, task.phases()[0].name)
                 setup.engine.root.whole_batch = None
@@ -262,7 +272,7 @@ class Tracer:
         if config.sample.every and self._requests:
             options, family = config.sample, task.pipeline
             images = options.per_prompt * (len(options.prompts or ()) or family.sampled_prompts)
-            share = min(rows, math.ceil(images / self._world.dims.data_size))
+            share = min(rows, math.ceil(images / world.dims.data_size))
             with self._evaluating(setup.engine), setup.state.evaluation_weights():
                 setup.engine.run(task.sample, self._requests[:1] * share)
             peaks["sampling"] = setup.engine.peak()
@@ -293,5 +303,5 @@ class Tracer:
         staged = [each for each in self.cached if each.parts is None]
         engine = self._sharded(config, self._task.models(), staged, trains=False)
         with self._evaluating(engine):
-            engine.run(self._task.sample, self._requests[:1] * micro_batch_rows(config.train, self._world))
+            engine.run(self._task.sample, self._requests[:1] * micro_batch_rows(config.train, engine.world))
         return engine.peak()

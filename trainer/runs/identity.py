@@ -35,7 +35,7 @@ from trainer.tasks.base import Task
 MAY_CHANGE = {
     "layout": (
         *("devices", "backend.*", "fsdp.*", "train.micro_batch_size", "data.workers", "data.cache", "data.cache_dir"),
-        *("data.shard_cache_megabytes", "data.cache_megabytes"),
+        *("data.shard_cache_megabytes", "data.cache_megabytes", "context_parallel"),
         *("models.*.strategy", "models.*.wrap.*", "models.*.offload", "models.*.activation_checkpointing"),
         *("models.*.recomputed_blocks", "models.*.compile", "models.*.methods", "models.*.find_unused_parameters"),
         *("models.*.state.*", "models.*.resident_blocks", "train.step_in_backward"),

@@ -10,6 +10,7 @@ from torch import nn
 
 from trainer.distributed.world import Runtime
 from trainer.errors import InputError, RunError, nearest, some_of
+from trainer.sharding.context_parallel import with_all_tokens
 from trainer.sharding.whole_batch import WholeBatch
 
 
@@ -105,4 +106,4 @@ class Composite(nn.Module):
 
 
 def _keep_output(outputs: dict[str, Any], path: str, module: nn.Module, inputs: Any, output: Any) -> None:
-    outputs[path] = output
+    outputs[path] = with_all_tokens(path, output)

@@ -42,7 +42,7 @@ class Entry:
         self._model, self._plan, self._depth = model, plan, 0
         self._dtype = TORCH_DTYPES[plan.dtypes.compute]
         self._methods = {name: getattr(model, name) for name in ("forward", *plan.traits.methods)}
-        self._argument_names = {name: _positional_names(method) for name, method in self._methods.items()}
+        self._argument_names = {name: positional_names(method) for name, method in self._methods.items()}
         self._exact = {*_EXACT_INPUTS, *plan.traits.exact_inputs}
         if plan.autocast:
             keep_norm_weights_in_fp32()
@@ -120,7 +120,7 @@ def _named_like(method: Caller, call: Caller) -> Caller:
     return functools.wraps(method)(lambda *args, **kwargs: call(*args, **kwargs))
 
 
-def _positional_names(method: Caller) -> list[str]:
+def positional_names(method: Caller) -> list[str]:
     try:
         parameters = inspect.signature(method).parameters.values()
     except ValueError:  # TorchScript, or an extension

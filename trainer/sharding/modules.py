@@ -10,13 +10,14 @@ import torch
 from torch import nn
 
 from trainer.errors import InputError, suggest
-from trainer.torch_internals import tree_leaves
+from trainer.torch_internals import Dropout, tree_leaves
 
 EXTRA_STATE = "_extra_state"
 
 ADAPTER_NAME = re.compile(r"(.*)\.(lora_[AB])(?:\.default)?\.weight")
 """The layer and the side of a parameter that PEFT adds."""
 _MODULE_INTERNALS = {*vars(nn.Module()), "_flat_weights"}  # a recurrent layer keeps that list up to date itself
+_RANDOM_RATES = ("dropout", "drop_prob", "drop_path", "layerdrop")
 _DECLARATIONS = ("_no_split_modules", "_repeated_blocks")
 
 
@@ -180,6 +181,15 @@ def expert_lists(model: nn.Module) -> list[str]:
         for path, module in model.named_modules()
         if "expert" in path.rpartition(".")[2].lower() and isinstance(module, nn.ModuleList | nn.ModuleDict)
     ]
+
+
+def has_dropout(model: nn.Module) -> bool:
+    def rates(module: nn.Module) -> list[float]:
+        if isinstance(module, Dropout):
+            return [module.p]
+        return [rate for name, rate in vars(module).items() if name.endswith(_RANDOM_RATES) and type(rate) is float]
+
+    return any(rate > 0 for module in model.modules() for rate in rates(module))
 
 
 def has_layer_drop(model: nn.Module) -> bool:

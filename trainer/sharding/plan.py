@@ -45,6 +45,27 @@ class Unit:
 
 
 @dataclass(frozen=True)
+class Cut:
+    """A tensor whose tokens are split among ranks, or gathered from them."""
+
+    path: str
+    place: str | int
+    """The name of an argument of that module, or the index of an output."""
+    dim: int
+    ndim: int | None
+    """If given, a tensor with another number of dimensions is left whole."""
+
+
+@dataclass(frozen=True)
+class ContextPlan:
+    splits: tuple[Cut, ...]
+    gathers: tuple[Cut, ...]
+    streams: tuple[str, ...]
+    """The arguments whose tokens attend to each other, in the order that a block returns them. The last is gathered."""
+    blocks: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class ModelPlan:
     name: str
     mode: str
@@ -95,6 +116,8 @@ class ModelPlan:
     """Paths of the modules that are called on the rows of all ranks."""
     scalars: tuple[str, ...] = ()
     """Names of the parameters that have no dimension, and get one to be sharded."""
+    context: ContextPlan | None = None
+    """Under context parallelism, if the model has one."""
 
     @property
     def trained(self) -> bool:

@@ -217,7 +217,7 @@ class Replicas:
     """With `static`, gradients keep their addresses and the passes hold no collective, as a CUDA graph needs."""
 
     def __init__(self, world: World, *, static: bool) -> None:
-        self._world, self._ranks, self._static = world, world.dims.data_size, static
+        self._world, self._ranks, self._static = world, world.dims.size, static
         self._uneven: list[Bucket] = []
         """Those that may get other gradients on another rank, and so wait for the end of the last pass."""
         self._trained: dict[Bucket, str] = {}
@@ -230,7 +230,7 @@ class Replicas:
         self.takers: dict[str, Callable[[Sequence[nn.Parameter]], None]] = {}
         """By model. On one device, each is given a bucket's masters as soon as they have their gradients."""
         self.before_collective: Callable[[], object] = lambda: None
-        self.keeps_memory = world.backend == "cpu" and world.dims.data_size > 1
+        self.keeps_memory = world.backend == "cpu" and world.dims.size > 1
         """A GPU's allocator caches what is freed. The host's gives it back, and the page faults cost 4% of a step."""
 
     @property

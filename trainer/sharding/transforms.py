@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from trainer.sharding.composite import Composite
+from trainer.sharding.context_parallel import in_the_same_call, split_tokens
 from trainer.sharding.entry import Caller, autocast_of, entry_of
 from trainer.sharding.plan import REST, ModelPlan
 from trainer.sharding.precision import TORCH_DTYPES, is_in_the_loss
@@ -47,6 +48,7 @@ def transform(
     if streamer:
         stream_blocks(model, plan, streamer)
     recompute_blocks(model, plan, state, run_checkpointed)
+    split_tokens(model, plan, state.world.dims.context)
     entry = entry_of(model, plan)
     entry.is_idle = lambda: plan.trained and plan.name not in root.updating
     entry.outer = lambda: root[plan.name]
@@ -135,7 +137,7 @@ def recompute_blocks(model: nn.Module, plan: ModelPlan, state: StateTracker, run
             kwargs |= {name: None for name in _CACHE_ARGUMENTS if _is_empty_cache(kwargs.get(name))}
             # A recomputation remembers autocast, which a block that the loss calls itself does not have yet.
             with autocast_of(plan) if is_in_the_loss() else nullcontext():
-                return run_checkpointed(block, repeatable, args, kwargs)
+                return run_checkpointed(block, in_the_same_call(repeatable), args, kwargs)
 
         return call
 

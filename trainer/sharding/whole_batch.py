@@ -15,25 +15,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from trainer.distributed.collectives import sum_over_ranks
 from trainer.distributed.parallel_dims import BatchLayout
 from trainer.errors import RunError
 from trainer.sharding.stand_in import NEED_NO_VALUES
 from trainer.torch_internals import BatchNorm, DisableTorchFunctionSubclass, tree_leaves
-
-
-class _AllReduce(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, values: torch.Tensor) -> torch.Tensor:
-        dist.all_reduce(total := values.clone(memory_format=torch.contiguous_format))
-        return total
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
-        return _AllReduce.apply(gradient)
-
-
-def sum_over_ranks(values: torch.Tensor) -> torch.Tensor:
-    return _AllReduce.apply(values)
 
 
 def placed_among(rows: torch.Tensor, first: int, total: int) -> torch.Tensor:
@@ -97,7 +83,7 @@ class WholeBatch:
         return self._sum(values.detach().float(), torch.float32)
 
     def _over_ranks(self, values: Tensor) -> Tensor:
-        return sum_over_ranks(values) if self.layout.ranks > 1 else values
+        return sum_over_ranks(values, self.layout.group) if self.layout.ranks > 1 else values
 
     def _sum(self, own: Tensor, dtype: torch.dtype) -> Tensor:
         self.was_called = True
@@ -168,9 +154,9 @@ def batch_norms(model: nn.Module) -> list[nn.Module]:
 class GlobalBatchNorm(TorchFunctionMode):
     """Replaces `F.batch_norm` inside a module's call, so that subclasses with their own `forward` are covered."""
 
-    def __init__(self, rank: int, ranks: int) -> None:
+    def __init__(self, rank: int, ranks: int, group: dist.ProcessGroup | None = None) -> None:
         super().__init__()
-        self._rank, self._ranks = rank, ranks
+        self._rank, self._ranks, self._group = rank, ranks, group
         self.is_padding = False
         """This rank has no real row in this micro-step."""
 
@@ -220,7 +206,7 @@ class GlobalBatchNorm(TorchFunctionMode):
         """From each rank's own mean and variance, since a sum of squares would lose digits."""
         own = torch.stack([torch.full_like(mean, 0 if self.is_padding else count), mean, variance])
         table = nn.functional.pad(own[None], (0, 0, 0, 0, self._rank, self._ranks - 1 - self._rank))
-        counts, means, variances = (sum_over_ranks(table) if self._ranks > 1 else table).unbind(1)
+        counts, means, variances = (sum_over_ranks(table, self._group) if self._ranks > 1 else table).unbind(1)
         if self.is_padding:  # it takes part in the backward pass's all-reduce, and adds nothing to it
             means, variances = (each.detach() + 0 * each for each in (means, variances))
         total = counts.detach().sum(0)

@@ -21,6 +21,7 @@ from trainer.distributed.world import World
 from trainer.errors import InputError, suggest
 from trainer.families.base import Pipeline, open_pipeline
 from trainer.fields import AUTO
+from trainer.models.context_plan import has_context_plan, prepare_for_splitting
 from trainer.models.spec import WeightReader, apply_parts
 from trainer.runs.identity import base_weights
 from trainer.runs.state import BaseWeights
@@ -29,14 +30,13 @@ from trainer.sharding.composite import Composite
 from trainer.sharding.engine import Engine
 from trainer.sharding.fsdp1 import Fsdp1Engine
 from trainer.sharding.fsdp2 import Fsdp2Engine
+from trainer.sharding.modules import has_dropout
 from trainer.sharding.plan import ModelPlan, plan_model, shard_count, share_bases, stream_frozen_blocks
 from trainer.sharding.precision import Dtypes
-from trainer.sharding.state_rules import entries_of, shown
+from trainer.sharding.state_rules import LOCAL, entries_of, shown
 from trainer.sharding.whole_batch import batch_norms
 from trainer.tasks.base import Task
-from trainer.torch_internals import Dropout
 
-_RANDOM_RATES = ("dropout", "drop_prob", "drop_path", "layerdrop")
 RANDOM_DRAWS_NOTE = (
     "The loss or a model draws random numbers from a global generator, as dropout and torch.randn_like do. They depend "
     "on the devices and the micro-batch size. Those that `prepare` takes from `draws` do not."
@@ -52,7 +52,9 @@ def open_world(config: Config, rendezvous: Rendezvous, watchdog: Watchdog) -> Wo
         raise InputError(f"devices={config.devices}, but torchrun started {local_ranks} rank(s) on this node.")
     if backend == "cuda":
         choose_kernels(config.backend)
-    return World(backend, rendezvous, watchdog, local_devices=local_devices, shared_memory=config.backend.shared_memory)
+    shared_memory = config.backend.shared_memory
+    world = World(backend, rendezvous, watchdog, local_devices=local_devices, shared_memory=shared_memory)
+    return world.with_context_parallel(config.context_parallel)
 
 
 def open_task(config: Config, world: World) -> tuple[Task, Pipeline]:
@@ -93,7 +95,16 @@ def set_up_task(config: Config, pipeline: Pipeline) -> Task:
             )
         if name in updated:
             raise InputError(f"A phase updates {name}, which is an EMA. Update {source} instead.")
+    if config.context_parallel > 1 and not can_split_tokens(task):
+        raise InputError(
+            f"context_parallel={config.context_parallel} needs a model that says how to split its tokens, in a "
+            f"`_cp_plan`, as the transformers of Wan, Flux and Qwen-Image do. None of {', '.join(task.models())} does."
+        )
     return task
+
+
+def can_split_tokens(task: Task) -> bool:
+    return any(has_context_plan(task.pipeline.specs[name].build_empty()) for name in task.models())
 
 
 def fingerprint_bases(pipeline: Pipeline, world: World) -> dict[str, BaseWeights]:
@@ -106,7 +117,7 @@ def fingerprint_bases(pipeline: Pipeline, world: World) -> dict[str, BaseWeights
 
 def micro_batch_rows(train: TrainConfig, world: World) -> int:
     """Samples that one rank computes at once. Until `auto` has chosen, that is one for each device."""
-    even_share = math.ceil(train.batch_size / world.dims.device_count)
+    even_share = math.ceil(train.batch_size / world.dims.data_devices)
     if train.step_in_backward:  # which cannot accumulate
         return even_share
     chosen = 1 if train.micro_batch_size == AUTO else train.micro_batch_size or even_share
@@ -137,6 +148,8 @@ class Blueprint:
         if wrapped := [plan.name for plan in self.plans.values() if plan.wrapped or plan.streamed]:
             advice = "Set fsdp.strategy=replicate with no offload, or backend.cuda_graphs=false."
             return f"a model that is sharded or offloaded: {', '.join(wrapped)}. {advice}"
+        if self.engine.world.dims.context:
+            return "the collectives of context_parallel. Set backend.cuda_graphs=false."
         if self.with_batch_norm and self.engine.world.dims.data_size > 1:
             return (
                 f"BatchNorm across ranks, which {', '.join(self.with_batch_norm)} has. Set backend.cuda_graphs=false."
@@ -208,6 +221,8 @@ def lay_out(
         plan = plan_model(name, model, options, pipeline.specs[name].traits, dtypes, shards, *limits, found)
         plan = stream_frozen_blocks(plan, options.resident_blocks, trains=trains)
         plans[name] = replace(plan, channels_last=bool(config.backend.channels_last), device_type=world.device.type)
+        if world.dims.context and has_context_plan(model):
+            plans[name] = _with_split_tokens(model, plans[name])
     if engine.shares_bases:
         unchanged = [
             n for n, plan in plans.items() if plan.mode == "lora" or not (plan.trained or n in from_checkpoint)
@@ -218,6 +233,16 @@ def lay_out(
     root = Composite(models, config.trained_models, engine.runtime, averages).train()
     engine.check(root, plans)
     return root, plans
+
+
+def _with_split_tokens(model: nn.Module, plan: ModelPlan) -> ModelPlan:
+    changed = [f"{plan.name}.{entry}" for entry, rule in plan.state.items() if rule != LOCAL]
+    if changed or plan.gathered:
+        raise InputError(
+            f"context_parallel cannot split the tokens of {plan.name}: each rank would change "
+            f"{shown(changed) or 'its state'} by its own tokens alone. Set context_parallel=1."
+        )
+    return replace(plan, context=prepare_for_splitting(plan.name, model, plan.blocks))
 
 
 def make_blueprint(
@@ -265,10 +290,4 @@ def running_state_note(names: Sequence[str]) -> str:
 
 
 def with_dropout(root: Composite) -> list[str]:
-    return [name for name in root.trained if any(map(_has_dropout, root[name].modules()))]
-
-
-def _has_dropout(module: nn.Module) -> bool:
-    if isinstance(module, Dropout):
-        return module.p > 0
-    return any(type(rate) is float and rate > 0 for name, rate in vars(module).items() if name.endswith(_RANDOM_RATES))
+    return [name for name in root.trained if has_dropout(root[name])]

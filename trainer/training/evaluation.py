@@ -54,14 +54,14 @@ def make_samples(
     """One for each request, on every rank. `rows` is the most that a rank computes at once."""
     world = engine.world
     made: dict[int, Sample] = {}
-    rows = min(rows, -(-len(requests) // world.dims.device_count) * world.dims.local_devices)
+    rows = min(rows, -(-len(requests) // world.dims.data_devices) * world.dims.local_devices)
     with evaluating(engine), progress_bar("sampling", 0, len(requests)) as update:
         for number, share in enumerate(world.dims.share(range(len(requests)), rows), 1):
             images = engine.run(task.sample, [requests[index] for index, _ in share])
             made |= {index: image for (index, is_real), image in zip(share, images, strict=True) if is_real}
             update(min(number * rows * world.dims.data_size, len(requests)), "")
             world.watchdog.tick()
-    everyone = {index: image for part in world.gather(made) for index, image in part.items()}
+    everyone = {index: image for part in world.gather_rows(made) for index, image in part.items()}
     return [everyone[index] for index in range(len(requests))]
 
 
@@ -73,7 +73,7 @@ def labelled(requests: Sequence[SampleRequest], samples: Sequence[Sample]) -> tu
 
 def in_order(parts: Sequence[Part], world: World) -> dict[Any, Any]:
     """Joins the parts of all ranks, on every rank: in the order of the data set, and without padding."""
-    everyone = [part for own in world.gather(parts) for part in own]
+    everyone = [part for own in world.gather_rows(parts) for part in own]
     if not everyone:
         return {}
     slots = [entry for share, _ in everyone for entry in share]

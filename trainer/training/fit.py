@@ -43,7 +43,8 @@ def train_run(run: Run, stop: StopRequest, on_checkpoint: OnCheckpoint = None) -
 
     _open_folder(run)
     _introduce(run, blueprint)
-    fill_caches(cached, run.identity, task, world, run.console)
+    # No encoder's tokens are split, so every rank takes samples of its own.
+    fill_caches(cached, run.identity, task, world.with_context_parallel(1), run.console)
 
     if tune(run, blueprint, cached):
         blueprint, factories = prepare_models(run, cached)
@@ -100,11 +101,13 @@ def _tidy_folder(run: Run) -> None:
 def _introduce(run: Run, blueprint: Blueprint) -> None:
     world, console, batch_size = run.world, run.console, run.config.train.batch_size
     rows = micro_batch_rows(run.config.train, world)
+    sharing = f", {world.dims.context_size} to a sample," if world.dims.context else ""
     if notice := run.pipeline.notice():
         console.say(notice, "bold")
     console.say(
         f"{run.data.size}, {run.total_steps} steps of {batch_size}: "
-        f"{world.dims.device_count} {world.backend} device(s) x micro-batch {rows // world.dims.local_devices} "
+        f"{world.dims.device_count} {world.backend} device(s){sharing} "
+        f"x micro-batch {rows // world.dims.local_devices} "
         f"x {math.ceil(batch_size / (rows * world.dims.data_size))} accumulation step(s), into {run.folder.path}"
     )
     if 0 < run.order.samples_per_epoch < batch_size:

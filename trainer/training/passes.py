@@ -17,7 +17,7 @@ from trainer.data.loader import COUNT, WEIGHT, Batch, GlobalBatch, map_tensors
 from trainer.distributed.cuda import copying_ahead
 from trainer.distributed.parallel_dims import BatchLayout
 from trainer.distributed.world import World
-from trainer.errors import RunError
+from trainer.errors import RunError, some_of
 from trainer.seeding import derive_seed, global_generators
 from trainer.sharding.composite import Composite
 from trainer.sharding.engine import Engine
@@ -53,7 +53,7 @@ def on_device(
     count: torch.Tensor | int = len(batch.slots)
     if COUNT in micro_batches[0]:
         own = torch.stack([(micro[COUNT] * micro[WEIGHT]).sum() for micro in micro_batches]).sum()
-        count = engine.world.dims.total(own.float()).clamp(min=1.0)
+        count = engine.world.dims.total_of_rows(own.float()).clamp(min=1.0)
     return [micro | {WEIGHT: micro[WEIGHT] / count} for micro in micro_batches], count
 
 
@@ -161,6 +161,8 @@ class Passes:
     def accumulate(self, work: PhaseWork) -> PhaseResult:
         """Leaves the gradients of the global batch in the models."""
         engine, layout = self._engine, work.layout
+        if self._is_new(work.phase):
+            self._refuse_other_samples(work)
         engine.root.whole_batch = whole = WholeBatch(layout)
         by_kind = {_kind(work.phase, batch): batch for batch in work.micro_batches}
         rehearsal = functools.partial(self._forward_and_backward, work, whole, None)
@@ -186,6 +188,8 @@ class Passes:
         self._refuse_counts_of_rows(work, whole, state)
         engine.finish_gradients()
         engine.root.whole_batch = None
+        if context := engine.world.dims.context:  # each of its ranks has the whole of each term
+            totals = {name: term / context.size for name, term in totals.items()}
         return PhaseResult(totals, differences, state)
 
     def _is_new(self, phase: Phase) -> bool:
@@ -198,6 +202,20 @@ class Passes:
         if work.layout.micro_steps > 1 and (names := state.running()):
             self._note(running_state_note(names))
         objects.pack(saved_objects(tracker))  # refused now, and not at the first checkpoint
+
+    def _refuse_other_samples(self, work: PhaseWork) -> None:
+        """Each of the ranks that share a sample has prepared it by itself. This waits for the device."""
+        world = self._engine.world
+        if not world.dims.context:
+            return
+        entries = {name: value for name, value in work.micro_batches[0].items() if torch.is_tensor(value)}
+        sums = {name: f"{value.shape} {value.double().sum().item()}" for name, value in entries.items()}
+        of_ranks = world.gather_within_sample(sums)
+        if different := [name for name in sums if any(own.get(name) != sums[name] for own in of_ranks)]:
+            raise RunError(
+                f"Under context_parallel, the ranks that share a sample have made other values of its "
+                f"{some_of(different)}. Take the random numbers of `prepare` from its `draws`."
+            )
 
     def _refuse_counts_of_rows(self, work: PhaseWork, whole: WholeBatch, state: PhaseState) -> None:
         """Not on a short batch with one row a rank, where a count of calls would look like one of rows."""
@@ -305,7 +323,7 @@ class Passes:
         else:
             with FlopCounter() as counter:
                 yield
-            counted[kind] = counter.total / len(batch[WEIGHT])
+            counted[kind] = counter.total * self._engine.world.dims.context_size / len(batch[WEIGHT])
 
 
 def _kind(phase: Phase, batch: Batch) -> tuple[object, ...]:

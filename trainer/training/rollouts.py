@@ -112,7 +112,7 @@ def _of_global_batch(measured: list[Batch], layout: BatchLayout, world: World) -
     """From each of this rank's micro-batches, the values of all samples: in order, and without padding."""
     columns = {name: torch.zeros(layout.samples, dtype=torch.float64) for name in measured[0]}
     own = [(layout.span(micro_step), values) for micro_step, values in enumerate(measured)]
-    for of_rank in world.gather(own):
+    for of_rank in world.gather_rows(own):
         for span, values in of_rank:
             for name, column in columns.items():
                 column[span.start : span.stop] = values[name][: len(span)]

@@ -142,6 +142,8 @@ def tune(run: Run, blueprint: Blueprint, cached: Sequence[Encoding]) -> Layout:
         return {}
     sharded = [name for name, plan in blueprint.plans.items() if plan.wrapped]
     devices = world.from_main(lambda: f"{world.size} x {device_name(world.device)}, sharding {sharded}")
+    if world.dims.context:
+        devices += f", {world.dims.context_size} to a sample"
     is_short = run.total_steps - run.progress.step < _LEAST_STEPS
     if devices in run.progress.tuning:
         kept = _unset(run, run.progress.tuning[devices])

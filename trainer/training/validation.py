@@ -141,4 +141,4 @@ def _means(task: Task, phase: str, engine: Engine, batch: GlobalBatch, micro_bat
     engine.root.whole_batch = None
     keys = list(dict.fromkeys(key for own in shares for key in own))
     sums = torch.stack([torch.stack([own[key] for own in shares if key in own]).sum() for key in keys])
-    return dict(zip(keys, engine.runtime.read([*engine.world.dims.total(sums)]), strict=True))
+    return dict(zip(keys, engine.runtime.read([*engine.world.dims.total_of_rows(sums)]), strict=True))

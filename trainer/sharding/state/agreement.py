@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainer.distributed.parallel_dims import ParallelDims
 from trainer.distributed.world import World
 from trainer.errors import RunError
 from trainer.sharding import state_rules
@@ -89,12 +90,12 @@ class Reduction:
         start = _exact(self._start).to(like.device)
         return start.nan_to_num(0, 0, 0) if start.is_floating_point() else start
 
-    def result(self, ranks: int) -> Any:
+    def result(self, dims: ParallelDims) -> Any:
         assert self._total is not None
         total = self._total.contiguous()
-        if ranks > 1:
+        if dims.batch_parts > 1:
             extremes = {"max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
-            dist.all_reduce(total, extremes.get(self._rule, dist.ReduceOp.SUM))
+            dist.all_reduce(total, extremes.get(self._rule, dist.ReduceOp.SUM), dims.data_group)
         if self._rule in ("sum", "mean"):
             total = self._before(total) + total
         if total.is_floating_point() and not _exact(self._like).is_floating_point():

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from trainer.distributed.collectives import sum_over_ranks
 from trainer.distributed.world import World
 from trainer.errors import RunError
 from trainer.seeding import derive_seed, global_generators, same_draws_on_all_ranks
 from trainer.sharding.entry import Caller, tensors_in
-from trainer.sharding.whole_batch import placed_among, sum_over_ranks
+from trainer.sharding.whole_batch import placed_among
 from trainer.torch_internals import is_in_backward, tree_flatten, tree_map, tree_unflatten
 
 
@@ -89,7 +90,7 @@ class Gatherer:
         # From the state of torch's generator, which a recomputation restores.
         seed = derive_seed(torch.get_rng_state().numpy().tobytes().hex())
         report = real, {at: leaves[at].shape[1:] for at in by_rows}, seed
-        counts, shapes, seeds = zip(*self._world.gather(report), strict=True)
+        counts, shapes, seeds = zip(*self._world.gather_rows(report), strict=True)
         first, total = sum(counts[: self._world.dims.data_rank]), sum(counts)
         for at in (at for at in by_rows if all(at in own for own in shapes)):
             if len({own[at] for own in shapes}) > 1:
@@ -97,7 +98,8 @@ class Gatherer:
                     f"{name} is called on the rows of all ranks, whose shapes differ: "
                     f"{[list(own[at]) for own in shapes]}. Pad them to one shape in the task's collate."
                 )
-            inputs[at] = sum_over_ranks(placed_among(leaves[at][:real], first, total)).to(leaves[at].dtype)
+            placed = placed_among(leaves[at][:real], first, total)
+            inputs[at] = sum_over_ranks(placed, self._world.dims.data_group).to(leaves[at].dtype)
         with same_draws_on_all_ranks(seeds[0], self._world.device):
             generators = global_generators(self._world.device)
             outputs = call(inputs)

@@ -98,7 +98,7 @@ class PhaseState:
         if self._reductions and tracker.ranks > 1:
             tracker.agreement.check_shapes(self._reductions)
         has_value = {name: each for name, each in self._reductions.items() if tracker.slots[name].get() is not None}
-        tracker.put({name: reduction.result(tracker.ranks) for name, reduction in has_value.items()})
+        tracker.put({name: reduction.result(tracker.world.dims) for name, reduction in has_value.items()})
         shared = self.carried(UNDECLARED, GATHER, SAME)
         for name, is_different in tracker.agreement.reach(shared, self._start).items():
             self._note(name, is_different)

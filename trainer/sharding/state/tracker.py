@@ -63,7 +63,7 @@ class StateTracker:
         self.discovery.known = self.slots
         self.gatherer = Gatherer(world, self.ranks)
         self.agreement = Agreement(world, self.ranks, self.slots, self.rules, self.is_saved_by_torch)
-        self._batch_norm = GlobalBatchNorm(world.dims.data_rank, self.ranks)
+        self._batch_norm = GlobalBatchNorm(world.dims.data_rank, self.ranks, world.dims.data_group)
         self._modules = dict(root.named_modules())
         self.task: Stateful | None = None
         self._plain_places: dict[str, tuple[list[dict[str, Any]], list[str]]] = {}
