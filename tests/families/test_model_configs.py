@@ -106,8 +106,9 @@ def test_only_what_a_job_uses_is_checked(base, settings, tmp_path):
 
 def as_single_file(pipe, folder):
     pipe.save_pretrained(folder)
-    single_file.write(folder)
-    return (folder / single_file.FILE).rename(folder.with_suffix(".safetensors"))
+    settings = "+experiment=sd_unet_te", "pipeline=sd15", f"pipeline.path={folder}", "export.single_file=true"
+    open_pipeline(config_of(*settings)).finish_export(folder)
+    return (folder / "single_file.safetensors").rename(folder.with_suffix(".safetensors"))
 
 
 def test_the_marks_of_a_single_file_are_written_and_obeyed(base, settings, tmp_path):

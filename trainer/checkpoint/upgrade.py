@@ -50,6 +50,10 @@ def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
         if data.get(key) is None:
             data[key] = value
 
+    # A single file was converted to a folder in the cache, with configs that had been saved anew. Its weights count.
+    if any(re.search(r"/converted/[0-9a-f]{32}/", base["source"]) for base in identity["bases"].values()):
+        identity["base_configs"] = None
+
     # Version 0.1 counted only updates, and took them as the place in the schedule.
     progress = state["progress"]
     from_updates = {model: min(count, progress["step"]) for model, count in progress["updates"].items()}

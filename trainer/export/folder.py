@@ -17,7 +17,9 @@ from trainer.config.optimizer_rules import learning_rate
 from trainer.config.references import stored
 from trainer.errors import InputError
 from trainer.families.base import Pipeline
+from trainer.families.diffusers_folder import DiffusersFolder
 from trainer.families.settings import ExportConfig
+from trainer.families.single_file import SINGLE_FILE
 from trainer.models.lora_files import KOHYA_FILE
 from trainer.models.new_modules import TargetSpec
 from trainer.models.settings import WIDTH_OF
@@ -35,7 +37,8 @@ _UNEDITED = re.compile(
     r"\| Model \| Mode \| Learning rate \| EMA decay \|\n(\|---){4}\|\n(\| `\w+`( \| \S*){3} \|\n)+\n"
     r"```python\n(.+\n)+```\n\n" + re.escape(_CLOSING)
 )
-_INDEX, _ADAPTERS, _SINGLE_FILE = "model_index.json", "pytorch_lora_weights.safetensors", "single_file.safetensors"
+_INDEX, _ADAPTERS = "model_index.json", "pytorch_lora_weights.safetensors"
+_SINGLE_FILES = re.compile(r"single_file(_(transformer|text_encoder|image_encoder|vae)(_\d)?)?\.safetensors")
 _COMPONENT_FILE = re.compile(
     r"(diffusion_pytorch_|adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?"
     r"|((adapter|generation|preprocessor|processor|scheduler|tokenizer)_)?config\.json"
@@ -88,9 +91,16 @@ def model_card(state: RunState, pipeline: Pipeline, options: ExportConfig, folde
             "| Model | Mode | Learning rate | EMA decay |\n|---|---|---|---|",
             *rows,
             f"\n```python\n{loading_code(pipeline, folder, shown_as='THIS_FOLDER')}\n```\n",
+            *(f"{note}\n" for note in _single_file_notes(pipeline, folder)),
             _CLOSING,
         ]
     )
+
+
+def _single_file_notes(pipeline: Pipeline, folder: Path) -> list[str]:
+    if isinstance(pipeline, DiffusersFolder) and (folder / SINGLE_FILE).is_file():
+        return pipeline.single_file_notes()
+    return []
 
 
 def _validation_table(state: RunState, options: ExportConfig) -> list[str]:
@@ -105,7 +115,8 @@ def _validation_table(state: RunState, options: ExportConfig) -> list[str]:
 
 def is_weight_file(path: PurePosixPath) -> bool:
     """By the names that exports use."""
-    is_named = _COMPONENT_FILE.fullmatch(path.name) or str(path) in (_ADAPTERS, _SINGLE_FILE, KOHYA_FILE)
+    is_named = _COMPONENT_FILE.fullmatch(path.name) or str(path) in (_ADAPTERS, KOHYA_FILE)
+    is_named = is_named or _SINGLE_FILES.fullmatch(str(path))
     return bool(is_named) and ".safetensors" in path.name
 
 
@@ -127,7 +138,7 @@ class ExportFolder:
             yield from [self.path / CARD] * bool(_UNEDITED.fullmatch(card))
 
     def _usual_files(self, *, adapters: bool, single_file: bool | None) -> list[Path]:
-        names = [EXPORT_MARKER, _INDEX, *[_ADAPTERS] * adapters, *[_SINGLE_FILE] * bool(single_file)]
+        names = [EXPORT_MARKER, _INDEX, *[_ADAPTERS] * adapters, *[SINGLE_FILE] * bool(single_file)]
         components = {*self._models, *(f"{model}_lora" for model in self._models), *_read_object(self.path / _INDEX)}
         folders = [entry for entry in self.path.glob("*") if entry.name in components and not entry.is_symlink()]
         inside = [file for folder in folders for file in folder.glob("*") if _COMPONENT_FILE.fullmatch(file.name)]

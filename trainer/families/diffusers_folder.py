@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from safetensors.torch import save_file
 
-from trainer.errors import InputError
+from trainer.errors import InputError, some_of
 from trainer.families import single_file
 from trainer.families.base import Adapters, Pipeline
 from trainer.families.components import built_in_families, is_built_in
@@ -23,10 +23,11 @@ from trainer.models.lora_files import (
     OUR_METADATA,
     find_adapter_file,
 )
-from trainer.models.lora_names import KnownNames, KohyaNaming
+from trainer.models.lora_names import KnownNames, KohyaNaming, Originals, no_originals
 from trainer.models.pretrained import SPECS, LoadableSpec, PretrainedSpec, library_class
-from trainer.models.weights import file_patterns, read_header, read_json
-from trainer.storage.files import EXPORT_MARKER
+from trainer.models.single_files import Misfit, mark, open_file, write_file
+from trainer.models.weights import Weights, file_patterns, read_json
+from trainer.storage.files import EXPORT_MARKER, digest, write_atomically
 
 
 class DiffusersFolder(Pipeline):
@@ -52,26 +53,25 @@ class DiffusersFolder(Pipeline):
 
     def open(self) -> None:
         path, options = self.path(), self.config.pipeline
-        file = Path(path).expanduser()
-        self._is_single_file = file.is_file()
-        if self._is_single_file:
-            self.check_single_file(file)
-            if not self.has_single_file:
-                raise InputError(
-                    f"pipeline.path: this family loads from a diffusers folder or a hub id, not from {file}."
-                )
-            path = str(single_file.convert(file, self.stock_class, options.config_path, self.config.data.cache_root))
+        self._file = self.open_single_file(path)
+        """Holds the denoiser, and perhaps the other models. The rest of the pipeline is at `_location`."""
+        if self._file:
+            path = options.config_path or single_file.configs_for(self._file, type(self))
+            self._location = _configs_at(path, options.revision)
         elif options.config_path:
             raise InputError("pipeline.config_path applies only when pipeline.path is a single file.")
-        self._location = Location("pipeline.path", path, options.revision)
+        else:
+            self._location = Location("pipeline.path", path, options.revision)
         index_file = self._location.root / "model_index.json"
         if not index_file.is_file():
-            raise InputError(f"pipeline.path: {path} is not a diffusers pipeline: it has no model_index.json.")
+            raise InputError(f"{self._location.key}: {path} is not a diffusers pipeline: it has no model_index.json.")
         self.index = index = read_json(index_file)
         if index.get("_class_name") not in (self.stock_class, *self.other_stock_classes):
-            raise self._other_family(self.path(), str(index.get("_class_name")))
+            raise self._other_family(self._location.key, path, str(index.get("_class_name")))
         self.stock_class = index["_class_name"]  # type: ignore[misc]
-        self._components = {name: entry for name, entry in index.items() if _is_component(entry)}
+        if self._file and "safety_checker" in index:  # as `from_single_file` leaves it out
+            self.index = index | {"safety_checker": [None, None], "requires_safety_checker": False}
+        self._components = {name: entry for name, entry in self.index.items() if _is_component(entry)}
         self._leave_out([name for name in self.optional_models if name not in self._components])
         if withheld := [
             name for name in self.traits if name in self.config.models and not self.config.models[name].export
@@ -79,6 +79,28 @@ class DiffusersFolder(Pipeline):
             raise InputError(f"models.{withheld[0]}.export=false does not apply: a pipeline needs all its own models.")
         # The first pipelines on the hub have no folders: all their files lie beside the index.
         self._is_flat = (self._location.root / "scheduler_config.json").is_file()
+        self._own_folders: dict[str, Path] = {}
+        """Of the components that are not as the pipeline has them."""
+        if self.denoiser == "unet" and (file := self._file_of(self.denoiser) or self._file):
+            self._obey_marks(file)
+
+    def _obey_marks(self, file: Weights) -> None:
+        """A UNet's file may say how it is to be sampled. The scheduler that does so is kept in the cache."""
+        scheduler = self.load("scheduler")
+        if single_file.is_edm(file) and not type(scheduler).__name__.startswith("EDM"):
+            raise InputError(
+                f"{file.files[0]} is marked as an EDM model, but its configs give it a {type(scheduler).__name__}. "
+                f"Set {self._location.key} to a pipeline with its EDM scheduler."
+            )
+        if not (settings := single_file.marked_scheduler(file)):
+            return
+        scheduler = single_file.with_settings(scheduler, settings)
+        text = scheduler.to_json_string()
+        self._own_folders["scheduler"] = folder = self.config.data.cache_root / "schedulers" / digest(text)
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / scheduler.config_name, text)
+        self._components["scheduler"] = entry = ["diffusers", type(scheduler).__name__]
+        self.index = self.index | {"scheduler": entry}
 
     def _leave_out(self, absent: Collection[str]) -> None:
         self.absent = absent
@@ -91,16 +113,19 @@ class DiffusersFolder(Pipeline):
     def _subfolder(self, component: str) -> str:
         return "" if self._is_flat and not (self._location.root / component).is_dir() else component
 
+    def _folder_of(self, component: str) -> Path:
+        return self._own_folders.get(component) or self._location.root / self._subfolder(component)
+
     def _files_of(self, component: str, pattern: str) -> list[Path]:
         """Of a component that is not one of the family's models."""
         if self._subfolder(component):
-            return list((self._location.root / component).glob(pattern))
+            return [file for file in self._folder_of(component).glob(pattern) if not file.name.startswith(".")]
         return [file for file in self._location.root.glob(f"{component}_config.json") if file.match(pattern)]
 
     def skip_all_but(self, used: Collection[str]) -> None:
         """A run that leaves the denoiser alone does not download it only to copy it into the export."""
         is_idle = self.denoiser in self.traits and not any(name in used for name in self.denoisers)
-        if is_idle and self._location.on_hub and not self.config.export.single_file:
+        if is_idle and self._location.on_hub and not (self._file or self.config.export.single_file):
             self.skipped = {name for name in self.traits if name not in used and not self._replacement(name)}
 
     def fetch(self) -> None:
@@ -118,36 +143,43 @@ class DiffusersFolder(Pipeline):
         return variant if variant and self._location.has_variant(self._subfolder(name), variant) else None
 
     def config_files(self) -> dict[str, Path]:
-        root = self._location.root
-        found = (
-            file for name in self._other_components() for kind in CONFIG_FILES for file in self._files_of(name, kind)
-        )
-        own = [root / "model_index.json", *(file for file in found if not file.name.startswith((".", "model.")))]
-        return super().config_files() | {file.relative_to(root).as_posix(): file for file in sorted(own)}
+        files = {"model_index.json": self._location.root / "model_index.json"}
+        for name in self._other_components():
+            for file in (file for kind in CONFIG_FILES for file in self._files_of(name, kind)):
+                if not file.name.startswith("model."):
+                    files[Path(self._subfolder(name), file.name).as_posix()] = file
+        return super().config_files() | dict(sorted(files.items()))
 
     @classmethod
-    def _other_family(cls, path: object, found: str) -> InputError:
+    def _other_family(cls, key: str, path: object, found: str) -> InputError:
         families = built_in_families().items()
         choices = [f"pipeline={name}" for name, f in families if found in (f.stock_class, *f.other_stock_classes)]
         advice = f"Use {' or '.join(choices)}." if choices else "No pipeline= trains that."
-        return InputError(f"pipeline.path: {path} is a {found}, not a {cls.stock_class}. {advice}")
+        return InputError(f"{key}: {path} is a {found}, not a {cls.stock_class}. {advice}")
 
     @classmethod
-    def check_single_file(cls, file: Path) -> None:
-        if file.suffix != ".safetensors":
-            raise InputError(f"pipeline.path: {file} is not a .safetensors file. Pickled .ckpt files are not read.")
-        names = [name for name in read_header(file)[0] if "lora" not in name]
+    def _of_another_family(cls, file: Weights, key: str) -> InputError | None:
+        family = single_file.family_of(file, cls)
+        if not family or family.single_file_sign == cls.single_file_sign:
+            return None
+        return cls._other_family(key, file.files[0], family.stock_class)
 
-        def is_of(family: type[DiffusersFolder]) -> bool:
-            return any(family.single_file_sign and family.single_file_sign in name for name in names)
-
-        family = cls if is_of(cls) else next(filter(is_of, built_in_families().values()), None)
-        if not family:
+    @classmethod
+    def open_single_file(cls, path: str) -> Weights | None:
+        """The file that `pipeline.path` names, if it names one."""
+        if not Path(path).expanduser().is_file():
+            return None
+        file = open_file("pipeline.path", Path(path).expanduser())
+        if not single_file.family_of(file, cls):
             raise InputError(
-                f"pipeline.path: {file} does not hold a whole pipeline. For a LoRA, use models.<name>.lora.path."
+                f"pipeline.path: {path} does not hold a whole pipeline. Give one of its models as "
+                "models.<name>.path, and a LoRA as models.<name>.lora.path."
             )
-        if family.stock_class != cls.stock_class:
-            raise cls._other_family(file, family.stock_class)
+        if error := cls._of_another_family(file, "pipeline.path"):
+            raise error
+        if not cls.has_single_file:
+            raise InputError(f"pipeline.path: this family loads from a diffusers folder or a hub id, not from {path}.")
+        return file
 
     @classmethod
     def finish_skeleton(cls, folder: Path) -> None:
@@ -160,7 +192,7 @@ class DiffusersFolder(Pipeline):
         # Or transformers would offer to run the code in that folder.
         options = {"trust_remote_code": False} if kind.__module__.startswith("transformers.") else {}
         try:
-            return kind.from_pretrained(self._location.root / self._subfolder(component), **options)
+            return kind.from_pretrained(self._folder_of(component), **options)
         except (OSError, ValueError) as error:
             raise InputError(f"pipeline.path: cannot load the {component} of {self.path()}: {error}") from None
 
@@ -190,7 +222,9 @@ class DiffusersFolder(Pipeline):
         return None
 
     def naming(self) -> KohyaNaming:
-        config = self.model_config(self.denoiser) if self.denoiser in self.traits else {}
+        return self._naming_for(self.model_config(self.denoiser) if self.denoiser in self.traits else {})
+
+    def _naming_for(self, config: Mapping[str, Any]) -> KohyaNaming:
         namings = (family.kohya_naming or family.usual_naming(config) for family in self._relatives())
         return next(filter(None, namings), KohyaNaming())
 
@@ -205,12 +239,31 @@ class DiffusersFolder(Pipeline):
         return KnownNames.of_denoiser(self.naming()) if name == self.denoiser else KnownNames()
 
     def warnings(self) -> list[str]:
-        return super().warnings() + [
+        return [*super().warnings(), *self._not_in_the_file()] + [
             f"{name} has a trained part beside its LoRA, which only PEFT's form can hold: the export will have "
             f"{name}_lora/, and no {KOHYA_FILE}. For ComfyUI or a web UI, add export.merge_lora=true."
             for name, spec in self.kohya_models().items()
             if spec.trained_whole and not self.config.export.merge_lora
         ]
+
+    def _not_in_the_file(self) -> list[str]:
+        others = [name for name in self._own_models() if not (self._is_from_file(name) or self._replacement(name))]
+        if not (self._file and others):
+            return []
+        return [
+            f"{self.path()} holds no {', '.join(others)}, so they come from {self._location.path}. To use files of "
+            f"your own, set models.{others[0]}.path."
+        ]
+
+    def _own_models(self) -> list[str]:
+        return [name for name in self.traits if name in self.bases]
+
+    def _is_from_file(self, name: str) -> bool:
+        return getattr(self.bases[name], "single_file", None) is not None
+
+    def _is_from_folder(self, name: str) -> bool:
+        """From another than the pipeline's."""
+        return bool(self._replacement(name)) and not self._is_from_file(name)
 
     def adapter_path(self, name: str) -> str | None:
         model = self.config.models[name]
@@ -221,6 +274,13 @@ class DiffusersFolder(Pipeline):
     def _replacement(self, name: str) -> str | None:
         path = self.config.models[name].path
         return None if path == self.adapter_path(name) else path
+
+    def _file_of(self, name: str) -> Weights | None:
+        """The single file that `models.<name>.path` names, if it names one."""
+        path = self._replacement(name) if name in self.config.models else None
+        if not path or not Path(path).expanduser().is_file() or find_adapter_file(path, name):
+            return None
+        return open_file(f"models.{name}.path", Path(path).expanduser(), sees_images=self.edits_images)
 
     def base_spec(self, name: str, arguments: dict[str, Any] | None = None) -> LoadableSpec:
         if name not in self.traits:
@@ -234,8 +294,19 @@ class DiffusersFolder(Pipeline):
         kind = SPECS[library]
         if name in self.denoisers:
             kind = next((family.denoiser_spec for family in self._relatives() if family.denoiser_spec), kind)
-        if not (replacement := self._replacement(name)):
-            return kind(class_name, self._location, self._subfolder(name), self._variant(name), traits)
+        replacement, file = self._replacement(name), self._file_of(name)
+        if file or not replacement:
+            spec = kind(class_name, self._location, self._subfolder(name), self._variant(name), traits)
+            if file:
+                self._read_from(file, name, spec, f"models.{name}.path")
+            elif self._file and len(self.denoisers) > 1:
+                raise InputError(
+                    f"pipeline.path: a file holds one expert, and {self._location.path} has several. Set pipeline.path "
+                    f"to that, and give the files as {' and '.join(f'models.{each}.path' for each in self.denoisers)}."
+                )
+            elif self._file:
+                self._read_from(self._file, name, spec, "pipeline.path")
+            return spec
         # The model's own folder, or a pipeline to take it from.
         local = Path(replacement).expanduser()
         if find_adapter_file(replacement, name) and not (local / name).is_dir():
@@ -250,22 +321,40 @@ class DiffusersFolder(Pipeline):
             raise InputError(f"models.{name}.path: {replacement} holds a {held}, not a {class_name}.")
         return spec
 
+    def _originals_of(self, spec: PretrainedSpec) -> Originals:
+        is_denoiser = self.denoiser in self.traits and spec.class_name == self.class_name(self.denoiser)
+        return self._naming_for(spec.config).originals if is_denoiser else no_originals
+
+    def _read_from(self, file: Weights, name: str, spec: PretrainedSpec, key: str) -> None:
+        """The pipeline's own file need hold only the denoiser."""
+        dtype = single_file.common_dtype(file) if file is self._file else None
+        originals = self._originals_of(spec)
+        try:
+            weights = single_file.weights_in(file, name, spec, originals, sees_images=self.edits_images, dtype=dtype)
+        except Misfit as misfit:
+            advice = f"Its config comes from {self._location.key}: set that to the pipeline that it was made from."
+            raise self._of_another_family(file, key) or InputError(f"{key}: {misfit} {advice}") from None
+        if weights:
+            spec.use_single_file(weights)
+        elif name == self.denoiser or file is not self._file:
+            raise self._of_another_family(file, key) or InputError(
+                f"{key}: {file.files[0]} holds no {spec.class_name}, which the {name} of this pipeline is. Its tensors "
+                f"are {some_of(sorted(file.shapes), 3)}."
+            )
+
     def _other_components(self) -> list[str]:
         return [name for name in self._components if name not in self.traits]
 
     def start_export(self, folder: Path, changed: Collection[str]) -> list[str]:
-        """The pipeline is written whole, unless it is still exactly its base."""
+        """The pipeline is written whole, unless it is still exactly its base, or that with the user's single files."""
         added = [name for name in super().start_export(folder, changed) if name not in self.traits]
-        own = [name for name in self.traits if name in changed or self._replacement(name)]
+        own = [name for name in self.traits if name in changed or self._is_from_folder(name)]
         if self.skipped or not (own or self.config.export.single_file):
             return [*own, *added]
-        root = self._location.root
-        shutil.copyfile(root / "model_index.json", folder / "model_index.json")
         # A cache that diffusers filled lacks what its user switched off, such as the safety checker.
         absent = [name for name in self._other_components() if not self._files_of(name, "*.*")]
-        if absent:
-            index = self.index | {name: [None, None] for name in absent}
-            (folder / "model_index.json").write_text(json.dumps(index, indent=2) + "\n")
+        index = self.index | {name: [None, None] for name in absent}
+        (folder / "model_index.json").write_text(json.dumps(index, indent=2) + "\n")
         for name in (name for name in self._other_components() if name not in absent):
             (folder / name).mkdir()
             for file in self._files_of(name, "*.*"):
@@ -297,25 +386,87 @@ class DiffusersFolder(Pipeline):
             save_file(tensors, folder / DIFFUSERS_FILE, metadata=self.lora_metadata() | metadata)
         super().export_adapters(folder, others)
 
+    def all_in_one_prefixes(self) -> dict[str, str]:
+        """By model, in a family whose export is one file for all of them."""
+        return {}
+
+    def _single_files(self) -> dict[str, str]:
+        """The file of each model that `export.single_file` writes: the denoisers, and whatever else has changed."""
+        if prefixes := self.all_in_one_prefixes():
+            return dict.fromkeys(prefixes, single_file.SINGLE_FILE)
+        return {
+            name: single_file.file_of(name, self.denoisers[0])
+            for name in self._own_models()
+            if name in self.denoisers or self.config.models[name].mode != "frozen"
+        }
+
     def finish_export(self, folder: Path) -> None:
-        if self.config.export.single_file:
-            single_file.write(folder)
+        if not self.config.export.single_file:
+            return
+        scheduler = read_json(folder / "scheduler" / "scheduler_config.json")
+        marks = single_file.marks(scheduler, self.model_config(self.denoiser))
+        files = {single_file.SINGLE_FILE: {name: mark() for name in marks}}
+        for name, file in self._single_files().items():
+            spec = self.bases[name]
+            assert isinstance(spec, PretrainedSpec)
+            prefix = self.all_in_one_prefixes().get(name, "")
+            tensors = single_file.exported(folder / name, spec, self._originals_of(spec), prefix)
+            files.setdefault(file, {}).update(tensors)
+        for file, tensors in files.items():
+            write_file(folder / file, tensors)
+
+    def single_file_notes(self) -> list[str]:
+        """For the model card: how ComfyUI takes the files of `export.single_file`."""
+        if self.all_in_one_prefixes():
+            return [f"`{single_file.SINGLE_FILE}` goes into ComfyUI's `models/checkpoints`."]
+        places = {"vae": "vae", "text_encoder": "text_encoders", "image_encoder": "clip_vision"}
+        return [
+            f"`{file}` is the {name}, and goes into ComfyUI's "
+            f"`models/{places.get(name.rstrip('_23'), 'diffusion_models')}`."
+            for name, file in self._single_files().items()
+        ]
 
     def lines_for_base(self) -> list[str]:
         """Python that gives the base `pipe` the settings that a whole export holds itself."""
         return []
 
+    def _shown_base(self, shown_as: str | None) -> str:
+        if shown_as and not self._location.on_hub:
+            return "THE_BASE_CONFIGS" if self._file else "THE_BASE_MODEL"
+        return self._location.path
+
+    def _opens_in_diffusers(self, name: str) -> bool:
+        spec: Any = self.bases[name]
+        return single_file.opens_in_diffusers(spec, in_pipeline=not self._replacement(name))
+
+    def _lines_for_file(self, name: str, base: str, *, is_private: bool) -> list[str]:
+        spec: Any = self.bases[name]
+        file = Path(spec.origin).name if is_private else spec.origin
+        if not self._opens_in_diffusers(name):
+            return [f"# The {name} was read from {file!r}, which diffusers cannot open. This has the base's own."]
+        return [
+            f"from diffusers import {spec.class_name}",
+            f"{name} = {spec.class_name}.from_single_file({file!r}, config={base!r}, subfolder={name!r})",
+        ]
+
     def how_to_load(self, folder: Path, shown_as: str | None = None) -> str:
-        shown, opener = shown_as or str(folder), "from_pretrained"
-        if not (folder / "model_index.json").is_file():
-            base = "THE_BASE_MODEL" if shown_as and not self._location.on_hub else self.path()
-            opener = "from_single_file" if self._is_single_file else opener
-        else:
-            base = shown
-        alone = [name for name in self.traits if (folder / name).is_dir() and base != shown]
-        arguments = ", ".join([repr(base), *(f"{name}={name}" for name in alone)])
+        shown = shown_as or str(folder)
+        is_whole = (folder / "model_index.json").is_file()
+        base = shown if is_whole else self._shown_base(shown_as)
+        alone = [name for name in self.traits if (folder / name).is_dir() and not is_whole]
         lines = self.loading_lines(alone, folder, shown_as)
-        lines += [f"from diffusers import {self.stock_class}", f"pipe = {self.stock_class}.{opener}({arguments})"]
+        opener, arguments = "from_pretrained", [repr(base), *(f"{name}={name}" for name in alone)]
+        in_files = [name for name in self._own_models() if self._is_from_file(name) and not is_whole]
+        if self._file and self.all_in_one_prefixes() and not is_whole:
+            in_files = [name for name in in_files if self._replacement(name) or not self._opens_in_diffusers(name)]
+            if self.denoiser not in in_files:
+                opener, arguments[0] = "from_single_file", repr("THE_BASE_MODEL" if shown_as else self.path())
+                arguments += [f"config={base!r}"] * bool(self.config.pipeline.config_path)
+        for name in in_files:
+            lines += self._lines_for_file(name, base, is_private=bool(shown_as))
+            arguments += [f"{name}={name}"] * self._opens_in_diffusers(name)
+        lines += [f"from diffusers import {self.stock_class}"]
+        lines += [f"pipe = {self.stock_class}.{opener}({', '.join(arguments)})"]
         is_merged = self.merges_adapters and base == shown  # the LoRA files beside it are for the base
         lines += self.lines_for_base() if base != shown else []
         if (folder / DIFFUSERS_FILE).is_file() and not is_merged:
@@ -327,6 +478,13 @@ class DiffusersFolder(Pipeline):
             ]
         lines += self.loading_lines([name for name in self.bases if name not in self.traits], folder, shown_as)
         return "\n".join(dict.fromkeys(lines))
+
+
+def _configs_at(path: str, revision: str | None) -> Location:
+    try:
+        return Location("pipeline.config_path", path, revision)
+    except InputError as error:
+        raise InputError(f"{error} A single file has no configs or tokenizers, so those come from there.") from None
 
 
 def _is_merged_export(path: str) -> bool:

@@ -36,11 +36,15 @@ ORIGINALS = originals_from(
         ("double_blocks", "transformer_blocks"): {
             "img_attn.qkv": QKV,
             "img_attn.proj": "attn.to_out.0",
+            "img_attn.norm.query_norm": "attn.norm_q",
+            "img_attn.norm.key_norm": "attn.norm_k",
             "img_mlp.0": "ff.net.0.proj ff.linear_in",
             "img_mlp.2": "ff.net.2 ff.linear_out",
             "img_mod.lin": "norm1.linear",
             "txt_attn.qkv": TEXT_QKV,
             "txt_attn.proj": "attn.to_add_out",
+            "txt_attn.norm.query_norm": "attn.norm_added_q",
+            "txt_attn.norm.key_norm": "attn.norm_added_k",
             "txt_mlp.0": "ff_context.net.0.proj ff_context.linear_in",
             "txt_mlp.2": "ff_context.net.2 ff_context.linear_out",
             "txt_mod.lin": "norm1_context.linear",
@@ -49,6 +53,8 @@ ORIGINALS = originals_from(
             "linear1": f"{QKV} proj_mlp attn.to_qkv_mlp_proj",
             "linear2": "proj_out attn.to_out",
             "modulation.lin": "norm.linear",
+            "norm.query_norm": "attn.norm_q",
+            "norm.key_norm": "attn.norm_k",
         },
     },
 )
@@ -81,6 +87,7 @@ class Flux(FlowMatching):
         version="flux1",
         architecture="flux-1-dev",
     )
+    has_single_file = True
     single_file_sign = "double_blocks."
     published: ClassVar = {
         "black-forest-labs/FLUX.1-dev": {

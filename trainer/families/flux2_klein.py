@@ -75,6 +75,8 @@ class Flux2Klein(LanguageModelFamily):
     }
     supported_config: ClassVar = {"transformer": {"patch_size": [1]}, "vae": {"patch_size": [[2, 2]]}}
     kohya_naming = KohyaNaming("lora_unet_", True, ORIGINALS, writes_originals=True)
+    has_single_file = True
+    single_file_sign = "double_stream_modulation_img."
     published: ClassVar = {
         "black-forest-labs/FLUX.2-klein-base-4B": _architecture(5, 20, 24, QWEN3_4B),
         "black-forest-labs/FLUX.2-klein-4B": _architecture(5, 20, 24, QWEN3_4B),

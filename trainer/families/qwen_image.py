@@ -51,6 +51,8 @@ class QwenImage(LanguageModelFamily):
         }
     }
     kohya_naming = KohyaNaming("lora_unet_", True)
+    has_single_file = True
+    single_file_sign = "transformer_blocks.0.img_mod."
     published: ClassVar = {"Qwen/Qwen-Image": ARCHITECTURE}
 
     def template_tokenizer(self) -> TemplateTokenizer:

@@ -35,18 +35,25 @@ _ORIGINALS = originals_from(
         **embedder(("y_embedder.mlp.0", "y_embedder.mlp.2"), "time_text_embed.text_embedder"),
         **FINAL_LAYER,
         "x_embedder.proj": "pos_embed.proj",
+        "pos_embed": "pos_embed.pos_embed",
     },
     {
         ("joint_blocks", "transformer_blocks"): {
             "x_block.attn.qkv": QKV,
             "x_block.attn.proj": "attn.to_out.0",
+            "x_block.attn.ln_q": "attn.norm_q",
+            "x_block.attn.ln_k": "attn.norm_k",
             "x_block.attn2.qkv": "attn2.to_q attn2.to_k attn2.to_v",
             "x_block.attn2.proj": "attn2.to_out.0",
+            "x_block.attn2.ln_q": "attn2.norm_q",
+            "x_block.attn2.ln_k": "attn2.norm_k",
             "x_block.mlp.fc1": "ff.net.0.proj",
             "x_block.mlp.fc2": "ff.net.2",
             "x_block.adaLN_modulation.1": "norm1.linear",
             "context_block.attn.qkv": TEXT_QKV,
             "context_block.attn.proj": "attn.to_add_out",
+            "context_block.attn.ln_q": "attn.norm_added_q",
+            "context_block.attn.ln_k": "attn.norm_added_k",
             "context_block.mlp.fc1": "ff_context.net.0.proj",
             "context_block.mlp.fc2": "ff_context.net.2",
             "context_block.adaLN_modulation.1": "norm1_context.linear",
@@ -95,6 +102,7 @@ class Sd3(FlowMatching):
     }
     denoiser_spec = Sd3TransformerSpec
     kohya_naming = KohyaNaming(originals=_ORIGINALS, version="sd3", architecture="stable-diffusion-3")
+    has_single_file = True
     single_file_sign = "joint_blocks."
     published: ClassVar = {
         "stabilityai/stable-diffusion-3.5-medium": {

@@ -58,6 +58,16 @@ class Sdxl(StableDiffusion):
         }
     }
 
+    def all_in_one_prefixes(self) -> dict[str, str]:
+        return super().all_in_one_prefixes() | {
+            "text_encoder": "conditioner.embedders.0.transformer.",
+            "text_encoder_2": "conditioner.embedders.1.model.",
+        }
+
+    def is_sampled_rightly_in_comfyui(self, sampling: str, *, zero_snr: bool) -> bool:
+        """It reads the file's marks, but that of zero SNR only beside that of v-prediction."""
+        return sampling == "v_prediction" or not zero_snr
+
     def make_prompt_encoder(self) -> PromptEncoder:
         return SdxlPromptEncoder(self)
 

@@ -9,13 +9,14 @@ import torch
 
 from trainer.data.loader import Batch
 from trainer.errors import InputError
-from trainer.families import new_tokens, single_file
+from trainer.families import new_tokens
 from trainer.families.components import CLIP_L, CLIP_TRAITS, NO_LATENT_STATISTICS, VAE_TRAITS, Component, clip, vae
 from trainer.families.latent_diffusion import LatentDiffusion
 from trainer.families.noise_schedule import DdpmSchedule
 from trainer.families.prompts import normalising_layer
 from trainer.models.lora_names import KohyaNaming
 from trainer.models.new_modules import seeded_weights
+from trainer.models.original_names import unet_layer
 from trainer.models.pretrained import DiffusersSpec, LoadableSpec, library_class, stock_loading_lines
 from trainer.models.spec import ModelSpec, WeightReader
 from trainer.models.weights import MadeWeights, Weights
@@ -76,7 +77,7 @@ def unet(**options: Any) -> Component:
 
 
 def _unet_originals(model: Any, paths: Collection[str]) -> dict[str, list[str]]:
-    return {single_file.unet_name(f"{path}.weight", model.config).removesuffix(".weight"): [path] for path in paths}
+    return {unet_layer(path, model.config): [path] for path in paths}
 
 
 class StableDiffusion(LatentDiffusion):
@@ -118,6 +119,28 @@ class StableDiffusion(LatentDiffusion):
                 "export.single_file: the original layout has no place for latents_mean and latents_std, or for a "
                 "scheduler other than DDPM's, so this pipeline's file would be sampled wrongly."
             )
+
+    def all_in_one_prefixes(self) -> dict[str, str]:
+        is_open_clip = self.model_config("text_encoder").get("hidden_act") == "gelu"  # Stable Diffusion 2's
+        text_encoder = "cond_stage_model.model." if is_open_clip else "cond_stage_model.transformer."
+        return {"unet": "model.diffusion_model.", "vae": "first_stage_model.", "text_encoder": text_encoder}
+
+    def single_file_notes(self) -> list[str]:
+        config = self.scheduler.config
+        sampling = "v_prediction" if config.get("prediction_type") == "v_prediction" else "eps"
+        zero_snr = bool(config.get("rescale_betas_zero_snr"))
+        if self.is_sampled_rightly_in_comfyui(sampling, zero_snr=zero_snr):
+            return super().single_file_notes()
+        return [
+            *super().single_file_notes(),
+            "ComfyUI does not read from this file how to sample it. Pass the model through a `ModelSamplingDiscrete` "
+            f"node, with `sampling` set to `{sampling}` and `zsnr` to `{str(zero_snr).lower()}`.",
+        ]
+
+    def is_sampled_rightly_in_comfyui(self, sampling: str, *, zero_snr: bool) -> bool:
+        """It takes version 1 to predict noise, and guesses from the weights what version 2 predicts."""
+        is_version_2 = self.model_config("unet").get("use_linear_projection")
+        return sampling == "eps" and not zero_snr and not is_version_2
 
     @classmethod
     def usual_naming(cls, config: Mapping[str, Any]) -> KohyaNaming | None:

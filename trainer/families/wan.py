@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -29,12 +30,15 @@ from trainer.families.prompt_encoder import Edit, PromptEncoder
 from trainer.families.prompts import PADDING, TemplateTokenizer
 from trainer.families.wan_codec import STRIDE, WanCodec
 from trainer.families.wan_first_frame import FirstFrameEncoder
+from trainer.families.wan_names import ORIGINALS
+from trainer.models.lora_names import KohyaNaming
 from trainer.sharding.composite import Composite
 from trainer.sharding.modules import Traits
 
 _IMAGE_TO_VIDEO = "WanImageToVideoPipeline"
 _STOCK_TOKENS = 512
 _FPS, _FPS_OF_5B = 16, 24
+_NOISE_OF = {"transformer": "high", "transformer_2": "low"}
 _TRANSFORMER = Traits(
     block_classes=("WanTransformerBlock",),
     overflows_in_fp16=True,
@@ -87,6 +91,9 @@ class Wan(FlowMatching):
         "transformer": {"pos_embed_seq_len": [None]},  # that model also takes a last frame
         "vae": {"scale_factor_temporal": [STRIDE]},
     }
+    kohya_naming = KohyaNaming(originals=ORIGINALS)
+    has_single_file = True
+    single_file_sign = "head.modulation"
     published: ClassVar = wan_architectures.PUBLISHED
     prompt_encoder: Any
 
@@ -136,6 +143,19 @@ class Wan(FlowMatching):
         if vae.activation_checkpointing or vae.recomputed_blocks:
             raise InputError("Wan's VAE cannot be recomputed, since its blocks pass frames on from chunk to chunk.")
         super().finish_open()
+
+    def warnings(self) -> list[str]:
+        """The two experts have the same tensors, so only its name can tell that a file is the other's."""
+        paths = {name: Path(self.config.models[name].path or "").name for name in self.denoisers}
+        return super().warnings() + [
+            f"models.{name}.path is {paths[name]}, but {name} is the expert for {_NOISE_OF[name]} noise."
+            for name, other in zip(paths, reversed(paths), strict=True)
+            if name != other and re.search(rf"(?<![a-z]){_NOISE_OF[other]}(?=noise|[^a-z])", paths[name].lower())
+        ]
+
+    def single_file_notes(self) -> list[str]:
+        experts = [f"The {name} is the expert for {_NOISE_OF[name]} noise." for name in self.denoisers]
+        return super().single_file_notes() + [" ".join(experts)] * (len(experts) > 1)
 
     @property
     def is_conditioned(self) -> bool:

@@ -27,6 +27,8 @@ _ORIGINALS = originals_from(
         (blocks, blocks): {
             "attention.qkv": "attention.to_q attention.to_k attention.to_v",
             "attention.out": "attention.to_out.0",
+            "attention.q_norm": "attention.norm_q",
+            "attention.k_norm": "attention.norm_k",
         }
         for blocks in ("layers", "noise_refiner", "context_refiner")
     },
@@ -55,6 +57,8 @@ class ZImage(LanguageModelFamily):
     }
     supported_config: ClassVar = {"vae": NO_LATENT_STATISTICS}
     kohya_naming = KohyaNaming("diffusion_model.", True, _ORIGINALS)
+    has_single_file = True
+    single_file_sign = "noise_refiner."
     published: ClassVar = {"Tongyi-MAI/Z-Image": _ARCHITECTURE, "Tongyi-MAI/Z-Image-Turbo": _ARCHITECTURE}
 
     def template_tokenizer(self) -> TemplateTokenizer:

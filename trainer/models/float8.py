@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from trainer.errors import InputError, some_of
-from trainer.models.weights import WeightFiles, Weights
+from trainer.models.weights import WeightFiles, Weights, refusal
 
 _FORMATS = {"float8_e4m3fn", "float8_e5m2"}
 _SCALES = ("scale_weight", "weight_scale", "weight_scale_inv")
@@ -32,6 +32,7 @@ class Float8Weights(Weights):
 
     def __init__(self, files: WeightFiles) -> None:
         self._stored, self.stem, self.files = files, files.stem, files.files
+        self.metadata = files.metadata
         self._scales: dict[str, str] = {}
         spent = set()
         for name in files.shapes:
@@ -43,6 +44,8 @@ class Float8Weights(Weights):
                 self._block(weight)
             elif leaf == _LAYER_FORMAT:
                 self._check_format(name, bytes(files.read(name).view(torch.uint8).flatten().tolist()))
+            elif leaf in _SCALES and weight not in self._scales and files.read(name).float().eq(1).all():
+                pass  # some tools give every layer a scale, also those that they leave in 16 bits
             elif leaf not in _OF_ACTIVATIONS:
                 continue
             spent.add(name)
@@ -55,7 +58,7 @@ class Float8Weights(Weights):
             if key == _FILE_FORMATS:
                 self._check_format(f"the metadata {key}", text, of_many_layers=True)
             elif not self._scales and ("quant" in key.lower() or "scale" in key.lower()):
-                raise self._stored.refusal(f"the metadata {key}")
+                raise refusal(self.files[0], f"the metadata {key}")
 
     def _check_format(self, where: str, text: str | bytes, *, of_many_layers: bool = False) -> None:
         try:
@@ -70,7 +73,7 @@ class Float8Weights(Weights):
         except (ValueError, TypeError, KeyError, AttributeError):
             unknown = ["not in ComfyUI's form"]
         if unknown:
-            raise self._stored.refusal(f"{where} ({unknown[0]})")
+            raise refusal(self.files[0], f"{where} ({unknown[0]})")
 
     def _block(self, weight: str) -> list[int]:
         """How many elements along each axis share a scale."""
@@ -87,7 +90,7 @@ class Float8Weights(Weights):
             for side, count, size in zip(block, counts, shape, strict=True)
         )
         if not (is_clear and dtype.is_floating_point and dtype.itemsize > 1):
-            raise self._stored.refusal(f"{name} ({list(self._stored.shapes[name])} of {dtype})")
+            raise refusal(self.files[0], f"{name} ({list(self._stored.shapes[name])} of {dtype})")
         return block
 
     def read(self, name: str, rows: slice | None = None) -> torch.Tensor:

@@ -70,6 +70,17 @@ def rescale_zero_terminal_snr(betas: torch.Tensor) -> torch.Tensor:
     return rescale_zero_terminal_snr(betas)
 
 
+def pipeline_of_tensors(shapes: Mapping[str, tuple[int, ...]]) -> str | None:
+    """The hub id whose configs `from_single_file` would take. It takes Stable Diffusion 1.5's for all else."""
+    from diffusers.loaders.single_file_utils import fetch_diffusers_config
+
+    try:
+        found = fetch_diffusers_config({name: torch.empty(shape, device="meta") for name, shape in shapes.items()})
+    except (KeyError, ValueError, IndexError, UnboundLocalError):  # it knows the family, but not this size
+        return None
+    return None if found == fetch_diffusers_config({}) else found["pretrained_model_name_or_path"]
+
+
 def expand_new_tokens(caption: str, tokenizer: Any) -> str:
     from diffusers.loaders import TextualInversionLoaderMixin
 

@@ -28,6 +28,7 @@ from trainer.models.conversions import (
 )
 from trainer.models.float8 import decoded
 from trainer.models.hub import Location
+from trainer.models.single_files import SingleFileWeights
 from trainer.models.spec import ModelSpec
 from trainer.models.weights import MadeWeights, WeightFiles, Weights, WeightsView, read_json
 from trainer.seeding import derive_seed
@@ -99,6 +100,8 @@ class LoadableSpec(ModelSpec):
 class PretrainedSpec(LoadableSpec):
     library: ClassVar[str]
     stem: ClassVar[str]
+    single_file: SingleFileWeights | None = None
+    """Holds the weights, in place of the folder that has the config."""
 
     def __init__(
         self,
@@ -129,6 +132,11 @@ class PretrainedSpec(LoadableSpec):
 
     def is_pretrained(self) -> bool:
         return True
+
+    def use_single_file(self, weights: SingleFileWeights) -> None:
+        weights.stem = self.stem
+        self.single_file = self.weights = weights
+        self.origin = str(weights.files[0])
 
     def find_weights(self) -> Weights:
         folder = self.location.fetch_weights(self._subfolder, self.stem, self._variant)
@@ -176,6 +184,8 @@ class PretrainedSpec(LoadableSpec):
         return self.construct()
 
     def notices(self) -> list[str]:
+        if self.single_file:
+            return self.single_file.notices()
         if not (self._request and self._new_parameters):
             return []
         return [

@@ -9,6 +9,7 @@ import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from safetensors import SafetensorError, safe_open
 from trainer.errors import InputError, some_of
 
 _MOST_MAPPED_BYTES = 1 << 28  # pages of a mapped file count as this process's memory until it is closed
+SAFETENSORS = (".safetensors", ".sft")
 _FALLBACK_VARIANTS = (None, "fp16", "bf16")
 _OPTIONAL_IN_A_LAYER = ("bias", "running_mean", "running_var", "num_batches_tracked", "_extra_state")
 """The stock loaders pass these over where a config has switched them off."""
@@ -101,6 +103,9 @@ class Weights(ABC):
     """True if its stock loader could not read these tensors from several files."""
     decoding = ""
     """Tells these weights from others that the same files could be read as."""
+    part = ""
+    """Tells this model from others in the same files."""
+    metadata: Mapping[str, Any] = MappingProxyType({})
 
     @abstractmethod
     def read(self, name: str, rows: slice | None = None) -> torch.Tensor: ...
@@ -140,7 +145,7 @@ class WeightsView(Weights):
 
     def __init__(self, base: Weights) -> None:
         self.base, self.stem, self.files = base, base.stem, base.files
-        self.decoding = base.decoding
+        self.decoding, self.part = base.decoding, base.part
         self.shapes = {}
         self.stored_names: dict[str, str] = {}
         """Maps the model's own names to the names here."""
@@ -175,7 +180,7 @@ class WeightFiles(Weights):
         if not files:
             usual, pickled = (file_patterns(stem, variant, pickled=pickled)[0] for pickled in (False, True))
             raise InputError(f"{folder} has no {usual} or {pickled}.")
-        self._is_pickled = files[0].suffix != ".safetensors"
+        self._is_pickled = files[0].suffix not in SAFETENSORS
         self.release()
         self._files: dict[str, Path] = {}
         self.shapes = {}
@@ -221,29 +226,34 @@ class WeightFiles(Weights):
         return self._dtypes[name]
 
     def check_unread(self, read: Collection[str], harmless: Collection[str]) -> None:
-        """Files may hold more than a model needs, such as another head, but nothing more of a layer that it has."""
-        layers = {name.removesuffix(".weight") for name in read if name.endswith(".weight")}
-        parameters, suspects = set(read), []
-        for name in self.shapes.keys() - parameters - set(harmless):
-            layer, _, leaf = name.rpartition(".")
-            is_in_layer = any(name[:at] in layers for at, letter in enumerate(name) if letter == ".")
-            extends_name = any(name[: match.start()] in parameters for match in _OF_QUANTISATION.finditer(name))
-            if (is_in_layer or extends_name) and not (layer in layers and leaf in _OPTIONAL_IN_A_LAYER):
-                suspects.append(name)
-        if suspects:
-            raise self.refusal(some_of(sorted(suspects), 3))
-
-    def refusal(self, what: str) -> InputError:
-        return InputError(
-            f"{self.files[0]} holds quantised or adapted weights that cannot be read here: {what} would change what "
-            "they mean. Use the model that they were made from, or save them merged and dequantised."
-        )
+        refuse_unread(self, read, harmless)
 
     def fingerprint(self) -> str:
         try:
             return super().fingerprint()
         finally:
             self.release()
+
+
+def refuse_unread(files: Weights, read: Collection[str], harmless: Collection[str]) -> None:
+    """Files may hold more than a model needs, such as another head, but nothing more of a layer that it has."""
+    layers = {name.removesuffix(".weight") for name in read if name.endswith(".weight")}
+    parameters, suspects = set(read), []
+    for name in files.shapes.keys() - parameters - set(harmless):
+        layer, _, leaf = name.rpartition(".")
+        is_in_layer = any(name[:at] in layers for at, letter in enumerate(name) if letter == ".")
+        extends_name = any(name[: match.start()] in parameters for match in _OF_QUANTISATION.finditer(name))
+        if (is_in_layer or extends_name) and not (layer in layers and leaf in _OPTIONAL_IN_A_LAYER):
+            suspects.append(name)
+    if suspects:
+        raise refusal(files.files[0], some_of(sorted(suspects), 3))
+
+
+def refusal(file: Path, what: str) -> InputError:
+    return InputError(
+        f"{file} holds quantised or adapted weights that cannot be read here: {what} would change what they mean. "
+        "Use the model that they were made from, or save them merged and dequantised."
+    )
 
 
 class MadeWeights(Weights):

@@ -15,6 +15,7 @@ from trainer.config.checks import MICRO_BATCH, Layout, as_overrides, auto_keys, 
 from trainer.config.schema import Config
 from trainer.distributed.world import World
 from trainer.errors import InputError
+from trainer.families import single_file
 from trainer.families.base import Pipeline, open_pipeline
 from trainer.families.components import Component, vae
 from trainer.families.settings import PipelineConfig
@@ -204,12 +205,14 @@ def use_skeletons(options: PipelineConfig, models: Iterable[ModelConfig], folder
     """Points the paths whose architectures are known at skeletons in `folder`."""
     family: Any = find_class("pipeline._target_", options._target_, Pipeline)
     path = Path(options.path or "").expanduser()
-    architecture = None if path.exists() else family.published.get(options.path)
-    if path.is_file() and family.published:
-        family.check_single_file(path)
-        architecture = next(iter(family.published.values()))
-    if architecture:
-        write_skeleton(family, architecture, folder)
+    if path.is_file() and family.published:  # it has no configs of its own
+        file = family.open_single_file(options.path)
+        configs = options.config_path or single_file.configs_for(file, family)
+        if configs in family.published and not Path(configs).exists():
+            write_skeleton(family, family.published[configs], folder)
+            options.revision, options.config_path = None, str(folder)
+    elif options.path in family.published and not path.exists():
+        write_skeleton(family, family.published[options.path], folder)
         options.path, options.revision, options.config_path = str(folder), None, None
     for model in models:
         if model.path and model.path in _MODEL_CONFIGS and not Path(model.path).exists():

@@ -70,7 +70,7 @@ def base_weights(spec: ModelSpec, config: Config) -> BaseWeights:
     weights = spec.weights
     if not weights.files:
         return BaseWeights(spec.origin, weights.fingerprint())
-    memo = Memo(f"{weights.files[0].resolve()} weights", config.data)
+    memo = Memo(f"{weights.files[0].resolve()} weights{weights.part}", config.data)
     try:
         fingerprint = memo.get(" ".join(file_stamp(file.resolve()) for file in weights.files), weights.fingerprint)
     except (OSError, SafetensorError) as error:
