@@ -17,6 +17,7 @@ import torch
 from PIL import Image
 
 from tests.support import sources
+from tests.support.clips import counting_clip
 from tests.support.sources import read
 from tests.support.web import served
 from trainer import Conversations, InputError
@@ -64,7 +65,7 @@ def chats(path, config):
 def shown(example):
     if hasattr(example, "messages"):
         return example.text(0), example.text(1), [image.tobytes() for image in example.images()]
-    return example.caption, example.size, example.pixels.numpy().tobytes()
+    return example.caption, example.size, example.clip.numpy().tobytes()
 
 
 def run_of(*arguments, **options):
@@ -131,6 +132,28 @@ def test_the_same_pictures_give_the_same_run_in_any_form_place_and_size(seed, tm
             assert run_of(pictures, remote, **options) == by_blocks
             assert len(by_blocks[0]) == len(wanted[0])
             assert {pixels for *_, pixels in by_blocks[1]} == {pixels for *_, pixels in wanted[1]}
+
+
+def test_so_do_clips_and_none_that_is_held_out_is_trained_on(tmp_path, monkeypatch):
+    folder = write_pictures(tmp_path / "folder", random.Random(0), count=2)
+    for at in range(10):  # the last three are copies, under other captions
+        shape = {"size": [(20, 20), (30, 16)][at % 7 % 2], "blue": 30 * (at % 7)}
+        counting_clip(folder / f"clip{at}.mp4", [20, 7, 12][at % 7 % 3], caption=f"clip {at}", **shape)
+    options = {"frames": [9, 5], "fps": 6, "buckets": True, "flip": True, "crop": "random"}
+    options["validation"] = {"fraction": 0.6}
+    data, _ = opened(pictures, folder, **options)
+    assert len(data.training) + len(data.validation) < 12
+    assert not {*data.training.content_keys()} & {*data.validation.content_keys()}
+    wanted = run_of(pictures, folder, **options)
+    files = sorted(file for file in folder.iterdir() if file.suffix != ".txt")
+    for name, form in sources.FORMS.items():
+        form([(file, file.with_suffix(".txt").read_text()) for file in files], tmp_path / name)
+    with served(tmp_path) as (url, _):
+        remote = [f"{url}/shards/*.tar", f"{url}/parquet/data/train-*.parquet"]
+        for is_large in (False, True):
+            with counted_as_large(monkeypatch, is_large):
+                for path in [*(tmp_path / name for name in sources.FORMS), *remote]:
+                    assert run_of(pictures, path, **options) == wanted, path
 
 
 def write_chats(folder, rng):

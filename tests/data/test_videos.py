@@ -146,7 +146,7 @@ def test_hdr_and_wide_colours_are_brought_to_an_ordinary_screen(tmp_path, transf
 def test_a_cut_file_is_named(tmp_path, name):
     ffmpeg(pattern(seconds=1), "-deadline realtime", file := tmp_path / name)
     file.write_bytes(file.read_bytes()[: file.stat().st_size * 3 // 4])
-    with pytest.raises(InputError, match=rf"{name} \(.*(cut|truncated)"):
+    with pytest.raises(InputError, match=rf"{name} \(.*(cut|damaged|truncated)"):
         sources.read(tmp_path, frames=5, default_caption="")
 
 

@@ -30,7 +30,7 @@ def jsonl(rows, folder):
 
 
 def kohya_json(rows, folder):
-    entries = {name.removesuffix(".png"): {"caption": text} for name, text in _images(rows, folder)}
+    entries = {name.rpartition(".")[0]: {"caption": text} for name, text in _images(rows, folder)}
     (folder / "metadata.json").write_text(json.dumps(entries))
 
 

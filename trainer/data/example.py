@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,7 +10,7 @@ import torch
 from PIL import Image, ImageOps
 
 from trainer.data import clips, images
-from trainer.data.records import Record, StoredImage, reading
+from trainer.data.records import Mask, Record, StoredImage, reading
 from trainer.data.settings import DataConfig
 from trainer.errors import InputError
 
@@ -171,8 +170,7 @@ class Example:
             return torch.ones(shape)
         with reading(mask.stored, mask.digest, f"the mask of {self.record.name}") as data:
             if mask.is_clip:
-                levels_of = functools.partial(clips.mask_levels, of_alpha=mask.is_alpha)
-                return self._cropped_window(mask.stored, data, 1, levels_of).div_(255)
+                return self._cropped_window(mask.stored, data, mask=mask)
             levels = images.decode_mask(data, of_alpha=mask.is_alpha)
         assert levels is not None
         picture = torch.from_numpy(np.array(self._cropped(levels, Image.Resampling.BILINEAR))) / 255
@@ -188,19 +186,19 @@ class Example:
     def _clip(self, which: int) -> torch.Tensor:
         stored = self.record.images[which]
         with reading(stored, self.record.info[which].digest, f"the clip {self.record.name}") as data:
-            return self._cropped_window(stored, data, 3, clips.on_white).div_(127.5).sub_(1)
+            return self._cropped_window(stored, data)
 
-    def _cropped_window(self, stored: StoredImage, data: bytes, channels: int, convert: Callable) -> torch.Tensor:
-        """In levels up to 255. `convert` gives those channels of a frame."""
+    def _cropped_window(self, stored: StoredImage, data: bytes, *, mask: Mask | None = None) -> torch.Tensor:
         assert self.window
         (width, height), (left, top) = self.size, self.crop
-        levels = np.empty((channels, self.frames, height, width), np.float32)
-        for at, frame in enumerate(
-            stored.decode_window(data, self.window, covering_size(*self.original_size, self.size))
-        ):
-            shown = frame[..., ::-1] if self.flipped else frame
-            levels[:, at] = convert(shown[:, top : top + height, left : left + width])
-        return torch.from_numpy(levels)
+        frames = stored.decode_window(data, self.window, covering_size(*self.original_size, self.size))
+        values = np.empty((1 if mask else 3, self.frames, height, width), np.float32)  # NumPy asks for huge pages
+        for frame, own in zip(frames, values.swapaxes(0, 1), strict=True):
+            levels = (frame[..., ::-1] if self.flipped else frame)[:, top : top + height, left : left + width]
+            own[:] = clips.mask_levels(levels, of_alpha=mask.is_alpha) if mask else clips.on_white(levels)
+            own /= 255 if mask else 127.5  # frame by frame, while it is in the processor's cache
+            own -= 0 if mask else 1
+        return torch.from_numpy(values)
 
     def _view(self, which: int) -> torch.Tensor:
         return images.to_tensor(self._cropped(self._decoded(which, reduced=self.reduced), Image.Resampling.LANCZOS))

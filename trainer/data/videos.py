@@ -51,7 +51,7 @@ def open_video(data: bytes) -> Iterator["Video"]:
         with io.BytesIO(data) as file, av.open(file, format=container_of(data), metadata_errors="ignore") as container:
             yield Video(container, data)
     except av.FFmpegError as error:
-        raise ValueError(f"it is cut or damaged: {error.strerror}") from None
+        raise ValueError(f"it is damaged, or FFmpeg cannot read it: {error.strerror}") from None
 
 
 class Video:
@@ -87,6 +87,7 @@ class Video:
         return (frame.height, width) if is_transposed else (width, frame.height)
 
     def verify(self) -> None:
+        next(self.frames([0], (16, 16)))  # not every kind of colour can be converted
         for _ in self._decoded(range(len(self.times))):
             pass
 
@@ -98,20 +99,26 @@ class Video:
             yield (planes.swapaxes(1, 2) if is_transposed else planes)[:, ::down, ::across]
 
     def _decoded(self, places: Sequence[int]) -> Iterator[Any]:
-        """From the last keyframe before the first of them. `places` rise."""
-        first = self._stamps[places[0]]
-        start = max(at for at, packet in enumerate(self._packets) if packet.is_keyframe and packet.pts <= first)
-        decoder = self._stream.codec_context
-        decoder.flush_buffers()
-        frames = (frame for packet in [*self._packets[start:], None] for frame in decoder.decode(packet))
-        for place in places:
-            stamp = self._stamps[place]
-            frame = next(
-                (each for each in frames if each.pts >= stamp or (each.is_corrupt and each.pts >= first)), None
-            )
+        """`places` rise."""
+        stamps = [self._stamps[place] for place in places]
+        frames = self._played(stamps)
+        for place, stamp in zip(places, stamps, strict=True):
+            frame = next((each for each in frames if each.pts >= stamp or each.is_corrupt), None)
             if frame is None or frame.pts != stamp or frame.is_corrupt:
                 raise ValueError(f"it is damaged near {self.times[place]:.2f} s")
             yield frame
+
+    def _played(self, stamps: list[int]) -> Iterator[Any]:
+        """Those frames and what they refer to, from the last keyframe before them."""
+        start = max(at for at, packet in enumerate(self._packets) if packet.is_keyframe and packet.pts <= stamps[0])
+        decoder, wanted = self._stream.codec_context, set(stamps)
+        may_skip = decoder.name == "h264"  # in HEVC, a higher layer may refer to a frame that is marked as unused
+        decoder.flush_buffers()
+        for packet in [*self._packets[start:], None]:  # None drains the decoder
+            decoder.skip_frame = "NONREF" if may_skip and packet and packet.pts not in wanted else "DEFAULT"
+            for frame in decoder.decode(packet):
+                if frame.pts is not None and frame.pts >= self._packets[start].pts:
+                    yield frame
 
 
 def _main_stream(container: Any) -> Any:
