@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 from tests.optim.replay import RecordGradients
@@ -248,6 +249,17 @@ def test_a_quantized_lora_on_cached_encodings(name, family, on_device):
         "fsdp.activation_checkpointing=true",
         may_wait=EDIT_COPY * (name == "qwen_image_edit"),
     )
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("kind", ["dora", "lokr", "loha"])
+@pytest.mark.parametrize("name", ["sd15"])
+def test_other_kinds_of_adapter_beside_a_helper(kind, name, family, on_device, tmp_path):
+    layer = "unet.mid_block.attentions.0.transformer_blocks.0.attn1.to_q"
+    tensors = {f"{layer}.lora_A.weight": torch.ones(2, 8), f"{layer}.lora_B.weight": torch.ones(8, 2) / 100}
+    save_file(tensors, helper := tmp_path / "helper.safetensors")
+    own = f"lora.kind={kind}", "lora.targets=[to_q,conv1]", "quantize=nf4", f"helper_lora.path={helper}"
+    on_device(*family, "roles.denoiser=lora", "roles.text_encoders=frozen", *(f"models.unet.{each}" for each in own))
 
 
 # Layouts and optimizers

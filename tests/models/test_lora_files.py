@@ -153,20 +153,33 @@ def test_the_fused_layers_of_kohya(family, fused, tmp_path):
 
 KOHYA_TO_Q = f"lora_unet_{TO_Q.replace('.', '_')}"
 PLAIN = {f"{KOHYA_TO_Q}.lora_down.weight": torch.ones(2, 8), f"{KOHYA_TO_Q}.lora_up.weight": torch.ones(8, 2)}
+LOKR = {f"{KOHYA_TO_Q}.lokr_w1": torch.ones(2, 2), f"{KOHYA_TO_Q}.lokr_w2": torch.ones(4, 4)}
 BARE = {f"{TO_Q}.lora_A.weight": torch.ones(2, 8), f"{TO_Q}.lora_B.weight": torch.ones(8, 2)}
 
 
 @pytest.mark.parametrize(
     ("tensors", "setting", "words"),
     [
-        (PLAIN | {f"{KOHYA_TO_Q}.dora_scale": torch.ones(8)}, "seed=0", "is a DoRA"),
-        ({f"{KOHYA_TO_Q}.hada_w1_a": torch.ones(8)}, "seed=0", "LyCORIS LoHa"),
-        ({"lycoris_mid_block.lokr_w1": torch.ones(8)}, "seed=0", "LyCORIS LoKr"),
+        (PLAIN | {f"{KOHYA_TO_Q}.dora_scale": torch.ones(1, 8)}, "seed=0", "scales the inputs"),
+        ({f"{KOHYA_TO_Q}.hada_w1_a": torch.ones(8, 2)}, "seed=0", "not the tensors of one"),
+        (LOKR | {f"{KOHYA_TO_Q}.dora_scale": torch.ones(8, 1)}, "seed=0", "not the tensors of one"),
+        (LOKR | {f"{KOHYA_TO_Q}.lokr_t2": torch.ones(2, 2, 3, 3)}, "seed=0", "Tucker core"),
+        (LOKR | {f"{KOHYA_TO_Q}.lokr_w2": torch.ones(4, 5)}, "seed=0", "for another model"),
+        (LOKR | {key.replace("to_q", "to_k"): value for key, value in PLAIN.items()}, "seed=0", "mixes lo"),
+        (LOKR, "models.unet.lora.kind=loha", "Set models.unet.lora.kind=lokr"),
+        (LOKR, "models.unet.lora.factor=4", "another factor than 4"),
+        (LOKR, "models.unet.lora.dropout=0.1", "applies to the kinds lora and dora"),
+        (PLAIN, "models.unet.lora.factor=4", "only to lora.kind=lokr"),
+        (
+            {f"{KOHYA_TO_Q}.lokr_w1": torch.ones(2, 4), f"{KOHYA_TO_Q}.lokr_w2": torch.ones(4, 2)},
+            "seed=0",
+            "No one models.unet.lora.factor",
+        ),
         (dict([*PLAIN.items()][:1]), "seed=0", "only one of the two"),
         (PLAIN | {f"{KOHYA_TO_Q}.lora_down.weight": torch.ones(2, 9)}, "seed=0", "for another model"),
         (PLAIN | {f"{KOHYA_TO_Q}.alpha": torch.tensor(torch.nan)}, "seed=0", "not above 0"),
         ({key.replace("mid", "top"): value for key, value in PLAIN.items()}, "seed=0", "no place for lora_unet_top"),
-        ({key.replace("unet", "te"): value for key, value in PLAIN.items()}, "seed=0", "no plain LoRA for unet"),
+        ({key.replace("unet", "te"): value for key, value in PLAIN.items()}, "seed=0", "no adapter for unet"),
         (PLAIN | {f"{KOHYA_TO_Q}.lora_up.scale_weight": torch.ones(())}, "seed=0", "also holds .*scale_weight"),
         (PLAIN | {f"{KOHYA_TO_Q}.diff_b": torch.ones(8)}, "seed=0", "full differences"),
         (PLAIN | {f"{TO_Q}.alpha": torch.ones(())}, "seed=0", "no layer of that name"),

@@ -1,8 +1,10 @@
 """LoRAs with random weights, exported and read again without a run."""
 
+import copy
 from types import SimpleNamespace
 
 import torch
+from peft import get_peft_model
 from safetensors.torch import save_file
 
 from trainer.export.kohya import kohya_metadata, kohya_tensors
@@ -16,7 +18,7 @@ def lora_specs(pipeline):
 
 
 def start_weights(pipeline):
-    return {name: spec.added_weights(spec.build_empty()) for name, spec in lora_specs(pipeline).items()}
+    return {name: dict(spec.added_weights(spec.build_empty())) for name, spec in lora_specs(pipeline).items()}
 
 
 def random_weights(pipeline):
@@ -25,6 +27,22 @@ def random_weights(pipeline):
         name: {key: 0.2 * torch.randn(tensor.shape, generator=generator) for key, tensor in own.items()}
         for name, own in start_weights(pipeline).items()
     }
+
+
+def random_changes(pipeline):
+    """Of any kind. A DoRA's magnitudes stay above zero."""
+    weights = random_weights(pipeline)
+    return {
+        name: {key: tensor.exp() if "magnitude" in key else 2 * tensor for key, tensor in own.items()}
+        for name, own in weights.items()
+    }
+
+
+def merged_by_peft(model, config, adapter):
+    """The weights of a copy of the model, once stock PEFT has merged these adapters into it."""
+    adapted = get_peft_model(copy.deepcopy(model), config)
+    assert not adapted.base_model.model.load_state_dict(adapter, strict=False).unexpected_keys
+    return adapted.merge_and_unload().state_dict()
 
 
 def write(pipeline, adapters, folder):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from diffusers import DDPMScheduler, StableDiffusionPipeline
 from diffusers.training_utils import compute_snr
-from peft import LoraConfig, inject_adapter_in_model
+from peft import LoHaConfig, LoKrConfig, LoraConfig, inject_adapter_in_model
 from PIL import Image
 from torch.nn.functional import interpolate, l1_loss, mse_loss
 
@@ -157,12 +157,24 @@ def seeded(name, build, seed=0):
     return build()
 
 
-def add_lora(name, model, targets, rank, alpha):
-    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(targets)), model)
+def peft_config(kind, targets, rank, alpha, **options):
+    options |= {"r": rank, "target_modules": list(targets)}
+    if kind in ("lora", "dora"):
+        return LoraConfig(lora_alpha=alpha, use_dora=kind == "dora", **options)
+    return {"lokr": LoKrConfig, "loha": LoHaConfig}[kind](alpha=alpha, **options)
+
+
+def add_lora(name, model, targets, rank, alpha, kind="lora"):
+    """Each layer has PEFT's own start, from a seed of its own."""
+    inject_adapter_in_model(peft_config(kind, targets, rank, alpha), model)
     for path, layer in model.named_modules():
-        if hasattr(layer, "lora_A"):
-            generator = torch.Generator().manual_seed(seed_of(0, "init", name, path))
-            torch.nn.init.kaiming_uniform_(layer.lora_A["default"].weight, a=5**0.5, generator=generator)
+        if hasattr(layer, "base_layer"):
+            with torch.random.fork_rng():
+                torch.manual_seed(seed_of(0, "init", name, path))
+                if hasattr(layer, "lora_A"):
+                    layer.reset_lora_parameters("default", True)
+                else:
+                    layer.reset_adapter_parameters("default")
 
 
 def load(folder, trained=(), kind=StableDiffusionPipeline):

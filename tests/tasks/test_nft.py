@@ -55,6 +55,15 @@ def by_the_paper(folder_of):  # noqa: F811
     return fit
 
 
+@pytest.mark.wide
+@pytest.mark.parametrize("kind", ["dora", "lokr", "loha"])
+def test_the_policy_and_its_ema_may_be_adapters_of_any_kind(kind, job_of, folder_of, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(reference, "add_lora", functools.partial(reference.add_lora, kind=kind))
+    rows = rewards.nft(papers.NoisePrediction(reference.load(folder_of("sd15"))), CAPTIONS, lora=True)
+    run = train(*job_of(lora=True), f"models.unet.lora.kind={kind}", "fsdp.small_params=0")
+    assert run.losses == pytest.approx([row["loss"] for row in rows], rel=2e-4)
+
+
 @pytest.mark.parametrize(
     ("family", "lora", "layout"),
     [

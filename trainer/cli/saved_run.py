@@ -61,7 +61,7 @@ def _with_hidden_values(saved: Config, overrides: Sequence[Override], needs: Seq
 
     def is_missed(key: str) -> bool:
         is_needed = any(fnmatchcase(key, pattern) for pattern in ("pipeline.*", "models.*", *needs))
-        return is_needed and key not in given and not key.endswith(".lora.path") and ".optimizer." not in key
+        return is_needed and key not in given and not key.endswith("lora.path") and ".optimizer." not in key
 
     for key in filter(is_missed, found.lost):
         variables = " and ".join(saved.references[key].variables)
@@ -92,9 +92,9 @@ def open_saved_run(
     for holder in (*holders, *config.models.values(), *config.data.sources.values()):
         if holder.path and (before := Path(state.identity.working_directory, holder.path)).exists():
             holder.path = str(before)
-    # The checkpoint has the adapters, so the file that they started from is not needed.
+    # The checkpoint has the adapters, so the file that they started from is not needed. Nor is a helper LoRA.
     for model in config.models.values():
-        model.lora.path = None
+        model.lora.path = model.helper_lora.path = None
     config.checkpoint.allow_changes = False  # what was allowed then is in the checkpoint by now
     config.checkpoint.trust_code = False  # no checkpoint vouches for itself
     config.export.push_to_hub, config.export.private = None, True  # only this command line decides on an upload

@@ -130,6 +130,8 @@ def _why_model_ignores(config: Config, name: str, option: str) -> str | None:
         return None if is_its_own else f"{name} follows {model.ema_of}"
     if option.startswith((*_TRAINING_KEYS, "parts")) and not model.trained:
         return f"{name} is frozen"
+    if option.startswith("helper_lora.") and not model.helper_lora.path:
+        return f"{name} has no helper_lora.path"
     if option.startswith("lora.") and model.mode != "lora":
         return f"the mode of {name} is {model.mode}"
     if option in ("schedule.name", "schedule.final_ratio") and config.schedule_for(name)._target_:

@@ -24,7 +24,7 @@ from trainer.config.paths import paths_read, refuse_to_write_inputs
 from trainer.config.schema import Config
 from trainer.errors import RunError
 from trainer.export.folder import CARD, ExportFolder, hide_arguments, model_card
-from trainer.export.kohya import kohya_metadata, kohya_tensors
+from trainer.export.kohya import NEVER_ROUNDED, kohya_metadata, kohya_tensors
 from trainer.families.base import Adapters, Pipeline
 from trainer.families.diffusers_folder import DiffusersFolder
 from trainer.families.settings import ExportConfig
@@ -224,8 +224,8 @@ def _write_adapters(saved: _Saved, state: RunState, pipeline: Pipeline, adapters
     except SafetensorError as error:
         raise RunError(f"Cannot write the adapters: {error}. The checkpoint is whole.") from None
     if isinstance(pipeline, DiffusersFolder) and (tensors := kohya_tensors(pipeline, adapters)):
-        alphas = {name: tensor for name, tensor in tensors.items() if name.endswith(".alpha")}  # never rounded
-        _save(cast(tensors) | alphas, folder / KOHYA_FILE, kohya_metadata(pipeline, state))
+        exact = {name: tensor for name, tensor in tensors.items() if name.endswith(NEVER_ROUNDED)}
+        _save(cast(tensors) | exact, folder / KOHYA_FILE, kohya_metadata(pipeline, state))
 
 
 def _write_tokens(saved: _Saved, pipeline: Pipeline, folder: Path) -> None:

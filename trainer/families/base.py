@@ -16,6 +16,8 @@ from trainer.fields import find_class
 from trainer.models.hub import Location
 from trainer.models.lora import LoraSpec
 from trainer.models.lora_files import PEFT_CONFIG, PEFT_FILE, find_adapter_file
+from trainer.models.lora_helper import HelperLora
+from trainer.models.lora_layers import left_out
 from trainer.models.lora_names import KnownNames
 from trainer.models.new_modules import TargetSpec
 from trainer.models.pretrained import LoadableSpec, PretrainedSpec, Request, TransformersSpec, pretrained_spec
@@ -79,6 +81,7 @@ class Pipeline(ABC):
         """One for each model in `config.models`."""
         self.bases: dict[str, LoadableSpec] = {}
         """The same models without their adapters."""
+        self.helper_loras: dict[str, HelperLora] = {}
         for key, value in vars(config.pipeline).items():
             if value not in (None, {}) and key not in ("_target_", *self.options):
                 raise InputError(f"pipeline.{key} does not apply to this pipeline.{self.why_no_option(key)}")
@@ -131,6 +134,22 @@ class Pipeline(ABC):
             self.specs[name] = self.specs[model.ema_of]
         else:
             self.specs[name] = self._adapted(name) if model.mode == "lora" else self.bases[name]
+        self._open_helper_lora(name)
+
+    def _open_helper_lora(self, name: str) -> None:
+        model = self.config.models[name]
+        options = model.helper_lora
+        if not options.path:
+            options.fingerprint = None
+            return
+        if not (model.trained or model.source):
+            raise InputError(f"models.{name}.helper_lora applies to a model that trains, and {name} is frozen.")
+        if model.source and options == self.config.models[model.source].helper_lora:
+            self.helper_loras[name] = self.helper_loras[model.source]
+            return
+        known_names = self.known_lora_names(self.config.origin_of(name))
+        self.helper_loras[name] = HelperLora(name, self.bases[name], options, known_names)
+        options.fingerprint = self.helper_loras[name].fingerprint()
 
     def _width_references(self, name: str) -> dict[str, str]:
         """The arguments of a model that are written `width_of:<model>`, with those models."""
@@ -214,13 +233,14 @@ class Pipeline(ABC):
         known_names = self.known_lora_names(self.config.origin_of(name))
         spec = LoraSpec(name, self.bases[name], options, self.config.seed, model.parts, known_names)
         layers = {path: [size.rank, size.alpha] for path, size in spec.recorded_sizes.items()}
-        model.lora = dataclasses.replace(model.lora, rank=spec.usual.rank, layers=layers)
+        model.lora = dataclasses.replace(model.lora, kind=spec.kind, factor=spec.factor, rank=spec.usual.rank)
+        model.lora.layers = layers
         return spec
 
     def copy_adapters(self, name: str, like: ModelConfig, source: ModelSpec | None = None) -> None:
         """Gives a copy the adapters of a model with the settings `like`, and the LoRA file of its `source`."""
         model, own = self.config.models[name], self.specs[name]
-        for option in ("rank", "alpha", "targets") if isinstance(own, LoraSpec) else ():
+        for option in ("kind", "factor", "rank", "alpha", "targets") if isinstance(own, LoraSpec) else ():
             if getattr(own.options, option) not in (None, getattr(like.lora, option)):  # type: ignore[attr-defined]
                 raise InputError(
                     f"{name} starts with the adapters of {model.copy_of}, so leave models.{name}.lora.{option} unset. "
@@ -229,6 +249,7 @@ class Pipeline(ABC):
         sizes = source.sizes if isinstance(source, LoraSpec) else like.lora.layers
         layers = {path: list(size) for path, size in sizes.items()}
         model.lora = dataclasses.replace(model.lora, layers=layers, frozen=not model.trained)
+        model.lora.kind, model.lora.factor = like.lora.kind, like.lora.factor
         model.mode, model.parts = "lora", model.parts or copy.deepcopy(like.parts)
         self.specs[name] = spec = self._adapted(name)
         if isinstance(source, LoraSpec):
@@ -292,19 +313,23 @@ class Pipeline(ABC):
 
     def warnings(self) -> list[str]:
         notices = dict.fromkeys(line for spec in self.bases.values() for line in spec.notices())
-        return [*notices, *self._unused_lora_layers()]
+        return [*notices, *self._unused_lora_layers(), *self._unused_helper_layers()]
+
+    def _unused_helper_layers(self) -> list[str]:
+        starts = [helper.start for helper in self.helper_loras.values()]
+        return [
+            f"{len(names)} layer(s) of {file} are left out, such as {some_of(sorted(names), 2)}. To apply them, give "
+            "the model that they are for the same helper_lora.path."
+            for file, names in left_out(starts).items()
+        ]
 
     def _unused_lora_layers(self) -> list[str]:
         """Of what is in a LoRA file, and taken by none of the models that start from it."""
         starts = [spec.start for spec in self.specs.values() if isinstance(spec, LoraSpec) and spec.start]
-        left = {start.file.path.resolve(): {*start.file.layers, *start.file.others} for start in starts}
-        for start in starts:
-            left[start.file.path.resolve()] -= start.taken
         return [
             f"{len(names)} layer(s) of {file} are left out, such as {some_of(sorted(names), 2)}. To keep them, give "
             "the model that they are for mode=lora and the same path, and lora.frozen=true if it is not to train."
-            for file, names in left.items()
-            if names
+            for file, names in left_out(starts).items()
         ]
 
     # Exports

@@ -14,7 +14,7 @@ from trainer.families import single_file
 from trainer.families.base import Adapters, Pipeline
 from trainer.families.components import built_in_families, is_built_in
 from trainer.models.hub import CONFIG_FILES, Location
-from trainer.models.lora import LoraSpec, is_plain_lora, stored_form
+from trainer.models.lora import LoraSpec, has_only_adapters, stored_form
 from trainer.models.lora_files import (
     DIFFUSERS_FILE,
     DIFFUSERS_SETTINGS,
@@ -376,7 +376,8 @@ class DiffusersFolder(Pipeline):
         settings: dict[str, Any] = {}
         others = dict(adapters)
         for name, spec in self.specs.items():
-            if isinstance(spec, LoraSpec) and name in self.stock_lora_models and is_plain_lora(adapters[name]):
+            is_stock = isinstance(spec, LoraSpec) and name in self.stock_lora_models and spec.kind in ("lora", "dora")
+            if isinstance(spec, LoraSpec) and is_stock and has_only_adapters(adapters[name]):
                 tensors |= stored_form(others.pop(name), f"{name}.")
                 # Dropout is a setting of training, and this file is loaded to generate.
                 fields = spec.peft_config().to_dict() | {"lora_dropout": 0.0}

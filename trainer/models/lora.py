@@ -1,10 +1,10 @@
-"""LoRA through PEFT, as a mode of any pretrained model."""
+"""LoRA, DoRA, LoKr and LoHa through PEFT, as a mode of any pretrained model."""
 
 import functools
 import math
 import re
 import statistics
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from trainer.errors import InputError, some_of
-from trainer.models.lora_files import DIFFUSERS_FILE, OUR_METADATA, PEFT_FILE, PEFT_PREFIX, LowRank, find_adapter_file
+from trainer.models.lora_files import DIFFUSERS_FILE, OUR_METADATA, PEFT_FILE, PEFT_PREFIX, find_adapter_file
+from trainer.models.lora_kinds import MAGNITUDE, ZERO_AT_START, Adapter, row_norms
 from trainer.models.lora_layers import (
     LoraStart,
     adaptable_layers,
@@ -23,12 +24,14 @@ from trainer.models.lora_layers import (
     targeted_layers,
 )
 from trainer.models.lora_names import KnownNames
+from trainer.models.lora_peft import prepare_layers
 from trainer.models.settings import LoraConfig, PartConfig
 from trainer.models.spec import ModelSpec, WeightReader, part_of
 from trainer.models.weights import Weights
 from trainer.seeding import derive_seed
 from trainer.sharding.meta_device import parameters_on_meta
 from trainer.sharding.modules import ADAPTER_NAME, base_name, canonical_names, paths_by_parameter
+from trainer.sharding.quantization import QuantizedLinear
 
 DEFAULT_RANK = 16
 
@@ -36,6 +39,26 @@ DEFAULT_RANK = 16
 class Size(NamedTuple):
     rank: int
     alpha: float
+
+
+class _OnDemand(Mapping[str, torch.Tensor]):
+    """Calls a function among the values each time that it is read."""
+
+    def __init__(self, values: Mapping[str, torch.Tensor | Callable[[], torch.Tensor]]) -> None:
+        self._values = values
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        value = self._values[name]
+        return value() if callable(value) else value
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
 
 
 class LoraSpec(ModelSpec):
@@ -60,10 +83,13 @@ class LoraSpec(ModelSpec):
             for parameter, paths in paths_by_parameter(self.plain).items()
             if parameter.requires_grad and part_of(self._parts, *paths).mode == "train"
         }
+        self.kind = self._kind()
+        self.factor = self._factor()
         self.recorded_sizes = self._recorded_sizes()
         """Empty unless they come from a file. The config keeps them, since a checkpoint must open without that file."""
         self.sizes = self.recorded_sizes or self._configured_sizes()
         """Of each layer that has an adapter."""
+        self._refuse_what_peft_lacks()
 
     @property
     def usual(self) -> Size:
@@ -83,14 +109,46 @@ class LoraSpec(ModelSpec):
 
     @functools.cached_property
     def start(self) -> LoraStart | None:
-        if not (path := self.options.path):
+        if not self.options.path:
             return None
-        if not (file := find_adapter_file(path, self._name)):
-            raise InputError(
-                f"models.{self._name}.lora.path: {path} is not a LoRA in a .safetensors file, "
-                f"or a folder with {DIFFUSERS_FILE} or {PEFT_FILE}."
-            )
+        file = adapter_file(f"models.{self._name}.lora.path", self.options.path, self._name)
         return start_from(file, self._name, self.plain, self._known_names)
+
+    def _kind(self) -> str:
+        wanted = self.options.kind
+        if not self.start:
+            return wanted or "lora"
+        found = self.start.kind
+        if wanted not in (None, found) and (found, wanted) != ("lora", "dora"):
+            raise InputError(
+                f"{self.start.file.path} is of the kind {found}, which cannot become {wanted}. "
+                f"Set models.{self._name}.lora.kind={found}, or leave it unset."
+            )
+        return wanted or found
+
+    def _factor(self) -> int | None:
+        key, wanted = f"models.{self._name}.lora.factor", self.options.factor
+        if wanted and self.kind != "lokr":
+            raise InputError(f"{key} applies only to lora.kind=lokr.")
+        if self.kind != "lokr" or not self.start:
+            return wanted
+        file, factors = self.start.file.path, self.start.factors(self.plain, wanted)
+        if not factors:
+            raise InputError(f"No one {key} gives the shapes of all layers of {file}. Merge it into its base first.")
+        if wanted and wanted not in factors:
+            raise InputError(f"{file} has another factor than {wanted}. Leave {key} unset.")
+        return factors[0]
+
+    def _refuse_what_peft_lacks(self) -> None:
+        if self.kind in ("lora", "dora"):
+            return
+        key = f"models.{self._name}.lora"
+        if self.options.dropout:
+            raise InputError(f"{key}.dropout applies to the kinds lora and dora, and {key}.kind is {self.kind}.")
+        if transposed := [path for path in self.sizes if is_transposed(self.plain.get_submodule(path))]:
+            raise InputError(
+                f"{key}.kind={self.kind}: PEFT has none for Conv1D layers, such as {transposed[0]}. Use lora or dora."
+            )
 
     def _configured_sizes(self, rank: int = DEFAULT_RANK, alpha: float | None = None) -> dict[str, Size]:
         options = self.options
@@ -109,7 +167,10 @@ class LoraSpec(ModelSpec):
 
     def _sizes_in(self, start: LoraStart) -> dict[str, Size]:
         key, options, file = f"models.{self._name}", self.options, start.file.path
-        sizes = {path: Size(layer.rank, options.alpha or layer.alpha) for path, layer in start.layers.items()}
+        sizes = {}
+        for path, layer in start.layers.items():
+            rank = options.rank if options.rank and layer.takes_rank(options.rank) else layer.rank
+            sizes[path] = Size(rank, options.alpha or layer.alpha * (rank / layer.rank))
         ranks = sorted({size.rank for size in sizes.values()})
         if options.rank and ranks != [options.rank]:
             if len(ranks) > 1:
@@ -139,14 +200,22 @@ class LoraSpec(ModelSpec):
         # PEFT takes a list as endings of names, so `proj_out` would also mean that layer of every block.
         others = [path for path, _ in self.plain.named_modules() if path not in self.sizes]
         endings = tuple(f".{path}" for path in self.sizes)
+        shared: dict[str, Any] = {
+            "r": usual.rank,
+            "rank_pattern": exceptions("rank"),
+            "alpha_pattern": exceptions("alpha"),
+            "target_modules": _exactly(self.sizes) if any(p.endswith(endings) for p in others) else list(self.sizes),
+        }
+        if self.kind == "lokr":
+            return peft.LoKrConfig(alpha=usual.alpha, decompose_factor=self.factor or -1, **shared)
+        if self.kind == "loha":
+            return peft.LoHaConfig(alpha=usual.alpha, **shared)
         return peft.LoraConfig(
-            r=usual.rank,
             lora_alpha=usual.alpha,
-            rank_pattern=exceptions("rank"),
-            alpha_pattern=exceptions("alpha"),
             lora_dropout=self.options.dropout,
-            target_modules=_exactly(self.sizes) if any(p.endswith(endings) for p in others) else list(self.sizes),
+            use_dora=self.kind == "dora",
             fan_in_fan_out=any(is_transposed(self.plain.get_submodule(path)) for path in self.sizes),
+            **shared,
         )
 
     def construct(self) -> nn.Module:
@@ -156,6 +225,7 @@ class LoraSpec(ModelSpec):
         config.target_modules = _exactly(self.sizes)
         with parameters_on_meta():
             model = peft.inject_adapter_in_model(config, self.base.construct())
+        prepare_layers(map(model.get_submodule, self.sizes), self.kind)
         for name, parameter in model.named_parameters():
             if base_name(name) in self.trained_whole:
                 parameter.requires_grad_(True)
@@ -166,29 +236,63 @@ class LoraSpec(ModelSpec):
         stored = self.base.stored_names(self.plain)
         return {name: stored[base] for name, base in plain.items() if base in stored}
 
-    def added_weights(self, model: nn.Module) -> dict[str, torch.Tensor]:
-        """PEFT's own start, A uniform and B zero, but seeded for each layer."""
-        added, earlier = self._replaced_weights(model), self.start.layers if self.start else {}
-        for name, parameter in model.named_parameters():
-            if not (match := ADAPTER_NAME.fullmatch(name)):
-                continue
-            layer, side = match.groups()
-            added[name] = torch.zeros(parameter.shape)
-            if layer in earlier and earlier[layer].rank == self.sizes[layer].rank:
-                factors = earlier[layer].with_alpha(self.sizes[layer].alpha)
-                added[name].copy_((factors.down if side == "lora_A" else factors.up).reshape(parameter.shape))
-            elif layer in earlier:
-                raise InputError(f"{self.options.path} has another rank for {layer} than this run.")
-            elif side == "lora_A":
-                generator = torch.Generator().manual_seed(derive_seed(self._seed, "init", self._name, layer))
-                nn.init.kaiming_uniform_(added[name], a=math.sqrt(5), generator=generator)
-        return added
+    def added_weights(self, model: nn.Module) -> Mapping[str, torch.Tensor]:
+        """PEFT's own start, one matrix zero and the others uniform, but seeded for each layer."""
+        added: dict[str, Any] = self._replaced_weights(model)
+        for path in self.sizes:
+            layer = model.get_submodule(path)
+            generator = torch.Generator().manual_seed(derive_seed(self._seed, "init", self._name, path))
+            earlier = self._earlier(path)
+            for name, parameter in layer.named_parameters(prefix=path):
+                if not (match := ADAPTER_NAME.fullmatch(name)):
+                    continue
+                if match[2] == MAGNITUDE:  # only when it is loaded, since it needs the base's weight
+                    added[name] = functools.partial(self._magnitude, path, layer, earlier, parameter.shape)
+                elif earlier:
+                    added[name] = earlier.tensors[match[2]].reshape(parameter.shape).clone()
+                else:
+                    added[name] = torch.zeros(parameter.shape)
+                    if match[2] not in ZERO_AT_START:
+                        nn.init.kaiming_uniform_(added[name], a=math.sqrt(5), generator=generator)
+        return _OnDemand(added)
+
+    def _earlier(self, layer: str) -> Adapter | None:
+        """What the file to start from has for a layer."""
+        if not self.start or layer not in self.start.layers:
+            return None
+        if not self.start.layers[layer].takes_rank(self.sizes[layer].rank):
+            raise InputError(f"{self.options.path} has another rank for {layer} than this run.")
+        return self.start.layers[layer].resized(*self.sizes[layer])
+
+    def _magnitude(self, path: str, layer: Any, earlier: Adapter | None, shape: torch.Size) -> torch.Tensor:
+        """A new DoRA changes nothing, also where the model holds a quantised weight."""
+        base = layer.base_layer
+        if isinstance(base, QuantizedLinear):
+            packed = base.read_packed(self._base_reader, f"{path}.weight", slice(None), base.packed_weight.device)
+            weight = base.unpack(packed).cpu()
+        else:
+            weight = self.base_weight(path)
+        if not row_norms(weight).all():
+            raise InputError(
+                f"A DoRA divides by the length of each row, and {path} of {self._name} has a row of zeros. "
+                f"Leave it out of models.{self._name}.lora.targets, or use lora.kind=lora."
+            )
+        return (earlier.magnitude(weight) if earlier else row_norms(weight)).reshape(shape)
+
+    @functools.cached_property
+    def _base_reader(self) -> WeightReader:
+        return WeightReader(self.base, self.plain)
+
+    def base_weight(self, layer: str) -> torch.Tensor:
+        """With the outputs first."""
+        weight = self._base_reader.read(f"{layer}.weight")
+        return weight.T if is_transposed(self.plain.get_submodule(layer)) else weight
 
     def _replaced_weights(self, model: nn.Module) -> dict[str, torch.Tensor]:
         """A checkpoint holds no frozen parameter, so the file may change only those that are trained."""
         if not (self.start and self.start.weights):
             return {}
-        canonical, base = canonical_names(self.plain), WeightReader(self.base, self.plain)
+        canonical, base = canonical_names(self.plain), self._base_reader
         self._refuse_untied(self.start, base)
         weights = {canonical[name]: tensor for name, tensor in self.start.weights.items()}
         frozen = (weights.keys() & dict(self.plain.named_parameters()).keys()) - self.trained_whole
@@ -216,19 +320,22 @@ class LoraSpec(ModelSpec):
                     f"which {self._name} ties. Merge it into its base first, with PEFT's merge_and_unload."
                 )
 
-    def factors(self, adapter: Mapping[str, torch.Tensor], layer: str) -> LowRank:
-        down, up = (adapter[f"{layer}.lora_{side}.default.weight"] for side in "AB")
-        return LowRank(down, up, self.sizes[layer].alpha)
+    def adapters(self, trained: Mapping[str, torch.Tensor]) -> dict[str, Adapter]:
+        """By layer, from tensors under the model's own names."""
+        tensors: dict[str, dict[str, torch.Tensor]] = {path: {} for path in self.sizes}
+        for match in filter(None, map(ADAPTER_NAME.fullmatch, trained)):
+            tensors[match[1]][match[2]] = trained[match[0]]
+        return {path: Adapter(tensors[path], *size) for path, size in self.sizes.items()}
 
-    def merge(self, own_name: str, weight: torch.Tensor, adapter: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    def merge(self, own_name: str, weight: torch.Tensor, trained: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """A base weight with the adapter's change added."""
         layer = own_name.removesuffix(".base_layer.weight")
         if layer not in self.sizes:
             return weight
-        factors = self.factors(adapter, layer)
-        change = factors.up.flatten(1) @ factors.down.flatten(1) * (factors.alpha / factors.rank)
-        change = change.T if is_transposed(self.plain.get_submodule(layer)) else change
-        return weight.float() + change.reshape(weight.shape)
+        adapter = self.adapters({name: own for name, own in trained.items() if name.startswith(layer)})[layer]
+        if is_transposed(self.plain.get_submodule(layer)):
+            return adapter.merged_into(weight.T).T.contiguous()
+        return adapter.merged_into(weight)
 
     def export_adapter(self, adapter: Mapping[str, torch.Tensor], folder: Path) -> None:
         config = self.peft_config()
@@ -252,14 +359,27 @@ class LoraSpec(ModelSpec):
         self.base.export_config(folder, dtype)
 
 
+def adapter_file(key: str, path: str, model: str) -> Path:
+    if not (file := find_adapter_file(path, model)):
+        raise InputError(
+            f"{key}: {path} is not a LoRA in a .safetensors file, or a folder with {DIFFUSERS_FILE} or {PEFT_FILE}."
+        )
+    return file
+
+
 def _exactly(paths: Collection[str]) -> str:
     return "|".join(f"^{re.escape(path)}" for path in paths)
 
 
-def is_plain_lora(adapter: Collection[str]) -> bool:
+def has_only_adapters(adapter: Collection[str]) -> bool:
     """It has no trained part and no changed buffer, which only PEFT's own files can hold."""
     return all(map(ADAPTER_NAME.fullmatch, adapter))
 
 
 def stored_form(adapter: Mapping[str, torch.Tensor], prefix: str = "") -> dict[str, torch.Tensor]:
-    return {prefix + ADAPTER_NAME.sub(r"\1.\2.weight", name): tensor for name, tensor in adapter.items()}
+    """Under the names of PEFT's files."""
+
+    def stored(match: re.Match[str]) -> str:
+        return f"{match[1]}.{match[2]}" + ".weight" * (match[2] in ("lora_A", "lora_B"))
+
+    return {prefix + re.sub(f"^{ADAPTER_NAME.pattern}$", stored, name): tensor for name, tensor in adapter.items()}

@@ -1,5 +1,6 @@
-"""Reads the LoRA files of kohya's scripts, diffusers and PEFT. Each of their settings is obeyed, idle or refused."""
+"""Reads the adapters of kohya's scripts, LyCORIS, diffusers and PEFT. Each setting is obeyed, idle or refused."""
 
+import itertools
 import json
 import math
 import re
@@ -12,6 +13,7 @@ import torch
 
 from trainer.errors import InputError, some_of
 from trainer.models import internals
+from trainer.models.lora_kinds import MAGNITUDE, SCALED_NORM, Adapter
 from trainer.models.weights import WeightFiles, read_header, read_json
 from trainer.sharding.modules import base_name
 
@@ -22,17 +24,19 @@ DIFFUSERS_SETTINGS = "lora_adapter_metadata"
 Settings = Mapping[str, Any]
 
 _TARGETING = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern")
-_OBEYED = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", *_TARGETING)
+_OBEYED = ("r", "lora_alpha", "alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", *_TARGETING)
 _OF_TRAINED_WEIGHTS = ("bias", "modules_to_save", "ensure_weight_tying")
 """The file holds the tensors that these stand for."""
 _WITHOUT_EFFECT = (
     *("task_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision"),
     *("inference_mode", "lora_dropout", "runtime_config"),  # of the run that trained it
+    *("rank_dropout", "rank_dropout_scale", "module_dropout", "init_weights"),  # the same, of LoKr and LoHa
+    *("decompose_factor", "decompose_both", "use_effective_conv2d"),  # the tensors show these
     "fan_in_fan_out",  # PEFT goes by the layer's class
     *("megatron_core", "qalora_group_size"),  # each of the rest is read only under a field that is refused
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
 )
-_ALLOWED_VALUES = {"peft_type": ("LORA",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
+_ALLOWED_VALUES = {"peft_type": ("LORA", "LOKR", "LOHA"), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
 """Other initialisations, such as PiSSA, OLoRA and LoftQ, also change the base."""
 _PEFT_DEFAULT_ALPHA = 8
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
@@ -42,16 +46,27 @@ _PEFT_PICKLE = "adapter_model.bin"
 DISTILLED_FROM = "distilled_from"
 OUR_METADATA = {"format": "pt", "software": "fsdp-trainer"}
 
+HAS_SCALED_NORMS = {"dora_scale": "to be divided by the norm of the base weight"}
+"""In the metadata of a file whose `dora_scale` is no magnitude, but a `SCALED_NORM`."""
+
 _FACTOR = re.compile(r"(.+?)(?:\.lora_|\.lora\.|_lora\.|\.lora_linear_layer\.)(A|B|down|up)(?:\.default)?\.weight")
+_OTHER_TENSOR = re.compile(
+    rf"(.+)\.(lokr_w[12](?:_[ab])?|hada_w[12]_[ab]|dora_scale|{MAGNITUDE})(?:\.default)?(?:\.weight)?"
+)
+_OWN_NAMES = {"A": "lora_A", "down": "lora_A", "B": "lora_B", "up": "lora_B"}
+_LOKR_FACTORS = [({f"lokr_w{n}"}, {f"lokr_w{n}_a", f"lokr_w{n}_b"}) for n in (1, 2)]
+_FORMS = (
+    *({"lora_A", "lora_B", *scale} for scale in ((), ("dora_scale",), (MAGNITUDE,))),
+    {"hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b"},
+    *(first | second for first, second in itertools.product(*_LOKR_FACTORS)),
+)
+"""The tensors that a layer may have."""
 _OTHER_METHODS = {
-    "DoRA": re.compile(r"dora_scale|lora_magnitude_vector"),
     "LoRA of an embedding table": re.compile(r"\.lora_embedding_[AB]"),
-    "LyCORIS LoHa": re.compile(r"\.hada_"),
-    "LyCORIS LoKr": re.compile(r"\.lokr_"),
     "LyCORIS OFT": re.compile(r"\.b?oft_"),
     "LyCORIS GLoRA": re.compile(r"^lora_\w+\.[ab][12]\.weight"),
     "LyCORIS IA3": re.compile(r"\.on_input$"),
-    "LyCORIS LoCon with a Tucker core": re.compile(r"\.lora_mid\."),
+    "LyCORIS with a Tucker core": re.compile(r"\.(lora_mid\.|lokr_t2|hada_t[12])"),
     "LyCORIS with full differences": re.compile(r"\.(diff|diff_b|w_norm|b_norm)$"),
 }
 
@@ -80,25 +95,29 @@ def check_fields(file: Path, settings: Settings) -> None:
         is_known = field in (*_OBEYED, *_OF_TRAINED_WEIGHTS, *_WITHOUT_EFFECT)
         if value and not is_known and value not in _ALLOWED_VALUES.get(field, ()):
             raise InputError(
-                f"The config of {file} sets {field}={value}, and only a plain LoRA on an unchanged base can be "
-                "trained on. Merge it into its base first, with PEFT's merge_and_unload."
+                f"The config of {file} sets {field}={value}, and only a LoRA, DoRA, LoKr or LoHa on an unchanged base "
+                "can be trained on. Merge it into its base first, with PEFT's merge_and_unload."
             )
 
 
-def stated_alpha(file: Path, settings: Settings, spellings: Sequence[str], rank: int) -> float:
-    """Of the layer that has these names. Without settings, a change is not scaled."""
+def stated_size(file: Path, settings: Settings, spellings: Sequence[str], rank: int | None) -> tuple[int, float]:
+    """The rank and alpha of the layer that has these names. Without settings, a change is not scaled.
+
+    `rank` is what its matrices show, which those of a LoKr may not.
+    """
     if not settings:
-        return rank
+        return rank or 1, rank or 1
     try:
         if not any(_is_target(settings, name) for name in spellings):
             raise InputError(f"{file} adapts {spellings[0]}, which is not among the target_modules of its config.")
         stated_rank = _by_pattern(settings.get("rank_pattern"), spellings, settings.get("r", rank))
-        if stated_rank != rank:
+        if rank and stated_rank != rank:
             raise InputError(
                 f"{file}: {spellings[0]} has rank {rank}, where r and rank_pattern of its config give {stated_rank}."
             )
-        alpha = _by_pattern(settings.get("alpha_pattern"), spellings, settings.get("lora_alpha", _PEFT_DEFAULT_ALPHA))
-        return float(alpha) * (math.sqrt(rank) if settings.get("use_rslora") else 1)
+        usual_alpha = settings.get("lora_alpha", settings.get("alpha", _PEFT_DEFAULT_ALPHA))
+        alpha = _by_pattern(settings.get("alpha_pattern"), spellings, usual_alpha)
+        return int(stated_rank), float(alpha) * (math.sqrt(stated_rank) if settings.get("use_rslora") else 1)
     except (TypeError, ValueError, AttributeError, re.error) as error:
         raise InputError(f"The config of {file} has a bad value in one of {', '.join(_OBEYED)}: {error}") from None
 
@@ -115,46 +134,10 @@ def _is_target(settings: Settings, layer: str) -> bool:
     return internals.is_lora_target({key: settings.get(key) for key in _TARGETING}, layer)
 
 
-@dataclass(frozen=True)
-class LowRank:
-    """The change to one layer's weight: `up @ down * alpha / rank`."""
-
-    down: torch.Tensor
-    up: torch.Tensor
-    alpha: float
-
-    @property
-    def rank(self) -> int:
-        return len(self.down)
-
-    def with_alpha(self, alpha: float) -> "LowRank":
-        """The same change."""
-        return self if alpha == self.alpha else LowRank(self.down, self.up * self.alpha / alpha, alpha)
-
-    def with_halves_swapped(self) -> "LowRank":
-        return LowRank(self.down, self.up.roll(len(self.up) // 2, 0), self.alpha)
-
-    def split(self, rows: Sequence[int]) -> list["LowRank"]:
-        """One for each layer of a fused one. They share `down`, unless each uses its own part of the rank alone."""
-        ups, count = self.up.split(list(rows)), len(rows)
-        if count > 1 and self.rank % count == 0:
-            blocks = [up.chunk(count, 1)[index] for index, up in enumerate(ups)]
-            if torch.equal(torch.block_diag(*blocks), self.up):
-                return [LowRank(*pair, self.alpha / count) for pair in zip(self.down.chunk(count), blocks, strict=True)]
-        return [LowRank(self.down, up, self.alpha) for up in ups]
-
-    @staticmethod
-    def fuse(layers: Sequence["LowRank"]) -> "LowRank":
-        """The inverse of `split`."""
-        first, down = layers[0], torch.cat([layer.down for layer in layers])
-        ups = [layer.with_alpha(first.alpha * (layer.rank / first.rank)).up for layer in layers]
-        return LowRank(down, torch.block_diag(*ups), first.alpha * (len(down) / first.rank))
-
-
 @dataclass
 class LoraFile:
     path: Path
-    layers: dict[str, LowRank]
+    layers: dict[str, Adapter]
     """By the file's own names."""
     others: dict[str, torch.Tensor]
     """Such as the weights of a trained head."""
@@ -168,7 +151,8 @@ def find_adapter_file(path: str, model: str | None = None) -> Path | None:
     local = Path(path).expanduser()
     if local.is_file() and local.suffix == ".safetensors":
         names = read_header(local)[0]
-        return local if any("lora" in name for name in names) or _other_method(list(names)) else None
+        is_adapter = any("lora" in name or _OTHER_TENSOR.fullmatch(name) for name in names)
+        return local if is_adapter or _other_method(list(names)) else None
     if local.is_file() and local.name == _PEFT_PICKLE:
         return local
     if model and (own := local / f"{model}_lora" / PEFT_FILE).is_file():
@@ -187,7 +171,7 @@ def read_lora(file: Path, rename: Callable[[str], str] = str) -> LoraFile:
     stored = WeightFiles(file, file.stem)
     if method := _other_method(list(stored.shapes)):
         raise InputError(
-            f"{file} is a {method}, and only a plain LoRA can be trained on. Merge it into its base first."
+            f"{file} is a {method}, and only a LoRA, DoRA, LoKr or LoHa can be read. Merge it into its base first."
         )
     is_peft_file = file.name in (PEFT_FILE, _PEFT_PICKLE)
     settings = read_settings(file, stored.metadata, is_peft_file=is_peft_file)
@@ -196,23 +180,27 @@ def read_lora(file: Path, rename: Callable[[str], str] = str) -> LoraFile:
     tensors = {name: stored.read(name) for name in stored.shapes}
     found = LoraFile(file, {}, {}, settings.get(PEFT_PREFIX, {}), stored.metadata.get(DISTILLED_FROM))
     lacks_alpha = False
-    for layer, sides in _factors(file, tensors).items():
-        down, up = tensors.pop(sides["down"]), tensors.pop(sides["up"])
-        alpha = tensors.pop(f"{layer}.alpha", tensors.pop(f"{sides['down']}.alpha", None))
+    scale_name = SCALED_NORM if stored.metadata.items() >= HAS_SCALED_NORMS.items() else MAGNITUDE
+    for layer, names in _tensors_by_layer(file, tensors).items():
+        matrices = {own: tensors.pop(name) for own, name in names.items()}
+        alpha = tensors.pop(f"{layer}.alpha", tensors.pop(f"{names.get('lora_A')}.alpha", None))
         lacks_alpha |= alpha is None
-        _check_factors(file, layer, down, up)
+        rank = _shown_rank(file, layer, matrices)
         prefix = next(prefix for prefix in (PEFT_PREFIX, f"{layer.partition('.')[0]}.", "") if layer.startswith(prefix))
         own = settings.get(prefix) or settings.get("", {})
         check_fields(file, own)
         name = _renamed(f"{layer}.weight", rename).removesuffix(".weight")
         if alpha is None:
             spellings = [each.removeprefix(prefix) for each in (layer, name)] + [layer]
-            value = stated_alpha(file, own, spellings, len(down))
-        else:  # to kohya's scripts, an alpha of 0 is the rank
-            value = (alpha.item() or len(down)) if alpha.numel() == 1 else math.nan
-        if not (0 < value < math.inf and down.float().isfinite().all() and up.float().isfinite().all()):
-            raise InputError(f"{file}: {layer} has weights that are not finite, or an alpha that is not above 0.")
-        found.layers[name.replace(".processor.", ".")] = LowRank(down.float(), up.float(), float(value))
+            size = stated_size(file, own, spellings, rank)
+        elif rank:  # to kohya's scripts, an alpha of 0 is the rank
+            size = rank, (float(alpha.item() or rank) if alpha.numel() == 1 else math.nan)
+        else:  # LyCORIS and ComfyUI do not scale a LoKr of two whole matrices
+            size = 1, 1.0
+        adapter = _adapter(file, layer, matrices, size, scale_name)
+        if own.get("use_dora") and adapter.kind != "dora":
+            raise InputError(f"The config of {file} sets use_dora, but {layer} has no {MAGNITUDE}.")
+        found.layers[name.replace(".processor.", ".")] = adapter
     # Tools that remove layers leave their alphas behind. But one may also be of a layer that seems to have none.
     strays = sorted(name for name in tensors if name.endswith(".alpha") and not name.startswith(PEFT_PREFIX))
     if strays and lacks_alpha:
@@ -221,22 +209,56 @@ def read_lora(file: Path, rename: Callable[[str], str] = str) -> LoraFile:
     return found
 
 
-def _factors(file: Path, names: Iterable[str]) -> dict[str, dict[str, str]]:
-    """The names of each layer's `down` and `up`."""
-    factors: dict[str, dict[str, str]] = {}
-    for match in filter(None, map(_FACTOR.fullmatch, names)):
-        side = "down" if match[2] in ("A", "down") else "up"
-        factors.setdefault(match[1], {})[side] = match[0]
-    for layer in (layer for layer, sides in factors.items() if len(sides) < 2):
-        raise InputError(f"{file} has only one of the two matrices of {layer}.")
-    return factors
+def _tensors_by_layer(file: Path, names: Iterable[str]) -> dict[str, dict[str, str]]:
+    """The file's names of each layer's tensors, by PEFT's."""
+    layers: dict[str, dict[str, str]] = {}
+    for name in names:
+        if match := _FACTOR.fullmatch(name) or _OTHER_TENSOR.fullmatch(name):
+            layers.setdefault(match[1], {})[_OWN_NAMES.get(match[2], match[2])] = name
+    for layer, own in layers.items():
+        if own.keys() in ({"lora_A"}, {"lora_B"}):
+            raise InputError(f"{file} has only one of the two matrices of {layer}.")
+        if own.keys() not in _FORMS:
+            raise InputError(
+                f"{file}: {layer} has {', '.join(sorted(own))}, which are not the tensors of one LoRA, DoRA, LoKr or "
+                "LoHa. Merge it into its base first."
+            )
+    return layers
 
 
-def _check_factors(file: Path, layer: str, down: torch.Tensor, up: torch.Tensor) -> None:
-    if min(down.ndim, up.ndim) < 2 or not 0 < len(down) == up.shape[1]:
-        raise InputError(f"{file}: the two matrices of {layer} do not fit each other.")
-    if not (down.is_floating_point() and up.is_floating_point()):
+def _shown_rank(file: Path, layer: str, tensors: Mapping[str, torch.Tensor]) -> int | None:
+    if not all(tensor.is_floating_point() for tensor in tensors.values()):
         raise InputError(f"{file}: the matrices of {layer} are quantised. Use the LoRA that they were made from.")
+    matrices = [own for name, own in tensors.items() if name not in ("dora_scale", MAGNITUDE)]
+    loha_shapes = {own.shape for name, own in tensors.items() if name.startswith("hada_")}
+    if any(own.ndim < 2 or not own.numel() for own in matrices) or len(loha_shapes) > 2:
+        raise InputError(f"{file}: the matrices of {layer} do not fit each other.")
+    return next((len(tensors[n]) for n in ("lora_A", "hada_w1_b", "lokr_w2_b", "lokr_w1_b") if n in tensors), None)
+
+
+def _adapter(
+    file: Path, layer: str, stored: Mapping[str, torch.Tensor], size: tuple[int, float], scale_name: str
+) -> Adapter:
+    """With matrices only: programs differ in how they store those of a convolution."""
+    tensors = {name: tensor.float() for name, tensor in stored.items()}
+    if not (size[0] > 0 and 0 < size[1] < math.inf and all(own.isfinite().all() for own in tensors.values())):
+        raise InputError(f"{file}: {layer} has weights that are not finite, or an alpha that is not above 0.")
+    scales = {name: tensors.pop(name) for name in ("dora_scale", MAGNITUDE) if name in tensors}
+    tensors = {name: tensor.flatten(1) for name, tensor in tensors.items()}
+    try:
+        if "lokr_w1_a" in tensors:  # it is small, and is trained whole
+            tensors["lokr_w1"] = tensors.pop("lokr_w1_a") @ tensors.pop("lokr_w1_b")
+        outputs = Adapter(tensors, *size).shape[0]
+    except RuntimeError:
+        raise InputError(f"{file}: the matrices of {layer} do not fit each other.") from None
+    for name, scale in scales.items():
+        if scale.numel() != outputs or (name == "dora_scale" and scale.shape[:1] != (outputs,)):
+            raise InputError(
+                f"{file}: the DoRA of {layer} does not have one magnitude for each output. PEFT cannot train one that "
+                "scales the inputs, as LyCORIS does without wd_on_output. Merge it into its base first."
+            )
+        tensors[scale_name if name == "dora_scale" else MAGNITUDE] = scale.flatten()
+    return Adapter(tensors, *size)
 
 
 def _renamed(name: str, rename: Callable[[str], str]) -> str:

@@ -13,8 +13,10 @@ from torch import nn
 
 from trainer.errors import InputError, some_of, suggest
 from trainer.models.conversions import renamer
-from trainer.models.lora_files import PEFT_PREFIX, LoraFile, LowRank, read_lora
+from trainer.models.lora_files import PEFT_PREFIX, LoraFile, read_lora
+from trainer.models.lora_kinds import Adapter
 from trainer.models.lora_names import KnownNames, spelled, swaps_halves, text_encoder_path
+from trainer.models.lora_peft import first_factor_size
 from trainer.models.settings import PartConfig
 from trainer.models.spec import check_patterns, is_in, part_of
 from trainer.sharding.modules import base_name, matches
@@ -84,11 +86,30 @@ def _linear(layers: Layers) -> set[str]:
 @dataclass
 class LoraStart:
     file: LoraFile
-    layers: dict[str, LowRank] = field(default_factory=dict)
+    layers: dict[str, Adapter] = field(default_factory=dict)
     weights: dict[str, torch.Tensor] = field(default_factory=dict)
     """Parameters and buffers that replace the base's."""
     taken: set[str] = field(default_factory=set)
     """The file's names of both."""
+
+    @property
+    def kind(self) -> str:
+        """Where a DoRA has no magnitude for a layer, that gets the one which changes nothing."""
+        kinds = {layer.kind for layer in self.layers.values()}
+        if len(kinds) > 1 and kinds != {"lora", "dora"}:
+            raise InputError(
+                f"{self.file.path} mixes {' and '.join(sorted(kinds))} in one model, which trains with one lora.kind. "
+                "Merge it into its base first."
+            )
+        return "dora" if "dora" in kinds else kinds.pop()
+
+    def factors(self, model: nn.Module, wanted: int | None) -> list[int | None]:
+        """The values of `lora.factor` that give the shapes of a LoKr."""
+        shapes: set[tuple[int, int]] = set()
+        for path, layer in self.layers.items():
+            shapes.update(zip(weight_shape(model.get_submodule(path))[:2], layer.tensors["lokr_w1"].shape, strict=True))
+        candidates = [wanted, None, *sorted({first for _, first in shapes})]
+        return [each for each in candidates if all(first_factor_size(size, each) == first for size, first in shapes)]
 
 
 def start_from(source: Path, name: str, model: nn.Module, known: KnownNames) -> LoraStart:
@@ -103,12 +124,12 @@ def start_from(source: Path, name: str, model: nn.Module, known: KnownNames) -> 
         if spelling := by_stored_name.get(stored):
             paths = own[spelling]
             shapes = [weight_shape(layers[path]) for path in paths]
-            pieces = _fitted(adapter, shapes, f"{file.path} is an adapter for another model: {stored} differs.")
-            if spelling not in layers and spelling in originals and swaps_halves(model, paths[0]):
-                pieces = [pieces[0].with_halves_swapped()]
-            # Zeros hold the place of a layer that has no adapter, in a fused one.
+            is_swapped = spelling not in layers and spelling in originals and swaps_halves(model, paths[0])
+            pieces = _fitted(adapter, shapes, file.path, stored, is_swapped=is_swapped)
             start.layers |= {
-                p: piece for p, piece in zip(paths, pieces, strict=True) if piece.down.any() or len(paths) == 1
+                path: piece
+                for path, piece in zip(paths, pieces, strict=True)
+                if len(paths) == 1 or not _holds_a_place(piece)
             }
             start.taken.add(stored)
     _take_weights(start, model, prefixes)
@@ -122,8 +143,16 @@ def start_from(source: Path, name: str, model: nn.Module, known: KnownNames) -> 
         raise InputError(f"{file.path} is an adapter for another model: {name} has no place for {some_of(unknown, 3)}.")
     if not start.layers:
         held = f" It has {some_of(sorted(file.layers), 2)}." if file.layers else ""
-        raise InputError(f"{file.path} has no plain LoRA for {name}.{held}")
+        raise InputError(f"{file.path} has no adapter for {name}.{held}")
     return start
+
+
+def left_out(starts: Collection[LoraStart]) -> dict[Path, set[str]]:
+    """By file, the names that none of these has taken."""
+    left = {start.file.path.resolve(): {*start.file.layers, *start.file.others} for start in starts}
+    for start in starts:
+        left[start.file.path.resolve()] -= start.taken
+    return {file: names for file, names in left.items() if names}
 
 
 def _refuse_leftovers(start: LoraStart, name: str) -> None:
@@ -132,8 +161,8 @@ def _refuse_leftovers(start: LoraStart, name: str) -> None:
     others = (stored for stored in file.others if stored not in start.taken)
     if extra := sorted(stored for stored in others if stored.replace(".processor.", ".").startswith(layers)):
         raise InputError(
-            f"{file.path} is not a plain LoRA for {name}: it also holds {some_of(extra, 3)}. Merge it into its base "
-            "first."
+            f"{file.path} is more than an adapter for {name}: it also holds {some_of(extra, 3)}. "
+            "Merge it into its base first."
         )
 
 
@@ -144,13 +173,36 @@ def _other_spellings(class_name: str, path: str) -> set[str]:
     return moved | in_processors
 
 
-def _fitted(adapter: LowRank, shapes: list[tuple[int, ...]], complaint: str) -> list[LowRank]:
-    """Programs differ in whether they store a 1x1 convolution as a matrix."""
+def _holds_a_place(piece: Adapter) -> bool:
+    """Zeros stand for a layer that has no adapter, in a fused one."""
+    return piece.kind == "lora" and not piece.tensors["lora_A"].any()
+
+
+def _fitted(
+    adapter: Adapter, shapes: list[tuple[int, ...]], file: Path, stored: str, *, is_swapped: bool
+) -> list[Adapter]:
+    """One for each of the layers that diffusers has in place of the stored one."""
     rows, inputs = [shape[0] for shape in shapes], shapes[0][1:]
-    fits_down = adapter.down.shape[1] == inputs[0] and adapter.down[0].numel() == math.prod(inputs)
-    if not fits_down or len(adapter.up) != sum(rows) or adapter.up[0].numel() != adapter.rank:
-        raise InputError(complaint)
-    return LowRank(adapter.down.reshape(adapter.rank, *inputs), adapter.up.flatten(1), adapter.alpha).split(rows)
+    if adapter.shape != (sum(rows), math.prod(inputs)):
+        raise InputError(f"{file} is an adapter for another model: {stored} differs.")
+    if adapter.kind == "lokr":
+        if len(rows) > 1 or (is_swapped and len(adapter.tensors["lokr_w1"]) % 2):
+            raise InputError(
+                f"{file}: diffusers has the rows of {stored} in other layers or in another order, and a part of a "
+                "Kronecker product is no LoKr. Merge it into its base first."
+            )
+        adapter = _as_peft_builds_it(adapter, shapes[0])
+    return (adapter.with_halves_swapped() if is_swapped else adapter).split(rows)
+
+
+def _as_peft_builds_it(lokr: Adapter, shape: tuple[int, ...]) -> Adapter:
+    """PEFT makes the second factor whole if the rank is at least half of its longer side."""
+    first = lokr.tensors["lokr_w1"]
+    least = math.ceil(max(shape[0] // first.shape[0], shape[1] // first.shape[1]) / 2)
+    if "lokr_w2" not in lokr.tensors and lokr.rank < least:
+        return lokr
+    rank = max(lokr.rank, least)
+    return Adapter({"lokr_w1": first, "lokr_w2": lokr.second_factor()}, rank, lokr.alpha * (rank / lokr.rank))
 
 
 def _take_weights(start: LoraStart, model: nn.Module, prefixes: Collection[str]) -> None:

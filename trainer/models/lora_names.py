@@ -104,7 +104,8 @@ class KnownNames:
 
     @classmethod
     def of_denoiser(cls, naming: KohyaNaming) -> "KnownNames":
-        return cls((naming.prefix, "lora_unet_", "lora_transformer_", "diffusion_model."), naming.originals)
+        usual = "lora_unet_", "lora_transformer_", "lycoris_", "diffusion_model.", "transformer."
+        return cls((naming.prefix, *usual), naming.originals)
 
     @classmethod
     def of_text_encoder(cls, name: str, class_name: str) -> "KnownNames":

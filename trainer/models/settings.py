@@ -18,7 +18,7 @@ _USUAL_EMA_DECAY = 0.9999
 DENOISER = "denoiser"
 """Stands for the family's own name of it, so that one experiment serves every family."""
 MIRRORED = (
-    *("mode", "lora", "parts", "wrap", "strategy", "dtype", "quantize", "offload", "resident_blocks"),
+    *("mode", "lora", "helper_lora", "parts", "wrap", "strategy", "dtype", "quantize", "offload", "resident_blocks"),
     *("activation_checkpointing", "recomputed_blocks", "find_unused_parameters", "state"),
 )
 """An EMA takes these from its source, so that each of its shards lies beside the one that it follows."""
@@ -38,8 +38,22 @@ class LoraConfig:
     path: str | None = None
     frozen: bool = False
     """The adapters are used and saved, but not trained."""
+    kind: str | None = one_of(None, "lora", "dora", "lokr", "loha")
+    """Null is that of the file in `path`, or lora. Opening the pipeline fills it in."""
+    factor: int | None = bounded(None, least=1)
+    """The most rows and columns of a LoKr's first factor. Null is the square root of the layer's, or a file's."""
     layers: dict[str, list[float]] = ruled(dict, kind=dict[str, tuple[Annotated[float, {"least": 1}], Positive]])
     """The rank and alpha of each layer, where they were read from a file. Opening the pipeline fills it in."""
+
+
+@dataclass
+class HelperLoraConfig:
+    """A frozen LoRA that only the loss sees."""
+
+    path: str | None = None
+    scale: float = bounded(1.0, above=0)
+    fingerprint: str | None = None
+    """Opening the pipeline fills it in, so that a resume compares the file's content."""
 
 
 @dataclass
@@ -64,6 +78,7 @@ class ModelConfig(ModelSharding):
     stop_at: int | None = bounded(None, least=1)
     ema: Any = ruled(False, kind=float | bool | None, least=0, below=1)
     lora: LoraConfig = field(default_factory=LoraConfig)
+    helper_lora: HelperLoraConfig = field(default_factory=HelperLoraConfig)
     parts: dict[str, PartConfig] = field(default_factory=dict)
     copy_of: str | None = None
     from_base: bool = False
@@ -157,6 +172,7 @@ def inherit(name: str, model: ModelConfig, source: ModelConfig) -> None:
     if model.copy_of:
         model.dtype = model.dtype or source.dtype
         model.quantize = model.quantize or (None if model.mode == "train" else source.quantize)
+        model.helper_lora = model.helper_lora if model.helper_lora.path else copy.copy(source.helper_lora)
         return
     if model.mode not in ("frozen", source.mode):
         raise InputError(f"models.{name}.mode={model.mode} does not apply: an EMA has the mode of {model.ema_of}.")

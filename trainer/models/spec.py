@@ -70,7 +70,7 @@ class ModelSpec(ABC):
         """Those beside the weights that decide what the model computes."""
         return []
 
-    def added_weights(self, model: nn.Module) -> dict[str, torch.Tensor]:
+    def added_weights(self, model: nn.Module) -> Mapping[str, torch.Tensor]:
         """Start values, by the model's own names, of the parameters that `weights` does not have."""
         return {}
 

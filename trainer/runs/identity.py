@@ -144,6 +144,7 @@ def _settings(identity: Identity, task: dict[str, Any]) -> dict[str, Any]:
         if not model.trained:
             for unused in ("lr", "optimizer", "schedule", "stop_at", *["ema"] * (not model.ema_of)):
                 del own[unused]
+        own["lora"]["kind"] = model.lora.kind or "lora"  # earlier releases knew no other
         if model.mode != "lora":
             del own["lora"]
     settings = {key: value for key, value in flatten(plain).items() if ".args." in key or not _is_exempt(key)}

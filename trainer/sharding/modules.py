@@ -14,8 +14,8 @@ from trainer.torch_internals import Dropout, tree_leaves
 
 EXTRA_STATE = "_extra_state"
 
-ADAPTER_NAME = re.compile(r"(.*)\.(lora_[AB])(?:\.default)?\.weight")
-"""The layer and the side of a parameter that PEFT adds."""
+ADAPTER_NAME = re.compile(r"(.*)\.(lora_[AB]|lora_magnitude_vector|lokr_w\w+|hada_w\w+)(?:\.default)?(?:\.weight)?")
+"""The layer, and the name in its adapter, of a parameter that PEFT adds."""
 _MODULE_INTERNALS = {*vars(nn.Module()), "_flat_weights"}  # a recurrent layer keeps that list up to date itself
 _RANDOM_RATES = ("dropout", "drop_prob", "drop_path", "layerdrop")
 _DECLARATIONS = ("_no_split_modules", "_repeated_blocks")

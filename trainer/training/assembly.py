@@ -32,10 +32,11 @@ from trainer.sharding.fsdp1 import Fsdp1Engine
 from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.modules import has_dropout
 from trainer.sharding.plan import ModelPlan, plan_model, shard_count, share_bases, stream_frozen_blocks
-from trainer.sharding.precision import Dtypes
+from trainer.sharding.precision import TORCH_DTYPES, Dtypes
 from trainer.sharding.state_rules import LOCAL, entries_of, shown
 from trainer.sharding.whole_batch import batch_norms
 from trainer.tasks.base import Task
+from trainer.tasks.rollouts import RewardTuning
 
 RANDOM_DRAWS_NOTE = (
     "The loss or a model draws random numbers from a global generator, as dropout and torch.randn_like do. They depend "
@@ -88,6 +89,8 @@ def set_up_task(config: Config, pipeline: Pipeline) -> Task:
         mode = config.models[name].mode
         advice = f" To use its LoRA as it is, add models.{name}.lora.frozen=true." if mode == "lora" else ""
         raise InputError(f"models.{name}.mode={mode}, but this task does not train {name}.{advice}")
+    for name in pipeline.helper_loras if isinstance(task, RewardTuning) else ():
+        raise InputError(f"models.{name}.helper_lora is off in samples, and this task trains on its own samples.")
     for name, source in config.ema_models.items():
         if name not in task.models():
             raise InputError(
@@ -216,6 +219,8 @@ def lay_out(
         dtypes = model_dtypes(config, pipeline, name, world, checkpointed=name in from_checkpoint)
         if not trains and pipeline.specs[name].traits.block_classes:  # it computes wholly in one dtype
             dtypes = replace(dtypes, storage=dtypes.compute)
+        if trains and name in pipeline.helper_loras:
+            pipeline.helper_loras[name].apply_to(model, TORCH_DTYPES[dtypes.compute])
         shards = shard_count(options.sharding, world.dims.device_count, group_size)
         found = entries_of(options.ema_of or name, changed_state)
         plan = plan_model(name, model, options, pipeline.specs[name].traits, dtypes, shards, *limits, found)

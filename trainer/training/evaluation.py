@@ -11,6 +11,7 @@ from trainer.data.dataset import ProgressBar, no_progress_bar
 from trainer.data.order import Slot
 from trainer.distributed.world import World
 from trainer.errors import RunError
+from trainer.models.lora_helper import without_helper_loras
 from trainer.optim.ema import Ema, evaluation_mode
 from trainer.runs.state import Progress
 from trainer.sharding.engine import Engine
@@ -55,7 +56,7 @@ def make_samples(
     world = engine.world
     made: dict[int, Sample] = {}
     rows = min(rows, -(-len(requests) // world.dims.data_devices) * world.dims.local_devices)
-    with evaluating(engine), progress_bar("sampling", 0, len(requests)) as update:
+    with evaluating(engine), without_helper_loras(), progress_bar("sampling", 0, len(requests)) as update:
         for number, share in enumerate(world.dims.share(range(len(requests)), rows), 1):
             images = engine.run(task.sample, [requests[index] for index, _ in share])
             made |= {index: image for (index, is_real), image in zip(share, images, strict=True) if is_real}

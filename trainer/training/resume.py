@@ -124,6 +124,12 @@ def check_saved_models(start: Start, config: Config) -> None:
                 f"{checkpoint} holds only what was trained of {name}, so the modes in models.{name}.parts cannot "
                 "change. Export it with export.merge_lora=true, and start a new run from the export."
             )
+        if now.mode == "lora" and (before.lora.kind or "lora", before.lora.factor) != (now.lora.kind, now.lora.factor):
+            raise InputError(
+                f"{checkpoint} was saved with models.{name}.lora.kind={before.lora.kind or 'lora'} and lora.factor="
+                f"{before.lora.factor or 'null'}, which cannot change. Export it with export.merge_lora=true, and "
+                "start a new run from the export."
+            )
         if before.lora.layers and before.lora.layers != now.lora.layers:
             raise InputError(
                 f"The adapters of {name} in {checkpoint} took their ranks and alphas from a file, and this run has "

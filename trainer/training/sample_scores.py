@@ -10,6 +10,7 @@ import torch
 from trainer.data.dataset import Dataset
 from trainer.data.order import single_pass
 from trainer.errors import InputError
+from trainer.models.lora_helper import without_helper_loras
 from trainer.seeding import derive_seed
 from trainer.sharding.composite import Composite
 from trainer.sharding.engine import Engine
@@ -77,7 +78,8 @@ class SampleScores:
         """The features of the real images, which never change."""
 
     def measure(self, engine: Engine) -> dict[str, float]:
-        made = self._score(engine, list(self._scorers), self._task.images_to_score)  # type: ignore[attr-defined]
+        with without_helper_loras():
+            made = self._score(engine, list(self._scorers), self._task.images_to_score)  # type: ignore[attr-defined]
         compared = [label for label, scores in made.items() if scores.features is not None and self._has_images]
         if compared and not self._real:
             real = self._score(engine, compared, functools.partial(_real_samples, self._task))
