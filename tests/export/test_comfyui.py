@@ -2,6 +2,7 @@
 
 import functools
 
+import diffusers
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -55,6 +56,15 @@ def test_every_layer_gets_the_trained_change_and_is_read_back(kind, family, fold
     denoiser.load(weights, load_file(file))
     torch.testing.assert_close(weights, wanted, atol=2e-5, rtol=2e-5)
 
+    if kind == "dora":
+        pipe = (
+            language_families.FAMILIES[family].load(folder_of(family))
+            if family in language_families.FAMILIES
+            else reference.load(folder_of(family), kind=getattr(diffusers, pipeline.stock_class))
+        )
+        pipe.load_lora_weights(file.parent, weight_name=loras.DIFFUSERS)
+        torch.testing.assert_close(loras.merged(getattr(pipe, name)), merged, atol=2e-5, rtol=2e-5)
+
     for start in (file, file.parent):  # the folder has it in the form of diffusers or PEFT
         again = open_pipeline(config_with(family, path, path=start)[1])
         assert again.specs[name].kind == kind
@@ -66,7 +76,7 @@ def test_every_layer_gets_the_trained_change_and_is_read_back(kind, family, fold
     ("family", "kind", "targets"),
     [
         ("flux2_klein", "lokr", "*"),
-        *[wide(family, kind, "*") for family in [*FAMILIES, "sd21"] for kind in KINDS],
+        *[wide(family, kind, "*") for family in [*FAMILIES, "sd21", "wan"] for kind in KINDS],
         *[wide("flux", kind, "attn.*") for kind in KINDS],  # which has a naming of its own
     ],
 )
@@ -80,6 +90,6 @@ def test_the_names_and_shapes_at_the_real_architecture(family, kind, targets, tm
     denoiser = comfyui.Denoiser(spec.plain)
     with torch.no_grad():
         weights = denoiser.weights(spec.plain.state_dict())
-        reached = denoiser.load(weights, kohya_tensors(pipeline, {name: trained}))
+        reached = denoiser.load(weights, kohya_tensors(pipeline, {name: trained}, {name: spec}))
     assert sum(reached.values()) == sum(len(spec.plain.get_submodule(path).weight) for path in spec.sizes)
     assert targets != "*" or reached == {key: len(weight) for key, weight in weights.items()}

@@ -203,7 +203,7 @@ def test_newer_transformers(stock, tmp_path):
 
 def test_a_family_chooses_its_naming(tmp_path):
     pipeline = transformer_alone("Krea2Pipeline", tmp_path / "base", KohyaNaming("lycoris_", has_alpha=True), alpha=3)
-    tensors = kohya_tensors(pipeline, loras.random_weights(pipeline))
+    tensors = kohya_tensors(pipeline, loras.random_weights(pipeline), pipeline.specs)
     assert tensors["lycoris_transformer_blocks_0_attn_to_q.alpha"] == 3
 
 

@@ -1,6 +1,5 @@
 """DoRA, LoKr and LoHa, and a helper LoRA, against stock PEFT in plain PyTorch."""
 
-import copy
 import functools
 import math
 
@@ -17,7 +16,7 @@ from tests.planning.test_planning import planned
 from tests.sharding.test_quantization import by_torchao
 from tests.support import comfyui, loras, reference, tiny
 from tests.support.compare import assert_metrics, difference
-from tests.support.loras import KOHYA
+from tests.support.loras import KOHYA, merged
 from tests.support.marks import wide, wide_but
 from tests.support.ranks import command, config_of, train
 from tests.tasks.test_denoiser_jobs import opened
@@ -64,15 +63,6 @@ def by_peft(base, images):
     return fit
 
 
-def merged(model):
-    """By stock PEFT, under the base's names."""
-    model = copy.deepcopy(model)
-    for layer in [module for module in model.modules() if hasattr(module, "base_layer")]:
-        layer.merge()
-    state = {key.replace(".base_layer", ""): tensor for key, tensor in model.state_dict().items()}
-    return {key: tensor for key, tensor in state.items() if not any(s in key for s in ("lora_", "lokr_", "hada_"))}
-
-
 def assert_weights(found, wanted):
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
 
@@ -106,10 +96,18 @@ def test_two_ranks_and_then_one_on_a_quantised_base(kind, job, by_peft):
 @pytest.mark.wide
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    "layout", ["fsdp.engine=fsdp1", "fsdp.offload=true", "fsdp.strategy=replicate", "precision=bf16", "precision=fp16"]
+    "layout",
+    [
+        "fsdp.engine=fsdp1",
+        "fsdp.offload=true",
+        "fsdp.offload=true fsdp.strategy=replicate",
+        "fsdp.strategy=replicate",
+        "precision=bf16",
+        "precision=fp16",
+    ],
 )
 def test_other_layouts_and_precisions(kind, layout, job, by_peft):
-    run, wanted = train(*job(kind, "fsdp.small_params=0", layout)), [row["loss"] for row in by_peft(kind)[0]]
+    run, wanted = train(*job(kind, "fsdp.small_params=0", *layout.split())), [row["loss"] for row in by_peft(kind)[0]]
     assert run.losses == pytest.approx(wanted, rel=2e-2 if "precision" in layout else 1e-5)
 
 

@@ -7,7 +7,7 @@ import torch
 from peft import get_peft_model
 from safetensors.torch import save_file
 
-from trainer.export.kohya import kohya_metadata, kohya_tensors
+from trainer.export.kohya import kohya_files, kohya_metadata, kohya_tensors
 from trainer.models.lora import LoraSpec
 
 DIFFUSERS, KOHYA = "pytorch_lora_weights.safetensors", "lora_kohya.safetensors"
@@ -45,12 +45,22 @@ def merged_by_peft(model, config, adapter):
     return adapted.merge_and_unload().state_dict()
 
 
+def merged(model):
+    """By stock PEFT, under the base's names."""
+    model = copy.deepcopy(model)
+    for layer in [module for module in model.modules() if hasattr(module, "base_layer")]:
+        layer.merge()
+    state = {key.replace(".base_layer", ""): tensor for key, tensor in model.state_dict().items()}
+    return {key: tensor for key, tensor in state.items() if not any(s in key for s in ("lora_", "lokr_", "hada_"))}
+
+
 def write(pipeline, adapters, folder):
     folder.mkdir()
     pipeline.export_adapters(folder, adapters)
     identity = SimpleNamespace(config=pipeline.config, data={"samples": 1})
-    metadata = kohya_metadata(pipeline, SimpleNamespace(identity=identity, progress=SimpleNamespace(step=1)))
-    save_file(kohya_tensors(pipeline, adapters), folder / KOHYA, metadata)
+    state = SimpleNamespace(identity=identity, progress=SimpleNamespace(step=1))
+    for file, specs in kohya_files(pipeline).items():
+        save_file(kohya_tensors(pipeline, adapters, specs), folder / file, kohya_metadata(pipeline, state, specs))
     return folder
 
 

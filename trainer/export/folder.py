@@ -20,7 +20,7 @@ from trainer.families.base import Pipeline
 from trainer.families.diffusers_folder import DiffusersFolder
 from trainer.families.settings import ExportConfig
 from trainer.families.single_file import SINGLE_FILE
-from trainer.models.lora_files import KOHYA_FILE
+from trainer.models.lora_files import EXPERT_FILES, KOHYA_FILE
 from trainer.models.new_modules import TargetSpec
 from trainer.models.settings import WIDTH_OF
 from trainer.redaction import ENVIRONMENT_REFERENCE, redact
@@ -91,16 +91,16 @@ def model_card(state: RunState, pipeline: Pipeline, options: ExportConfig, folde
             "| Model | Mode | Learning rate | EMA decay |\n|---|---|---|---|",
             *rows,
             f"\n```python\n{loading_code(pipeline, folder, shown_as='THIS_FOLDER')}\n```\n",
-            *(f"{note}\n" for note in _single_file_notes(pipeline, folder)),
+            *(f"{note}\n" for note in _notes_on_comfyui(pipeline, folder)),
             _CLOSING,
         ]
     )
 
 
-def _single_file_notes(pipeline: Pipeline, folder: Path) -> list[str]:
-    if isinstance(pipeline, DiffusersFolder) and (folder / SINGLE_FILE).is_file():
-        return pipeline.single_file_notes()
-    return []
+def _notes_on_comfyui(pipeline: Pipeline, folder: Path) -> list[str]:
+    if not isinstance(pipeline, DiffusersFolder):
+        return []
+    return pipeline.lora_notes(folder) + (pipeline.single_file_notes() if (folder / SINGLE_FILE).is_file() else [])
 
 
 def _validation_table(state: RunState, options: ExportConfig) -> list[str]:
@@ -115,7 +115,7 @@ def _validation_table(state: RunState, options: ExportConfig) -> list[str]:
 
 def is_weight_file(path: PurePosixPath) -> bool:
     """By the names that exports use."""
-    is_named = _COMPONENT_FILE.fullmatch(path.name) or str(path) in (_ADAPTERS, KOHYA_FILE)
+    is_named = _COMPONENT_FILE.fullmatch(path.name) or str(path) in (_ADAPTERS, KOHYA_FILE, *EXPERT_FILES)
     is_named = is_named or _SINGLE_FILES.fullmatch(str(path))
     return bool(is_named) and ".safetensors" in path.name
 
@@ -151,7 +151,8 @@ class ExportFolder:
         visible = [entry for entry in self.path.glob("[!.]*") if entry.name != "lost+found"]
         if visible and not (is_of_run or self.marker() or (self.path / RECORD).exists()):
             raise InputError(f"{self.path} exists and is not an export of fsdp-trainer. Choose another folder.")
-        files = self._usual_files(adapters=adapters, single_file=single_file) + [self.path / KOHYA_FILE] * adapters
+        files = self._usual_files(adapters=adapters, single_file=single_file)
+        files += [self.path / name for name in (KOHYA_FILE, *EXPERT_FILES) if adapters]
         self._owned().require_free(files, _ELSEWHERE)
         refuse_in_the_way(self._blocked_folders(self.path / model for model in self._models), _ELSEWHERE)
 

@@ -10,21 +10,30 @@ import torch
 from trainer.families.base import Adapters
 from trainer.families.diffusers_folder import DiffusersFolder
 from trainer.models.lora import LoraSpec, has_only_adapters
-from trainer.models.lora_files import HAS_SCALED_NORMS
+from trainer.models.lora_files import HAS_SCALED_NORMS, KOHYA_FILE
 from trainer.models.lora_kinds import MAGNITUDE, SCALED_NORM, Adapter, fuse, row_norms
 from trainer.models.lora_layers import adaptable_layers, weight_shape
 from trainer.models.lora_names import KohyaNaming, spelled, swaps_halves, text_encoder_path, text_encoder_prefix
 from trainer.runs.state import RunState
 
 Named = Iterator[tuple[str, Adapter]]
+Specs = Mapping[str, LoraSpec]
 NEVER_ROUNDED = (".alpha", ".dora_scale")
 _ENDINGS = {"lora_A": "lora_down.weight", "lora_B": "lora_up.weight", SCALED_NORM: "dora_scale"}
 
 
-def kohya_tensors(pipeline: DiffusersFolder, adapters: Adapters) -> dict[str, torch.Tensor]:
-    """Empty if there is no such LoRA, or if one of them has more than this form can hold."""
-    specs = pipeline.kohya_models()
-    if not specs or not all(has_only_adapters(adapters[name]) for name in specs):
+def kohya_files(pipeline: DiffusersFolder) -> dict[str, Specs]:
+    """The models of each file. There is one file for each expert."""
+    files: dict[str, Specs] = {}
+    for name, spec in pipeline.kohya_models().items():
+        file = pipeline.lora_file(KOHYA_FILE, name)
+        files[file] = {**files.get(file, {}), name: spec}
+    return files
+
+
+def kohya_tensors(pipeline: DiffusersFolder, adapters: Adapters, specs: Specs) -> dict[str, torch.Tensor]:
+    """Empty if one of the LoRAs has more than this form can hold."""
+    if not all(has_only_adapters(adapters[name]) for name in specs):
         return {}
     naming = _naming(pipeline)
     tensors: dict[str, torch.Tensor] = {}
@@ -32,7 +41,7 @@ def kohya_tensors(pipeline: DiffusersFolder, adapters: Adapters) -> dict[str, to
         layers = spec.adapters(adapters[name])
         if spec.kind == "dora":
             layers = {path: _with_scaled_norm(layer, spec.base_weight(path)) for path, layer in layers.items()}
-        is_denoiser = name == pipeline.denoiser
+        is_denoiser = name in pipeline.denoisers
         named = _of_denoiser(spec, layers, naming) if is_denoiser else _of_text_encoder(pipeline, name, layers, naming)
         for stored, layer in named:
             own = _by_ending(layer, has_alpha=naming.has_alpha)
@@ -102,10 +111,11 @@ def _of_text_encoder(pipeline: DiffusersFolder, name: str, layers: Mapping[str, 
         yield spelled(text_encoder_prefix(name, class_name, path, naming, is_alone=is_alone), path), layer
 
 
-def kohya_metadata(pipeline: DiffusersFolder, state: RunState) -> dict[str, str]:
+def kohya_metadata(pipeline: DiffusersFolder, state: RunState, specs: Specs) -> dict[str, str]:
     """What the UIs show about a LoRA. It names no local path, and holds nothing of the data but its size."""
-    config, naming, specs = state.identity.config, _naming(pipeline), pipeline.kohya_models()
-    denoiser, side = pipeline.denoiser, config.data.trained_resolutions[0]
+    config, naming = state.identity.config, _naming(pipeline)
+    denoiser = next((name for name in pipeline.denoisers if name in specs), pipeline.denoiser)
+    side = config.data.trained_resolutions[0]
     spec = specs.get(denoiser, next(iter(specs.values())))
     usual, is_lora = spec.usual, spec.kind == "lora"
     rates = {

@@ -24,12 +24,11 @@ from trainer.config.paths import paths_read, refuse_to_write_inputs
 from trainer.config.schema import Config
 from trainer.errors import RunError
 from trainer.export.folder import CARD, ExportFolder, hide_arguments, model_card
-from trainer.export.kohya import NEVER_ROUNDED, kohya_metadata, kohya_tensors
+from trainer.export.kohya import NEVER_ROUNDED, kohya_files, kohya_metadata, kohya_tensors
 from trainer.families.base import Adapters, Pipeline
 from trainer.families.diffusers_folder import DiffusersFolder
 from trainer.families.settings import ExportConfig
 from trainer.models.lora import LoraSpec
-from trainer.models.lora_files import KOHYA_FILE
 from trainer.models.settings import NEW_TOKENS
 from trainer.models.spec import EXTRA_STATE_FILE, ModelSpec, WeightReader
 from trainer.reporting.console import Console
@@ -223,9 +222,12 @@ def _write_adapters(saved: _Saved, state: RunState, pipeline: Pipeline, adapters
         pipeline.export_adapters(folder, {model: cast(own, f"{model}.") for model, own in adapters.items()})
     except SafetensorError as error:
         raise RunError(f"Cannot write the adapters: {error}. The checkpoint is whole.") from None
-    if isinstance(pipeline, DiffusersFolder) and (tensors := kohya_tensors(pipeline, adapters)):
-        exact = {name: tensor for name, tensor in tensors.items() if name.endswith(NEVER_ROUNDED)}
-        _save(cast(tensors) | exact, folder / KOHYA_FILE, kohya_metadata(pipeline, state))
+    if not isinstance(pipeline, DiffusersFolder):
+        return
+    for file, specs in kohya_files(pipeline).items():
+        if tensors := kohya_tensors(pipeline, adapters, specs):
+            exact = {name: tensor for name, tensor in tensors.items() if name.endswith(NEVER_ROUNDED)}
+            _save(cast(tensors) | exact, folder / file, kohya_metadata(pipeline, state, specs))
 
 
 def _write_tokens(saved: _Saved, pipeline: Pipeline, folder: Path) -> None:

@@ -19,9 +19,11 @@ from trainer.models.lora_files import (
     DIFFUSERS_FILE,
     DIFFUSERS_SETTINGS,
     DISTILLED_FROM,
+    EXPERTS,
     KOHYA_FILE,
     OUR_METADATA,
     find_adapter_file,
+    of_expert,
 )
 from trainer.models.lora_names import KnownNames, KohyaNaming, Originals, no_originals
 from trainer.models.pretrained import SPECS, LoadableSpec, PretrainedSpec, library_class
@@ -230,18 +232,30 @@ class DiffusersFolder(Pipeline):
 
     def kohya_models(self) -> dict[str, LoraSpec]:
         """For the file of ComfyUI and the web UIs: the denoiser and the text encoders, if they have a LoRA."""
-        named = [name for name in self.traits if name == self.denoiser or name.startswith("text_encoder")]
+        named = [name for name in self.traits if name in self.denoisers or name.startswith("text_encoder")]
         return {name: spec for name in named if isinstance(spec := self.specs.get(name), LoraSpec)}
 
     def known_lora_names(self, name: str) -> KnownNames:
         if name in self.traits and name.startswith("text_encoder"):
             return KnownNames.of_text_encoder(name, self.class_name(name))
-        return KnownNames.of_denoiser(self.naming()) if name == self.denoiser else KnownNames()
+        return KnownNames.of_denoiser(self.naming()) if name in self.denoisers else KnownNames()
+
+    def lora_file(self, usual: str, model: str) -> str:
+        """Each of several experts has its own. A text encoder's adapters go with the first that trains."""
+        if len(self.denoisers) < 2:
+            return usual
+        return of_expert(usual, model if model in self.denoisers else self.denoiser)
+
+    def stock_reads(self, name: str, spec: LoraSpec) -> bool:
+        """Whether `load_lora_weights` loads these adapters. It would drop the magnitudes of a text encoder's DoRA."""
+        is_known_kind = spec.kind == "lora" or (spec.kind == "dora" and name in self.denoisers)
+        return name in self.stock_lora_models and is_known_kind
 
     def warnings(self) -> list[str]:
         return [*super().warnings(), *self._not_in_the_file()] + [
             f"{name} has a trained part beside its LoRA, which only PEFT's form can hold: the export will have "
-            f"{name}_lora/, and no {KOHYA_FILE}. For ComfyUI or a web UI, add export.merge_lora=true."
+            f"{name}_lora/, and no {self.lora_file(KOHYA_FILE, name)}. "
+            "For ComfyUI or a web UI, add export.merge_lora=true."
             for name, spec in self.kohya_models().items()
             if spec.trained_whole and not self.config.export.merge_lora
         ]
@@ -372,19 +386,20 @@ class DiffusersFolder(Pipeline):
         return OUR_METADATA | {DISTILLED_FROM: "tuned" if any(each.mode == "lora" for each in teachers) else "base"}
 
     def export_adapters(self, folder: Path, adapters: Adapters) -> None:
-        tensors: dict[str, torch.Tensor] = {}
-        settings: dict[str, Any] = {}
+        tensors: dict[str, dict[str, torch.Tensor]] = {}
+        settings: dict[str, dict[str, Any]] = {}
         others = dict(adapters)
         for name, spec in self.specs.items():
-            is_stock = isinstance(spec, LoraSpec) and name in self.stock_lora_models and spec.kind in ("lora", "dora")
-            if isinstance(spec, LoraSpec) and is_stock and has_only_adapters(adapters[name]):
-                tensors |= stored_form(others.pop(name), f"{name}.")
+            if isinstance(spec, LoraSpec) and self.stock_reads(name, spec) and has_only_adapters(adapters[name]):
+                file = self.lora_file(DIFFUSERS_FILE, name)
+                prefix = f"{self.denoisers[0] if name in self.denoisers else name}."  # the same for any expert
+                tensors.setdefault(file, {}).update(stored_form(others.pop(name), prefix))
                 # Dropout is a setting of training, and this file is loaded to generate.
                 fields = spec.peft_config().to_dict() | {"lora_dropout": 0.0}
-                settings |= {f"{name}.{field}": value for field, value in fields.items()}
-        if tensors:
-            metadata = {DIFFUSERS_SETTINGS: json.dumps(settings, default=sorted, sort_keys=True)}
-            save_file(tensors, folder / DIFFUSERS_FILE, metadata=self.lora_metadata() | metadata)
+                settings.setdefault(file, {}).update({prefix + field: value for field, value in fields.items()})
+        for file, own in tensors.items():
+            metadata = {DIFFUSERS_SETTINGS: json.dumps(settings[file], default=sorted, sort_keys=True)}
+            save_file(own, folder / file, metadata=self.lora_metadata() | metadata)
         super().export_adapters(folder, others)
 
     def all_in_one_prefixes(self) -> dict[str, str]:
@@ -425,6 +440,15 @@ class DiffusersFolder(Pipeline):
             f"`{file}` is the {name}, and goes into ComfyUI's "
             f"`models/{places.get(name.rstrip('_23'), 'diffusion_models')}`."
             for name, file in self._single_files().items()
+        ]
+
+    def lora_notes(self, folder: Path) -> list[str]:
+        """For the model card: how ComfyUI takes the files of several experts."""
+        files = {name: self.lora_file(KOHYA_FILE, name) for name in self.denoisers}
+        return [
+            f"`{file}` goes into ComfyUI's `models/loras`, for the {EXPERTS[name].replace('_', '-')} model alone."
+            for name, file in files.items()
+            if file != KOHYA_FILE and (folder / file).is_file()
         ]
 
     def lines_for_base(self) -> list[str]:
@@ -470,8 +494,13 @@ class DiffusersFolder(Pipeline):
         lines += [f"pipe = {self.stock_class}.{opener}({', '.join(arguments)})"]
         is_merged = self.merges_adapters and base == shown  # the LoRA files beside it are for the base
         lines += self.lines_for_base() if base != shown else []
-        if (folder / DIFFUSERS_FILE).is_file() and not is_merged:
-            lines.append(f"pipe.load_lora_weights({shown!r}, weight_name={DIFFUSERS_FILE!r})")
+        for name in self.stock_lora_models:
+            file, target = (
+                self.lora_file(DIFFUSERS_FILE, name),
+                f", load_into_{name}=True" * (name in self.denoisers[1:]),
+            )
+            if (folder / file).is_file() and not is_merged:
+                lines.append(f"pipe.load_lora_weights({shown!r}, weight_name={file!r}{target})")
         for name in (name for name in self.traits if (folder / f"{name}_lora").is_dir() and not is_merged):
             lines += [
                 "from peft import PeftModel",

@@ -31,6 +31,7 @@ from trainer.families.prompts import PADDING, TemplateTokenizer
 from trainer.families.wan_codec import STRIDE, WanCodec
 from trainer.families.wan_first_frame import FirstFrameEncoder
 from trainer.families.wan_names import ORIGINALS
+from trainer.models.lora import LoraSpec
 from trainer.models.lora_names import KohyaNaming
 from trainer.sharding.composite import Composite
 from trainer.sharding.modules import Traits
@@ -75,7 +76,7 @@ class Wan(FlowMatching):
     text_encoders = ("text_encoder",)
     t5 = "text_encoder"
     optional_models = ("transformer_2", "image_encoder")
-    stock_lora_models = ("transformer",)
+    stock_lora_models = ("transformer", "transformer_2")
     options = (*FlowMatching.options, "image_to_video")
     codec_class = WanCodec
     schedule_class = WanSchedule
@@ -91,7 +92,7 @@ class Wan(FlowMatching):
         "transformer": {"pos_embed_seq_len": [None]},  # that model also takes a last frame
         "vae": {"scale_factor_temporal": [STRIDE]},
     }
-    kohya_naming = KohyaNaming(originals=ORIGINALS)
+    kohya_naming = KohyaNaming("diffusion_model.", originals=ORIGINALS, writes_originals=True)
     has_single_file = True
     single_file_sign = "head.modulation"
     published: ClassVar = wan_architectures.PUBLISHED
@@ -146,12 +147,21 @@ class Wan(FlowMatching):
 
     def warnings(self) -> list[str]:
         """The two experts have the same tensors, so only its name can tell that a file is the other's."""
-        paths = {name: Path(self.config.models[name].path or "").name for name in self.denoisers}
-        return super().warnings() + [
-            f"models.{name}.path is {paths[name]}, but {name} is the expert for {_NOISE_OF[name]} noise."
-            for name, other in zip(paths, reversed(paths), strict=True)
-            if name != other and re.search(rf"(?<![a-z]){_NOISE_OF[other]}(?=noise|[^a-z])", paths[name].lower())
-        ]
+        warnings = super().warnings()
+        for name, other in itertools.permutations(self.denoisers, 2):
+            model = self.config.models[name]
+            paths = {"path": model.path, "lora.path": model.lora.path, "helper_lora.path": model.helper_lora.path}
+            warnings += [
+                f"models.{name}.{key} is {Path(path).name}, but {name} is the expert for {_NOISE_OF[name]} noise."
+                for key, path in paths.items()
+                if path and re.search(rf"(?<![a-z]){_NOISE_OF[other]}(?=noise|[^a-z])", Path(path).name.lower())
+            ]
+        return warnings
+
+    def stock_reads(self, name: str, spec: LoraSpec) -> bool:
+        """It adds adapters of zeros for an image encoder's keys and values, with no magnitude or rank of their own."""
+        is_uniform = spec.kind == "lora" and len({size.rank for size in spec.sizes.values()}) == 1
+        return super().stock_reads(name, spec) and (is_uniform or "image_encoder" not in self.traits)
 
     def single_file_notes(self) -> list[str]:
         experts = [f"The {name} is the expert for {_NOISE_OF[name]} noise." for name in self.denoisers]

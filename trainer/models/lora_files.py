@@ -41,6 +41,8 @@ _ALLOWED_VALUES = {"peft_type": ("LORA", "LOKR", "LOHA"), "init_lora_weights": (
 _PEFT_DEFAULT_ALPHA = 8
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 KOHYA_FILE = "lora_kohya.safetensors"
+EXPERTS = {"transformer": "high_noise", "transformer_2": "low_noise"}
+"""In a pipeline with two, each has those two files for itself."""
 PEFT_FILE = "adapter_model.safetensors"
 _PEFT_PICKLE = "adapter_model.bin"
 DISTILLED_FROM = "distilled_from"
@@ -146,8 +148,15 @@ class LoraFile:
     """`base` or `tuned`, if the file says that it is a few-step student of such a teacher."""
 
 
+def of_expert(file: str, expert: str) -> str:
+    return file.replace(".", f"_{EXPERTS[expert]}.")
+
+
+EXPERT_FILES = tuple(of_expert(file, expert) for file in (DIFFUSERS_FILE, KOHYA_FILE) for expert in EXPERTS)
+
+
 def find_adapter_file(path: str, model: str | None = None) -> Path | None:
-    """In an export, `model` may have a PEFT folder of its own."""
+    """In an export, `model` may have a PEFT folder or files of its own."""
     local = Path(path).expanduser()
     if local.is_file() and local.suffix == ".safetensors":
         names = read_header(local)[0]
@@ -159,6 +168,8 @@ def find_adapter_file(path: str, model: str | None = None) -> Path | None:
         return own
     is_model = any((local / marker).is_file() for marker in ("config.json", "model_index.json"))
     files = [DIFFUSERS_FILE] if is_model else [DIFFUSERS_FILE, PEFT_FILE, _PEFT_PICKLE, KOHYA_FILE]
+    if model in EXPERTS:
+        files = [of_expert(file, str(model)) for file in files if file in (DIFFUSERS_FILE, KOHYA_FILE)] + files
     return next((local / name for name in files if (local / name).is_file()), None)
 
 

@@ -4,6 +4,7 @@ Its matrices are buffers that no `state_dict` holds, so it suits a model of any 
 """
 
 from contextlib import AbstractContextManager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -46,17 +47,18 @@ class HelperLora:
             up = adapter.tensors["lora_B"] * (self._scale * adapter.alpha / adapter.rank)
             layer.register_buffer("helper_down", down.to(dtype, copy=True), persistent=False)
             layer.register_buffer("helper_up", up.to(dtype), persistent=False)
-            layer.register_forward_hook(_add_helper)
+            layer.forward = MethodType(_forward_with_helper, layer)
 
 
 def without_helper_loras() -> AbstractContextManager[None]:
     return replaced(HelperLora, "are_applied", False)
 
 
-def _add_helper(layer: Any, args: tuple[Any, ...], output: torch.Tensor) -> torch.Tensor:
+def _forward_with_helper(layer: Any, inputs: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    output = type(layer).forward(layer, inputs, *args, **kwargs)  # looked up now, since quantising changes the class
     if not HelperLora.are_applied:
         return output
-    inputs, down, up = (tensor.to(output.dtype) for tensor in (args[0], layer.helper_down, layer.helper_up))
+    inputs, down, up = (tensor.to(output.dtype) for tensor in (inputs, layer.helper_down, layer.helper_up))
     if down.ndim == 2:
         return output + nn.functional.linear(nn.functional.linear(inputs, down), up)
     convolution = getattr(layer, "base_layer", layer)

@@ -13,6 +13,7 @@ has in its place. Where there are several, the original is fused, and its rows a
 
 QKV = "attn.to_q attn.to_k attn.to_v"
 TEXT_QKV = "attn.add_q_proj attn.add_k_proj attn.add_v_proj"
+_UMT5_PREFIX = "text_encoders.umt5xxl.transformer."
 
 
 def no_originals(model: Any, paths: Collection[str]) -> dict[str, list[str]]:
@@ -84,6 +85,8 @@ def text_encoder_path(class_name: str, path: str) -> str:
 def text_encoder_prefix(name: str, class_name: str, path: str, naming: KohyaNaming, *, is_alone: bool) -> str:
     if class_name.startswith("T5"):
         return "text_encoders.t5xxl.transformer."
+    if class_name.startswith("UMT5"):
+        return _UMT5_PREFIX
     if not class_name.startswith("CLIP"):  # a language model, which may have a vision tower
         return "lora_te_" if path.startswith("layers.") else "text_encoders.transformer."
     if not naming.prefix.endswith("_"):
@@ -112,6 +115,8 @@ class KnownNames:
         prefixes = [f"lora_te{_number(name)}_"]
         if class_name.startswith("T5"):
             prefixes += ["lora_te3_", "text_encoders.t5xxl.transformer."]
+        elif class_name.startswith("UMT5"):
+            prefixes += [_UMT5_PREFIX, "text_encoders.transformer."]
         elif name == "text_encoder":
             prefixes += ["lora_te_", "text_encoders.clip_l.transformer.", "text_encoders.transformer."]
         else:
