@@ -2,6 +2,7 @@
 
 The tuned trainer has its defaults, and the tuned loop has every fast path switched on by hand.
 The jobs are SD 1.5 with its text encoder, an SDXL LoRA and a Flux LoRA, at full size with random weights.
+The trainer also runs the Flux LoRA with its blocks streamed from the host.
 The exit status is 1 if a test or a contender did not succeed.
 """
 

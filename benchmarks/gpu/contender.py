@@ -1,5 +1,6 @@
 """What runs in a contender's process. Importing this loads the libraries, before the contender's time starts."""
 
+import functools
 import importlib
 from multiprocessing.connection import Connection
 
@@ -8,7 +9,7 @@ import torch
 from benchmarks.gpu.clock import Clock
 from benchmarks.gpu.jobs import Job
 from benchmarks.gpu.plain_loop import run_plain_loop
-from benchmarks.gpu.results import PLAIN
+from benchmarks.gpu.results import PLAIN, STREAMING
 from benchmarks.gpu.trainer_run import run_trainer
 
 for _loaded_lazily in (
@@ -26,5 +27,5 @@ def compete(job: Job, loop: str, tuned: bool, line: Connection) -> None:
         torch.compiler.set_stance(force_backend="eager")
     elif job.tiny:
         torch.compiler.set_stance("force_eager")
-    run = run_plain_loop if loop == PLAIN else run_trainer
+    run = run_plain_loop if loop == PLAIN else functools.partial(run_trainer, streams=loop == STREAMING)
     run(job, Clock(line, job.folder / "device.lock", job.timed_steps), tuned=tuned)

@@ -27,6 +27,8 @@ class Job(Workload):
     """The gigabytes that the trainer's defaults plan for."""
     lora: bool = False
     """An adapter on the denoiser, under activation checkpointing. Otherwise it and the text encoders train whole."""
+    streamed_gigabytes: float | None = None
+    """As `gigabytes`, for a job that the trainer also runs with every block of the denoiser streamed."""
     t5_tokens: int | None = None
     workers: int = 4
     tiny: bool = False
@@ -81,6 +83,7 @@ def list_jobs(folder: Path, *, tiny: bool) -> list[Job]:
             gigabytes=39,
             card=40,
             lora=True,
+            streamed_gigabytes=18,
             t5_tokens=512,
         ),
     ]

@@ -22,7 +22,7 @@ from benchmarks.gpu.jobs import Job, list_jobs
 from benchmarks.gpu.marked_tests import run_marked_tests
 from benchmarks.gpu.processes import Process
 from benchmarks.gpu.random_weights import DEVICE
-from benchmarks.gpu.results import PLAIN, TRAINER, Entry, Report
+from benchmarks.gpu.results import PLAIN, STREAMING, TRAINER, Entry, Report
 from trainer.distributed.devices import peak_flops, usable_cores
 from trainer.settings import BackendConfig
 
@@ -58,16 +58,18 @@ def run(options: argparse.Namespace, deadline: float) -> bool:
 
 def _contenders(jobs: list[Job]) -> list[Contender]:
     """The eager ones come first: they take seconds, and the plain one counts the job's FLOPs."""
-    return [
-        Contender(
-            Entry(job.name, job.per_device, job.resolution, loop, tuned),
-            job.card if tuned and loop == TRAINER else job.gigabytes,
-            functools.partial(compete, job, loop, tuned),
-        )
-        for tuned in (False, True)
-        for job in jobs
-        for loop in (PLAIN, TRAINER)
-    ]
+
+    def contender(job: Job, loop: str, gigabytes: float, *, tuned: bool) -> Contender:
+        entry = Entry(job.name, job.per_device, job.resolution, loop, tuned)
+        return Contender(entry, gigabytes, functools.partial(compete, job, loop, tuned))
+
+    eager, tuned = [], []
+    for job in jobs:
+        eager += [contender(job, loop, job.gigabytes, tuned=False) for loop in (PLAIN, TRAINER)]
+        if job.streamed_gigabytes:
+            eager.append(contender(job, STREAMING, job.streamed_gigabytes, tuned=False))
+        tuned += [contender(job, PLAIN, job.gigabytes, tuned=True), contender(job, TRAINER, job.card, tuned=True)]
+    return eager + tuned
 
 
 def _device_gigabytes() -> float | None:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-PLAIN, TRAINER = "plain loop", "trainer"
+PLAIN, TRAINER, STREAMING = "plain loop", "trainer", "trainer with streamed blocks"
 OK, FAILED, OUT_OF_MEMORY, OUT_OF_TIME, NOT_RUN = "ok", "failed", "out of memory", "out of time", "not run"
 KEPT_CHARACTERS = 4000
 """Of the output of something that failed."""

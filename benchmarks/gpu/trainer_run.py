@@ -37,7 +37,7 @@ def settings_for(job: Job, *, tuned: bool) -> list[str]:
     return [*settings, "train.micro_batch_size=auto", "data.cache=auto", f"backend.memory_gb={job.card}"]
 
 
-def run_trainer(job: Job, clock: Clock, *, tuned: bool) -> NoReturn:
+def run_trainer(job: Job, clock: Clock, *, tuned: bool, streams: bool) -> NoReturn:
     scratch, start_loading = tempfile.mkdtemp(dir=job.folder), fit.start_loading
     folder = RunFolder(f"{scratch}/run")
 
@@ -51,6 +51,7 @@ def run_trainer(job: Job, clock: Clock, *, tuned: bool) -> NoReturn:
 
     fit.start_loading, fit.tune = load_batches_by_the_clock, clock.taking_turns()(fit.tune)
     places = f"output_dir={folder.path}", f"data.cache_dir={scratch}/cache"
+    streaming = [f"models.{job.pipeline.denoiser}.offload=true"] * streams
     with local_rendezvous(1) as environments:
         os.environ |= environments[0]
-        sys.exit(cli.main([*settings_for(job, tuned=tuned), *places]))
+        sys.exit(cli.main([*settings_for(job, tuned=tuned), *streaming, *places]))

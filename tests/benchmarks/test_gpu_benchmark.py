@@ -37,7 +37,7 @@ def test_tiny_run_measures_every_contender(tmp_path):
     assert rows_by_then == [tests]
     assert tests["counts"].keys() == {"skipped"}
 
-    assert len({(row["job"], row["loop"], row["tuned"]) for row in rows}) == len(rows) == 12
+    assert len({(row["job"], row["loop"], row["tuned"]) for row in rows}) == len(rows) == 13
     eager_plain = {row["job"]: row for row in rows if row["loop"] == PLAIN and not row["tuned"]}
     table = output.with_suffix(".md").read_text()
     assert table in printed

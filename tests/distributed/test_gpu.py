@@ -7,6 +7,7 @@ from tests.support import faults, reference
 from tests.support.compare import assert_follows, assert_same_updates, weights_of
 from tests.support.faults import BeforeStep
 from tests.support.ranks import exported_weights, train
+from trainer.distributed.pinned import Upload
 from trainer.training.step import Stepper
 
 GPUS = min(torch.cuda.device_count(), 4)
@@ -78,6 +79,53 @@ def forbid_waiting(rank):
 def test_no_step_waits_for_the_device(precision, settings):
     run = on_gpus(*settings, f"precision={precision}", "models.unet.ema=0.5", "data.workers=2", prepare=forbid_waiting)
     assert len(run.metrics) == 10
+
+
+def on_one_gpu(*settings, **options):
+    return train("train.micro_batch_size=6", "data.cache=false", *settings, "backend=cuda", ranks=1, **options)
+
+
+def delay_every_upload(rank):
+    """The tiny model's copies would otherwise arrive in time even if nothing waited for them."""
+    forbid_waiting(rank)
+
+    def copy(upload, tensors, stock=Upload._copy):
+        assert all(tensor.is_pinned() for tensor in tensors)
+        torch.cuda._sleep(2_000_000)
+        stock(upload, tensors)
+
+    Upload._copy = copy
+
+
+def delay_every_block(rank):
+    """Then a copy that did not wait for the kernels before it would overwrite weights that they have yet to read."""
+    forbid_waiting(rank)
+
+    def wait(upload, stock=Upload.wait):
+        torch.cuda._sleep(2_000_000)
+        return stock(upload)
+
+    Upload.wait = wait
+
+
+@pytest.mark.parametrize(
+    ("delay", "layout"),
+    [
+        (delay_every_upload, ["models.unet.quantize=int8", "fsdp.activation_checkpointing=true"]),
+        (delay_every_block, []),
+    ],
+)
+def test_streamed_blocks_give_the_losses_of_resident_ones(delay, layout, settings, tmp_path):
+    job = *settings, *layout, "roles.denoiser=lora", "precision=fp32", "backend.tf32=false"
+    job = *job, "roles.text_encoders=frozen", "train.steps=4"
+    streamed = on_one_gpu(*job, "fsdp.offload=true", "models.unet.resident_blocks=2", prepare=delay)
+    assert streamed.losses == pytest.approx(on_one_gpu(*job, f"output_dir={tmp_path / 'resident'}").losses, rel=1e-5)
+
+
+def test_the_step_inside_the_backward_pass_is_the_usual_one(settings, tmp_path):
+    job = *settings, "precision=fp32", "backend.tf32=false", "train.max_grad_norm=null"
+    run = on_one_gpu(*job, "train.step_in_backward=true", prepare=forbid_waiting)
+    assert run.losses == pytest.approx(on_one_gpu(*job, f"output_dir={tmp_path / 'usual'}").losses, rel=1e-4)
 
 
 def test_the_default_micro_batch_is_chosen(settings):
