@@ -6,11 +6,13 @@ import random
 from types import SimpleNamespace
 
 from trainer.config.checks import MICRO_BATCH
-from trainer.planning.planner import Search, last_that_fits, micro_batch_sizes
+from trainer.planning.search import Search, last_that_fits, micro_batch_sizes, resident_key
 
 BLOCKS = 12
 PLANS = {
-    "net": SimpleNamespace(parameters=1, mode="lora", trained=True, base_holder=None, ema_of=None, blocks=[0] * BLOCKS)
+    "net": SimpleNamespace(
+        parameters=1, mode="lora", trained=True, base_holder=None, ema_of=None, streamed=(), blocks=[0] * BLOCKS
+    )
 }
 FREE = [MICRO_BATCH, "models.net.strategy", "models.net.activation_checkpointing"]
 
@@ -44,7 +46,8 @@ def job(share, host_seconds):
         is_whole = layout["models.net.strategy"] == "replicate"
         plain = share, host_seconds * math.ceil(share / rows)
         busy = [seconds * (1 + recomputed / BLOCKS / 3) + (not is_whole) for seconds in plain]
-        return SimpleNamespace(peak=(20 if is_whole else 5) + rows * (BLOCKS - 0.9 * recomputed), busy=busy)
+        peak = (20 if is_whole else 5) + rows * (BLOCKS - 0.9 * recomputed)
+        return SimpleNamespace(peak=peak, phases={"training": peak}, busy=busy)
 
     return estimate
 
@@ -75,3 +78,32 @@ def test_it_comes_near_the_fastest_layout_that_fits_with_few_traces():
 def test_a_small_micro_batch_is_preferred_to_recomputing_unless_the_host_is_the_limit():
     assert Search(PLANS, FREE, 8, 33, job(8, 0.1)).fastest() == {MICRO_BATCH: 1, "models.net.strategy": "replicate"}
     assert Search(PLANS, FREE, 8, 33, job(8, 8)).fastest()[MICRO_BATCH] == 8
+
+
+def streamed_job(names, upload_seconds):
+    """A block's weights take 1, and each row 2. Only one of the models computes in a step."""
+
+    def estimate(layout):
+        rows, is_on = layout[MICRO_BATCH], {name: layout.get(f"models.{name}.offload") for name in names}
+        resident = {name: layout.get(resident_key(name), 0) if is_on[name] else BLOCKS for name in names}
+        streamed = {name: [1] * (BLOCKS - resident[name]) for name in names if is_on[name]}
+        peak = sum(resident.values()) + 2 * bool(streamed) + 2 * rows
+        busy = [8, upload_seconds * (BLOCKS - min(resident.values())) * 8 / rows]
+        return SimpleNamespace(peak=peak, peak_with_all_models=peak, streamed=streamed, busy=busy)
+
+    plans = dict.fromkeys(names, PLANS["net"])
+    free = [MICRO_BATCH, *(f"models.{name}.{key}" for name in names for key in ("offload", "resident_blocks"))]
+    return lambda room: Search(plans, free, 8, room, estimate).fastest()
+
+
+def test_as_many_blocks_stay_as_fit_unless_a_larger_micro_batch_hides_the_copies():
+    hidden, slow = streamed_job(["net"], 0.01), streamed_job(["net"], 1)
+    assert hidden(14) == {MICRO_BATCH: 1}
+    assert hidden(11) == {MICRO_BATCH: 1, "models.net.offload": True, "models.net.resident_blocks": 7}
+    assert slow(7) == {MICRO_BATCH: 2, "models.net.offload": True, "models.net.resident_blocks": 1}
+    assert hidden(3) is None
+
+
+def test_two_experts_share_the_room():
+    layout = streamed_job(["high", "low"], 0.01)(20)
+    assert [layout[resident_key(name)] for name in ("high", "low")] == [8, 8]

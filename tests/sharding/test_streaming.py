@@ -3,6 +3,7 @@
 # ruff: noqa: F811 (fixtures are imported)
 import gc
 import json
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +20,8 @@ from tests.support.compare import assert_identical, assert_metrics, difference
 from tests.support.marks import wide
 from tests.support.ranks import run_function, sample, train
 from tests.support.second_device import SecondDevice, install, late_uploads
-from trainer.distributed.pinned import pinned_like
+from trainer.distributed import pinned
+from trainer.sharding import fsdp2
 from trainer.training.step import Stepper
 
 LORA = "roles.denoiser=lora", "roles.text_encoders=frozen"
@@ -110,6 +112,28 @@ def test_a_family_trains_and_samples_the_same_across_a_resume_that_starts_to_str
     assert difference(*sample(streamed, *drawing, ranks=1), *sample(resident, *drawing, ranks=1)) == 0
 
 
+@pytest.mark.wide
+def test_a_model_that_was_trained_whole_is_streamed_to_sample(settings):
+    run = train(*settings, "train.steps=1", "schedule.warmup_steps=0", ranks=1)
+    drawing = "sample.prompts=[big owl]", "sample.steps=2", "sample.per_prompt=1"
+    streamed = sample(run, *drawing, "models.unet.offload=true", ranks=1, prepare=forbid_fsdp)
+    assert difference(*streamed, *sample(run, *drawing, ranks=1)) == 0
+
+
+def forbid_fsdp(rank):
+    fsdp2.fully_shard = None
+
+
+def shrink_the_host(rank):
+    fsdp2.host_memory_bytes = lambda: 10
+
+
+def test_offload_that_the_host_cannot_hold_is_refused(toy):
+    run = train(*toy, "models.middle.offload=true", ranks=1, prepare=shrink_the_host, status=2)
+    assert "models.middle.quantize" in run.output
+
+
+@pytest.mark.wide
 def test_a_teacher_and_its_student_stream_one_base(settings, tmp_path, capsys):
     job = "+experiment=lcm", *settings[1:], *LORA, "train.steps=2", "devices=1"
     streamed = train(*job, "fsdp.offload=true", ranks=1)
@@ -144,6 +168,9 @@ class Watched:
         uploads, take_step = late_uploads.install(), Stepper.step
 
         def step(stepper, batch):
+            streamed = [master for block in stepper._engine.streamer.blocks.values() for master in block.masters]
+            pins = [each for each in weakref.finalize._registry.values() if each.func is pinned._unpin]
+            assert len(pins) == len(streamed), "the text encoders have given theirs back"
             uploads.head_starts.clear()
             torch.cuda.reset_peak_memory_stats()
             queued = take_step(stepper, batch)
@@ -158,7 +185,7 @@ class Watched:
     ("resident", "settings"),
     [
         (2, ["precision=bf16", "models.transformer.quantize=nf4", "fsdp.activation_checkpointing=true"]),
-        (0, ["precision=fp32"]),
+        wide(0, ["precision=fp32"]),
         wide(5, ["precision=bf16", "models.transformer.quantize=int8", "models.transformer.recomputed_blocks=3"]),
     ],
 )
@@ -197,7 +224,7 @@ def test_a_streamed_run_has_the_losses_of_a_resident_one_and_the_planned_peak(
 def pin_and_free(library):
     install(library)
     torch.empty(1, pin_memory=True)  # until the device has started, torch calls nothing pinned
-    weight = pinned_like(torch.empty(5, 1000, dtype=torch.bfloat16, device="meta"), torch.device("cuda", 0))
+    weight = pinned.pinned_like(torch.empty(5, 1000, dtype=torch.bfloat16, device="meta"), torch.device("cuda", 0))
     seen, address = [weight.is_pinned(), weight.untyped_storage().nbytes()], weight.data_ptr()
     del weight
     gc.collect()

@@ -43,6 +43,7 @@ _MOST_SECONDS = 300  # of one trace: a loop in a task may never end on tensors t
 _LEAST_READS = 2  # of each sample, for a cache to repay its own pass over the data
 _DISK_SHARE = 0.5  # checkpoints need room too
 _HOST_SHARE = 0.5  # so do the loaders and the libraries
+_OFFLOAD_SHARE = 0.9  # pinned memory cannot be swapped out
 _SPARE_TOKENS = 8  # a caption's length varies a little with its template and the order of its tags
 
 _answers: dict[str, dict[str, Any]] = {}  # a run that finds new state starts again in the same process
@@ -63,9 +64,13 @@ class Recovery:
         last_resort: Layout = {key: value for key, value in frugal.items() if key in chosen and key != "data.cache"}
         for name in recomputable:
             last_resort |= {f"models.{name}.activation_checkpointing": True, f"models.{name}.recomputed_blocks": None}
+        resident = {key: count for key, count in chosen.items() if key.endswith(".resident_blocks") and count}
+        last_resort |= dict.fromkeys(resident, 0)
         self._layouts = [chosen]
-        while (size := self._layouts[-1].get(MICRO_BATCH, 1)) > 1:
-            self._layouts.append(chosen | {MICRO_BATCH: math.ceil(size / 2)})
+        if resident:  # which costs less than a smaller micro-batch, under which the others are copied more often
+            self._layouts.append(chosen | {key: count // 2 for key, count in resident.items()})
+        while (size := self._layouts[-1].get(MICRO_BATCH, 1)) > frugal.get(MICRO_BATCH, 1):
+            self._layouts.append(self._layouts[-1] | {MICRO_BATCH: math.ceil(size / 2)})
         if any(self._layouts[-1].get(key) != value for key, value in last_resort.items()):
             self._layouts.append(chosen | last_resort)
         noted = [attempt + 1 for attempt in range(len(self._layouts) - 1) if self._note(attempt).exists()]
@@ -97,7 +102,8 @@ def choose_layout(run: Run) -> contextlib.AbstractContextManager[None]:
     config, world, console = run.config, run.world, run.console
     workload = _workload(run)
     keys = keys_to_choose(config, world)
-    frugal = {key: {MICRO_BATCH: 1, "data.cache": False}.get(key, "full") for key in auto_keys(config)}
+    least_rows = config.train.batch_size if config.train.step_in_backward else 1
+    frugal = {key: {MICRO_BATCH: least_rows, "data.cache": False}.get(key, "full") for key in auto_keys(config)}
     if not keys:
         apply_layout(config, frugal)
         return contextlib.nullcontext()
@@ -132,7 +138,8 @@ def _has_batch_norm(run: Run) -> bool:
 def _workload(run: Run) -> Workload:
     """Also settles `data.cache=auto` where the size of an entry does not matter."""
     config, world, parts, workload = run.config, run.world, run.data.parts, Workload()
-    workload.snapshot_room = _HOST_SHARE * min(world.gather(host_memory_bytes() / world.local_size))
+    host_bytes = min(world.gather(host_memory_bytes() / world.local_size))
+    workload.snapshot_room, workload.offload_room = _HOST_SHARE * host_bytes, _OFFLOAD_SHARE * host_bytes
     is_listed = all(isinstance(part, ImageDataset) and not part.is_checked_late for part in parts)
     if config.data.cache == AUTO:
         samples_read = run.total_steps * run.order.samples_per_epoch / max(1, run.order.steps_per_epoch)

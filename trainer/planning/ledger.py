@@ -233,21 +233,24 @@ class Speeds:
     flops: float
     memory_bytes: float
     link_bytes: float
+    upload_bytes: float
+    """From the host."""
     operator_seconds: float
     collective_seconds: float
     is_asynchronous: bool
     """The host queues operators while the device runs earlier ones."""
 
-    def busy(self, work: Work, collectives: int, communicated_bytes: int) -> list[float]:
+    def busy(self, work: Work, collectives: int, communicated_bytes: int, uploaded_bytes: float) -> list[float]:
         """The seconds of each party that works at the same time. The longest is the step's."""
         device = work.flops / self.flops + _ACCESSES * work.bytes_written / self.memory_bytes
         host = work.operators * self.operator_seconds + collectives * self.collective_seconds
         link = communicated_bytes / self.link_bytes
-        return [device + link, host + link] if self.is_asynchronous else [device + host + link]
+        uploads = uploaded_bytes / self.upload_bytes
+        return [device + link, host + link, uploads] if self.is_asynchronous else [device + host + link + uploads]
 
 
-GPU = Speeds(2e14, 1.5e12, 1e11, operator_seconds=1.5e-5, collective_seconds=3e-4, is_asynchronous=True)
-CPU = Speeds(5e10, 1e10, 2e9, operator_seconds=1.5e-5, collective_seconds=5e-4, is_asynchronous=False)
+GPU = Speeds(2e14, 1.5e12, 1e11, 2e10, operator_seconds=1.5e-5, collective_seconds=3e-4, is_asynchronous=True)
+CPU = Speeds(5e10, 1e10, 2e9, 1e10, operator_seconds=1.5e-5, collective_seconds=5e-4, is_asynchronous=False)
 
 
 class _Block(weakref.ref):
@@ -257,8 +260,15 @@ class _Block(weakref.ref):
     kind: str
     size = 0
     on_host = False
+    is_rounded = False
+    """It is in torch's pinned memory, which comes in powers of two."""
     lasting = False
     """It is there from the start of every step but the first."""
+
+    def taken_by(self, change: int) -> int:
+        if not (self.is_rounded and change):
+            return change
+        return (1 if change > 0 else -1) << (abs(change) - 1).bit_length()
 
 
 class Ledger(TorchDispatchMode):
@@ -329,10 +339,18 @@ class Ledger(TorchDispatchMode):
         self._changes.append((block, size - block.size))
         block.size = size
 
-    def mark(self, tensors: Iterable[Tensor], kind: str, *, on_host: bool = False, lasting: bool = False) -> None:
+    def mark(
+        self,
+        tensors: Iterable[Tensor],
+        kind: str,
+        *,
+        on_host: bool = False,
+        lasting: bool = False,
+        rounded: bool = False,
+    ) -> None:
         for tensor in tensors:
             block = self._block(tensor, kind)
-            block.kind, block.on_host, block.lasting = kind, on_host, lasting
+            block.kind, block.on_host, block.lasting, block.is_rounded = kind, on_host, lasting, rounded
 
     def start_step(self) -> None:
         self._changes = [(block, block.size) for block in list(self._blocks.values())]
@@ -342,11 +360,13 @@ class Ledger(TorchDispatchMode):
 
     def peak(self, *, on_host: bool) -> dict[str, int]:
         """Bytes by kind, at the moment of the step when their sum is largest."""
-        changes = [(b.kind, change) for b, change in self._changes if b.on_host == on_host and not b.lasting]
+        changes = [
+            (b.kind, b.taken_by(change)) for b, change in self._changes if b.on_host == on_host and not b.lasting
+        ]
         totals = [0, *itertools.accumulate(change for _, change in changes)]
         live = dict.fromkeys(KINDS, 0)
         for block in list(self._blocks.values()):
-            live[block.kind] += block.size if block.lasting and block.on_host == on_host else 0
+            live[block.kind] += block.taken_by(block.size) if block.lasting and block.on_host == on_host else 0
         for kind, change in changes[: totals.index(max(totals))]:
             live[kind] += change
         return live

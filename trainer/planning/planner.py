@@ -1,11 +1,10 @@
 """Answers what a run needs, and which layout fits a device, in one CPU process with no weights."""
 
-import bisect
 import gc
 import json
 import math
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,17 +21,15 @@ from trainer.families.settings import PipelineConfig
 from trainer.fields import AUTO, find_class
 from trainer.models.pretrained import library_class
 from trainer.models.settings import ModelConfig
+from trainer.planning.search import Search, blocks_that_fit, resident_key
 from trainer.planning.stand_ins import fake_world
 from trainer.planning.trace import Estimate, Tracer
+from trainer.planning.trades import trades
 from trainer.reporting.console import capture_library_logs, size
 from trainer.sharding.fsdp2 import default_unit_params
-from trainer.sharding.plan import ModelPlan
 from trainer.training.assembly import micro_batch_rows, set_up_task
 
-_CONTEXT = "context_parallel"
-_WORTH_A_SEARCH = 1.1
-"""A layout that is slower by less than this factor is within the error of the estimated time."""
-_COARSENESS = 30  # recomputing 1/30 of the blocks too many costs 1% of a step, and saves traces
+_CONTEXT, _IN_BACKWARD = "context_parallel", "train.step_in_backward"
 _DINOV2_BASE = {"model_type": "dinov2", "architectures": ["Dinov2Model"], "image_size": 518, "patch_size": 14}
 _MODEL_CONFIGS = {
     "facebook/dinov2-base": _DINOV2_BASE,
@@ -43,162 +40,7 @@ _CHAT_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>
 _SAVED_BYTES_A_PARAMETER = 16  # fp32 weights, Adam's two moments and an EMA
 _TRACED_SAMPLE_STEPS = 2  # not every scheduler can take one
 _ALLOCATOR_SHARE, _LIBRARY_BYTES = 0.1, 1e9
-
-
-def micro_batch_sizes(share: int) -> list[int]:
-    """From the smallest up. Any other size would take as many micro-steps as a smaller one, and more memory."""
-    return sorted({math.ceil(share / micro_steps) for micro_steps in range(1, share + 1)})
-
-
-def last_that_fits(values: Sequence[int], peak_of: Callable[[int], float], room: float, slack: int = 0) -> int | None:
-    """Or one up to `slack` places before it. The peak must rise along `values`.
-
-    It does so almost linearly, so interpolation needs few tries.
-    """
-    if peak_of(values[-1]) <= room:
-        return values[-1]
-    if peak_of(values[0]) > room:
-        return None
-    fits, too_large = 0, len(values) - 1
-    distances = [abs(value - values[0]) for value in values]
-    tries = 0
-    while too_large - fits > 1 + slack:
-        low, high = peak_of(values[fits]), peak_of(values[too_large])
-        share = (room - low) / (high - low) if tries < 3 or tries % 2 == 0 else 0.5  # halving ends it on any curve
-        guess = bisect.bisect_right(distances, distances[fits] + share * (distances[too_large] - distances[fits])) - 1
-        guess = min(max(guess, fits + 1 + slack), too_large - 1)
-        fits, too_large = (guess, too_large) if peak_of(values[guess]) <= room else (fits, guess)
-        tries += 1
-    return values[fits]
-
-
-class Search:
-    """Over where the models are held, the micro-batch, and how many blocks are recomputed. It sets only `free` keys."""
-
-    def __init__(
-        self,
-        plans: Mapping[str, ModelPlan],
-        free: Collection[str],
-        share: int,
-        room: float,
-        estimate: Callable[[Layout], Estimate],
-        *,
-        may_replicate_state: bool = True,
-    ) -> None:
-        """`share` is a device's part of the batch, or the micro-batch if that is not free."""
-        self._plans, self._free, self._room, self._estimate = plans, free, room, estimate
-        self._may_replicate_state = may_replicate_state
-        self._names = sorted((n for n in plans if not plans[n].ema_of), key=lambda name: -plans[name].parameters)
-        self._sizes = micro_batch_sizes(share) if MICRO_BATCH in free else [share]
-        # A frozen model keeps activations only if gradients pass through it, so it comes last.
-        recomputable = [name for name in self._names if f"models.{name}.activation_checkpointing" in free]
-        self._recomputable = sorted(recomputable, key=lambda name: not plans[name].trained)
-        self._blocks = sum(len(plans[name].blocks) for name in recomputable)
-
-    def fastest(self) -> Layout | None:
-        sharded, offloaded = self._placements()
-        for placement in (*sharded, *offloaded):
-            if layout := self._fastest_with(placement):
-                break
-        else:
-            return None
-        # Sharding everything may free enough memory to repay its collectives.
-        if placement in sharded[:-1] and self._is_held_back(layout, placement):
-            return min(layout, self._fastest_with(sharded[-1]) or layout, key=self._seconds)
-        return layout
-
-    def most_frugal(self) -> Layout:
-        sharded, offloaded = self._placements()
-        return self._layout([*sharded, *offloaded][-1], self._sizes[0], self._blocks)
-
-    def _placements(self) -> tuple[list[Layout], list[Layout]]:
-        """From the fastest to the most frugal, the largest model first: those without offload, and those with it."""
-        trained_whole = [name for name in self._names if self._plans[name].mode == "train"]
-        sharded = [self._move(self._names, "strategy", "replicate")]
-        if not self._may_replicate_state:
-            sharded[0] |= self._move(trained_whole, "strategy", "grad_op")
-        for names, strategy in (trained_whole, "grad_op"), (self._names[:1], "full"), (self._names, "full"):
-            if (placement := sharded[-1] | self._move(names, "strategy", strategy)) != sharded[-1]:
-                sharded.append(placement)
-        offloaded = [sharded[-1]]
-        for name in self._names:
-            if (placement := offloaded[-1] | self._move([name], "offload", True)) != offloaded[-1]:
-                offloaded.append(placement)
-        return sharded, offloaded[1:]
-
-    def _move(self, names: Sequence[str], option: str, value: object) -> Layout:
-        """Copies that share their frozen weights must hold them in the same way."""
-        move: Layout = {}
-        for name in names:
-            holder = self._plans[name].base_holder
-            sharing = [other for other in self._names if holder and self._plans[other].base_holder == holder]
-            keys = [f"models.{each}.{option}" for each in sharing or [name]]
-            if all(key in self._free for key in keys):
-                move |= dict.fromkeys(keys, value)
-        return move
-
-    def _layout(self, placement: Layout, size: int, recomputed: int = 0) -> Layout:
-        layout = {MICRO_BATCH: size} | placement
-        for name in self._recomputable:
-            blocks = len(self._plans[name].blocks)
-            if recomputed > 0 and blocks:
-                layout[f"models.{name}.activation_checkpointing"] = True
-            if 0 < recomputed < blocks:
-                layout[f"models.{name}.recomputed_blocks"] = recomputed
-            recomputed -= blocks
-        return layout
-
-    def _seconds(self, layout: Layout) -> float:
-        return max(self._estimate(layout).busy)
-
-    def _is_held_back(self, layout: Layout, placement: Layout) -> bool:
-        """Whether it is clearly slower than it would be with all the memory that it could use."""
-        return self._seconds(layout) > _WORTH_A_SEARCH * self._seconds(self._layout(placement, self._sizes[-1]))
-
-    def _largest_size(self, placement: Layout) -> int | None:
-        """With nothing recomputed."""
-        return last_that_fits(self._sizes, lambda size: self._estimate(self._layout(placement, size)).peak, self._room)
-
-    def _least_recomputed(self, placement: Layout, size: int) -> Layout | None:
-        def peak_of(recomputed: int) -> float:
-            return self._estimate(self._layout(placement, size, recomputed)).peak
-
-        recomputed = last_that_fits(range(self._blocks, -1, -1), peak_of, self._room, self._blocks // _COARSENESS)
-        return None if recomputed is None else self._layout(placement, size, recomputed)
-
-    def _fastest_with(self, placement: Layout) -> Layout | None:
-        plain_size = self._largest_size(placement)
-        size = best = plain_size or self._sizes[0]
-        if not plain_size and self._estimate(self._layout(placement, size, self._blocks)).peak > self._room:
-            return None
-        if self._blocks and self._is_held_back(self._layout(placement, size), placement):
-            # Such small micro-batches keep the device waiting, so a larger one may repay its recomputation.
-            larger = self._sizes[self._sizes.index(size) :]
-            best = min(larger, key=lambda each: self._predicted_seconds(placement, each))
-        recomputing = self._least_recomputed(placement, best) if best > size else None
-        if plain_size:
-            return min(filter(None, [self._layout(placement, size), recomputing]), key=self._seconds)
-        return recomputing or self._least_recomputed(placement, size)
-
-    def _predicted_seconds(self, placement: Layout, size: int) -> float:
-        """With as little recomputation as fits. Interpolated between the extreme layouts, so it takes no new trace."""
-        smallest, largest = self._sizes[0], self._sizes[-1]
-        by_rows = (size - smallest) / (largest - smallest)
-        by_micro_steps = (largest - math.ceil(largest / size)) / (largest - 1)
-        peaks, times = [], []
-        for recomputed in 0, self._blocks:
-            low, high = (self._estimate(self._layout(placement, each, recomputed)) for each in (smallest, largest))
-            peaks.append(_between(low.peak, high.peak, by_rows))
-            times.append(max(_between(a, b, by_micro_steps) for a, b in zip(low.busy, high.busy, strict=True)))
-        if peaks[1] > self._room:
-            return math.inf
-        if peaks[0] <= self._room:
-            return times[0]
-        return _between(times[0], times[1], (peaks[0] - self._room) / (peaks[0] - peaks[1]))
-
-
-def _between(start: float, end: float, share: float) -> float:
-    return start + share * (end - start)
+_SEE_THE_OFFERS = "`plan` with --budget shows what models.<name>.quantize or a smaller optimizer would save."
 
 
 def use_skeletons(options: PipelineConfig, models: Iterable[ModelConfig], folder: Path) -> None:
@@ -290,9 +132,20 @@ class Workload:
     """The bytes that `data.cache=auto` may fill."""
     snapshot_room: float = math.inf
     """The host's bytes that one rank's background save may take."""
+    offload_room: float = math.inf
+    """And its offload."""
 
     def has_room_for(self, entry_bytes: Mapping[str, int]) -> bool:
         return sum(count * entry_bytes.get(model, 0) for model, count in self.cache_entries.items()) <= self.cache_room
+
+
+@dataclass
+class Offer:
+    """What a trade of precision for memory would buy."""
+
+    trade: Layout
+    layout: Layout | None
+    estimate: Estimate
 
 
 class Planner:
@@ -310,7 +163,11 @@ class Planner:
         keys = [
             f"models.{n}.{option}" for n in self._config.models for option in options if f"fsdp.{option}" not in fixed
         ]
-        free = [key for key in (MICRO_BATCH, *keys) if key not in fixed]
+        keys += map(resident_key, self._config.models)
+        # A family switches it off for a frozen model that cannot be recomputed.
+        ruled_out = [n for n, m in self._config.models.items() if m.activation_checkpointing is False and not m.trained]
+        kept = [*fixed, *(f"models.{name}.activation_checkpointing" for name in ruled_out)]
+        free = [key for key in (MICRO_BATCH, *keys) if key not in kept]
         layout, estimate = self._search(device_bytes, free)
         if _CONTEXT in fixed or (layout is not None and not self._offloads_training(layout)):
             return layout, estimate
@@ -324,6 +181,20 @@ class Planner:
                 found = layout, estimate
         return found
 
+    def offers(self, device_bytes: float, fixed: Collection[str], found: Layout | None) -> Iterator[Offer]:
+        """Beside the layout that `find_layout` has `found`. One that needs no offload is only estimated again."""
+        for trade in trades(self._config, self._plans, fixed, self._world.size):
+            is_roomy = found is not None and not self._offloads_training(found) and _IN_BACKWARD not in trade
+            try:
+                if is_roomy and found is not None:
+                    yield Offer(trade, found, self.estimate(found | trade))
+                    continue
+                planner = Planner(with_layout(self._config, trade), self.tracer, self._world, self._workload)
+                planner.on_estimate = self.on_estimate
+                yield Offer(trade, *planner.find_layout(device_bytes, fixed))
+            except InputError:  # as for a model that has no linear layer to quantise
+                continue
+
     def _offloads_training(self, layout: Layout) -> bool:
         return any(layout.get(f"models.{name}.offload") for name in self._plans)
 
@@ -334,16 +205,30 @@ class Planner:
         return degrees if degrees and self.tracer.can_split_tokens() else []
 
     def choose(self, device_bytes: float) -> tuple[Layout, Estimate]:
-        """The keys that are `auto`. With the micro-batch, it also chooses checkpointing that is not set."""
+        """The keys that are `auto`. With the micro-batch, it also chooses unset checkpointing and streaming."""
         free = keys_to_choose(self._config, self._world)
         if MICRO_BATCH not in free:  # then the user wants it tried, even if it seems not to fit
             layout, estimate = self._search(device_bytes, free)
             return {"data.cache": bool(self.tracer.cached)} if layout is None else layout, estimate
         free += [f"models.{name}.activation_checkpointing" for name in self.recomputable()]
-        layout, estimate = self._search(device_bytes, free)
+        self.tracer.until_chosen = dict.fromkeys(self._streaming_keys())
+        layout, estimate = self._search(device_bytes, [*free, *self.tracer.until_chosen])
+        self.tracer.until_chosen = {}
         if layout is None:
             raise DoesNotFit(self._what_would_fit(device_bytes, estimate))
+        if estimate.offloaded > self._workload.offload_room:
+            raise DoesNotFit(
+                f"This run does not fit: on a device of {size(device_bytes)} it keeps {size(estimate.offloaded)} in "
+                f"the host's memory, which has room for {size(self._workload.offload_room)}. {_SEE_THE_OFFERS}"
+            )
         return layout, estimate
+
+    def _streaming_keys(self) -> list[str]:
+        """Those that are unset. Several devices shard a model instead, and a CPU has no host to stream from."""
+        models, may_start = self._config.models, self._world.size == 1 and self._config.backend.name != "cpu"
+        frozen = [name for name, model in models.items() if model.mode != "train"]
+        keys = [resident_key(name) for name in frozen] + [f"models.{name}.offload" for name in frozen if may_start]
+        return [key for key in keys if value_of(self._config, key) is None]
 
     def recomputable(self) -> list[str]:
         """The models that have blocks, and whose checkpointing the user has left open."""
@@ -378,11 +263,27 @@ class Planner:
 
         share = math.ceil(config.train.batch_size / world.dims.data_size)
         rows = share if MICRO_BATCH in free else micro_batch_rows(config.train, world)
-        search = Search(self._plans, free, rows, room, estimate, may_replicate_state=self._host_holds_replicas())
+        searched = [key for key in free if key != MICRO_BATCH or not config.train.step_in_backward]
+        search = Search(self._plans, searched, rows, room, estimate, may_replicate_state=self._host_holds_replicas())
         if (layout := search.fastest()) is None:
             return None, self.estimate(given | of_caches | search.most_frugal())
         chosen = {key: value for key, value in layout.items() if key != MICRO_BATCH or key in free}
-        return given | chosen | of_caches, estimate(layout)
+        of_encoders = self._resident_in_encoders(with_layout(config, of_caches | layout), free, room)
+        return given | chosen | of_caches | of_encoders, estimate(layout | of_encoders)
+
+    def _resident_in_encoders(self, config: Config, free: Collection[str], room: float) -> Layout:
+        """For those that are streamed as they fill their caches."""
+        layout: Layout = {}
+        rows = micro_batch_rows(config.train, self.tracer.world_of(config))
+        for encoding in self.tracer.cached:
+            key = resident_key(encoding.model)
+            if key not in free or encoding.model in self._plans or not config.models[encoding.model].offload:
+                continue
+            spare = room - self.tracer.caching_peak(config, encoding, rows)
+            for count in blocks_that_fit(self.tracer.streamed_while_caching(config, encoding), spare).values():
+                if self.tracer.caching_peak(with_layout(config, {key: count}), encoding, rows) <= room:
+                    layout[key] = count
+        return layout
 
     def _host_holds_replicas(self) -> bool:
         """For a background save, each rank copies all of the weights and optimizer state that it holds."""
@@ -407,7 +308,7 @@ class Planner:
         return (
             f"This run does not fit: even one sample at a time needs about {size(least.peak)} for "
             f"{phase}, and a device of {size(device_bytes)} has room for "
-            f"{size(room_for_tensors(device_bytes))} of tensors.\n{advice}\n"
+            f"{size(room_for_tensors(device_bytes))} of tensors.\n{advice}\n{_SEE_THE_OFFERS}\n"
             "To try it anyway, set train.micro_batch_size=1."
         )
 

@@ -21,7 +21,7 @@ from trainer.patching import replaced
 from trainer.planning.ledger import Ledger, Work
 from trainer.sharding.composite import Composite
 from trainer.sharding.fsdp2 import Fsdp2Engine
-from trainer.sharding.plan import ModelPlan
+from trainer.sharding.plan import REST, ModelPlan
 from trainer.sharding.precision import keep_norm_weights_in_fp32
 from trainer.sharding.shards import local_shards
 from trainer.torch_internals import disable_dispatch_modes, tree_map_only
@@ -56,6 +56,8 @@ class _FakeRuntime(Runtime):
 class FakeEngine(Fsdp2Engine):
     ledger: Ledger
     offloaded: Sequence[str] = ()
+    pins_offloaded = False
+    """As FSDP does with weights and gradients, on a GPU."""
     passes = Work()
     """The work of forward and backward passes, which grows with the batch as an optimizer's does not."""
 
@@ -78,16 +80,33 @@ class FakeEngine(Fsdp2Engine):
 
     def mark_lasting(self, model: str, tensors: Iterable[Any], kind: str) -> None:
         local = local_shards([tensor for tensor in tensors if isinstance(tensor, torch.Tensor)])
-        self.ledger.mark(local, kind, on_host=model in self.offloaded, lasting=True)
+        on_host = model in self.offloaded
+        is_pinned = on_host and self.pins_offloaded and kind == "weights"
+        self.ledger.mark(local, kind, on_host=on_host, lasting=True, rounded=is_pinned)
 
     def peak(self) -> int:
         return sum(self.ledger.peak(on_host=False).values())
+
+    def host_peak(self) -> int:
+        return sum(self.ledger.peak(on_host=True).values())
+
+    def streamed_sizes(self) -> dict[str, list[int]]:
+        """What each further resident block would add. Copies that share a base are counted under its holder."""
+        sizes = {}
+        for name, plan in self.plans.items():
+            if plan.streamed and not plan.borrows_base:
+                blocks = [self.streamer.blocks.get(self.root[name].get_submodule(path)) for path in plan.streamed]
+                own = [block.nbytes if block else 0 for block in blocks]
+                # What is outside the blocks stays with the first of them.
+                sizes[name] = [sum(own[:2]), *own[2:]][: len(plan.blocks)] if plan.streamed[0] == REST else own
+        return sizes
 
     def backward(self, loss: torch.Tensor) -> None:
         super().backward(loss)
         self.ledger.after_backward.append((self.ledger.calls.copy(), self.ledger.bytes.copy()))
         for name in self.plans:
-            self.ledger.mark(self.local_gradients(name), "gradients", on_host=name in self.offloaded)
+            gradients, on_host = self.local_gradients(name), name in self.offloaded
+            self.ledger.mark(gradients, "gradients", on_host=on_host, rounded=on_host and self.pins_offloaded)
 
     def finish_gradients(self) -> None:
         super().finish_gradients()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from trainer.checkpoint.tensors import collect
-from trainer.config.checks import auto_keys, with_layout
+from trainer.config.checks import MICRO_BATCH, Layout, auto_keys, with_layout
 from trainer.config.schema import Config
 from trainer.data.cache import Encoding
 from trainer.data.loader import WEIGHT, Batch, GlobalBatch, stack_samples
@@ -38,6 +38,8 @@ from trainer.training.passes import layout_of, loss_shares
 from trainer.training.preparation import cacheable, may_cache
 from trainer.training.step import Stepper
 
+_RECOMPUTATION = ("activation_checkpointing", "recomputed_blocks")
+_CACHING = "caching"
 _LONGEST_CAPTION = "word " * 4096
 
 
@@ -54,6 +56,11 @@ class Estimate:
     phases: dict[str, int]
     """The peak of each."""
     offloaded: int
+    """The host's memory for offload, in the phase that takes most."""
+    streamed: dict[str, list[int]]
+    """By model, the size of each block that is streamed, from the next that would stay."""
+    uploaded: int
+    """What streaming copies in a step."""
     snapshot: int
     """The host copy that a background save takes."""
     checkpoint: int
@@ -69,10 +76,14 @@ class Estimate:
     def peak(self) -> int:
         return max(self.phases.values())
 
+    @property
+    def peak_with_all_models(self) -> int:
+        return max(peak for phase, peak in self.phases.items() if not phase.startswith(_CACHING))
+
 
 @dataclass
 class _Setup:
-    layout: tuple[int, dict[str, ModelConfig]]
+    config: Config
     engine: FakeEngine
     state: TrainingState
     stepper: Stepper
@@ -128,7 +139,9 @@ class Tracer:
         task.pipeline.caches.update(caches)
         self._sample = task.prepare(example, Draws(0))
         self._last: _Setup | None = None
-        self._other_peaks: dict[str, dict[str, int]] = {}
+        self._other_peaks: dict[str, tuple[dict[str, int], int]] = {}
+        self.until_chosen: Layout = {}
+        """The values that keys have before `auto` chooses them, besides those that say `auto`."""
 
     def world_of(self, config: Config) -> World:
         return self._world.with_context_parallel(config.context_parallel)
@@ -141,6 +154,7 @@ class Tracer:
     ) -> FakeEngine:
         engine = FakeEngine(self.world_of(config), config.fsdp, static_gradients=bool(config.backend.cuda_graphs))
         engine.replicas.keeps_memory = config.backend.name == "cpu" and self._world.size > 1
+        engine.pins_offloaded = config.backend.name != "cpu"
         root, plans = lay_out(config, self.pipeline, engine, called, (), cached, trains=trains)
         engine.shard_into(Ledger(self._dry_run), root, plans)
         return engine
@@ -158,8 +172,8 @@ class Tracer:
 
     def _set_up(self, config: Config) -> _Setup:
         """Layouts that differ only in their micro-batch share their models, which take seconds to build."""
-        layout = config.context_parallel, copy.deepcopy(config.models)
-        if self._last is None or self._last.layout != layout:
+        for_any_size = with_layout(config, {MICRO_BATCH: None})
+        if self._last is None or self._last.config != for_any_size:
             engine = self._sharded(config, self._task.models(), self.cached)
             with engine.ledger:
                 optimizers = {
@@ -170,7 +184,7 @@ class Tracer:
                 state = TrainingState(engine, optimizers, ema, Progress())
                 stepper = Stepper(config, self._task, state, 1, counts_flops=False)
             period = math.lcm(*(phase.every for phase in self._task.phases()))
-            self._last = _Setup(layout, engine, state, stepper, period)
+            self._last = _Setup(for_any_size, engine, state, stepper, period)
         return self._last
 
     def _batch(self, world: World, rows: int, micro_steps: int, held: int) -> tuple[GlobalBatch, list[Batch]]:
@@ -188,11 +202,15 @@ class Tracer:
         estimate = max((self._training(config, turn) for turn in turns or [None]), key=lambda each: each.peak)
         if estimate.peak <= room:
             # Recomputation changes none of them.
-            placement = [(model.strategy, model.offload, model.resident_blocks) for model in config.models.values()]
-            key = f"{estimate.micro_batch_size} {config.context_parallel} {placement}"
+            recomputation = [f"models.{name}.{option}" for name in config.models for option in _RECOMPUTATION]
+            key = f"{with_layout(config, dict.fromkeys(recomputation))} {self.until_chosen}"
             if key not in self._other_peaks:
-                self._other_peaks[key] = self._other_phases(config)
-            estimate.phases |= self._other_peaks[key]
+                peaks = self._other_phases(config)
+                on_host = [self._encoders[encoding.model][1].host_peak() for encoding in self.cached]
+                self._other_peaks[key] = peaks, max(on_host, default=0)
+            peaks, host_peak = self._other_peaks[key]
+            estimate.phases |= peaks
+            estimate.offloaded = max(estimate.offloaded, host_peak)
         return estimate
 
     def _take_first_turns(self, config: Config, turns: Sequence[Phase | None]) -> None:
@@ -215,7 +233,7 @@ class Tracer:
             if config.fsdp.prefetch:  # the first step has no order to prefetch in
                 setup.step_with_every_phase(self._batch(world, rows, 1, 1)[0], turn)
             ledger.start_step()
-            engine.passes, ledger.work = Work(), Work()
+            engine.passes, ledger.work, engine.streamer.bytes_copied = Work(), Work(), 0
             setup.step_with_every_phase(batch, turn)
         setup.mark_lasting_tensors()
         for first in range(0, len(ledger.after_backward), traced) if accumulation > traced else ():
@@ -235,6 +253,7 @@ class Tracer:
         computed_rows = [sum(map(len, share)) for share in shares]
         passes, longest = engine.passes, max(computed_rows) / (rows * traced)
         work = Work(passes.flops * longest, passes.operators * accumulation / traced, passes.bytes_written * longest)
+        uploaded = engine.streamer.bytes_copied * accumulation // traced
         speeds = CPU if config.backend.name == "cpu" else GPU
         return Estimate(
             plans={name: replace(plan, offload=name in engine.offloaded) for name, plan in engine.plans.items()},
@@ -243,19 +262,21 @@ class Tracer:
             context_parallel=config.context_parallel,
             device=device,
             phases={"training": sum(device.values())},
-            offloaded=sum(ledger.peak(on_host=True).values()),
+            offloaded=engine.host_peak(),
+            streamed=engine.streamed_sizes(),
+            uploaded=uploaded,
             snapshot=sum(local(tensor).nbytes for tensor in saved) * config.checkpoint.asynchronous,
             checkpoint=sum(tensor.numel() * tensor.element_size() for tensor in saved),
             collectives=collectives,
             communicated=communicated,
             flops_per_sample=passes.flops / (rows * traced) * sum(computed_rows) * config.context_parallel / samples,
-            busy=speeds.busy(work, sum(collectives.values()), sum(communicated.values())),
+            busy=speeds.busy(work, sum(collectives.values()), sum(communicated.values()), uploaded),
         )
 
     def _other_phases(self, config: Config) -> dict[str, int]:
         task, setup, world = self._task, self._set_up(config), self.world_of(config)
         rows = micro_batch_rows(config.train, world)
-        peaks = {f"caching {each.model}": self.caching_peak(config, each, rows) for each in self.cached}
+        peaks = {f"{_CACHING} {each.model}": self.caching_peak(config, each, rows) for each in self.cached}
         if task.generates_images and self._requests:
             peaks["class images"] = self._generating_peak(config)
         if config.validation.path or config.validation.fraction:
@@ -297,9 +318,13 @@ class Tracer:
     def caching_peak(self, config: Config, encoding: Encoding, rows: int) -> int:
         return self._encode(config, encoding, rows)[1]
 
+    def streamed_while_caching(self, config: Config, encoding: Encoding) -> dict[str, list[int]]:
+        self._encode(config, encoding, 1)
+        return self._encoders[encoding.model][1].streamed_sizes()
+
     def _generating_peak(self, config: Config) -> int:
         """The images are made before `auto` has chosen its keys."""
-        config = with_layout(config, dict.fromkeys(auto_keys(self._task.config), AUTO))
+        config = with_layout(config, dict.fromkeys(auto_keys(self._task.config), AUTO) | self.until_chosen)
         staged = [each for each in self.cached if each.parts is None]
         engine = self._sharded(config, self._task.models(), staged, trains=False)
         with self._evaluating(engine):

@@ -9,8 +9,10 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 
+from trainer.distributed.devices import host_memory_bytes
 from trainer.distributed.pinned import pinned_like
 from trainer.distributed.world import World
+from trainer.errors import InputError
 from trainer.settings import FsdpConfig
 from trainer.sharding import fsdp2_internals
 from trainer.sharding.engine import Engine
@@ -55,7 +57,19 @@ class Fsdp2Engine(Engine):
 
     def _shard(self, readers: Mapping[str, WeightSource]) -> None:
         self._shard_on_meta()
+        self._check_host_memory()
         self._materialise(readers)
+
+    def _check_host_memory(self) -> None:
+        """Pinned memory cannot be swapped out, so the kernel would end the run without a word."""
+        sizes = {name: sum(p.nbytes for p in self._streamed(plan)) for name, plan in self.plans.items()}
+        needed = self.world.local_size * sum(sizes[name] for name in sizes if not self.plans[name].borrows_base)
+        if needed > host_memory_bytes():
+            largest = f"models.{max(sizes, key=sizes.__getitem__)}"
+            raise InputError(
+                f"Offload needs {needed / 1e9:.1f} GB of host memory, and this machine has "
+                f"{host_memory_bytes() / 1e9:.1f} GB. Set {largest}.quantize, or raise {largest}.resident_blocks."
+            )
 
     def _shard_on_meta(self) -> None:
         self._units: dict[FSDPModule, ModelPlan] = {}

@@ -49,6 +49,7 @@ class Block:
 
     def __init__(self, name: str, masters: Sequence[nn.Parameter], homes: Homes) -> None:
         self.name, self.masters = name, masters
+        self.nbytes = sum(master.nbytes for master in masters)
         places = [(table, leaf, at) for at, master in enumerate(masters) for table, leaf in homes[master]]
         self.tables, self.leaves, self._indices = zip(*places, strict=True)
         self.stand_ins: Sequence[Tensor] = ()
@@ -239,7 +240,7 @@ class Streamer:
             self._uploads[block] = self._copy(block)
 
     def _copy(self, block: Block) -> Upload:
-        self.bytes_copied += sum(master.nbytes for master in block.masters)
+        self.bytes_copied += block.nbytes
         return Upload(block.masters, self._device)
 
     def _drop_all_but(self, *kept: Block | None) -> None:
