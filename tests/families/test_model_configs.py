@@ -13,6 +13,7 @@ from tests.support import families, reference, tiny
 from tests.support.compare import assert_metrics, difference
 from tests.support.ranks import config_of, sample, train
 from trainer.errors import InputError
+from trainer.export.single_file import write_single_files
 from trainer.families import single_file
 from trainer.families.base import open_pipeline
 from trainer.tasks.diffusion import Diffusion
@@ -107,7 +108,7 @@ def test_only_what_a_job_uses_is_checked(base, settings, tmp_path):
 def as_single_file(pipe, folder):
     pipe.save_pretrained(folder)
     settings = "+experiment=sd_unet_te", "pipeline=sd15", f"pipeline.path={folder}", "export.single_file=true"
-    open_pipeline(config_of(*settings)).finish_export(folder)
+    write_single_files(open_pipeline(config_of(*settings)), folder, ())
     return (folder / "single_file.safetensors").rename(folder.with_suffix(".safetensors"))
 
 

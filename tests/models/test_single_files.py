@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +14,13 @@ from safetensors.torch import load_file
 
 from tests.support import families, language_families, single_files, wan
 from tests.support.marks import wide_but
-from tests.support.ranks import config_of, train
+from tests.support.ranks import command, config_of, train
 from tests.support.single_files import PREFIX, prefixed, save
 from trainer.errors import InputError
 from trainer.families.base import open_pipeline
+from trainer.families.components import built_in_families
+from trainer.families.single_file import configs_for
+from trainer.models.single_files import open_file
 from trainer.models.spec import WeightReader
 from trainer.models.weights import WeightFiles
 from trainer.runs.identity import base_weights
@@ -280,6 +284,10 @@ FAULTS = {
     "several times, under 'ema.', 'model.'": lambda own: (
         prefixed("model.", own) | {f"ema.{name}": tensor.clone() for name, tensor in own.items()}
     ),
+    "it also holds __x0__": lambda own: own | {"__x0__": torch.zeros(0)},
+    "no weight beside it": lambda own: (
+        prefixed(PREFIX, single_files.fp8(own)[0]) | {f"{QKV}.scale_weight": torch.tensor(2.0)}
+    ),
     "is a LoRA": lambda own: {f"{QKV}.lora_A.weight": torch.ones(2, 16)},
 }
 
@@ -355,4 +363,63 @@ def test_a_unet_file_brings_its_marks_and_the_card_says_what_comfyui_needs(model
     xl = model_of("sdxl")
     xl_file = save(xl.tensors["unet"] | marks, tmp_path / "xl")
     for pipeline in opened(*model.from_folder()), opened(*xl.from_folder(f"models.unet.path={xl_file}")):
-        assert "ModelSamplingDiscrete" not in " ".join(pipeline.single_file_notes())
+        assert pipeline.comfyui_notes() == []
+
+
+def test_a_pipelines_file_is_the_base_that_releases_converted_it_to(model_of, tmp_path):
+    """Their runs recorded the fingerprints of that folder. The lines to load it give the scheduler its marks."""
+    model = model_of("sd15", "plain")
+    half = {name: tensor.half() for name, tensor in model.tensors["unet"].items()}
+    tensors = prefixed(PREFIX, half) | prefixed("first_stage_model.", model.tensors["vae"])
+    tensors |= prefixed("cond_stage_model.transformer.", model.tensors["text_encoder"])
+    file = save(tensors | {"v_pred": torch.zeros(0), "ztsnr": torch.zeros(0), "betas": torch.ones(9)}, tmp_path / "all")
+    config = config_of(*model.from_folder(f"pipeline.path={file}", f"pipeline.config_path={model.configs}"))
+    pipeline, scope = open_pipeline(config), {}
+    exec(pipeline.how_to_load(tmp_path), scope)
+    assert torch.equal(scope["pipe"].scheduler.alphas_cumprod, pipeline.scheduler.alphas_cumprod)
+    assert scope["pipe"].scheduler.config.prediction_type == "v_prediction"
+    scope["pipe"].to(torch.float16).save_pretrained(tmp_path / "converted")
+    for name, spec in opened(*model.from_folder(f"pipeline.path={tmp_path / 'converted'}")).bases.items():
+        assert base_weights(spec, config).fingerprint == base_weights(pipeline.bases[name], config).fingerprint
+
+
+def hollow(family, hub_id, name, file):
+    """A file of a published model's size, with holes in place of its values."""
+    with torch.device("meta"):
+        _, class_name, config = built_in_families()[family].published[hub_id][name]
+        shapes = single_files.original_shapes(family, getattr(diffusers, class_name).from_config(config))
+    header, offset = {}, 0
+    for stored, like in shapes.items():
+        header[stored] = {
+            "dtype": "F8_E4M3",
+            "shape": list(like.shape),
+            "data_offsets": [offset, offset + like.numel()],
+        }
+        offset += like.numel()
+    text = json.dumps(header).encode()
+    file.write_bytes(len(text).to_bytes(8, "little") + text)
+    os.truncate(file, file.stat().st_size + offset)
+    return file
+
+
+def test_a_published_size_is_known_by_its_file_and_planned_without_a_download(tmp_path, capsys):
+    larger = "black-forest-labs/FLUX.2-klein-9B"
+    file = hollow("flux2_klein", larger, "transformer", tmp_path / "klein.safetensors")
+    job = "plan", "+experiment=sd_unet_te", "pipeline=flux2_klein", "roles.denoiser=lora", FROZEN_ENCODERS, "--json"
+    for setting, named in [
+        (f"models.transformer.path={file}", "another size or kind"),  # than the default, which has 4B
+        (f"pipeline.path={file}", f"klein-base-9B or {larger}"),
+    ]:
+        command(*job, setting, status=2)
+        assert named in " ".join(capsys.readouterr().err.split())
+    command(
+        *job,
+        f"pipeline.path={file}",
+        f"pipeline.config_path={larger}",
+        "devices=1",
+        "sample.every=0",
+        "data.cache=true",
+    )
+    assert json.loads(capsys.readouterr().out)["peak"] > 2 * 9e9
+    flux = hollow("flux", "black-forest-labs/FLUX.1-dev", "transformer", tmp_path / "flux.safetensors")
+    assert configs_for(open_file("", flux), built_in_families()["flux"]) == "black-forest-labs/FLUX.1-dev"

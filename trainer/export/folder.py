@@ -16,10 +16,10 @@ import yaml
 from trainer.config.optimizer_rules import learning_rate
 from trainer.config.references import stored
 from trainer.errors import InputError
+from trainer.export.single_file import SINGLE_FILE, SINGLE_FILES, comfyui_notes
 from trainer.families.base import Pipeline
 from trainer.families.diffusers_folder import DiffusersFolder
 from trainer.families.settings import ExportConfig
-from trainer.families.single_file import SINGLE_FILE
 from trainer.models.lora_files import EXPERT_FILES, KOHYA_FILE
 from trainer.models.new_modules import TargetSpec
 from trainer.models.settings import WIDTH_OF
@@ -38,7 +38,6 @@ _UNEDITED = re.compile(
     r"```python\n(.+\n)+```\n\n" + re.escape(_CLOSING)
 )
 _INDEX, _ADAPTERS = "model_index.json", "pytorch_lora_weights.safetensors"
-_SINGLE_FILES = re.compile(r"single_file(_(transformer|text_encoder|image_encoder|vae)(_\d)?)?\.safetensors")
 _COMPONENT_FILE = re.compile(
     r"(diffusion_pytorch_|adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?"
     r"|((adapter|generation|preprocessor|processor|scheduler|tokenizer)_)?config\.json"
@@ -100,7 +99,7 @@ def model_card(state: RunState, pipeline: Pipeline, options: ExportConfig, folde
 def _notes_on_comfyui(pipeline: Pipeline, folder: Path) -> list[str]:
     if not isinstance(pipeline, DiffusersFolder):
         return []
-    return pipeline.lora_notes(folder) + (pipeline.single_file_notes() if (folder / SINGLE_FILE).is_file() else [])
+    return pipeline.lora_notes(folder) + (comfyui_notes(pipeline, folder) if (folder / SINGLE_FILE).is_file() else [])
 
 
 def _validation_table(state: RunState, options: ExportConfig) -> list[str]:
@@ -116,7 +115,7 @@ def _validation_table(state: RunState, options: ExportConfig) -> list[str]:
 def is_weight_file(path: PurePosixPath) -> bool:
     """By the names that exports use."""
     is_named = _COMPONENT_FILE.fullmatch(path.name) or str(path) in (_ADAPTERS, KOHYA_FILE, *EXPERT_FILES)
-    is_named = is_named or _SINGLE_FILES.fullmatch(str(path))
+    is_named = is_named or SINGLE_FILES.fullmatch(str(path))
     return bool(is_named) and ".safetensors" in path.name
 
 

@@ -25,6 +25,7 @@ from trainer.config.schema import Config
 from trainer.errors import RunError
 from trainer.export.folder import CARD, ExportFolder, hide_arguments, model_card
 from trainer.export.kohya import NEVER_ROUNDED, kohya_files, kohya_metadata, kohya_tensors
+from trainer.export.single_file import write_single_files
 from trainer.families.base import Adapters, Pipeline
 from trainer.families.diffusers_folder import DiffusersFolder
 from trainer.families.settings import ExportConfig
@@ -202,6 +203,8 @@ def _write_models(saved: _Saved, state: RunState, pipeline: Pipeline, adapters: 
                 entries.append(saved.entry(base_name(own), key))
         _write_model(spec, entries, read_base, saved, folder / name)
         spec.weights.release()
+    if saved.options.single_file and isinstance(pipeline, DiffusersFolder):
+        write_single_files(pipeline, folder, changed)
 
 
 def _write_objects(saved: _Saved, models: Iterable[str], folder: Path) -> None:

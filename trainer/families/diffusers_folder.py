@@ -27,7 +27,7 @@ from trainer.models.lora_files import (
 )
 from trainer.models.lora_names import KnownNames, KohyaNaming, Originals, no_originals
 from trainer.models.pretrained import SPECS, LoadableSpec, PretrainedSpec, library_class
-from trainer.models.single_files import Misfit, mark, open_file, write_file
+from trainer.models.single_files import Misfit, open_file
 from trainer.models.weights import Weights, file_patterns, read_json
 from trainer.storage.files import EXPORT_MARKER, digest, write_atomically
 
@@ -81,8 +81,8 @@ class DiffusersFolder(Pipeline):
             raise InputError(f"models.{withheld[0]}.export=false does not apply: a pipeline needs all its own models.")
         # The first pipelines on the hub have no folders: all their files lie beside the index.
         self._is_flat = (self._location.root / "scheduler_config.json").is_file()
-        self._own_folders: dict[str, Path] = {}
-        """Of the components that are not as the pipeline has them."""
+        self._marked: dict[str, Any] = {}
+        """The settings of the scheduler that a single file has changed."""
         if self.denoiser == "unet" and (file := self._file_of(self.denoiser) or self._file):
             self._obey_marks(file)
 
@@ -94,13 +94,13 @@ class DiffusersFolder(Pipeline):
                 f"{file.files[0]} is marked as an EDM model, but its configs give it a {type(scheduler).__name__}. "
                 f"Set {self._location.key} to a pipeline with its EDM scheduler."
             )
-        if not (settings := single_file.marked_scheduler(file)):
+        if not single_file.marked_scheduler(file):
             return
-        scheduler = single_file.with_settings(scheduler, settings)
+        scheduler, self._marked = single_file.with_settings(scheduler, single_file.marked_scheduler(file))
         text = scheduler.to_json_string()
-        self._own_folders["scheduler"] = folder = self.config.data.cache_root / "schedulers" / digest(text)
-        folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(folder / scheduler.config_name, text)
+        self._marked_folder = self.config.data.cache_root / "schedulers" / digest(text)
+        self._marked_folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(self._marked_folder / scheduler.config_name, text)
         self._components["scheduler"] = entry = ["diffusers", type(scheduler).__name__]
         self.index = self.index | {"scheduler": entry}
 
@@ -116,7 +116,9 @@ class DiffusersFolder(Pipeline):
         return "" if self._is_flat and not (self._location.root / component).is_dir() else component
 
     def _folder_of(self, component: str) -> Path:
-        return self._own_folders.get(component) or self._location.root / self._subfolder(component)
+        if component == "scheduler" and self._marked:
+            return self._marked_folder
+        return self._location.root / self._subfolder(component)
 
     def _files_of(self, component: str, pattern: str) -> list[Path]:
         """Of a component that is not one of the family's models."""
@@ -261,7 +263,7 @@ class DiffusersFolder(Pipeline):
         ]
 
     def _not_in_the_file(self) -> list[str]:
-        others = [name for name in self._own_models() if not (self._is_from_file(name) or self._replacement(name))]
+        others = [name for name in self.traits if name not in self._from_files() and not self._replacement(name)]
         if not (self._file and others):
             return []
         return [
@@ -269,15 +271,10 @@ class DiffusersFolder(Pipeline):
             f"your own, set models.{others[0]}.path."
         ]
 
-    def _own_models(self) -> list[str]:
-        return [name for name in self.traits if name in self.bases]
-
-    def _is_from_file(self, name: str) -> bool:
-        return getattr(self.bases[name], "single_file", None) is not None
-
-    def _is_from_folder(self, name: str) -> bool:
-        """From another than the pipeline's."""
-        return bool(self._replacement(name)) and not self._is_from_file(name)
+    def _from_files(self) -> dict[str, PretrainedSpec]:
+        """The pipeline's own models that are read from single files."""
+        own = {name: spec for name, spec in self.bases.items() if name in self.traits}
+        return {name: spec for name, spec in own.items() if isinstance(spec, PretrainedSpec) and spec.single_file}
 
     def adapter_path(self, name: str) -> str | None:
         model = self.config.models[name]
@@ -335,14 +332,14 @@ class DiffusersFolder(Pipeline):
             raise InputError(f"models.{name}.path: {replacement} holds a {held}, not a {class_name}.")
         return spec
 
-    def _originals_of(self, spec: PretrainedSpec) -> Originals:
+    def originals_of(self, spec: PretrainedSpec) -> Originals:
         is_denoiser = self.denoiser in self.traits and spec.class_name == self.class_name(self.denoiser)
         return self._naming_for(spec.config).originals if is_denoiser else no_originals
 
     def _read_from(self, file: Weights, name: str, spec: PretrainedSpec, key: str) -> None:
         """The pipeline's own file need hold only the denoiser."""
         dtype = single_file.common_dtype(file) if file is self._file else None
-        originals = self._originals_of(spec)
+        originals = self.originals_of(spec)
         try:
             weights = single_file.weights_in(file, name, spec, originals, sees_images=self.edits_images, dtype=dtype)
         except Misfit as misfit:
@@ -362,7 +359,8 @@ class DiffusersFolder(Pipeline):
     def start_export(self, folder: Path, changed: Collection[str]) -> list[str]:
         """The pipeline is written whole, unless it is still exactly its base, or that with the user's single files."""
         added = [name for name in super().start_export(folder, changed) if name not in self.traits]
-        own = [name for name in self.traits if name in changed or self._is_from_folder(name)]
+        replaced = [name for name in self.traits if self._replacement(name) and name not in self._from_files()]
+        own = [name for name in self.traits if name in changed or name in replaced]
         if self.skipped or not (own or self.config.export.single_file):
             return [*own, *added]
         # A cache that diffusers filled lacks what its user switched off, such as the safety checker.
@@ -406,41 +404,9 @@ class DiffusersFolder(Pipeline):
         """By model, in a family whose export is one file for all of them."""
         return {}
 
-    def _single_files(self) -> dict[str, str]:
-        """The file of each model that `export.single_file` writes: the denoisers, and whatever else has changed."""
-        if prefixes := self.all_in_one_prefixes():
-            return dict.fromkeys(prefixes, single_file.SINGLE_FILE)
-        return {
-            name: single_file.file_of(name, self.denoisers[0])
-            for name in self._own_models()
-            if name in self.denoisers or self.config.models[name].mode != "frozen"
-        }
-
-    def finish_export(self, folder: Path) -> None:
-        if not self.config.export.single_file:
-            return
-        scheduler = read_json(folder / "scheduler" / "scheduler_config.json")
-        marks = single_file.marks(scheduler, self.model_config(self.denoiser))
-        files = {single_file.SINGLE_FILE: {name: mark() for name in marks}}
-        for name, file in self._single_files().items():
-            spec = self.bases[name]
-            assert isinstance(spec, PretrainedSpec)
-            prefix = self.all_in_one_prefixes().get(name, "")
-            tensors = single_file.exported(folder / name, spec, self._originals_of(spec), prefix)
-            files.setdefault(file, {}).update(tensors)
-        for file, tensors in files.items():
-            write_file(folder / file, tensors)
-
-    def single_file_notes(self) -> list[str]:
-        """For the model card: how ComfyUI takes the files of `export.single_file`."""
-        if self.all_in_one_prefixes():
-            return [f"`{single_file.SINGLE_FILE}` goes into ComfyUI's `models/checkpoints`."]
-        places = {"vae": "vae", "text_encoder": "text_encoders", "image_encoder": "clip_vision"}
-        return [
-            f"`{file}` is the {name}, and goes into ComfyUI's "
-            f"`models/{places.get(name.rstrip('_23'), 'diffusion_models')}`."
-            for name, file in self._single_files().items()
-        ]
+    def comfyui_notes(self) -> list[str]:
+        """For the model card: what ComfyUI cannot tell from the files of `export.single_file`."""
+        return []
 
     def lora_notes(self, folder: Path) -> list[str]:
         """For the model card: how ComfyUI takes the files of several experts."""
@@ -455,50 +421,42 @@ class DiffusersFolder(Pipeline):
         """Python that gives the base `pipe` the settings that a whole export holds itself."""
         return []
 
-    def _shown_base(self, shown_as: str | None) -> str:
+    def _lines_to_open_base(self, folder: Path, shown_as: str | None) -> list[str]:
+        """For an export that is not a whole pipeline. `pipe` has the models that it does hold."""
+        base = self._location.path
         if shown_as and not self._location.on_hub:
-            return "THE_BASE_CONFIGS" if self._file else "THE_BASE_MODEL"
-        return self._location.path
-
-    def _opens_in_diffusers(self, name: str) -> bool:
-        spec: Any = self.bases[name]
-        return single_file.opens_in_diffusers(spec, in_pipeline=not self._replacement(name))
-
-    def _lines_for_file(self, name: str, base: str, *, is_private: bool) -> list[str]:
-        spec: Any = self.bases[name]
-        file = Path(spec.origin).name if is_private else spec.origin
-        if not self._opens_in_diffusers(name):
-            return [f"# The {name} was read from {file!r}, which diffusers cannot open. This has the base's own."]
-        return [
-            f"from diffusers import {spec.class_name}",
-            f"{name} = {spec.class_name}.from_single_file({file!r}, config={base!r}, subfolder={name!r})",
-        ]
+            base = "THE_BASE_CONFIGS" if self._file else "THE_BASE_MODEL"
+        given = [name for name in self.traits if (folder / name).is_dir()]
+        lines = self.loading_lines(given, folder, shown_as)
+        in_files = {name: spec for name, spec in self._from_files().items() if name not in given}
+        opening = f"from_pretrained({base!r}"
+        if self._file and self.all_in_one_prefixes() and not self._file.decoding:
+            opening = f"from_single_file({'THE_BASE_MODEL' if shown_as else self.path()!r}, config={base!r}"
+            in_files = {name: spec for name, spec in in_files.items() if self._replacement(name)}
+        for name, spec in in_files.items():
+            lines += single_file.loading_lines(name, spec, base, hides_folder=bool(shown_as))
+            given += [name] * single_file.opens_in_diffusers(spec)
+        arguments = "".join(f", {name}={name}" for name in given)
+        lines += [f"from diffusers import {self.stock_class}", f"pipe = {self.stock_class}.{opening}{arguments})"]
+        if self._marked:
+            scheduler, settings = self.class_name("scheduler"), self._marked
+            lines += [f"from diffusers import {scheduler}"]
+            lines += [f"pipe.scheduler = {scheduler}.from_config(pipe.scheduler.config, **{settings})"]
+        return lines + self.lines_for_base()
 
     def how_to_load(self, folder: Path, shown_as: str | None = None) -> str:
-        shown = shown_as or str(folder)
-        is_whole = (folder / "model_index.json").is_file()
-        base = shown if is_whole else self._shown_base(shown_as)
-        alone = [name for name in self.traits if (folder / name).is_dir() and not is_whole]
-        lines = self.loading_lines(alone, folder, shown_as)
-        opener, arguments = "from_pretrained", [repr(base), *(f"{name}={name}" for name in alone)]
-        in_files = [name for name in self._own_models() if self._is_from_file(name) and not is_whole]
-        if self._file and self.all_in_one_prefixes() and not is_whole:
-            in_files = [name for name in in_files if self._replacement(name) or not self._opens_in_diffusers(name)]
-            if self.denoiser not in in_files:
-                opener, arguments[0] = "from_single_file", repr("THE_BASE_MODEL" if shown_as else self.path())
-                arguments += [f"config={base!r}"] * bool(self.config.pipeline.config_path)
-        for name in in_files:
-            lines += self._lines_for_file(name, base, is_private=bool(shown_as))
-            arguments += [f"{name}={name}"] * self._opens_in_diffusers(name)
-        lines += [f"from diffusers import {self.stock_class}"]
-        lines += [f"pipe = {self.stock_class}.{opener}({', '.join(arguments)})"]
-        is_merged = self.merges_adapters and base == shown  # the LoRA files beside it are for the base
-        lines += self.lines_for_base() if base != shown else []
+        shown, is_whole = shown_as or str(folder), (folder / "model_index.json").is_file()
+        if is_whole:
+            lines = [
+                f"from diffusers import {self.stock_class}",
+                f"pipe = {self.stock_class}.from_pretrained({shown!r})",
+            ]
+        else:
+            lines = self._lines_to_open_base(folder, shown_as)
+        is_merged = self.merges_adapters and is_whole  # the LoRA files beside it are for the base
         for name in self.stock_lora_models:
-            file, target = (
-                self.lora_file(DIFFUSERS_FILE, name),
-                f", load_into_{name}=True" * (name in self.denoisers[1:]),
-            )
+            file = self.lora_file(DIFFUSERS_FILE, name)
+            target = f", load_into_{name}=True" if name in self.denoisers[1:] else ""
             if (folder / file).is_file() and not is_merged:
                 lines.append(f"pipe.load_lora_weights({shown!r}, weight_name={file!r}{target})")
         for name in (name for name in self.traits if (folder / f"{name}_lora").is_dir() and not is_merged):

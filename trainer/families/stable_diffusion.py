@@ -125,14 +125,13 @@ class StableDiffusion(LatentDiffusion):
         text_encoder = "cond_stage_model.model." if is_open_clip else "cond_stage_model.transformer."
         return {"unet": "model.diffusion_model.", "vae": "first_stage_model.", "text_encoder": text_encoder}
 
-    def single_file_notes(self) -> list[str]:
+    def comfyui_notes(self) -> list[str]:
         config = self.scheduler.config
         sampling = "v_prediction" if config.get("prediction_type") == "v_prediction" else "eps"
         zero_snr = bool(config.get("rescale_betas_zero_snr"))
         if self.is_sampled_rightly_in_comfyui(sampling, zero_snr=zero_snr):
-            return super().single_file_notes()
+            return []
         return [
-            *super().single_file_notes(),
             "ComfyUI does not read from this file how to sample it. Pass the model through a `ModelSamplingDiscrete` "
             f"node, with `sampling` set to `{sampling}` and `zsnr` to `{str(zero_snr).lower()}`.",
         ]

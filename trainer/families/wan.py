@@ -163,9 +163,9 @@ class Wan(FlowMatching):
         is_uniform = spec.kind == "lora" and len({size.rank for size in spec.sizes.values()}) == 1
         return super().stock_reads(name, spec) and (is_uniform or "image_encoder" not in self.traits)
 
-    def single_file_notes(self) -> list[str]:
+    def comfyui_notes(self) -> list[str]:
         experts = [f"The {name} is the expert for {_NOISE_OF[name]} noise." for name in self.denoisers]
-        return super().single_file_notes() + [" ".join(experts)] * (len(experts) > 1)
+        return [" ".join(experts)] * (len(experts) > 1)
 
     @property
     def is_conditioned(self) -> bool:

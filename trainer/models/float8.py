@@ -46,6 +46,8 @@ class Float8Weights(Weights):
                 self._check_format(name, bytes(files.read(name).view(torch.uint8).flatten().tolist()))
             elif leaf in _SCALES and weight not in self._scales and files.read(name).float().eq(1).all():
                 pass  # some tools give every layer a scale, also those that they leave in 16 bits
+            elif leaf in _SCALES and weight not in files.shapes:
+                raise refusal(self.files[0], f"{name}, which has no weight beside it,")
             elif leaf not in _OF_ACTIVATIONS:
                 continue
             spent.add(name)

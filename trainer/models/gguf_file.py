@@ -3,7 +3,6 @@
 import math
 import re
 import struct
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -14,7 +13,7 @@ import xxhash
 
 from trainer.errors import InputError
 from trainer.models.original_names import renamed
-from trainer.models.weights import Weights, copy_of_rows, refuse_unread
+from trainer.models.weights import Weights, copy_of_rows
 
 _Type, _Value = gguf.GGMLQuantizationType, gguf.GGUFValueType
 _FLOATS = {_Type.F32: torch.float32, _Type.F16: torch.float16, _Type.BF16: torch.bfloat16}
@@ -94,9 +93,6 @@ class GgufFile(Weights):
             return torch.from_numpy(gguf.dequantize(lines, kind))
         except NotImplementedError:
             raise InputError(f"{self.files[0]} holds {name} as {kind.name}, which cannot be read here.") from None
-
-    def check_unread(self, read: Collection[str], harmless: Collection[str]) -> None:
-        refuse_unread(self, read, harmless)
 
     def fingerprint(self) -> str:
         """Of the stored bytes: dequantising a large model takes minutes."""

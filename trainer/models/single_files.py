@@ -1,10 +1,9 @@
 """One model inside a single file, as ComfyUI keeps them: found by its names, and read one slice at a time."""
 
-import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,23 +11,23 @@ import torch
 from torch import nn
 
 from trainer.errors import InputError, some_of
+from trainer.models.conversions import is_of_transformers
 from trainer.models.float8 import decoded
 from trainer.models.original_names import Layout, Original
-from trainer.models.weights import SAFETENSORS, WeightFiles, Weights, WeightsView, copy_of_rows, refusal
+from trainer.models.weights import SAFETENSORS, WeightFiles, Weights, WeightsView, copy_of_rows, refusal, refuse_unread
 from trainer.sharding.modules import canonical_names
 from trainer.storage.files import digest
 
 _LEAST_SHARE = 0.1
 """A file with fewer of a model's names holds something else."""
 _PASSED_OVER = re.compile(
-    r"^[^.]*$|(^|\.)__\w+__$"  # marks, tokenizers and noise schedules
+    r"^(v_pred|ztsnr|edm_mean|edm_std|__index_timestep_zero__|scaled_fp8|spiece_model|text_projection)$"
     r"|^(model_ema|model_sampling|edm_vpred|denoiser|loss)\."
     r"|(^|\.)(position_ids|logit_scale|attn_mask|norm_final\.weight)$"
     r"|^transformer\.resblocks\.23\."  # Stable Diffusion 2 reads the layer before it
 )
 _OF_OTHER_MODELS = ("first_stage_model.", "vae.", "cond_stage_model.", "conditioner.", "text_encoders.")
 _PROJECTION = "text_projection.weight"
-_DTYPE_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int64: "I64"}
 
 
 def open_file(key: str, file: Path, *, sees_images: bool = False) -> Weights:
@@ -131,28 +130,29 @@ class SingleFileWeights(WeightsView):
         self.shapes = {name: shape for name, shape in shapes.items() if name in self._sources or name in self.made_up}
         self.stored_names = {name: name for name in self.shapes}
         self.part = f" {place.prefix} {dtype} {digest(str(self.shapes))}"
-        self._check_meaning(found)
-        self._check_fit(model, found, set(missing) - set(self.made_up))
+        unread = self._unread(model, found)
+        self._check_meaning(found, unread)
+        self._check_fit(model, found, set(missing) - set(self.made_up), unread)
 
-    def _unread(self, found: Collection[str]) -> dict[str, str]:
-        """The other tensors that may be this model's, each with its name under the prefix."""
-        prefix = self.place.prefix
-        inside = {name: name.removeprefix(prefix) for name in self.base.shapes if name.startswith(prefix)}
+    def _unread(self, model: nn.Module, found: Collection[str]) -> set[str]:
+        """The other tensors that are of this model. A text encoder's file may also hold a head, or another tower."""
+        prefix, own_roots = self.place.prefix, {name.partition(".")[0] for name in self.place.layout}
+        names = [
+            name.removeprefix(prefix) for name in self.base.shapes if name.startswith(prefix) and name not in found
+        ]
+        if is_of_transformers(model):
+            names = [name for name in names if name.partition(".")[0] in own_roots or "scale" in name]
         return {
-            name: rest
-            for name, rest in inside.items()
-            if name not in found and not _PASSED_OVER.search(rest) and not rest.startswith(_OF_OTHER_MODELS)
+            prefix + name for name in names if not _PASSED_OVER.search(name) and not name.startswith(_OF_OTHER_MODELS)
         }
 
-    def _check_meaning(self, found: Layout) -> None:
+    def _check_meaning(self, found: Layout, unread: set[str]) -> None:
         for name in found:
             if name.endswith("weight") and not self.base.dtype(name).is_floating_point:
                 raise refusal(self.files[0], f"the {self.base.dtype(name)} of {name}")
-        own_roots = {name.partition(".")[0] for name in self.place.layout}
-        suspects = {name for name, rest in self._unread(found).items() if rest.partition(".")[0] in own_roots}
-        self.base.check_unread(found, self.base.shapes.keys() - suspects)
+        refuse_unread(self.base, found, self.base.shapes.keys() - unread)
 
-    def _check_fit(self, model: nn.Module, found: Layout, missing: set[str]) -> None:
+    def _check_fit(self, model: nn.Module, found: Layout, missing: set[str], unread: set[str]) -> None:
         shapes, faults = _shapes_of(model), []
         for name, original in found.items():
             stored, wanted = self.base.shapes[name], _stored_shape(original, shapes)
@@ -161,12 +161,8 @@ class SingleFileWeights(WeightsView):
                 break
         if lacking := [name for name, original in self.place.layout.items() if missing.intersection(original.parts)]:
             faults.append(f"it lacks {some_of(lacking, 3)}")
-        extra = self._unread(found)
-        if hasattr(model, "base_model_prefix"):  # a text encoder's file may also hold a head, or another tower
-            own_roots = {name.partition(".")[0] for name in self.place.layout}
-            extra = {name: rest for name, rest in extra.items() if rest.partition(".")[0] in own_roots}
-        if extra:
-            faults.append(f"it also holds {some_of(sorted(extra), 3)}")
+        if unread:
+            faults.append(f"it also holds {some_of(sorted(unread), 3)}")
         if faults:
             raise Misfit(
                 f"{self.files[0]} holds a {type(model).__name__} of another size or kind: {'; '.join(faults)}."
@@ -214,49 +210,3 @@ class SingleFileWeights(WeightsView):
 def _made_up(name: str, shape: tuple[int, ...]) -> torch.Tensor:
     """A projection that is left out changes nothing. The other optional tensors are never used."""
     return torch.eye(*shape) if name == _PROJECTION else torch.zeros((), dtype=torch.bfloat16).expand(shape)
-
-
-class Stored(NamedTuple):
-    """A tensor that is still to be written."""
-
-    empty: torch.Tensor
-    """On the meta device."""
-    make: Callable[[], torch.Tensor]
-
-
-def in_layout(
-    model: nn.Module, layout: Layout, weights: Weights, names: dict[str, str]
-) -> Iterator[tuple[str, Stored]]:
-    """`names` maps the model's own names to those of `weights`. A tied tensor is written under its first name."""
-    canonical = canonical_names(model)
-    sources = {canonical[own]: stored for own, stored in names.items() if own in canonical}
-
-    def stored(original: Original) -> Stored:
-        parts = [sources[part] for part in original.parts]
-        empty = [torch.empty(weights.shapes[part], dtype=weights.dtype(part), device="meta") for part in parts]
-        return Stored(original.to_file(empty), lambda: original.to_file([weights.read(part) for part in parts]))
-
-    return ((name, stored(original)) for name, original in layout.items() if original.parts[0] in sources)
-
-
-def mark() -> Stored:
-    """An empty tensor, whose name says something about the model."""
-    return Stored(torch.zeros(0, device="meta"), lambda: torch.zeros(0))
-
-
-def write_file(file: Path, tensors: dict[str, Stored]) -> None:
-    """As safetensors, whose own writer needs all tensors in memory at once. The widest come first, for alignment."""
-    names = sorted(tensors, key=lambda name: -tensors[name].empty.itemsize)
-    header: dict[str, dict] = {"__metadata__": {"format": "pt"}}
-    offset = 0
-    for name in names:
-        empty = tensors[name].empty
-        span = [offset, offset + empty.nbytes]
-        header[name] = {"dtype": _DTYPE_NAMES[empty.dtype], "shape": list(empty.shape), "data_offsets": span}
-        offset += empty.nbytes
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with file.open("wb") as opened:
-        opened.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            opened.write(tensors[name].make().contiguous().reshape(-1).view(torch.uint8).numpy().data)
