@@ -225,7 +225,9 @@ def test_a_negative_prompt_is_the_stock_pipelines(name, configure, folder_of):
 def test_a_number_of_steps_that_the_scheduler_cannot_take_is_named():
     scheduler = FlowMatchEulerDiscreteScheduler(shift_terminal=0.02)
     with pytest.raises(InputError, match=r"cannot take 1 step.*sample\.steps"):
-        sample_latents(scheduler, 1, {"sigmas": [1.0]}, (1,), [0], lambda latents, timestep: latents)
+        sample_latents(
+            scheduler, 1, {"sigmas": [1.0]}, lambda generator: torch.ones(1), [0], lambda latents, timestep: latents
+        )
 
 
 @pytest.mark.parametrize("name", FAMILIES)

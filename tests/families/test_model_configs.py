@@ -76,7 +76,7 @@ def test_edm_and_latent_statistics_are_obeyed(quick, images, tmp_path):
 @pytest.mark.parametrize(
     ("file", "fields", "reason"),
     [
-        ("unet/config.json", {"in_channels": 9}, "in_channels=9.*inpainting"),
+        ("unet/config.json", {"in_channels": 8}, "in_channels=8.*a task of your own"),
         ("unet/config.json", {"time_cond_proj_dim": 256}, "time_cond_proj_dim=256"),
         ("unet/config.json", {"class_embed_type": "timestep"}, "class_embed_type"),
         ("unet/config.json", {"addition_embed_type": "text_time"}, "addition_embed_type"),

@@ -23,7 +23,7 @@ T5_TOKENS = 7
 REAL_T5 = "google/flan-t5-small"
 
 
-def sdxl():
+def sdxl(**unet_options):
     tokenizer = make_tokenizer(tiny.WORDS, 10)
     wider = tiny.tiny_text_config(tokenizer, hidden_size=12, projection_dim=12, hidden_act="gelu")
     unet = tiny.tiny_unet(
@@ -34,6 +34,7 @@ def sdxl():
         addition_embed_type="text_time",
         addition_time_embed_dim=4,
         projection_class_embeddings_input_dim=36,
+        **unet_options,
     )
     encoders = CLIPTextModel(tiny.tiny_text_config(tokenizer)), CLIPTextModelWithProjection(wider)
     return StableDiffusionXLPipeline(tiny.tiny_vae(), *encoders, tokenizer, tokenizer, unet, EulerDiscreteScheduler())
@@ -65,18 +66,17 @@ def sd3(**transformer_options):
     return StableDiffusion3Pipeline(transformer, scheduler, _flow_vae(), first, tokenizer, second, tokenizer, *_t5())
 
 
-def flux(*, real_t5=False):
+def flux(*, real_t5=False, **transformer_options):
     tokenizer = make_tokenizer(tiny.WORDS, 10)
     t5, t5_tokenizer = _t5()
     t5 = T5EncoderModel.from_pretrained(REAL_T5) if real_t5 else t5
     sizes = {"num_layers": 1, "num_single_layers": 1, "attention_head_dim": 8, "num_attention_heads": 2}
     transformer = FluxTransformer2DModel(
-        in_channels=16,
         joint_attention_dim=t5.config.d_model,
         pooled_projection_dim=8,
         guidance_embeds=True,
         axes_dims_rope=(2, 2, 4),
-        **sizes,
+        **{"in_channels": 16} | sizes | transformer_options,
     )
     scheduler = FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True)
     clip = CLIPTextModel(tiny.tiny_text_config(tokenizer))

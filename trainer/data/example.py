@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +13,7 @@ from trainer.data import clips, images
 from trainer.data.records import Mask, Record, StoredImage, reading
 from trainer.data.settings import DataConfig
 from trainer.errors import InputError
+from trainer.seeding import Draws
 
 Size = tuple[int, int]
 """Width, height."""
@@ -94,6 +95,8 @@ class Example:
     """Of the source of an edit, if it has another shape than its target, and so cannot share its crop."""
     window: clips.Window | None = None
     """Of a clip. The row's other clips are read at the same times."""
+    draws: Draws | None = field(default=None, compare=False, repr=False)
+    """Those that chose its crop. There are none in validation and in samples."""
 
     @property
     def frames(self) -> int:

@@ -44,14 +44,15 @@ def _reserved_folders(sources: Sequence[Source], config: DataConfig, elsewhere: 
     return {Path(os.path.realpath(Path(path).expanduser())): key for key, path in local.items()}
 
 
-def _config_of(source: Source, config: DataConfig, *, is_first: bool) -> DataConfig:
+def _config_of(source: Source, config: DataConfig, needs: Needs, *, is_first: bool) -> DataConfig:
     """The folders of masks and of rejected images are the first source's, since others may use the same file names."""
-    if source.key.startswith("validation."):
+    is_validation = source.key.startswith("validation.")
+    if is_validation and not needs.inpaints:
         config = replace(config, mask=None, mask_path=None, mask_column=None, rejected_path=None)
-    elif not is_first:
+    elif is_validation or not is_first:
         config = replace(config, rejected_path=None)
         if config.has_mask_files:
-            column = config.mask_column if source.key.startswith("data.") else None
+            column = config.mask_column if source.key.startswith("data.") or is_validation else None
             config = replace(config, mask="files", mask_path=None, mask_column=column)
     return replace(config, **source.settings, check="start" if source.limit else config.check)
 
@@ -72,10 +73,12 @@ class ImageDataset(TableDataset):
             raise InputError("data.conditioning_path and data.conditioning_column do not apply to this experiment.")
         if config.pairs and (needs.conditioning or config.has_masks):
             raise InputError("data.pairs cannot be combined with conditioning images, source images or masks.")
-        if config.has_masks and not needs.masks:
+        if config.random_masks and not needs.inpaints:
+            raise InputError("data.random_masks applies only to training a model for inpainting.")
+        if config.has_masks and not (needs.masks or needs.inpaints):
             raise InputError("data.mask, data.mask_path and data.mask_column do not apply: this loss takes no mask.")
         reserved, self._needs = _reserved_folders(sources, config, elsewhere or {}), needs
-        configs = [_config_of(source, config, is_first=not at) for at, source in enumerate(sources)]
+        configs = [_config_of(source, config, needs, is_first=not at) for at, source in enumerate(sources)]
         self._sizes = [_sizes_of(source, own, needs) for source, own in zip(sources, configs, strict=True)]
         """By source and resolution, the buckets."""
         requests = [Request(source, own, needs, reserved) for source, own in zip(sources, configs, strict=True)]
@@ -261,7 +264,7 @@ class ImageDataset(TableDataset):
         if config.crop == "random" and window and record.whole:
             window = window._replace(start=draws.below("crop_start", record.whole.frames - window.frames + 1))
         is_flipped = config.flip and bool(draws.below("flip", 2))
-        return Example(record, caption, size, crop, is_flipped, reduced, source, window)
+        return Example(record, caption, size, crop, is_flipped, reduced, source, window, draws)
 
     def views(self) -> Iterator[Example]:
         """Every way in which an image can appear, unless crops are random."""

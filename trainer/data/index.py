@@ -22,7 +22,7 @@ from trainer.storage.urls import is_url
 _NOT_IN_INDEX = (
     *("path", "weight", "sources", "resolution", "resolutions", "bucket_step", "max_aspect_ratio", "crop", "flip"),
     *("shuffle_tags", "keep_tags", "caption_chunks", "reduced_decoding", "workers", "cache_dir", "cache_megabytes"),
-    "shard_cache_megabytes",
+    *("shard_cache_megabytes", "random_masks"),
 )
 """Any other `data.*` key gets an index of its own."""
 _QUIET_SECONDS = 3.0

@@ -36,6 +36,8 @@ class Needs:
     """If not, a file of prompts will do."""
     edits: bool = False
     """Conditioning images are the sources of edits, which keep their own proportions."""
+    inpaints: bool = False
+    """Masks are then an input, so validation data has them too."""
     unit: str = "image"
     """Or `conversation`, or `prompt` for a row with any columns beside its prompt."""
     ignored_fields: tuple[str, ...] = ()

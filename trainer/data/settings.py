@@ -34,6 +34,8 @@ class DataConfig(SourceConfig):
     mask: str | None = one_of(None, "files", "alpha")
     mask_path: str | None = None
     mask_column: str | None = None
+    random_masks: float | None = bounded(None, least=0, most=1)
+    """For inpainting: the share of samples that get a new one. Null is 0 if the data has masks, and else 1."""
     encoding: str | None = None
     caption_per_line: bool = False
     default_caption: str | None = ruled(None, blank=True)
@@ -86,6 +88,10 @@ class DataConfig(SourceConfig):
     @property
     def has_masks(self) -> bool:
         return self.has_mask_files or self.mask == "alpha"
+
+    @property
+    def random_mask_share(self) -> float:
+        return float(not self.has_masks) if self.random_masks is None else self.random_masks
 
     @property
     def trained_resolutions(self) -> list[int]:

@@ -107,9 +107,14 @@ class Pipeline(ABC):
         return (self.denoiser,) if self.denoiser else ()
 
     @property
+    def inpaints(self) -> bool:
+        """Whether each prompt comes with a mask, and with the rest of its example."""
+        return False
+
+    @property
     def is_conditioned(self) -> bool:
         """Whether each prompt comes with pixels from an example, such as the source of an edit or a first frame."""
-        return self.edits_images
+        return self.edits_images or self.inpaints
 
     @property
     def size_multiple(self) -> int:

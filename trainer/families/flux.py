@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 import torch
+from torch.nn.functional import pixel_unshuffle
 
 from trainer.data.loader import Batch
 from trainer.errors import no_effect
@@ -10,6 +11,7 @@ from trainer.families import new_tokens
 from trainer.families.codec import from_tokens, position_ids, to_tokens
 from trainer.families.components import ATTENTION_LAYERS, CLIP_L, CLIP_TRAITS, FLOW_VAE, T5_TRAITS, T5_XXL, VAE_TRAITS
 from trainer.families.flow_matching import FlowMatching
+from trainer.families.inpainting import Inpainting
 from trainer.models.lora_names import FINAL_LAYER, QKV, TEXT_QKV, KohyaNaming, embedder, originals_from
 from trainer.sharding.modules import Traits
 
@@ -58,10 +60,15 @@ ORIGINALS = originals_from(
         },
     },
 )
+_ENCODERS = {"text_encoder": CLIP_L, "text_encoder_2": T5_XXL, "vae": FLOW_VAE}
+_FILL = {"guidance_embeds": True, "in_channels": 384, "out_channels": 64}
 
 
-class Flux(FlowMatching):
+class Flux(Inpainting, FlowMatching):
     stock_class = "FluxPipeline"
+    inpainting_class = "FluxFillPipeline"
+    other_stock_classes = (inpainting_class,)
+    draws_before_noise = 1  # it encodes the whole image first, even where nothing of that is kept
     t5 = "text_encoder_2"
     text_encoders = ("text_encoder", t5)
     stock_lora_models = ("transformer", "text_encoder")
@@ -92,11 +99,24 @@ class Flux(FlowMatching):
     published: ClassVar = {
         "black-forest-labs/FLUX.1-dev": {
             "transformer": ("diffusers", "FluxTransformer2DModel", {"guidance_embeds": True}),
-            "text_encoder": CLIP_L,
-            t5: T5_XXL,
-            "vae": FLOW_VAE,
-        }
+            **_ENCODERS,
+        },
+        "black-forest-labs/FLUX.1-Fill-dev": {
+            "transformer": ("diffusers", "FluxTransformer2DModel", _FILL),
+            **_ENCODERS,
+        },
     }
+
+    @property
+    def mask_channels(self) -> int:
+        """Fill sees every pixel of the mask."""
+        return self.codec.downscale**2
+
+    def latent_mask(self, mask: torch.Tensor) -> torch.Tensor:
+        return pixel_unshuffle(mask, self.codec.downscale)
+
+    def join_masked(self, latents: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        return torch.cat([latents, mask], dim=1)
 
     def encode_text(self, model: Any, encoder: str, ids: torch.Tensor) -> Batch:
         return {"hidden": model(ids)[0]} if encoder == self.t5 else {"pooled": model(ids).pooler_output}

@@ -219,6 +219,18 @@ class LatentDiffusion(DiffusersFolder):
         """Sampled latents on the host, with the part that is not `generated` put in."""
         return latents
 
+    def shown_source(self, example: Example) -> torch.Tensor:
+        """The pixels that a sample of an edit or of inpainting is shown under."""
+        return example.conditioning
+
+    def starting_noise(self, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
+        """Of one sample. It leaves the generator as the stock pipeline does before its first step."""
+        return torch.randn(shape, generator=generator)
+
+    def seeded_inputs(self, shape: tuple[int, ...], seeds: Sequence[int]) -> Batch:
+        """Entries of the samples' batch that the stock pipeline also draws from their seeds."""
+        return {}
+
     def is_guided(self, scale: float) -> bool:
         """Whether a sample also needs the unconditional prediction."""
         return scale > self.unguided_scale and not self.embeds_guidance
@@ -260,7 +272,9 @@ class LatentDiffusion(DiffusersFolder):
         channels = self.input_channels
         if (taken := self.model_config(self.denoiser).get("in_channels", channels)) != channels:
             origin = self.bases[self.denoiser].origin
-            hint = " An inpainting or image-conditioned model needs a task of its own." if taken > channels else ""
+            hint = (
+                " Other than in a stock inpainting pipeline, more need a task of your own." if taken > channels else ""
+            )
             raise InputError(f"{origin} has in_channels={taken}, but the latents of the VAE give it {channels}.{hint}")
 
     def denoise(
@@ -345,7 +359,8 @@ class LatentDiffusion(DiffusersFolder):
             for at, (caption, example) in enumerate(zip(captions, examples, strict=True))
         ]
         on_host = self.prompt_encoder.trim(stack_samples(rows))
-        on_host |= {key: torch.cat([value] * passes) for key, value in (extras or {}).items()}
+        extras = self.seeded_inputs(self.sample_shape(size), seeds) | (extras or {})
+        on_host |= {key: torch.cat([value] * passes) for key, value in extras.items()}
         batch = {key: models.to_device(value) for key, value in on_host.items()}
         encoded = self.prompt_encoder.encode(models, batch)
 
@@ -372,7 +387,7 @@ class LatentDiffusion(DiffusersFolder):
         """With the stock scheduler, on the host. `predict` takes noisy latents and one timestep."""
         options = self.noise_schedule.sampler_options(shape, steps)
         scheduler = self.noise_schedule.few_step_scheduler() if self.config.pipeline.few_step else self.scheduler
-        return sample_latents(scheduler, steps, options, shape, seeds, predict)
+        return sample_latents(scheduler, steps, options, functools.partial(self.starting_noise, shape), seeds, predict)
 
     def decode_each(self, models: Composite, latents: torch.Tensor) -> torch.Tensor:
         """From the host to the host, an image a device at a time: a whole batch can take more memory than training."""

@@ -314,7 +314,7 @@ def sample_latents(
     scheduler: Any,
     steps: int,
     options: dict[str, Any],
-    shape: tuple[int, ...],
+    draw_noise: Callable[[torch.Generator], torch.Tensor],
     seeds: Sequence[int],
     predict: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
 ) -> torch.Tensor:
@@ -330,7 +330,7 @@ def sample_latents(
         )
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
     step_options = {"generator": generators} if "generator" in inspect.signature(scheduler.step).parameters else {}
-    latents = torch.stack([torch.randn(shape, generator=generator) for generator in generators])
+    latents = torch.stack(list(map(draw_noise, generators)))
     latents = latents * getattr(scheduler, "init_noise_sigma", 1.0)
     scale_input = getattr(scheduler, "scale_model_input", lambda sample, timestep: sample)
     for timestep in scheduler.timesteps:

@@ -7,9 +7,10 @@ import torch
 
 from trainer.data.loader import Batch
 from trainer.families.components import CLIP_G, CLIP_L, CLIP_TRAITS, VAE_TRAITS, vae
+from trainer.families.inpainting import InpaintingEncoder
 from trainer.families.prompt_encoder import PromptEncoder
 from trainer.families.prompts import chosen_layer
-from trainer.families.stable_diffusion import UNET_CONFIG, UNET_TRAITS, StableDiffusion, unet
+from trainer.families.stable_diffusion import UNET_CONFIG, UNET_TRAITS, StableDiffusion, for_inpainting, unet
 
 _UNET = unet(
     block_out_channels=[320, 640, 1280],
@@ -23,6 +24,7 @@ _UNET = unet(
     addition_time_embed_dim=256,
     projection_class_embeddings_input_dim=2816,
 )
+_BASE = {"unet": _UNET, "text_encoder": CLIP_L, "text_encoder_2": CLIP_G, "vae": vae(4)}
 
 
 class SdxlPromptEncoder(PromptEncoder):
@@ -33,8 +35,14 @@ class SdxlPromptEncoder(PromptEncoder):
         return super().inputs(caption) | {"has_prompt": torch.tensor(not zeroed)}
 
 
+class SdxlInpaintingEncoder(InpaintingEncoder, SdxlPromptEncoder):
+    pass
+
+
 class Sdxl(StableDiffusion):
     stock_class = "StableDiffusionXLPipeline"
+    inpainting_class = "StableDiffusionXLInpaintPipeline"
+    other_stock_classes = (inpainting_class,)
     text_encoders = ("text_encoder", "text_encoder_2")
     stock_lora_models = ("unet", *text_encoders)
     clip_encoders = text_encoders
@@ -50,12 +58,8 @@ class Sdxl(StableDiffusion):
     supported_config: ClassVar = {"unet": UNET_CONFIG | {"addition_embed_type": ["text_time"]}}
     single_file_sign = "conditioner.embedders.1."
     published: ClassVar = {
-        "stabilityai/stable-diffusion-xl-base-1.0": {
-            "unet": _UNET,
-            "text_encoder": CLIP_L,
-            "text_encoder_2": CLIP_G,
-            "vae": vae(4),
-        }
+        "stabilityai/stable-diffusion-xl-base-1.0": _BASE,
+        "diffusers/stable-diffusion-xl-1.0-inpainting-0.1": for_inpainting(_BASE),
     }
 
     def all_in_one_prefixes(self) -> dict[str, str]:
@@ -69,7 +73,7 @@ class Sdxl(StableDiffusion):
         return sampling == "v_prediction" or not zero_snr
 
     def make_prompt_encoder(self) -> PromptEncoder:
-        return SdxlPromptEncoder(self)
+        return SdxlInpaintingEncoder(self) if self.inpaints else SdxlPromptEncoder(self)
 
     def encode_text(self, model: Any, encoder: str, ids: torch.Tensor, unskipped: torch.Tensor | None = None) -> Batch:
         output = model(ids, output_hidden_states=True)

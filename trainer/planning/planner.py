@@ -319,6 +319,8 @@ def open_planner(config: Config, devices: int, nodes: int, workload: Workload) -
     config.sample.steps = min(config.sample.steps, _TRACED_SAMPLE_STEPS)
     config.data.conditioning_path = config.data.conditioning_column = None  # the images are generated ones
     config.data.rejected_path = config.data.rejected_column = None
+    if config.data.has_masks and config.data.random_masks is None:  # or inpainting would now draw them
+        config.data.random_masks = 0.0
     config.data.mask = config.data.mask_path = config.data.mask_column = None
     if config.fsdp.unit_params is None:
         config.fsdp.unit_params = default_unit_params(on_cpu=config.backend.name == "cpu")

@@ -258,7 +258,8 @@ class Task(ABC, Generic[Family]):
 
         multiple, edits = self.pipeline.size_multiple, self.pipeline.edits_images
         pixels = self.needs_pixels or self.needs_conditioning or self.pipeline.is_conditioned
-        needs = Needs(self.needs_captions, self.needs_conditioning, multiple, self.reads_masks, pixels, edits)
+        inpaints = self.pipeline.inpaints and self.is_text_to_image
+        needs = Needs(self.needs_captions, self.needs_conditioning, multiple, self.reads_masks, pixels, edits, inpaints)
         elsewhere = {"validation.path": self.config.validation.path, "output_dir": self.config.output_dir}
         return ImageDataset(self._with_subsets(sources), self.config.data, needs, self.progress_bar, elsewhere)
 

@@ -10,6 +10,7 @@ from trainer.data.example import Example
 from trainer.data.image_dataset import ImageDataset
 from trainer.data.images import to_images
 from trainer.data.loader import Batch
+from trainer.errors import InputError
 from trainer.seeding import Draws
 from trainer.sharding.composite import Composite
 from trainer.tasks.base import SampleRequest
@@ -22,6 +23,8 @@ class ControlNet(Diffusion):
 
     def finish_setup(self) -> None:
         super().finish_setup()
+        if self.pipeline.inpaints:
+            raise InputError("A ControlNet is not given a mask. Train it on the model that this one was made from.")
         if type(self).denoise is ControlNet.denoise:
             self.pipeline.check_model_configs()
 

@@ -34,7 +34,7 @@ class Diffusion(TextToImage):
 
     def finish_setup(self) -> None:
         super().finish_setup()
-        self._is_masked = self.config.data.has_masks
+        self._is_masked = self.config.data.has_masks and not self.pipeline.inpaints  # there, a mask is an input
         schedule = self.training_schedule()
         if self.min_snr_gamma and not (self.pipeline.denoiser == "unet" and schedule.takes_min_snr):
             raise InputError(

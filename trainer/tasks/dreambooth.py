@@ -85,6 +85,11 @@ class DreamBooth(Diffusion):
             )
         if len(present) >= self.class_images:
             return {}
+        if self.pipeline.inpaints:
+            raise InputError(
+                f"An inpainting model cannot make class images, and {self._class_folder} has {len(present)} of "
+                f"{self.class_images}. Give them in task.class_path, or set task.class_prompt=null."
+            )
         self.read_images(self._instance_sources)  # a fault in them should not wait for the generating
         names = {f"{tag}-{index:05d}.png": derive_seed("class", index) for index in range(self.class_images)}
         absent = [name for name in names if name not in present][: self.class_images - len(present)]

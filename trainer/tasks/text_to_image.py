@@ -175,11 +175,15 @@ class TextToImage(Task[LatentDiffusion]):
 
     def sample(self, models: Composite, requests: Sequence[SampleRequest]) -> Sequence[Sample]:
         made = self._generated(models, requests)
-        if not self.pipeline.edits_images:
+        if not self._shows_sources:
             return to_samples(made, self.config.data.fps)
-        sources = [request.input for request in requests]
-        shown = [ImageOps.pad(to_images(each.conditioning[None])[0], each.size, color="white") for each in sources]
+        sources = [self.pipeline.shown_source(request.input) for request in requests]
+        shown = [ImageOps.pad(to_images(each[None])[0], requests[0].input.size, color="white") for each in sources]
         return to_images(torch.cat([torch.stack(list(map(to_tensor, shown))), made], dim=2))
+
+    @property
+    def _shows_sources(self) -> bool:
+        return self.pipeline.edits_images or self.pipeline.inpaints
 
     def _generated(self, models: Composite, requests: Sequence[SampleRequest]) -> torch.Tensor:
         prompts, seeds = [request.label for request in requests], [request.seed for request in requests]
@@ -190,6 +194,6 @@ class TextToImage(Task[LatentDiffusion]):
 
     def images_to_score(self, models: Composite, requests: Sequence[SampleRequest]) -> Sequence[Sample]:
         """For `validation.scorers`: the samples with nothing beside them. Each request holds a held-out example."""
-        if self.pipeline.edits_images:
+        if self._shows_sources:
             return to_images(self._generated(models, requests))
         return [each.image if isinstance(each, Captioned) else each for each in self.sample(models, requests)]
