@@ -41,7 +41,7 @@ def is_in_backward() -> bool:
 
 def may_hook_saved_tensors() -> bool:
     """False inside other such hooks, and under `torch.func`, which takes none."""
-    is_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled()
+    is_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
     return is_allowed and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
 
 

@@ -223,7 +223,7 @@ def test_what_does_not_apply_is_refused(job, saved, base, tmp_path):
     others = [each for each in job("sd15") if not each.startswith(("+experiment", "models."))]
     with pytest.raises(InputError, match="must see what is under the mask"):
         set_up(*job("sd15"), "data.mask=alpha")
-    with pytest.raises(InputError, match="data.random_masks applies only"):
+    with pytest.raises(InputError, match="random_masks applies only"):
         set_up(*job("sd15"), f"pipeline.path={base}", "data.random_masks=1").dataset()
     with pytest.raises(InputError, match="ControlNet is not given a mask"):
         set_up(*others, "+experiment=controlnet")

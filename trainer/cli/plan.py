@@ -55,7 +55,7 @@ def plan(
             estimate = planner.estimate({})
     overrides = as_overrides(layout or {})
     if as_json:
-        fit = {"budget": budget, "fits": layout is not None, "overrides": overrides}
+        fit: dict[str, Any] = {"budget": budget, "fits": layout is not None, "overrides": overrides}
         fit = fit | {"offers": list(map(_plain_offer, offers))} if budget else {}
         print(json.dumps({"devices": devices, "nodes": nodes, **_plain(estimate), **fit}, indent=1))
     else:

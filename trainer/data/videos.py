@@ -167,5 +167,6 @@ def _rgb_planes(frame: Any, size: tuple[int, int], scaler: Any) -> np.ndarray:
 
 
 def _planes(frame: Any, dtype: type) -> np.ndarray:
-    green, blue, red, *alpha = (np.frombuffer(plane, dtype).reshape(frame.height, -1) for plane in frame.planes)
+    planes: list[np.ndarray] = [np.frombuffer(plane, dtype).reshape(frame.height, -1) for plane in frame.planes]
+    green, blue, red, *alpha = planes
     return np.stack([plane[:, : frame.width] for plane in (red, green, blue, *alpha)])

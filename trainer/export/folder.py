@@ -114,9 +114,9 @@ def _validation_table(state: RunState, options: ExportConfig) -> list[str]:
 
 def is_weight_file(path: PurePosixPath) -> bool:
     """By the names that exports use."""
-    is_named = _COMPONENT_FILE.fullmatch(path.name) or str(path) in (_ADAPTERS, KOHYA_FILE, *EXPERT_FILES)
-    is_named = is_named or SINGLE_FILES.fullmatch(str(path))
-    return bool(is_named) and ".safetensors" in path.name
+    is_model = _COMPONENT_FILE.fullmatch(path.name) or SINGLE_FILES.fullmatch(str(path))
+    is_lora = str(path) in (_ADAPTERS, KOHYA_FILE, *EXPERT_FILES)
+    return bool(is_model or is_lora) and ".safetensors" in path.name
 
 
 class ExportFolder:

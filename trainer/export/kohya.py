@@ -118,9 +118,9 @@ def kohya_metadata(pipeline: DiffusersFolder, state: RunState, specs: Specs) -> 
     side = config.data.trained_resolutions[0]
     spec = specs.get(denoiser, next(iter(specs.values())))
     usual, is_lora = spec.usual, spec.kind == "lora"
-    rates = {
-        "ss_unet_lr" if name == denoiser else "ss_text_encoder_lr": config.models[name].lr for name in reversed(specs)
-    }
+    rates: dict[str, float | None] = {}
+    for name in specs:
+        rates.setdefault("ss_unet_lr" if name == denoiser else "ss_text_encoder_lr", config.models[name].lr)
     fields = {
         "ss_network_module": "networks.lora" if is_lora else "lycoris.kohya",
         "ss_network_args": None if is_lora else json.dumps(_lycoris_arguments(spec)),

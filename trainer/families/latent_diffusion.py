@@ -375,8 +375,9 @@ class LatentDiffusion(DiffusersFolder):
             if scale is None:
                 return prediction
             unconditional, prompted = prediction.chunk(2)
-            is_second = expert in self.experts[1:] and options.guidance_2 is not None
-            return self.guide(unconditional, prompted, options.guidance_2 if is_second else scale)
+            if expert in self.experts[1:] and options.guidance_2 is not None:
+                return self.guide(unconditional, prompted, options.guidance_2)
+            return self.guide(unconditional, prompted, scale)
 
         latents = self.sample_latents(predict, self.sample_shape(size), seeds, options.steps)
         return self.decode_each(models, self.with_given(models, latents, encoded))

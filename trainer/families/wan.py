@@ -52,7 +52,7 @@ class WanSchedule(FlowSchedule):
 
     def __init__(self, scheduler: Any, patch: int = 2, *, even_sigmas: bool = False) -> None:
         super().__init__(scheduler, patch, even_sigmas=even_sigmas)
-        supported = {"use_dynamic_shifting": [False], "prediction_type": ["flow_prediction"]}
+        supported: dict[str, list[Any]] = {"use_dynamic_shifting": [False], "prediction_type": ["flow_prediction"]}
         check_fields("the scheduler", self.config, supported)
         self._shift = self.config["flow_shift" if self.config.get("use_flow_sigmas") else "shift"]
         self.few_step = "FlowMatchEulerDiscreteScheduler", {"stochastic_sampling": True, "shift": self._shift}
@@ -133,7 +133,8 @@ class Wan(FlowMatching):
         super().fetch()
 
     def finish_open(self) -> None:
-        self._patch = self.bases[self.denoiser].build_empty().config.patch_size  # type: ignore[attr-defined]
+        denoiser: Any = self.bases[self.denoiser].build_empty()
+        self._patch: Sequence[int] = denoiser.config.patch_size
         check_fields(self.bases[self.denoiser].origin, {"patch_size[0]": self._patch[0]}, {"patch_size[0]": [1]})
         lengths = {"data.frames": self.config.data.frame_counts, "sample.frames": [self.sample_frames]}
         for key, frames in ((key, frames) for key, counts in lengths.items() for frames in counts):

@@ -28,7 +28,7 @@ class FirstFrameEncoder(PromptEncoder):
 
     def __init__(self, family: "Wan") -> None:
         super().__init__(family)
-        self.image_processor = family.load("image_processor") if "image_encoder" in family.traits else None
+        self.image_processor: Any = family.load("image_processor") if "image_encoder" in family.traits else None
 
     def inputs(self, caption: str | None) -> Batch:
         raise InputError("An image-to-video model needs a first frame with each prompt, and this task gives none.")

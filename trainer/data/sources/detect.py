@@ -120,8 +120,8 @@ def list_source(request: Request, shards: Sequence[Shard]) -> Listing:
     if len(shards) == 1 and kinds <= set(tables.SUFFIXES):
         file = Path(shards[0].path)
         is_beside_images = file.parent.name.lower() == "annotations" and tables.is_annotation(file)
-        root = file.parent.parent if is_beside_images else file.parent
-        tree = Tree(root, request.reserved, with_clips=bool(config.frames))
+        home = file.parent.parent if is_beside_images else file.parent
+        tree = Tree(home, request.reserved, with_clips=bool(config.frames))
         return folder.list_folder(tree, [str(file.relative_to(tree.root))], config, only_rows=True)
     hint = " Give the folder that holds it." if kinds <= media_suffixes(with_clips=True) else ""
     raise InputError(f"{key}: {path} is not a folder, a metadata file, or .tar or .parquet shards.{hint}")
