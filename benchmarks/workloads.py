@@ -64,6 +64,7 @@ WORKLOADS = {
         Workload("thin", "sd15", 16, 1),
         Workload("mid", "sd15", 128, 4),
         Workload("mid-flux", "flux", 128, 4),
+        Workload("mid-wan", "wan", 512, 1),
         Workload("sd15", "sd15", 512, 4),
         Workload("sd15-256", "sd15", 256, 1),
         Workload("sdxl", "sdxl", 1024, 1),
@@ -106,7 +107,13 @@ _MID_FLUX = {
     "text_encoder_2": {"d_model": 128, "d_ff": 256, "num_heads": 2, "num_layers": 1, "vocab_size": 600},
     "vae": {"block_out_channels": [32, 32, 32, 32], "layers_per_block": 1},
 }
-_SIZES = {"mid": _MID, "mid-flux": _MID_FLUX, "thin": _THIN}
+_WAN_EXPERT = {"num_layers": 4, "num_attention_heads": 4, "attention_head_dim": 64, "ffn_dim": 704, "text_dim": 128}
+_MID_WAN = {
+    **dict.fromkeys(("transformer", "transformer_2"), _WAN_EXPERT),
+    "text_encoder": _MID_FLUX["text_encoder_2"],
+    "vae": {"base_dim": 4, "num_res_blocks": 1},
+}
+_SIZES = {"mid": _MID, "mid-flux": _MID_FLUX, "mid-wan": _MID_WAN, "thin": _THIN}
 
 
 def architecture(family: str) -> dict[str, Component]:

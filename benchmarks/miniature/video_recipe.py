@@ -82,7 +82,10 @@ def with_random_experts(vae: AutoencoderKLWan) -> WanPipeline:
     inputs = {"in_channels": CHANNELS, "out_channels": CHANNELS, "text_dim": TEXT_WIDTH, "patch_size": (1, 1, 1)}
     experts = [WanTransformer3DModel(**sizes, **inputs) for _ in range(2)]
     scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
-    return WanPipeline(tokenizer, UMT5EncoderModel(text), vae, scheduler, *experts, boundary_ratio=0.75)
+    encoder = UMT5EncoderModel(text)
+    # A word then has the same features beside any other, as it roughly has in a trained encoder.
+    torch.nn.init.zeros_(encoder.encoder.block[0].layer[0].SelfAttention.o.weight)
+    return WanPipeline(tokenizer, encoder, vae, scheduler, *experts, boundary_ratio=0.75)
 
 
 def main() -> None:
