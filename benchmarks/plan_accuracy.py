@@ -44,13 +44,7 @@ def measure_rank() -> None:
     from trainer.cli import main
     from trainer.training.step import Stepper
 
-    step, before = torch.profiler.record_function(_STEP)(Stepper.step), []
-
-    def noting_memory(*args: Any) -> Any:
-        before.append(torch.cuda.memory_allocated())
-        return step(*args)
-
-    Stepper.step = noting_memory
+    Stepper.step = torch.profiler.record_function(_STEP)(Stepper.step)
     order = read_order()
     settings = [
         *order["settings"],
@@ -61,38 +55,23 @@ def measure_rank() -> None:
     ]
     if torch.cuda.is_available():
         assert main(settings) == 0
-        return answer({"peak": torch.cuda.max_memory_allocated(), "before": before[-1]})
+        return answer(torch.cuda.max_memory_allocated())
     with torch.profiler.profile(profile_memory=True) as profiler:
         assert main(settings) == 0
-    answer(memory_of_steps(profiler.profiler.kineto_results.events()))
+    answer(peak_of_steps(profiler.profiler.kineto_results.events()))
 
 
-def memory_of_steps(events: list[Any]) -> dict[str, int]:
-    """Their peak, and what is held before the last one.
-
-    The profiler counts a mapped file as allocated: weight files before the steps, and the ranks' shared slots.
-    """
+def peak_of_steps(events: list[Any]) -> int:
+    """The profiler counts a mapped file as allocated: weight files before the steps, and the ranks' shared slots."""
 
     def spans(prefix: str) -> list[tuple[int, int]]:
         return sorted((event.start_ns(), event.end_ns()) for event in events if event.name().startswith(prefix))
 
-    steps, mappings = spans(_STEP), spans("aten::from_file")
+    first, last, mappings = spans(_STEP)[0][0], spans(_STEP)[-1][1], spans("aten::from_file")
     changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
     changes = [(at, size) for at, size in changes if not any(start <= at <= end for start, end in mappings)]
     totals = itertools.accumulate(size for _, size in changes)
-    peak = max(total for (at, _), total in zip(changes, totals, strict=True) if steps[0][0] <= at <= steps[-1][1])
-    return {"peak": peak, "before": sum(size for at, size in changes if at < steps[-1][0])}
-
-
-def estimate_and_measure(settings: list[str], devices: int) -> tuple[dict[str, Any], list[dict[str, int]]]:
-    """What `plan --json` prints, and what each rank of a real run holds."""
-    command = [sys.executable, "-m", "trainer", "plan", *settings, f"devices={devices}", "--json"]
-    command += [] if torch.cuda.is_available() else ["backend=cpu"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as planning:
-        ranks = on_ranks("benchmarks.plan_accuracy", devices, {"settings": settings})
-        plan = json.loads(planning.communicate()[0])
-    assert ranks
-    return plan, ranks
+    return max(total for (at, _), total in zip(changes, totals, strict=True) if first <= at <= last)
 
 
 def compare(word: str = "") -> None:
@@ -101,9 +80,13 @@ def compare(word: str = "") -> None:
     MID_FLUX.prepare()
     print("| Run | Estimated MB | Measured MB | Error |\n|---|---|---|---|")
     for name, (devices, settings) in (run for run in RUNS.items() if word in run[0]):
-        plan, ranks = estimate_and_measure(settings, devices)
-        estimated, measured = plan["peak"], max(rank["peak"] for rank in ranks)
-        print(f"| {name} | {estimated / 1e6:.1f} | {measured / 1e6:.1f} | {estimated / measured - 1:+.1%} |")
+        command = [sys.executable, "-m", "trainer", "plan", *settings, f"devices={devices}", "--json"]
+        command += [] if torch.cuda.is_available() else ["backend=cpu"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as planning:
+            peaks = on_ranks("benchmarks.plan_accuracy", devices, {"settings": settings})
+            estimated = json.loads(planning.communicate()[0])["peak"]
+        assert peaks
+        print(f"| {name} | {estimated / 1e6:.1f} | {max(peaks) / 1e6:.1f} | {estimated / max(peaks) - 1:+.1%} |")
 
 
 if __name__ == "__main__":

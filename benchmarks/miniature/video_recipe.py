@@ -99,7 +99,7 @@ def main() -> None:
     with_random_experts(AutoencoderKLWan.from_pretrained(options.work / "vae")).save_pretrained(options.work / "random")
     paths = f"pipeline.path={options.work / 'random'}", f"output_dir={options.work / 'experts'}"
     subprocess.run([sys.executable, "-m", "trainer", *_EXPERTS_STAGE, *paths], check=True)
-    ours = shutil.ignore_patterns("trainer_export.json", "README.md")
+    ours = shutil.ignore_patterns(".trainer-files", "trainer_export.json", "README.md")
     shutil.copytree(options.work / "experts" / "export", options.output, dirs_exist_ok=True, ignore=ours)
     print(f"The miniature is in {options.output}")
 

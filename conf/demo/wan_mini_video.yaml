@@ -7,11 +7,11 @@ data:
   path: shapes:bouncing
   cache: true
 train:
-  steps: 400
+  steps: 600
 sample:
-  every: 200
+  every: 300
   prompts:  # neither is in the data
     - a blue circle bouncing
-    - a yellow circle bouncing
+    - a green circle bouncing
 checkpoint:
-  every: 200
+  every: 300

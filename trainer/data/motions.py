@@ -8,7 +8,7 @@ from PIL import Image
 from trainer.data.shapes import COLOURS, Shape
 
 FRAMES, FPS = 9, 8
-HELD_OUT_COLOURS = ("blue", "yellow")
+HELD_OUT_COLOURS = ("blue", "green")
 """`bouncing` has none of these."""
 DISTANCE = 0.36
 _STRAIGHT = {"moving left": (-1, 0), "moving right": (1, 0), "moving up": (0, -1), "moving down": (0, 1)}
