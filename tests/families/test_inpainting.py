@@ -33,7 +33,8 @@ STEPS = 3
 def build(name):
     torch.manual_seed(0)
     if name == "flux":
-        return diffusers.FluxFillPipeline(**families.flux(in_channels=48, out_channels=16).components)
+        parts = families.flux(in_channels=48, out_channels=16).components
+        return diffusers.FluxFillPipeline(**{name: part for name, part in parts.items() if part is not None})
     if name == "sdxl":
         parts = families.sdxl(in_channels=9).components
         # It draws at each step, so a sample is right only if the generator has been used as the stock pipeline uses it.
@@ -199,13 +200,6 @@ def test_a_row_with_no_mask_keeps_one_random_mask_and_validation_reads_its_own(j
     assert keys[0] != keys[1]
 
 
-def test_the_images_of_a_pair_share_their_mask(job):
-    task = set_up(*job("sd15"), "data.path=shapes:rings", "data.pairs=true")
-    for draws in (None, Draws(0)):
-        example = task.dataset().example(0, draws)
-        assert torch.equal(task.pipeline.mask_of(example), task.pipeline.mask_of(example.rejected))
-
-
 def test_random_masks_are_varied_and_never_empty():
     for size in [(8, 8), (64, 48), (16, 128)]:
         drawn = torch.stack([random_mask(size, random.Random(seed)) for seed in range(500)])
@@ -227,6 +221,8 @@ def test_what_does_not_apply_is_refused(job, saved, base, tmp_path):
         set_up(*job("sd15"), f"pipeline.path={base}", "data.random_masks=1").dataset()
     with pytest.raises(InputError, match="ControlNet is not given a mask"):
         set_up(*others, "+experiment=controlnet")
+    with pytest.raises(InputError, match="no place for the mask"):
+        set_up(*others, "+experiment=dpo")
     with pytest.raises(InputError, match="cannot make class images"):
         set_up(*others, "+experiment=dreambooth", "task.instance_prompt=red", "task.class_prompt=owl").missing_images()
     with pytest.raises(InputError, match="this loss takes no mask"):
@@ -234,13 +230,10 @@ def test_what_does_not_apply_is_refused(job, saved, base, tmp_path):
 
 
 @wide
-@pytest.mark.parametrize("experiment", ["lcm", "dmd2", "dpo", "textual_inversion", "sd_vae_te"])
+@pytest.mark.parametrize("experiment", ["lcm", "dmd2", "textual_inversion", "sd_vae_te"])
 def test_other_jobs_inpaint_too(experiment, job):
     others = [each for each in job("sd15") if not each.startswith(("+experiment", "models.", "roles."))]
-    own = {
-        "dpo": ["data.path=shapes:rings", "data.random_masks=0", "data.cache=true"],
-        "textual_inversion": ["pipeline.new_tokens=[zork]", "pipeline.token_init=[owl]"],
-    }
+    own = {"textual_inversion": ["pipeline.new_tokens=[zork]", "pipeline.token_init=[owl]"]}
     run = train(*others, f"+experiment={experiment}", *own.get(experiment, []), "sample.every=3", "sample.steps=2")
     assert len(run.losses) == STEPS and np.isfinite(run.losses).all()
 
@@ -257,4 +250,4 @@ def test_other_jobs_inpaint_too(experiment, job):
 def test_plan_knows_the_published_models(name, path, capsys):
     job = "+experiment=sd_unet_te", "roles.denoiser=lora", "roles.text_encoders=frozen", "train.micro_batch_size=1"
     command("plan", *job, f"pipeline={name}", f"pipeline.path={path}", "data.mask=files", "data.cache=true", "--json")
-    print(json.loads(capsys.readouterr().out))
+    assert "caching vae" in json.loads(capsys.readouterr().out)["phases"]

@@ -9,6 +9,7 @@ import av
 import numpy as np
 import pytest
 import torch
+from diffusers import FlowMatchEulerDiscreteScheduler, UniPCMultistepScheduler
 
 from tests.support import reference, tiny, wan
 from tests.support.compare import assert_close, assert_follows, assert_metrics, difference
@@ -18,7 +19,9 @@ from trainer.cli.job import Job
 from trainer.data.samples import Video
 from trainer.errors import InputError
 from trainer.families.base import open_pipeline
+from trainer.families.wan import WanSchedule
 from trainer.seeding import Draws
+from trainer.sharding.composite import Composite
 from trainer.tasks.base import whose_turn
 from trainer.training.assembly import set_up_task
 
@@ -136,6 +139,41 @@ def test_the_timesteps_of_a_run_have_the_distribution_of_the_family(limits, job)
     low, high = map(wan.quantile_of, limits)
     quantiles = (np.sort([wan.quantile_of(timestep) for timestep in timesteps]) - low) / (high - low)
     assert np.abs(quantiles - np.linspace(0, 1, 2000)).max() < 0.03  # Kolmogorov-Smirnov, at 5%
+
+
+def test_the_shift_is_the_one_that_the_schedulers_class_uses():
+    unipc = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
+    euler = FlowMatchEulerDiscreteScheduler.from_config(unipc.config, shift=8.0)
+    assert [np.exp(WanSchedule(each).log_shift(())) for each in (unipc, euler)] == pytest.approx([3, 8])
+
+
+def note_dtypes(file, rank):
+    """Of the weights that both experts hold while one computes, and of one that the stock model keeps in fp32."""
+    forward = Composite.forward
+
+    def noting(root, *arguments):
+        experts = [root.transformer, root.transformer_2]
+        kept = experts[0].condition_embedder.time_embedder.linear_1.weight
+        with file.open("a") as log:
+            print(*sorted(str(each.proj_out.weight.dtype) for each in experts), kept.dtype, file=log)
+        return forward(root, *arguments)
+
+    Composite.forward = noting
+
+
+def test_the_idle_expert_is_not_cast_and_sampling_keeps_what_is_fp32(job, tmp_path):
+    *_, settings = job("experts")
+    in_training, in_sampling = (functools.partial(note_dtypes, tmp_path / name) for name in ("training", "sampling"))
+    run = train(*settings, "precision=bf16", ranks=1, prepare=in_training)
+    assert set((tmp_path / "training").read_text().splitlines()) == {"torch.bfloat16 torch.float32 torch.float32"}
+    sample(run, *SAMPLING, "fsdp.small_params=0", "fsdp.strategy=full", ranks=2, prepare=in_sampling)
+    assert set((tmp_path / "sampling").read_text().splitlines()) == {"torch.bfloat16 torch.bfloat16 torch.float32"}
+
+
+def test_frozen_experts_take_turns_too(job):
+    model, clips, captions, settings = job("experts")
+    run = train(*settings, "roles.denoiser=frozen", ranks=1)
+    assert_follows(run, wan.fit(model, clips, captions, ["text_encoder"]))
 
 
 def test_a_task_that_knows_no_experts_gets_each_row_from_its_own(job):

@@ -20,6 +20,7 @@ from trainer.errors import InputError
 from trainer.families.base import open_pipeline
 from trainer.families.components import built_in_families
 from trainer.families.single_file import configs_for
+from trainer.models.original_names import open_clip_layout
 from trainer.models.single_files import open_file
 from trainer.models.spec import WeightReader
 from trainer.models.weights import WeightFiles
@@ -281,7 +282,7 @@ FAULTS = {
     "it also holds distilled_guidance": lambda own: own | {"distilled_guidance_layer.in_proj.weight": torch.ones(1)},
     "torch.uint8 of double_blocks": lambda own: own | {f"{QKV}.weight": torch.ones(384, 1, dtype=torch.uint8)},
     "qkv.weight_scale would change": lambda own: own | {f"{QKV}.weight_scale": torch.tensor(2.0)},
-    "several times, under 'ema.', 'model.'": lambda own: (
+    "several times, under 'ema.' and 'model.'": lambda own: (
         prefixed("model.", own) | {f"ema.{name}": tensor.clone() for name, tensor in own.items()}
     ),
     "it also holds __x0__": lambda own: own | {"__x0__": torch.zeros(0)},
@@ -381,6 +382,49 @@ def test_a_pipelines_file_is_the_base_that_releases_converted_it_to(model_of, tm
     scope["pipe"].to(torch.float16).save_pretrained(tmp_path / "converted")
     for name, spec in opened(*model.from_folder(f"pipeline.path={tmp_path / 'converted'}")).bases.items():
         assert base_weights(spec, config).fingerprint == base_weights(pipeline.bases[name], config).fingerprint
+
+
+def sd_file(model, unet=None):
+    tensors = prefixed(PREFIX, unet or model.tensors["unet"]) | prefixed("first_stage_model.", model.tensors["vae"])
+    return tensors | prefixed("cond_stage_model.transformer.", model.tensors["text_encoder"])
+
+
+def test_a_run_that_a_release_began_from_a_float8_file_goes_on_with_its_copy(model_of, tmp_path):
+    model, copy = model_of("sd15", "plain"), tmp_path / "converted" / ("0" * 32)
+    file = save(sd_file(model, single_files.fp8(model.tensors["unet"])[0]), tmp_path / "all")
+    as_released = {"config": str(model.configs), "dtype": torch.float8_e4m3fn}
+    diffusers.StableDiffusionPipeline.from_single_file(str(file), **as_released).save_pretrained(copy)
+    job = model.from_folder("roles.denoiser=lora", FROZEN_ENCODERS, f"output_dir={tmp_path / 'run'}")
+    train(*job, f"pipeline.path={copy}", "train.stop_at=1", ranks=1)
+    job += [f"pipeline.path={file}", f"pipeline.config_path={model.configs}"]
+    advice = f"pipeline.path={copy}", "pipeline.config_path=null"
+    assert " ".join(advice) in train(*job, ranks=1, status=2).output
+    assert len(train(*job, *advice, ranks=1).losses) == 2
+
+
+@pytest.mark.parametrize("inner", ["text_model.", ""])
+def test_what_merges_leave_in_a_file_is_passed_over(inner, model_of, tmp_path):
+    """Some files lack `text_model.` in the names of their real encoder."""
+    model = model_of("sd15")
+    tensors = {name.replace("text_model.", inner): tensor for name, tensor in sd_file(model).items()}
+    stale = {name: tensor + 1 for name, tensor in model.tensors["text_encoder"].items()}
+    tensors |= prefixed("embedding_manager.embedder.transformer.", stale) | {"first_stage_model.decay": torch.ones(())}
+    file = save(tensors, tmp_path / "all")
+    found = opened(*model.from_folder(f"pipeline.path={file}", f"pipeline.config_path={model.configs}"))
+    assert_same_weights(found, opened(*model.from_folder()))
+    [warning] = opened(*model.from_folder(f"models.unet.path={file}")).warnings()
+    assert "also holds a text encoder" in warning
+
+
+def test_open_clips_projection_as_a_linear_layer(model_of, tmp_path):
+    model = model_of("sdxl")
+    wanted = opened(*model.from_folder())
+    encoder = wanted.bases["text_encoder_2"]
+    empty, reader = encoder.build_empty(), WeightReader(encoder, encoder.build_empty())
+    tensors = {name: own.to_file(list(map(reader.read, own.parts))) for name, own in open_clip_layout(empty).items()}
+    tensors["text_projection.weight"] = tensors.pop("text_projection").T.contiguous()
+    file = save(prefixed("conditioner.embedders.1.model.", tensors), tmp_path / "clip_g")
+    assert_same_weights(opened(*model.from_folder(f"models.text_encoder_2.path={file}")), wanted)
 
 
 def hollow(family, hub_id, name, file):

@@ -148,6 +148,11 @@ def test_jobs_with_several_models_train_as_on_one_rank(job, family, lora, settin
     assert_same_runs(train(*settings, RECOMPUTING, "fsdp.small_params=0", degree=2, copies=1 + (job == "nft")), alone)
 
 
+def test_the_first_ranks_reward_counts(job_of, tmp_path):
+    settings = *job_of("flux"), "train.steps=1", "task.rewards=[tests.support.wan_tasks.fickle,contrast]"
+    assert_same_runs(train(*settings, degree=2), train(*settings, f"output_dir={tmp_path / 'alone'}"))
+
+
 @pytest.mark.parametrize(
     ("setting", "message"),
     [("fsdp.engine=fsdp1", "needs fsdp.engine=fsdp2"), ("backend=xla", "does not work with backend=xla")],

@@ -182,9 +182,9 @@ def fit(model, clips, captions, trained, steps=4, pipe=None):
     def updated(step):
         if len(model.denoisers) == 1:
             return trained
-        expert = expert_of(step + 1, trained)
+        expert = expert_of(step + 1, trained if trained != shared else RANGES)
         turn.timesteps = RANGES[expert]
-        return [expert, *shared]
+        return [name for name in trained if name == expert or name in shared]
 
     def loss(positions, indices):
         rows = zip(positions, indices, strict=True)

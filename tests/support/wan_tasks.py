@@ -1,5 +1,6 @@
 """What a user might write for a video model."""
 
+import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,10 @@ class Own(Diffusion):
 
 def brightness(images, prompts):
     return [np.asarray(image).mean() / 255 for image in images]
+
+
+def fickle(images, prompts):
+    return [value + 1e-3 * int(os.environ["RANK"]) for value in brightness(images, prompts)]
 
 
 def change(videos, prompts):

@@ -40,6 +40,12 @@ def upgrade_targets(value: Any) -> Any:
     return upgraded
 
 
+def converted_folder(source: str) -> str | None:
+    """The diffusers pipeline that a single file was turned into, if a base came from there."""
+    match = re.match(r"(.*/converted/[0-9a-f]{32})/", source)
+    return match[1] if match else None
+
+
 def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
     """The `state.json` of a run of the command line."""
     identity = upgrade_targets(state["identity"])
@@ -51,7 +57,7 @@ def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
             data[key] = value
 
     # A single file was converted to a folder in the cache, with configs that had been saved anew. Its weights count.
-    if any(re.search(r"/converted/[0-9a-f]{32}/", base["source"]) for base in identity["bases"].values()):
+    if any(converted_folder(base["source"]) for base in identity["bases"].values()):
         identity["base_configs"] = None
 
     # Version 0.1 counted only updates, and took them as the place in the schedule.

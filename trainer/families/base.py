@@ -145,6 +145,8 @@ class Pipeline(ABC):
         model = self.config.models[name]
         options = model.helper_lora
         if not options.path:
+            if options.scale != 1:
+                raise InputError(f"models.{name}.helper_lora.scale needs a models.{name}.helper_lora.path.")
             options.fingerprint = None
             return
         if not (model.trained or model.source):
@@ -318,23 +320,20 @@ class Pipeline(ABC):
 
     def warnings(self) -> list[str]:
         notices = dict.fromkeys(line for spec in self.bases.values() for line in spec.notices())
-        return [*notices, *self._unused_lora_layers(), *self._unused_helper_layers()]
-
-    def _unused_helper_layers(self) -> list[str]:
-        starts = [helper.start for helper in self.helper_loras.values()]
-        return [
-            f"{len(names)} layer(s) of {file} are left out, such as {some_of(sorted(names), 2)}. To apply them, give "
-            "the model that they are for the same helper_lora.path."
-            for file, names in left_out(starts).items()
-        ]
+        return [*notices, *self._unused_lora_layers()]
 
     def _unused_lora_layers(self) -> list[str]:
-        """Of what is in a LoRA file, and taken by none of the models that start from it."""
+        """Of what is in a LoRA file, and taken by none of the models that read it."""
         starts = [spec.start for spec in self.specs.values() if isinstance(spec, LoraSpec) and spec.start]
+        by_remedy = {
+            "mode=lora and the same path, and lora.frozen=true if it is not to train": starts,
+            "the same helper_lora.path": [helper.start for helper in self.helper_loras.values()],
+        }
         return [
             f"{len(names)} layer(s) of {file} are left out, such as {some_of(sorted(names), 2)}. To keep them, give "
-            "the model that they are for mode=lora and the same path, and lora.frozen=true if it is not to train."
-            for file, names in left_out(starts).items()
+            f"the model that they are for {remedy}."
+            for remedy, own in by_remedy.items()
+            for file, names in left_out(own).items()
         ]
 
     # Exports

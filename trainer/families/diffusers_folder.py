@@ -27,7 +27,7 @@ from trainer.models.lora_files import (
 )
 from trainer.models.lora_names import KnownNames, KohyaNaming, Originals, no_originals
 from trainer.models.pretrained import SPECS, LoadableSpec, PretrainedSpec, library_class
-from trainer.models.single_files import Misfit, open_file
+from trainer.models.single_files import OF_TEXT_ENCODERS, Misfit, open_file
 from trainer.models.weights import Weights, file_patterns, read_json
 from trainer.storage.files import EXPORT_MARKER, digest, write_atomically
 
@@ -264,11 +264,23 @@ class DiffusersFolder(Pipeline):
 
     def _not_in_the_file(self) -> list[str]:
         others = [name for name in self.traits if name not in self._from_files() and not self._replacement(name)]
-        if not (self._file and others):
+        if not self._file:
+            return self._unread_text_encoders([name for name in others if name.startswith("text_encoder")])
+        if not others:
             return []
         return [
             f"{self.path()} holds no {', '.join(others)}, so they come from {self._location.path}. To use files of "
             f"your own, set models.{others[0]}.path."
+        ]
+
+    def _unread_text_encoders(self, from_base: list[str]) -> list[str]:
+        """A fine-tune such as Pony has changed them too, and its denoiser does not work with the base's."""
+        file = self._file_of(self.denoiser)
+        if not (from_base and file and any(name.startswith(OF_TEXT_ENCODERS) for name in file.shapes)):
+            return []
+        return [
+            f"{file.files[0]} also holds a text encoder, but {', '.join(from_base)} come from {self.path()}. To use "
+            "all of its models, give it as pipeline.path."
         ]
 
     def _from_files(self) -> dict[str, PretrainedSpec]:

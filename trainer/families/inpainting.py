@@ -52,7 +52,7 @@ class InpaintingEncoder(PromptEncoder):
             own = dataclasses.replace(example)  # a copy, or the example would keep its pixels
             return {"pixels": own.pixels * (1 - self.family.mask_of(own))}
 
-        mask = example.record.mask.digest if example.record.mask else _digests(example)
+        mask = example.record.mask.digest if example.record.mask else "random"
         return CacheInput(f"masked {example.key} {mask}", example.record.name, load, example.size)
 
     def encode(self, models: Composite, batch: Batch) -> dict[str, Any]:
@@ -72,10 +72,11 @@ class Inpainting(LatentDiffusion):
 
     @functools.cached_property
     def inpaints(self) -> bool:
-        """Where the index does not say so, a task of the user's may fill the extra channels in a way of its own."""
+        """Unless the user names an inpainting pipeline, their own task fills the extra channels in its own way."""
         is_built_in = str(self.config.task.get("_target_")).startswith("trainer.")
+        is_named = self.stock_class == self.inpainting_class and not self._file
         has_channels = self.model_config(self.denoiser).get("in_channels") == self._inpainting_channels
-        return has_channels and (self.stock_class == self.inpainting_class or is_built_in)
+        return has_channels and (is_built_in or is_named)
 
     def finish_open(self) -> None:
         if self.inpaints:
@@ -132,6 +133,8 @@ class Inpainting(LatentDiffusion):
         self, models: Composite, noisy: torch.Tensor, timesteps: torch.Tensor, prompts: Batch, model: str | None = None
     ) -> torch.Tensor:
         if self.inpaints:
+            if noisy.shape[1] != self.codec.channels:
+                raise InputError("An inpainting pipeline adds the mask itself. Give `denoise` the noisy latents alone.")
             prompts = dict(prompts)
             noisy = torch.cat([noisy, prompts.pop(_MASKED)], dim=1)
         return super().denoise(models, noisy, timesteps, prompts, model)
@@ -180,10 +183,5 @@ class Inpainting(LatentDiffusion):
             (folder / "model_index.json").write_text(json.dumps(index))
 
 
-def _digests(example: Example) -> list[str]:
-    """In an order that the two images of a pair share."""
-    return sorted(info.digest for info in example.record.info)
-
-
 def _fixed_draws(example: Example) -> Draws:
-    return Draws("inpainting", *_digests(example))
+    return Draws("inpainting", example.record.info[0].digest)

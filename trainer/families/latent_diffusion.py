@@ -292,11 +292,13 @@ class LatentDiffusion(DiffusersFolder):
         return torch.where(is_of_first.view(-1, *[1] * (noisy.ndim - 1)), first, second)
 
     def expert_schedules(self, schedule: NoiseSchedule) -> dict[str, NoiseSchedule]:
-        """For each expert that trains, the part of `schedule` that is its own."""
+        """For each expert that trains, or for both if neither does, the part of `schedule` that is its own."""
         low, high = schedule.limits or (0, schedule.config.num_train_timesteps)
+        trained = [expert for expert in self.experts if expert.name in self.config.trained_models]
+        in_range = [expert for expert in self.experts if expert.low < high and low < expert.high]
         schedules = {}
-        for expert in (expert for expert in self.experts if expert.name in self.config.trained_models):
-            if high <= expert.low or expert.high <= low:
+        for expert in trained or in_range:
+            if expert not in in_range:
                 raise InputError(
                     f"{expert.name} takes the timesteps from {expert.low} to {expert.high}, and task.min_timestep and "
                     f"task.max_timestep leave it none. Set models.{expert.name}.mode=frozen."

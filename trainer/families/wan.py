@@ -54,7 +54,7 @@ class WanSchedule(FlowSchedule):
         super().__init__(scheduler, patch, even_sigmas=even_sigmas)
         supported: dict[str, list[Any]] = {"use_dynamic_shifting": [False], "prediction_type": ["flow_prediction"]}
         check_fields("the scheduler", self.config, supported)
-        self._shift = self.config["flow_shift" if self.config.get("use_flow_sigmas") else "shift"]
+        self._shift = self.config["shift" if FlowSchedule.is_of(scheduler) else "flow_shift"]  # it may hold both
         self.few_step = "FlowMatchEulerDiscreteScheduler", {"stochastic_sampling": True, "shift": self._shift}
 
     @classmethod

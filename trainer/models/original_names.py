@@ -155,7 +155,11 @@ def known_layouts(model: Any, originals: Originals, old_names: Mapping[str, str]
     if old_names:
         layouts.append({renamed(name, old_names): each for name, each in own.items()})
     if _model_type(model) == "clip_text_model":
-        layouts.append(open_clip_layout(model))
+        open_clip = open_clip_layout(model)
+        layouts.append(open_clip)
+        if open_clip.get("text_projection"):  # some tools store it as a linear layer's weight
+            rest = {name: each for name, each in open_clip.items() if name != "text_projection"}
+            layouts.append(rest | {"text_projection.weight": own["text_projection.weight"]})
     return layouts
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -22,11 +22,13 @@ _LEAST_SHARE = 0.1
 """A file with fewer of a model's names holds something else."""
 _PASSED_OVER = re.compile(
     r"^(v_pred|ztsnr|edm_mean|edm_std|__index_timestep_zero__|scaled_fp8|spiece_model|text_projection)$"
-    r"|^(model_ema|model_sampling|edm_vpred|denoiser|loss)\."
+    r"|^(decay|num_updates)$|^(model_ema|model_sampling|edm_vpred|denoiser|loss)\."
     r"|(^|\.)(position_ids|logit_scale|attn_mask|norm_final\.weight)$"
     r"|^transformer\.resblocks\.23\."  # Stable Diffusion 2 reads the layer before it
 )
-_OF_OTHER_MODELS = ("first_stage_model.", "vae.", "cond_stage_model.", "conditioner.", "text_encoders.")
+OF_TEXT_ENCODERS = ("cond_stage_model.", "conditioner.", "text_encoders.")
+_OF_OTHER_MODELS = ("first_stage_model.", "vae.", *OF_TEXT_ENCODERS)
+_USUAL_PREFIXES = ("model.diffusion_model.", *_OF_OTHER_MODELS)
 _PROJECTION = "text_projection.weight"
 
 
@@ -68,23 +70,29 @@ def find_model(file: Weights, model: nn.Module, layouts: list[Layout], foreign: 
     shapes = _shapes_of(model)
     fitting: Counter[tuple[int, str]] = Counter()
     named: Counter[tuple[int, str]] = Counter()
+    stored: dict[tuple[int, str], set[str]] = defaultdict(set)
     for name, shape in file.shapes.items():
         for start in (0, *(dot.end() for dot in re.finditer(r"\.", name))):
             prefix, rest = name[:start], name[start:]
             for index, layout in enumerate(layouts):
                 if rest in layout and not any(word in prefix for word in foreign):
                     fits = _without_ones(shape) == _without_ones(_stored_shape(layout[rest], shapes))
+                    stored[index, prefix].add(name)
                     named[index, prefix] += len(layout[rest].parts)
                     fitting[index, prefix] += len(layout[rest].parts) * fits
-    scores = {place: (fitting[place], count) for place, count in named.items() if count >= _LEAST_SHARE * len(shapes)}
+    scores = {
+        place: (fitting[place], count, place[1].startswith(_USUAL_PREFIXES))  # files have leftover copies elsewhere
+        for place, count in named.items()
+        if count >= _LEAST_SHARE * len(shapes)
+    }
     if not scores:
         return None
     best = sorted(place for place, score in scores.items() if score == max(scores.values()))
     index, prefix = best[0]
-    if len(prefixes := [each for layout, each in best if layout == index]) > 1:
+    if copies := [place for place in best if stored[place].isdisjoint(stored[index, prefix])]:
         raise InputError(
-            f"{file.files[0]} holds a {type(model).__name__} several times, under {some_of(list(map(repr, prefixes)))}."
-            " Save the one that you want in a file of its own."
+            f"{file.files[0]} holds a {type(model).__name__} several times, under {prefix!r} and {copies[0][1]!r}. "
+            "Save the one that you want in a file of its own."
         )
     return Place(layouts[index], prefix)
 

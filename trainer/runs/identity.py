@@ -15,7 +15,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from trainer.checkpoint.tensors import stored_tensors
-from trainer.checkpoint.upgrade import released_target
+from trainer.checkpoint.upgrade import converted_folder, released_target
 from trainer.config.checks import instantiate
 from trainer.config.optimizer_rules import learning_rate
 from trainer.config.references import plain_values, stored, watching_environment, without_credentials
@@ -276,6 +276,12 @@ def check_frozen_weights(saved: Identity, bases: dict[str, BaseWeights]) -> None
     """No flag overrides this: the checkpoint does not hold these weights, and the rest was trained against them."""
     for name, before in saved.bases.items():
         if name in bases and name not in saved.whole_models and bases[name].fingerprint != before.fingerprint:
+            if folder := converted_folder(before.source):
+                raise InputError(
+                    f"This run trained with a copy of its file, and that {name} differs from the one at "
+                    f"{bases[name].source}. Add pipeline.path={folder} pipeline.config_path=null. If that folder is "
+                    "gone, see 'Runs of earlier versions' in the changelog."
+                )
             raise InputError(
                 f"The frozen {name} at {bases[name].source} is not the one that this run was trained with, "
                 f"which came from {before.source}. Point pipeline.path or models.{name}.path at those weights, or "

@@ -32,6 +32,8 @@ class Composite(nn.Module):
         """Tensors that a model is given inside a list or a dict are not cast for it."""
         self.updating: Collection[str] = ()
         """The models that the current phase updates."""
+        self.skipping: Collection[str] = ()
+        """Those that it does not use."""
         self.stopped: Collection[str] = ()
         """Trained models that are past their `stop_at`."""
         self.local_devices = runtime.world.dims.local_devices

@@ -198,7 +198,7 @@ class Fsdp2Engine(Engine):
         return result
 
     def forward(self, *arguments: Any) -> Any:
-        self.replicas.lend_weights(self.root.updating)  # until the end of `backward`, which may recompute
+        self.replicas.lend_weights(self.root.updating, self.root.skipping)  # until `backward`, which may recompute
         prefetching = self._prefetcher.during(tuple(self.root.updating)) if self.config.prefetch else nullcontext()
         self.streamer.start_pass()
         with prefetching, self._on_demand.forward():

@@ -191,7 +191,8 @@ def plan_model(
     patterns = fp32_patterns(model, dtypes.compute) if autocast else []
     kept = [p for p, m in model.named_modules() if can_be_called(m) and any(matches(each, p) for each in patterns)]
     uncast = tuple(uncast_parameters(model, dtypes.compute, autocast=autocast))
-    if config.mode != "frozen" and dtypes.storage != "fp32":  # a unit's trained parameters have one dtype
+    are_trained = config.mode != "frozen" and any(model.get_parameter(own).requires_grad for own in uncast)
+    if are_trained and dtypes.storage != "fp32":  # a unit's trained parameters have one dtype
         uncast, kept = tuple(uncast_parameters(model, "fp32", autocast=False)), []
     # Half precision would round a small write away, such as that of a moving average.
     uncast += tuple(own for own, each in written.items() if dtypes.storage == "fp32" or not each.requires_grad)

@@ -267,12 +267,13 @@ class Replicas:
                 elif self.keeps_memory:
                     bucket.keep_memory()
 
-    def lend_weights(self, updating: Collection[str] = ()) -> None:
+    def lend_weights(self, updating: Collection[str] = (), skipping: Collection[str] = ()) -> None:
         for bucket in self._frozen:
             bucket.lend(training=False)
         for bucket, model in self._trained.items():
             bucket.awaited = 0
-            bucket.lend(training=model in updating)
+            if model not in skipping:
+                bucket.lend(training=model in updating)
 
     @contextmanager
     def lending(self, model: str, *, builds_graph: bool) -> Iterator[None]:

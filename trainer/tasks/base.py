@@ -48,6 +48,8 @@ class Phase:
     """Its samples are prepared again, with random numbers of their own."""
     share: float | None = None
     """Phases that have one take turns: each step runs one of them, and each gets that share of the steps."""
+    skips: tuple[str, ...] = ()
+    """Trained models that its loss must not use. Their weights are not cast for it."""
 
     def __post_init__(self) -> None:
         if self.share is not None and not (self.share > 0 and self.every == 1):

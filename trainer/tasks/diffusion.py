@@ -62,9 +62,11 @@ class Diffusion(TextToImage):
 
     def phases(self) -> list[Phase]:
         """A step trains one expert, as often as the family would draw its timesteps."""
-        shared = [name for name in self.config.trained_models if name not in self.pipeline.denoisers]
-        schedules = self._expert_schedules()
-        turns = [Phase(name, (name, *shared), share=own.share_of_draws()) for name, own in schedules.items()]
+        turns = []
+        for expert, schedule in self._expert_schedules().items():
+            others = tuple(name for name in self.pipeline.denoisers if name != expert)
+            updates = tuple(name for name in self.config.trained_models if name not in others)
+            turns.append(Phase(expert, updates, share=schedule.share_of_draws(), skips=others))
         return turns or super().phases()
 
     @property

@@ -22,9 +22,11 @@ class Dpo(TextToImage):
             raise InputError("DPO trains on preference pairs. Set data.pairs=true.")
         if self.pipeline.edits_images:
             raise InputError("DPO does not apply to a family that edits images: a pair has no place for the source.")
+        if self.pipeline.inpaints:
+            raise InputError("DPO does not apply to inpainting: a pair has no place for the mask that both fill.")
         self.schedule = self.pipeline.noise_schedule
         if self.pipeline.experts:
-            self.schedule, *others = self.pipeline.expert_schedules(self.schedule).values() or [self.schedule]
+            self.schedule, *others = self.pipeline.expert_schedules(self.schedule).values()
             if others:
                 raise InputError(
                     "DPO holds one denoiser to its reference. Train the experts in two runs, with "

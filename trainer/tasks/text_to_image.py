@@ -140,7 +140,8 @@ class TextToImage(Task[LatentDiffusion]):
 
     def _edits(self, datasets: Sequence[ImageDataset], requests: Sequence[SampleRequest]) -> list[Edit]:
         """Every caption with every source image that it can meet, in training or in a sample."""
-        dropped = [""] if self.reads_unconditional or any(source.caption_dropout for source in self.sources()) else []
+        sources = self.sources() if self.config.data.path or self.config.data.sources else []  # `plan` needs none
+        dropped = [""] if self.reads_unconditional or any(source.caption_dropout for source in sources) else []
         views = [view for dataset in datasets for view in dataset.views()]
         trained = [(caption, view) for view in views for caption in (*view.record.captions, *dropped)]
         negative = self.config.sample.negative_prompt or ""

@@ -32,7 +32,7 @@ from trainer.sharding.fsdp1 import Fsdp1Engine
 from trainer.sharding.fsdp2 import Fsdp2Engine
 from trainer.sharding.modules import has_dropout
 from trainer.sharding.plan import ModelPlan, plan_model, shard_count, share_bases, stream_frozen_blocks
-from trainer.sharding.precision import TORCH_DTYPES, Dtypes
+from trainer.sharding.precision import TORCH_DTYPES, Dtypes, uncast_parameters
 from trainer.sharding.state_rules import LOCAL, entries_of, shown
 from trainer.sharding.whole_batch import batch_norms
 from trainer.tasks.base import Task
@@ -219,6 +219,8 @@ def lay_out(
         dtypes = model_dtypes(config, pipeline, name, world, checkpointed=name in from_checkpoint)
         if not trains and pipeline.specs[name].traits.block_classes:  # it computes wholly in one dtype
             dtypes = replace(dtypes, storage=dtypes.compute)
+            for own in uncast_parameters(model, dtypes.compute, autocast=False) if options.mode == "train" else ():
+                model.get_parameter(own).requires_grad_(False)  # or these could not stay in fp32 beside the others
         if trains and name in pipeline.helper_loras:
             pipeline.helper_loras[name].apply_to(model, TORCH_DTYPES[dtypes.compute])
         shards = shard_count(options.sharding, world.dims.device_count, group_size)

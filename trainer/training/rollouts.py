@@ -67,6 +67,8 @@ def roll_out(task: Task, engine: Engine, batch: GlobalBatch) -> RolledOut:
 
     layout = layout_of(batch, engine.world)
     columns = _of_global_batch(measured, layout, engine.world)
+    if engine.world.dims.context:
+        _share_rewards(made, columns, layout)
     metrics = {f"metric/{name}": float(values.mean()) for name, values in columns.items()}
     if REWARD in columns and task.group_size > 1:
         rewards = _in_groups(columns[REWARD], task.group_size)
@@ -117,6 +119,15 @@ def _of_global_batch(measured: list[Batch], layout: BatchLayout, world: World) -
             for name, column in columns.items():
                 column[span.start : span.stop] = values[name][: len(span)]
     return columns
+
+
+def _share_rewards(made: list[Batch], columns: Batch, layout: BatchLayout) -> None:
+    """Each of the ranks that share a sample has judged it, and a judge need not say the same twice."""
+    for micro_step, own in enumerate(made):
+        span = layout.span(micro_step)
+        for name in own.keys() & columns.keys():
+            own[name] = torch.zeros_like(own[name], device="cpu")
+            own[name][: len(span)] = columns[name][span.start : span.stop]
 
 
 def _in_groups(rewards: torch.Tensor, size: int) -> torch.Tensor:

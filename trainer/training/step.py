@@ -136,7 +136,7 @@ class Stepper:
         self._accumulates = layout.micro_steps > 1
         self.flops_per_sample = 0.0
         for at, phase in enumerate(phases):
-            engine.root.updating = phase.updates
+            engine.root.updating, engine.root.skipping = phase.updates, phase.skips
             own = micro_batches(phase.name if phase.fresh_draws else None)
             work = PhaseWork(phase, own, layout, derive_seed(seed, at), scale)
             result, gradients, own_measures = self._run_passes(work, rates)

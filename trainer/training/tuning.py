@@ -104,10 +104,15 @@ def run_trial(run: Run, cached: Sequence[Encoding], batch: GlobalBatch, least_se
         return world.largest([after.seconds_since(before)])[0], stepper.conclude(queued)
 
     stepper.on_gradients = keep_gradients
-    first_seconds, metrics = step()
+    turns: Sequence[Phase | None] = [phase for phase in task.phases() if phase.share]
+    losses = []
+    for turn in turns or [None]:  # each is compared, and the last is timed
+        stepper.fixed_turn = turn
+        first_seconds, metrics = step()
+        losses += [value for key, value in metrics.items() if key.split("/")[0] == "loss"]
     stepper.on_gradients = lambda phase: None
     outcome = {key: torch.cat([own[at] for at in sorted(own)]) for key, own in spreads.items()}
-    outcome["the loss"] = torch.tensor([value for key, value in metrics.items() if key.split("/")[0] == "loss"])
+    outcome["the loss"] = torch.tensor(losses)
     seconds = [first_seconds]
     while min(seconds) >= least_seconds and not _is_timed_well(seconds[_WARM_UP_STEPS:]):
         seconds.append(step()[0])
