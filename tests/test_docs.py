@@ -102,7 +102,7 @@ def folder(tmp_path, monkeypatch):
         file.parent.mkdir(exist_ok=True)
         outside = re.sub(r"(_target_: )trainer\.\w+\.", r"\1", code)
         file.write_text(outside.replace("path: trainer/", f"path: {ROOT}/trainer/"))
-    for name in ("photos", "my_dog", "chosen", "after", "img", "runs/photo_crops/train"):
+    for name in ("photos", "my_dog", "chosen", "after", "img", "clips", "runs/photo_crops/train"):
         (tmp_path / name).mkdir(parents=True)
     for name in ("prompts.txt", "chats.jsonl", "README.md"):
         (tmp_path / name).touch()

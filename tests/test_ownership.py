@@ -3,6 +3,7 @@
 import functools
 import os
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -200,9 +201,8 @@ def test_an_export_with_no_record_is_exported_over(edited, first):
     export = first / "export"
     command("export", first, "export.shard_megabytes=0.01", "export.single_file=true")
     (export / RECORD).unlink()
-    (export / "README.md").write_text(
-        (export / "README.md").read_text().replace("steps", "steps, well" * edited or "steps")
-    )
+    text = re.sub(r".*ComfyUI.*\n\n", "", (export / "README.md").read_text())  # no card of that time had such a note
+    (export / "README.md").write_text(text.replace("steps", "steps, well" * edited or "steps"))
     mine = [
         export / name for name in ("unet/diffusion_pytorch_model.fp16.safetensors", "pytorch_lora_weights.safetensors")
     ]

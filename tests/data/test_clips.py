@@ -112,7 +112,13 @@ def _tar(folder, files):
     write_tar(folder / "a.tar", *members, ("a.jpg", image_bytes()))  # a preview
 
 
-@pytest.mark.parametrize("form", [_table, _parquet, _parquet_of_paths, _tar])
+def _folder_with_a_preview(folder, files):
+    for part in (part for file in files for part in (file, file.with_suffix(".txt"))):
+        shutil.copy(part, folder)
+    (folder / "a.jpg").write_bytes(image_bytes())
+
+
+@pytest.mark.parametrize("form", [_table, _parquet, _parquet_of_paths, _tar, _folder_with_a_preview])
 @pytest.mark.parametrize("check", ["start", "read"])
 def test_every_form_gives_the_same_samples(mixed, tmp_path, form, check):
     form(tmp_path, [file for file in sorted(mixed.iterdir()) if file.suffix != ".txt"])

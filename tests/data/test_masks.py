@@ -161,6 +161,13 @@ def test_masks_that_cannot_be_meant_are_refused(data, tmp_path):
         masked(data, **FILES)
 
 
+def test_masks_that_are_all_black_stop_the_run(data):
+    for file in list(data.glob("*.png")):
+        Image.new("L", Image.open(file).size, 1).save(file.with_name(f"{file.stem}_mask.png"))
+    with pytest.raises(InputError, match="map of labels"):
+        masked(data, **FILES)
+
+
 def test_opaque_images_count_whole_and_empty_masks_are_named(data):
     Image.new("RGBA", (8, 8)).save(data / "001.png")
     dataset = masked(data, mask="alpha")

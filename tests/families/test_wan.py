@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, UniPCMultistepScheduler
+from PIL import Image
 
 from tests.support import reference, tiny, wan
 from tests.support.compare import assert_close, assert_follows, assert_metrics, difference
 from tests.support.marks import wide, wide_but
-from tests.support.ranks import config_of, run_job, sample, train
+from tests.support.ranks import command, config_of, run_job, sample, train
 from trainer.cli.job import Job
 from trainer.data.samples import Video
 from trainer.errors import InputError
@@ -98,6 +99,21 @@ def test_one_expert_trains_alone_and_its_videos_are_in_the_report(trained, job):
     assert base64.b64decode(videos[0]) == (run.folder / "samples/step-00000004.mp4").read_bytes()
     with av.open(io.BytesIO(base64.b64decode(videos[1]))) as video:
         assert (len(list(video.decode(video=0))), video.streams.video[0].average_rate) == (5, wan.FPS)
+
+
+def test_a_photograph_is_animated_with_no_caption_or_mask(job, tmp_path, forked_ranks):
+    model, _, _, settings = job("i2v_experts")
+    clips, _ = wan.write_clips(tmp_path / "masked", 2)
+    for name in "000", "001":
+        Image.new("L", (model.side,) * 2, 255).save(tmp_path / f"masked/{name}_mask.png")
+    run = train(*settings, f"data.path={tmp_path / 'masked'}", "data.mask=files", "validation.fraction=0.5", ranks=1)
+    assert f"max_sequence_length={model.tokens})" in run.output
+    (tmp_path / "photo").mkdir()
+    for frame in clips[0][3], clips[1][3], clips[0][3]:
+        Image.fromarray(frame).save(tmp_path / "photo/a.png")
+        command("sample", run.folder, "owl", "sample.steps=2", f"data.path={tmp_path / 'photo'}")
+    first, other, again = (file.read_bytes() for file in sorted(run.folder.glob("samples/*/000.mp4")))
+    assert first == again != other
 
 
 def count_calls(file, rank):

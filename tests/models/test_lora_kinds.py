@@ -247,6 +247,23 @@ def test_the_transposed_layers_of_gpt2(tmp_path):
         dict(spec.added_weights(spec.build_empty()))
 
 
+def test_layers_that_peft_cannot_adapt_or_merge_are_named(tmp_path):
+    sizes = {"num_stages": 1, "hidden_sizes": [4], "depths": [1]}
+    transformers.ConvNextModel(transformers.ConvNextConfig(**sizes)).save_pretrained(tmp_path)
+
+    def spec_with(**lora):
+        return open_spec("net", path=str(tmp_path), mode="lora", lr=1, lora={"targets": ["dwconv"]} | lora)
+
+    for lora in {"rank": 2}, {"rank": 4, "kind": "dora"}:
+        with pytest.raises(InputError, match="a convolution in 4 groups"):
+            spec_with(**lora)
+    with pytest.raises(InputError, match="cannot be merged"):
+        spec_with(rank=4).check_mergeable()
+    spec_with(kind="lokr").check_mergeable()
+    with pytest.raises(InputError, match="layernorm takes no adapter"):
+        spec_with(targets=["layernorm"])
+
+
 # A helper LoRA
 
 HELPED = ("mid_block.attentions.0.transformer_blocks.0.attn1.to_q", "mid_block.resnets.0.conv1", "conv_out")

@@ -13,6 +13,7 @@ from tests.support import reference, stateful
 from tests.support.marks import wide
 from tests.support.ranks import train
 from tests.support.stateful import BATCH, JOBS, POINTS, RATE, assert_all_match, base_settings, error, train_jobs
+from trainer.distributed.parallel_dims import ParallelDims
 from trainer.sharding.state.agreement import Reduction
 
 RECOMPUTED = "fsdp.activation_checkpointing=true"
@@ -331,4 +332,4 @@ def test_state_that_starts_at_an_infinity_is_reduced_to_what_the_passes_leave(ru
     reduction = Reduction(rule, torch.tensor([-torch.inf, torch.inf, -torch.inf, 1.0]))
     reduction.add(left := torch.tensor([2.0, 3.0, -torch.inf, 5.0]), share_of_rows=1.0)
     reduction.add(torch.full((4,), torch.inf), share_of_rows=0.0)  # of padding
-    torch.testing.assert_close(reduction.result(ranks=1), left)
+    torch.testing.assert_close(reduction.result(ParallelDims("cpu", rank=0, size=1)), left)

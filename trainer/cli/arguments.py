@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,6 +15,7 @@ from trainer.cli.launcher import start
 from trainer.config import overrides
 from trainer.config.compose import choices, compose
 from trainer.config.references import as_yaml, remember_typed_secrets
+from trainer.config.schema import Config, ValidationConfig
 from trainer.distributed.rendezvous import under_torchrun
 from trainer.errors import EXIT_ABORTED, EXIT_BAD_INPUT, TRUST_CODE, InputError, RunError
 from trainer.fields import allow_imports
@@ -31,6 +32,8 @@ _SAMPLE_KEYS = (
     "precision.compute",
     "data.path",
     "data.resolution",
+    "data.mask",
+    "data.mask_path",
     "train.micro_batch_size",
     "fsdp.offload",
     "models.*.offload",
@@ -159,7 +162,7 @@ def _export(arguments: list[str]) -> int:
 
 
 def _sample(arguments: list[str]) -> int:
-    parser = _saved_run_parser("sample", "Make images with the weights of a checkpoint.", "samples")
+    parser = _saved_run_parser("sample", "Make images or videos with the weights of a checkpoint.", "samples")
     words = f"prompts (default: the run's), and KEY=VALUE for sample.*, {', '.join(_SAMPLE_KEYS)}"
     parser.add_argument("words", nargs="*", metavar="PROMPT", help=words)
     options = parser.parse_intermixed_args(arguments)
@@ -171,12 +174,25 @@ def _sample(arguments: list[str]) -> int:
     needs = "task.*", "sample.negative_prompt" if prompts else "sample.*"
     run = open_saved_run(options.run, options.step, settings, ["sample.[!e]*", *_SAMPLE_KEYS], needs)
     run.config.sample.prompts = prompts or run.config.sample.prompts
+    given = {setting.key for setting in settings}
+    if "data.path" in given:
+        _forget_training_data(run.config, given)
     for model in run.config.models.values():
         model.compile = False  # a few images do not repay it
-        if any(setting.key == "fsdp.offload" for setting in settings):  # a saved config has no references left
+        if "fsdp.offload" in given:  # a saved config has no references left
             model.offload = run.config.fsdp.offload
     paths = {"checkpoint": str(run.checkpoint), "output": str(options.output or (run.folder or Path()) / "samples")}
     return start(Job(run.config, "sample", paths))
+
+
+def _forget_training_data(config: Config, given: Collection[str]) -> None:
+    """Other images to start samples from need no masks, and with prompts no captions."""
+    data = config.data
+    data.sources, data.mask_column, config.validation = {}, None, ValidationConfig()
+    data.mask = data.mask if "data.mask" in given else None
+    data.mask_path = data.mask_path if "data.mask_path" in given else None
+    if config.sample.prompts:
+        data.default_caption = config.sample.prompts[0]
 
 
 def train(*settings: str, config_dir: str | Path | None = None) -> Path:

@@ -118,7 +118,7 @@ def _show(estimate: Estimate, devices: int, nodes: int) -> None:
         f"{count} {name} of {size(estimate.communicated[name])} in all" for name, count in estimate.collectives.items()
     ]
     console.say(
-        f"Arithmetic a sample: {estimate.flops_per_sample / 1e12:.3g} TFLOPs, with recomputation\n"
+        f"Arithmetic a sample: {estimate.flops_per_sample / 1e12:.3g} TFLOPs, counting any recomputation\n"
         f"Host memory a node: {host}\nCommunication a step: {', '.join(moved) or 'none'}\n"
         f"Checkpoint: {size(estimate.checkpoint)}"
     )

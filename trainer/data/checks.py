@@ -145,7 +145,7 @@ class Checker:
         is_empty = pc.list_value_length(listing.table["captions"]).to_numpy() == 0
         bare = is_empty & ~is_valid(listing.table, "fault")
         count = len(bare)
-        found, named = f"{bare.sum()} of {count} image(s) have no caption", self._some(bare)
+        found, named = f"{bare.sum()} of {count} {self._unit} have no caption", self._some(bare)
         if not self._needs.captions:
             if 0 < bare.sum() < count:  # side files under a name that is not known would otherwise pass without a word
                 listing.warnings.append(
@@ -212,6 +212,10 @@ class Checker:
         fault = pa.array(faults, pa.large_string()) if any(faults) else None
         self._set({"captions": captions, "caption_files": None, "fault": fault})
 
+    @property
+    def _unit(self) -> str:
+        return "clip(s) or image(s)" if self._config.frames else "image(s)"
+
     def _check_faults(self) -> None:
         table, missing = self._listing.table, self._listing.missing
         second = "its rejected image: " if self._config.pairs else "its conditioning image: "
@@ -222,8 +226,7 @@ class Checker:
             return next(columns[name] + cell.rstrip(".") for name, cell in cells.items() if cell)
 
         bad = is_valid(table, *columns)
-        unit = "clip(s) or image(s)" if self._config.frames else "image(s)"
-        summary = f"{len(missing) + bad.sum()} {unit} cannot be read: {self._some(bad, why, missing)}"
+        summary = f"{len(missing) + bad.sum()} {self._unit} cannot be read: {self._some(bad, why, missing)}"
         self._set(dict.fromkeys(columns))
         if (missing or bad.any()) and not self._config.skip_unreadable:
             raise InputError(f"{summary}. Mend them, or leave them out with data.skip_unreadable=true.")
@@ -291,7 +294,13 @@ class Checker:
             )
         if (dark := is_valid(listing.table, "mask.brightest")).any():
             dark &= self._numbers("mask.brightest") < _NEARLY_BLACK
-            message = f"{dark.sum()} image(s) teach nothing, since their mask is black or nearly so: {self._some(dark)}"
+            effect = "have nothing to paint" if self._needs.inpaints else "teach nothing"
+            message = f"{dark.sum()} image(s) {effect}, since their mask is black or nearly so: {self._some(dark)}"
+            if is_required and dark.all() and not (self._is_released or config.random_masks):
+                raise InputError(
+                    f"All {message}. Only the white of a mask counts. Transparent parts are black, and so are the "
+                    "levels 0 and 1 of a map of labels."
+                )
             listing.warnings += [message] if dark.any() else []
 
     def _check_mask_files(self, is_required: bool) -> None:

@@ -239,6 +239,8 @@ class Pipeline(ABC):
         options = dataclasses.replace(model.lora, path=self.adapter_path(name))
         known_names = self.known_lora_names(self.config.origin_of(name))
         spec = LoraSpec(name, self.bases[name], options, self.config.seed, model.parts, known_names)
+        if self.merges_adapters:
+            spec.check_mergeable()
         layers = {path: [size.rank, size.alpha] for path, size in spec.recorded_sizes.items()}
         model.lora = dataclasses.replace(model.lora, kind=spec.kind, factor=spec.factor, rank=spec.usual.rank)
         model.lora.layers = layers

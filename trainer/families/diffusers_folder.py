@@ -279,8 +279,8 @@ class DiffusersFolder(Pipeline):
         if not (from_base and file and any(name.startswith(OF_TEXT_ENCODERS) for name in file.shapes)):
             return []
         return [
-            f"{file.files[0]} also holds a text encoder, but {', '.join(from_base)} come from {self.path()}. To use "
-            "all of its models, give it as pipeline.path."
+            f"{file.files[0]} also holds a text encoder, but the run takes {', '.join(from_base)} from "
+            f"{self.path()}. To use all of its models, give it as pipeline.path."
         ]
 
     def _from_files(self) -> dict[str, PretrainedSpec]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import json
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -22,7 +23,7 @@ from trainer.families.diffusers_folder import DiffusersFolder
 from trainer.families.noise_schedule import NoiseSchedule, sample_latents, schedule_for
 from trainer.families.prompt_encoder import Edit, PromptEncoder
 from trainer.families.prompts import PromptTokenizer, check_clip_skip, clip_skip_lines, clip_skip_warnings
-from trainer.models.pretrained import LoadableSpec
+from trainer.models.pretrained import LoadableSpec, library_class
 from trainer.models.settings import NEW_TOKENS
 from trainer.models.weights import read_json
 from trainer.sharding.composite import Composite
@@ -427,11 +428,21 @@ class LatentDiffusion(DiffusersFolder):
         if tokens := self.prompt_encoder.new_tokens:
             lines += tokens.loading_lines(shown_as or str(folder))
         lines += clip_skip_lines(self)
+        if length := self._unusual_prompt_length():
+            lines.append(f"# Trained on prompts of {length} tokens: call pipe(prompt, max_sequence_length={length})")
         if self.config.pipeline.few_step:
             steps, scale = self.config.sample.steps, self.config.sample.guidance
             scale = scale if self.embeds_guidance else self.unguided_scale
             lines.append(f"# Distilled: call pipe(prompt, num_inference_steps={steps}, guidance_scale={scale:g})")
         return "\n".join(lines)
+
+    def _unusual_prompt_length(self) -> int | None:
+        """If it is not the stock pipeline's. A denoiser that reads the padding computes something else with another."""
+        length = self.config.pipeline.t5_tokens or self.config.pipeline.prompt_tokens
+        if not length or self.masks_prompts:
+            return None
+        stock = inspect.signature(library_class("diffusers", self.stock_class).__call__).parameters
+        return length if "max_sequence_length" in stock and stock["max_sequence_length"].default != length else None
 
     # Caches
 

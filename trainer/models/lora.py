@@ -140,14 +140,32 @@ class LoraSpec(ModelSpec):
         return factors[0]
 
     def _refuse_what_peft_lacks(self) -> None:
+        key = f"models.{self._name}.lora"
+        for path, groups in self._grouped_layers().items():
+            if self.kind == "dora" or self.sizes[path].rank % groups:
+                raise InputError(
+                    f"{path} of {self._name} is a convolution in {groups} groups. PEFT gives it no DoRA, and a LoRA "
+                    f"only of a rank that {groups} divides. Leave it out of {key}.targets, or use {key}.kind=lokr."
+                )
         if self.kind in ("lora", "dora"):
             return
-        key = f"models.{self._name}.lora"
         if self.options.dropout:
             raise InputError(f"{key}.dropout applies to the kinds lora and dora, and {key}.kind is {self.kind}.")
         if transposed := [path for path in self.sizes if is_transposed(self.plain.get_submodule(path))]:
             raise InputError(
                 f"{key}.kind={self.kind}: PEFT has none for Conv1D layers, such as {transposed[0]}. Use lora or dora."
+            )
+
+    def _grouped_layers(self) -> dict[str, int]:
+        """With their groups. PEFT's LoRA mixes those, so no weight of such a layer can hold its change."""
+        groups = {path: getattr(self.plain.get_submodule(path), "groups", 1) for path in self.sizes}
+        return {path: count for path, count in groups.items() if count > 1 and self.kind in ("lora", "dora")}
+
+    def check_mergeable(self) -> None:
+        for path in self._grouped_layers():
+            raise InputError(
+                f"A LoRA cannot be merged into {path} of {self._name}, which is a grouped convolution. Export it "
+                f"unmerged, or train it with models.{self._name}.lora.kind=lokr."
             )
 
     def _configured_sizes(self, rank: int = DEFAULT_RANK, alpha: float | None = None) -> dict[str, Size]:

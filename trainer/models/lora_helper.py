@@ -27,7 +27,8 @@ class HelperLora:
         key, self._plain = f"models.{name}.helper_lora.path", base.build_empty()
         self.start = start_from(adapter_file(key, str(options.path), name), name, self._plain, known_names)
         if self.start.kind != "lora" or self.start.weights:
-            raise InputError(f"{key}: {self.start.file.path} is not a plain LoRA, without trained layers beside it.")
+            why = "it also holds trained layers" if self.start.weights else f"it is of the kind {self.start.kind}"
+            raise InputError(f"{key}: {self.start.file.path} is not a plain LoRA: {why}.")
         self._scale = options.scale
 
     def fingerprint(self) -> str:

@@ -58,6 +58,12 @@ def targeted_layers(
     layers = adaptable_layers(model)
     for target in targets or ():
         if not any(matches(target, path) for path in layers):
+            for path, module in model.named_modules():
+                if matches(target, path) and not list(module.children()):
+                    raise InputError(
+                        f"models.{name}.lora.targets: {path} takes no adapter. Only Linear and Conv2d layers do, if "
+                        "their weight is not tied and they are not inside an nn.MultiheadAttention."
+                    )
             leaves = {re.sub(r".*?(\w+(\.\d+)?)$", r"\1", path) for path in layers}
             raise InputError(f"models.{name}.lora.targets: no layer is named '{target}'. {suggest(target, leaves)}")
     chosen = {path for path in layers if any(matches(target, path) for target in targets or defaults)}

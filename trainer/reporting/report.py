@@ -119,9 +119,9 @@ def _metric_charts(history: History, status: Status) -> Iterator[str]:
         marked = [status.best_step] if status.best_step and group == watched else []
         notes += [f"▼ The best, at step {step:,}." for step in marked]
         title = _TITLES.get(group) or group.removeprefix("metric/")
-        lines = {_line_name(key): history.points(key) for key in keys}
-        from_zero = group in ("grad_norm/", "lr/")
-        yield line_chart(title, lines, history.extent, from_zero=from_zero, marked=marked, notes=notes)
+        is_by_model = group in ("grad_norm/", "lr/")  # in one order, so that a model keeps its colour
+        lines = {_line_name(key): history.points(key) for key in (sorted(keys) if is_by_model else keys)}
+        yield line_chart(title, lines, history.extent, from_zero=is_by_model, marked=marked, notes=notes)
 
 
 def _line_name(key: str) -> str:

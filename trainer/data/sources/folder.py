@@ -120,6 +120,8 @@ def _list_sidecars(
 
     caption_files = {name: files_of(name) for name in tree.images}
     names = _leave_out_regularisation(names, listing)
+    if config.frames:
+        names = side_files.leave_out_previews(names, listing)
     if side_files.may_have_any(names):
         names = side_files.leave_out(names, {name for name in names if caption_files[name]}, tree.root, listing)
     repeat_folders = _find_repeat_folders(names, tree.root, config, listing)

@@ -6,9 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from trainer.data import videos
 from trainer.data.listing import Listing
 from trainer.data.settings import DataConfig
-from trainer.data.sources.tree import Tree, folded, stem
+from trainer.data.sources.tree import Tree, folded, stem, suffix
 from trainer.errors import InputError, some_of
 
 _KINDS = "mask|matte|alpha|depth|depthmap|normal|normalmap|seg|segmentation|canny|openpose|thumb|thumbnail"
@@ -61,6 +62,14 @@ def leave_out(images: Sequence[str], captioned: Collection[str], where: object, 
             f"since they have a caption or match no image: {some_of(doubtful)}"
         )
     return kept
+
+
+def leave_out_previews(names: Sequence[str], listing: Listing) -> list[str]:
+    """A picture with the name of a video is its thumbnail, or the still of a Live Photo."""
+    of_videos = {stem(name) for name in names if suffix(name) in videos.SUFFIXES}
+    previews = {name for name in names if stem(name) in of_videos and suffix(name) not in videos.SUFFIXES}
+    listing.left_out["preview(s) of a clip"] += sorted(previews)
+    return [name for name in names if name not in previews]
 
 
 def _beside_their_images(places: Mapping[str, tuple[str, bool]]) -> set[str]:

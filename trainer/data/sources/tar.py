@@ -172,10 +172,8 @@ class _Scanner:
             own = [name for name in sample if name in pictures]
             seconds = [name for name in own if ".conditioning" in name.lower()]
             targets = [name for name in own if name not in seconds]
-            own_clips = [name for name in targets if suffix(name) in videos.SUFFIXES]
-            if len(own_clips) == 1 and len(targets) > 1:
-                notes.left_out["preview(s) of a clip"] += [name for name in targets if name not in own_clips]
-                targets = own_clips
+            if len(targets) > 1:
+                targets = side_files.leave_out_previews(targets, notes)
             if len(targets) > 1:
                 raise InputError(f"{self._shard}: {some_of(targets)} are one sample, which takes one image.")
             if not targets:
