@@ -125,9 +125,9 @@ def test_files_hold_the_weights_of_the_folder(name, form, model_of):
 def test_files_train_as_the_folder_does_and_the_export_opens_as_a_single_file(name, model_of, tmp_path):
     model = model_of(name)
     job = f"models.{model.denoiser}.lr=1e-2", "train.steps=4"  # enough for each expert to have a turn
-    wanted = train(*model.from_folder(*job, f"output_dir={tmp_path / 'folder'}"), ranks=1)
+    wanted = train(*model.from_folder(*job, f"output_dir={tmp_path / 'folder'}"))
     found = train(*model.from_files(*job, f"output_dir={tmp_path / 'files'}", "export.single_file=true"))
-    assert found.losses == pytest.approx(wanted.losses, rel=1e-5)
+    assert found.losses == wanted.losses
     export = found.folder / "export"
     files = {model.denoiser: "single_file.safetensors", "transformer_2": "single_file_transformer_2.safetensors"}
     for denoiser in files.keys() & model.tensors.keys():

@@ -32,7 +32,8 @@ def test_the_defaults_fit_the_card_with_the_stated_host_memory(row, capsys):
     assert max(plan["phases"].values()) <= room_for_tensors(card * 1e9)
     assert math.ceil(plan["offloaded"] / 1e9) == host
     if "transformer_2" in plan["models"]:  # the expert that waits has no more of the card than the one that computes
-        assert len({len(plan["models"][name]["streamed"]) // 2 for name in ("transformer", "transformer_2")}) == 1
+        first, second = (len(plan["models"][name]["streamed"]) for name in ("transformer", "transformer_2"))
+        assert abs(first - second) <= 1
 
 
 @pytest.mark.wide

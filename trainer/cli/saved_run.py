@@ -20,6 +20,7 @@ from trainer.export.folder import loading_code
 from trainer.export.writer import checked_folder, export
 from trainer.families.base import Pipeline, open_pipeline
 from trainer.fields import allow_imports, flatten
+from trainer.models.settings import HelperLoraConfig
 from trainer.reporting.console import Console, capture_library_logs
 from trainer.runs.identity import indented
 from trainer.runs.state import RunState, locate, read_state
@@ -94,7 +95,7 @@ def open_saved_run(
             holder.path = str(before)
     # The checkpoint has the adapters, so the file that they started from is not needed. Nor is a helper LoRA.
     for model in config.models.values():
-        model.lora.path = model.helper_lora.path = None
+        model.lora.path, model.helper_lora = None, HelperLoraConfig()
     config.checkpoint.allow_changes = False  # what was allowed then is in the checkpoint by now
     config.checkpoint.trust_code = False  # no checkpoint vouches for itself
     config.export.push_to_hub, config.export.private = None, True  # only this command line decides on an upload
