@@ -399,6 +399,7 @@ def test_a_run_that_a_release_began_from_a_float8_file_goes_on_with_its_copy(mod
     job += [f"pipeline.path={file}", f"pipeline.config_path={model.configs}"]
     advice = f"pipeline.path={copy}", "pipeline.config_path=null"
     assert " ".join(advice) in train(*job, ranks=1, status=2).output
+    command("export", tmp_path / "run", *advice)
     assert len(train(*job, *advice, ranks=1).losses) == 2
 
 

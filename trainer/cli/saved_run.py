@@ -20,7 +20,6 @@ from trainer.export.folder import loading_code
 from trainer.export.writer import checked_folder, export
 from trainer.families.base import Pipeline, open_pipeline
 from trainer.fields import allow_imports, flatten
-from trainer.models.settings import HelperLoraConfig
 from trainer.reporting.console import Console, capture_library_logs
 from trainer.runs.identity import indented
 from trainer.runs.state import RunState, locate, read_state
@@ -29,6 +28,10 @@ from trainer.storage.folders import DiskFolder, Folder, folder_at
 from trainer.storage.urls import check_url, is_plain_place
 from trainer.tasks.base import Task
 
+_ALWAYS_ALLOWED = (
+    *("pipeline.path", "pipeline.config_path", "models.*.path", "import_paths"),
+    *("checkpoint.allow_changes", "checkpoint.trust_code"),
+)
 _NETWORKS = "trainer.tasks.networks"
 _OUR_HOMES = ("trainer.tasks.", "trainer.families.", "trainer.models.")
 _MODEL_HOMES = (*_OUR_HOMES, "torch.nn.", "diffusers.models.", "transformers.models.")
@@ -93,14 +96,16 @@ def open_saved_run(
     for holder in (*holders, *config.models.values(), *config.data.sources.values()):
         if holder.path and (before := Path(state.identity.working_directory, holder.path)).exists():
             holder.path = str(before)
+    if config.pipeline.config_path:
+        before = Path(state.identity.working_directory, config.pipeline.config_path)
+        config.pipeline.config_path = str(before) if before.exists() else config.pipeline.config_path
     # The checkpoint has the adapters, so the file that they started from is not needed. Nor is a helper LoRA.
     for model in config.models.values():
-        model.lora.path, model.helper_lora = None, HelperLoraConfig()
+        model.lora.path = model.helper_lora.path = None
     config.checkpoint.allow_changes = False  # what was allowed then is in the checkpoint by now
     config.checkpoint.trust_code = False  # no checkpoint vouches for itself
     config.export.push_to_hub, config.export.private = None, True  # only this command line decides on an upload
-    always = "pipeline.path", "models.*.path", "import_paths", "checkpoint.allow_changes", "checkpoint.trust_code"
-    config = override_saved(config, overrides, [*always, *allowed, *state.identity.config.references])
+    config = override_saved(config, overrides, [*_ALWAYS_ALLOWED, *allowed, *state.identity.config.references])
     if not config.checkpoint.trust_code:
         given = {override.key for override in overrides}
         _refuse_chosen_code(config, checkpoint, given)

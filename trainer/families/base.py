@@ -145,8 +145,6 @@ class Pipeline(ABC):
         model = self.config.models[name]
         options = model.helper_lora
         if not options.path:
-            if options.scale != 1:
-                raise InputError(f"models.{name}.helper_lora.scale needs a models.{name}.helper_lora.path.")
             options.fingerprint = None
             return
         if not (model.trained or model.source):
