@@ -7,7 +7,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /
 COPY . /opt/fsdp-trainer
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" torch==2.13.0 \
-    && pip install --no-cache-dir '/opt/fsdp-trainer[datasets,gcs,s3]'
+    && pip install --no-cache-dir '/opt/fsdp-trainer[datasets,gcs,s3,video]'
 
 RUN useradd --create-home --uid 1000 trainer
 USER 1000

@@ -3,7 +3,7 @@
 FROM python:3.11.9-slim-bookworm
 
 COPY . /opt/fsdp-trainer
-RUN pip install --no-cache-dir '/opt/fsdp-trainer[tpu,datasets,gcs,s3]'
+RUN pip install --no-cache-dir '/opt/fsdp-trainer[tpu,datasets,gcs,s3,video]'
 ENV PJRT_DEVICE=TPU
 
 RUN useradd --create-home --uid 1000 trainer

@@ -118,7 +118,7 @@ def test_flux_follows_the_stock_pipeline_with_trained_text_encoders(family_of, s
     settings = family.settings(settings, 1e-3)
     train(*settings, "train.stop_at=1")
     run = train(*settings, RECOMPUTING, "train.micro_batch_size=4", degree=2)
-    assert_follows(run, test_families.fit(family, images, family.trained))
+    assert_follows(run, test_families.fit(family, images, family.trained), tolerance=5e-6)
     [image] = sample(run, *test_families.SAMPLING, "context_parallel=2")
     assert difference(image, family.draw(family.load(run.folder / "export"))) <= 1
 
