@@ -1,6 +1,8 @@
 """The same plans through XLA's SPMD partitioner. One process sees global tensors, and the compiler splits the work."""
 
 import dataclasses
+import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -83,9 +85,27 @@ class _XlaRuntime(Runtime):
         return {"compilations": (xla_metrics.metric_data("CompileTime") or [0])[0]}
 
 
+@functools.cache
+def _allow_long_slices() -> torch.library.Library:
+    """torch-xla refuses `x[-2:]` where `x` has one row, as in Wan's VAE. This lasts as long as the result does."""
+    stock = torch.library.get_kernel("aten::slice_copy.Tensor", "XLA")
+
+    def slice_copy(
+        keys: Any, tensor: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+    ) -> Any:
+        start, end, _ = slice(start, end).indices(tensor.shape[dim])
+        return stock.call_boxed(keys, tensor, dim, start, end, step)
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # of replacing a kernel
+        library.impl("slice_copy.Tensor", slice_copy, "XLA", with_keyset=True, allow_override=True)
+    return library
+
+
 class XlaEngine(Engine):
     def __init__(self, world: World, config: FsdpConfig) -> None:
         super().__init__(world, config)
+        _allow_long_slices()
         self.placements: dict[nn.Parameter, Placement] = {}
         self.runtime: _XlaRuntime = _XlaRuntime(world)
 
