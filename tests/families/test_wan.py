@@ -101,7 +101,7 @@ def test_one_expert_trains_alone_and_its_videos_are_in_the_report(trained, job):
         assert (len(list(video.decode(video=0))), video.streams.video[0].average_rate) == (5, wan.FPS)
 
 
-def test_a_photograph_is_animated_with_no_caption_or_mask(job, tmp_path, forked_ranks):
+def test_a_photograph_is_animated_with_no_caption_or_mask(job, tmp_path, forked_ranks, capfd):
     model, _, _, settings = job("i2v_experts")
     clips, _ = wan.write_clips(tmp_path / "masked", 2)
     for name in "000", "001":
@@ -114,6 +114,8 @@ def test_a_photograph_is_animated_with_no_caption_or_mask(job, tmp_path, forked_
         command("sample", run.folder, "owl", "sample.steps=2", f"data.path={tmp_path / 'photo'}")
     first, other, again = (file.read_bytes() for file in sorted(run.folder.glob("samples/*/000.mp4")))
     assert first == again != other
+    command("sample", run.folder, "owl", f"data.mask_path={tmp_path / 'photo'}", status=2)
+    assert "only to the samples of an inpainting model" in capfd.readouterr().err
 
 
 def count_calls(file, rank):
@@ -230,6 +232,15 @@ def test_what_cannot_be_computed_is_refused(kind, changes, message, job):
 def test_a_family_of_still_images_refuses_frames(settings):
     with pytest.raises(InputError, match="makes still images"):
         open_pipeline(config_of(*settings, "data.frames=5"))
+    config = config_of("+experiment=clip", "data.frames=5")
+    with pytest.raises(InputError, match="trains on still images"):
+        set_up_task(config, open_pipeline(config)).dataset()
+
+
+def test_a_controlnet_refuses_a_size_for_its_samples():
+    config = config_of("+experiment=controlnet", "sample.size=[48,32]")
+    with pytest.raises(InputError, match="size of its conditioning image"):
+        set_up_task(config, open_pipeline(config))
 
 
 @pytest.mark.parametrize(

@@ -174,6 +174,10 @@ def sample(config: Config, world: World, checkpoint: Folder, output: Path) -> in
     state = read_state(checkpoint)
     saved_models = state.identity.saved_models
     task, pipeline = open_task(config, world)
+    data, trained_on = config.data, state.identity.config.data
+    has_new_masks = data.has_masks and (data.mask, data.mask_path) != (trained_on.mask, trained_on.mask_path)
+    if has_new_masks and not pipeline.inpaints:
+        raise InputError("data.mask and data.mask_path apply only to the samples of an inpainting model.")
     capture_library_logs()
     console = Console(enabled=world.is_main)
     for warning in pipeline.sample_warnings():

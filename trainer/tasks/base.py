@@ -258,6 +258,8 @@ class Task(ABC, Generic[Family]):
         from trainer.data.image_dataset import ImageDataset  # a task with its own data needs no PIL or pyarrow
         from trainer.data.listing import Needs
 
+        if self.config.data.frames and self.is_built_in and not self.pipeline.makes_video:
+            raise InputError("data.frames does not apply: this job trains on still images. Use pipeline=wan for video.")
         multiple, edits = self.pipeline.size_multiple, self.pipeline.edits_images
         pixels = self.needs_pixels or self.needs_conditioning or self.pipeline.is_conditioned
         inpaints = self.pipeline.inpaints and self.is_text_to_image

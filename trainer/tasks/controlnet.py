@@ -25,6 +25,8 @@ class ControlNet(Diffusion):
         super().finish_setup()
         if self.pipeline.inpaints:
             raise InputError("A ControlNet is not given a mask. Train it on the model that this one was made from.")
+        if self.config.sample.size:
+            raise InputError("sample.size does not apply: each sample has the size of its conditioning image.")
         if type(self).denoise is ControlNet.denoise:
             self.pipeline.check_model_configs()
 
