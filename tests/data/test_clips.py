@@ -1,6 +1,5 @@
 """Clips in a data set: their lengths and windows, every form of source, and what is named."""
 
-import io
 import json
 import shutil
 import sys
@@ -15,7 +14,7 @@ from PIL import Image
 from tests.support import sources
 from tests.support.clips import counting_clip, counting_frames, numbers_of, write_exactly
 from tests.support.sources import image_bytes, write_tar
-from trainer.data.clips import write_clip
+from trainer.data.clips import encode_mp4
 from trainer.data.listing import Needs
 from trainer.data.order import Order
 from trainer.errors import InputError
@@ -188,8 +187,7 @@ def _damaged(data):
 
 
 def _noise(seed, count=9):
-    write_clip(np.random.default_rng(seed).integers(0, 256, (count, 32, 32, 3), np.uint8), file := io.BytesIO(), 8)
-    return file.getvalue()
+    return encode_mp4(np.random.default_rng(seed).integers(0, 256, (count, 32, 32, 3), np.uint8), 8)
 
 
 @pytest.mark.parametrize(

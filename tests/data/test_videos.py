@@ -156,9 +156,8 @@ def test_a_written_clip_is_tagged_and_starts_at_once(tmp_path, size):
     frames[:] = np.array(
         [(220, 45, 45), (40, 170, 70), (45, 90, 225), (255, 255, 255), (0, 0, 0), *[(9, 200, 99)] * 2]
     )[:, None, None]
-    clips.write_clip(frames, file := tmp_path / "http:a.mp4", 23.976)
-    clips.write_clip(frames, opened := io.BytesIO(), 23.976)
-    data = opened.getvalue()
+    (file := tmp_path / "a.mp4").write_bytes(clips.encode_mp4(frames, 23.976))
+    data = clips.encode_mp4(frames, 23.976)
     assert data == file.read_bytes() and data.index(b"moov") < data.index(b"mdat")
     shown = shown_by_ffmpeg(file, (64, 48))[..., : size[1], : size[0]]
     assert difference(shown, frames.transpose(3, 0, 1, 2)) < 2.5

@@ -1,35 +1,21 @@
 """Each kind of adapter in ComfyUI: its file, under ComfyUI's key map and formulas, gives what PEFT merges."""
 
-import functools
-
 import diffusers
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import comfyui, families, language_families, loras, reference
+from tests.support import comfyui, language_families, loras, reference
 from tests.support.loras import KOHYA
 from tests.support.marks import wide, wide_but
 from tests.support.ranks import config_of
+from tests.tasks.test_denoiser_jobs import folder_of  # noqa: F401 (a fixture)
 from trainer.export.kohya import kohya_tensors
 from trainer.families.base import open_pipeline
 from trainer.planning.planner import use_skeletons
 
 KINDS = ("lora", "dora", "lokr", "loha")
 FAMILIES = ["sd15", "sdxl", "sd3", "flux", "flux2_klein", "qwen_image", "z_image"]
-
-
-@pytest.fixture(scope="module")
-def folder_of(tmp_path_factory):
-    @functools.cache
-    def save(name):
-        if name in language_families.FAMILIES:
-            return language_families.FAMILIES[name].save(tmp_path_factory.mktemp(name))
-        torch.manual_seed(0)
-        families.FAMILIES[name][0]().save_pretrained(folder := tmp_path_factory.mktemp(name))
-        return folder
-
-    return save
 
 
 def config_with(family, /, *settings, **lora):
@@ -41,7 +27,7 @@ def config_with(family, /, *settings, **lora):
 
 @pytest.mark.parametrize("family", wide_but(["sd15", "flux", "flux2_klein"], FAMILIES))
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_layer_gets_the_trained_change_and_is_read_back(kind, family, folder_of, tmp_path):
+def test_every_layer_gets_the_trained_change_and_is_read_back(kind, family, folder_of, tmp_path):  # noqa: F811
     path = f"pipeline.path={folder_of(family)}"
     name, config = config_with(family, path, kind=kind, rank=2, alpha=6, targets="*")
     pipeline = open_pipeline(config)

@@ -65,7 +65,8 @@ def _with_hidden_values(saved: Config, overrides: Sequence[Override], needs: Seq
 
     def is_missed(key: str) -> bool:
         is_needed = any(fnmatchcase(key, pattern) for pattern in ("pipeline.*", "models.*", *needs))
-        return is_needed and key not in given and not key.endswith("lora.path") and ".optimizer." not in key
+        is_unread = key.endswith((".lora.path", ".helper_lora.path")) or ".optimizer." in key
+        return is_needed and key not in given and not is_unread
 
     for key in filter(is_missed, found.lost):
         variables = " and ".join(saved.references[key].variables)
@@ -74,6 +75,14 @@ def _with_hidden_values(saved: Config, overrides: Sequence[Override], needs: Seq
     for key in filter(is_missed, found.without_credential):
         Console().warn(f"{key} lacks its credential, which no checkpoint holds. If that is needed, add {key}=VALUE.")
     return found.config
+
+
+def _as_in_training(path: str | None, state: RunState) -> str | None:
+    """From that run's working directory, if it is still there."""
+    if not path:
+        return path
+    before = Path(state.identity.working_directory, path)
+    return str(before) if before.exists() else path
 
 
 def open_saved_run(
@@ -94,11 +103,8 @@ def open_saved_run(
     config.backend, config.devices, config.context_parallel = BackendConfig(), 1, 1
     holders: list[Any] = [config.pipeline, config.data, config.validation]
     for holder in (*holders, *config.models.values(), *config.data.sources.values()):
-        if holder.path and (before := Path(state.identity.working_directory, holder.path)).exists():
-            holder.path = str(before)
-    if config.pipeline.config_path:
-        before = Path(state.identity.working_directory, config.pipeline.config_path)
-        config.pipeline.config_path = str(before) if before.exists() else config.pipeline.config_path
+        holder.path = _as_in_training(holder.path, state)
+    config.pipeline.config_path = _as_in_training(config.pipeline.config_path, state)
     # The checkpoint has the adapters, so the file that they started from is not needed. Nor is a helper LoRA.
     for model in config.models.values():
         model.lora.path = model.helper_lora.path = None

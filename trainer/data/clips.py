@@ -1,12 +1,11 @@
 """Clips, which are videos or animated images: measures one, reads a window of it, and writes an mp4."""
 
 import contextlib
-import os
 import tempfile
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -89,17 +88,18 @@ def brightest_level(data: bytes, *, of_alpha: bool) -> int | None:
     return brightest
 
 
-def write_clip(frames: np.ndarray, file: str | Path | IO[bytes], fps: float) -> None:
+def encode_mp4(frames: np.ndarray, fps: float) -> bytes:
     """uint8 frames of (frames, height, width, 3), as an mp4 that browsers play. An odd side gains a line."""
-    av = videos.import_av()
-    if not isinstance(file, str | os.PathLike):  # moving the index to the front reopens the file by its name
-        with tempfile.TemporaryDirectory() as folder:
-            own = Path(folder, "clip.mp4")
-            write_clip(frames, own, fps)
-            file.write(own.read_bytes())
-        return
     _, height, width, _ = frames.shape
     frames = np.pad(frames, [(0, 0), (0, height % 2), (0, width % 2), (0, 0)], mode="edge")
+    with tempfile.TemporaryDirectory() as folder:  # moving the index to the front reopens the file by its name
+        file = Path(folder, "clip.mp4")
+        _write_mp4(frames, file, fps)
+        return file.read_bytes()
+
+
+def _write_mp4(frames: np.ndarray, file: Path, fps: float) -> None:
+    av = videos.import_av()
     with av.open(f"file:{file}", "w", format="mp4", options={"movflags": "+faststart"}) as container:
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options=dict(_X264_OPTIONS))
         stream.height, stream.width = frames.shape[1:3]

@@ -1,6 +1,5 @@
 """Generated pixels as images or videos, the form that reports and scorers take."""
 
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from trainer.data.clips import write_clip
+from trainer.data.clips import encode_mp4
 from trainer.data.images import to_images
 
 _USUAL_FPS = 16
@@ -20,9 +19,7 @@ class Video:
     fps: float
 
     def as_mp4(self) -> bytes:
-        encoded = io.BytesIO()
-        write_clip(np.stack([np.asarray(frame) for frame in self.frames]), encoded, self.fps)
-        return encoded.getvalue()
+        return encode_mp4(np.stack([np.asarray(frame) for frame in self.frames]), self.fps)
 
 
 def to_samples(pixels: torch.Tensor, fps: float | None = None) -> list[Image.Image] | list[Video]:

@@ -275,7 +275,8 @@ class DiffusersFolder(Pipeline):
 
     def _unread_text_encoders(self, from_base: list[str]) -> list[str]:
         """A fine-tune such as Pony has changed them too, and its denoiser does not work with the base's."""
-        file = self._file_of(self.denoiser)
+        spec = self._from_files().get(self.denoiser)
+        file = spec.single_file.base if spec and spec.single_file else None
         if not (from_base and file and any(name.startswith(OF_TEXT_ENCODERS) for name in file.shapes)):
             return []
         return [

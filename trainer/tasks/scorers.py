@@ -41,12 +41,17 @@ def scorer_label(name: str) -> str:
 
 def open_scorer(key: str, name: str, pipeline: Pipeline) -> Scorer:
     """`name` is a frozen model, or the import path of a function. `key` is the setting that gave it."""
-    scorer = _open(key, name, pipeline)
-    takes_videos = name not in pipeline.config.models and "videos" in inspect.signature(find(key, name)).parameters
-    if takes_videos and not pipeline.makes_video:
-        raise InputError(f"{key}: {name} takes `videos`, and this family makes still images. Name them `images`.")
-    if takes_videos:
-        return functools.partial(_call_function, f"{key}: {name}", find(key, name), "videos")
+    if name in pipeline.config.models:
+        scorer = _open_model(key, name, pipeline)
+    else:
+        function = _find_function(key, name, pipeline)
+        if "videos" in inspect.signature(function).parameters:
+            if not pipeline.makes_video:
+                raise InputError(
+                    f"{key}: {name} takes `videos`, and this family makes still images. Name them `images`."
+                )
+            return functools.partial(_call_function, f"{key}: {name}", function, "videos")
+        scorer = functools.partial(_call_function, f"{key}: {name}", function, "images")
     return functools.partial(_frame_by_frame, scorer) if pipeline.makes_video else scorer
 
 
@@ -57,18 +62,20 @@ def _frame_by_frame(scorer: Scorer, models: Composite, videos: Sequence[Any], pr
     return Scores(*(None if rows[0] is None else torch.stack(rows).mean(0) for rows in columns))  # type: ignore[arg-type]
 
 
-def _open(key: str, name: str, pipeline: Pipeline) -> Scorer:
+def _find_function(key: str, name: str, pipeline: Pipeline) -> Callable[..., Any]:
+    if scorer_label(name) == name:
+        raise InputError(
+            f"{key}: '{name}' is no model, and no function such as module.function. Add the model with "
+            f"+models.{name}.path=PATH. {suggest(name, pipeline.config.models)}"
+        )
+    function = find(key, name)
+    if not callable(function) or isinstance(function, type):
+        raise InputError(f"{key}: {name} must be a function of `images` and `prompts`.")
+    return function
+
+
+def _open_model(key: str, name: str, pipeline: Pipeline) -> Scorer:
     models = pipeline.config.models
-    if name not in models:
-        if scorer_label(name) == name:
-            raise InputError(
-                f"{key}: '{name}' is no model, and no function such as module.function. Add the model with "
-                f"+models.{name}.path=PATH. {suggest(name, models)}"
-            )
-        function = find(key, name)
-        if not callable(function) or isinstance(function, type):
-            raise InputError(f"{key}: {name} must be a function of `images` and `prompts`.")
-        return functools.partial(_call_function, f"{key}: {name}", function, "images")
     if models[name].trained or models[name].ema_of or name in pipeline.traits:
         raise InputError(f"{key}: {name} cannot judge samples. It must be a frozen model that is added to the run.")
     spec = pipeline.bases[name]
